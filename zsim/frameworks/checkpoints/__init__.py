@@ -1,0 +1,1 @@
+"""The programs around training: start-up, save, resume and export."""

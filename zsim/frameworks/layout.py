@@ -1,0 +1,134 @@
+"""Where a job's state lives: the ownership map, and how the framework stores its shares."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.job import Job
+from zsim.hardware.cluster import Counts, RankGroup
+from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
+from zsim.model.optimizers import ParameterGroup
+from zsim.model.tensors import Tensor, Tensors
+from zsim.partition.balance import round_robin_warnings
+from zsim.partition.choice import Partition, make_map
+from zsim.partition.ownership import OwnershipMap
+from zsim.partition.request import Request
+from zsim.program.operations import Space
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Its vectors cover one shard group."""
+
+    job: Job
+    stage: int
+    partition: Partition
+    ownership: OwnershipMap
+    master_width: int
+    """Bytes per element of the master copy."""
+    pads_master: bool = True
+    pads_moments: bool = True
+    state_space: Space = "device"
+    master_is_parameter: bool = False
+    """Whether the stored shard serves as both, with compute copies cast from it."""
+    workers: dict[str, int] = field(default_factory=dict)
+    """For a matrix that is sent whole to one rank for its update, that rank."""
+
+    @property
+    def shard_group(self) -> RankGroup:
+        return RankGroup(self.ownership.ranks)
+
+    @property
+    def replica_group(self) -> RankGroup:
+        """The ranks that own the same share."""
+        return RankGroup(self.job.cluster.ranks // self.ownership.ranks, self.ownership.ranks)
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.stage == 3
+
+    def state_elements(self, tensors: Tensors) -> Counts:
+        return (
+            self.ownership.stored(tensors) if self.pads_moments else self.ownership.owned(tensors)
+        )
+
+    def master_bytes(self) -> Counts:
+        count = self.ownership.stored if self.pads_master else self.ownership.owned
+        return count(self.job.model.trainable) * self.master_width
+
+    def moment_bytes(self) -> Counts:
+        total = np.zeros(self.ownership.ranks, dtype=np.int64)
+        for group in self.job.groups:
+            total += self.state_elements(group.trainable) * len(group.rule.moments)
+        return total * self.job.precision.moment_bytes
+
+
+def stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
+    sharding = job.settings.sharding
+    if sharding.stage is not None and sharding.stage not in allowed:
+        stages = " or ".join(map(str, allowed))
+        message = (
+            f"{sharding.framework} is stage {stages} here, not {sharding.stage}; remove this key"
+        )
+        raise ScenarioError(message, "sharding.stage")
+    return default if sharding.stage is None else sharding.stage
+
+
+def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
+    """The size of the shard group. Only a `hybrid` framework can keep several copies."""
+    stated, ranks = job.settings.sharding.shard_group, job.cluster.ranks
+    default = ranks if stage else 1
+    if stated and ranks % stated:
+        raise ScenarioError(
+            f"must divide the {ranks} ranks, and {stated} does not", "sharding.shard_group"
+        )
+    if stated and stated != default and not (stage and hybrid):
+        what = job.settings.sharding.framework if stage else "stage 0"
+        raise ScenarioError(
+            f"is always {default} under {what}; remove this key", "sharding.shard_group"
+        )
+    return stated or default
+
+
+def partition_of(job: Job, default: str, fixed: bool = False) -> Partition:
+    """The scenario's partition. A framework with a `fixed` one refuses the others."""
+    partition = job.settings.sharding.partition.or_default(default)
+    if fixed and partition.name != default:
+        message = (
+            f"{job.settings.sharding.framework} uses {default} here; generic takes any partition"
+        )
+        raise ScenarioError(message, "sharding.partition")
+    return partition
+
+
+def map_of(job: Job, partition: Partition, ranks: int, **request: Any) -> OwnershipMap:
+    """Partition the model. `request` overrides the usual flats, buckets and alignment."""
+    flats = request.setdefault("flats", tuple(group.trainable for group in job.groups))
+    request.setdefault("buckets", flats)
+    if "update-time" in (p.weigh for p in (partition, *partition.groups.values())):
+        seconds = {t: _whole_update_seconds(job, g, t) for g in job.groups for t in g.trainable}
+        request["weight"] = lambda tensor: seconds.get(tensor, 0.0)
+    groups = {group.name: group.tensors for group in job.groups}
+    asked = Request(
+        ranks=ranks, tensors=job.model.tensors, groups=tuple(groups.values()), **request
+    )
+    ownership = make_map(partition, asked, groups, job.folder)
+    job.remarks.warnings.extend(round_robin_warnings(partition, ownership, job.model))
+    return ownership
+
+
+def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:
+    for tensor in job.model.tensors:
+        if tensor in ownership and ownership.is_split(tensor):
+            message = f"{what} keeps tensors whole, and this splits {tensor.name!r}; use generic"
+            raise ScenarioError(message, "sharding.partition")
+
+
+def _whole_update_seconds(job: Job, group: ParameterGroup, tensor: Tensor) -> float:
+    device, implementation = job.cluster.device, job.settings.optimizer.implementation
+    traffic, launches = update_cost(group, implementation, job.precision, device)
+    matrix = orthogonalization_seconds(tensor, device) if group.rule.couples == "matrix" else 0.0
+    return streaming_seconds(traffic * tensor.elements, device) + launches + matrix

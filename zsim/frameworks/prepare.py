@@ -1,0 +1,97 @@
+"""From a scenario to the job that it describes, with the defaults that were taken."""
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.framework import Framework
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.layout import Layout
+from zsim.frameworks.options import parse_options
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.model.precision import Precision
+from zsim.model.sources import load_model
+from zsim.model.tensors import Model, elements_of
+from zsim.model.workload import Workload
+from zsim.scenario.loading import Scenario
+from zsim.scenario.settings import Settings
+from zsim.schema import choose
+from zsim.units import format_bandwidth, format_bytes
+
+_USUAL_SEQUENCE_LENGTH = 2048
+
+
+def framework_of(settings: Settings) -> Framework:
+    return FRAMEWORKS[
+        choose(settings.sharding.framework, FRAMEWORKS, "framework", "sharding.framework")
+    ]
+
+
+def prepare(scenario: Scenario, model: Model | None = None) -> Job:
+    """`model` stands in for the scenario's own, as the shrunken one of `verify` does."""
+    settings, folder = scenario.settings, scenario.origin.folder
+    framework = framework_of(settings)
+    model = model or load_model(settings.model, folder)
+    if not elements_of(model.trainable):
+        raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
+    remarks = Remarks(notes=list(model.notes))
+    if framework.configure:
+        settings, options = framework.configure(settings, model, folder, remarks)
+    else:
+        options = parse_options(framework.options, settings.sharding.options, remarks)
+    training = settings.training
+    longest = model.architecture and model.architecture.max_positions
+    workload = Workload(
+        sequence_length=training.sequence_length
+        or min(_USUAL_SEQUENCE_LENGTH, longest or _USUAL_SEQUENCE_LENGTH),
+        micro_batch=training.micro_batch,
+        precision=training.precision or Precision.model_validate(framework.precision),
+        recompute=training.recompute,
+        attention=training.attention,
+        compile=training.compile,
+    )
+    groups = settings.optimizer.build(model)
+    return Job(
+        settings, options, folder, model, groups, settings.cluster.build(), workload, remarks
+    )
+
+
+def list_defaults(layout: Layout) -> dict[str, str]:
+    """Every value that shapes the answer and that the scenario left out."""
+    job = layout.job
+    settings, cluster, training = job.settings, job.cluster, job.settings.training
+    values: dict[str, object] = {
+        "cluster.device": cluster.device.name,
+        "cluster.device.reserve": format_bytes(cluster.device.reserve),
+        "cluster.device.fragmentation": cluster.device.fragmentation,
+        "cluster.ranks_per_node": cluster.ranks_per_node,
+        "cluster.intra_node.bandwidth": format_bandwidth(cluster.intra_node.bandwidth),
+        "cluster.inter_node.bandwidth": format_bandwidth(cluster.inter_node.bandwidth)
+        if cluster.nodes > 1
+        else None,
+        "cluster.host_memory": format_bytes(cluster.host_memory),
+        "cluster.storage.bandwidth": format_bandwidth(cluster.storage.bandwidth),
+        "training.sequence_length": job.workload.sequence_length,
+        "training.precision": job.precision.name,
+        **{
+            f"training.{key}": getattr(training, key)
+            for key in ("micro_batch", "accumulation", "recompute", "attention", "compile")
+        },
+        "optimizer.name": settings.optimizer.name,
+        "optimizer.implementation": settings.optimizer.implementation,
+        "optimizer.clip_norm": settings.optimizer.clip_norm or "none",
+        "sharding.framework": settings.sharding.framework,
+        "sharding.stage": layout.stage,
+        "sharding.partition": layout.partition.name,
+        "sharding.shard_group": layout.ownership.ranks,
+    }
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in values.items()
+        if value is not None and not _is_stated(settings, key)
+    }
+
+
+def _is_stated(settings: Settings, key: str) -> bool:
+    *path, last = key.split(".")
+    section = settings
+    for name in path:
+        section = getattr(section, name)
+    return section.stated(last)

@@ -1,0 +1,230 @@
+"""The training step that all frameworks share. Each overrides the hooks where it differs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from zsim.frameworks.job import Job
+from zsim.frameworks.layout import Layout
+from zsim.frameworks.route import Leg, Route, Visit
+from zsim.frameworks.update import Updater
+from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
+from zsim.program.operations import Allocate, Category, Collective, Effect, Passage
+from zsim.program.writer import Writer
+
+REPLICA_STREAM = "replica communication"
+
+
+class Schedule(ABC):
+    """Writes the program of one job.
+
+    Steps after the warm-up, and micro-batches between the second and the last, are written once
+    and repeated. So a hook must treat them alike, and each must end with nothing in flight.
+    """
+
+    warm_up_steps = 1
+    accumulates_in_place = False
+    """Whether autograd adds each gradient into a permanent buffer instead of keeping it."""
+
+    def __init__(self, job: Job, layout: Layout) -> None:
+        self.job, self.layout, self.options = job, layout, job.options
+        self.model, self.precision, self.ownership = job.model, job.precision, layout.ownership
+        self.world = job.cluster.world
+        self.out = Writer(job.cluster)
+        self.route = Route(job)
+        self.updater = Updater(layout, self.out)
+        self.step = self.micro_batch = 0
+        self.gradients: dict[Tensor, Allocate] = {}
+        """The `.grad` tensors that autograd made and that are still held."""
+        self._activations: dict[Segment | None, list[Allocate]] = {}
+        self._partial_gradients: dict[Tensor, Allocate] = {}
+        self._steady_step: list[Passage] = []
+
+    @abstractmethod
+    def start(self) -> None:
+        """Allocate what exists before the first step."""
+
+    def before_forward(self) -> None: ...  # noqa: B027
+
+    def enter_segment(self, leg: Leg, backward: bool) -> None: ...  # noqa: B027
+
+    def enter_module(self, visit: Visit) -> None: ...  # noqa: B027
+
+    def gradient_ready(self, tensor: Tensor) -> None: ...  # noqa: B027
+
+    def leave_module(self, visit: Visit) -> None: ...  # noqa: B027
+
+    def leave_segment(self, leg: Leg, backward: bool) -> None: ...  # noqa: B027
+
+    def before_backward(self) -> None: ...  # noqa: B027
+
+    def after_backward(self) -> None: ...  # noqa: B027
+
+    @abstractmethod
+    def update(self) -> None:
+        """Decide on clipping and overflow, update, and return the parameters."""
+
+    @property
+    def is_last_micro_batch(self) -> bool:
+        return self.micro_batch == self.job.settings.training.accumulation - 1
+
+    def write_step(self) -> None:
+        self.step += 1
+        if self._steady_step:
+            self.out.repeat(self._steady_step, self.step)
+            return
+        first = len(self.out.passages)
+        for self.micro_batch in range(self.job.settings.training.accumulation):
+            if self.micro_batch >= 2 and not self.is_last_micro_batch:
+                self.out.repeat(self.out.passages[-2:], self.step)
+            else:
+                self._forward()
+                self._backward()
+        self.out.begin(self.step, "update")
+        self.update()
+        if self.step > self.warm_up_steps:
+            self._steady_step = self.out.passages[first:]
+
+    def allocate_parameters(self) -> None:
+        """A whole copy on every rank."""
+        size = elements_of(self.model.tensors) * self.precision.parameter_bytes
+        self.out.allocate("parameters", Category.PARAMETER, size)
+
+    def drop_gradients(self, tensors: Iterable[Tensor]) -> None:
+        self.out.free(*self.take_gradients(tensors))
+
+    def take_gradients(self, tensors: Iterable[Tensor]) -> tuple[Allocate, ...]:
+        """Take over the allocations of some `.grad` tensors, to free them later."""
+        return tuple(self.gradients.pop(t) for t in list(tensors) if t in self.gradients)
+
+    def all_reduce(self, name: str, tensors: Tensors, size: int, **fields: object) -> Collective:
+        return self.out.collective(
+            name,
+            "all_reduce",
+            size,
+            self.world,
+            effect=Effect.GRADIENT,
+            tensors=tensors,
+            **fields,  # type: ignore[arg-type]
+        )
+
+    def reduce_scatter(
+        self, name: str, tensors: Tensors, size: int, releases: tuple[Allocate, ...] = ()
+    ) -> Collective:
+        """Sum gradients onto their owners, then over the replicas if there are any."""
+        shard, replicas = self.layout.shard_group, self.layout.replica_group
+        effect = Effect.GRADIENT if replicas.size == 1 else Effect.PARTIAL_GRADIENT
+        scatter = self.out.collective(
+            name, "reduce_scatter", size, shard, effect=effect, tensors=tensors, releases=releases
+        )
+        if replicas.size == 1:
+            return scatter
+        return self.out.collective(
+            name,
+            "all_reduce",
+            size // shard.size,
+            replicas,
+            REPLICA_STREAM,
+            effect=Effect.GRADIENT,
+            tensors=tensors,
+            after=(scatter,),
+        )
+
+    def all_gather(self, name: str, tensors: Tensors, size: int, **fields: object) -> Collective:
+        return self.out.collective(
+            name,
+            "all_gather",
+            size,
+            self.layout.shard_group,
+            effect=Effect.PARAMETER,
+            tensors=tensors,
+            **fields,  # type: ignore[arg-type]
+        )
+
+    def broadcast(
+        self, name: str, tensors: Tensors, size: int, owner: int, **fields: object
+    ) -> Collective:
+        """Send `owner`'s share of `tensors` to its shard group."""
+        return self.out.collective(
+            name,
+            "broadcast",
+            size,
+            self.layout.shard_group,
+            effect=Effect.PARAMETER,
+            tensors=tensors,
+            root=owner,
+            owners=(owner,),
+            **fields,  # type: ignore[arg-type]
+        )
+
+    def _forward(self) -> None:
+        out = self.out
+        out.begin(self.step, "forward")
+        self.before_forward()
+        stated = self.job.settings.training.activation_memory
+        self._activations[None] = self._hold(activations=stated or 0)
+        for leg in self.route.forward:
+            self.enter_segment(leg, backward=False)
+            self._activations[leg.segment] = self._hold(leg.activations.saved, leg.cast_bytes)
+            out.scratch("activations in use", Category.ACTIVATION, leg.activations.forward_scratch)
+            for visit in leg.visits:
+                self._visit(leg.segment, visit)
+            self.leave_segment(leg, backward=False)
+
+    def _backward(self) -> None:
+        out = self.out
+        out.begin(self.step, "backward")
+        self.before_backward()
+        for leg in self.route.backward:
+            self.enter_segment(leg, backward=True)
+            recomputed = self._hold(leg.activations.recomputed)
+            out.scratch("activations in use", Category.ACTIVATION, leg.activations.backward_scratch)
+            for visit in leg.visits:
+                self._visit(leg.segment, visit)
+            out.free(*recomputed, *self._activations.pop(leg.segment))
+            self.leave_segment(leg, backward=True)
+        out.free(*self._activations.pop(None))
+        self.after_backward()
+
+    def _hold(self, activations: int, cast_bytes: int = 0) -> list[Allocate]:
+        sizes = (
+            ("activations", Category.ACTIVATION, activations),
+            ("autocast copies of weights", Category.PARAMETER, cast_bytes),
+        )
+        return [self.out.allocate(name, category, size) for name, category, size in sizes if size]
+
+    def _visit(self, segment: Segment, visit: Visit) -> None:
+        self.enter_module(visit)
+        tensors = visit.module.tensors
+        if visit.kind == "backward":
+            self.out.layer(segment.name, visit.seconds, Effect.BACKWARD, tensors, visit.complete)
+            self._autograd_allocates(visit)
+            for tensor in visit.ready:
+                self.gradient_ready(tensor)
+        else:
+            name = segment.name if visit.kind == "forward" else f"{segment.name} again"
+            self.out.layer(name, visit.seconds, Effect.FORWARD, tensors)
+        self.leave_module(visit)
+
+    def _autograd_allocates(self, visit: Visit) -> None:
+        out, in_place = self.out, self.accumulates_in_place
+        width = self.precision.parameter_bytes if in_place else self.autograd_width
+        for tensor in visit.partial + visit.complete:
+            size = tensor.elements * width
+            held = self._partial_gradients.pop(tensor, None)
+            if held:  # A tied weight's second gradient, and their sum.
+                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
+            if tensor in visit.partial:
+                self._partial_gradients[tensor] = held or out.allocate(
+                    "gradients", Category.GRADIENT, size
+                )
+            elif not in_place and tensor not in self.gradients:
+                self.gradients[tensor] = held or out.allocate("gradients", Category.GRADIENT, size)
+            elif held:
+                out.free(held)
+            else:
+                out.scratch("gradient being added", Category.GRADIENT, size)
+
+    @property
+    def autograd_width(self) -> int:
+        """Bytes per element of a `.grad` tensor."""
+        return self.precision.gradient_bytes

@@ -1,0 +1,1 @@
+"""Devices, links and what it costs to move bytes over them."""

@@ -1,0 +1,1 @@
+"""Tensors, ties, groups, layer costs, and the readers that produce them."""

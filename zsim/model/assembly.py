@@ -1,0 +1,99 @@
+"""Builds a Model from named rows. Every reader ends here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from zsim.errors import ScenarioError
+from zsim.model.architecture import Architecture
+from zsim.model.tensors import Model, Module, ModuleKind, Tensor, Tensors, matching
+
+_LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
+
+
+class Row(NamedTuple):
+    """One name in `named_parameters(remove_duplicate=False)`."""
+
+    name: str
+    shape: tuple[int, ...]
+    trainable: bool = True
+    tied_to: str | None = None
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+def assemble(
+    name: str,
+    rows: Sequence[Row],
+    architecture: Architecture | None = None,
+    call_order: Sequence[str] | None = None,
+) -> Model:
+    """`call_order` names the modules as forward calls them; the default is the rows' order."""
+    by_name = _tensors_by_name(rows)
+    modules = [
+        _module(module, tuple(dict.fromkeys(by_name[row.name] for row in own)))
+        for module, own in groupby(rows, lambda row: row.module)
+    ]
+    if call_order is not None:
+        named = {module.name: module for module in modules}
+        modules = [named[module] for module in call_order]
+    tensors = tuple(by_name[row.name] for row in rows if row.tied_to is None)
+    return Model(name, tensors, tuple(modules), _ready_order(modules), architecture)
+
+
+def freeze(model: Model, patterns: Iterable[str], key: str) -> Model:
+    frozen = {t: replace(t, trainable=False) for t in matching(model.tensors, patterns, key)}
+
+    def swapped(tensors: Tensors) -> Tensors:
+        return tuple(frozen.get(t, t) for t in tensors)
+
+    return replace(
+        model,
+        tensors=swapped(model.tensors),
+        modules=tuple(replace(m, tensors=swapped(m.tensors)) for m in model.modules),
+        ready_order=swapped(model.ready_order),
+    )
+
+
+def _tensors_by_name(rows: Sequence[Row]) -> dict[str, Tensor]:
+    owners = {row.name: row for row in rows if row.tied_to is None}
+    aliases = defaultdict(list)
+    seen = set()
+    for index, row in enumerate(rows):
+        key = f"model.params.{index}"
+        if row.name in seen:
+            raise ScenarioError(f"{row.name!r} is listed twice; give each row its own name", key)
+        seen.add(row.name)
+        if row.tied_to is None:
+            continue
+        if row.tied_to not in owners:
+            raise ScenarioError(f"no untied row is named {row.tied_to!r}", f"{key}.tied_to")
+        if (shape := owners[row.tied_to].shape) != row.shape:
+            message = f"{row.name!r} is {list(row.shape)} but {row.tied_to!r} is {list(shape)}"
+            raise ScenarioError(f"{message}; tied tensors have one shape", f"{key}.tied_to")
+        aliases[row.tied_to].append(row.name)
+    tensors = {n: Tensor(n, r.shape, r.trainable, tuple(aliases[n])) for n, r in owners.items()}
+    return {row.name: tensors[row.tied_to or row.name] for row in rows}
+
+
+def _module(name: str, tensors: Tensors) -> Module:
+    dimensions = max(len(t.shape) for t in tensors)
+    leaf = name.rpartition(".")[2].lower()
+    kind: ModuleKind = "linear"
+    if dimensions < 2:
+        kind = "norm"
+    elif "experts" in name:
+        kind = "experts"
+    elif leaf != "embed_out" and any(word in leaf for word in _LOOKUP_WORDS):
+        kind = "embedding"
+    return Module(name, kind, tensors)
+
+
+def _ready_order(modules: Sequence[Module]) -> Tensors:
+    """Backward's order: a bias before its matrix, and a tied tensor at its first use."""
+    uses = (t for m in modules for t in (reversed(m.tensors) if m.kind == "norm" else m.tensors))
+    return tuple(reversed(dict.fromkeys(uses)))

@@ -1,0 +1,90 @@
+"""The dtypes that each kind of state is stored in."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from zsim.schema import Section, choose
+
+WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
+_DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+
+PRECISIONS: dict[str, dict[str, str]] = {
+    "bf16-master": {"parameter": "bf16", "gradient": "bf16", "master": "fp32"},
+    "fp16-master": {"parameter": "fp16", "gradient": "fp16", "master": "fp32"},
+    "bf16-autocast": {"parameter": "fp32", "gradient": "fp32", "autocast": "bf16"},
+    "fp16-autocast": {"parameter": "fp32", "gradient": "fp32", "autocast": "fp16"},
+    "bf16-true": {"parameter": "bf16", "gradient": "bf16", "moments": "bf16"},
+    "fp32": {"parameter": "fp32", "gradient": "fp32"},
+}
+
+
+def _spelling(value: object) -> str:
+    text = str(value).lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(text, text)
+
+
+Dtype = Annotated[str, BeforeValidator(lambda value: choose(_spelling(value), WIDTHS, "dtype"))]
+
+
+class Precision(Section):
+    parameter: Dtype
+    """The copy that forward and backward read."""
+    gradient: Dtype
+    """Gradients as they are accumulated and sent."""
+    master: Dtype | None = None
+    """The optimizer's own copy of the parameters, if it keeps one."""
+    moments: Dtype = "fp32"
+    """Each of the optimizer's moments."""
+    autocast: Dtype | None = None
+    """The dtype that matrices are cast to for each product."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, dict) and str(value.get("master")).lower() == "none":
+            return value | {"master": None}
+        if not isinstance(value, str):
+            return value
+        if (name := _spelling(value)) in ("bf16", "fp16"):
+            choices = " or ".join(preset for preset in PRECISIONS if preset.startswith(name))
+            raise ValueError(
+                f"{value!r} does not say whether there is a master copy; write {choices}"
+            )
+        return PRECISIONS[choose(name, PRECISIONS, "precision")]
+
+    @property
+    def name(self) -> str:
+        named = (name for name, fields in PRECISIONS.items() if self.same_as(Precision(**fields)))
+        return next(named, ", ".join(f"{field} {dtype}" for field, dtype in self if dtype))
+
+    def same_as(self, other: "Precision") -> bool:
+        return dict(self) == dict(other)
+
+    @property
+    def compute(self) -> str:
+        return self.autocast or self.parameter
+
+    @property
+    def scales_loss(self) -> bool:
+        """fp16 needs a loss scale, and so a check for overflow before every update."""
+        return self.compute == "fp16"
+
+    @property
+    def parameter_bytes(self) -> int:
+        return WIDTHS[self.parameter]
+
+    @property
+    def gradient_bytes(self) -> int:
+        return WIDTHS[self.gradient]
+
+    @property
+    def master_bytes(self) -> int:
+        return WIDTHS[self.master] if self.master else 0
+
+    @property
+    def moment_bytes(self) -> int:
+        return WIDTHS[self.moments]
+
+    @property
+    def compute_bytes(self) -> int:
+        return WIDTHS[self.compute]

@@ -1,0 +1,101 @@
+"""A model as zsim sees it: distinct tensors, and the modules that use them in call order."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import groupby
+from typing import Literal
+
+from zsim.errors import ScenarioError, suggestion
+from zsim.model.architecture import Architecture
+
+ModuleKind = Literal["embedding", "linear", "experts", "norm"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tensor:
+    """One logical parameter. Tied weights are one Tensor, with their other names in `aliases`."""
+
+    name: str
+    shape: tuple[int, ...]
+    trainable: bool = True
+    aliases: tuple[str, ...] = ()
+    elements: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "elements", math.prod(self.shape))
+
+
+Tensors = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Module:
+    name: str
+    kind: ModuleKind
+    tensors: Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Modules called in a row: one block, or what lies before, between or after the blocks."""
+
+    name: str
+    is_block: bool
+    modules: tuple[Module, ...]
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return tuple(dict.fromkeys(t for module in self.modules for t in module.tensors))
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    tensors: Tensors
+    """In module order, as `named_parameters()` lists them."""
+    modules: tuple[Module, ...]
+    """In call order. A tied tensor is in each module that uses it."""
+    ready_order: Tensors
+    """As gradients arrive in backward. Frozen tensors keep their place."""
+    architecture: Architecture | None = None
+    group_numbers: dict[str, int] = field(default_factory=dict)
+    """The optimizer group of each tensor, where the source states one."""
+    notes: tuple[str, ...] = ()
+    """What the reader had to assume."""
+
+    @cached_property
+    def trainable(self) -> Tensors:
+        return tuple(t for t in self.tensors if t.trainable)
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        runs = [(b, tuple(run)) for b, run in groupby(self.modules, lambda m: block_of(m.name))]
+        return tuple(
+            Segment(block or ("head" if index else "input"), bool(block), modules)
+            for index, (block, modules) in enumerate(runs)
+        )
+
+
+def block_of(module: str) -> str | None:
+    """The outermost numbered module around `module`, such as `model.layers.3`."""
+    parts = module.split(".")
+    return next((".".join(parts[: i + 1]) for i, p in enumerate(parts) if p.isdigit()), None)
+
+
+def elements_of(tensors: Iterable[Tensor]) -> int:
+    return sum(t.elements for t in tensors)
+
+
+def matching(tensors: Tensors, patterns: Iterable[str], key: str) -> set[Tensor]:
+    """The tensors that have a name which matches a glob. Each glob must match something."""
+    found: set[Tensor] = set()
+    for pattern in patterns:
+        hits = {t for t in tensors if any(fnmatchcase(n, pattern) for n in (t.name, *t.aliases))}
+        if not hits:
+            hint = suggestion(pattern, (t.name for t in tensors))
+            raise ScenarioError(f"the pattern {pattern!r} matches no tensor; {hint}", key)
+        found |= hits
+    return found

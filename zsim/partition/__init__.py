@@ -1,0 +1,1 @@
+"""The ownership map, the strategies that make one, and its balance."""

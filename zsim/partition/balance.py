@@ -1,0 +1,73 @@
+"""How even a map is, and why it is not more so."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from zsim.errors import rank_list
+from zsim.model.tensors import Model, elements_of
+from zsim.partition.choice import Partition
+from zsim.partition.ownership import OwnershipMap
+from zsim.partition.placement import Whole
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Figures over trainable elements, within one shard group."""
+
+    imbalance: float
+    """The busiest rank over the mean."""
+    busiest_rank: int
+    limiting_tensor: str | None
+    """A tensor kept whole that is itself above the mean share."""
+    useful_ranks: int | None
+    """The rank count past which the largest whole tensor sets the busiest rank's load."""
+    empty_ranks: tuple[int, ...]
+    """Ranks with nothing to update. They still join every collective."""
+    padding: float
+    """Padding elements over real ones."""
+    split_tensors: int
+
+
+def balance_of(ownership: OwnershipMap, model: Model) -> Balance:
+    tensors = model.trainable
+    owned = ownership.owned(tensors)
+    whole = [t for t in tensors if isinstance(ownership[t], Whole) and t.elements]
+    largest = max(whole, key=lambda t: t.elements, default=None)
+    return Balance(
+        imbalance=float(owned.max() / owned.mean()),
+        busiest_rank=int(owned.argmax()),
+        limiting_tensor=largest.name if largest and largest.elements > owned.mean() else None,
+        useful_ranks=-(-elements_of(tensors) // largest.elements) if largest else None,
+        empty_ranks=tuple(np.flatnonzero(owned == 0).tolist()),
+        padding=float(ownership.stored(tensors).sum() / owned.sum() - 1),
+        split_tensors=sum(map(ownership.is_split, tensors)),
+    )
+
+
+def round_robin_warnings(partition: Partition, ownership: OwnershipMap, model: Model) -> list[str]:
+    """The two ways in which dealing in order falls in step with the rank count."""
+    ranks = ownership.ranks
+    dealt = [p for p in (partition, *partition.groups.values()) if p.strategy == "round-robin"]
+    warnings = []
+    for stride in sorted({p.stride for p in dealt}):
+        if (factor := math.gcd(stride, ranks)) > 1:
+            missed = rank_list((r for r in range(ranks) if r % factor), most=8)
+            warnings.append(
+                f"The round-robin stride {stride} shares the factor {factor} with {ranks} ranks, "
+                f"so it never reaches ranks {missed}."
+            )
+    period = _tensors_per_block(model, ownership) if partition.strategy == "round-robin" else 0
+    if period and (factor := math.gcd(period, ranks)) > 1:
+        warnings.append(
+            f"Round-robin falls in step with the blocks: {period} tensors per block and {ranks} "
+            f"ranks share the factor {factor}, so each rank gets the same kinds from every block."
+        )
+    return warnings
+
+
+def _tensors_per_block(model: Model, ownership: OwnershipMap) -> int:
+    """Zero unless there are several blocks and all have the same count."""
+    counts = [sum(t in ownership for t in s.tensors) for s in model.segments if s.is_block]
+    return counts[0] if len(counts) > 1 and len(set(counts)) == 1 else 0

@@ -1,0 +1,62 @@
+"""Maps that users state themselves, checked before they are trusted."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+
+from zsim.errors import ScenarioError, suggestion
+from zsim.model.tensors import Tensor, Tensors
+from zsim.partition.placement import Placement, Ranges, Whole
+from zsim.partition.request import Placements, Request
+
+Owners = int | Sequence[Sequence[int]]
+"""A rank, or `(start, stop, rank)` ranges."""
+PartitionFunction = Callable[[Tensors, int], Mapping[str, Owners]]
+
+_KEY = "sharding.partition"
+
+
+def checked(owners: Mapping[str, Owners], request: Request) -> Placements:
+    """Refuse an unknown tensor, a gap or an overlap, and say where it is."""
+    if not isinstance(owners, Mapping):
+        raise ScenarioError("must give a mapping from tensor names to owners", _KEY)
+    tensors = {t.name: t for t in request.tensors}
+    for name in owners:
+        if name not in tensors:
+            raise ScenarioError(f"unknown tensor {name!r}; {suggestion(str(name), tensors)}", _KEY)
+    for tensor in request.sharded:
+        if tensor.name not in owners:
+            raise ScenarioError(f"{tensor.name!r} has no owner", _KEY)
+    return {name: _placement(tensors[name], own, request.ranks) for name, own in owners.items()}
+
+
+def _placement(tensor: Tensor, owners: Owners, ranks: int) -> Placement:
+    def refuse(fault: str) -> ScenarioError:
+        return ScenarioError(f"{tensor.name!r}: {fault}", _KEY)
+
+    stated = [(0, tensor.elements, owners)] if isinstance(owners, Integral) else owners
+    if not isinstance(stated, Sequence) or not all(map(_is_range, stated)):
+        raise refuse("expected a rank, or (start, stop, rank) ranges of whole numbers")
+    ranges = tuple(sorted((int(start), int(stop), int(rank)) for start, stop, rank in stated))
+    covered = 0
+    for start, stop, rank in ranges:
+        if not 0 <= rank < ranks:
+            raise refuse(f"rank {rank} is outside the shard group of {ranks}")
+        if not 0 <= start <= stop <= tensor.elements:
+            raise refuse(f"{start}:{stop} is not within its {tensor.elements} elements")
+        if start != covered:
+            fault = "have no owner" if start > covered else "have two owners"
+            raise refuse(f"elements {min(start, covered)}:{max(start, min(covered, stop))} {fault}")
+        covered = stop
+    if covered < tensor.elements:
+        raise refuse(f"elements {covered}:{tensor.elements} have no owner")
+    return (
+        Whole(tensor.elements, ranges[0][2])
+        if len(ranges) == 1
+        else Ranges(tensor.elements, ranges)
+    )
+
+
+def _is_range(item: object) -> bool:
+    return (
+        isinstance(item, Sequence) and len(item) == 3 and all(isinstance(n, Integral) for n in item)
+    )

@@ -1,0 +1,70 @@
+"""The ownership map: the one value that memory, traffic, checkpoints and verification read."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from zsim.hardware.cluster import Counts
+from zsim.model.tensors import Tensor
+from zsim.partition.placement import Cut, Placement, Replicated, Whole
+
+
+@dataclass(frozen=True)
+class OwnershipMap:
+    """Ties each element to a rank of the shard group, by its tensor's canonical name.
+
+    A tensor that is absent has no owner: it is frozen, and every rank keeps it as it is.
+    """
+
+    ranks: int
+    placements: Mapping[str, Placement]
+    """In the order that the strategy placed them."""
+
+    def __getitem__(self, tensor: Tensor) -> Placement:
+        return self.placements[tensor.name]
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor.name in self.placements
+
+    def owned(self, tensors: Iterable[Tensor]) -> Counts:
+        """Elements of `tensors` per rank, without padding."""
+        return self._sum(self._placements(tensors))
+
+    def stored(self, tensors: Iterable[Tensor]) -> Counts:
+        """Elements of `tensors` per rank, with padding."""
+        placements = self._placements(tensors)
+        return self._sum(p.with_padding() if isinstance(p, Cut) else p for p in placements)
+
+    def touched(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
+        """Per rank, how many of `tensors` it owns a part of; with `whole`, their full elements."""
+        total = np.zeros(self.ranks, dtype=np.int64)
+        for placement, copies in Counter(self._placements(tensors)).items():
+            total[placement.pieces().rank] += copies * (placement.elements if whole else 1)
+        return total
+
+    def padded_elements(self, tensors: Iterable[Tensor]) -> int:
+        """The size of a buffer that holds `tensors` with their padding."""
+        placements = self._placements(tensors)
+        return sum(p.elements + (p.padding if isinstance(p, Cut) else 0) for p in placements)
+
+    def is_split(self, tensor: Tensor) -> bool:
+        if isinstance(placement := self[tensor], Whole | Replicated):
+            return False
+        ranks = placement.pieces().rank
+        return bool((ranks != ranks[:1]).any())
+
+    def _placements(self, tensors: Iterable[Tensor]) -> list[Placement]:
+        return [self.placements[t.name] for t in tensors if t.name in self.placements]
+
+    def _sum(self, placements: Iterable[Placement]) -> Counts:
+        total = np.zeros(self.ranks, dtype=np.int64)
+        # Blocks repeat, so most placements do too.
+        for placement, copies in Counter(placements).items():
+            if isinstance(placement, Whole):
+                total[placement.rank] += copies * placement.elements
+            else:
+                pieces = placement.pieces()
+                np.add.at(total, pieces.rank, copies * pieces.elements)
+        return total

@@ -1,0 +1,49 @@
+"""What a framework hands to a strategy."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from zsim.model.tensors import Tensor, Tensors
+from zsim.partition.placement import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    ranks: int
+    tensors: Tensors
+    """In module order, frozen ones included."""
+    groups: tuple[Tensors, ...]
+    """The same tensors by optimizer group."""
+    flats: tuple[Tensors, ...]
+    """The buffers that `slice` cuts. They hold exactly the tensors that need an owner."""
+    buckets: tuple[Tensors, ...]
+    """The same tensors as `flats`, by gradient bucket."""
+    tensor_alignment: int = 1
+    """In a flat buffer, each tensor starts on a multiple of this."""
+    flat_multiple: int = 1
+    """A flat buffer is padded to a multiple of this and of the rank count."""
+    stride: int = 1
+    weight: Callable[[Tensor], float] = lambda tensor: tensor.elements * tensor.trainable
+    """The load that a tensor puts on its owner, for strategies that let the user choose."""
+
+    @property
+    def sharded(self) -> Tensors:
+        """The tensors that need an owner, in module order."""
+        needed = {t for flat in self.flats for t in flat}
+        return tuple(t for t in self.tensors if t in needed)
+
+    def only(self, kept: Collection[Tensor]) -> "Request":
+        def within(lists: tuple[Tensors, ...]) -> tuple[Tensors, ...]:
+            return tuple(filter(None, (tuple(t for t in ts if t in kept) for ts in lists)))
+
+        return replace(
+            self,
+            tensors=tuple(t for t in self.tensors if t in kept),
+            groups=within(self.groups),
+            flats=within(self.flats),
+            buckets=within(self.buckets),
+        )
+
+
+Placements = dict[str, Placement]
+Strategy = Callable[[Request], Placements]

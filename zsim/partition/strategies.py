@@ -1,0 +1,117 @@
+"""The built-in strategies. Each is a pure function from a Request to placements."""
+
+import heapq
+import math
+from itertools import accumulate
+
+from zsim.model.tensors import Tensors
+from zsim.partition.placement import Cut, Dealt, Replicated, Whole
+from zsim.partition.request import Placements, Request, Strategy
+
+
+def greedy(request: Request) -> Placements:
+    """Whole tensors, largest first to the least loaded rank, as ZeroRedundancyOptimizer."""
+    loads = [(0, rank) for rank in range(min(request.ranks, len(request.tensors)))]
+    placements: Placements = {}
+    for group in request.groups:
+        for tensor in sorted(group, key=lambda t: -t.elements):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + tensor.elements, rank))
+            placements[tensor.name] = Whole(tensor.elements, rank)
+    return placements
+
+
+def round_robin(request: Request) -> Placements:
+    """Whole tensors in module order, each `stride` ranks after the last."""
+    return {
+        t.name: Whole(t.elements, index * request.stride % request.ranks)
+        for index, t in enumerate(request.sharded)
+    }
+
+
+def snake(request: Request) -> Placements:
+    """Whole tensors, smallest first, dealt back and forth, as Megatron's layer-wise optimizer."""
+    needed = set(request.sharded)
+    tensors = [t for group in request.groups for t in group if t in needed]
+    placements: Placements = {}
+    for index, tensor in enumerate(sorted(tensors, key=lambda t: t.elements)):
+        lap, seat = divmod(index, request.ranks)
+        placements[tensor.name] = Whole(
+            tensor.elements, request.ranks - 1 - seat if lap % 2 else seat
+        )
+    return placements
+
+
+def round_robin_scalar(request: Request) -> Placements:
+    """Element i of the flattened model to rank i mod W: the teaching map."""
+    tensors = request.sharded
+    offsets = accumulate((t.elements for t in tensors), initial=0)
+    return {
+        t.name: Dealt(t.elements, offset % request.ranks, request.ranks)
+        for t, offset in zip(tensors, offsets, strict=False)
+    }
+
+
+def flat_slice(request: Request) -> Placements:
+    """Each optimizer group flattened and cut equally (each block in stage 3)."""
+    return _cut_each(request.flats, request)
+
+
+def bucket_slice(request: Request) -> Placements:
+    """Each gradient bucket flattened and cut equally, as Megatron."""
+    return _cut_each(request.buckets, request)
+
+
+def tensor_slice(request: Request) -> Placements:
+    """Each tensor flattened and cut equally, as DeepSpeed's stage 3."""
+    return {t.name: _cut_rows(t.elements, 1, request.ranks) for t in request.sharded}
+
+
+def rows(request: Request) -> Placements:
+    """Each tensor cut on its first dimension, as FSDP2."""
+    return {
+        t.name: _cut_rows(math.prod(t.shape[:1]), math.prod(t.shape[1:]), request.ranks)
+        for t in request.sharded
+    }
+
+
+def replicated(request: Request) -> Placements:
+    """No sharding: every rank keeps and updates the whole tensor."""
+    return {t.name: Replicated(t.elements, request.ranks) for t in request.sharded}
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _cut_rows(count: int, width: int, ranks: int) -> Cut:
+    padded = round_up(count, ranks) * width
+    return Cut(count * width, 0, padded // ranks, padded - count * width)
+
+
+def _cut_each(flats: tuple[Tensors, ...], request: Request) -> Placements:
+    placements: Placements = {}
+    for flat in filter(None, flats):
+        aligned = (round_up(t.elements, request.tensor_alignment) for t in flat[:-1])
+        starts = list(accumulate(aligned, initial=0))
+        size = round_up(
+            starts[-1] + flat[-1].elements, math.lcm(request.flat_multiple, request.ranks)
+        )
+        for t, start, end in zip(flat, starts, [*starts[1:], size], strict=True):
+            placements[t.name] = Cut(
+                t.elements, start, size // request.ranks, end - start - t.elements
+            )
+    return placements
+
+
+STRATEGIES: dict[str, Strategy] = {
+    "greedy": greedy,
+    "round-robin": round_robin,
+    "round-robin-scalar": round_robin_scalar,
+    "slice": flat_slice,
+    "tensor-slice": tensor_slice,
+    "rows": rows,
+    "bucket-slice": bucket_slice,
+    "snake": snake,
+    "replicated": replicated,
+}

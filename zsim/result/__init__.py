@@ -1,0 +1,1 @@
+"""What a run means: peaks, verdict, step time and tables."""

@@ -1,0 +1,93 @@
+"""A finished run. Everything here is worked out when it is first asked for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from zsim.engine.ledger import Moment
+from zsim.engine.records import Run
+from zsim.frameworks.framework import Framework
+from zsim.frameworks.job import Job
+from zsim.frameworks.layout import Layout
+from zsim.frameworks.prepare import framework_of
+from zsim.hardware.cluster import Counts
+from zsim.partition.balance import Balance, balance_of
+from zsim.program.operations import STEP_PHASES
+from zsim.result.memory import Memory
+from zsim.result.timing import StepSplit, split_step, step_window
+from zsim.result.verdict import Verdict, judge
+from zsim.scenario.loading import Scenario
+
+
+@dataclass(frozen=True)
+class Outcome:
+    scenario: Scenario
+    layout: Layout
+    run: Run
+
+    @property
+    def job(self) -> Job:
+        return self.layout.job
+
+    @property
+    def framework(self) -> Framework:
+        return framework_of(self.job.settings)
+
+    @property
+    def steady_step(self) -> int:
+        return self.job.settings.training.steps
+
+    def in_steady_step(self, moment: Moment) -> bool:
+        return moment[0] == self.steady_step and moment[1] in STEP_PHASES
+
+    @staticmethod
+    def in_save(moment: Moment) -> bool:
+        return moment[1] == "save"
+
+    @cached_property
+    def step_time(self) -> float:
+        start, end = step_window(self.run, self.steady_step)
+        return end - start
+
+    @cached_property
+    def step_split(self) -> StepSplit:
+        return split_step(self.run, self.steady_step)
+
+    @property
+    def tokens_per_second(self) -> float:
+        job = self.job
+        return (
+            job.workload.tokens
+            * job.settings.training.accumulation
+            * job.cluster.ranks
+            / self.step_time
+        )
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.run, self.job.cluster)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.memory, self.job.knows_activations)
+
+    @cached_property
+    def balance(self) -> Balance:
+        return balance_of(self.layout.ownership, self.job.model)
+
+    @cached_property
+    def rank_columns(self) -> dict[str, Counts]:
+        cluster, layout, memory = self.job.cluster, self.layout, self.memory
+        copies = layout.replica_group.size
+        return {
+            "rank": np.arange(cluster.ranks),
+            "node": cluster.node_of_rank,
+            "owned_elements": np.tile(layout.ownership.owned(self.job.model.tensors), copies),
+            "master_bytes": np.tile(layout.master_bytes(), copies),
+            "moment_bytes": np.tile(layout.moment_bytes(), copies),
+            "resting_bytes": memory.resting(self.steady_step),
+            "steady_peak_bytes": memory.peaks("device", self.in_steady_step),
+            "checkpoint_peak_bytes": memory.peaks("device", self.in_save),
+            "checkpoint_host_peak_bytes": memory.peaks(memory.host_space, self.in_save),
+        }

@@ -1,0 +1,59 @@
+"""An outcome's figures as plain data. These keys are the public JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from zsim.result.outcome import Outcome
+from zsim.result.timing import phase_seconds
+from zsim.result.verdict import Fit
+
+
+def headline(outcome: Outcome) -> dict[str, Any]:
+    """One flat row, for setting runs side by side."""
+    columns, worst = outcome.rank_columns, outcome.verdict.worst
+    return {
+        "step_time": outcome.step_time,
+        "verdict": outcome.verdict.word,
+        "tokens_per_second": outcome.tokens_per_second,
+        **outcome.step_split._asdict(),
+        "save_time": phase_seconds(outcome.run, "save"),
+        "peak_bytes": outcome.verdict.device.point.bytes,
+        "steady_peak_bytes": int(columns["steady_peak_bytes"].max()),
+        "checkpoint_peak_bytes": int(columns["checkpoint_peak_bytes"].max()),
+        "node_host_peak_bytes": outcome.verdict.host.point.bytes,
+        "worst_phase": worst.point.phase,
+        "imbalance": outcome.balance.imbalance,
+    }
+
+
+def summary(outcome: Outcome) -> dict[str, Any]:
+    columns, remarks = outcome.rank_columns, outcome.job.remarks
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return headline(outcome) | {
+        "framework": outcome.framework.name,
+        "follows": outcome.framework.follows,
+        "device": _fit(outcome.verdict.device),
+        "host": _fit(outcome.verdict.host),
+        "balance": asdict(outcome.balance),
+        "warnings": remarks.warnings,
+        "notes": remarks.notes,
+        "assumptions": remarks.assumptions,
+        "ranks": [dict(zip(columns, row, strict=True)) for row in rows],
+    }
+
+
+def _fit(fit: Fit) -> dict[str, Any]:
+    point = fit.point
+    return {
+        "rank" if fit.space == "device" else "node": point.holder,
+        "step": point.step,
+        "phase": point.phase,
+        "peak_bytes": point.bytes,
+        "reserve_bytes": fit.reserve,
+        "margin_bytes": fit.margin,
+        "capacity_bytes": fit.capacity,
+        "room_bytes": fit.room,
+        "allocations": [
+            {"name": h.name, "category": h.category.value, "bytes": h.bytes} for h in point.holdings
+        ],
+    }

@@ -1,0 +1,1 @@
+"""The scenario file: its schema, overrides, and errors with line numbers."""

@@ -1,0 +1,124 @@
+"""The scenario's `cluster` section."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from zsim.errors import ScenarioError
+from zsim.hardware.cluster import Cluster
+from zsim.hardware.devices import NODES
+from zsim.hardware.storage import Storage
+from zsim.schema import (
+    Bandwidth,
+    Bytes,
+    Capacity,
+    Count,
+    Fraction,
+    Index,
+    Positive,
+    Seconds,
+    Section,
+    one_of,
+)
+
+MAX_RANKS = 131_072
+MAX_JITTER_RANKS = 256
+
+
+class DeviceSection(Section):
+    preset: Annotated[str, one_of("device", *NODES)] = "h100-80gb"
+    """The device whose values the other keys replace."""
+    memory: Capacity | None = None
+    """Capacity of one device."""
+    reserve: Bytes | None = None
+    """What the runtime's context and the communication library take."""
+    fragmentation: Fraction | None = None
+    """The margin for the allocator, as a share of the peak."""
+    peak_flops: Positive | None = None
+    """Dense 16-bit operations per second."""
+    memory_bandwidth: Bandwidth | None = None
+    """Of the device's own memory."""
+    pcie_bandwidth: Bandwidth | None = None
+    """Between device and host, in each direction."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"preset": value} if isinstance(value, str) else value
+
+
+class LinkSection(Section):
+    bandwidth: Bandwidth | None = None
+    """In each direction, as sold."""
+    latency: Seconds | None = None
+    """Per hop."""
+    efficiency: Annotated[Positive, Field(le=1)] | None = None
+    """The share of the bandwidth that a large collective reaches."""
+
+
+class StorageSection(Section):
+    bandwidth: Bandwidth | None = None
+    """Over all ranks together."""
+    rank_bandwidth: Bandwidth | None = None
+    """What one process reaches."""
+
+
+class ClusterSection(Section):
+    ranks: Count
+    """Data-parallel ranks, one per device."""
+    device: DeviceSection = DeviceSection()
+    """A preset's name, or a preset with some values replaced."""
+    ranks_per_node: Count | None = None
+    """The default is the preset's usual node."""
+    intra_node: LinkSection = LinkSection()
+    """The link between a node's devices, per device."""
+    inter_node: LinkSection = LinkSection()
+    """The network, per node."""
+    host_memory: Capacity | None = None
+    """Per node."""
+    host_bandwidth: Bandwidth = 100e9
+    """Of a node's host memory, which bounds an offloaded update."""
+    storage: StorageSection = StorageSection()
+    """The file system that checkpoints go to."""
+    stragglers: dict[Index, Positive] = Field(default_factory=dict)
+    """For some ranks, how many times as long they compute."""
+    jitter: Fraction = 0.0
+    """Relative standard deviation of every compute span."""
+    seed: Index = 0
+    """Seeds the jitter."""
+
+    def build(self) -> Cluster:
+        self._check_ranks()
+        node = NODES[self.device.preset]
+        per_node = min(self.ranks_per_node or node.ranks, self.ranks)
+        network = replace(
+            node.network_per_device, bandwidth=node.network_per_device.bandwidth * per_node
+        )
+        return Cluster(
+            device=replace(node.device, **_stated(self.device)),
+            ranks=self.ranks,
+            ranks_per_node=per_node,
+            intra_node=replace(node.intra_node, **_stated(self.intra_node)),
+            inter_node=replace(network, **_stated(self.inter_node)),
+            host_memory=self.host_memory or node.host_memory,
+            host_bandwidth=self.host_bandwidth,
+            storage=Storage(**_stated(self.storage)),
+            stragglers=self.stragglers,
+            jitter=self.jitter,
+            seed=self.seed,
+        )
+
+    def _check_ranks(self) -> None:
+        if self.ranks > MAX_RANKS:
+            raise ScenarioError(f"the limit is {MAX_RANKS:,} ranks", "cluster.ranks")
+        if self.jitter and self.ranks > MAX_JITTER_RANKS:
+            message = f"jitter needs a process per rank, so its limit is {MAX_JITTER_RANKS} ranks"
+            raise ScenarioError(message, "cluster.jitter")
+        for rank in self.stragglers:
+            if rank >= self.ranks:
+                message = f"the ranks are 0 to {self.ranks - 1}"
+                raise ScenarioError(message, f"cluster.stragglers.{rank}")
+
+
+def _stated(section: Section) -> dict[str, Any]:
+    return {key: value for key, value in section if section.stated(key) and key != "preset"}

@@ -1,0 +1,111 @@
+"""A checked scenario that remembers where it came from."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from zsim.errors import ScenarioError
+from zsim.files import read_text
+from zsim.scenario.document import parse_document
+from zsim.scenario.settings import Settings
+from zsim.schema import parse
+
+# The key that a section's short form, such as `device: h200`, stands for.
+_SHORT_FORMS = {
+    "model": "source",
+    "device": "preset",
+    "partition": "strategy",
+    "optimizer": "name",
+    "sharding": "framework",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: Path | None = None
+    lines: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        """What paths in the scenario are relative to."""
+        return self.file.parent if self.file else Path()
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Add file and line to any ScenarioError that has none."""
+        try:
+            yield
+        except ScenarioError as error:
+            if self.file and not error.file:
+                key = error.key or ""
+                while key and key not in self.lines:
+                    key = key.rpartition(".")[0]
+                error.file, error.line = str(self.file), self.lines.get(key)
+            raise
+
+
+class Scenario:
+    """A checked scenario. Get one from `zsim.load`."""
+
+    def __init__(self, data: Mapping[str, Any], origin: Origin | None = None) -> None:
+        self.data, self.origin = data, origin or Origin()
+        with self.origin.locating():
+            self.settings = parse(Settings, data)
+
+    def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
+        """A copy with values set by dotted key. None puts a key back to its default."""
+        return _overridden(self.data, self.origin, overrides)
+
+    def __repr__(self) -> str:
+        return f"Scenario({self.origin.file or dict(self.data)!r:.200})"
+
+
+ScenarioLike = Scenario | Mapping[str, Any] | str | PathLike[str]
+
+
+def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """Read and check a scenario: a file, or a dict shaped like one. `overrides` has dotted keys."""
+    if isinstance(source, Scenario):
+        return source.replace(overrides) if overrides else source
+    if isinstance(source, Mapping):
+        return _overridden(source, Origin(), overrides or {})
+    path = Path(source)
+    data, lines = parse_document(read_text(path), str(path))
+    if not isinstance(data, Mapping):
+        raise ScenarioError("a scenario needs at least the keys model and cluster", file=str(path))
+    return _overridden(data, Origin(path, lines), overrides or {})
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts, each value read as YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ScenarioError(f"expected KEY=VALUE, such as cluster.ranks=8, not {assignment!r}")
+        overrides[key.strip()] = parse_document(text, assignment)[0]
+    return overrides
+
+
+def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
+    lines = origin.lines
+    for key, value in overrides.items():
+        data = _with_value(data, key.split("."), value, key)
+        lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
+    return Scenario(data, replace(origin, lines=lines))
+
+
+def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) -> dict[str, Any]:
+    first, *rest = path
+    if not rest:
+        kept = {k: v for k, v in data.items() if str(k) != first}
+        return kept if value is None else kept | {first: value}
+    inner = data.get(first) or {}
+    if not isinstance(inner, Mapping):
+        if first not in _SHORT_FORMS:
+            raise ScenarioError(f"{first} is a single value here, so set it as a whole", key)
+        inner = {_SHORT_FORMS[first]: inner}
+    return {**data, first: _with_value(inner, rest, value, key)}

@@ -1,0 +1,98 @@
+"""The scenario file's schema."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from zsim.errors import ScenarioError
+from zsim.model.precision import Precision
+from zsim.partition.choice import Partition
+from zsim.scenario.checkpoint import CheckpointSection
+from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.optimizer import OptimizerSection
+from zsim.schema import Bytes, Count, Index, Section, choose, one_of
+from zsim.units import parse_number
+
+VERSION = 1
+_OTHER_PARALLELISM = ("tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
+
+
+def _recompute(value: object) -> str | float:
+    if isinstance(value, bool):
+        return "full" if value else "none"
+    if isinstance(value, str) and value[:1].isalpha():
+        return choose(value, ("none", "selective", "full"), "recomputation")
+    if not 0 <= (fraction := parse_number(value)) <= 1:
+        raise ValueError(f"a fraction of the blocks is between 0 and 1, not {value}")
+    return fraction
+
+
+class TrainingSection(Section):
+    steps: Count = 3
+    """Optimizer steps to simulate. The last one is the steady step."""
+    sequence_length: Count | None = None
+    """Tokens per sequence; the default is 2048, or the model's maximum if that is less."""
+    micro_batch: Count = 1
+    """Sequences per rank in one forward and backward."""
+    accumulation: Count = 1
+    """Micro-batches per optimizer step."""
+    precision: Precision | None = None
+    """A preset's name or the dtypes; the default is the framework's usual one."""
+    recompute: Annotated[str | float, BeforeValidator(_recompute)] = "none"
+    """`none`, `selective`, `full`, or the fraction of blocks to recompute."""
+    attention: Annotated[str, one_of("attention", "flash", "unfused")] = "flash"
+    """Unfused attention stores its scores."""
+    compile: bool = False
+    """Whether torch.compile fuses the elementwise work."""
+    activation_memory: Bytes | None = None
+    """Replaces the estimate with one allocation per micro-batch."""
+
+
+class ShardingSection(Section):
+    framework: str = "generic"
+    """`generic`, `ddp`, `torch-zero`, `fsdp`, `deepspeed` or `megatron`."""
+    stage: Annotated[Index, Field(le=3)] | None = None
+    """What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too."""
+    partition: Partition = Partition()
+    """A strategy's name, or a mapping with its settings."""
+    shard_group: Count | None = None
+    """Ranks that share one copy of the sharded state; the default is all."""
+    options: Any = Field(default_factory=dict)
+    """The framework's own settings, under its own names."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        for key in value if isinstance(value, Mapping) else ():
+            if str(key).startswith(_OTHER_PARALLELISM) or key in ("tp", "pp", "cp", "ep"):
+                message = (
+                    "zsim simulates data parallelism only, not tensor, pipeline, context or expert"
+                )
+                raise ScenarioError(f"{message} parallelism; remove this key", key)
+        return {"framework": value} if isinstance(value, str) else value
+
+
+class Settings(Section):
+    version: Count = VERSION
+    """The format's version."""
+    model: Any
+    """A preset, a path, sizes, an inventory or a count."""
+    cluster: ClusterSection
+    """The machines."""
+    training: TrainingSection = TrainingSection()
+    """The work of one step."""
+    optimizer: OptimizerSection = OptimizerSection()
+    """The update."""
+    sharding: ShardingSection = ShardingSection()
+    """The framework and its settings."""
+    checkpoint: CheckpointSection = CheckpointSection()
+    """The save after the last step."""
+
+    @field_validator("version")
+    @classmethod
+    def _readable(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(
+                f"this zsim reads up to version {VERSION}; upgrade it to read {version}"
+            )
+        return version

@@ -1,0 +1,101 @@
+"""The parts that every input's schema is made of, and pydantic's errors in our words."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+
+from zsim import units
+from zsim.errors import ScenarioError, suggestion
+
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+
+Index = Annotated[int, Field(ge=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
+Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
+Bytes = Annotated[int, Field(ge=0), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT]
+Capacity = Annotated[int, Field(gt=0), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT]
+Seconds = Annotated[float, Field(ge=0), BeforeValidator(units.parse_seconds), _NUMBER_OR_TEXT]
+Bandwidth = Annotated[
+    float, Field(gt=0), BeforeValidator(units.parse_bandwidth), WithJsonSchema({"type": "string"})
+]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    """A mapping in a user's file. A field's docstring is its line in the reference."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn a short form, such as a preset's name, into the mapping it stands for."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        value = cls.expand(value)
+        if not isinstance(value, Mapping):
+            return value
+        for key in value:
+            if key not in cls.model_fields:
+                hint = suggestion(str(key), cls.model_fields)
+                raise ScenarioError(f"unknown key; {hint}", str(key))
+        return {key: item for key, item in value.items() if item is not None}
+
+    def stated(self, field: str) -> bool:
+        return field in self.model_fields_set
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse(section: type[S], value: Any, key: str = "") -> S:
+    """Validate `value`, found under `key`, and report its first fault as a ScenarioError."""
+    try:
+        return section.model_validate(value)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    path = [key, *map(str, error["loc"])]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, ScenarioError):
+        path.append(cause.key or "")
+        message = cause.message
+    elif cause:
+        message = str(cause)
+    elif error["type"] == "missing":
+        message = "this key is required"
+    else:
+        wanted = "keys with values" if error["type"] == "model_type" else error["msg"]
+        wanted = wanted.removeprefix("Input should be ")
+        message = f"must be {wanted}, not {error['input']!r:.60}"
+    raise ScenarioError(message, ".".join(filter(None, path)) or None)
+
+
+def choose(value: object, choices: Iterable[str], what: str, key: str | None = None) -> str:
+    """The choice that `value` names, whatever its letter case and separators."""
+    by_spelling = {choice.replace("_", "-"): choice for choice in choices}
+    spelling = str(value).strip().lower().replace("_", "-").replace(" ", "-")
+    if spelling not in by_spelling:
+        hint = suggestion(spelling, by_spelling.values())
+        raise ScenarioError(f"unknown {what} {value!r}; {hint}", key)
+    return by_spelling[spelling]
+
+
+def one_of(what: str, *choices: str) -> Any:
+    """Annotation for a string that names one of `choices`."""
+    return BeforeValidator(
+        lambda value: choose(value, choices, what),
+        json_schema_input_type=Annotated[str, WithJsonSchema({"enum": list(choices)})],
+    )

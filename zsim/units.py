@@ -1,0 +1,95 @@
+"""Quantities as people write them. Inside zsim, bytes are integers and time is seconds."""
+
+import math
+import re
+
+from zsim.errors import suggestion
+
+KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+
+_QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)")
+_DATA_UNIT = re.compile(r"([kmgtp]i?)?(bytes?|bits?|b)", re.IGNORECASE)
+_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+}
+
+
+def parse_number(value: object) -> float:
+    number, unit = _split(value)
+    if unit:
+        raise ValueError(f"expected a plain number, not {value!r}")
+    return number
+
+
+def parse_count(value: object) -> int:
+    """A whole number, also when written as `5e8` or `"1_000"`."""
+    if type(value) is int:
+        return value
+    number = parse_number(value)
+    if not number.is_integer():
+        raise ValueError(f"expected a whole number, not {value!r}")
+    return int(number)
+
+
+def parse_bytes(value: object) -> int:
+    number, unit = _split(value)
+    return round(number * _bytes_in(unit, value)) if unit else parse_count(value)
+
+
+def parse_bandwidth(value: object) -> float:
+    """Bytes per second. A bare number is refused, since networks are sold in bits."""
+    number, unit = _split(value)
+    if not unit.lower().endswith(("/s", "ps")):
+        raise ValueError(f"{value!r} needs a unit per second, such as '50 GB/s' or '400 Gbit/s'")
+    return number * _bytes_in(unit[:-2].strip(), value)
+
+
+def parse_seconds(value: object) -> float:
+    number, unit = _split(value)
+    if unit and unit.lower() not in _SECONDS:
+        raise ValueError(f"unknown unit of time in {value!r}; {suggestion(unit, _SECONDS)}")
+    return number * _SECONDS[unit.lower() or "s"]
+
+
+def _split(value: object) -> tuple[float, str]:
+    match = _QUANTITY.fullmatch(str(value).strip())
+    if not match or not math.isfinite(number := float(match[1].replace("_", ""))):
+        raise ValueError(f"expected a finite number, not {value!r}")
+    return number, match[2]
+
+
+def _bytes_in(unit: str, value: object) -> float:
+    match = _DATA_UNIT.fullmatch(unit)
+    if not match:
+        raise ValueError(f"unknown unit in {value!r}; use one such as MB, GB, GiB or Gbit")
+    prefix, base = match[1] or "", match[2]
+    if base == "b" and not prefix[:1].isupper():
+        raise ValueError(f"{value!r} could mean bits or bytes; write Gbit for bits, GB for bytes")
+    power = " kmgtp".index(prefix[:1].lower() or " ")
+    scale: int = (1024 if len(prefix) == 2 else 1000) ** power
+    return scale / 8 if base == "b" or base.lower().startswith("bit") else scale
+
+
+def format_bytes(count: float) -> str:
+    for name, size in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if abs(count) >= size:
+            return f"{count / size:,.2f} {name}"
+    return f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    for name, start in (("h", 7200), ("min", 120), ("s", 1), ("ms", 1e-3), ("us", 1e-9)):
+        if seconds >= start:
+            return f"{seconds / _SECONDS[name]:.3g} {name}".replace("1e+03", "1000")
+    return "0 s"
+
+
+def format_bandwidth(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e9:.4g} GB/s"
