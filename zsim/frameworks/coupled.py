@@ -17,8 +17,8 @@ _DIRECTION_BYTES = 2  # Muon orthogonalizes in bf16.
 
 
 def write_coupling(layout: Layout, out: Writer, group: ParameterGroup, prepare: Durations) -> None:
-    """Everything before the final update of the group's split tensors, if its rule couples them."""
-    split = tuple(filter(layout.ownership.is_split, group.tensors)) if group.rule.couples else ()
+    """Everything before the final update of the group's split tensors."""
+    split = tuple(filter(layout.ownership.is_split, group.tensors))
     if not split:
         return
     gather = layout.job.settings.optimizer.gather
@@ -45,11 +45,10 @@ def write_coupling(layout: Layout, out: Writer, group: ParameterGroup, prepare: 
 def _gather_on_every_owner(layout: Layout, out: Writer, matrices: Tensors) -> None:
     """Each rank gathers the matrices it has a part of, one by one, and keeps its part."""
     ownership, device = layout.ownership, layout.job.cluster.device
-    seconds, largest = np.zeros(ownership.ranks), np.zeros(ownership.ranks, dtype=np.int64)
+    seconds = np.zeros(ownership.ranks)
     for matrix in matrices:
-        ranks = ownership[matrix].pieces().rank
-        seconds[ranks] += orthogonalization_seconds(matrix, device)
-        largest[ranks] = np.maximum(largest[ranks], matrix.elements * _DIRECTION_BYTES)
+        seconds[ownership[matrix].pieces().rank] += orthogonalization_seconds(matrix, device)
+    largest = ownership.largest(matrices, whole=True) * _DIRECTION_BYTES
     held = out.allocate("gathered matrix", Category.COMMUNICATION, largest)
     size = int(ownership.touched(matrices, whole=True).max()) * _DIRECTION_BYTES
     turns = int(ownership.touched(matrices).max())

@@ -9,7 +9,6 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
 from zsim.frameworks.options import Options
 from zsim.frameworks.schedule import Schedule
-from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
 from zsim.schema import Positive
@@ -107,7 +106,7 @@ class Ddp(Schedule):
     def gradient_ready(self, tensor: Tensor) -> None:
         for bucket in self.countdown.completed_by(tensor) if self.synchronizes else ():
             size = elements_of(bucket) * self.precision.gradient_bytes
-            self.reductions[bucket] = self.all_reduce("gradients", bucket, size)
+            self.reductions[bucket] = self.all_reduce(bucket, size)
 
     def after_backward(self) -> None:
         if not self.synchronizes:
@@ -118,8 +117,7 @@ class Ddp(Schedule):
             last = self.out.collective("used tensors", "all_reduce", size, self.world)
         self.out.wait(last)
         if not self.accumulates_in_place:
-            seconds = streaming_seconds(4 * self.gradient_bytes, self.job.cluster.device)
-            self.out.compute("copy gradients to and from buckets", seconds)
+            self.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
 
     def update(self) -> None:
         self.updater.measure_whole()

@@ -85,10 +85,8 @@ class ShardedState(Schedule):
     def reduce(self, bucket: Tensors) -> Collective:
         width, releases = self.precision.gradient_bytes, self.take_gradients(bucket)
         if self.all_reduces:
-            return self.all_reduce(
-                "gradients", bucket, elements_of(bucket) * width, releases=releases
-            )
-        return self.reduce_scatter("gradients", bucket, self.shares(bucket) * width, releases)
+            return self.all_reduce(bucket, elements_of(bucket) * width, releases=releases)
+        return self.reduce_scatter(bucket, self.shares(bucket) * width, releases=releases)[-1]
 
     def shares(self, tensors: Tensors) -> int:
         """Elements in a buffer that is dealt out to, or collected from, the owners."""
@@ -114,12 +112,10 @@ class ShardedState(Schedule):
     def share_out(self, tensors: Tensors) -> list[Collective]:
         width = self.precision.parameter_bytes
         if not self.broadcasts:
-            return [self.all_gather("parameters", tensors, self.shares(tensors) * width)]
+            return [self.all_gather(tensors, self.shares(tensors) * width)]
         owned = self.ownership.owned(tensors)
         owners = np.flatnonzero(owned).tolist()
-        return [
-            self.broadcast("parameters", tensors, owned[owner] * width, owner) for owner in owners
-        ]
+        return [self.broadcast(tensors, owned[owner] * width, owner) for owner in owners]
 
 
 class ShardedGradients(ShardedState):

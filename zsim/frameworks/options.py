@@ -21,24 +21,44 @@ class Options(Section):
     """Options that zsim cannot simulate when they are switched on, each with what it is."""
 
 
+S = TypeVar("S", bound=Section)
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 
-def parse_options(options: type[O], stated: Any, remarks: Remarks, key: str = KEY) -> O:
+def parse_options(options: type[O], stated: Any, remarks: Remarks) -> O:
+    return parse(options, _modelled(options, stated, remarks, KEY), KEY)
+
+
+def _modelled(options: type[Options], stated: Any, remarks: Remarks, key: str) -> dict[str, Any]:
     if not isinstance(stated, Mapping):
         raise ScenarioError(f"must be keys with values, not {stated!r:.60}", key)
+    kept = {}
     for name, value in stated.items():
-        if name in options.inert:
+        if field := options.model_fields.get(name):
+            nested = isinstance(field.default, Options) and value is not None
+            kept[name] = (
+                _modelled(type(field.default), value, remarks, f"{key}.{name}") if nested else value
+            )
+        elif name in options.inert:
             remarks.notes.append(f"{name} has no effect: {options.inert[name]}.")
         elif name in options.refused and _is_on(value):
             raise ScenarioError(
                 f"zsim does not model {options.refused[name]}; remove it", f"{key}.{name}"
             )
-        elif name not in (
-            known := [*options.model_fields, *options.ignored, *options.inert, *options.refused]
-        ):
+        elif name not in options.ignored and name not in options.refused:
+            known = [*options.model_fields, *options.ignored, *options.inert, *options.refused]
             raise ScenarioError(f"unknown option; {suggestion(str(name), known)}", f"{key}.{name}")
-    return parse(options, {k: v for k, v in stated.items() if k in options.model_fields}, key)
+    return kept
+
+
+def agree(section: S, field: str, value: Any, key: str, source: str) -> S:
+    """`section` with the value that the option `source` decides, unless it states another."""
+    if value is None:
+        return section
+    if section.stated(field) and getattr(section, field) != value:
+        message = f"is {getattr(section, field)} here, but {source} makes it {value}; remove one"
+        raise ScenarioError(message, f"{key}.{field}")
+    return section.model_copy(update={field: value})
 
 
 def _is_on(value: Any) -> bool:

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.route import Leg, Route, Visit
 from zsim.frameworks.update import Updater
+from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Passage
 from zsim.program.writer import Writer
@@ -96,65 +98,49 @@ class Schedule(ABC):
         """Take over the allocations of some `.grad` tensors, to free them later."""
         return tuple(self.gradients.pop(t) for t in list(tensors) if t in self.gradients)
 
-    def all_reduce(self, name: str, tensors: Tensors, size: int, **fields: object) -> Collective:
-        return self.out.collective(
-            name,
-            "all_reduce",
-            size,
-            self.world,
-            effect=Effect.GRADIENT,
-            tensors=tensors,
-            **fields,  # type: ignore[arg-type]
-        )
+    def all_reduce(self, tensors: Tensors, size: int, **fields: Any) -> Collective:
+        """Sum gradients over all ranks."""
+        fields |= {"effect": Effect.GRADIENT, "tensors": tensors}
+        return self.out.collective("gradients", "all_reduce", size, self.world, **fields)
 
-    def reduce_scatter(
-        self, name: str, tensors: Tensors, size: int, releases: tuple[Allocate, ...] = ()
-    ) -> Collective:
+    def reduce_scatter(self, tensors: Tensors, size: int, **fields: Any) -> list[Collective]:
         """Sum gradients onto their owners, then over the replicas if there are any."""
         shard, replicas = self.layout.shard_group, self.layout.replica_group
         effect = Effect.GRADIENT if replicas.size == 1 else Effect.PARTIAL_GRADIENT
-        scatter = self.out.collective(
-            name, "reduce_scatter", size, shard, effect=effect, tensors=tensors, releases=releases
-        )
+        fields |= {"effect": effect, "tensors": tensors}
+        scatter = self.out.collective("gradients", "reduce_scatter", size, shard, **fields)
         if replicas.size == 1:
-            return scatter
-        return self.out.collective(
-            name,
-            "all_reduce",
-            size // shard.size,
-            replicas,
-            REPLICA_STREAM,
-            effect=Effect.GRADIENT,
-            tensors=tensors,
-            after=(scatter,),
-        )
+            return [scatter]
+        fields = {"effect": Effect.GRADIENT, "tensors": tensors, "after": (scatter,)}
+        share = size // shard.size
+        return [
+            scatter,
+            self.out.collective(
+                "gradients", "all_reduce", share, replicas, REPLICA_STREAM, **fields
+            ),
+        ]
 
-    def all_gather(self, name: str, tensors: Tensors, size: int, **fields: object) -> Collective:
+    def all_gather(self, tensors: Tensors, size: int, **fields: Any) -> Collective:
+        """Bring parameters from their owners to the shard group."""
+        fields |= {"effect": Effect.PARAMETER, "tensors": tensors}
         return self.out.collective(
-            name,
-            "all_gather",
-            size,
-            self.layout.shard_group,
-            effect=Effect.PARAMETER,
-            tensors=tensors,
-            **fields,  # type: ignore[arg-type]
+            "parameters", "all_gather", size, self.layout.shard_group, **fields
         )
 
     def broadcast(
-        self, name: str, tensors: Tensors, size: int, owner: int, **fields: object
+        self, tensors: Tensors, size: int, owner: int, name: str = "parameters"
     ) -> Collective:
-        """Send `owner`'s share of `tensors` to its shard group."""
-        return self.out.collective(
-            name,
-            "broadcast",
-            size,
-            self.layout.shard_group,
-            effect=Effect.PARAMETER,
-            tensors=tensors,
-            root=owner,
-            owners=(owner,),
-            **fields,  # type: ignore[arg-type]
-        )
+        """Send `owner`'s share of some parameters to its shard group."""
+        fields: dict[str, Any] = {
+            "effect": Effect.PARAMETER,
+            "tensors": tensors,
+            "root": owner,
+            "owners": (owner,),
+        }
+        return self.out.collective(name, "broadcast", size, self.layout.shard_group, **fields)
+
+    def copy_on_device(self, name: str, size: int) -> None:
+        self.out.compute(name, streaming_seconds(2 * size, self.job.cluster.device))
 
     def _forward(self) -> None:
         out = self.out

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -54,10 +53,10 @@ class TorchZero(Ddp):
             for owner in range(self.ownership.ranks):
                 tensors = tuple(t for t in self.shares.get(owner, ()) if t.trainable)
                 size = elements_of(tensors) * width if tensors else _PLACEHOLDER_BYTES
-                sent.append(self.broadcast("parameters", tensors, size, owner))
+                sent.append(self.broadcast(tensors, size, owner))
         else:
             for owner, share in sorted(self.shares.items()):
-                sent += [self.broadcast(t.name, (t,), t.elements * width, owner) for t in share]
+                sent += [self.broadcast((t,), t.elements * width, owner, t.name) for t in share]
         self.out.wait(*sent[-1:])
 
 
@@ -77,17 +76,14 @@ class OverlappedZero(Ddp):
         """The update follows each bucket's all-reduce, not the last one's."""
 
     def update(self) -> None:
-        (group,), width = self.job.groups, self.precision.parameter_bytes
-        if self.step == 1:
-            self.updater.allocate_moments(group)
+        width = self.precision.parameter_bytes
         sent: list[Collective] = []
         for bucket in self.buckets:
             self.out.wait(self.reductions[bucket])
-            self.updater.has_moments.add(bucket)
-            self.updater.apply([replace(group, tensors=bucket)])
+            self.updater.apply(bucket)
             owned = self.ownership.owned(bucket)
             for owner in np.flatnonzero(owned).tolist():
-                sent.append(self.broadcast("parameters", bucket, owned[owner] * width, owner))
+                sent.append(self.broadcast(bucket, owned[owner] * width, owner))
         self.out.wait(*sent[-1:])
         self.drop_gradients(self.gradients)
 

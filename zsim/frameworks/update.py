@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,9 @@ from zsim.frameworks.layout import Layout
 from zsim.hardware.cluster import Counts, Durations
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.tensors import Tensors, elements_of
+from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated
-from zsim.program.operations import Category, Compute, Effect
+from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer
 
 SCALAR_BYTES = 4
@@ -25,14 +24,14 @@ class Updater:
         self.layout, self.out = layout, out
         self.job, self.ownership = layout.job, layout.ownership
         self.settings = self.job.settings.optimizer
-        self.has_moments: set[Tensors] = set()
+        self.has_moments: set[Tensor] = set()
 
     @property
     def must_measure(self) -> bool:
         return self.settings.clip_norm is not None or self.job.precision.scales_loss
 
     def allocate_master(self) -> None:
-        if self.layout.master_width:
+        if self.layout.master_width and not self.layout.master_is_parameter:
             size = self.layout.master_bytes()
             self.out.allocate("master copy", Category.MASTER, size, self.layout.state_space)
 
@@ -62,26 +61,28 @@ class Updater:
                 )
             )
 
-    def apply(self, groups: Sequence[ParameterGroup] | None = None, **fields: Any) -> Compute:
-        """Update the owned elements of `groups`. The first call creates their moments."""
-        groups = [replace(g, tensors=g.trainable) for g in groups or self.job.groups]
+    def apply(self, tensors: Tensors | None = None) -> None:
+        """Update the owned elements of `tensors`, or of all. The first time creates the moments."""
+        tensors = self.job.model.trainable if tensors is None else tensors
+        chosen, space = set(tensors), self.layout.state_space
+        parts = (
+            replace(g, tensors=tuple(t for t in g.tensors if t in chosen)) for g in self.job.groups
+        )
+        groups = [group for group in parts if group.tensors]
         for group in groups:
-            if group.tensors not in self.has_moments:
-                self.allocate_moments(group)
-            write_coupling(self.layout, self.out, group, self._elementwise_seconds(group) / 2)
-        space = self.layout.state_space
+            if group.tensors[0] not in self.has_moments:
+                self._allocate_moments(group)
+            if group.rule.couples:
+                write_coupling(self.layout, self.out, group, self._elementwise_seconds(group) / 2)
         size = np.max([self._temporary_bytes(group) for group in groups], axis=0)
         held = (self.out.allocate("update temporaries", Category.TEMPORARY, size, space),)
         seconds = np.sum([self._final_seconds(group) for group in groups], axis=0)
-        tensors = tuple(t for group in groups for t in group.tensors)
         name = "update" if space == "device" else "update on the CPU"
-        return self.out.compute(
-            name, seconds, effect=Effect.UPDATE, tensors=tensors, releases=held, **fields
-        )
+        self.out.compute(name, seconds, effect=Effect.UPDATE, tensors=tensors, releases=held)
 
-    def allocate_moments(self, group: ParameterGroup) -> None:
-        self.has_moments.add(group.trainable)
-        size = self.layout.state_elements(group.trainable) * self.job.precision.moment_bytes
+    def _allocate_moments(self, group: ParameterGroup) -> None:
+        self.has_moments.update(group.tensors)
+        size = self.layout.state_elements(group.tensors) * self.job.precision.moment_bytes
         for moment in group.rule.moments:
             self.out.allocate(moment, Category(moment), size, self.layout.state_space)
 
@@ -127,9 +128,7 @@ class Updater:
         width = self.job.precision.moment_bytes
         size = np.zeros(self.ownership.ranks, dtype=np.int64)
         if group.rule.couples == "matrix":
-            for tensor in group.tensors:
-                ranks = self.ownership[tensor].pieces().rank
-                size[ranks] = np.maximum(size[ranks], tensor.elements * _MATRIX_TEMPORARIES)
+            size = self.ownership.largest(group.tensors, whole=True) * _MATRIX_TEMPORARIES
         elif len(group.rule.moments) == 2 and self.settings.implementation == "foreach":
             size = self.layout.state_elements(group.tensors) * width
         elif len(group.rule.moments) == 2 and self.settings.implementation == "for-loop":

@@ -54,11 +54,17 @@ class Precision(Section):
 
     @property
     def name(self) -> str:
-        named = (name for name, fields in PRECISIONS.items() if self.same_as(Precision(**fields)))
+        named = (name for name, fields in PRECISIONS.items() if self == Precision(**fields))
         return next(named, ", ".join(f"{field} {dtype}" for field, dtype in self if dtype))
 
-    def same_as(self, other: "Precision") -> bool:
-        return dict(self) == dict(other)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Precision) and dict(self) == dict(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def compute(self) -> str:

@@ -44,6 +44,14 @@ class OwnershipMap:
             total[placement.pieces().rank] += copies * (placement.elements if whole else 1)
         return total
 
+    def largest(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
+        """Per rank, its largest piece of `tensors`; with `whole`, the largest tensor it touches."""
+        best = np.zeros(self.ranks, dtype=np.int64)
+        for placement in set(self._placements(tensors)):
+            pieces = placement.pieces()
+            np.maximum.at(best, pieces.rank, placement.elements if whole else pieces.elements)
+        return best
+
     def padded_elements(self, tensors: Iterable[Tensor]) -> int:
         """The size of a buffer that holds `tensors` with their padding."""
         placements = self._placements(tensors)

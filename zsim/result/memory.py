@@ -66,6 +66,13 @@ class Memory:
     def highest_node(self, during: During = lambda _: True) -> HighPoint:
         return _high_point(self.run, [self.nodes], during)
 
+    def first_above(self, ledgers: list[Ledger], limit: int, during: During) -> HighPoint | None:
+        """The peak of the first phase in which a holder has more than `limit` bytes."""
+        for moment in filter(during, ledgers[0].peaks):
+            if any(ledger.peaks[moment].bytes.max() > limit for ledger in ledgers):
+                return _high_point(self.run, ledgers, moment.__eq__)
+        return None
+
 
 def peak_of(ledger: Ledger, during: During) -> Peak:
     """The earliest highest level of each holder; zero where `during` selects nothing."""

@@ -43,7 +43,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
 
 
 def _fit(fit: Fit) -> dict[str, Any]:
-    point = fit.point
+    point, first = fit.point, fit.first_overflow
     return {
         "rank" if fit.space == "device" else "node": point.holder,
         "step": point.step,
@@ -53,6 +53,7 @@ def _fit(fit: Fit) -> dict[str, Any]:
         "margin_bytes": fit.margin,
         "capacity_bytes": fit.capacity,
         "room_bytes": fit.room,
+        "first_overflow": first and {"step": first.step, "phase": first.phase},
         "allocations": [
             {"name": h.name, "category": h.category.value, "bytes": h.bytes} for h in point.holdings
         ],

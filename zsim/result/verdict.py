@@ -14,6 +14,8 @@ class Fit:
     capacity: int
     reserve: int = 0
     margin: int = 0
+    first_overflow: HighPoint | None = None
+    """The peak of the first phase that does not fit."""
 
     @property
     def holder(self) -> str:
@@ -42,20 +44,22 @@ class Verdict:
     @property
     def worst(self) -> Fit:
         """The host only where it overflows, and does so before the device."""
-        overflowing = [fit for fit in (self.device, self.host) if fit.room < 0]
-        return min(overflowing, key=lambda fit: fit.point.time, default=self.device)
+        times = [
+            (fit.first_overflow.time, fit) for fit in (self.device, self.host) if fit.first_overflow
+        ]
+        return min(times, key=lambda pair: pair[0])[1] if times else self.device
 
 
 def judge(memory: Memory, knows_activations: bool, during: During = lambda _: True) -> Verdict:
-    device, point = memory.cluster.device, memory.highest_rank(during)
+    cluster, device = memory.cluster, memory.cluster.device
+    rank, node = memory.highest_rank(during), memory.highest_node(during)
+    first_rank = memory.first_above(
+        memory.ledgers["device"], device.memory - device.reserve, during
+    )
+    first_node = memory.first_above([memory.nodes], cluster.host_memory, during)
+    margin = round(rank.bytes * device.fragmentation)
     return Verdict(
-        Fit(
-            "device",
-            point,
-            device.memory,
-            device.reserve,
-            round(point.bytes * device.fragmentation),
-        ),
-        Fit("host", memory.highest_node(during), memory.cluster.host_memory),
+        Fit("device", rank, device.memory, device.reserve, margin, first_rank),
+        Fit("host", node, cluster.host_memory, first_overflow=first_node),
         knows_activations,
     )

@@ -1,0 +1,142 @@
+"""Lets the ds_config decide stage, precision, batch sizes, clipping and optimizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.deepspeed.keys import DeepSpeedConfig
+from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, read_ds_config
+from zsim.frameworks.job import Remarks
+from zsim.frameworks.options import KEY, agree
+from zsim.model.precision import Precision
+from zsim.model.tensors import Model
+from zsim.scenario.optimizer import OptimizerSection
+from zsim.scenario.settings import Settings, TrainingSection
+
+_SOURCE = "the ds_config"
+_USUAL_CLIP_NORM = 1.0  # DeepSpeed's default, and Trainer's too.
+_STAGE_THREE_KEYS = {
+    "offload_param",
+    "sub_group_size",
+    "prefetch_bucket_size",
+    "param_persistence_threshold",
+    "model_persistence_threshold",
+    "max_live_parameters",
+    "max_reuse_distance",
+    "zero_hpz_partition_size",
+}
+
+
+def configure(
+    settings: Settings, model: Model, folder: Path, remarks: Remarks
+) -> tuple[Settings, DeepSpeedConfig]:
+    stated = settings.sharding.options
+    path = folder / stated if isinstance(stated, str | Path) else None
+    stated = read_ds_config(path) if path else stated
+    if not isinstance(stated, Mapping):
+        raise ScenarioError("must be a ds_config or its path", KEY)
+    try:
+        config = parse_ds_config(stated, model.architecture and model.architecture.hidden, remarks)
+    except ScenarioError as error:
+        if path:
+            error.file, error.key = str(path), (error.key or "").removeprefix(f"{KEY}.")
+        raise
+    zero = config.zero_optimization
+    sharding = agree(
+        settings.sharding,
+        "stage",
+        zero.stage if zero.stated("stage") else None,
+        "sharding",
+        _SOURCE,
+    )
+    # With no ds_config at all, the scenario's defaults stand instead of DeepSpeed's.
+    stage = (0 if stated else 1) if sharding.stage is None else sharding.stage
+    if stage < 3 and (unread := sorted(zero.model_fields_set & _STAGE_THREE_KEYS)):
+        remarks.notes.append(f"No effect below stage 3: {', '.join(unread)}.")
+    if stage == 0 and zero.offloads_optimizer:
+        remarks.notes.append("offload_optimizer has no effect in stage 0.")
+    training = _batch_sizes(settings.training, config, settings.cluster.ranks)
+    training = training.model_copy(
+        update={"precision": _precision(training.precision, config, stated, remarks)}
+    )
+    optimizer = _optimizer(settings.optimizer, config, remarks)
+    return (
+        settings.model_copy(
+            update={"sharding": sharding, "training": training, "optimizer": optimizer}
+        ),
+        config.model_copy(update={"zero_optimization": zero.model_copy(update={"stage": stage})}),
+    )
+
+
+def _batch_sizes(training: TrainingSection, config: DeepSpeedConfig, ranks: int) -> TrainingSection:
+    training = agree(
+        training, "micro_batch", config.train_micro_batch_size_per_gpu, "training", _SOURCE
+    )
+    training = agree(
+        training, "accumulation", config.gradient_accumulation_steps, "training", _SOURCE
+    )
+    if not (total := config.train_batch_size):
+        return training
+    if not training.stated("micro_batch"):
+        training = training.model_copy(
+            update={"micro_batch": max(1, total // (ranks * training.accumulation))}
+        )
+    elif not training.stated("accumulation"):
+        training = training.model_copy(
+            update={"accumulation": max(1, total // (ranks * training.micro_batch))}
+        )
+    if total != training.micro_batch * training.accumulation * ranks:
+        product = f"micro-batch {training.micro_batch} x accumulation {training.accumulation} x {ranks} ranks"
+        raise ScenarioError(
+            f"{total} is not {product}; change one of them", f"{KEY}.train_batch_size"
+        )
+    return training
+
+
+def _precision(
+    own: Precision | None, config: DeepSpeedConfig, stated: Mapping[str, Any], remarks: Remarks
+) -> Precision:
+    switches = {"bf16": config.bf16.enabled, "fp16": config.fp16.enabled}
+    enabled = [dtype for dtype, on in switches.items() if on]
+    if len(enabled) > 1:
+        raise ScenarioError("bf16 and fp16 cannot both be enabled", f"{KEY}.fp16.enabled")
+    if own and (switches.get(own.parameter) is False or enabled not in ([], [own.parameter])):
+        theirs = f"enables {enabled[0]}" if enabled else f"disables {own.parameter}"
+        raise ScenarioError(
+            f"is {own.name} here, but {_SOURCE} {theirs}; remove one", "training.precision"
+        )
+    if own and (own.autocast or (own.parameter != "fp32" and not own.master)):
+        remarks.notes.append(
+            f"DeepSpeed does not offer {own.name} by itself; it is simulated as stated."
+        )
+    if not own:
+        dtype = enabled[0] if enabled else _automatic_dtype(stated)
+        own = Precision.model_validate(dtype if dtype == "fp32" else f"{dtype}-master")
+        if not enabled:
+            remarks.assumptions["training.precision"] = own.name
+    wide = config.data_types.grad_accum_dtype
+    return own.model_copy(update={"gradient": wide}) if wide else own
+
+
+def _automatic_dtype(stated: Mapping[str, Any]) -> str:
+    for key, dtype in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+        if isinstance(stated.get(key), Mapping) and is_auto(stated[key].get("enabled")):
+            return dtype
+    return "fp32" if stated else "bf16"
+
+
+def _optimizer(
+    optimizer: OptimizerSection, config: DeepSpeedConfig, remarks: Remarks
+) -> OptimizerSection:
+    name = config.optimizer.type
+    if name == "sgd" and config.optimizer.params.get("momentum"):
+        name = "sgd-momentum"
+    optimizer = agree(optimizer, "name", name, "optimizer", _SOURCE)
+    clip = config.gradient_clipping
+    if clip == 0 and not optimizer.clip_norm:
+        return optimizer
+    if clip is None and not optimizer.clip_norm:
+        clip = _USUAL_CLIP_NORM
+        remarks.assumptions["optimizer.clip_norm"] = str(clip)
+    return agree(optimizer, "clip_norm", clip, "optimizer", _SOURCE)

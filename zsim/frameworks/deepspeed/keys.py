@@ -1,0 +1,252 @@
+"""The keys of a ds_config. Every size counts elements, not bytes."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field, field_validator
+
+from zsim.frameworks.options import Options
+from zsim.model.precision import Dtype
+from zsim.schema import Count, Index, NonNegative, one_of
+
+
+class Offload(Options):
+    device: Annotated[str, one_of("device", "none", "cpu", "nvme")] = "none"
+    """`cpu` or `none`; `nvme` is refused."""
+    ratio: NonNegative = 1.0
+    """Only 1, the whole state, is modelled."""
+
+    ignored: ClassVar = {
+        "pin_memory": "offloaded memory is taken as pinned",
+        **dict.fromkeys(
+            (
+                "nvme_path",
+                "buffer_count",
+                "buffer_size",
+                "max_in_cpu",
+                "pipeline_read",
+                "pipeline_write",
+                "fast_init",
+            ),
+            "NVMe only",
+        ),
+        "cpuadam_cores_perc": "SuperOffload only",
+    }
+    refused: ClassVar = {"super_offload": "SuperOffload"}
+
+    @field_validator("device")
+    @classmethod
+    def _not_nvme(cls, device: str) -> str:
+        if device == "nvme":
+            raise ValueError("zsim does not model NVMe offload; use cpu")
+        return device
+
+    @field_validator("ratio")
+    @classmethod
+    def _whole(cls, ratio: float) -> float:
+        if ratio != 1:
+            raise ValueError("zsim does not model a partial offload; use 1")
+        return ratio
+
+
+class Zero(Options):
+    stage: Annotated[Index, Field(le=3)] = 0
+    """0 to 3."""
+    reduce_bucket_size: Count = 500_000_000
+    """The gradient bucket, which is allocated in full however small the model."""
+    contiguous_gradients: bool = True
+    """Copy gradients into that bucket."""
+    overlap_comm: bool | None = None
+    """Reduce beside compute; on by default in stage 3 only."""
+    reduce_scatter: bool = True
+    """Stages 1 and 2 all-reduce either way; stage 3 all-reduces without it."""
+    use_multi_rank_bucket_allreduce: bool = True
+    """False: one reduce per owner and bucket."""
+    round_robin_gradients: bool = False
+    """Reorders tensors before they are flattened."""
+    parameter_alignment: bool = False
+    """Starts each tensor on a 16-byte boundary."""
+    compute_grad_norm: bool = True
+    """Whether the norm is all-reduced even without clipping."""
+    offload_optimizer: Offload = Offload()
+    """Master, moments and the update go to the host."""
+    offload_param: Offload = Offload()
+    """Stage 3: the parameter shard goes to the host."""
+    sub_group_size: Index = 1_000_000_000
+    """Stage 3: a rank's elements per piece of the update."""
+    prefetch_bucket_size: Index = 50_000_000
+    """Stage 3: how much is gathered ahead."""
+    param_persistence_threshold: Index = 100_000
+    """Stage 3: tensors up to this size stay gathered."""
+    model_persistence_threshold: Index = 2**63 - 1
+    """Stage 3: the most that may stay gathered in all."""
+    max_live_parameters: Index = 1_000_000_000
+    """Stage 3: limits prefetching; it is no cap on memory."""
+    max_reuse_distance: Index = 1_000_000_000
+    """Stage 3: a tensor that is used again within this distance stays gathered."""
+    zero_hpz_partition_size: Index = 1
+    """Stage 3: ranks that share a second copy, from which later gathers come."""
+    gather_16bit_weights_on_model_save: bool = False
+    """Stage 3: allows the 16-bit export."""
+
+    ignored: ClassVar = {
+        **dict.fromkeys(
+            ("log_trace_cache_warnings", "enable_sanity_checks", "ignore_unused_parameters"),
+            "a check",
+        ),
+        **dict.fromkeys(
+            ("load_from_fp32_weights", "pipeline_loading_checkpoint", "override_module_apply"),
+            "loading only",
+        ),
+        "memory_efficient_linear": "it only moves bucket edges by a bias",
+        "cpu_offload_use_pin_memory": "offloaded memory is taken as pinned",
+        "save_muon_momentum_buffer_in_memory": "NVMe only",
+    }
+    inert: ClassVar = dict.fromkeys(
+        ("allgather_bucket_size", "allgather_partitions"),
+        "DeepSpeed gathers each group in one call",
+    )
+    refused: ClassVar = {
+        **dict.fromkeys(
+            (
+                "zero_quantized_weights",
+                "zero_quantized_nontrainable_weights",
+                "zero_quantized_gradients",
+            ),
+            "quantized communication",
+        ),
+        **dict.fromkeys(
+            ("mics_shard_size", "mics_hierarchical_params_gather"),
+            "MiCS, which DeepSpeed has removed",
+        ),
+        **dict.fromkeys(
+            ("leaf_module", "module_granularity_threshold"), "gathering by larger modules"
+        ),
+        **dict.fromkeys(
+            ("use_all_reduce_for_fetch_params", "allgather_sequential"), "other ways to gather"
+        ),
+        "retain_gpu_grad_partition_until_step": "offloaded gradients that stay on the device",
+        "elastic_checkpoint": "elastic checkpoints",
+        "legacy_stage1": "the legacy stage 1",
+        "zenflow": "ZenFlow",
+        "reflow": "Reflow",
+    }
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload_optimizer.device == "cpu"
+
+    @property
+    def overlaps(self) -> bool:
+        return self.stage == 3 if self.overlap_comm is None else self.overlap_comm
+
+
+class HalfPrecision(Options):
+    enabled: bool | None = None
+    """Train in this dtype, with an fp32 master."""
+
+    ignored: ClassVar = dict.fromkeys(
+        (
+            "loss_scale",
+            "initial_scale_power",
+            "loss_scale_window",
+            "hysteresis",
+            "consecutive_hysteresis",
+            "min_loss_scale",
+            "auto_cast",
+            "check_overflow",
+            "check_grad_overflow",
+            "immediate_grad_update",
+        ),
+        "loss scaling and casts",
+    )
+    refused: ClassVar = dict.fromkeys(
+        ("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "bf16_optimizer_states"),
+        "16-bit optimizer state",
+    )
+
+
+class DataTypes(Options):
+    grad_accum_dtype: Dtype | None = None
+    """`fp32` widens the accumulated gradients."""
+
+    ignored: ClassVar = {"buffer_dtype": "zsim's models list no buffers"}
+    refused: ClassVar = dict.fromkeys(("param_dtype", "keep_in_fp32_modules"), "a dtype per module")
+
+
+class Optimizer(Options):
+    type: Annotated[str, one_of("optimizer", "adam", "adamw", "lamb", "muon", "sgd")] | None = None
+    """Adam, AdamW, Lamb, Muon or SGD."""
+    params: dict[str, object] = Field(default_factory=dict)
+    """Only SGD's `momentum` changes the state."""
+
+    ignored: ClassVar = {"legacy_fusion": "a kernel choice"}
+
+
+class DeepSpeedConfig(Options):
+    zero_optimization: Zero = Zero()
+    """ZeRO's settings; `true` is stage 1."""
+    bf16: HalfPrecision = HalfPrecision()
+    """Also spelt `bfloat16`."""
+    fp16: HalfPrecision = HalfPrecision()
+    """With a loss scale."""
+    data_types: DataTypes = DataTypes()
+    """The accumulation dtype."""
+    communication_data_type: Dtype | None = None
+    """Of gradients on the wire; the default is the model's."""
+    optimizer: Optimizer = Optimizer()
+    """The update rule."""
+    gradient_clipping: NonNegative | None = None
+    """The default is 1; 0 is none."""
+    train_batch_size: Count | None = None
+    """Micro-batch x accumulation x ranks."""
+    train_micro_batch_size_per_gpu: Count | None = None
+    """Sequences per rank in one forward and backward."""
+    gradient_accumulation_steps: Count | None = None
+    """Micro-batches per step."""
+
+    ignored: ClassVar = {
+        **dict.fromkeys(
+            (
+                "steps_per_print",
+                "wall_clock_breakdown",
+                "memory_breakdown",
+                "dump_state",
+                "log_level",
+                "tensorboard",
+                "wandb",
+                "comet",
+                "csv_monitor",
+                "flops_profiler",
+                "comms_logger",
+                "timers",
+            ),
+            "logging",
+        ),
+        **dict.fromkeys(
+            ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"), "a check"
+        ),
+        **dict.fromkeys(
+            ("prescale_gradients", "gradient_predivide_factor", "gradient_allreduce_op"),
+            "where the division happens",
+        ),
+        **dict.fromkeys(
+            ("scheduler", "dataloader_drop_last", "disable_python_gc", "checkpoint"),
+            "outside the step",
+        ),
+        "aio": "NVMe only",
+    }
+    inert: ClassVar = {
+        "activation_checkpointing": "it only tunes checkpointing that the model asks for (set training.recompute)"
+    }
+    refused: ClassVar = {
+        **dict.fromkeys(("amp", "torch_autocast"), "autocast under DeepSpeed"),
+        **dict.fromkeys(
+            ("pipeline", "tensor_parallel", "expert_parallel"),
+            "parallelism other than data parallelism",
+        ),
+        "sparse_gradients": "sparse gradients",
+        "compile": "DeepCompile",
+        "elasticity": "elastic training",
+        "autotuning": "autotuning",
+        "hybrid_engine": "the hybrid engine",
+    }

@@ -1,0 +1,128 @@
+"""A ds_config as users write it: Hjson, old key names, "auto", and sizes that DeepSpeed rejects."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from zsim.errors import ScenarioError
+from zsim.files import read_text
+from zsim.frameworks.deepspeed.keys import DeepSpeedConfig, Zero
+from zsim.frameworks.job import Remarks
+from zsim.frameworks.options import KEY, parse_options
+from zsim.units import parse_number
+
+_ZERO = f"{KEY}.zero_optimization"
+_OLD_OFFLOAD_KEYS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
+_RENAMED = {
+    "bfloat16": "bf16",
+    "gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+}
+
+
+def read_ds_config(path: Path) -> dict[str, Any]:
+    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return _renamed(pairs, "", str(path), rename=False)
+
+    try:
+        content = hjson.loads(read_text(path), object_pairs_hook=refuse_duplicates)
+    except hjson.HjsonDecodeError as error:
+        raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
+    except (RecursionError, OverflowError, IndexError):
+        raise ScenarioError("not JSON that DeepSpeed could read", file=str(path)) from None
+    if not isinstance(content, dict) or not content:
+        raise ScenarioError(
+            "a ds_config is an object with keys such as zero_optimization", file=str(path)
+        )
+    return content
+
+
+def parse_ds_config(
+    stated: Mapping[str, Any], hidden: int | None, remarks: Remarks
+) -> DeepSpeedConfig:
+    """Checked, with "auto" sizes filled as Hugging Face Trainer does and other "auto" left unset."""
+    config = _renamed(list(stated.items()), KEY)
+    zero = config.get("zero_optimization", {})
+    if isinstance(zero, bool):
+        zero = {"stage": int(zero)}
+    if isinstance(zero, Mapping):
+        zero = _renamed(list(zero.items()), _ZERO)
+        _move_old_offload_keys(zero, remarks)
+        _fill_auto_sizes(zero, hidden, remarks)
+        _mend_sizes(zero, remarks)
+    return parse_options(
+        DeepSpeedConfig, _without_auto(config | {"zero_optimization": zero}), remarks
+    )
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() == "auto"
+
+
+def _without_auto(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {key: None if is_auto(item) else _without_auto(item) for key, item in value.items()}
+
+
+def _renamed(
+    pairs: list[tuple[Any, Any]], key: str, file: str | None = None, rename: bool = True
+) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for stated, value in pairs:
+        name = str(stated).lower().removeprefix("stage3_") if rename else stated
+        name = _RENAMED.get(name, name) if rename else name
+        if name in result:
+            raise ScenarioError("is given twice; keep one", f"{key}.{stated}".lstrip("."), file)
+        result[name] = value
+    return result
+
+
+def _move_old_offload_keys(zero: dict[str, Any], remarks: Remarks) -> None:
+    for old, new in _OLD_OFFLOAD_KEYS.items():
+        if old not in zero:
+            continue
+        device = "cpu" if str(zero.pop(old)).lower() in ("true", "1") else "none"
+        if new not in zero:
+            zero[new] = {"device": device}
+        elif isinstance(zero[new], Mapping) and zero[new].get("device", "none") == device:
+            remarks.warnings.append(
+                f"DeepSpeed will not start with both {old} and {new}; remove {old}."
+            )
+        else:
+            raise ScenarioError(
+                f"contradicts {new}, which replaces it; remove it", f"{_ZERO}.{old}"
+            )
+
+
+def _fill_auto_sizes(zero: dict[str, Any], hidden: int | None, remarks: Remarks) -> None:
+    h = hidden or 0
+    sizes = {"reduce_bucket_size": h * h}
+    if str(zero.get("stage")) == "3":
+        sizes |= {"prefetch_bucket_size": int(0.9 * h * h), "param_persistence_threshold": 10 * h}
+    for name, size in sizes.items():
+        if is_auto(zero.get(name)):
+            zero[name] = size if hidden else Zero.model_fields[name].default
+            why = (
+                "as Trainer fills it"
+                if hidden
+                else "DeepSpeed's default, as the hidden size is unknown"
+            )
+            remarks.assumptions[f"{_ZERO}.{name}"] = f"{zero[name]:,} ({why})"
+
+
+def _mend_sizes(zero: dict[str, Any], remarks: Remarks) -> None:
+    """DeepSpeed takes 5e8 and "500000000", but neither "5e8" nor a fraction."""
+    for name, value in zero.items():
+        if not name.endswith(("_size", "_threshold", "_parameters", "_distance")):
+            continue
+        try:
+            number = parse_number(value)
+        except ValueError:
+            continue  # The schema names the fault.
+        if not number.is_integer() or (isinstance(value, str) and "e" in value.lower()):
+            zero[name] = int(number)
+            remarks.warnings.append(
+                f"DeepSpeed will not start with {name}: {value!r}. It is simulated as {int(number)}; write that."
+            )
