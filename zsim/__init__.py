@@ -4,24 +4,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zsim.api import Result, collective_time, simulate
-    from zsim.errors import DeadlockError, ScenarioError
-    from zsim.scenario.loading import Scenario, load
+    from zsim.api.result import Result as Result
+    from zsim.api.simulate import collective_time as collective_time
+    from zsim.api.simulate import simulate as simulate
+    from zsim.errors import DeadlockError as DeadlockError
+    from zsim.errors import ScenarioError as ScenarioError
+    from zsim.scenario.loading import Scenario as Scenario
+    from zsim.scenario.loading import load as load
 
-__all__ = [
-    "DeadlockError",
-    "Result",
-    "Scenario",
-    "ScenarioError",
-    "collective_time",
-    "load",
-    "simulate",
-]
+_HOMES = {
+    "DeadlockError": "errors",
+    "Result": "api.result",
+    "Scenario": "scenario.loading",
+    "ScenarioError": "errors",
+    "collective_time": "api.simulate",
+    "load": "scenario.loading",
+    "simulate": "api.simulate",
+}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `zsim --help` does not wait for pandas.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'zsim' has no attribute {name!r}")
-    homes = (import_module(f"zsim.{module}") for module in ("errors", "scenario.loading", "api"))
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return getattr(import_module(f"zsim.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -98,7 +98,7 @@ def node_ledger(run: Run, cluster: Cluster, space: Space) -> Ledger:
     for cohort in run.cohorts:
         counts = np.bincount(node_of[cohort.ranks], minlength=cluster.nodes)
         same = int(counts[0]) if (counts == counts[0]).all() else counts
-        leads = np.isin(first_ranks, cohort.ranks)
+        leads = np.isin(first_ranks, cohort.ranks).astype(np.int64)
 
         def size_of(
             a: Allocate, ranks: Counts = cohort.ranks, same: Size = same, leads: Counts = leads

@@ -24,7 +24,7 @@ class Span(NamedTuple):
         """When each of the cohort's ranks finished."""
         if isinstance(self.operation, Work) and isinstance(self.operation.seconds, np.ndarray):
             seconds: Durations = self.operation.seconds[ranks]
-            return self.end - (self.end - self.start) * (1 - seconds / (seconds.max() or 1))
+            return self.end - (self.end - self.start) * (1 - seconds / float(seconds.max() or 1))
         return np.full(len(ranks), self.end)
 
 

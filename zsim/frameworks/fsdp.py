@@ -139,7 +139,8 @@ class Fsdp(Schedule):
         if unit.whole or unit.gathering or not unit.tensors:
             return
         elements = self.ownership.padded_elements(unit.tensors)
-        size, after = elements * self.precision.parameter_bytes, ()
+        size = elements * self.precision.parameter_bytes
+        after: tuple[Timed, ...] = ()
         flat = self.out.allocate("all-gather buffer", Category.COMMUNICATION, size)
         if self.offloads:
             shard = elements // self.ownership.ranks * self.stored_width

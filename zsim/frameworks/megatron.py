@@ -32,7 +32,7 @@ _BUCKET_MULTIPLE, _HIGH_BANDWIDTH_MULTIPLE = 128, 2**16
 
 class MegatronOptions(Options):
     use_distributed_optimizer: bool | None = None
-    """Shards the state. Left out it is on, unless the stage is 0 or the partition keeps tensors whole."""
+    """Left out it is on, unless the stage is 0 or the partition keeps tensors whole."""
     grad_reduce_in_fp32: bool = False
     """Accumulate and reduce gradients in fp32."""
     overlap_grad_reduce: bool = False

@@ -75,8 +75,9 @@ class Schedule(ABC):
             self.out.repeat(self._steady_step, self.step)
             return
         first = len(self.out.passages)
-        for self.micro_batch in range(self.job.settings.training.accumulation):
-            if self.micro_batch >= 2 and not self.is_last_micro_batch:
+        for micro_batch in range(self.job.settings.training.accumulation):
+            self.micro_batch = micro_batch
+            if micro_batch >= 2 and not self.is_last_micro_batch:
                 self.out.repeat(self.out.passages[-2:], self.step)
             else:
                 self._forward()

@@ -92,7 +92,8 @@ def _bucket_owners(buckets: tuple[Tensors, ...], ranks: int, shard: bool) -> Map
     if not shard:
         return {t.name: index % ranks for index, bucket in enumerate(buckets) for t in bucket}
     share = sum(map(elements_of, buckets)) / ranks
-    loads, owners = np.zeros(ranks), {}
+    loads = np.zeros(ranks)
+    owners: dict[str, int] = {}
     for bucket in sorted(buckets, key=elements_of):
         pieces: list[list[Tensor]] = [[]]
         for tensor in bucket:
@@ -112,7 +113,7 @@ def _overlapped_partition(job: Job) -> Partition:
     training, stated = job.settings.training, job.settings.sharding.partition
     obstacles = {
         "takes one parameter group only": len(job.groups) > 1,
-        "updates before the whole gradient exists, so it cannot clip": job.settings.optimizer.clip_norm,
+        "updates bucket by bucket, so it cannot clip": job.settings.optimizer.clip_norm,
         "updates before an overflow can be known, so it cannot use fp16": job.precision.scales_loss,
         "updates in every synchronized backward, so it needs no_sync": training.accumulation > 1
         and not job.options.no_sync,

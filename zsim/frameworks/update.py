@@ -145,7 +145,7 @@ class Updater:
                 ranks, share = pieces.rank, pieces.elements
                 peak[ranks] = np.maximum(peak[ranks], 2 * share + previous[ranks])
                 previous[ranks] = share
-        return peak  # type: ignore[no-any-return]
+        return peak
 
 
 def has_replicated(layout: Layout) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from zsim.hardware.storage import Storage
 
 Counts = NDArray[np.int64]
 """A whole number per rank."""
-Durations = NDArray[np.float64]
+Durations = NDArray[np.floating[Any]]
 """Seconds per rank."""
 
 

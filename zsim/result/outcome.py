@@ -12,6 +12,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.prepare import framework_of
 from zsim.hardware.cluster import Counts
+from zsim.model.flops import flops_per_token
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.memory import Memory
@@ -63,6 +64,13 @@ class Outcome:
             * job.cluster.ranks
             / self.step_time
         )
+
+    @property
+    def flops_utilization(self) -> float:
+        """The model's own operations, without recomputation, over the devices' peak."""
+        cluster = self.job.cluster
+        per_token = flops_per_token(self.job.model, self.job.workload.sequence_length)
+        return per_token * self.tokens_per_second / (cluster.ranks * cluster.device.peak_flops)
 
     @cached_property
     def memory(self) -> Memory:

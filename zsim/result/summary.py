@@ -15,6 +15,7 @@ def headline(outcome: Outcome) -> dict[str, Any]:
         "step_time": outcome.step_time,
         "verdict": outcome.verdict.word,
         "tokens_per_second": outcome.tokens_per_second,
+        "flops_utilization": outcome.flops_utilization,
         **outcome.step_split._asdict(),
         "save_time": phase_seconds(outcome.run, "save"),
         "peak_bytes": outcome.verdict.device.point.bytes,

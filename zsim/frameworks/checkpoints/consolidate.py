@@ -58,8 +58,8 @@ def consolidate(schedule: Schedule) -> None:
         out.free(*held)
     whole = int(shards.sum()) - unified * int(shards[seat])
     kept = out.allocate("consolidated state", Category.CHECKPOINT, is_target * whole, "host")
-    size = int(shards.sum()) + elements_of(job.model.tensors) * job.precision.parameter_bytes
-    out.copy("write", is_target * size, "storage", releases=(kept,))
+    written = int(shards.sum()) + elements_of(job.model.tensors) * job.precision.parameter_bytes
+    out.copy("write", is_target * written, "storage", releases=(kept,))
 
 
 def _peaks(shards: Counts, turns: Counts, target: int, copies: Copies, unified: bool) -> Counts:

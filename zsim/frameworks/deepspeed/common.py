@@ -43,7 +43,7 @@ class DeepSpeedSchedule(Schedule):
         return self.width
 
     def add_to_bucket(self, tensor: Tensor) -> None:
-        """The bucket leaves when the next gradient would overfill it; an oversized one goes alone."""
+        """The bucket leaves before a gradient would overfill it; an oversized one goes alone."""
         if self._filled + tensor.elements > self.zero.reduce_bucket_size:
             self.flush_bucket()
         self._bucket.append(tensor)

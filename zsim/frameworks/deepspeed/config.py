@@ -37,7 +37,9 @@ def configure(
     if not isinstance(stated, Mapping):
         raise ScenarioError("must be a ds_config or its path", KEY)
     try:
-        config = parse_ds_config(stated, model.architecture and model.architecture.hidden, remarks)
+        config = parse_ds_config(
+            stated, model.architecture.hidden if model.architecture else None, remarks
+        )
     except ScenarioError as error:
         if path:
             error.file, error.key = str(path), (error.key or "").removeprefix(f"{KEY}.")
@@ -87,7 +89,10 @@ def _batch_sizes(training: TrainingSection, config: DeepSpeedConfig, ranks: int)
             update={"accumulation": max(1, total // (ranks * training.micro_batch))}
         )
     if total != training.micro_batch * training.accumulation * ranks:
-        product = f"micro-batch {training.micro_batch} x accumulation {training.accumulation} x {ranks} ranks"
+        product = (
+            f"micro-batch {training.micro_batch} x accumulation {training.accumulation} "
+            f"x {ranks} ranks"
+        )
         raise ScenarioError(
             f"{total} is not {product}; change one of them", f"{KEY}.train_batch_size"
         )

@@ -92,7 +92,7 @@ class Unsharded(Flat):
 
 
 class Bf16Optimizer(Unsharded):
-    """Stage 1 with bf16 and fp32 accumulation: sliced state, but a permanent whole fp32 gradient."""
+    """Stage 1 with bf16 and fp32 accumulation: sliced state, and a whole fp32 gradient."""
 
     def start(self) -> None:
         super().start()

@@ -235,9 +235,7 @@ class DeepSpeedConfig(Options):
         ),
         "aio": "NVMe only",
     }
-    inert: ClassVar = {
-        "activation_checkpointing": "it only tunes checkpointing that the model asks for (set training.recompute)"
-    }
+    inert: ClassVar = {"activation_checkpointing": "the model decides; set training.recompute"}
     refused: ClassVar = {
         **dict.fromkeys(("amp", "torch_autocast"), "autocast under DeepSpeed"),
         **dict.fromkeys(

@@ -26,7 +26,8 @@ def plan_moves(route: Route, zero: Zero, persistent: set[Tensor]) -> dict[Visit,
     coordinator = _Coordinator(
         [visit.module.tensors if visit else () for visit in trace], zero, persistent
     )
-    moves, ahead = {}, []
+    moves = {}
+    ahead: list[Tensors] = []
     for step, visit in enumerate(trace):
         missing, prefetch = coordinator.fetch(step), coordinator.prefetch(step)
         if visit:

@@ -41,7 +41,7 @@ def read_ds_config(path: Path) -> dict[str, Any]:
 def parse_ds_config(
     stated: Mapping[str, Any], hidden: int | None, remarks: Remarks
 ) -> DeepSpeedConfig:
-    """Checked, with "auto" sizes filled as Hugging Face Trainer does and other "auto" left unset."""
+    """Checked. "auto" sizes are filled as Hugging Face Trainer does; other "auto" is unset."""
     config = _renamed(list(stated.items()), KEY)
     zero = config.get("zero_optimization", {})
     if isinstance(zero, bool):
@@ -124,5 +124,6 @@ def _mend_sizes(zero: dict[str, Any], remarks: Remarks) -> None:
         if not number.is_integer() or (isinstance(value, str) and "e" in value.lower()):
             zero[name] = int(number)
             remarks.warnings.append(
-                f"DeepSpeed will not start with {name}: {value!r}. It is simulated as {int(number)}; write that."
+                f"DeepSpeed will not start with {name}: {value!r}. "
+                f"It is simulated as {int(number)}; write that."
             )

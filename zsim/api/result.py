@@ -1,19 +1,13 @@
-"""The functions and the Result that Python users hold."""
+"""The Result that Python users hold."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
-from zsim import simulation
-from zsim.hardware.collectives import OPS, collective_cost
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
-from zsim.scenario.cluster import ClusterSection
-from zsim.scenario.loading import ScenarioLike, load
-from zsim.schema import choose, parse
 
 
 class Result:
@@ -65,16 +59,3 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The figures, balance, warnings and assumptions, as `zsim run --json` prints them."""
         return summary(self._outcome)
-
-
-def simulate(scenario: ScenarioLike) -> Result:
-    """Simulate a scenario, its path, or a dict shaped like the file. Bad input raises ScenarioError."""
-    return Result(simulation.simulate(load(scenario)))
-
-
-def collective_time(cluster: Mapping[str, Any], op: str, size: int) -> float:
-    """Seconds for one collective over all ranks of a `cluster` section, on `size` bytes in full."""
-    machines = parse(ClusterSection, cluster, "cluster").build()
-    return collective_cost(
-        machines, choose(op, OPS, "collective", "op"), size, machines.world
-    ).seconds

@@ -1,0 +1,36 @@
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from zsim.cli.app import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs `zsim ARGUMENTS...` in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["zsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Finished(stopped.value.code or 0, *capsys.readouterr())
+
+    return run

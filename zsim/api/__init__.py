@@ -1,0 +1,1 @@
+"""What Python users call. `zsim/__init__.py` lists the public names."""

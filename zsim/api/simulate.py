@@ -1,0 +1,24 @@
+"""One run, and one collective."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from zsim import simulation
+from zsim.api.result import Result
+from zsim.hardware.collectives import OPS, collective_cost
+from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.loading import ScenarioLike, load
+from zsim.schema import choose, parse
+
+
+def simulate(scenario: ScenarioLike) -> Result:
+    """Simulate a scenario, its path, or a dict shaped like the file."""
+    return Result(simulation.simulate(load(scenario)))
+
+
+def collective_time(cluster: Mapping[str, Any], op: str, size: int) -> float:
+    """Seconds for one collective over all ranks of a `cluster` section, on `size` bytes in full."""
+    machines = parse(ClusterSection, cluster, "cluster").build()
+    return collective_cost(
+        machines, choose(op, OPS, "collective", "op"), size, machines.world
+    ).seconds

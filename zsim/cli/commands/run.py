@@ -1,0 +1,52 @@
+"""`zsim run`."""
+
+from typing import Annotated
+
+import typer
+
+from zsim.cli.common import (
+    CHECK_FAILED,
+    AsJson,
+    OutFolder,
+    Overrides,
+    ScenarioFile,
+    print_json,
+    read_scenario,
+    tell,
+    warn,
+)
+
+
+def run(
+    file: ScenarioFile,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 unless the job is known to fit.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a scenario, and print its verdict, step time and peaks."""
+    from zsim.report.console import console
+    from zsim.report.terminal import run_screen
+    from zsim.result.summary import summary
+    from zsim.simulation import simulate
+    from zsim.study.limits import limits_of
+
+    outcome = simulate(read_scenario(file, overrides))
+    limits = limits_of(outcome)
+    warn(outcome.job.remarks.warnings)
+    if out:
+        from zsim.report.outputs import write_run
+
+        written = write_run(outcome, limits, out)
+    if as_json:
+        print_json(summary(outcome) | {"limits": [limit._asdict() for limit in limits]})
+    else:
+        console().print(run_screen(outcome, limits))
+    if out:
+        tell(f"wrote {', '.join(path.name for path in written)} in {out}")
+    if check and outcome.verdict.word == "tight":
+        warn(["It fits only if the allocator fragments less than the margin."])
+    elif check and outcome.verdict.word != "fits":
+        raise typer.Exit(CHECK_FAILED)

@@ -1,0 +1,45 @@
+"""Arguments and output that several commands share."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from zsim.report.console import printable
+
+if TYPE_CHECKING:
+    from zsim.scenario.loading import Scenario
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+ScenarioFile = Annotated[Path, typer.Argument(metavar="FILE", help="A scenario, in YAML or JSON.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Replace a value, by its dotted key."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+OutFolder = Annotated[
+    Path | None, typer.Option("--out", metavar="DIR", help="Write tables, plots and a report here.")
+]
+
+
+def read_scenario(file: Path, overrides: list[str] | None) -> "Scenario":
+    from zsim.scenario.loading import load, parse_overrides
+
+    return load(file, parse_overrides(overrides or ()))
+
+
+def print_json(figures: Any) -> None:
+    print(json.dumps(figures, indent=1, allow_nan=False))
+
+
+def tell(message: str) -> None:
+    """Progress, warnings and errors go to standard error."""
+    print(printable(message), file=sys.stderr)
+
+
+def warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        tell(f"warning: {warning}")

@@ -1,0 +1,51 @@
+"""The terminal. Nothing printed here is read as markup, so users' names stay text."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+VERDICT_STYLES = {
+    "fits": "bold green",
+    "tight": "bold yellow",
+    "unknown": "bold yellow",
+    "out-of-memory": "bold red",
+}
+_PIPED_WIDTH = 100
+
+
+def console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _PIPED_WIDTH
+    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
+    """The first `text_columns` are set left, and the figures right."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index, header in enumerate(headers):
+        grid.add_column(
+            Text(printable(header)),
+            justify="left" if index < text_columns else "right",
+            overflow="fold",
+        )
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+def labelled(lines: Iterable[tuple[str, str]]) -> Table:
+    """Paragraphs with a label in the margin."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in lines:
+        grid.add_row(Text(printable(label)), Text(printable(text)))
+    return grid

@@ -1,0 +1,168 @@
+"""An outcome in plain words, for the terminal and the page alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from zsim.errors import rank_list
+from zsim.model.tensors import elements_of
+from zsim.result.alike import alike_ranks
+from zsim.result.memory import HighPoint
+from zsim.result.outcome import Outcome
+from zsim.result.timing import phase_seconds
+from zsim.result.verdict import Fit
+from zsim.study.limits import Limit
+from zsim.units import GIB, format_bytes, format_seconds
+
+RANK_HEADERS = (
+    "ranks",
+    "owned elements",
+    "between steps",
+    "steady peak",
+    "save peak",
+    "save, host",
+)
+_RANK_COLUMNS = (
+    "owned_elements",
+    "resting_bytes",
+    "steady_peak_bytes",
+    "checkpoint_peak_bytes",
+    "checkpoint_host_peak_bytes",
+)
+_MOST_RANK_ROWS = 6
+_MOST_HOLDINGS = 6
+
+
+def verdict_sentence(outcome: Outcome) -> str:
+    """What follows the verdict's word."""
+    verdict = outcome.verdict
+    fit = verdict.worst
+    peak = _peak(fit)
+    if first := fit.first_overflow:
+        same = (first.step, first.phase) == (fit.point.step, fit.point.phase)
+        start = "" if same else f" It first runs out in {_moment(first)}."
+        reserve = f" with the {format_bytes(fit.reserve)} reserve" if fit.reserve else ""
+        return f"{peak}: {format_bytes(-fit.room)} too much{reserve}.{start}"
+    room = f"{peak}; {format_bytes(fit.room)} is left after a {format_bytes(fit.reserve)} reserve"
+    if verdict.word == "tight":
+        return f"{room}: less than the {format_bytes(fit.margin)} margin for fragmentation."
+    if verdict.word == "unknown":
+        return f"{room}. Activations are not counted: set training.activation_memory."
+    return f"{room}."
+
+
+def holdings(point: HighPoint) -> str:
+    shown, rest = point.holdings[:_MOST_HOLDINGS], point.holdings[_MOST_HOLDINGS:]
+    parts = [f"{h.name} {format_bytes(h.bytes)}" for h in shown]
+    return ", ".join(parts + [f"other {format_bytes(sum(h.bytes for h in rest))}"] * bool(rest))
+
+
+def job_sentence(outcome: Outcome) -> str:
+    job, layout, framework = outcome.job, outcome.layout, outcome.framework
+    return (
+        f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {job.precision.name}) "
+        f"on {job.cluster.ranks:,} x {job.cluster.device.name}; "
+        f"{framework.name} stage {layout.stage}, following {framework.follows}"
+    )
+
+
+def findings(outcome: Outcome, limits: Sequence[Limit] = ()) -> list[tuple[str, str]]:
+    """Labelled lines, in the order that a reader needs them."""
+    verdict, split = outcome.verdict, outcome.step_split
+    other = verdict.host if verdict.worst is verdict.device else verdict.device
+    step = (
+        f"{format_seconds(outcome.step_time)} = compute {format_seconds(split.compute)} "
+        f"+ exposed communication {format_seconds(split.exposed_communication)} "
+        f"+ waiting {format_seconds(split.waiting)}\n"
+        f"{outcome.tokens_per_second:,.0f} tokens/s, "
+        f"{outcome.flops_utilization:.1%} model FLOPs utilization"
+    )
+    lines = [
+        ("Peak", holdings(verdict.worst.point)),
+        (other.space.capitalize(), _peak(other) if other.point.bytes else ""),
+        ("Step", step),
+        ("Limit", _limits(outcome, limits)),
+        ("Save", f"stops training for {format_seconds(phase_seconds(outcome.run, 'save'))}"),
+        ("Balance", balance_sentence(outcome)),
+        ("Job", job_sentence(outcome)),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def balance_sentence(outcome: Outcome) -> str:
+    balance, ranks = outcome.balance, outcome.layout.ownership.ranks
+    if ranks == 1:
+        return "nothing is sharded, so every rank holds the whole state and nothing is saved"
+    parts = [
+        f"{outcome.layout.partition.name}: "
+        f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
+    ]
+    if balance.limiting_tensor:
+        parts.append(f"{balance.limiting_tensor} alone is above the mean")
+    if balance.useful_ranks:
+        parts.append(f"more than {balance.useful_ranks:,} ranks do not help")
+    if empty := balance.empty_ranks:
+        parts.append(
+            f"nothing to update on {len(empty):,} of {ranks:,} ranks ({rank_list(empty, 2)})"
+        )
+    if balance.padding >= 5e-4:
+        parts.append(f"padding adds {balance.padding:.1%}")
+    return "; ".join(parts)
+
+
+def rank_rows(outcome: Outcome) -> list[list[str]]:
+    """Ranks with equal figures share a row. Of too many rows, the middle ones become one."""
+    columns = [outcome.rank_columns[name] for name in _RANK_COLUMNS]
+    rows = alike_ranks(columns)
+    if len(rows) > _MOST_RANK_ROWS:
+        highest = np.maximum(columns[2], columns[3])
+        rows.sort(key=lambda ranks: -highest[ranks[0]])
+        middle = np.sort(np.concatenate(rows[_MOST_RANK_ROWS - 2 : -1]))
+        rows = [*rows[: _MOST_RANK_ROWS - 2], middle, rows[-1]]
+    return [
+        [
+            rank_list(ranks.tolist(), most=2),
+            _count(columns[0][ranks]),
+            *(_size(c[ranks]) for c in columns[1:]),
+        ]
+        for ranks in rows
+    ]
+
+
+def _count(values: np.ndarray) -> str:
+    return f"{values.max():,}" if values.min() == values.max() else f"up to {values.max():,}"
+
+
+def _size(values: np.ndarray) -> str:
+    low, high = format_bytes(values.min()), format_bytes(values.max())
+    return (
+        high
+        if low == high
+        else f"{values.min() / GIB:.2f}-{high}"
+        if high.endswith("GiB")
+        else f"up to {high}"
+    )
+
+
+def _peak(fit: Fit) -> str:
+    memory = " of host memory" * (fit.space == "host")
+    level = f"{format_bytes(fit.point.bytes)} of {format_bytes(fit.capacity)}{memory}"
+    return f"{fit.holder} peaks at {level} in {_moment(fit.point)}"
+
+
+def _moment(point: HighPoint) -> str:
+    return (
+        f"{point.phase} of step {point.step}"
+        if point.phase in ("forward", "backward", "update")
+        else point.phase
+    )
+
+
+def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
+    if not limits:
+        return ""
+    gains = (
+        f"{1 - limit.step_time_without / outcome.step_time:.0%} without {limit.cause}"
+        for limit in limits
+    )
+    return f"{limits[0].cause}. The step is shorter by {', '.join(gains)}"

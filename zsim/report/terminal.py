@@ -1,0 +1,34 @@
+"""The screen that `zsim run` prints: the answer first."""
+
+from collections.abc import Sequence
+
+from rich.console import Group
+from rich.text import Text
+
+from zsim.report import sentences
+from zsim.report.console import VERDICT_STYLES, labelled, printable, table
+from zsim.result.outcome import Outcome
+from zsim.study.limits import Limit
+
+
+def run_screen(outcome: Outcome, limits: Sequence[Limit] = ()) -> Group:
+    word, remarks = outcome.verdict.word, outcome.job.remarks
+    assumed = ", ".join(f"{_short(key)} {value}" for key, value in remarks.assumptions.items())
+    small_print = [*(("Note", note) for note in remarks.notes), ("Assumed", assumed)]
+    return Group(
+        Text.assemble(
+            (word, VERDICT_STYLES[word]), ": ", printable(sentences.verdict_sentence(outcome))
+        ),
+        "",
+        labelled(sentences.findings(outcome, limits)),
+        "",
+        table(sentences.RANK_HEADERS, sentences.rank_rows(outcome)),
+        "",
+        labelled(small_print),
+    )
+
+
+def _short(key: str) -> str:
+    """The key without its section, where the rest still says what it is."""
+    rest = key.partition(".")[2].removeprefix("options.zero_optimization.")
+    return key if rest in ("name", "mode") else rest

@@ -1,0 +1,104 @@
+"""What limits the step: each suspect is taken away in turn, and the program is run again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from zsim.engine.run import run
+from zsim.errors import rank_list
+from zsim.hardware.cluster import Cluster
+from zsim.program.operations import (
+    STEP_PHASES,
+    Compute,
+    Copy,
+    Operation,
+    Program,
+    Time,
+    Timed,
+    Wait,
+    Work,
+)
+from zsim.result.outcome import Outcome
+from zsim.result.timing import step_window
+
+_BOUNDLESS = 1e30
+_NOTICEABLE = 0.005
+
+
+class Limit(NamedTuple):
+    cause: str
+    step_time_without: float
+
+
+def limits_of(outcome: Outcome) -> list[Limit]:
+    """Those that cost at least half a percent of the step, the largest first."""
+    found = []
+    for cause, program, cluster in _suspects(outcome):
+        start, end = step_window(run(program, cluster), outcome.steady_step)
+        if end - start < outcome.step_time * (1 - _NOTICEABLE):
+            found.append(Limit(cause, end - start))
+    return sorted(found, key=lambda limit: limit.step_time_without)
+
+
+def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
+    cluster = outcome.job.cluster
+    phases = ("init", *STEP_PHASES)
+    program = tuple(
+        p for p in outcome.run.program if p.step <= outcome.steady_step and p.phase in phases
+    )
+    work = {
+        op
+        for p in program
+        if p.step == outcome.steady_step
+        for op in p.operations
+        if isinstance(op, Work)
+    }
+    calm = replace(cluster, stragglers={}, jitter=0.0)
+    yield (
+        "compute",
+        _retimed(program, lambda op: 0.0 if isinstance(op, Compute) else op.seconds),
+        calm,
+    )
+    if cluster.nodes > 1:
+        free = replace(cluster.inter_node, bandwidth=_BOUNDLESS, latency=0.0)
+        yield "the link between nodes", program, replace(cluster, inter_node=free)
+    if cluster.ranks_per_node > 1:
+        free = replace(cluster.intra_node, bandwidth=_BOUNDLESS, latency=0.0)
+        yield "the link inside nodes", program, replace(cluster, intra_node=free)
+    if any(isinstance(op, Copy) for op in work):
+        yield (
+            "PCIe",
+            _retimed(program, lambda op: 0.0 if isinstance(op, Copy) else op.seconds),
+            cluster,
+        )
+    if uneven := [op.seconds for op in work if isinstance(op, Compute) and np.ndim(op.seconds)]:
+        owner = int(np.array(uneven).sum(axis=0).argmax())
+        yield (
+            f"owner {owner}'s larger share",
+            _retimed(program, lambda op: float(np.mean(op.seconds))),
+            cluster,
+        )
+    if cluster.stragglers:
+        yield (
+            f"straggler {rank_list(sorted(cluster.stragglers))}",
+            program,
+            replace(cluster, stragglers={}),
+        )
+    if cluster.jitter:
+        yield "jitter", program, replace(cluster, jitter=0.0)
+
+
+def _retimed(program: Program, seconds: Callable[[Work], Time]) -> Program:
+    """A copy in which each piece of work takes `seconds(work)`."""
+    copies: dict[Operation | Timed, Operation] = {}
+    for operation in (op for passage in program for op in passage.operations):
+        if isinstance(operation, Timed | Wait) and operation not in copies:
+            changes: dict[str, object] = {"after": tuple(copies[op] for op in operation.after)}
+            if isinstance(operation, Work):
+                changes["seconds"] = seconds(operation)
+            copies[operation] = replace(operation, **changes)  # type: ignore[arg-type]
+    return tuple(
+        replace(p, operations=[copies.get(op, op) for op in p.operations]) for p in program
+    )
