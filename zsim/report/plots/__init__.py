@@ -1,0 +1,1 @@
+"""Static plots. Each draws on a matplotlib Axes and returns it."""
