@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -99,3 +100,16 @@ def one_of(what: str, *choices: str) -> Any:
         lambda value: choose(value, choices, what),
         json_schema_input_type=Annotated[str, WithJsonSchema({"enum": list(choices)})],
     )
+
+
+def readable_up_to(latest: int) -> Any:
+    """Annotation for a file's format version."""
+
+    def check(version: int) -> int:
+        if version > latest:
+            raise ValueError(
+                f"this zsim reads up to version {latest}; upgrade it to read {version}"
+            )
+        return version
+
+    return AfterValidator(check)

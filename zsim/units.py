@@ -78,10 +78,8 @@ def _bytes_in(unit: str, value: object) -> float:
 
 
 def format_bytes(count: float) -> str:
-    for name, size in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-        if abs(count) >= size:
-            return f"{count / size:,.2f} {name}"
-    return f"{count:.0f} B"
+    name, size = byte_unit(count)
+    return f"{count / size:,.{2 if size > 1 else 0}f} {name}"
 
 
 def format_seconds(seconds: float) -> str:
@@ -93,3 +91,9 @@ def format_seconds(seconds: float) -> str:
 
 def format_bandwidth(bytes_per_second: float) -> str:
     return f"{bytes_per_second / 1e9:.4g} GB/s"
+
+
+def byte_unit(count: float) -> tuple[str, int]:
+    """The unit in which `count` reads best, and its size."""
+    units = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
+    return next(((name, size) for name, size in units if abs(count) >= size / 1.024), ("B", 1))

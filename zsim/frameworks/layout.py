@@ -108,9 +108,9 @@ def map_of(job: Job, partition: Partition, ranks: int, **request: Any) -> Owners
     """Partition the model. `request` overrides the usual flats, buckets and alignment."""
     flats = request.setdefault("flats", tuple(group.trainable for group in job.groups))
     request.setdefault("buckets", flats)
-    if "update-time" in (p.weigh for p in (partition, *partition.groups.values())):
-        seconds = {t: _whole_update_seconds(job, g, t) for g in job.groups for t in g.trainable}
-        request["weight"] = lambda tensor: seconds.get(tensor, 0.0)
+    group_of = {tensor: group for group in job.groups for tensor in group.tensors}
+    request["weight"] = lambda tensor: state_weight(job, group_of[tensor], tensor)
+    request["update_weight"] = lambda tensor: update_weight(job, group_of[tensor], tensor)
     groups = {group.name: group.tensors for group in job.groups}
     asked = Request(
         ranks=ranks, tensors=job.model.tensors, groups=tuple(groups.values()), **request
@@ -127,8 +127,15 @@ def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:
             raise ScenarioError(message, "sharding.partition")
 
 
-def _whole_update_seconds(job: Job, group: ParameterGroup, tensor: Tensor) -> float:
+def state_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
+    """Bytes of optimizer state. Plain SGD has none, and still has elements to update."""
+    moments = len(group.rule.moments) * job.precision.moment_bytes
+    return tensor.elements * max(job.precision.master_bytes + moments, 1)
+
+
+def update_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
+    """Nanoseconds to update the tensor whole."""
     device, implementation = job.cluster.device, job.settings.optimizer.implementation
     traffic, launches = update_cost(group, implementation, job.precision, device)
     matrix = orthogonalization_seconds(tensor, device) if group.rule.couples == "matrix" else 0.0
-    return streaming_seconds(traffic * tensor.elements, device) + launches + matrix
+    return round(1e9 * (streaming_seconds(traffic * tensor.elements, device) + launches + matrix))

@@ -9,20 +9,43 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.tensors import Tensors
+from zsim.partition import even, strategies
 from zsim.partition.explicit import checked
+from zsim.partition.mapfile import read_map
 from zsim.partition.ownership import OwnershipMap
-from zsim.partition.request import Placements, Request
-from zsim.partition.strategies import STRATEGIES
+from zsim.partition.request import Placements, Request, Strategy
 from zsim.schema import Count, Section, choose, one_of
+
+STRATEGIES: dict[str, Strategy] = {
+    "greedy": strategies.greedy,
+    "round-robin": strategies.round_robin,
+    "round-robin-scalar": strategies.round_robin_scalar,
+    "sorted-round-robin": strategies.sorted_round_robin,
+    "snake": strategies.snake,
+    "slice": strategies.flat_slice,
+    "tensor-slice": strategies.tensor_slice,
+    "rows": strategies.rows,
+    "bucket-slice": strategies.bucket_slice,
+    "balanced": even.balanced,
+    "hybrid": even.hybrid,
+    "replicated": strategies.replicated,
+}
+_KEY = "sharding.partition"
 
 
 def _strategy(value: object) -> object:
-    return value if callable(value) else choose(value, STRATEGIES, "partition")
+    if callable(value):
+        return value
+    return str(value) if _is_map_file(value) else choose(value, STRATEGIES, "partition")
+
+
+def _is_map_file(value: object) -> bool:
+    return isinstance(value, str | Path) and str(value).lower().endswith(".json")
 
 
 class Partition(Section):
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
-    """A strategy's name or, from Python, a function. The default is the framework's own."""
+    """A strategy's name, an exported map's path or, from Python, a function. The default is the framework's own."""
     stride: Count = 1
     """How many ranks `round-robin` moves on after each tensor."""
     weigh: Annotated[str, one_of("weight", "bytes", "update-time")] = "bytes"
@@ -54,16 +77,22 @@ def make_map(
     for name, own in partition.groups.items():
         if name not in groups:
             message = f"no optimizer group has this name; {suggestion(name, groups)}"
-            raise ScenarioError(message, f"sharding.partition.groups.{name}")
-        placements |= _place(own, request.only(set(groups[name])))
+            raise ScenarioError(message, f"{_KEY}.groups.{name}")
+        placements |= _place(own, request.only(set(groups[name])), folder)
         rest -= set(groups[name])
-    placements |= _place(partition, request.only(rest) if partition.groups else request)
+    placements |= _place(partition, request.only(rest) if partition.groups else request, folder)
     return OwnershipMap(request.ranks, placements)
 
 
-def _place(partition: Partition, request: Request) -> Placements:
+def _place(partition: Partition, request: Request, folder: Path) -> Placements:
     if partition.stride != 1 and partition.strategy != "round-robin":
-        raise ScenarioError("only round-robin takes a stride", "sharding.partition.stride")
+        raise ScenarioError("only round-robin takes a stride", f"{_KEY}.stride")
+    if partition.weigh == "update-time":
+        if partition.strategy != "balanced":
+            raise ScenarioError("only balanced can weigh update time", f"{_KEY}.weigh")
+        request = replace(request, weight=request.update_weight)
     if callable(partition.strategy):
-        return checked(partition.strategy(request.sharded, request.ranks), request)
+        return checked(partition.strategy(request.sharded, request.ranks), request, _KEY)
+    if _is_map_file(partition.strategy):
+        return read_map(folder / partition.strategy, request)
     return STRATEGIES[partition.strategy](replace(request, stride=partition.stride))

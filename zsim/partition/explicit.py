@@ -1,38 +1,40 @@
 """Maps that users state themselves, checked before they are trusted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 from zsim.errors import ScenarioError, suggestion
-from zsim.model.tensors import Tensor, Tensors
-from zsim.partition.placement import Placement, Ranges, Whole
+from zsim.model.tensors import Tensor
+from zsim.partition.placement import Placement, Ranges, Replicated, Whole
 from zsim.partition.request import Placements, Request
 
-Owners = int | Sequence[Sequence[int]]
-"""A rank, or `(start, stop, rank)` ranges."""
-PartitionFunction = Callable[[Tensors, int], Mapping[str, Owners]]
-
-_KEY = "sharding.partition"
+EVERY_RANK = "replicated"
+Owners = int | str | Sequence[Sequence[int]]
+"""A rank, `(start, stop, rank)` ranges, or EVERY_RANK."""
 
 
-def checked(owners: Mapping[str, Owners], request: Request) -> Placements:
+def checked(owners: Mapping[str, Owners], request: Request, key: str) -> Placements:
     """Refuse an unknown tensor, a gap or an overlap, and say where it is."""
     if not isinstance(owners, Mapping):
-        raise ScenarioError("must give a mapping from tensor names to owners", _KEY)
+        raise ScenarioError("must give a mapping from tensor names to owners", key)
     tensors = {t.name: t for t in request.tensors}
     for name in owners:
         if name not in tensors:
-            raise ScenarioError(f"unknown tensor {name!r}; {suggestion(str(name), tensors)}", _KEY)
+            raise ScenarioError(f"unknown tensor {name!r}; {suggestion(str(name), tensors)}", key)
     for tensor in request.sharded:
         if tensor.name not in owners:
-            raise ScenarioError(f"{tensor.name!r} has no owner", _KEY)
-    return {name: _placement(tensors[name], own, request.ranks) for name, own in owners.items()}
+            raise ScenarioError(f"{tensor.name!r} has no owner", key)
+    return {
+        name: _placement(tensors[name], own, request.ranks, key) for name, own in owners.items()
+    }
 
 
-def _placement(tensor: Tensor, owners: Owners, ranks: int) -> Placement:
+def _placement(tensor: Tensor, owners: Owners, ranks: int, key: str) -> Placement:
     def refuse(fault: str) -> ScenarioError:
-        return ScenarioError(f"{tensor.name!r}: {fault}", _KEY)
+        return ScenarioError(f"{tensor.name!r}: {fault}", key)
 
+    if isinstance(owners, str) and owners == EVERY_RANK:
+        return Replicated(tensor.elements, ranks)
     stated = [(0, tensor.elements, owners)] if isinstance(owners, Integral) else owners
     if not isinstance(stated, Sequence) or not all(map(_is_range, stated)):
         raise refuse("expected a rank, or (start, stop, rank) ranges of whole numbers")
@@ -58,5 +60,7 @@ def _placement(tensor: Tensor, owners: Owners, ranks: int) -> Placement:
 
 def _is_range(item: object) -> bool:
     return (
-        isinstance(item, Sequence) and len(item) == 3 and all(isinstance(n, Integral) for n in item)
+        isinstance(item, Sequence)
+        and len(item) == 3
+        and all(isinstance(n, Integral) and not isinstance(n, bool) for n in item)
     )

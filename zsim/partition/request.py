@@ -23,8 +23,10 @@ class Request:
     flat_multiple: int = 1
     """A flat buffer is padded to a multiple of this and of the rank count."""
     stride: int = 1
-    weight: Callable[[Tensor], float] = lambda tensor: tensor.elements * tensor.trainable
-    """The load that a tensor puts on its owner, for strategies that let the user choose."""
+    weight: Callable[[Tensor], int] = lambda tensor: tensor.elements
+    """The load that a trainable tensor puts on its owner: bytes of state, or `update_weight`."""
+    update_weight: Callable[[Tensor], int] = lambda tensor: tensor.elements
+    """Nanoseconds to update a tensor whole."""
 
     @property
     def sharded(self) -> Tensors:

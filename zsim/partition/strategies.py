@@ -1,4 +1,4 @@
-"""The built-in strategies. Each is a pure function from a Request to placements."""
+"""The strategies that frameworks use. Each is a pure function from a Request to placements."""
 
 import heapq
 import math
@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from zsim.model.tensors import Tensors
 from zsim.partition.placement import Cut, Dealt, Replicated, Whole
-from zsim.partition.request import Placements, Request, Strategy
+from zsim.partition.request import Placements, Request
 
 
 def greedy(request: Request) -> Placements:
@@ -27,6 +27,12 @@ def round_robin(request: Request) -> Placements:
         t.name: Whole(t.elements, index * request.stride % request.ranks)
         for index, t in enumerate(request.sharded)
     }
+
+
+def sorted_round_robin(request: Request) -> Placements:
+    """Whole tensors by shape, descending, dealt in turn, as KellerJordan/Muon."""
+    tensors = sorted(request.sharded, key=lambda t: t.shape, reverse=True)
+    return {t.name: Whole(t.elements, index % request.ranks) for index, t in enumerate(tensors)}
 
 
 def snake(request: Request) -> Placements:
@@ -102,16 +108,3 @@ def _cut_each(flats: tuple[Tensors, ...], request: Request) -> Placements:
                 t.elements, start, size // request.ranks, end - start - t.elements
             )
     return placements
-
-
-STRATEGIES: dict[str, Strategy] = {
-    "greedy": greedy,
-    "round-robin": round_robin,
-    "round-robin-scalar": round_robin_scalar,
-    "slice": flat_slice,
-    "tensor-slice": tensor_slice,
-    "rows": rows,
-    "bucket-slice": bucket_slice,
-    "snake": snake,
-    "replicated": replicated,
-}

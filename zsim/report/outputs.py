@@ -4,14 +4,59 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from zsim.files import write_text
+from zsim.report.plots.balance import plot_balance
+from zsim.report.plots.memory import plot_memory
+from zsim.report.plots.style import save
+from zsim.report.plots.timeline import plot_timeline
+from zsim.report.trace import trace_of
+from zsim.report.views.lanes import rank_classes
+from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
 from zsim.study.limits import Limit
+from zsim.study.partitions import candidates
+
+_MOST_CLASSES = 16
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_run(outcome: Outcome, limits: Sequence[Limit], folder: Path) -> list[Path]:
-    """Write every output of one run, and return the paths."""
-    path = folder / "summary.json"
-    write_text(path, json.dumps(summary(outcome), indent=1))
-    return [path]
+    """Work everything out, then write it, so that a failure leaves no part of a run behind."""
+    shown = candidates(outcome.layout)
+    sample = np.array([ranks[0] for ranks in rank_classes(outcome, _MOST_CLASSES)])
+    texts = {
+        "summary.json": json.dumps(summary(outcome), indent=1),
+        "ranks.csv": csv_text(tables.ranks(outcome)),
+        "parameters.csv": csv_text(tables.parameters(outcome)),
+        "collectives.csv": csv_text(tables.collectives(outcome)),
+        "memory.csv": csv_text(tables.memory(outcome)),
+        "timeline.csv": csv_text(tables.timeline(outcome, sample)),
+        "trace.json": json.dumps(trace_of(outcome), separators=(",", ":")),
+    }
+    plots = {
+        "timeline.png": plot_timeline(outcome),
+        "memory.png": plot_memory(outcome),
+        "host-memory.png": plot_memory(outcome, host=True),
+        "balance.png": plot_balance(outcome.layout, shown=shown),
+    }
+    for name, text in texts.items():
+        write_text(folder / name, text)
+    for name, axes in plots.items():
+        save(axes, folder / name)
+    return [folder / name for name in (*texts, *plots)]
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    """A name that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+    words = table.select_dtypes(exclude=["number", "bool"])
+    return table.assign(**{str(name): words[name].map(as_text) for name in words}).to_csv(
+        index=False
+    )

@@ -22,6 +22,7 @@ RANK_HEADERS = (
     "save peak",
     "save, host",
 )
+ROLE_NAMES = {"wait": "waiting for other ranks"}
 _RANK_COLUMNS = (
     "owned_elements",
     "resting_bytes",
@@ -37,7 +38,7 @@ def verdict_sentence(outcome: Outcome) -> str:
     """What follows the verdict's word."""
     verdict = outcome.verdict
     fit = verdict.worst
-    peak = _peak(fit)
+    peak = peak_sentence(fit)
     if first := fit.first_overflow:
         same = (first.step, first.phase) == (fit.point.step, fit.point.phase)
         start = "" if same else f" It first runs out in {_moment(first)}."
@@ -66,20 +67,37 @@ def job_sentence(outcome: Outcome) -> str:
     )
 
 
+def short_job(outcome: Outcome) -> str:
+    job, layout = outcome.job, outcome.layout
+    return (
+        f"{job.model.name} on {job.cluster.ranks:,} x {job.cluster.device.name}, "
+        f"{outcome.framework.name} stage {layout.stage}"
+    )
+
+
+def split_sentence(outcome: Outcome) -> str:
+    return " + ".join(
+        f"{part.replace('_', ' ')} {format_seconds(seconds)}"
+        for part, seconds in outcome.step_split._asdict().items()
+    )
+
+
+def capitalized(sentence: str) -> str:
+    return sentence[:1].upper() + sentence[1:]
+
+
 def findings(outcome: Outcome, limits: Sequence[Limit] = ()) -> list[tuple[str, str]]:
     """Labelled lines, in the order that a reader needs them."""
-    verdict, split = outcome.verdict, outcome.step_split
+    verdict = outcome.verdict
     other = verdict.host if verdict.worst is verdict.device else verdict.device
     step = (
-        f"{format_seconds(outcome.step_time)} = compute {format_seconds(split.compute)} "
-        f"+ exposed communication {format_seconds(split.exposed_communication)} "
-        f"+ waiting {format_seconds(split.waiting)}\n"
+        f"{format_seconds(outcome.step_time)} = {split_sentence(outcome)}\n"
         f"{outcome.tokens_per_second:,.0f} tokens/s, "
         f"{outcome.flops_utilization:.1%} model FLOPs utilization"
     )
     lines = [
         ("Peak", holdings(verdict.worst.point)),
-        (other.space.capitalize(), _peak(other) if other.point.bytes else ""),
+        (other.space.capitalize(), peak_sentence(other) if other.point.bytes else ""),
         ("Step", step),
         ("Limit", _limits(outcome, limits)),
         ("Save", f"stops training for {format_seconds(phase_seconds(outcome.run, 'save'))}"),
@@ -97,6 +115,13 @@ def balance_sentence(outcome: Outcome) -> str:
         f"{outcome.layout.partition.name}: "
         f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
     ]
+    if outcome.job.settings.optimizer.name == "muon" and (loads := outcome.loads).update_imbalance:
+        parts.append(
+            f"the busiest has {loads.state_imbalance:.2f} x the mean bytes "
+            f"and {loads.update_imbalance:.2f} x the mean update time"
+        )
+    if outcome.layout.partition.name == "balanced" and outcome.loads.above_bound is not None:
+        parts.append(f"{outcome.loads.above_bound:.1%} above the lower bound for whole tensors")
     if balance.limiting_tensor:
         parts.append(f"{balance.limiting_tensor} alone is above the mean")
     if balance.useful_ranks:
@@ -144,7 +169,7 @@ def _size(values: np.ndarray) -> str:
     )
 
 
-def _peak(fit: Fit) -> str:
+def peak_sentence(fit: Fit) -> str:
     memory = " of host memory" * (fit.space == "host")
     level = f"{format_bytes(fit.point.bytes)} of {format_bytes(fit.capacity)}{memory}"
     return f"{fit.holder} peaks at {level} in {_moment(fit.point)}"
@@ -162,7 +187,6 @@ def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
     if not limits:
         return ""
     gains = (
-        f"{1 - limit.step_time_without / outcome.step_time:.0%} without {limit.cause}"
-        for limit in limits
+        f"{limit.cause} {1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits
     )
-    return f"{limits[0].cause}. The step is shorter by {', '.join(gains)}"
+    return f"share of the step saved if each cost nothing: {', '.join(gains)}"

@@ -10,6 +10,7 @@ from zsim.engine.records import Run
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
+from zsim.frameworks.loads import Loads, loads_of
 from zsim.frameworks.prepare import framework_of
 from zsim.hardware.cluster import Counts
 from zsim.model.flops import flops_per_token
@@ -83,6 +84,10 @@ class Outcome:
     @cached_property
     def balance(self) -> Balance:
         return balance_of(self.layout.ownership, self.job.model)
+
+    @cached_property
+    def loads(self) -> Loads:
+        return loads_of(self.layout)
 
     @cached_property
     def rank_columns(self) -> dict[str, Counts]:

@@ -35,7 +35,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "follows": outcome.framework.follows,
         "device": _fit(outcome.verdict.device),
         "host": _fit(outcome.verdict.host),
-        "balance": asdict(outcome.balance),
+        "balance": asdict(outcome.balance) | outcome.loads.figures(),
         "warnings": remarks.warnings,
         "notes": remarks.notes,
         "assumptions": remarks.assumptions,

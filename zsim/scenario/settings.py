@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.model.precision import Precision
@@ -11,7 +11,7 @@ from zsim.partition.choice import Partition
 from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.optimizer import OptimizerSection
-from zsim.schema import Bytes, Count, Index, Section, choose, one_of
+from zsim.schema import Bytes, Count, Index, Section, choose, one_of, readable_up_to
 from zsim.units import parse_number
 
 VERSION = 1
@@ -73,7 +73,7 @@ class ShardingSection(Section):
 
 
 class Settings(Section):
-    version: Count = VERSION
+    version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     model: Any
     """A preset, a path, sizes, an inventory or a count."""
@@ -87,12 +87,3 @@ class Settings(Section):
     """The framework and its settings."""
     checkpoint: CheckpointSection = CheckpointSection()
     """The save after the last step."""
-
-    @field_validator("version")
-    @classmethod
-    def _readable(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(
-                f"this zsim reads up to version {VERSION}; upgrade it to read {version}"
-            )
-        return version

@@ -30,7 +30,7 @@ def _catalogue() -> dict[str, list[dict[str, Any]]]:
     from zsim.model.presets import PRESETS
     from zsim.model.sources import load_model
     from zsim.model.tensors import elements_of
-    from zsim.partition.strategies import STRATEGIES
+    from zsim.partition.choice import STRATEGIES
 
     models = {name: load_model(name, Path(__file__).parent).tensors for name in PRESETS}
     stored = ("parameter", "gradient", "master", "moments")

@@ -1,20 +1,16 @@
-"""What all plots share: colours, the frame, labels and saving. It changes no matplotlib setting."""
+"""What all plots share: the frame, labels and saving. It changes no matplotlib setting."""
 
 from pathlib import Path
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.files import replacing
 from zsim.report.console import printable
-
-# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PURPLE, YELLOW = "#56B4E9", "#CC79A7", "#F0E442"
-PALETTE = (BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, YELLOW)
-INK, MUTED, GREY, FAINT = "#1F2328", "#59636E", "#A8B0B9", "#E6E9ED"
-VERDICT_COLOURS = {"fits": BLUE, "tight": ORANGE, "unknown": GREY, "out-of-memory": VERMILION}
+from zsim.report.views.colours import GREY, INK, MUTED
 
 SMALL = 9
 """Points, for ticks, legends and notes."""
@@ -60,6 +56,21 @@ def dress(axes: Axes, title: str = "", subtitle: str = "", x: str = "", y: str =
             color=MUTED,
             size=SMALL,
         )
+
+
+def legend_below(axes: Axes, handles: list[Artist], columns: int = 6) -> None:
+    """Under the axis label, at a fixed distance whatever the figure's height."""
+    offset = ScaledTranslation(0, -0.55, axes.figure.dpi_scale_trans)
+    axes.legend(
+        handles=handles,
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        bbox_transform=axes.transAxes + offset,
+        ncols=columns,
+        frameon=False,
+        fontsize=SMALL,
+        borderaxespad=0,
+    )
 
 
 def image_suffix(path: Path) -> str:

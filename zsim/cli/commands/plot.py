@@ -1,0 +1,40 @@
+"""`zsim plot`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zsim.cli.common import Overrides, ScenarioFile, read_scenario, tell, warn
+
+_KINDS = ("timeline", "memory", "host-memory", "balance", "update-balance")
+
+
+def plot(
+    file: ScenarioFile,
+    kind: Annotated[str, typer.Argument(metavar="PLOT", help=f"One of {', '.join(_KINDS)}.")],
+    image: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="IMAGE", help="PNG, SVG or PDF. Default: PLOT.png."),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Draw one plot of a scenario."""
+    from zsim.report.plots.balance import plot_balance
+    from zsim.report.plots.memory import plot_memory
+    from zsim.report.plots.style import image_suffix, save
+    from zsim.report.plots.timeline import plot_timeline
+    from zsim.schema import choose
+    from zsim.simulation import simulate
+
+    kind = choose(kind, _KINDS, "plot")
+    image_suffix(image := image or Path(f"{kind}.png"))
+    outcome = simulate(read_scenario(file, overrides))
+    warn(outcome.job.remarks.warnings)
+    if kind == "timeline":
+        axes = plot_timeline(outcome)
+    elif kind.endswith("memory"):
+        axes = plot_memory(outcome, host=kind == "host-memory")
+    else:
+        axes = plot_balance(outcome.layout, update=kind == "update-balance")
+    tell(f"wrote {save(axes, image)}")

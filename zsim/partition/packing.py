@@ -1,0 +1,124 @@
+"""Weights into a fixed number of bins, so that the fullest is as light as possible.
+
+The problem is NP-hard. Every search here has a budget in steps, not seconds, so the answer is
+the same on every machine.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+Bins = list[int]
+"""The bin of each weight."""
+
+_EXACT_WEIGHTS = 40
+_EXACT_STEPS = 100_000
+_EXCHANGE_CELLS = 5_000_000
+
+
+def pack(weights: Sequence[int], bins: int, rival: Bins | None = None, enough: int = 0) -> Bins:
+    """Never worse than `rival`. It stops once the fullest bin holds at most `enough`."""
+    goal = max(enough, lower_bound(weights, bins))
+    starts = [largest_first(weights, bins), *([rival] if rival else [])]
+    best = _exchange(weights, bins, min(starts, key=lambda b: fullest(weights, b)), goal)
+    if len(weights) <= _EXACT_WEIGHTS and fullest(weights, best) > goal:
+        return _ExactSearch(weights, bins, best, goal).best
+    return best
+
+
+def fullest(weights: Sequence[int], chosen: Bins) -> int:
+    loads: dict[int, int] = {}
+    for weight, index in zip(weights, chosen, strict=True):
+        loads[index] = loads.get(index, 0) + weight
+    return max(loads.values(), default=0)
+
+
+def lower_bound(weights: Sequence[int], bins: int) -> int:
+    """No packing has a lighter fullest bin.
+
+    Some bin holds at least the mean, in whole multiples of the weights' common divisor. And of
+    the k * bins + 1 heaviest weights some bin holds k + 1, at best the lightest of them.
+    """
+    if not (unit := math.gcd(*weights)):
+        return 0
+    sums = list(accumulate(sorted(weights, reverse=True), initial=0))
+    crowded = (
+        sums[last + 1] - sums[last - k] for k, last in enumerate(range(0, len(weights), bins))
+    )
+    return max(-(-sums[-1] // (bins * unit)) * unit, *crowded)
+
+
+def largest_first(weights: Sequence[int], bins: int) -> Bins:
+    """Each weight in turn to the lightest bin."""
+    loads = [(0, index) for index in range(min(bins, len(weights)))]
+    chosen = [0] * len(weights)
+    for item in _heaviest_first(weights):
+        load, chosen[item] = loads[0]
+        heapq.heapreplace(loads, (load + weights[item], chosen[item]))
+    return chosen
+
+
+def _heaviest_first(weights: Sequence[int]) -> list[int]:
+    return sorted(range(len(weights)), key=lambda item: -weights[item])
+
+
+def _exchange(weights: Sequence[int], bins: int, start: Bins, goal: int) -> Bins:
+    """Move or swap one weight out of the fullest bin, for as long as that helps."""
+    count, bins = len(weights), min(bins, max(start, default=0) + 1 + len(weights))
+    # One weightless item per bin makes a move into a swap.
+    sizes = np.array([*weights, *[0] * bins], dtype=np.int64)
+    homes = np.array([*start, *range(bins)], dtype=np.int64)
+    loads = np.zeros(bins, dtype=np.int64)
+    np.add.at(loads, homes, sizes)
+    budget = _EXCHANGE_CELLS
+    while budget > 0 and loads.max(initial=0) > goal:
+        top = int(loads.argmax())
+        inside = np.flatnonzero(homes[:count] == top)
+        inside = inside[np.unique(sizes[inside], return_index=True)[1]]
+        gain = sizes[inside, None] - sizes
+        after = np.maximum(loads[top] - gain, loads[homes] + gain)
+        row, other = divmod(int(after.argmin()), len(sizes))
+        if after[row, other] >= loads[top]:
+            break
+        loads[top] -= gain[row, other]
+        loads[homes[other]] += gain[row, other]
+        homes[inside[row]] = homes[other]
+        if other < count:
+            homes[other] = top
+        budget -= gain.size
+    return [int(home) for home in homes[:count]]
+
+
+class _ExactSearch:
+    """Branch and bound. Bins with equal loads are tried once."""
+
+    def __init__(self, weights: Sequence[int], bins: int, best: Bins, goal: int) -> None:
+        self.weights, self.best, self.goal = weights, best, goal
+        self.order = _heaviest_first(weights)
+        self.record, self.steps = fullest(weights, best), _EXACT_STEPS
+        self.loads, self.chosen = [0] * min(bins, len(weights)), [0] * len(weights)
+        self._place(0, sum(weights))
+
+    def _place(self, depth: int, left: int) -> None:
+        if depth == len(self.order):
+            self.best, self.record = list(self.chosen), max(self.loads)
+            return
+        lightest = self.weights[self.order[-1]]
+        rooms = [self.record - 1 - load for load in self.loads]
+        if min(rooms) < 0 or sum(room for room in rooms if room >= lightest) < left:
+            return
+        item = self.order[depth]
+        weight = self.weights[item]
+        for load in sorted(set(self.loads)):
+            if self.steps <= 0 or self.record <= self.goal:
+                return
+            if max(load + weight, *self.loads) >= self.record:
+                return
+            self.steps -= 1
+            self.chosen[item] = index = self.loads.index(load)
+            self.loads[index] += weight
+            self._place(depth + 1, left - weight)
+            self.loads[index] -= weight
