@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from zsim.cli import commands
-from zsim.cli.common import BAD_INPUT, CHECK_FAILED, tell
+from zsim.cli.common import BAD_INPUT, CHECK_FAILED, INTERRUPTED, tell
 from zsim.errors import DeadlockError, ScenarioError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -48,7 +48,7 @@ def main() -> None:
         tell(f"error: {error}")
         sys.exit(CHECK_FAILED if isinstance(error, DeadlockError) else BAD_INPUT)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     except BrokenPipeError:
         os.dup2(
             os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()

@@ -12,7 +12,7 @@ from zsim.report.console import printable
 if TYPE_CHECKING:
     from zsim.scenario.loading import Scenario
 
-CHECK_FAILED, BAD_INPUT = 1, 2
+CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="FILE", help="A scenario, in YAML or JSON.")]
 Overrides = Annotated[
@@ -23,6 +23,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.
 OutFolder = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="Write tables, plots and a report here.")
 ]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", min=1, help="Processes to use. Default: one per core.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+]
+Axes = Annotated[
+    list[str] | None,
+    typer.Option("--vary", metavar="KEY=A,B", help="Try each of these values of a dotted key."),
+]
 
 
 def read_scenario(file: Path, overrides: list[str] | None) -> "Scenario":
@@ -32,7 +42,7 @@ def read_scenario(file: Path, overrides: list[str] | None) -> "Scenario":
 
 
 def print_json(figures: Any) -> None:
-    print(json.dumps(figures, indent=1, allow_nan=False))
+    print(json.dumps(figures, indent=1, allow_nan=False, default=str))
 
 
 def tell(message: str) -> None:
@@ -43,3 +53,8 @@ def tell(message: str) -> None:
 def warn(warnings: list[str]) -> None:
     for warning in warnings:
         tell(f"warning: {warning}")
+
+
+def tell_written(paths: list[Path]) -> None:
+    if paths:
+        tell(f"wrote {', '.join(path.name for path in paths)} in {paths[0].parent}")

@@ -45,7 +45,7 @@ def _is_map_file(value: object) -> bool:
 
 class Partition(Section):
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
-    """A strategy's name, an exported map's path or, from Python, a function. The default is the framework's own."""
+    """A name, an exported map's path or a Python function; the default is the framework's."""
     stride: Count = 1
     """How many ranks `round-robin` moves on after each tensor."""
     weigh: Annotated[str, one_of("weight", "bytes", "update-time")] = "bytes"

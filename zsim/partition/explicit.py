@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.tensors import Tensor
@@ -35,7 +36,7 @@ def _placement(tensor: Tensor, owners: Owners, ranks: int, key: str) -> Placemen
 
     if isinstance(owners, str) and owners == EVERY_RANK:
         return Replicated(tensor.elements, ranks)
-    stated = [(0, tensor.elements, owners)] if isinstance(owners, Integral) else owners
+    stated: Any = [(0, tensor.elements, owners)] if isinstance(owners, Integral) else owners
     if not isinstance(stated, Sequence) or not all(map(_is_range, stated)):
         raise refuse("expected a rank, or (start, stop, rank) ranges of whole numbers")
     ranges = tuple(sorted((int(start), int(stop), int(rank)) for start, stop, rank in stated))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -16,10 +16,18 @@ VERDICT_STYLES = {
 _PIPED_WIDTH = 100
 
 
-def console(stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
+def console() -> Console:
+    stream = sys.stdout
     width = None if stream.isatty() else _PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+
+
+def show(screen: RenderableType) -> None:
+    """Print without the blanks that pad a table's lines."""
+    terminal = console()
+    with terminal.capture() as captured:
+        terminal.print(screen)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def printable(text: str) -> str:

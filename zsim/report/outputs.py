@@ -1,15 +1,18 @@
-"""The folder that `zsim run --out` writes."""
+"""The folders that `--out` writes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from zsim.files import write_text
 from zsim.report.plots.balance import plot_balance
 from zsim.report.plots.memory import plot_memory
+from zsim.report.plots.runs import plot_runs
 from zsim.report.plots.style import save
 from zsim.report.plots.timeline import plot_timeline
 from zsim.report.trace import trace_of
@@ -19,6 +22,7 @@ from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
 from zsim.study.limits import Limit
 from zsim.study.partitions import candidates
+from zsim.study.sweep import Row
 
 _MOST_CLASSES = 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -43,10 +47,19 @@ def write_run(outcome: Outcome, limits: Sequence[Limit], folder: Path) -> list[P
         "host-memory.png": plot_memory(outcome, host=True),
         "balance.png": plot_balance(outcome.layout, shown=shown),
     }
+    return _write(folder, texts, plots)
+
+
+def write_runs(rows: Sequence[Row], folder: Path) -> list[Path]:
+    table = pd.DataFrame([row | {"warnings": " ".join(row["warnings"])} for row in rows])
+    return _write(folder, {"runs.csv": csv_text(table)}, {"runs.png": plot_runs(rows)})
+
+
+def _write(folder: Path, texts: dict[str, str], plots: Mapping[str, Axes | Figure]) -> list[Path]:
     for name, text in texts.items():
         write_text(folder / name, text)
-    for name, axes in plots.items():
-        save(axes, folder / name)
+    for name, drawing in plots.items():
+        save(drawing, folder / name)
     return [folder / name for name in (*texts, *plots)]
 
 

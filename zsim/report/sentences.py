@@ -12,6 +12,7 @@ from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
 from zsim.result.verdict import Fit
 from zsim.study.limits import Limit
+from zsim.study.partitions import Candidate
 from zsim.units import GIB, format_bytes, format_seconds
 
 RANK_HEADERS = (
@@ -190,3 +191,30 @@ def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
         f"{limit.cause} {1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits
     )
     return f"share of the step saved if each cost nothing: {', '.join(gains)}"
+
+
+def partition_table(shown: Sequence[Candidate]) -> tuple[list[str], list[list[str]]]:
+    headers = [
+        "partition",
+        "busiest",
+        "bytes",
+        "update",
+        "above bound",
+        "split",
+        "empty",
+        "padding",
+    ]
+    rows = [
+        [
+            name + " *" * is_own,
+            format_bytes(loads.state_bytes.max()),
+            f"{loads.state_imbalance:.2f}",
+            "" if loads.update_imbalance is None else f"{loads.update_imbalance:.2f}",
+            "" if loads.above_bound is None else f"{loads.above_bound:.1%}",
+            f"{balance.split_tensors:,}",
+            f"{len(balance.empty_ranks):,}",
+            f"{balance.padding:.2%}",
+        ]
+        for name, is_own, balance, loads in shown
+    ]
+    return headers, rows

@@ -1,4 +1,4 @@
-"""The screen that `zsim run` prints: the answer first."""
+"""The screens that the commands print: the answer first."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from zsim.report import sentences
 from zsim.report.console import VERDICT_STYLES, labelled, printable, table
 from zsim.result.outcome import Outcome
 from zsim.study.limits import Limit
+from zsim.study.partitions import Candidate
 
 
 def run_screen(outcome: Outcome, limits: Sequence[Limit] = ()) -> Group:
@@ -32,3 +33,11 @@ def _short(key: str) -> str:
     """The key without its section, where the rest still says what it is."""
     rest = key.partition(".")[2].removeprefix("options.zero_optimization.")
     return key if rest in ("name", "mode") else rest
+
+
+def partition_screen(shown: Sequence[Candidate]) -> Group:
+    legend = (
+        "* in use. Bytes and update: the busiest rank over the mean. "
+        "Above bound: how much any map of whole tensors could still gain, at most."
+    )
+    return Group(table(*sentences.partition_table(shown)), "", legend)

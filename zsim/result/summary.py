@@ -19,9 +19,12 @@ def headline(outcome: Outcome) -> dict[str, Any]:
         **outcome.step_split._asdict(),
         "save_time": phase_seconds(outcome.run, "save"),
         "peak_bytes": outcome.verdict.device.point.bytes,
+        "capacity_bytes": outcome.verdict.device.capacity,
+        "room_bytes": worst.room,
         "steady_peak_bytes": int(columns["steady_peak_bytes"].max()),
         "checkpoint_peak_bytes": int(columns["checkpoint_peak_bytes"].max()),
         "node_host_peak_bytes": outcome.verdict.host.point.bytes,
+        "worst_space": worst.space,
         "worst_phase": worst.point.phase,
         "imbalance": outcome.balance.imbalance,
     }

@@ -27,11 +27,8 @@ _SHORT_FORMS = {
 class Origin:
     file: Path | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def folder(self) -> Path:
-        """What paths in the scenario are relative to."""
-        return self.file.parent if self.file else Path()
+    folder: Path = field(default_factory=Path.cwd)
+    """What paths in the scenario are relative to."""
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -76,7 +73,7 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
     data, lines = parse_document(read_text(path), str(path))
     if not isinstance(data, Mapping):
         raise ScenarioError("a scenario needs at least the keys model and cluster", file=str(path))
-    return _overridden(data, Origin(path, lines), overrides or {})
+    return _overridden(data, Origin(path, lines, path.absolute().parent), overrides or {})
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -88,6 +85,17 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise ScenarioError(f"expected KEY=VALUE, such as cluster.ranks=8, not {assignment!r}")
         overrides[key.strip()] = parse_document(text, assignment)[0]
     return overrides
+
+
+def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """`KEY=A,B` texts, each value read as YAML."""
+    axes: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, _, text = assignment.partition("=")
+        if not (values := parse_document(f"[{text}]", assignment)[0]):
+            raise ScenarioError(f"expected KEY=A,B, such as cluster.ranks=8,16, not {assignment!r}")
+        axes.setdefault(key.strip(), []).extend(values)
+    return axes
 
 
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:

@@ -9,7 +9,7 @@ from zsim.units import format_bandwidth, format_bytes
 
 def presets(as_json: AsJson = False) -> None:
     """List the models, devices, precisions, partitions and frameworks that have names."""
-    from zsim.report.console import console, table
+    from zsim.report.console import show, table
 
     catalogue = _catalogue()
     if as_json:
@@ -20,7 +20,7 @@ def presets(as_json: AsJson = False) -> None:
         headers = [kind, *(key.removesuffix("_bytes").replace("_", " ") for key in keys[1:])]
         rows = [[_cell(key, entry[key]) for key in keys] for entry in entries]
         text_columns = sum(isinstance(value, str) for value in entries[0].values())
-        console().print(table(headers, rows, text_columns), "")
+        show(table(headers, rows, text_columns), "")
 
 
 def _catalogue() -> dict[str, list[dict[str, Any]]]:

@@ -12,7 +12,7 @@ from zsim.cli.common import (
     ScenarioFile,
     print_json,
     read_scenario,
-    tell,
+    tell_written,
     warn,
 )
 
@@ -27,7 +27,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a scenario, and print its verdict, step time and peaks."""
-    from zsim.report.console import console
+    from zsim.report.console import show
     from zsim.report.terminal import run_screen
     from zsim.result.summary import summary
     from zsim.simulation import simulate
@@ -36,6 +36,7 @@ def run(
     outcome = simulate(read_scenario(file, overrides))
     limits = limits_of(outcome)
     warn(outcome.job.remarks.warnings)
+    written = []
     if out:
         from zsim.report.outputs import write_run
 
@@ -43,9 +44,8 @@ def run(
     if as_json:
         print_json(summary(outcome) | {"limits": [limit._asdict() for limit in limits]})
     else:
-        console().print(run_screen(outcome, limits))
-    if out:
-        tell(f"wrote {', '.join(path.name for path in written)} in {out}")
+        show(run_screen(outcome, limits))
+    tell_written(written)
     if check and outcome.verdict.word == "tight":
         warn(["It fits only if the allocator fragments less than the margin."])
     elif check and outcome.verdict.word != "fits":

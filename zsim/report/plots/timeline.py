@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from zsim.report import sentences
 from zsim.report.plots.style import SMALL, dress, label, legend_below, new_axes
 from zsim.report.views.colours import FAINT, GREY, ROLES
-from zsim.report.views.lanes import lanes_of
+from zsim.report.views.lanes import joined, lanes_of
 from zsim.result.outcome import Outcome
 from zsim.units import format_seconds
 
@@ -26,8 +26,8 @@ def plot_timeline(outcome: Outcome, axes: Axes | None = None) -> Axes:
     for row, lane in zip(rows, view.lanes, strict=True):
         for role, spans in lane.spans.groupby("role"):
             seen.add(role)
-            lefts, widths = spans["start"] - view.start, spans["end"] - spans["start"]
-            bars = list(zip(lefts * scale, widths * scale, strict=True))
+            starts, ends = joined(spans)
+            bars = list(zip((starts - view.start) * scale, (ends - starts) * scale, strict=True))
             # Unsnapped, so that thousands of hairlines shade the lane by their true share.
             axes.broken_barh(bars, (row - 0.4, 0.8), snap=False, **_look(str(role)))
     names = [
@@ -37,11 +37,11 @@ def plot_timeline(outcome: Outcome, axes: Axes | None = None) -> Axes:
     axes.set_yticks(rows, [label(name) for name in names], size=SMALL)
     axes.set(xlim=(0, (view.end - view.start) * scale), ylim=(rows[-1] + 0.8, -0.8))
     axes.grid(axis="x", color=FAINT)
-    between = f"; {view.left_out:,} ranks with loads in between are not drawn" * bool(view.left_out)
+    between = f"; {view.left_out:,} ranks in between are not drawn" * bool(view.left_out)
     dress(
         axes,
-        f"A step takes {format_seconds(outcome.step_time)}: {sentences.split_sentence(outcome)}",
-        sentences.short_job(outcome) + between,
+        f"{sentences.short_job(outcome)}: {format_seconds(outcome.step_time)} a step",
+        sentences.split_sentence(outcome) + between,
         f"time in step {outcome.steady_step} ({unit})",
     )
     axes.tick_params(axis="y", length=0)

@@ -28,3 +28,4 @@ CATEGORIES = {
     Category.TEMPORARY: MUTED,
     Category.CHECKPOINT: PURPLE,
 }
+STEP_PARTS = {"compute": BLUE, "exposed_communication": ORANGE, "waiting": GREY}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from zsim.errors import rank_list
-from zsim.hardware.cluster import Counts
+from zsim.hardware.cluster import Counts, Durations
 from zsim.program.operations import COMPUTE, STEP_PHASES, Work
 from zsim.result import tables
 from zsim.result.alike import alike_ranks
@@ -71,3 +71,10 @@ def lanes_of(outcome: Outcome, whole_run: bool = False, most: int = 6) -> Lanes:
         for stream in streams
     ]
     return Lanes(lanes, start, end, outcome.job.cluster.ranks - sum(map(len, classes)))
+
+
+def joined(spans: pd.DataFrame) -> tuple[Durations, Durations]:
+    """Starts and ends, with spans that touch made one, so that no seams show."""
+    starts, ends = spans["start"].to_numpy(), spans["end"].to_numpy()
+    apart = starts[1:] > ends[:-1] + 1e-9
+    return starts[np.r_[True, apart]], ends[np.r_[apart, True]]

@@ -1,6 +1,7 @@
 """One rank's or node's memory through the run, by category."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def levels_of(outcome: Outcome, fit: Fit) -> Levels:
     totals = levels.sum(axis=1)
     shown = [
         first + int(totals[first:last].argmax()) if last > first else max(first - 1, 0)
-        for first, last in zip(bounds[:-1], bounds[1:], strict=True)
+        for first, last in pairwise(bounds)
     ]
     layers = {c: levels[shown, i] for i, c in enumerate(_CATEGORIES) if levels[shown, i].any()}
     seat = int(np.searchsorted(ledger.holders, holder))

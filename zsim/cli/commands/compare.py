@@ -1,0 +1,48 @@
+"""`zsim compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zsim.cli import common
+from zsim.cli.common import AsJson, Axes, Jobs, OutFolder, Overrides, Scheduler
+from zsim.errors import ScenarioError
+
+
+def compare(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Scenarios.")],
+    axes: Axes = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate several scenarios, or one with several values, side by side."""
+    from zsim.report.console import show, table
+    from zsim.report.runs import label_keys, run_names, runs_table
+    from zsim.scenario.loading import parse_axes
+    from zsim.study.sweep import Runner, grid
+
+    points = grid([common.read_scenario(file, overrides) for file in files], parse_axes(axes or ()))
+    runner = Runner(jobs, scheduler)
+    rows = [row for _, row in runner.run(points)]
+    if all(row["error"] for row in rows):
+        raise KeyboardInterrupt if runner.interrupted else ScenarioError(rows[0]["error"])
+    for name, row in zip(run_names(rows), rows, strict=True):
+        problems = [f"failed: {row['error']}"] if row["error"] else row["warnings"]
+        common.warn([f"{name}: {problem}" for problem in problems])
+    written = []
+    if out:
+        from zsim.report.outputs import write_runs
+
+        written = write_runs(rows, out)
+    if as_json:
+        common.print_json({"runs": rows})
+    else:
+        show(table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1))
+    common.tell_written(written)
+    if runner.interrupted:
+        common.tell(f"interrupted: {len(rows)} of {len(points)} runs had finished")
+        raise typer.Exit(common.INTERRUPTED)

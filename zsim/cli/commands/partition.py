@@ -1,0 +1,40 @@
+"""`zsim partition`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zsim.cli import common
+from zsim.cli.common import AsJson, Overrides, ScenarioFile
+
+
+def partition(
+    file: ScenarioFile,
+    strategies: Annotated[
+        list[str] | None,
+        typer.Option("--strategy", metavar="NAME", help="Show this one; may be repeated."),
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option("--export", metavar="JSON", help="Write the scenario's own map.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the scenario's ownership map beside those of other strategies."""
+    from zsim.partition.mapfile import write_map
+    from zsim.report.console import show
+    from zsim.report.terminal import partition_screen
+    from zsim.simulation import write_program
+    from zsim.study.partitions import USUAL_STRATEGIES, candidates
+
+    layout, _ = write_program(common.read_scenario(file, overrides))
+    shown = candidates(layout, strategies or USUAL_STRATEGIES)
+    common.warn(layout.job.remarks.warnings)
+    if export:
+        write_map(layout.ownership, export)
+    if as_json:
+        common.print_json({"partitions": [candidate.row() for candidate in shown]})
+    else:
+        show(partition_screen(shown))
+    common.tell_written([export] if export else [])

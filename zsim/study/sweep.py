@@ -1,0 +1,101 @@
+"""Many runs at once, on this machine's cores or on a Dask cluster."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from joblib import Parallel, delayed
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from zsim.errors import ScenarioError
+from zsim.result.summary import headline
+from zsim.scenario.loading import Scenario
+from zsim.simulation import simulate
+
+Row = dict[str, Any]
+_FEW = 3
+"""So few points finish before worker processes would have started."""
+_CONNECT_SECONDS = 10
+
+
+class Point(NamedTuple):
+    base: Scenario
+    overrides: Mapping[str, Any]
+    labels: Mapping[str, Any]
+    """The first columns of its row."""
+
+    @property
+    def scenario(self) -> Scenario:
+        return self.base.replace(self.overrides)
+
+
+@dataclass
+class Runner:
+    jobs: int | None = None
+    scheduler: str | None = None
+    interrupted: bool = field(default=False, init=False)
+
+    def run(self, points: Sequence[Point]) -> list[tuple[Point, Row]]:
+        """A row per point, in order. After Ctrl-C, those that had finished."""
+        rows: dict[int, Row] = {}
+        terminal = Console(stderr=True)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        bar = Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal)
+        try:
+            with bar, closing(self._finishing(points)) as finishing:
+                for index, row in bar.track(finishing, len(points), description="simulating"):
+                    rows[index] = row
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return [(points[index], rows[index]) for index in sorted(rows)]
+
+    def _finishing(self, points: Sequence[Point]) -> Generator[tuple[int, Row], None, None]:
+        if self.scheduler:
+            yield from _on_cluster(points, self.scheduler)
+        else:
+            jobs = self.jobs or (1 if len(points) <= _FEW else -1)
+            work = Parallel(jobs, return_as="generator_unordered", batch_size=1)
+            yield from work(delayed(_evaluate)(*task) for task in enumerate(points))
+
+
+def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> list[Point]:
+    """Every scenario with every combination of the axes' values."""
+    for key, values in axes.items():
+        if isinstance(values, str) or not len(values):
+            raise ScenarioError(f"expected a list of values, not {values!r}", key)
+    points = []
+    for (index, scenario), values in product(enumerate(scenarios), product(*axes.values())):
+        overrides = dict(zip(axes, values, strict=True))
+        name = str(scenario.origin.file or f"scenario {index}")
+        points.append(Point(scenario, overrides, {"scenario": name, **overrides}))
+    return points
+
+
+def _evaluate(index: int, point: Point) -> tuple[int, Row]:
+    try:
+        outcome = simulate(point.scenario)
+        figures = headline(outcome) | {"warnings": outcome.job.remarks.warnings, "error": None}
+    except Exception as error:  # One point's failure must not lose the others.
+        cause = str(error) if isinstance(error, ScenarioError) else repr(error)
+        figures = {"step_time": None, "verdict": None, "warnings": [], "error": cause}
+    return index, {**point.labels, **figures}
+
+
+def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Row]]:
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise ScenarioError("a Dask cluster needs: pip install 'zsim[cluster]'") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ScenarioError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        # Dask would look inside a bare tuple for tasks.
+        futures = [client.submit(partial(_evaluate, *t), pure=False) for t in enumerate(points)]
+        for future in as_completed(futures, loop=client.loop):
+            yield future.result()
