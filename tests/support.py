@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
-SCENARIOS = sorted((ROOT / "scenarios").glob("*.yaml"))
+SCENARIOS = ROOT / "scenarios"
 SMALL_MODEL = {"layers": 3, "hidden": 64, "heads": 4, "vocab": 1000, "tied_embeddings": True}
 
 

@@ -2,23 +2,26 @@
 
 from zsim.engine.run import check_size, run
 from zsim.frameworks.checkpoints.life import write_life
+from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.prepare import framework_of, list_defaults, prepare
-from zsim.model.tensors import Model
 from zsim.program.operations import Program
 from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
 
 
-def write_program(scenario: Scenario, model: Model | None = None) -> tuple[Layout, Program]:
-    """The map and the program that the scenario's framework writes, for `model` if given."""
+def write_program(scenario: Scenario) -> tuple[Layout, Program]:
     with scenario.origin.locating():
-        job = prepare(scenario, model)
-        training, framework = job.settings.training, framework_of(job.settings)
-        check_size(training.steps * training.accumulation * 2 * len(job.model.segments))
-        schedule = framework.schedule(job)
-        job.remarks.assumptions = list_defaults(schedule.layout) | job.remarks.assumptions
-        return schedule.layout, write_life(schedule, framework.checkpoints)
+        return program_of(prepare(scenario))
+
+
+def program_of(job: Job) -> tuple[Layout, Program]:
+    """The map and the program that the job's framework writes."""
+    training, framework = job.settings.training, framework_of(job.settings)
+    check_size(training.steps * training.accumulation * 2 * len(job.model.segments))
+    schedule = framework.schedule(job)
+    job.remarks.assumptions = list_defaults(schedule.layout) | job.remarks.assumptions
+    return schedule.layout, write_life(schedule, framework.checkpoints)
 
 
 def simulate(scenario: Scenario, fold: bool = True) -> Outcome:

@@ -1,13 +1,13 @@
 """PyTorch's DistributedDataParallel: replicated state, and gradients all-reduced in buckets."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from zsim.frameworks.buckets import Countdown, closed_after
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
-from zsim.frameworks.options import Options
+from zsim.frameworks.options import Options, Scale
 from zsim.frameworks.schedule import Schedule
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
@@ -40,6 +40,10 @@ class DdpOptions(Options):
         "mixed_precision": "DDP's own mixed precision",
         "delay_all_reduce_named_params": "delayed all-reduces",
     }
+
+    def shrunk(self, scale: Scale) -> Self:
+        cap = scale.bytes((self.bucket_cap_mb or 25) * MIB) / MIB
+        return self.model_copy(update={"bucket_cap_mb": cap})
 
 
 def rebuilt_buckets(job: Job) -> tuple[Tensors, ...]:

@@ -1,7 +1,7 @@
 """The textbook schedule of the ZeRO paper, on any partition."""
 
 from collections import deque
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
-from zsim.frameworks.options import KEY, Options
+from zsim.frameworks.options import KEY, Options, Scale
 from zsim.frameworks.route import Leg
 from zsim.frameworks.schedule import Schedule
 from zsim.frameworks.update import has_replicated
@@ -37,6 +37,9 @@ class GenericOptions(Options):
     """Whether communication runs beside compute."""
     equal_shares: bool = False
     """Pad each reduce-scatter and all-gather until every rank's share is the largest one."""
+
+    def shrunk(self, scale: Scale) -> Self:
+        return self.model_copy(update={"bucket_size": scale.bytes(self.bucket_size)})
 
 
 class ShardedState(Schedule):

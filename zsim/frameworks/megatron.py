@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import Countdown, closed_after
@@ -17,7 +17,7 @@ from zsim.frameworks.layout import (
     shard_ranks,
     stage_of,
 )
-from zsim.frameworks.options import KEY, Options, agree, parse_options
+from zsim.frameworks.options import KEY, Options, Scale, agree, parse_options
 from zsim.frameworks.route import Visit
 from zsim.frameworks.schedule import Schedule
 from zsim.model.precision import Precision
@@ -26,6 +26,7 @@ from zsim.program.operations import Allocate, Category, Collective
 from zsim.scenario.settings import Settings
 from zsim.schema import Count
 
+_LEAST_BUCKET = 40_000_000
 _TENSOR_ALIGNMENT = 64
 _BUCKET_MULTIPLE, _HIGH_BANDWIDTH_MULTIPLE = 128, 2**16
 
@@ -81,6 +82,12 @@ class MegatronOptions(Options):
         "nccl_ub": "NCCL's user buffers",
         "delay_wgrad_compute": "delayed weight gradients",
     }
+
+    def shrunk(self, scale: Scale) -> Self:
+        cap = scale.elements(self.bucket_size or _LEAST_BUCKET)
+        return self.model_copy(
+            update={"bucket_size": cap, "pad_buckets_for_high_nccl_busbw": False}
+        )
 
 
 class Unsharded(Schedule):
@@ -219,7 +226,7 @@ def _configure(
 
 
 def _buckets(job: Job, alignment: int = 1) -> tuple[Tensors, ...]:
-    cap = job.options.bucket_size or max(40_000_000, 1_000_000 * job.cluster.ranks)
+    cap = job.options.bucket_size or max(_LEAST_BUCKET, 1_000_000 * job.cluster.ranks)
     return closed_after(
         job.model.trainable[::-1],
         cap if job.options.overlap_grad_reduce else math.inf,

@@ -1,13 +1,24 @@
 """A framework's own settings. Each is modelled, known to have no effect, or refused."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.frameworks.job import Remarks
 from zsim.schema import Section, parse
 
 KEY = "sharding.options"
+
+
+class Scale(NamedTuple):
+    """How `verify` shrinks a job."""
+
+    elements: Callable[[float], int]
+    gradient_width: int
+    ranks: int
+
+    def bytes(self, size: float) -> int:
+        return self.elements(size / self.gradient_width) * self.gradient_width
 
 
 class Options(Section):
@@ -19,6 +30,10 @@ class Options(Section):
     """Options that look as if they matter and do not. Setting one earns a note."""
     refused: ClassVar[Mapping[str, str]] = {}
     """Options that zsim cannot simulate when they are switched on, each with what it is."""
+
+    def shrunk(self, scale: Scale) -> Self:
+        """With thresholds scaled down, so that a small model still fills several buckets."""
+        return self
 
 
 S = TypeVar("S", bound=Section)

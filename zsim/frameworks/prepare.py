@@ -8,7 +8,7 @@ from zsim.frameworks.options import parse_options
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.precision import Precision
 from zsim.model.sources import load_model
-from zsim.model.tensors import Model, elements_of
+from zsim.model.tensors import elements_of
 from zsim.model.workload import Workload
 from zsim.scenario.loading import Scenario
 from zsim.scenario.settings import Settings
@@ -24,11 +24,10 @@ def framework_of(settings: Settings) -> Framework:
     ]
 
 
-def prepare(scenario: Scenario, model: Model | None = None) -> Job:
-    """`model` stands in for the scenario's own, as the shrunken one of `verify` does."""
+def prepare(scenario: Scenario) -> Job:
     settings, folder = scenario.settings, scenario.origin.folder
     framework = framework_of(settings)
-    model = model or load_model(settings.model, folder)
+    model = load_model(settings.model, folder)
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
     remarks = Remarks(notes=list(model.notes))

@@ -1,7 +1,7 @@
 """Builds a Model from named rows. Every reader ends here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -47,9 +47,12 @@ def assemble(
 
 def freeze(model: Model, patterns: Iterable[str], key: str) -> Model:
     frozen = {t: replace(t, trainable=False) for t in matching(model.tensors, patterns, key)}
+    return with_tensors(model, frozen)
 
+
+def with_tensors(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
     def swapped(tensors: Tensors) -> Tensors:
-        return tuple(frozen.get(t, t) for t in tensors)
+        return tuple(replacements.get(t, t) for t in tensors)
 
     return replace(
         model,

@@ -1,8 +1,9 @@
 """zsim's own strategies, which search for an even map."""
 
+import math
 from bisect import bisect_left
 
-from zsim.model.tensors import Tensor, elements_of
+from zsim.model.tensors import Tensor
 from zsim.partition.packing import Bins, fullest, largest_first, pack
 from zsim.partition.placement import Ranges, Whole
 from zsim.partition.request import Placements, Request
@@ -22,10 +23,12 @@ def balanced(request: Request) -> Placements:
 
 def hybrid(request: Request) -> Placements:
     """Whole tensors, but for the few that must be split to come within 1% of the mean."""
-    tensors = sorted((t for t in request.sharded if t.trainable), key=lambda t: -t.elements)
-    total, ranks = elements_of(tensors), request.ranks
-    limit = max(int(total / ranks * (1 + _HYBRID_SLACK)), -(-total // ranks))
-    sizes = [t.elements for t in tensors]
+    trainable = [t for t in request.sharded if t.trainable]
+    unit = math.gcd(*(request.weight(t) // t.elements for t in trainable if t.elements)) or 1
+    weights = {t: request.weight(t) // unit for t in trainable}
+    tensors = sorted(trainable, key=lambda t: -weights[t])
+    sizes, ranks = [weights[t] for t in tensors], request.ranks
+    limit = max(int(sum(sizes) / ranks * (1 + _HYBRID_SLACK)), -(-sum(sizes) // ranks))
 
     def rest_fits(split: int) -> bool:
         rest = sizes[split:]
@@ -39,26 +42,27 @@ def hybrid(request: Request) -> Placements:
     loads = [0] * ranks
     for size, owner in zip(sizes[split:], owners, strict=True):
         loads[owner] += size
-    return _pour(tensors[:split], loads) | _whole(tensors[split:], owners) | _frozen(request)
+    poured = _pour({t: weights[t] for t in tensors[:split]}, loads)
+    return poured | _whole(tensors[split:], owners) | _frozen(request)
 
 
-def _pour(tensors: list[Tensor], loads: list[int]) -> Placements:
+def _pour(weights: dict[Tensor, int], loads: list[int]) -> Placements:
     """Fill the emptiest ranks to one level."""
-    volume = elements_of(tensors)
+    volume = sum(weights.values())
     level = bisect_left(
         range(max(loads) + volume + 1), volume, key=lambda top: sum(max(top - n, 0) for n in loads)
     )
     rooms = [[rank, level - load] for rank, load in enumerate(loads) if load < level][::-1]
     placements: Placements = {}
-    for tensor in tensors:
-        ranges, start = [], 0
+    for tensor, weight in weights.items():
+        ranges, start, each = [], 0, weight // tensor.elements
         while start < tensor.elements:
             rank, room = rooms.pop()
-            taken = min(room, tensor.elements - start)
+            taken = min(-(-room // each), tensor.elements - start)
             ranges.append((start, start + taken, rank))
             start += taken
-            if taken < room:
-                rooms.append([rank, room - taken])
+            if taken * each < room:
+                rooms.append([rank, room - taken * each])
         placements[tensor.name] = Ranges(tensor.elements, tuple(ranges))
     return placements
 

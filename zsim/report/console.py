@@ -7,7 +7,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-VERDICT_STYLES = {
+_STYLES = {
+    "verified": "bold green",
+    "failed": "bold red",
     "fits": "bold green",
     "tight": "bold yellow",
     "unknown": "bold yellow",
@@ -33,6 +35,11 @@ def show(screen: RenderableType) -> None:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def opening(word: str, sentence: str) -> Text:
+    """A screen's first line: the answer in one word, and why."""
+    return Text.assemble((word, _STYLES[word]), ": ", printable(sentence))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from rich.console import Group
-from rich.text import Text
 
 from zsim.report import sentences
-from zsim.report.console import VERDICT_STYLES, labelled, printable, table
+from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
 from zsim.study.limits import Limit
 from zsim.study.partitions import Candidate
@@ -17,9 +16,7 @@ def run_screen(outcome: Outcome, limits: Sequence[Limit] = ()) -> Group:
     assumed = ", ".join(f"{_short(key)} {value}" for key, value in remarks.assumptions.items())
     small_print = [*(("Note", note) for note in remarks.notes), ("Assumed", assumed)]
     return Group(
-        Text.assemble(
-            (word, VERDICT_STYLES[word]), ": ", printable(sentences.verdict_sentence(outcome))
-        ),
+        opening(word, sentences.verdict_sentence(outcome)),
         "",
         labelled(sentences.findings(outcome, limits)),
         "",

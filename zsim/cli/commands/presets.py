@@ -20,7 +20,8 @@ def presets(as_json: AsJson = False) -> None:
         headers = [kind, *(key.removesuffix("_bytes").replace("_", " ") for key in keys[1:])]
         rows = [[_cell(key, entry[key]) for key in keys] for entry in entries]
         text_columns = sum(isinstance(value, str) for value in entries[0].values())
-        show(table(headers, rows, text_columns), "")
+        show(table(headers, rows, text_columns))
+        print()
 
 
 def _catalogue() -> dict[str, list[dict[str, Any]]]:
@@ -31,6 +32,7 @@ def _catalogue() -> dict[str, list[dict[str, Any]]]:
     from zsim.model.sources import load_model
     from zsim.model.tensors import elements_of
     from zsim.partition.choice import STRATEGIES
+    from zsim.verification.faults import FAULTS
 
     models = {name: load_model(name, Path(__file__).parent).tensors for name in PRESETS}
     stored = ("parameter", "gradient", "master", "moments")
@@ -57,6 +59,7 @@ def _catalogue() -> dict[str, list[dict[str, Any]]]:
             {"name": n, "rule": str(s.__doc__).splitlines()[0]} for n, s in STRATEGIES.items()
         ],
         "frameworks": [{"name": name, "follows": f.follows} for name, f in FRAMEWORKS.items()],
+        "faults": [{"name": name, "mistake": f.description} for name, f in FAULTS.items()],
     }
 
 

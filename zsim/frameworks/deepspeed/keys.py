@@ -1,10 +1,11 @@
 """The keys of a ds_config. Every size counts elements, not bytes."""
 
-from typing import Annotated, ClassVar
+import math
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, field_validator
 
-from zsim.frameworks.options import Options
+from zsim.frameworks.options import Options, Scale
 from zsim.model.precision import Dtype
 from zsim.schema import Count, Index, NonNegative, one_of
 
@@ -46,6 +47,17 @@ class Offload(Options):
         if ratio != 1:
             raise ValueError("zsim does not model a partial offload; use 1")
         return ratio
+
+
+_THRESHOLDS = (
+    "reduce_bucket_size",
+    "sub_group_size",
+    "prefetch_bucket_size",
+    "param_persistence_threshold",
+    "model_persistence_threshold",
+    "max_live_parameters",
+    "max_reuse_distance",
+)
 
 
 class Zero(Options):
@@ -138,6 +150,11 @@ class Zero(Options):
     @property
     def overlaps(self) -> bool:
         return self.stage == 3 if self.overlap_comm is None else self.overlap_comm
+
+    def shrunk(self, scale: Scale) -> Self:
+        sizes = {key: scale.elements(size) for key in _THRESHOLDS if (size := getattr(self, key))}
+        secondary = math.gcd(self.zero_hpz_partition_size or 1, scale.ranks)
+        return self.model_copy(update=sizes | {"zero_hpz_partition_size": secondary})
 
 
 class HalfPrecision(Options):
@@ -248,3 +265,6 @@ class DeepSpeedConfig(Options):
         "autotuning": "autotuning",
         "hybrid_engine": "the hybrid engine",
     }
+
+    def shrunk(self, scale: Scale) -> Self:
+        return self.model_copy(update={"zero_optimization": self.zero_optimization.shrunk(scale)})

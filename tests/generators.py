@@ -1,0 +1,121 @@
+"""Random models and scenarios for the property tests."""
+
+from hypothesis import strategies as st
+
+from zsim.partition.choice import STRATEGIES
+
+SHARDING_STRATEGIES = [name for name in STRATEGIES if name != "replicated"]
+_SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
+
+
+@st.composite
+def inventories(draw, most=9):
+    """Uneven shapes in numbered blocks, with frozen tensors, groups and ties."""
+    rows = [
+        {
+            "name": f"layers.{i // 2}.m{i % 2}.weight",
+            "shape": shape,
+            "requires_grad": i == 0 or draw(st.integers(0, 4)) > 0,
+            "group": draw(st.integers(0, 2)),
+        }
+        for i, shape in enumerate(draw(st.lists(_SHAPES, min_size=1, max_size=most)))
+    ]
+    if draw(st.booleans()):
+        twin = draw(st.sampled_from(rows))
+        rows.append({"name": "head.weight", "shape": twin["shape"], "tied_to": twin["name"]})
+    return {"params": rows}
+
+
+def _some(**choices):
+    return st.fixed_dictionaries({}, optional=choices)
+
+
+def _divisors(ranks):
+    return st.sampled_from([n for n in range(ranks, 0, -1) if ranks % n == 0])
+
+
+def _flags(*names):
+    return {name: st.booleans() for name in names}
+
+
+@st.composite
+def generic_shardings(draw, ranks, strategy=None):
+    stage = draw(st.sampled_from([1, 2, 3, 0]))
+    options = _some(
+        gradient_sync=st.sampled_from(["all-reduce", "reduce-scatter"]),
+        parameter_sync=st.sampled_from(["broadcast", "all-gather"]),
+        bucket_size=st.integers(1, 400),
+        **_flags("overlap", "equal_shares"),
+    )
+    return {
+        "stage": stage,
+        "partition": strategy or draw(st.sampled_from(SHARDING_STRATEGIES)),
+        "shard_group": draw(_divisors(ranks)) if stage else 1,
+        "options": draw(options),
+    }
+
+
+def _options(framework, ranks):
+    ddp = _flags("gradient_as_bucket_view", "find_unused_parameters", "static_graph", "no_sync")
+    ddp["bucket_cap_mb"] = st.floats(1e-5, 1e-3)
+    size = st.integers(1, 300)
+    offload = st.sampled_from([{"device": "cpu"}, {"device": "none"}])
+    zero = _some(
+        stage=st.integers(0, 3),
+        reduce_bucket_size=size,
+        sub_group_size=size,
+        prefetch_bucket_size=size,
+        param_persistence_threshold=st.integers(0, 20),
+        max_reuse_distance=size,
+        max_live_parameters=size,
+        zero_hpz_partition_size=_divisors(ranks),
+        offload_optimizer=offload,
+        offload_param=offload,
+        **_flags("contiguous_gradients", "overlap_comm", "reduce_scatter"),
+        **_flags("use_multi_rank_bucket_allreduce", "round_robin_gradients"),
+    )
+    return {
+        "ddp": _some(**ddp),
+        "torch-zero": _some(**ddp, **_flags("parameters_as_bucket_view")),
+        "fsdp": _some(
+            forward_prefetch=st.integers(0, 2),
+            backward_prefetch=st.integers(0, 2),
+            offload_policy=st.sampled_from(["none", "cpu"]),
+            **_flags("reshard_after_forward", "requires_gradient_sync"),
+        ),
+        "deepspeed": st.fixed_dictionaries(
+            {"zero_optimization": zero},
+            optional={"data_types": st.just({"grad_accum_dtype": "fp32"})},
+        ),
+        "megatron": _some(
+            bucket_size=size,
+            **_flags("grad_reduce_in_fp32", "overlap_grad_reduce", "overlap_param_gather"),
+        ),
+    }[framework]
+
+
+@st.composite
+def scenarios(draw, framework, strategy=None):
+    ranks = draw(st.sampled_from([4, 2, 3, 6, 1, 5, 7, 8, 9]))
+    rules = ["adamw", "adam", "sgd", "sgd-momentum", "lamb"] + ["muon"] * (framework != "megatron")
+    if framework == "generic":
+        sharding = draw(generic_shardings(ranks, strategy))
+    else:
+        sharding = {"framework": framework, "options": draw(_options(framework, ranks))}
+    if framework in ("torch-zero", "fsdp", "megatron"):
+        sharding["shard_group"] = draw(_divisors(ranks))
+    return {
+        "model": draw(inventories()),
+        "cluster": {"ranks": ranks, "ranks_per_node": draw(st.integers(1, 4))},
+        "training": {
+            "accumulation": draw(st.integers(1, 4)),
+            "precision": draw(st.sampled_from(["bf16-master", "fp16-master", "fp32"])),
+            "recompute": draw(st.sampled_from(["none", "full", 0.5])),
+        },
+        "optimizer": {
+            "name": draw(st.sampled_from(rules)),
+            "clip_norm": draw(st.sampled_from([1.0, None])),
+            "gather": draw(st.sampled_from(["all-gather", "all-to-all"])),
+        },
+        "sharding": sharding,
+    }

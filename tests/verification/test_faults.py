@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+from support import SCENARIOS, inventory, scenario, steady_collectives
+
+import zsim
+from zsim.simulation import write_program
+from zsim.verification import snapshot
+from zsim.verification.execution import execute
+from zsim.verification.faults import FAULTS
+from zsim.verification.machine import Machine
+from zsim.verification.order import steps_of
+from zsim.verification.problem import Problem
+
+EVERYTHING_ON = SCENARIOS / "gpt2-verify.yaml"
+FIRST_STEP_AT_FAULT = {
+    "local-clip": 1,
+    "local-overflow": 3,
+    "tied-twice": 1,
+    "stale-parameters": 2,
+    "wrong-group": 1,
+    "lost-moments": 7,
+    "lost-step-counter": 7,
+    "owner-only-checkpoint": 7,
+    "positional-map": 7,
+    "extra-update": 1,
+    "stale-references": 2,
+}
+
+
+@pytest.mark.parametrize("sharding", ["generic", "torch-zero", "fsdp", "deepspeed", "megatron"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_caught_in_the_step_where_it_first_acts(cli, fault, sharding):
+    run = cli("verify", EVERYTHING_ON, "--inject", fault, "--set", f"sharding={sharding}", "--json")
+    assert run.status == 1
+    step = json.loads(run.out)["difference"]["step"]
+    assert step == FIRST_STEP_AT_FAULT[fault]
+
+
+def test_the_screen_names_step_tensor_and_rank(cli):
+    run = cli("verify", EVERYTHING_ON, "--inject", "tied-twice")
+    assert run.out.startswith("failed: step 1, tensor transformer.wte.weight, rank 0")
+
+
+@pytest.mark.parametrize(
+    ("fault", "change", "reason"),
+    [
+        ("local-clip", "optimizer.clip_norm=null", "nothing is clipped"),
+        ("local-overflow", "training.precision=fp32", "only fp16"),
+        ("tied-twice", "model=llama-3-8b", "no trainable tensor is tied"),
+        ("stale-parameters", "sharding=ddp", "not divided"),
+        ("wrong-group", "optimizer.groups=single", "one parameter group"),
+        ("lost-moments", "optimizer.name=sgd", "no moments"),
+        ("extra-update", "training.accumulation=1", "one micro-batch"),
+        ("local-clipping", "cluster.ranks=2", "did you mean 'local-clip'"),
+    ],
+)
+def test_a_fault_that_cannot_arise_says_why(cli, fault, change, reason):
+    run = cli("verify", EVERYTHING_ON, "--inject", fault, "--set", change)
+    assert (run.status, run.out) == (2, "")
+    assert reason in run.err
+
+
+def test_lost_moments_hide_behind_a_restore_before_the_first_step():
+    layout, _ = write_program(zsim.load(EVERYTHING_ON))
+    assert execute(layout, FAULTS["lost-moments"], steps=1, restore_after=0).difference is None
+    assert execute(layout, FAULTS["lost-moments"], steps=2, restore_after=1).difference.step == 2
+
+
+def machine_for(data):
+    layout, program = write_program(zsim.load(data))
+    problem = Problem(layout.job)
+    return Machine(problem, layout, snapshot.fresh_state(problem), 1.0), program
+
+
+def test_a_checkpoint_without_one_owner_is_refused_with_what_is_missing():
+    machine, _ = machine_for(scenario(inventory(6, 6), ranks=3))
+    pieces = [piece for piece in snapshot.save(machine) if piece.rank != 1]
+    missing = r"p0\.weight elements 4-5; p1\.weight elements 0-1$"
+    with pytest.raises(zsim.ScenarioError, match=missing):
+        snapshot.load(machine.problem, pieces)
+
+
+def test_local_norms_are_half_the_true_one_on_four_ranks():
+    """fairscale #179. A scalar all-reduce lies between the last gradient and the update."""
+    data = scenario(inventory(40_000), optimizer={"clip_norm": 1.0})
+    calls = steady_collectives(zsim.simulate(data), smallest=0)
+    assert list(calls.op) == ["reduce_scatter", "all_reduce", "all_gather"]
+    machine, program = machine_for(data)
+    events = dict(steps_of(program, late=False))[1]
+    measured = next(i for i, op in enumerate(events) if getattr(op, "op", "") == "all_reduce")
+    machine.begin_step(machine.problem.data(1, 4))
+    machine.run(events[:measured])
+    squares = machine.squares.sum(axis=1)
+    np.testing.assert_allclose(np.sqrt(squares / squares.sum()), 0.5, rtol=0.02)

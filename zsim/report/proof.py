@@ -1,0 +1,47 @@
+"""The screen that `zsim verify` prints."""
+
+import math
+
+from rich.console import Group
+
+from zsim.frameworks.layout import Layout
+from zsim.model.tensors import elements_of
+from zsim.report.console import labelled, opening
+from zsim.verification.audit import RULES
+from zsim.verification.execution import TOLERANCE, Difference
+from zsim.verification.faults import FAULTS
+from zsim.verification.proof import Proof
+
+
+def proof_screen(proof: Proof) -> Group:
+    run, job = proof.execution, proof.layout.job
+    word, answer = "verified", "the sharded update equals the unsharded one."
+    if proof.findings:
+        word, answer = "failed", f"{proof.findings[0].detail}."
+    elif run.difference:
+        word, answer = "failed", _difference(run.difference)
+    checks = [f"broken: {rule} ({detail})" for rule, detail in proof.findings]
+    audited = f"{len(job.model.tensors):,} tensors on {job.cluster.ranks:,} ranks, at full size"
+    trained = (
+        f"{elements_of(run.before.job.model.tensors):,} elements in float64: "
+        f"{run.restored_after} steps {_where(run.before)}, "
+        f"a save, and the rest {_where(run.after)}\n"
+        f"{run.steps - bool(run.difference)} steps matched; "
+        f"largest relative error {run.largest_error:.1e}, tolerance {TOLERANCE:.0e}"
+    )
+    lines = [("Fault", f"{proof.fault}: {FAULTS[proof.fault].description}")] if proof.fault else []
+    lines += [("Audit", "\n".join([audited, *(checks or (f"holds: {rule}" for rule in RULES))]))]
+    return Group(opening(word, answer), "", labelled([*lines, ("Execution", trained)]))
+
+
+def _where(layout: Layout) -> str:
+    framework, ranks = layout.job.settings.sharding.framework, layout.job.cluster.ranks
+    return f"on {ranks} ranks ({framework}, {layout.partition.name})"
+
+
+def _difference(found: Difference) -> str:
+    value = "missing or not a number" if math.isnan(found.sharded) else f"{found.sharded:.12g}"
+    return (
+        f"step {found.step}, tensor {found.tensor}, rank {found.rank}: the {found.quantity} "
+        f"is {value}, and the reference has {found.reference:.12g}."
+    )

@@ -1,0 +1,52 @@
+"""One optimizer over the whole model, on one rank. It knows no map and no program."""
+
+import numpy as np
+
+from zsim.model.optimizers import ParameterGroup
+from zsim.model.tensors import Tensor
+from zsim.verification import rules
+from zsim.verification.problem import FIRST_LOSS_SCALE, Problem
+from zsim.verification.rules import Values
+
+
+class Reference:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.master = problem.start.copy()
+        self.moments = np.zeros((2, problem.size))
+        self.steps = np.zeros(())
+        self.loss_scale = np.array(FIRST_LOSS_SCALE)
+
+    @property
+    def parameters(self) -> Values:
+        return self.problem.compute_copy(self.master)
+
+    def train(self, data: Values) -> None:
+        parameters = self.parameters
+        self.update(self.problem.gradient(data, parameters, parameters).mean(axis=(0, 1)))
+
+    def update(self, gradient: Values) -> None:
+        problem = self.problem
+        squares = (gradient[problem.trainable] ** 2).sum()
+        if problem.job.precision.scales_loss:
+            self.loss_scale = rules.next_loss_scale(self.loss_scale, ~np.isfinite(squares))
+            if not np.isfinite(squares):
+                return
+        self.steps = self.steps + 1
+        gradient = gradient * rules.clip_factor(squares, problem.clip_norm)
+        for group in problem.job.groups:
+            for tensor in group.trainable:
+                self._update_tensor(group, tensor, gradient[problem.spans[tensor]])
+
+    def _update_tensor(self, group: ParameterGroup, tensor: Tensor, gradient: Values) -> None:
+        span = self.problem.spans[tensor]
+        weights = self.master[span]
+        change, self.moments[:, span] = rules.direction(
+            group, weights, gradient, self.moments[:, span], self.steps
+        )
+        if group.rule.couples == "norm":
+            change = change * rules.trust_ratio((weights**2).sum(), (change**2).sum())
+        elif group.rule.couples == "matrix":
+            change = rules.orthogonalized(change.reshape(tensor.shape)).ravel()
+            change = change + group.weight_decay * weights
+        self.master[span] = weights - group.lr * rules.rate_factor(self.steps) * change

@@ -1,0 +1,74 @@
+"""The arithmetic of the update rules, in float64, as torch.optim defines it."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zsim.model.optimizers import NEWTON_SCHULZ_STEPS, ParameterGroup
+
+Values = NDArray[np.float64]
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_SMALLEST_NORM = 1e-7
+_CLIP_EPSILON = 1e-6
+
+
+def direction(
+    group: ParameterGroup, weights: Values, gradient: Values, moments: Values, step: Values
+) -> tuple[Values, Values]:
+    """The elementwise part of a rule: what to subtract per unit of rate, and the new moments.
+
+    `moments` has two rows, whatever the rule uses, and `step` counts from 1.
+    """
+    first, second = moments
+    if group.optimizer in ("sgd", "sgd-momentum", "adam"):
+        gradient = gradient + group.weight_decay * weights
+    if group.optimizer == "sgd":
+        return gradient, moments
+    if group.optimizer == "sgd-momentum":
+        first = group.momentum * first + gradient
+        return first, np.stack([first, second])
+    if group.optimizer == "muon":
+        first = group.momentum * first + (1 - group.momentum) * gradient
+        return group.momentum * first + (1 - group.momentum) * gradient, np.stack([first, second])
+    beta1, beta2 = group.betas
+    first = beta1 * first + (1 - beta1) * gradient
+    second = beta2 * second + (1 - beta2) * gradient**2
+    change = first / (1 - beta1**step) / (np.sqrt(second / (1 - beta2**step)) + group.eps)
+    decay = 0.0 if group.optimizer == "adam" else group.weight_decay
+    return change + decay * weights, np.stack([first, second])
+
+
+def trust_ratio(weight_squares: Values, direction_squares: Values) -> Values:
+    """LAMB's factor for one tensor, from two sums of squares."""
+    usable = (weight_squares > 0) & (direction_squares > 0)
+    return np.sqrt(np.where(usable, weight_squares, 1) / np.where(usable, direction_squares, 1))
+
+
+def orthogonalized(matrices: Values) -> Values:
+    """Muon's Newton-Schulz iteration over the last two dimensions, with its rate adjustment."""
+    rows, columns = matrices.shape[-2:]
+    x = matrices.mT if rows > columns else matrices
+    x = x / np.maximum(np.sqrt((x**2).sum(axis=(-2, -1), keepdims=True)), _SMALLEST_NORM)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    result: Values = x.mT if rows > columns else x
+    return result * math.sqrt(max(1, rows / max(columns, 1)))
+
+
+def clip_factor(squares: Values, limit: float | None) -> Values:
+    if limit is None:
+        return np.ones_like(squares)
+    return np.minimum(1.0, limit / (np.sqrt(squares) + _CLIP_EPSILON))
+
+
+def rate_factor(step: Values) -> Values:
+    """The schedule: two steps of warm-up, then an inverse square root."""
+    return np.minimum(step / 2, np.sqrt(2 / np.maximum(step, 1)))
+
+
+def next_loss_scale(scale: Values, overflowed: NDArray[np.bool_]) -> Values:
+    """Halved by an overflow, and doubled by every clean step so that it is always moving."""
+    return np.where(overflowed, scale / 2, scale * 2)
