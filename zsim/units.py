@@ -83,9 +83,10 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    for name, start in (("h", 7200), ("min", 120), ("s", 1), ("ms", 1e-3), ("us", 1e-9)):
+    starts = (("d", 259200), ("h", 7200), ("min", 120), ("s", 1), ("ms", 1e-3), ("us", 1e-9))
+    for name, start in starts:
         if seconds >= start:
-            return f"{seconds / _SECONDS[name]:.3g} {name}".replace("1e+03", "1000")
+            return f"{float(f'{seconds / _SECONDS[name]:.3g}'):,g} {name}"
     return "0 s"
 
 

@@ -18,6 +18,7 @@ from zsim.program.operations import (
     Collective,
     Compute,
     Free,
+    Passage,
     Program,
     Timed,
     Wait,
@@ -32,6 +33,7 @@ class World:
     """What all cohorts share."""
 
     env: simpy.Environment
+    program: Program
     cluster: Cluster
     rendezvous: Rendezvous
     cost: Callable[[str, int, RankGroup], Cost]
@@ -64,13 +66,17 @@ class Cohort:
         self.stream_tails: dict[str, simpy.Event] = {}
         self.passage = 0
 
-    def compute_stream(self, program: Program) -> Steps:
+    def enters(self, passage: Passage) -> bool:
+        return passage.ranks is None or bool(passage.ranks[self.record.ranks[0]])
+
+    def compute_stream(self) -> Steps:
         record, first_serial = self.record, 0
-        for self.passage, passage in enumerate(program):
+        for index, passage in enumerate(self.world.program):
+            self.passage = index
             record.memory.append((self.env.now, self.passage, None, 0))
             record.exposed.append(0.0)
-            enters = passage.ranks is None or passage.ranks[record.ranks[0]]
-            for serial, operation in enumerate(passage.operations if enters else (), first_serial):
+            operations = passage.operations if self.enters(passage) else ()
+            for serial, operation in enumerate(operations, first_serial):
                 if isinstance(operation, Allocate):
                     self._allocate(operation)
                 elif isinstance(operation, Free):
@@ -139,7 +145,7 @@ class Cohort:
             self.transfers.change(start, +1)
             yield env.timeout(seconds)
         end = env.now
-        if uneven and len(party := self.world.rendezvous.parties[work.together][self.number]) > 1:
+        if uneven and len(party := self._fellow_workers(work, passage)) > 1:
             last, over = self.world.rendezvous.arrive(serial, work, party, self.number)
             yield over.succeed() if last else over
         if not isinstance(work, Compute):
@@ -148,6 +154,12 @@ class Cohort:
                 self.record.exposed[-1] += env.now - start
         self.record.spans.append(Span(passage, work, start, start, end, env.now))
         self._free(work.releases)
+
+    def _fellow_workers(self, work: Work, passage: int) -> tuple[int, ...]:
+        world, party = self.world, self.world.rendezvous.parties[work.together][self.number]
+        if (entered := world.program[passage]).ranks is None:
+            return party
+        return tuple(number for number in party if world.cohorts[number].enters(entered))
 
     def _pace(self) -> float:
         if jitter := self.world.cluster.jitter:

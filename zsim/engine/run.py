@@ -25,11 +25,15 @@ def run(program: Program, cluster: Cluster, fold: bool = True) -> Run:
     check_size(count * sum(len(passage.operations) for passage in program))
     env = simpy.Environment()
     world = World(
-        env, cluster, Rendezvous(env, cohorts, groups), cache(partial(collective_cost, cluster))
+        env,
+        program,
+        cluster,
+        Rendezvous(env, cohorts, groups),
+        cache(partial(collective_cost, cluster)),
     )
     world.cohorts += [Cohort(world, n, np.flatnonzero(cohorts == n)) for n in range(count)]
     for cohort in world.cohorts:
-        env.process(cohort.compute_stream(program))
+        env.process(cohort.compute_stream())
     env.run()
     world.rendezvous.check_none_stuck()
     records = tuple(cohort.record for cohort in world.cohorts)

@@ -76,7 +76,7 @@ class Fsdp(Schedule):
         }
         in_blocks = {t for unit in self.units.values() for t in unit.tensors}
         self.root = Unit("root", tuple(t for t in self.model.tensors if t not in in_blocks))
-        self.stored_width = self.precision.master_bytes or self.precision.parameter_bytes
+        self.stored_width = layout.stored_width
         self.reduce_width = WIDTHS[self.options.reduce_dtype or self.precision.gradient]
         self.offloads = layout.state_space == "host"
         self.ahead: list[Unit] = []
@@ -89,7 +89,7 @@ class Fsdp(Schedule):
         return self.precision.parameter_bytes
 
     def start(self) -> None:
-        size = self.ownership.stored(self.model.tensors) * self.stored_width
+        size = self.layout.stored_parameter_bytes()
         category = Category.MASTER if self.precision.master else Category.PARAMETER
         self.out.allocate("parameter shard", category, size, self.layout.state_space)
 

@@ -183,8 +183,7 @@ def _schedule(job: Job) -> Schedule:
     buckets = closed_after((t for t in model.ready_order if t.trainable), cap)
     request = {"buckets": buckets}
     if stage == 3:
-        frozen = tuple(t for t in model.tensors if not t.trainable)
-        request = {"buckets": (*buckets, frozen), "flats": _first_uses(model.segments)}
+        request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(model.segments)}
     partition = partition_of(job, "slice")
     ownership = map_of(job, partition, shard_ranks(job, stage), **request)
     layout = Layout(job, stage, partition, ownership, job.precision.master_bytes)

@@ -11,7 +11,7 @@ from zsim.frameworks.job import Job
 from zsim.hardware.cluster import Counts, RankGroup
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.tensors import Tensor, Tensors
+from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.balance import round_robin_warnings
 from zsim.partition.choice import Partition, make_map
 from zsim.partition.ownership import OwnershipMap
@@ -49,6 +49,18 @@ class Layout:
     @property
     def shards_parameters(self) -> bool:
         return self.stage == 3
+
+    @property
+    def stored_width(self) -> int:
+        """Bytes per element of the parameters that a rank keeps between steps."""
+        return self.master_width * self.master_is_parameter or self.job.precision.parameter_bytes
+
+    def stored_parameter_bytes(self) -> Counts:
+        tensors = self.job.model.tensors
+        whole = np.full(self.ownership.ranks, elements_of(tensors))
+        return (
+            self.ownership.stored(tensors) if self.shards_parameters else whole
+        ) * self.stored_width
 
     def state_elements(self, tensors: Tensors) -> Counts:
         return (

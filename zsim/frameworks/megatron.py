@@ -101,7 +101,7 @@ class Unsharded(Schedule):
 
     def start(self) -> None:
         padded = self.ownership.padded_elements(self.model.trainable)
-        frozen = elements_of(t for t in self.model.tensors if not t.trainable)
+        frozen = elements_of(self.model.frozen)
         self.out.allocate(
             "parameters", Category.PARAMETER, (padded + frozen) * self.precision.parameter_bytes
         )

@@ -1,5 +1,7 @@
 """The training step that all frameworks share. Each overrides the hooks where it differs."""
 
+# ruff: noqa: B027 - the hooks are optional
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -24,6 +26,8 @@ class Schedule(ABC):
     """
 
     warm_up_steps = 1
+    buckets: tuple[Tensors, ...] = ()
+    """The gradient buckets, where they are fixed in advance."""
     accumulates_in_place = False
     """Whether autograd adds each gradient into a permanent buffer instead of keeping it."""
 
@@ -45,25 +49,29 @@ class Schedule(ABC):
     def start(self) -> None:
         """Allocate what exists before the first step."""
 
-    def before_forward(self) -> None: ...  # noqa: B027
+    def before_forward(self) -> None: ...
 
-    def enter_segment(self, leg: Leg, backward: bool) -> None: ...  # noqa: B027
+    def enter_segment(self, leg: Leg, backward: bool) -> None: ...
 
-    def enter_module(self, visit: Visit) -> None: ...  # noqa: B027
+    def enter_module(self, visit: Visit) -> None: ...
 
-    def gradient_ready(self, tensor: Tensor) -> None: ...  # noqa: B027
+    def gradient_ready(self, tensor: Tensor) -> None: ...
 
-    def leave_module(self, visit: Visit) -> None: ...  # noqa: B027
+    def leave_module(self, visit: Visit) -> None: ...
 
-    def leave_segment(self, leg: Leg, backward: bool) -> None: ...  # noqa: B027
+    def leave_segment(self, leg: Leg, backward: bool) -> None: ...
 
-    def before_backward(self) -> None: ...  # noqa: B027
+    def before_backward(self) -> None: ...
 
-    def after_backward(self) -> None: ...  # noqa: B027
+    def after_backward(self) -> None: ...
 
     @abstractmethod
     def update(self) -> None:
         """Decide on clipping and overflow, update, and return the parameters."""
+
+    def obstacle_to_gathering(self) -> str | None:
+        """Why the running job cannot export its full weights."""
+        return None
 
     @property
     def is_last_micro_batch(self) -> bool:

@@ -71,6 +71,10 @@ class Model:
         return tuple(t for t in self.tensors if t.trainable)
 
     @cached_property
+    def frozen(self) -> Tensors:
+        return tuple(t for t in self.tensors if not t.trainable)
+
+    @cached_property
     def segments(self) -> tuple[Segment, ...]:
         runs = [(b, tuple(run)) for b, run in groupby(self.modules, lambda m: block_of(m.name))]
         return tuple(

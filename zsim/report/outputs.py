@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from zsim.files import write_text
 from zsim.report.plots.balance import plot_balance
+from zsim.report.plots.goodput import plot_goodput
 from zsim.report.plots.memory import plot_memory
 from zsim.report.plots.runs import plot_runs
 from zsim.report.plots.style import save
@@ -19,21 +20,21 @@ from zsim.report.trace import trace_of
 from zsim.report.views.lanes import rank_classes
 from zsim.result import tables
 from zsim.result.outcome import Outcome
-from zsim.result.summary import summary
-from zsim.study.limits import Limit
+from zsim.result.summary import Row, summary
+from zsim.study.advice import Advice
+from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.partitions import candidates
-from zsim.study.sweep import Row
 
 _MOST_CLASSES = 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_run(outcome: Outcome, limits: Sequence[Limit], folder: Path) -> list[Path]:
+def write_run(outcome: Outcome, advice: Advice, folder: Path) -> list[Path]:
     """Work everything out, then write it, so that a failure leaves no part of a run behind."""
     shown = candidates(outcome.layout)
     sample = np.array([ranks[0] for ranks in rank_classes(outcome, _MOST_CLASSES)])
     texts = {
-        "summary.json": json.dumps(summary(outcome), indent=1),
+        "summary.json": json.dumps(summary(outcome) | advice.figures(), indent=1),
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
         "collectives.csv": csv_text(tables.collectives(outcome)),
@@ -53,6 +54,24 @@ def write_run(outcome: Outcome, limits: Sequence[Limit], folder: Path) -> list[P
 def write_runs(rows: Sequence[Row], folder: Path) -> list[Path]:
     table = pd.DataFrame([row | {"warnings": " ".join(row["warnings"])} for row in rows])
     return _write(folder, {"runs.csv": csv_text(table)}, {"runs.png": plot_runs(rows)})
+
+
+def write_checkpoint(study: CheckpointStudy, folder: Path) -> list[Path]:
+    job = study.saving.job
+    files = pd.DataFrame({f"{line}_bytes": sizes for line, sizes in study.files._asdict().items()})
+    texts = {"files.csv": csv_text(files.reset_index(names="rank"))}
+    if study.resuming:
+        texts["moves.csv"] = csv_text(study.moves)
+    if study.missing:
+        texts["missing.csv"] = csv_text(
+            pd.DataFrame([*study.missing.items()], columns=["tensor", "elements"])
+        )
+    plots = {
+        "goodput.png": plot_goodput(study.risk, job.settings.checkpoint.interval, job.cluster.seed),
+        "memory.png": plot_memory(study.saving),
+        "host-memory.png": plot_memory(study.saving, host=True),
+    }
+    return _write(folder, texts, plots)
 
 
 def _write(folder: Path, texts: dict[str, str], plots: Mapping[str, Axes | Figure]) -> list[Path]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from zsim.study.sweep import Row
+from zsim.result.summary import Row
 from zsim.units import format_bytes, format_seconds
 
 _FIGURES = ("verdict", "step", "tokens/s", "steady peak", "save peak", "host peak")

@@ -1,18 +1,21 @@
 """An outcome in plain words, for the terminal and the page alike."""
 
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
 
 from zsim.errors import rank_list
 from zsim.model.tensors import elements_of
+from zsim.report.runs import value_text
 from zsim.result.alike import alike_ranks
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
-from zsim.result.timing import phase_seconds
 from zsim.result.verdict import Fit
+from zsim.study.advice import Advice
 from zsim.study.limits import Limit
 from zsim.study.partitions import Candidate
+from zsim.study.remedies import Remedy
 from zsim.units import GIB, format_bytes, format_seconds
 
 RANK_HEADERS = (
@@ -87,7 +90,33 @@ def capitalized(sentence: str) -> str:
     return sentence[:1].upper() + sentence[1:]
 
 
-def findings(outcome: Outcome, limits: Sequence[Limit] = ()) -> list[tuple[str, str]]:
+def stall_sentence(outcome: Outcome) -> str:
+    stall, timeout = outcome.stall, outcome.job.settings.checkpoint.timeout
+    parts = " + ".join(
+        f"{part} {format_seconds(seconds)}"
+        for part in ("serialize", "transfer", "write")
+        if (seconds := getattr(stall, part))
+    )
+    behind = f", then writes for {format_seconds(stall.background_write)} behind the steps"
+    return (
+        f"{outcome.checkpoint_format.call} stops training for {format_seconds(stall.total)} "
+        f"({parts}){behind * bool(stall.background_write)}; the longest wait in a collective is "
+        f"{format_seconds(stall.longest_wait)}, and the timeout {format_seconds(timeout)}"
+    )
+
+
+def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
+    if not remedy:
+        return "no small change makes it fit; try `zsim plan`" * (outcome.verdict.worst.room < 0)
+    flags = " ".join(
+        f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
+    )
+    rest = ", but a later phase does not" * (remedy.verdict == "out-of-memory")
+    step = format_seconds(remedy.step_time)
+    return f"{flags}\nsimulated: {remedy.phase} fits{rest}; a step takes {step}"
+
+
+def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
     """Labelled lines, in the order that a reader needs them."""
     verdict = outcome.verdict
     other = verdict.host if verdict.worst is verdict.device else verdict.device
@@ -98,10 +127,11 @@ def findings(outcome: Outcome, limits: Sequence[Limit] = ()) -> list[tuple[str, 
     )
     lines = [
         ("Peak", holdings(verdict.worst.point)),
+        ("Fix", remedy_sentence(outcome, advice.remedy)),
         (other.space.capitalize(), peak_sentence(other) if other.point.bytes else ""),
         ("Step", step),
-        ("Limit", _limits(outcome, limits)),
-        ("Save", f"stops training for {format_seconds(phase_seconds(outcome.run, 'save'))}"),
+        ("Limit", _limits(outcome, advice.limits)),
+        ("Save", stall_sentence(outcome)),
         ("Balance", balance_sentence(outcome)),
         ("Job", job_sentence(outcome)),
     ]

@@ -7,18 +7,18 @@ from rich.console import Group
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
-from zsim.study.limits import Limit
+from zsim.study.advice import Advice
 from zsim.study.partitions import Candidate
 
 
-def run_screen(outcome: Outcome, limits: Sequence[Limit] = ()) -> Group:
+def run_screen(outcome: Outcome, advice: Advice) -> Group:
     word, remarks = outcome.verdict.word, outcome.job.remarks
     assumed = ", ".join(f"{_short(key)} {value}" for key, value in remarks.assumptions.items())
     small_print = [*(("Note", note) for note in remarks.notes), ("Assumed", assumed)]
     return Group(
         opening(word, sentences.verdict_sentence(outcome)),
         "",
-        labelled(sentences.findings(outcome, limits)),
+        labelled(sentences.findings(outcome, advice)),
         "",
         table(sentences.RANK_HEADERS, sentences.rank_rows(outcome)),
         "",

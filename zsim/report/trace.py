@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from zsim.program.operations import Category
+from zsim.report.views.colours import CATEGORIES
 from zsim.report.views.lanes import Lane, lanes_of
 from zsim.report.views.levels import ledger_of, running_levels
 from zsim.result.outcome import Outcome
@@ -48,7 +48,7 @@ def _memory_counters(outcome: Outcome, rank: int) -> Iterator[Event]:
     """Of the events at one instant, the highest and the last."""
     ledger = ledger_of(outcome, rank)
     levels = running_levels(ledger, rank)
-    used = [(i, category.value) for i, category in enumerate(Category) if levels[:, i].any()]
+    used = [(i, category.value) for i, category in enumerate(CATEGORIES) if levels[:, i].any()]
     times, totals = np.array([entry.time for entry in ledger.entries]), levels.sum(axis=1)
     for same in np.split(np.arange(len(times)), np.flatnonzero(np.diff(times)) + 1):
         for event in sorted({same[totals[same].argmax()], same[-1]}):

@@ -1,5 +1,6 @@
 """A finished run. Everything here is worked out when it is first asked for."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from zsim.engine.ledger import Moment
 from zsim.engine.records import Run
+from zsim.frameworks.checkpoints.formats import Format, format_of
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
@@ -17,9 +19,11 @@ from zsim.model.flops import flops_per_token
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.memory import Memory
+from zsim.result.stall import Stall, stall_of
 from zsim.result.timing import StepSplit, split_step, step_window
 from zsim.result.verdict import Verdict, judge
 from zsim.scenario.loading import Scenario
+from zsim.units import format_seconds
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,27 @@ class Outcome:
     @cached_property
     def verdict(self) -> Verdict:
         return judge(self.memory, self.job.knows_activations)
+
+    def verdict_in(self, phases: Collection[str]) -> Verdict:
+        knows = self.job.knows_activations or set(STEP_PHASES).isdisjoint(phases)
+        return judge(self.memory, knows, lambda moment: moment[1] in phases)
+
+    @cached_property
+    def checkpoint_format(self) -> Format:
+        return format_of(self.layout, self.framework.checkpoints)
+
+    @cached_property
+    def stall(self) -> Stall:
+        return stall_of(self.run)
+
+    @property
+    def warnings(self) -> list[str]:
+        wait, timeout = self.stall.longest_wait, self.job.settings.checkpoint.timeout
+        late = (
+            f"The save keeps ranks in one collective for {format_seconds(wait)}, "
+            f"and they time out after {format_seconds(timeout)}."
+        )
+        return self.job.remarks.warnings + [late] * (wait > timeout and self.job.cluster.ranks > 1)
 
     @cached_property
     def balance(self) -> Balance:

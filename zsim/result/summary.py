@@ -4,11 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from zsim.result.outcome import Outcome
-from zsim.result.timing import phase_seconds
 from zsim.result.verdict import Fit
 
+Row = dict[str, Any]
 
-def headline(outcome: Outcome) -> dict[str, Any]:
+
+def headline(outcome: Outcome) -> Row:
     """One flat row, for setting runs side by side."""
     columns, worst = outcome.rank_columns, outcome.verdict.worst
     return {
@@ -17,7 +18,7 @@ def headline(outcome: Outcome) -> dict[str, Any]:
         "tokens_per_second": outcome.tokens_per_second,
         "flops_utilization": outcome.flops_utilization,
         **outcome.step_split._asdict(),
-        "save_time": phase_seconds(outcome.run, "save"),
+        "save_time": outcome.stall.total,
         "peak_bytes": outcome.verdict.device.point.bytes,
         "capacity_bytes": outcome.verdict.device.capacity,
         "room_bytes": worst.room,
@@ -36,17 +37,17 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     return headline(outcome) | {
         "framework": outcome.framework.name,
         "follows": outcome.framework.follows,
-        "device": _fit(outcome.verdict.device),
-        "host": _fit(outcome.verdict.host),
+        "device": fit_figures(outcome.verdict.device),
+        "host": fit_figures(outcome.verdict.host),
         "balance": asdict(outcome.balance) | outcome.loads.figures(),
-        "warnings": remarks.warnings,
+        "warnings": outcome.warnings,
         "notes": remarks.notes,
         "assumptions": remarks.assumptions,
         "ranks": [dict(zip(columns, row, strict=True)) for row in rows],
     }
 
 
-def _fit(fit: Fit) -> dict[str, Any]:
+def fit_figures(fit: Fit) -> dict[str, Any]:
     point, first = fit.point, fit.first_overflow
     return {
         "rank" if fit.space == "device" else "node": point.holder,

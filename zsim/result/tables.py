@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
+from zsim.engine.ledger import Moment
 from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
@@ -37,7 +39,7 @@ def ownership(outcome: Outcome) -> pd.DataFrame:
     distinct = {placement: placement.pieces() for placement in set(owners.placements.values())}
     pieces = [distinct[owners[t]] for t in tensors]
     counts = np.array([len(p.rank) * copies for p in pieces])
-    _check_rows(int(counts.sum()), "ownership")
+    check_rows(int(counts.sum()), "ownership")
     shifts = np.arange(copies)[:, None] * owners.ranks
     return pd.DataFrame(
         {
@@ -78,7 +80,7 @@ def timeline(outcome: Outcome, of_ranks: Counts | None = None) -> pd.DataFrame:
     seats = [
         np.flatnonzero(np.isin(c.ranks, c.ranks if of_ranks is None else of_ranks)) for c in cohorts
     ]
-    _check_rows(
+    check_rows(
         sum(len(own) * len(c.spans) for c, own in zip(cohorts, seats, strict=True)), "timeline"
     )
     parts = [
@@ -123,7 +125,7 @@ def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
     for phase in (p for p in PHASES if p in present):
         for space, ledgers in outcome.memory.ledgers.items():
             for ledger in ledgers:
-                events = peak_of(ledger, lambda moment, phase=phase: moment[1] == phase).event  # type: ignore[misc]
+                events = peak_of(ledger, partial(_is_in, phase)).event
                 live: defaultdict[Category, Size] = defaultdict(int)
                 for event, contents in ledger.contents(events.tolist()):
                     for (category, _), size in contents.items():
@@ -135,7 +137,11 @@ def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
                     )
 
 
-def _check_rows(rows: int, table: str) -> None:
+def _is_in(phase: str, moment: Moment) -> bool:
+    return moment[1] == phase
+
+
+def check_rows(rows: int, table: str) -> None:
     if rows > MAX_ROWS:
         message = f"the {table} table would have {rows:,} rows and the limit is {MAX_ROWS:,}"
         raise ScenarioError(

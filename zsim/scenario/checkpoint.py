@@ -2,11 +2,38 @@
 
 from typing import Annotated
 
-from zsim.schema import Index, Section, one_of
+from pydantic import Field
+
+from zsim.model.precision import Dtype
+from zsim.schema import Index, Seconds, Section, one_of
+
+_Span = Annotated[Seconds, Field(gt=0)]
 
 
 class CheckpointSection(Section):
-    mode: Annotated[str, one_of("mode", "consolidated", "sharded", "async")] | None = None
-    """How the state is saved; the default is the framework's usual way."""
+    mode: str | None = None
+    """`consolidated`, `sharded`, `async` or a Megatron format; the default is the framework's."""
     target_rank: Index = 0
-    """The rank that collects a consolidated save."""
+    """The rank that collects a consolidated save or an export."""
+    callers: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    """The ranks that call save; the default is all."""
+    only_target: bool = False
+    """The target writes its own optimizer's state, and no other rank's."""
+    timeout: _Span = 600
+    """Of a collective. PyTorch gives NCCL ten minutes."""
+    start: Annotated[str, one_of("start-up", "meta", "every-rank", "one-rank")] = "meta"
+    """Who loads the whole model into host memory at start-up: `meta` is no one."""
+    start_dtype: Dtype | None = None
+    """Of that copy; the default is the dtype in which the parameters are stored."""
+    resume: Annotated[str, one_of("way to resume", "none", "host", "device")] = "none"
+    """Load the checkpoint again, through the `host` or straight to the `device`."""
+    export: Annotated[str, one_of("way to export", "none", "gather", "offline")] = "none"
+    """Write full weights: `gather` them from the running job, or merge the files `offline`."""
+    interval: _Span | None = None
+    """Training time between saves, to set beside the best one."""
+    stall: _Span | None = None
+    """A measured stall per save, in place of the simulated one, for the interval."""
+    restart_time: Seconds = 300
+    """From a failure until the new job starts to load its checkpoint."""
+    time_between_failures: _Span | None = None
+    """Of the whole job; the default is 50,000 hours over the rank count."""

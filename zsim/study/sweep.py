@@ -12,11 +12,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from zsim.errors import ScenarioError
-from zsim.result.summary import headline
+from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
 
-Row = dict[str, Any]
 _FEW = 3
 """So few points finish before worker processes would have started."""
 _CONNECT_SECONDS = 10
@@ -78,7 +77,7 @@ def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> li
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
-        figures = headline(outcome) | {"warnings": outcome.job.remarks.warnings, "error": None}
+        figures = headline(outcome) | {"warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.
         cause = str(error) if isinstance(error, ScenarioError) else repr(error)
         figures = {"step_time": None, "verdict": None, "warnings": [], "error": cause}

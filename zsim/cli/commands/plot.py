@@ -30,7 +30,7 @@ def plot(
     kind = choose(kind, _KINDS, "plot")
     image_suffix(image := image or Path(f"{kind}.png"))
     outcome = simulate(read_scenario(file, overrides))
-    warn(outcome.job.remarks.warnings)
+    warn(outcome.warnings)
     if kind == "timeline":
         axes = plot_timeline(outcome)
     elif kind.endswith("memory"):

@@ -31,20 +31,20 @@ def run(
     from zsim.report.terminal import run_screen
     from zsim.result.summary import summary
     from zsim.simulation import simulate
-    from zsim.study.limits import limits_of
+    from zsim.study.advice import advice_on
 
     outcome = simulate(read_scenario(file, overrides))
-    limits = limits_of(outcome)
-    warn(outcome.job.remarks.warnings)
+    advice = advice_on(outcome)
+    warn(outcome.warnings)
     written = []
     if out:
         from zsim.report.outputs import write_run
 
-        written = write_run(outcome, limits, out)
+        written = write_run(outcome, advice, out)
     if as_json:
-        print_json(summary(outcome) | {"limits": [limit._asdict() for limit in limits]})
+        print_json(summary(outcome) | advice.figures())
     else:
-        show(run_screen(outcome, limits))
+        show(run_screen(outcome, advice))
     tell_written(written)
     if check and outcome.verdict.word == "tight":
         warn(["It fits only if the allocator fragments less than the margin."])

@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zsim.frameworks.checkpoints.files import Files, own_state_bytes
 from zsim.frameworks.schedule import Schedule
-from zsim.hardware.cluster import Counts
-from zsim.model.tensors import elements_of
+from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Category, Space
 
 _MOST_STRETCHES = 16
-_SERIALIZE_SECONDS_PER_BYTE = (
-    70e-3 / 1e6
-)  # Recorded: torch.ByteTensor(bytearray) goes byte by byte.
+"""Turns are merged into this many stretches, each with its exact peak, to keep the run short."""
+_SERIALIZE_SECONDS_PER_BYTE = 70e-9  # Recorded: torch.ByteTensor(bytearray) goes byte by byte.
 
 
 class Copies(NamedTuple):
@@ -33,46 +32,82 @@ _TWO_POOLS: dict[Space, Copies] = {
 }
 
 
-def consolidate(schedule: Schedule) -> None:
-    out, layout, job = schedule.out, schedule.layout, schedule.job
-    group, target = layout.shard_group, job.settings.checkpoint.target_rank
-    shards = layout.master_bytes() + layout.moment_bytes()
-    seat = target % group.size
-    unified = job.cluster.device.unified_memory
-    is_target = np.arange(job.cluster.ranks) == target
-    senders = np.delete(np.arange(group.size), seat)
-    for turns in (
-        np.array_split(senders, min(len(senders), _MOST_STRETCHES)) if len(senders) else ()
-    ):
-        held = []
-        for space, copies in (_ONE_POOL if unified else _TWO_POOLS).items():
-            size = _peaks(shards, turns, seat, copies, unified)
-            held.append(out.allocate("consolidation buffers", Category.CHECKPOINT, size, space))
+class Levels(NamedTuple):
+    """Bytes on each kind of rank, by whose turn it is."""
+
+    sender: Counts
+    bystander: Counts
+    target: Counts
+
+
+def consolidate(schedule: Schedule, files: Files) -> None:
+    out, cluster, group = schedule.out, schedule.job.cluster, schedule.layout.shard_group
+    shards, unified = own_state_bytes(schedule.layout), cluster.device.unified_memory
+    target = schedule.job.settings.checkpoint.target_rank % group.size
+    pools = _ONE_POOL if unified else _TWO_POOLS
+    levels = {space: _levels(shards, target, copies, unified) for space, copies in pools.items()}
+    senders = np.delete(np.arange(group.size), target)
+    for turns in filter(len, np.array_split(senders, _MOST_STRETCHES)):
+        held = [
+            out.allocate(
+                "consolidation buffers",
+                Category.CHECKPOINT,
+                _rank_peaks(own, turns, target),
+                space,
+                _node_peaks(own, turns, target, cluster) if pools[space].collects else None,
+            )
+            for space, own in levels.items()
+        ]
         sent = int(shards[turns].sum())
         out.compute("serialize", sent * _SERIALIZE_SECONDS_PER_BYTE)
+        root, count = int(turns[0]), len(turns)
         out.wait(
-            out.collective(
-                "optimizer shard", "broadcast", sent, group, root=int(turns[0]), turns=len(turns)
-            )
+            out.collective("optimizer shard", "broadcast", sent, group, root=root, turns=count)
         )
         out.free(*held)
-    whole = int(shards.sum()) - unified * int(shards[seat])
-    kept = out.allocate("consolidated state", Category.CHECKPOINT, is_target * whole, "host")
-    written = int(shards.sum()) + elements_of(job.model.tensors) * job.precision.parameter_bytes
-    out.copy("write", is_target * written, "storage", releases=(kept,))
+    whole = (np.arange(group.size) == target) * (shards.sum() - unified * shards[target])
+    kept = out.allocate("consolidated state", Category.CHECKPOINT, whole, "host")
+    out.copy("copy to host", files.total, "pcie")
+    out.copy("write", files.total, "storage", releases=(kept,))
 
 
-def _peaks(shards: Counts, turns: Counts, target: int, copies: Copies, unified: bool) -> Counts:
-    """Each rank's peak over some consecutive turns."""
-    others = shards * (np.arange(len(shards)) != target)
-    previous = np.roll(others, 1) * (np.arange(len(shards)) > 0) * copies.keeps_previous
-    if 0 < target < len(shards) - 1:
-        previous[target + 1] = previous[target]
-    peaks = np.full(len(shards), (copies.receiver * shards + previous)[turns].max())
-    peaks[turns] = np.maximum(
-        peaks[turns] * (len(turns) > 1), (copies.sender * shards + previous)[turns]
+def _levels(shards: Counts, target: int, copies: Copies, unified: bool) -> Levels:
+    senders = np.delete(np.arange(len(shards)), target)
+    previous = np.zeros_like(shards)
+    previous[senders[1:]] = shards[senders[:-1]] * copies.keeps_previous
+    kept = shards * ((np.arange(len(shards)) != target) | (not unified)) * copies.collects
+    return Levels(
+        copies.sender * shards + previous,
+        copies.receiver * shards + previous,
+        copies.receiver * shards + np.cumsum(kept) - kept,
     )
-    kept = others if unified else shards
-    collected = (np.cumsum(kept) - kept) * copies.collects
-    peaks[target] = (collected + copies.receiver * shards)[turns].max()
+
+
+def _rank_peaks(levels: Levels, turns: Counts, target: int) -> Counts:
+    standing_by = np.sort(np.r_[0, levels.bystander[turns]])
+    peaks = np.full(len(levels.sender), standing_by[-1])
+    # A sender stands by in every turn but its own.
+    in_others = np.where(
+        levels.bystander[turns] == standing_by[-1], standing_by[-2], standing_by[-1]
+    )
+    peaks[turns] = np.maximum(in_others, levels.sender[turns])
+    peaks[target] = levels.target[turns].max()
+    return peaks
+
+
+def _node_peaks(levels: Levels, turns: Counts, target: int, cluster: Cluster) -> Counts:
+    """One rank of a group sends at a time, so a node holds less than the sum of its peaks."""
+    node_of, nodes = cluster.node_of_rank, cluster.nodes
+    firsts = np.arange(0, cluster.ranks, len(levels.sender))
+    targets = np.bincount(node_of[firsts + target], minlength=nodes)
+    others = np.bincount(node_of) - targets
+    peaks = np.zeros(nodes, dtype=np.int64)
+    for many, few in set(zip(others.tolist(), targets.tolist(), strict=True)):
+        level = many * levels.bystander[turns] + few * levels.target[turns]
+        peaks[(others == many) & (targets == few)] = level.max()
+    keys = turns[:, None] * nodes + node_of[turns[:, None] + firsts]
+    pairs, sending = np.unique(keys, return_counts=True)
+    turn, node = np.divmod(pairs, nodes)
+    level = (others[node] - sending) * levels.bystander[turn] + sending * levels.sender[turn]
+    np.maximum.at(peaks, node, level + targets[node] * levels.target[turn])
     return peaks

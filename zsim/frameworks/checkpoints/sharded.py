@@ -1,15 +1,77 @@
-"""A save in which every rank writes its own share."""
+"""Saves in which no state travels between ranks."""
 
+import numpy as np
+
+from zsim.frameworks.checkpoints.files import Files, own_state_bytes, under_every_name
+from zsim.frameworks.layout import Layout
 from zsim.frameworks.schedule import Schedule
+from zsim.hardware.cluster import Counts
 from zsim.model.tensors import elements_of
-from zsim.program.operations import Category
+from zsim.partition.placement import Cut
+from zsim.program.operations import Category, Copy
+
+_WRITER_STREAM = "checkpoint writer"
+_PLAN_BYTES = 8
 
 
-def save_shards(schedule: Schedule) -> None:
-    out, layout, job = schedule.out, schedule.layout, schedule.job
-    weights = elements_of(job.model.tensors) * job.precision.parameter_bytes // job.cluster.ranks
-    size = (layout.master_bytes() + layout.moment_bytes()) // layout.replica_group.size + weights
-    out.wait(out.collective("save plan", "all_gather", 8, schedule.world))
+def save_distributed(schedule: Schedule, files: Files) -> None:
+    """A host copy of each tensor lives until its file closes."""
+    out, layout = schedule.out, schedule.layout
+    _agree(schedule, "save plan")
+    on_host = layout.job.cluster.device.unified_memory or layout.state_space == "host"
+    size = _clones(layout) if on_host and layout.shards_parameters else files.total
+    if on_host and not layout.shards_parameters:
+        size = (files.total - files.optimizer) * (not layout.job.cluster.device.unified_memory)
     held = out.allocate("host copies", Category.CHECKPOINT, size, "host")
     out.copy("copy to host", size, "pcie")
-    out.copy("write", size, "storage", releases=(held,))
+    out.copy("write", files.total, "storage", releases=(held,))
+
+
+def save_async(schedule: Schedule, files: Files) -> Copy:
+    """Training stops only to stage the rank's whole state, replicas included."""
+    out, layout = schedule.out, schedule.layout
+    _agree(schedule, "save plan")
+    staged = own_state_bytes(layout) + layout.stored_parameter_bytes()
+    held = out.allocate("staged state", Category.CHECKPOINT, staged, "host")
+    out.copy("copy to host", staged, "pcie")
+    clones = out.allocate("clones of padded shards", Category.CHECKPOINT, _clones(layout), "host")
+    return out.copy("write", files.total, "storage", stream=_WRITER_STREAM, releases=(held, clones))
+
+
+def save_deepspeed(schedule: Schedule, files: Files) -> None:
+    """torch.save takes one storage at a time to the host: here, one group's flat buffer."""
+    layout, job = schedule.layout, schedule.job
+    _agree(schedule, "checkpoint tag")
+    largest = np.max([layout.ownership.stored(g.trainable) for g in job.groups], axis=0)
+    flat = max(elements_of(g.trainable) for g in job.groups) * job.precision.parameter_bytes
+    state = largest * job.precision.moment_bytes * (layout.state_space == "device")
+    _stream_out(
+        schedule, files, np.maximum(state * (files.optimizer > 0), flat * (files.weights > 0))
+    )
+
+
+def save_alone(schedule: Schedule, files: Files) -> None:
+    """One rank calls torch.save on what it holds, and no collective is involved."""
+    largest = max(t.elements for t in schedule.model.tensors) * schedule.precision.moment_bytes
+    _stream_out(schedule, files, largest * (files.total > 0))
+
+
+def _stream_out(schedule: Schedule, files: Files, at_a_time: Counts) -> None:
+    out, copies = schedule.out, not schedule.job.cluster.device.unified_memory
+    held = out.allocate("host copy of one tensor", Category.CHECKPOINT, at_a_time * copies, "host")
+    out.copy("copy to host", files.total, "pcie")
+    out.copy("write", files.total, "storage", releases=(held,))
+
+
+def _agree(schedule: Schedule, name: str) -> None:
+    schedule.out.wait(schedule.out.collective(name, "all_reduce", _PLAN_BYTES, schedule.world))
+
+
+def _clones(layout: Layout) -> Counts:
+    """A shard that is only part of its padded storage is cloned for writing."""
+    size = np.zeros(layout.ownership.ranks, dtype=np.int64)
+    for tensor in under_every_name(layout.job.model.tensors) if layout.shards_parameters else ():
+        if isinstance(cut := layout.ownership[tensor], Cut) and cut.padding and not cut.offset:
+            last, elements = divmod(cut.elements, cut.chunk)
+            size[last] += elements * layout.stored_width
+    return size

@@ -44,7 +44,7 @@ class Flat(DeepSpeedSchedule):
         )
 
     def start(self) -> None:
-        frozen = elements_of(t for t in self.model.tensors if not t.trainable)
+        frozen = elements_of(self.model.frozen)
         elements = self.ownership.padded_elements(self.model.trainable) + frozen
         self.out.allocate("parameters", Category.PARAMETER, elements * self.width)
         self.updater.allocate_master()

@@ -68,6 +68,11 @@ class ZeroThree(DeepSpeedSchedule):
         out.allocate("persistent parameters", Category.PARAMETER, self._bytes(self.persistent))
         self._gather_persistent()
 
+    def obstacle_to_gathering(self) -> str | None:
+        if self.zero.gather_16bit_weights_on_model_save:
+            return None
+        return "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use offline"
+
     def enter_module(self, visit: Visit) -> None:
         moves = self.moves[visit]
         for tensors in (*moves.ahead, moves.missing):

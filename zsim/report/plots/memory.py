@@ -1,6 +1,7 @@
 """Memory through the run, stacked by category, against the capacity."""
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
@@ -9,6 +10,7 @@ from zsim.report.plots.style import SMALL, dress, legend_below, new_axes
 from zsim.report.views.colours import CATEGORIES, FAINT, INK, MUTED, VERMILION
 from zsim.report.views.levels import Levels, levels_of
 from zsim.result.outcome import Outcome
+from zsim.result.verdict import Fit
 from zsim.units import byte_unit, format_bytes
 
 _FAR_ABOVE = 4
@@ -27,7 +29,7 @@ def plot_memory(outcome: Outcome, axes: Axes | None = None, host: bool = False) 
         colours = [CATEGORIES[category] for category in view.layers]
         axes.stackplot(np.append(view.places, 1), layers, colors=colours, step="post", linewidth=0)
     axes.set(xlim=(0, 1), ylim=(0, top * 1.18 / size))
-    _draw_capacity(axes, view, size, drawn)
+    capacity = _draw_capacity(axes, fit, size, drawn)
     _draw_marks(axes, view, size)
     for stretch in view.stretches[1:]:
         axes.axvline(stretch.left, color=MUTED, linewidth=0.6, linestyle=":")
@@ -42,31 +44,22 @@ def plot_memory(outcome: Outcome, axes: Axes | None = None, host: bool = False) 
         y=f"{fit.space} memory ({unit})",
     )
     axes.tick_params(axis="x", length=0)
-    legend_below(axes, [Patch(color=CATEGORIES[c], label=c.value) for c in view.layers], 5)
+    legend_below(
+        axes, [Patch(color=CATEGORIES[c], label=c.value) for c in view.layers] + capacity, 5
+    )
     return axes
 
 
-def _draw_capacity(axes: Axes, view: Levels, size: int, drawn: bool) -> None:
-    fit = view.fit
+def _draw_capacity(axes: Axes, fit: Fit, size: int, drawn: bool) -> list[Artist]:
     text = f"capacity {format_bytes(fit.capacity)}"
     if not drawn:
-        text, height = f"{text}, far above", axes.get_ylim()[1] * 0.95
-    else:
-        height = fit.capacity / size
-        axes.axhline(height, color=VERMILION, linewidth=1.4)
-    if drawn and fit.reserve:
-        axes.axhspan(height - fit.reserve / size, height, color=VERMILION, alpha=0.18, linewidth=0)
-        text += f", of which the runtime takes {format_bytes(fit.reserve)}"
-    backing = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
-    axes.annotate(
-        text,
-        (0, height),
-        (5, 5),
-        textcoords="offset points",
-        color=VERMILION,
-        size=SMALL,
-        bbox=backing,
-    )
+        return [Patch(color="none", label=f"{text}, far above")]
+    height = fit.capacity / size
+    line = axes.axhline(height, color=VERMILION, linewidth=1.4, label=text)
+    if not fit.reserve:
+        return [line]
+    text, floor = f"runtime's reserve {format_bytes(fit.reserve)}", height - fit.reserve / size
+    return [line, axes.axhspan(floor, height, color=VERMILION, alpha=0.18, lw=0, label=text)]
 
 
 def _draw_marks(axes: Axes, view: Levels, size: int) -> None:

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from zsim.report.plots.style import SMALL, dress, label, legend_below, new_figure
 from zsim.report.runs import run_names
 from zsim.report.views.colours import FAINT, INK, STEP_PARTS, VERDICTS
-from zsim.study.sweep import Row
+from zsim.result.summary import Row
 from zsim.units import GIB, format_seconds
 
 _MOST_RUNS = 60

@@ -1,5 +1,6 @@
 """What all plots share: the frame, labels and saving. It changes no matplotlib setting."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.artist import Artist
@@ -58,7 +59,7 @@ def dress(axes: Axes, title: str = "", subtitle: str = "", x: str = "", y: str =
         )
 
 
-def legend_below(axes: Axes, handles: list[Artist], columns: int = 6) -> None:
+def legend_below(axes: Axes, handles: Sequence[Artist], columns: int = 6) -> None:
     """Under the axis label, at a fixed distance whatever the figure's height."""
     offset = ScaledTranslation(0, -0.55, axes.figure.dpi_scale_trans)
     axes.legend(

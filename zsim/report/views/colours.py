@@ -17,15 +17,16 @@ ROLES = {
     "wait": GREY,
 }
 CATEGORIES = {
-    Category.PARAMETER: BLUE,
     Category.MASTER: "#004D38",
     Category.FIRST_MOMENT: GREEN,
     Category.SECOND_MOMENT: "#8FD5BF",
     Category.MOMENTUM: "#4DBB9D",
+    Category.PARAMETER: BLUE,
     Category.GRADIENT: ORANGE,
     Category.COMMUNICATION: YELLOW,
     Category.ACTIVATION: SKY,
     Category.TEMPORARY: MUTED,
     Category.CHECKPOINT: PURPLE,
 }
+"""In the order of a stack: what changes least is lowest."""
 STEP_PARTS = {"compute": BLUE, "exposed_communication": ORANGE, "waiting": GREY}

@@ -11,12 +11,13 @@ from zsim.engine.ledger import Ledger
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import Category
 from zsim.report.views.axis import Stretch, stretches_of
+from zsim.report.views.colours import CATEGORIES
 from zsim.result.memory import peak_of, share_of
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
 
 _COLUMNS = 1000
-_CATEGORIES = tuple(Category)
+_CATEGORIES = tuple(CATEGORIES)
 
 
 class Mark(NamedTuple):
@@ -37,7 +38,7 @@ class Levels:
 
 
 def running_levels(ledger: Ledger, holder: int) -> Counts:
-    """A row per event and a column per Category."""
+    """A row per event and a column for each of CATEGORIES."""
     seat = int(np.searchsorted(ledger.holders, holder))
     changes = np.zeros((len(ledger.entries), len(_CATEGORIES)), dtype=np.int64)
     for event, entry in enumerate(ledger.entries):

@@ -1,0 +1,39 @@
+"""`zsim checkpoint`."""
+
+from typing import Annotated
+
+import typer
+
+from zsim.cli import common
+from zsim.cli.common import AsJson, OutFolder, Overrides, ScenarioFile
+
+
+def checkpoint(
+    file: ScenarioFile,
+    resume_on: Annotated[
+        int | None, typer.Option(metavar="RANKS", min=1, help="Resume on this many ranks.")
+    ] = None,
+    partition: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Resume under this strategy.")
+    ] = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a save and a resume, and find how often to save."""
+    from zsim.report.checkpoint import checkpoint_screen
+    from zsim.report.console import show
+    from zsim.study.checkpoints import study_checkpoint
+
+    study = study_checkpoint(common.read_scenario(file, overrides), resume_on, partition)
+    common.warn(study.saving.warnings)
+    written = []
+    if out:
+        from zsim.report.outputs import write_checkpoint
+
+        written = write_checkpoint(study, out)
+    if as_json:
+        common.print_json(study.figures())
+    else:
+        show(checkpoint_screen(study))
+    common.tell_written(written)

@@ -1,0 +1,47 @@
+"""Writing the full weights, for inference."""
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.checkpoints.files import at_target, under_every_name
+from zsim.frameworks.checkpoints.formats import Format
+from zsim.frameworks.checkpoints.gathered import gather_and_write
+from zsim.frameworks.schedule import Schedule
+from zsim.model.tensors import elements_of
+from zsim.program.operations import Category
+
+_FP32 = 4
+_OUTPUT_SHARD = 5 * 10**9  # zero_to_fp32's max_shard_size.
+
+
+def export(schedule: Schedule, saved: Format) -> None:
+    if schedule.job.settings.checkpoint.export == "offline":
+        _merge_files(schedule, saved)
+    elif obstacle := schedule.obstacle_to_gathering():
+        raise ScenarioError(obstacle, "checkpoint.export")
+    else:
+        _gather(schedule)
+
+
+def _gather(schedule: Schedule) -> None:
+    """Module by module, where the parameters are sharded."""
+    layout, model = schedule.layout, schedule.model
+    tensors = under_every_name(model.tensors) if layout.master_is_parameter else model.tensors
+    size = elements_of(tensors) * layout.stored_width
+    largest = max(layout.ownership.padded_elements(module.tensors) for module in model.modules)
+    travels, kept = size * layout.shards_parameters, at_target(layout, size)
+    gather_and_write(
+        schedule, travels, largest * layout.stored_width, len(model.modules), kept, kept
+    )
+
+
+def _merge_files(schedule: Schedule, saved: Format) -> None:
+    """One process on the target's node: zero_to_fp32, or one that loads the whole checkpoint."""
+    out, layout, tensors = schedule.out, schedule.layout, schedule.model.tensors
+    held = read = int(saved.files(layout).total.sum())
+    written = elements_of(tensors) * layout.stored_width
+    if saved.reads == "own file":
+        held = read = written = elements_of(tensors) * _FP32
+        if layout.shards_parameters:
+            held = min(held, max(_OUTPUT_SHARD, *(t.elements * _FP32 for t in tensors)))
+    merged = out.allocate("merged weights", Category.CHECKPOINT, at_target(layout, held), "host")
+    out.copy("read", at_target(layout, read), "storage")
+    out.copy("write", at_target(layout, written), "storage", releases=(merged,))

@@ -1,0 +1,83 @@
+"""Reading into the job: pretrained weights at start-up, and a checkpoint on resume."""
+
+from typing import Any
+
+import numpy as np
+
+from zsim.frameworks.checkpoints.files import own_state_bytes, state_widths
+from zsim.frameworks.checkpoints.formats import Format
+from zsim.frameworks.layout import Layout
+from zsim.frameworks.schedule import Schedule
+from zsim.hardware.cluster import Counts
+from zsim.model.precision import WIDTHS
+from zsim.model.tensors import elements_of
+from zsim.program.operations import Category, Space
+
+_MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)
+
+
+def start_up(schedule: Schedule) -> None:
+    out, layout, cluster = schedule.out, schedule.layout, schedule.job.cluster
+    settings = schedule.job.settings.checkpoint
+    if settings.start == "meta":
+        schedule.start()
+        return
+    elements, ranks = elements_of(schedule.model.tensors), np.arange(cluster.ranks)
+    size = elements * (
+        WIDTHS[settings.start_dtype] if settings.start_dtype else layout.stored_width
+    )
+    loads = (ranks == 0) | (settings.start == "every-rank")
+    held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, "host")
+    # A node reads the files once; its other ranks find them in the page cache.
+    out.copy("read", (loads & (ranks % cluster.ranks_per_node == 0)) * size, "storage")
+    schedule.start()
+    if settings.start == "every-rank":
+        out.copy("copy to device", layout.stored_parameter_bytes(), "pcie", releases=(held,))
+        return
+    sent, tensors = elements * layout.stored_width, schedule.model.tensors
+    largest = max(t.elements for t in tensors) * layout.stored_width * layout.shards_parameters
+    buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, largest)
+    out.copy("copy to device", loads * sent, "pcie")
+    fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
+    out.wait(out.collective("loaded model", "broadcast", sent, schedule.world, **fields))
+
+
+def bytes_read(layout: Layout, saved: Format) -> Counts:
+    """By each rank, to resume."""
+    files, ranks = saved.files(layout), layout.job.cluster.ranks
+    if saved.reads == "everything":
+        return np.full(ranks, files.total.sum())
+    if saved.reads == "own file" and layout.shards_parameters:
+        return files.total
+    if saved.reads == "own file":
+        return np.resize(own_state_bytes(layout) + (files.weights + files.frozen).sum(), ranks)
+    owned, tensors = layout.ownership.owned, layout.job.model.tensors
+    weights = owned(tensors) if layout.shards_parameters else elements_of(tensors)
+    widths = state_widths(layout)
+    state = sum(
+        owned(g.trainable) * widths[g.trainable[0]] for g in layout.job.groups if g.trainable
+    )
+    return np.resize(state + weights * layout.stored_width, ranks)
+
+
+def resume(schedule: Schedule, saved: Format) -> None:
+    """A new job, built as this one was, loads the checkpoint."""
+    out, layout = schedule.out, schedule.layout
+    through_host = schedule.job.settings.checkpoint.resume == "host"
+    staged = read = bytes_read(layout, saved)
+    moments = [allocation for allocation in out.live if allocation.category in _MOMENTS]
+    if saved.reads == "own ranges":  # The state is made first, and filled tensor by tensor.
+        whole = not layout.shards_parameters
+        widest = max(layout.stored_width, schedule.precision.moment_bytes)
+        staged, moments = layout.ownership.largest(schedule.model.tensors, whole) * widest, []
+    out.free(*moments)
+    space: Space = "host" if through_host else "device"
+    held = out.allocate("loaded checkpoint", Category.CHECKPOINT, staged, space)
+    out.copy("read", read, "storage")
+    if not through_host:  # The loaded moments are already where they belong.
+        out.copy("copy to device", read, "pcie", releases=(held,))
+    for moment in moments:
+        out.allocate(moment.name, moment.category, moment.bytes, moment.space)
+    if through_host:
+        own = own_state_bytes(layout) + layout.stored_parameter_bytes()
+        out.copy("copy to device", own, "pcie", releases=(held,))

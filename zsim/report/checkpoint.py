@@ -1,0 +1,115 @@
+"""The screen that `zsim checkpoint` prints."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Group
+
+from zsim.hardware.cluster import Counts
+from zsim.report import sentences
+from zsim.report.console import labelled, opening, table
+from zsim.result.outcome import Outcome
+from zsim.study.checkpoints import CheckpointStudy
+from zsim.units import format_bytes, format_seconds
+
+_MOST_NAMES = 4
+_MOST_MOVES = 5
+
+
+def checkpoint_screen(study: CheckpointStudy) -> Group:
+    outcome = study.saving
+    lines = [
+        ("Peak", sentences.holdings(outcome.verdict.worst.point)),
+        ("Fix", sentences.remedy_sentence(outcome, study.remedy)),
+        ("Save", sentences.stall_sentence(outcome)),
+        ("Files", _files(study)),
+        ("Missing", _missing(study)),
+        ("Interval", _intervals(study)),
+        ("Reshard", _reshard(study, study.resuming) if study.resuming else ""),
+        *(("Note", note) for note in outcome.job.remarks.notes),
+    ]
+    headers = ("phase", "verdict", "time", "device peak", "on", "host peak", "on")
+    return Group(
+        opening(outcome.verdict.word, sentences.verdict_sentence(outcome)),
+        "",
+        table(headers, map(_phase_row, study.phases()), text_columns=2),
+        "",
+        labelled(line for line in lines if line[1]),
+    )
+
+
+def _phase_row(phase: dict[str, Any]) -> list[str]:
+    device, host = phase["device"], phase["host"]
+    return [
+        phase["phase"],
+        phase["verdict"],
+        format_seconds(phase["seconds"]),
+        format_bytes(device["peak_bytes"]),
+        f"rank {device['rank']}",
+        format_bytes(host["peak_bytes"]),
+        f"node {host['node']}" * bool(host["peak_bytes"]),
+    ]
+
+
+def _spread(sizes: Counts) -> str:
+    low, high = format_bytes(sizes.min()), format_bytes(sizes.max())
+    return high if low == high else f"{low} to {high}"
+
+
+def _files(study: CheckpointStudy) -> str:
+    names = ("optimizer state", "weights", "frozen weights")
+    lines = []
+    for name, sizes in zip(names, study.files, strict=True):
+        if len(writers := np.flatnonzero(sizes)) > 1:
+            who = f"{len(writers):,} ranks, {_spread(sizes[writers])} each"
+            lines.append(f"{name} {format_bytes(sizes.sum())} from {who}")
+        elif len(writers):
+            lines.append(f"{name} {format_bytes(sizes.sum())} from rank {writers[0]}")
+    return "\n".join(lines)
+
+
+def _missing(study: CheckpointStudy) -> str:
+    if not (missing := study.missing):
+        return ""
+    groups = (
+        f"group {group.name} keeps {sum(t.name not in missing for t in group.trainable):,} "
+        f"of {len(group.trainable):,} tensors"
+        for group in study.saving.job.groups
+    )
+    names = [f"{name}: {count:,} elements" for name, count in missing.items()]
+    more = [f"and {len(names) - _MOST_NAMES:,} more; --json lists all"] * (len(names) > _MOST_NAMES)
+    return "\n".join(["; ".join(groups), *names[:_MOST_NAMES], *more])
+
+
+def _intervals(study: CheckpointStudy) -> str:
+    risk, stated = study.risk, study.saving.job.settings.checkpoint.interval
+    lines = [
+        f"{name}: every {format_seconds(interval)} loses {1 - risk.expected_goodput(interval):.2%} "
+        f"of the run ({risk.stall / (interval + risk.stall):.2%} to saving)"
+        for name, interval in (("best", risk.best_interval), ("stated", stated))
+        if interval
+    ]
+    given = (
+        f"with {format_seconds(risk.time_between_failures)} between failures "
+        f"and {format_seconds(risk.restart)} to restart"
+    )
+    return "\n".join([*lines, given])
+
+
+def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
+    allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
+    verdict, ranks = resuming.verdict_in(("resume",)), resuming.job.cluster.ranks
+    moves = [
+        f"{move['tensor']} [{move['start']}:{move['stop']}:{move['stride']}] "
+        f"rank {move['old_rank']} to rank {move['new_rank']}"
+        for move in study.moves.head(_MOST_MOVES).to_dict("records")
+    ]
+    return "\n".join(
+        [
+            f"to {ranks:,} ranks ({resuming.layout.partition.name}): {allowed}",
+            f"{verdict.word}: {sentences.peak_sentence(verdict.worst)}",
+            f"each rank reads {_spread(study.reads)}",
+            f"{len(study.moves):,} moves, which --json and --out list in full:",
+            *moves,
+        ]
+    )

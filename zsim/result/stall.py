@@ -1,0 +1,46 @@
+"""How long a save stops training, and what for."""
+
+from typing import NamedTuple
+
+from zsim.engine.records import Run, Span
+from zsim.program.operations import COMPUTE, Collective, Compute, Copy
+from zsim.result.timing import passages_of
+
+
+class Stall(NamedTuple):
+    """In seconds."""
+
+    total: float
+    serialize: float
+    transfer: float
+    """Between ranks, and from device to host."""
+    write: float
+    background_write: float
+    longest_wait: float
+    """That a rank spends in one collective, during the save or the step after it."""
+
+
+def stall_of(run: Run) -> Stall:
+    passage = passages_of(run, ("save",))[0]
+    stalls = [_stall([s for s in c.spans if s.passage == passage]) for c in run.cohorts]
+    total = run.end_of(passage) - run.end_of(passage - 1)
+    return Stall(total, *(max(seconds) for seconds in zip(*stalls, strict=True)))
+
+
+def _stall(spans: list[Span]) -> tuple[float, ...]:
+    serialize = transfer = write = background = longest = alone = 0.0
+    for span in spans:
+        op, seconds = span.operation, span.end - span.start
+        if op.stream != COMPUTE and isinstance(op, Copy):
+            background += seconds
+            continue
+        alone += seconds
+        if isinstance(op, Compute):
+            serialize += seconds
+        elif isinstance(op, Copy) and op.link == "storage":
+            write += seconds
+        else:
+            transfer += seconds
+        if isinstance(op, Collective):
+            longest, alone = max(longest, alone / op.turns), 0.0
+    return serialize, transfer, write, background, max(longest, alone)

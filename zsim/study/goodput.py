@@ -1,0 +1,74 @@
+"""The share of a long run that is training, given saves and failures."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+import simpy
+
+from zsim.result.outcome import Outcome
+from zsim.result.timing import phase_seconds
+
+# Llama 3 had 419 unexpected interruptions in 54 days on 16,384 GPUs (Dubey et al. 2024).
+_RANK_SECONDS_PER_FAILURE = 50_000 * 3600
+_FAILURES = 4000
+
+
+@dataclass(frozen=True)
+class Risk:
+    """In seconds. An interval is the training time between two saves."""
+
+    stall: float
+    restart: float
+    time_between_failures: float
+    shortest_interval: float = 0.0
+
+    @property
+    def best_interval(self) -> float:
+        """Young's square-root rule (1974)."""
+        return max(math.sqrt(2 * self.stall * self.time_between_failures), self.shortest_interval)
+
+    def expected_goodput(self, interval: float) -> float:
+        """Daly's formula (2006), exact for exponential failures."""
+        mean = self.time_between_failures
+        cycle = (interval + self.stall) / mean
+        return interval / mean * math.exp(-self.restart / mean - cycle) / -math.expm1(-cycle)
+
+    def simulated_goodput(self, interval: float, seed: int = 0, failures: int = _FAILURES) -> float:
+        """Failures strike during saves and restarts too."""
+        env, kept = simpy.Environment(), 0.0
+
+        def train() -> Generator[simpy.Event, object, None]:
+            nonlocal kept
+            while True:
+                since = None
+                try:
+                    yield env.timeout(self.restart)
+                    since = env.now
+                    yield env.event()
+                except simpy.Interrupt:
+                    if since is not None:
+                        kept += (env.now - since) // (interval + self.stall) * interval
+
+        def fail(job: simpy.Process) -> Generator[simpy.Event, object, None]:
+            gaps = np.random.default_rng(seed).exponential(self.time_between_failures, failures)
+            for gap in gaps.tolist():
+                yield env.timeout(gap)
+                job.interrupt()
+
+        env.process(fail(env.process(train())))
+        env.run()
+        return kept / float(env.now)
+
+
+def risk_of(outcome: Outcome) -> Risk:
+    """A save counts only once it is written, so a background write is lost time on a failure."""
+    settings, lag = outcome.job.settings.checkpoint, outcome.stall.background_write
+    return Risk(
+        stall=settings.stall or outcome.stall.total,
+        restart=settings.restart_time + phase_seconds(outcome.run, "resume") + lag,
+        time_between_failures=settings.time_between_failures
+        or _RANK_SECONDS_PER_FAILURE / outcome.job.cluster.ranks,
+        shortest_interval=max(lag, outcome.step_time),
+    )

@@ -1,0 +1,104 @@
+"""The smallest change that makes a phase fit. Every change named here was simulated."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from zsim.errors import ScenarioError
+from zsim.program.operations import STEP_PHASES
+from zsim.result.outcome import Outcome
+from zsim.simulation import simulate
+from zsim.units import GIB
+
+Change = dict[str, Any]
+
+
+class Remedy(NamedTuple):
+    phase: str
+    change: Change
+    verdict: str
+    """Of the whole changed job; another phase may still fail."""
+    step_time: float
+
+
+def remedy_for(outcome: Outcome) -> Remedy | None:
+    """Single changes from the mildest up, then the same ones piled up, then more hardware."""
+    if not (first := outcome.verdict.worst.first_overflow):
+        return None
+    phases = STEP_PHASES if first.phase in STEP_PHASES else (first.phase,)
+    piled: Change = {}
+    piles = []
+    for change in _changes(outcome, first.phase):
+        with suppress(ScenarioError):
+            if found := _tried(outcome, change, phases):
+                return found
+            piled = piled | change
+            piles += [piled] * (piled != change)
+    hardware = list(_more_hardware(outcome))
+    for change in (*piles, *hardware, *(piled | more for more in hardware if piled)):
+        with suppress(ScenarioError):
+            if found := _tried(outcome, change, phases):
+                return found
+    return None
+
+
+def _tried(outcome: Outcome, change: Change, phases: tuple[str, ...]) -> Remedy | None:
+    changed = simulate(outcome.scenario.replace(change))
+    if changed.verdict_in(phases).word in ("out-of-memory", "tight"):
+        return None
+    name = phases[0] if len(phases) == 1 else "training"
+    return Remedy(name, change, changed.verdict.word, changed.step_time)
+
+
+def _changes(outcome: Outcome, phase: str) -> Iterator[Change]:
+    if phase == "init":
+        loads = outcome.job.settings.checkpoint.start
+        yield from ({"checkpoint.start": way} for way in ("one-rank", "meta") if loads != "meta")
+    if phase in ("resume", "export"):
+        yield {f"checkpoint.{phase}": "host" if phase == "resume" else "offline"}
+    if phase in ("save", "resume", "export"):
+        yield {"checkpoint.mode": "sharded"}
+    else:
+        yield from _training_changes(outcome)
+        yield from _deeper_sharding(outcome)
+
+
+def _training_changes(outcome: Outcome) -> Iterator[Change]:
+    settings = outcome.job.settings
+    training = settings.training
+    if settings.optimizer.implementation != "fused":
+        yield {"optimizer.implementation": "fused"}
+    if not getattr(outcome.job.options, "gradient_as_bucket_view", True):
+        yield {"sharding.options.gradient_as_bucket_view": True}
+    if training.attention != "flash":
+        yield {"training.attention": "flash"}
+    if outcome.layout.stage and outcome.layout.replica_group.size > 1:
+        yield {"sharding.shard_group": None}
+    if training.activation_memory is None:
+        batch = training.micro_batch * training.accumulation
+        for size in range(training.micro_batch - 1, 0, -1):
+            if training.micro_batch % size == 0:
+                yield {"training.micro_batch": size, "training.accumulation": batch // size}
+        if training.recompute != "full":
+            yield {"training.recompute": "full"}
+
+
+def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
+    settings, framework = outcome.job.settings, outcome.framework.name
+    if framework in ("generic", "deepspeed"):
+        stated = (
+            "options.zero_optimization."
+            * bool(settings.sharding.options)
+            * (framework != "generic")
+        )
+        yield from ({f"sharding.{stated}stage": n} for n in range(outcome.layout.stage + 1, 4))
+    elif framework != "fsdp":
+        yield {"sharding": "fsdp", "checkpoint.mode": None}
+
+
+def _more_hardware(outcome: Outcome) -> Iterator[Change]:
+    fit, ranks = outcome.verdict.worst, outcome.job.cluster.ranks
+    if fit.space == "host":
+        yield {"cluster.host_memory": f"{-(-fit.point.bytes // GIB)} GiB"}
+    else:
+        yield from ({"cluster.ranks": ranks * factor} for factor in (2, 4, 8))
