@@ -191,7 +191,8 @@ class Schedule(ABC):
         self.enter_module(visit)
         tensors = visit.module.tensors
         if visit.kind == "backward":
-            self.out.layer(segment.name, visit.seconds, Effect.BACKWARD, tensors, visit.complete)
+            seconds = visit.seconds + self._adding_seconds(visit.complete)
+            self.out.layer(segment.name, seconds, Effect.BACKWARD, tensors, visit.complete)
             self._autograd_allocates(visit)
             for tensor in visit.ready:
                 self.gradient_ready(tensor)
@@ -199,6 +200,12 @@ class Schedule(ABC):
             name = segment.name if visit.kind == "forward" else f"{segment.name} again"
             self.out.layer(name, visit.seconds, Effect.FORWARD, tensors)
         self.leave_module(visit)
+
+    def _adding_seconds(self, tensors: Tensors) -> float:
+        """Adding a new gradient to one that is held reads both and writes the sum."""
+        added = elements_of(t for t in tensors if self.accumulates_in_place or t in self.gradients)
+        width = self.precision.parameter_bytes + 2 * self.autograd_width
+        return streaming_seconds(added * width, self.job.cluster.device)
 
     def _autograd_allocates(self, visit: Visit) -> None:
         out, in_place = self.out, self.accumulates_in_place

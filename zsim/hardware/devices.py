@@ -1,36 +1,47 @@
-"""Device presets, each with the node it usually comes in."""
+"""Device presets, each with the node it usually comes in.
 
-from dataclasses import dataclass
+Capacities and peak rates are the vendors' figures. Efficiencies and latencies are in fitted.json,
+which benchmarks/fit.py writes; docs/accuracy.md says which have measurements behind them.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from importlib.resources import files
 
 from zsim.units import GIB, MIB, TIB
 
 
 @dataclass(frozen=True)
 class Link:
+    """The fields are described in the scenario's `LinkSection`."""
+
     bandwidth: float
-    """Bytes per second in each direction, as sold."""
-    latency: float
-    """Seconds per hop."""
+    latency: float = 2e-6
     efficiency: float = 0.8
-    """The share of `bandwidth` that a large collective reaches."""
+    start_seconds: float = 0.0
+    half_rate_bytes: float = 0.0
+    switch_efficiency: float = 0.0
+    pair_penalty: float = 0.0
+    contention: float = 0.0
 
 
 @dataclass(frozen=True)
 class Device:
+    """The fields are described in the scenario's `DeviceSection`."""
+
     name: str
     memory: int
     peak_flops: float
-    """Dense 16-bit matrix operations per second."""
+    fp32_flops: float
     memory_bandwidth: float
     pcie_bandwidth: float
-    matmul_efficiency: float = 0.7
-    launch_seconds: float = 8e-6
+    matmul_efficiency: float = 0.8
+    attention_efficiency: float = 0.5
+    memory_efficiency: float = 0.8
+    launch_seconds: float = 5e-6
     overlap_slowdown: float = 0.1
-    """Compute seconds lost per second that a collective runs beside it."""
     reserve: int = 2 * GIB
-    """The runtime's context and the communication library's buffers."""
     fragmentation: float = 0.05
-    """The allocator's margin, as a share of the peak."""
     unified_memory: bool = False
     """Whether device and host memory are one pool."""
 
@@ -44,27 +55,37 @@ class Node:
     host_memory: int
 
 
-def _node(device: Device, link_gbs: float, network_gbits: float, host_memory: int) -> Node:
-    return Node(
-        device, 8, Link(link_gbs * 1e9, 2e-6), Link(network_gbits / 8e-9, 8e-6), host_memory
-    )
-
-
-_CPU = Device("cpu", 64 * GIB, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True)
-
-NODES = {
-    node.device.name: node
-    for node in (
-        _node(Device("v100-16gb", 16 * GIB, 125e12, 900e9, 16e9), 150, 12.5, 512 * GIB),
-        _node(Device("v100-32gb", 32 * GIB, 125e12, 900e9, 16e9), 150, 12.5, 512 * GIB),
-        _node(Device("a100-40gb", 40 * GIB, 312e12, 1555e9, 31e9), 300, 200, TIB),
-        _node(Device("a100-80gb", 80 * GIB, 312e12, 2039e9, 31e9), 300, 200, 2 * TIB),
-        _node(Device("h100-80gb", 80 * GIB, 989e12, 3350e9, 63e9), 450, 400, 2 * TIB),
-        _node(Device("h200", 140 * GIB, 989e12, 4800e9, 63e9), 450, 400, 2 * TIB),
-        _node(Device("b200", 180 * GIB, 2250e12, 8000e9, 121e9), 900, 400, 2 * TIB),
-        _node(Device("l40s", 46068 * MIB, 362e12, 864e9, 31e9), 31, 400, TIB),
-        _node(Device("rtx4090", 24 * GIB, 165.15e12, 1008e9, 31e9), 31, 12.5, 512 * GIB),
-        _node(Device("mi300x", 192 * GIB, 1300e12, 5300e9, 63e9), 448, 400, 2 * TIB),
-        _node(_CPU, 2, 1.25, 512 * GIB),
-    )
+_FITTED = json.loads(files(__package__).joinpath("fitted.json").read_text())
+# name: memory, TFLOP/s in 16 and 32 bits, GB/s of memory, PCIe and link, Gbit/s of NIC, host memory
+_SHEETS = {
+    "v100-16gb": (16 * GIB, 125, 15.7, 900, 16, 150, 12.5, 512 * GIB),
+    "v100-32gb": (32 * GIB, 125, 15.7, 900, 16, 150, 12.5, 512 * GIB),
+    "a100-40gb": (40 * GIB, 312, 19.5, 1555, 31, 300, 200, TIB),
+    "a100-80gb": (80 * GIB, 312, 19.5, 2039, 31, 300, 200, 2 * TIB),
+    "h100-80gb": (80 * GIB, 989, 67, 3350, 63, 450, 400, 2 * TIB),
+    "h200": (140 * GIB, 989, 67, 4800, 63, 450, 400, 2 * TIB),
+    "b200": (180 * GIB, 2250, 75, 8000, 121, 900, 400, 2 * TIB),
+    "l40s": (46068 * MIB, 362, 91.6, 864, 31, 31, 400, TIB),
+    "rtx4090": (24 * GIB, 165.15, 82.6, 1008, 31, 31, 12.5, 512 * GIB),
+    "mi300x": (192 * GIB, 1300, 163.4, 5300, 63, 448, 400, 2 * TIB),
 }
+
+
+def _node(name: str) -> Node:
+    memory, half, single, streaming, pcie, link, nic, host_memory = _SHEETS[name]
+    device = Device(name, memory, half * 1e12, single * 1e12, streaming * 1e9, pcie * 1e9)
+    fitted = _FITTED[name]
+    return Node(
+        replace(device, **fitted["device"]),
+        8,
+        Link(link * 1e9, **fitted["intra_node"]),
+        Link(nic * 1e9 / 8, **fitted["inter_node"]),
+        host_memory,
+    )
+
+
+_CPU = Device(
+    "cpu", 64 * GIB, 1e11, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True
+)
+NODES = {name: _node(name) for name in _SHEETS}
+NODES["cpu"] = Node(_CPU, 8, Link(2e9), Link(1.25e9 / 8, 8e-6), 512 * GIB)

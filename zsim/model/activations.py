@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from zsim.model.elementwise import elementwise, upcasts_logits
 from zsim.model.tensors import Model, Segment
 from zsim.model.workload import Recomputation, Workload
+
+_FP32 = 4
 
 
 class SegmentActivations(NamedTuple):
@@ -23,13 +26,25 @@ def segment_activations(
     """Nothing, where the architecture is unknown."""
     if not (a := model.architecture):
         return SegmentActivations()
-    token_bytes = workload.tokens * workload.precision.compute_bytes
+    tokens, precision = workload.tokens, workload.precision
+    whole = round(tokens * elementwise(model, segment, workload).saved)
     if not segment.is_block:
-        logits = workload.tokens * a.vocab * 4 if segment is model.segments[-1] else 0
-        return SegmentActivations(token_bytes * a.hidden + logits, logits, logits)
-    attention = 2 * (a.heads + a.kv_heads) * a.head_dim
+        logits = tokens * a.vocab * (segment is model.segments[-1])
+        if upcasts_logits(a, workload):
+            # Forward has the logits and their fp32 copy; backward two fp32 gradients.
+            copies = sum({precision.compute_bytes, _FP32})
+            return SegmentActivations(whole, logits * copies, logits * 2 * _FP32)
+        return SegmentActivations(whole, 0, logits * precision.compute_bytes)
+    saved = whole
+    if mode != "none":
+        saved = tokens * a.hidden * precision.parameter_bytes
+    if mode == "selective":  # Attention's output, and that of every other product.
+        mlp = (1 + a.gated_mlp) * a.ffn * a.active_experts
+        outputs = (a.heads + 2 * a.kv_heads) * a.head_dim + mlp + 2 * a.hidden
+        saved += tokens * (a.heads * a.head_dim + outputs // 2) * precision.compute_bytes
+    saved = min(saved, whole)
+    gradients = 2 * a.ffn * a.active_experts
     if workload.attention == "unfused":
-        attention += 2 * a.heads * workload.sequence_length
-    whole = token_bytes * (4 * a.hidden + attention + (2 + a.gated_mlp) * a.ffn * a.active_experts)
-    saved = {"none": whole, "selective": whole // 2, "full": token_bytes * a.hidden}[mode]
-    return SegmentActivations(saved, whole - saved, recomputed=whole - saved)
+        gradients = max(gradients, 2 * a.heads * workload.sequence_length)
+    scratch = tokens * gradients * precision.compute_bytes
+    return SegmentActivations(saved, whole - saved, scratch, whole - saved)

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from zsim.hardware.devices import Device
+from zsim.model.elementwise import elementwise
 from zsim.model.optimizers import ParameterGroup, orthogonalization_flops
 from zsim.model.precision import Precision
 from zsim.model.tensors import Model, Module, Segment, Tensor, elements_of
 from zsim.model.workload import Recomputation, Workload
+
+_KERNELS_PER_MODULE = 2
 
 
 class SegmentSeconds(NamedTuple):
@@ -21,22 +24,28 @@ class SegmentSeconds(NamedTuple):
 def segment_seconds(
     model: Model, segment: Segment, mode: Recomputation, workload: Workload, device: Device
 ) -> SegmentSeconds:
-    rate = device.peak_flops * device.matmul_efficiency
-    products = [_product_flops(model, m, workload) / rate for m in segment.modules]
-    attention = _attention_flops(model, workload) / rate if segment.is_block else 0.0
-    rest = attention / len(products) + device.launch_seconds
-    forward = tuple(seconds + rest for seconds in products)
+    """Attention and elementwise work are spread evenly over the segment's modules."""
+    count, tally = len(segment.modules), elementwise(model, segment, workload)
+    attention = _attention_seconds(model, workload, device) / count if segment.is_block else 0.0
+    launches = _KERNELS_PER_MODULE * device.launch_seconds
+    ahead = streaming_seconds(workload.tokens * tally.forward, device) / count + launches
+    back = streaming_seconds(workload.tokens * tally.backward, device) / count + 2 * launches
+    # Flash attention's backward computes the scores again: five products against two.
+    back += attention * (2.5 if workload.attention == "flash" else 2)
+    products = [_product_seconds(model, module, workload, device) for module in segment.modules]
+    forward = tuple(seconds + ahead + attention for seconds in products)
     backward = tuple(
-        seconds * (1 + any(t.trainable for t in module.tensors)) + 2 * rest
+        seconds * (1 + any(t.trainable for t in module.tensors)) + back
         for seconds, module in zip(products, segment.modules, strict=True)
     )
-    again = {"none": (), "selective": (rest,) * len(products), "full": forward}
+    cheap = ahead + attention * (workload.attention == "unfused")
+    again = {"none": (), "selective": tuple(s / 2 + cheap for s in products), "full": forward}
     return SegmentSeconds(forward, backward, again[mode])
 
 
-def streaming_seconds(size: int, device: Device) -> float:
+def streaming_seconds(size: float, device: Device) -> float:
     """Seconds to read or write `size` bytes of device memory."""
-    return size / device.memory_bandwidth
+    return size / (device.memory_bandwidth * device.memory_efficiency)
 
 
 def update_cost(
@@ -56,16 +65,33 @@ def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
     return orthogonalization_flops(tensor) / (device.peak_flops * device.matmul_efficiency)
 
 
-def _product_flops(model: Model, module: Module, workload: Workload) -> float:
+def _peak(workload: Workload, device: Device) -> float:
+    return device.fp32_flops if workload.precision.compute == "fp32" else device.peak_flops
+
+
+def _product_seconds(model: Model, module: Module, workload: Workload, device: Device) -> float:
+    """Arithmetic plus the traffic of the three matrices, which makes small products inefficient."""
     if module.kind in ("embedding", "norm"):
         return 0.0
-    a = model.architecture
+    a, precision = model.architecture, workload.precision
     active = a.active_experts / a.experts if a and module.kind == "experts" else 1.0
-    return 2 * workload.tokens * active * elements_of(module.tensors)
+    tokens, weights = workload.tokens * active, elements_of(module.tensors)
+    matrices = (t for t in module.tensors if len(t.shape) > 1 and t.elements)
+    edges = sum(t.elements / t.shape[-1] + t.elements / t.shape[-2] for t in matrices)
+    traffic = (weights + tokens * edges) * precision.compute_bytes
+    if precision.autocast:
+        traffic += weights * (precision.parameter_bytes + precision.compute_bytes)
+    rate = _peak(workload, device) * device.matmul_efficiency
+    return 2 * tokens * weights / rate + traffic / device.memory_bandwidth
 
 
-def _attention_flops(model: Model, workload: Workload) -> float:
+def _attention_seconds(model: Model, workload: Workload, device: Device) -> float:
+    """Of one block's forward."""
     if not (a := model.architecture):
         return 0.0
-    visible = 0.5 if a.causal and workload.attention == "flash" else 1.0
-    return 4 * workload.tokens * workload.sequence_length * a.heads * a.head_dim * visible
+    flops = 4 * workload.tokens * workload.sequence_length * a.heads * a.head_dim
+    if workload.attention == "unfused":
+        return flops / (_peak(workload, device) * device.matmul_efficiency)
+    return (
+        flops * (0.5 if a.causal else 1) / (_peak(workload, device) * device.attention_efficiency)
+    )

@@ -16,6 +16,7 @@ from zsim.schema import (
     Count,
     Fraction,
     Index,
+    NonNegative,
     Positive,
     Seconds,
     Section,
@@ -24,6 +25,7 @@ from zsim.schema import (
 
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
+_Share = Annotated[Positive, Field(le=1)]
 
 
 class DeviceSection(Section):
@@ -37,6 +39,18 @@ class DeviceSection(Section):
     """The margin for the allocator, as a share of the peak."""
     peak_flops: Positive | None = None
     """Dense 16-bit operations per second."""
+    fp32_flops: Positive | None = None
+    """The same in fp32, without TF32."""
+    matmul_efficiency: _Share | None = None
+    """The share of the peak that the arithmetic of a matrix product reaches."""
+    attention_efficiency: _Share | None = None
+    """The same for flash attention."""
+    memory_efficiency: _Share | None = None
+    """The share of the memory bandwidth that elementwise kernels reach."""
+    launch_seconds: Seconds | None = None
+    """To launch one kernel."""
+    overlap_slowdown: NonNegative | None = None
+    """Compute seconds lost per second that a collective runs beside it."""
     memory_bandwidth: Bandwidth | None = None
     """Of the device's own memory."""
     pcie_bandwidth: Bandwidth | None = None
@@ -52,8 +66,18 @@ class LinkSection(Section):
     """In each direction, as sold."""
     latency: Seconds | None = None
     """Per hop."""
-    efficiency: Annotated[Positive, Field(le=1)] | None = None
+    efficiency: _Share | None = None
     """The share of the bandwidth that a large collective reaches."""
+    start_seconds: Seconds | None = None
+    """To start a collective."""
+    half_rate_bytes: Bytes | None = None
+    """The traffic at which a collective reaches half its full rate."""
+    switch_efficiency: Fraction | None = None
+    """The share of the bandwidth at which the switch reduces; 0 if it cannot."""
+    pair_penalty: NonNegative | None = None
+    """Extra hops' worth of traffic in a ring, which matters most between two ranks."""
+    contention: NonNegative | None = None
+    """On a shared bus, the time that each rank beyond two adds, as a share of two ranks' time."""
 
 
 class StorageSection(Section):

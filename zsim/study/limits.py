@@ -9,6 +9,7 @@ import numpy as np
 from zsim.engine.run import run
 from zsim.errors import rank_list
 from zsim.hardware.cluster import Cluster
+from zsim.hardware.devices import Link
 from zsim.program.operations import (
     STEP_PHASES,
     Compute,
@@ -62,10 +63,10 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
         calm,
     )
     if cluster.nodes > 1:
-        free = replace(cluster.inter_node, bandwidth=_BOUNDLESS, latency=0.0)
+        free = Link(_BOUNDLESS, latency=0.0)
         yield "the link between nodes", program, replace(cluster, inter_node=free)
     if cluster.ranks_per_node > 1:
-        free = replace(cluster.intra_node, bandwidth=_BOUNDLESS, latency=0.0)
+        free = Link(_BOUNDLESS, latency=0.0)
         yield "the link inside nodes", program, replace(cluster, intra_node=free)
     if any(isinstance(op, Copy) for op in work):
         yield (

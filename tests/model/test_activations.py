@@ -1,0 +1,52 @@
+"""Families and their activations, against what transformers builds and autograd really holds."""
+
+import json
+
+import pytest
+from support import recording, scenario
+
+import zsim
+from zsim.frameworks.prepare import prepare
+from zsim.frameworks.route import Route
+from zsim.model.families import FAMILIES
+
+RECORDED = recording("activations.json.gz")
+
+
+@pytest.fixture
+def config_of(tmp_path):
+    def write(family):
+        (tmp_path / "config.json").write_text(json.dumps(RECORDED["families"][family]["config"]))
+        return str(tmp_path)
+
+    return write
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_names_shapes_order_and_ties(family, config_of):
+    table = zsim.simulate(scenario(config_of(family))).parameters
+    ours = [[row.name, list(row.shape), list(row.aliases)] for row in table.itertuples()]
+    assert ours == RECORDED["families"][family]["tensors"]
+
+
+@pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda c: "-".join(map(str, c.values())))
+def test_held_bytes_are_within_a_tenth(case, config_of):
+    model = {"source": config_of(case["family"])}
+    if case["frozen"]:
+        names = (name for name, *_ in RECORDED["families"][case["family"]]["tensors"])
+        model["frozen"] = [name for name in names if "q_proj" not in name]
+    training = {key: case[key] for key in ("precision", "attention", "recompute")}
+    training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
+    legs = Route(prepare(zsim.load(scenario(model, training=training)))).forward
+    held = sum(leg.activations.saved + leg.cast_bytes for leg in legs)
+    assert held / case["bytes"] == pytest.approx(1, abs=0.10)
+
+
+def test_activations_rise_through_forward_and_are_gone_between_steps():
+    def ranks(**training):
+        return zsim.simulate(scenario("gpt2", training={"micro_batch": 8} | training)).ranks
+
+    plain, none = ranks(), ranks(activation_memory=0)
+    assert (plain.resting_bytes == none.resting_bytes).all()
+    peaks = [ranks(recompute=r).steady_peak_bytes[0] for r in ("full", "selective", "none")]
+    assert none.steady_peak_bytes[0] < peaks[0] < peaks[1] < peaks[2]

@@ -1,0 +1,114 @@
+"""Records what autograd holds after forward in small Hugging Face models, and their inventories.
+
+Writes tests/data/activations.json.gz. Needs torch and transformers; runs on the CPU.
+"""
+
+import gzip
+import itertools
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+BATCH, LENGTH = 2, 128
+SIZES = {
+    "num_hidden_layers": 3,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "intermediate_size": 384,
+    "vocab_size": 1000,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 32}
+CONFIGS = {
+    "llama": GROUPED,
+    "mistral": GROUPED,
+    "mixtral": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
+    "gemma2": GROUPED,
+    "phi3": GROUPED,
+    "gpt_neox": SIZES,
+    # Dropout is off because the CPU keeps its masks as floats, and a GPU as bytes.
+    "gpt2": {"n_layer": 3, "n_embd": 128, "n_head": 4, "vocab_size": 1000}
+    | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
+    "bert": SIZES | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+
+
+class Storages(TorchDispatchMode):
+    """Notes the storage of every tensor that an operation returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        return result
+
+    def live_bytes(self, but):
+        known = {StorageWeakRef(tensor.untyped_storage()) for tensor in but}
+        return sum(n for ref, n in self.sizes.items() if not ref.expired() and ref not in known)
+
+
+def build(family, attention):
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **CONFIGS[family])
+    auto = (
+        transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
+    )
+    model = auto.from_config(config, attn_implementation={"flash": "sdpa"}.get(attention, "eager"))
+    model.config.architectures = [type(model).__name__]
+    return model.train()
+
+
+def held_after_forward(family, precision, attention, recompute, frozen):
+    torch.manual_seed(0)
+    model = build(family, attention).to(
+        torch.bfloat16 if precision == "bf16-true" else torch.float32
+    )
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = not (frozen and "q_proj" not in name)
+    if recompute == "full":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(3, 1000, (BATCH, LENGTH))
+    with Storages() as seen, torch.autocast("cpu", enabled=precision == "bf16-autocast"):
+        loss = model(tokens, labels=tokens).loss
+    return seen.live_bytes(but=[*model.parameters(), *model.buffers(), tokens, loss])
+
+
+def describe(family):
+    model = build(family, "unfused")
+    names = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    tensors = [[own[0], list(parameter.shape), own[1:]] for parameter, own in names.items()]
+    return {"config": model.config.to_dict(), "tensors": tensors}
+
+
+if __name__ == "__main__":
+    keys = ("family", "precision", "attention", "recompute", "frozen")
+    setups = [
+        *itertools.product(CONFIGS, ("fp32", "bf16-true"), ("flash", "unfused"), ["none"], [False]),
+        *itertools.product(CONFIGS, ["bf16-true"], ["unfused"], ["full"], [False]),
+        *itertools.product(("llama", "qwen2"), ["bf16-autocast"], ["flash"], ["none"], [False]),
+        *itertools.product(("llama", "qwen2"), ["bf16-true"], ["flash"], ["none"], [True]),
+    ]
+    setups = [s for s in setups if (s[0], s[2]) != ("gemma2", "flash")]  # It has no such kernel.
+    recording = {
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "micro_batch": BATCH,
+        "sequence_length": LENGTH,
+        "families": {family: describe(family) for family in CONFIGS},
+        "cases": [dict(zip(keys, s, strict=True), bytes=held_after_forward(*s)) for s in setups],
+    }
+    path = Path(__file__).parents[1] / "data" / "activations.json.gz"
+    path.write_bytes(gzip.compress(json.dumps(recording, default=str).encode(), mtime=0))
