@@ -1,8 +1,10 @@
 """Reading users' files, and writing ours without ever leaving half of one."""
 
 import codecs
+import gzip
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +12,17 @@ from typing import Any
 
 from zsim.errors import ScenarioError
 
+_GZIP_MAGIC = b"\x1f\x8b"
+
 
 def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
+        raw = gzip.decompress(raw) if raw.startswith(_GZIP_MAGIC) else raw
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise ScenarioError("a damaged or cut-off gzip file", file=str(path)) from None
     except OSError as error:
         raise ScenarioError(f"cannot read it: {error.strerror}", file=str(path)) from None
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    RootModel,
     ValidationError,
     WithJsonSchema,
     model_validator,
@@ -82,6 +83,11 @@ def parse(section: type[S], value: Any, key: str = "") -> S:
         wanted = wanted.removeprefix("Input should be ")
         message = f"must be {wanted}, not {error['input']!r:.60}"
     raise ScenarioError(message, ".".join(filter(None, path)) or None)
+
+
+def parse_value(kind: Any, value: Any, key: str) -> Any:
+    """One value outside any file, such as a flag's."""
+    return parse(RootModel[kind], value, key).root
 
 
 def choose(value: object, choices: Iterable[str], what: str, key: str | None = None) -> str:

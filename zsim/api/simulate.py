@@ -1,14 +1,16 @@
 """One run, and one collective."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from zsim import simulation
 from zsim.api.result import Result
 from zsim.hardware.collectives import OPS, collective_cost
+from zsim.scenario.calibration import with_calibration
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.loading import ScenarioLike, load
-from zsim.schema import choose, parse
+from zsim.schema import Bytes, choose, parse, parse_value
 
 
 def simulate(scenario: ScenarioLike) -> Result:
@@ -18,7 +20,8 @@ def simulate(scenario: ScenarioLike) -> Result:
 
 def collective_time(cluster: Mapping[str, Any], op: str, size: int) -> float:
     """Seconds for one collective over all ranks of a `cluster` section, on `size` bytes in full."""
-    machines = parse(ClusterSection, cluster, "cluster").build()
+    machines = parse(ClusterSection, with_calibration(cluster, Path()), "cluster").build()
+    size = parse_value(Bytes, size, "size")
     return collective_cost(
         machines, choose(op, OPS, "collective", "op"), size, machines.world
     ).seconds

@@ -21,7 +21,7 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 OutFolder = Annotated[
-    Path | None, typer.Option("--out", metavar="DIR", help="Write tables, plots and a report here.")
+    Path | None, typer.Option("--out", metavar="DIR", help="Write the results as files here.")
 ]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", min=1, help="Processes to use. Default: one per core.")

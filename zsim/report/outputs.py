@@ -9,8 +9,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from zsim.calibration.fit import Calibration
 from zsim.files import write_text
 from zsim.report.plots.balance import plot_balance
+from zsim.report.plots.calibration import plot_calibration
 from zsim.report.plots.goodput import plot_goodput
 from zsim.report.plots.memory import plot_memory
 from zsim.report.plots.runs import plot_runs
@@ -21,6 +23,7 @@ from zsim.report.views.lanes import rank_classes
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
+from zsim.scenario.document import dump_document
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.partitions import candidates
@@ -72,6 +75,13 @@ def write_checkpoint(study: CheckpointStudy, folder: Path) -> list[Path]:
         "host-memory.png": plot_memory(study.saving, host=True),
     }
     return _write(folder, texts, plots)
+
+
+def write_calibration(calibration: Calibration, folder: Path) -> list[Path]:
+    texts = {"calibration.yaml": dump_document(calibration.document())}
+    if calibration.residuals:
+        texts["residuals.csv"] = csv_text(pd.DataFrame(calibration.residuals))
+    return _write(folder, texts, {"fit.png": plot_calibration(calibration)})
 
 
 def _write(folder: Path, texts: dict[str, str], plots: Mapping[str, Axes | Figure]) -> list[Path]:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import NODES
+from zsim.hardware.devices import NODES, presets_like
 from zsim.hardware.storage import Storage
 from zsim.schema import (
     Bandwidth,
@@ -20,7 +20,7 @@ from zsim.schema import (
     Positive,
     Seconds,
     Section,
-    one_of,
+    choose,
 )
 
 MAX_RANKS = 131_072
@@ -28,8 +28,14 @@ MAX_JITTER_RANKS = 256
 _Share = Annotated[Positive, Field(le=1)]
 
 
+def _preset(value: object) -> str:
+    if len(like := presets_like(str(value))) > 1:
+        raise ValueError(f"{value!r} comes in several sizes; write {' or '.join(like)}")
+    return like[0] if like else choose(value, NODES, "device")
+
+
 class DeviceSection(Section):
-    preset: Annotated[str, one_of("device", *NODES)] = "h100-80gb"
+    preset: Annotated[str, BeforeValidator(_preset)] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
     """Capacity of one device."""
@@ -92,6 +98,8 @@ class ClusterSection(Section):
     """Data-parallel ranks, one per device."""
     device: DeviceSection = DeviceSection()
     """A preset's name, or a preset with some values replaced."""
+    calibration: str | None = None
+    """A file from `zsim calibrate`, whose values the other keys replace."""
     ranks_per_node: Count | None = None
     """The default is the preset's usual node."""
     intra_node: LinkSection = LinkSection()

@@ -9,6 +9,7 @@ from typing import Any
 
 from zsim.errors import ScenarioError
 from zsim.files import read_text
+from zsim.scenario.calibration import with_calibration
 from zsim.scenario.document import parse_document
 from zsim.scenario.settings import Settings
 from zsim.schema import parse
@@ -50,7 +51,8 @@ class Scenario:
     def __init__(self, data: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.data, self.origin = data, origin or Origin()
         with self.origin.locating():
-            self.settings = parse(Settings, data)
+            self.cluster_data = with_calibration(data.get("cluster"), self.origin.folder)
+            self.settings = parse(Settings, {**data, "cluster": self.cluster_data})
 
     def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
         """A copy with values set by dotted key. None puts a key back to its default."""

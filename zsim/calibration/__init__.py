@@ -1,0 +1,1 @@
+"""Fits a cluster to the measurements of its owner."""

@@ -1,0 +1,150 @@
+"""From a user's files to a calibrated `cluster` section."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from zsim.calibration.compute import fit_compute
+from zsim.calibration.links import fit_links, is_between_nodes, predicted, with_link
+from zsim.calibration.nccl_log import read_nccl_log
+from zsim.calibration.profiler import read_trace
+from zsim.calibration.samples import Measurements, Sample
+from zsim.errors import ScenarioError
+from zsim.files import read_text
+from zsim.hardware.devices import NODES, Link, presets_like
+from zsim.scenario.calibration import VERSION
+from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.loading import Scenario
+from zsim.schema import parse
+from zsim.simulation import simulate
+from zsim.units import MIB
+
+
+@dataclass(frozen=True)
+class Calibration:
+    cluster: dict[str, Any]
+    residuals: list[dict[str, Any]]
+    """A row per timed collective."""
+    step: dict[str, float] | None
+    notes: list[str]
+
+    def document(self) -> dict[str, Any]:
+        return {"version": VERSION, "cluster": self.cluster}
+
+    def typical_error(self, column: str = "fitted") -> float | None:
+        """The median over collectives of 1 MiB and up, or over all if none is that large."""
+        rows = [row for row in self.residuals if row["bytes"] >= MIB] or self.residuals
+        return statistics.median(abs(r[column] / r["seconds"] - 1) for r in rows) if rows else None
+
+    def figures(self) -> dict[str, Any]:
+        return asdict(self) | {"median_error": self.typical_error()}
+
+
+def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measurements:
+    """A collective's time includes waiting for late ranks, so of equal calls the fastest counts."""
+    merged = Measurements()
+    for path in paths:
+        text = read_text(path)
+        found = (
+            _trace(path, text, ranks)
+            if text.lstrip()[:1] == "{"
+            else read_nccl_log(path, text, ranks)
+        )
+        merged.samples += found.samples
+        merged.step_times += found.step_times
+        merged.notes += found.notes
+        merged.device = merged.device or found.device
+    slowest_first = sorted(merged.samples, key=lambda sample: -sample.seconds)
+    fastest = {sample[:-1]: sample for sample in slowest_first}
+    merged.samples = sorted(fastest.values(), key=lambda s: (s.ranks, s.op, s.bytes))
+    return merged
+
+
+def calibrate(
+    measured: Measurements,
+    scenario: Scenario | None = None,
+    step_time: float | None = None,
+    device: str | None = None,
+    ranks_per_node: int | None = None,
+) -> Calibration:
+    if scenario and measured.step_times and not step_time:
+        step_time = statistics.median(measured.step_times)
+    if step_time and not scenario:
+        raise ScenarioError("needs the --scenario that took this long", "--step-time")
+    if not measured.samples and not step_time:
+        raise ScenarioError("give an nccl-tests log, a trace, or --scenario with --step-time")
+    notes = list(measured.notes)
+    samples = [
+        s._replace(ranks_per_node=ranks_per_node or s.ranks_per_node) for s in measured.samples
+    ]
+    section = _starting_point(measured, samples, scenario, device, notes)
+    before = after = parse(ClusterSection, section, "cluster").build()
+    del section["ranks"]
+    if not any(is_between_nodes(sample, before) for sample in samples) and not scenario:
+        del section["ranks_per_node"]
+    for name, link in fit_links(before, samples).items():
+        section[name], after = _link_section(link), with_link(after, name, link)
+    step = None
+    if scenario and step_time:
+        step = {"measured": step_time, "preset": simulate(scenario).step_time}
+        linked = scenario.replace({f"cluster.{key}": value for key, value in section.items()})
+        section["device"] |= {k: round(v, 5) for k, v in fit_compute(linked, step_time).items()}
+    residuals = [
+        sample._asdict() | {"preset": predicted(before, sample), "fitted": predicted(after, sample)}
+        for sample in samples
+    ]
+    return Calibration(section, residuals, step, notes)
+
+
+def _trace(path: Path, text: str, ranks: int | None) -> Measurements:
+    try:
+        return read_trace(path, json.loads(text, strict=False), ranks)
+    except json.JSONDecodeError as error:
+        raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
+
+
+def _starting_point(
+    measured: Measurements,
+    samples: list[Sample],
+    scenario: Scenario | None,
+    device: str | None,
+    notes: list[str],
+) -> dict[str, Any]:
+    stated = scenario.cluster_data if scenario else {}
+    kept = {
+        k: v
+        for k, v in stated.items()
+        if k in ("device", "ranks_per_node", "intra_node", "inter_node")
+    }
+    own = ClusterSection.model_validate({"ranks": 1} | kept).device
+    named = [own.preset] if scenario else presets_like(measured.device or "")
+    preset = device or next(iter(named), None)
+    if not preset:
+        notes.append(f"The files name no known device, so {own.preset} is assumed; give --device.")
+    extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
+    chosen = parse(ClusterSection, {"ranks": 1, "device": preset or own.preset}).device.preset
+    per_node = kept.get("ranks_per_node") or NODES[chosen].ranks
+    spanning = (
+        s.ranks_per_node for s in samples if s.ranks_per_node and s.ranks > s.ranks_per_node
+    )
+    per_node = next(spanning, per_node)
+    if not all(sample.ranks_per_node for sample in samples):
+        notes.append(f"Nodes are taken to have {per_node} ranks; --ranks-per-node says otherwise.")
+    return kept | {
+        "device": extra | {"preset": chosen},
+        "ranks": per_node,
+        "ranks_per_node": per_node,
+    }
+
+
+def _link_section(link: Link) -> dict[str, Any]:
+    """Every constant is written, so that the file means the same when a preset is refitted."""
+    return {name: float(f"{value:.4g}") for name, value in asdict(link).items()} | {
+        "bandwidth": f"{link.bandwidth / 1e9:.5g} GB/s",
+        "latency": f"{link.latency * 1e6:.4g} us",
+        "start_seconds": f"{link.start_seconds * 1e6:.4g} us",
+        "half_rate_bytes": round(link.half_rate_bytes),
+    }

@@ -1,0 +1,80 @@
+"""Fits a link's constants to timed collectives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from zsim.calibration.samples import Sample
+from zsim.hardware.cluster import Cluster
+from zsim.hardware.collectives import collective_cost
+from zsim.hardware.devices import Link
+from zsim.units import MIB
+
+_CONSTANTS = ("bandwidth", "latency", "start_seconds", "half_rate_bytes", "switch_efficiency")
+_FIRST_GUESS = {"start_seconds": 1e-5, "half_rate_bytes": 1e5}
+_CEILINGS = {"switch_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
+_SMALL_MESSAGE_WEIGHT = 0.02
+"""Messages under 1 MiB use another protocol, and carry little of a step."""
+_PULL_TO_PRESET = 0.003
+_NOISE = 0.03
+
+
+def is_between_nodes(sample: Sample, cluster: Cluster) -> bool:
+    return sample.ranks > (sample.ranks_per_node or cluster.ranks_per_node)
+
+
+def predicted(cluster: Cluster, sample: Sample) -> float:
+    per_node = min(sample.ranks_per_node or cluster.ranks_per_node, sample.ranks)
+    machines = replace(cluster, ranks=sample.ranks, ranks_per_node=per_node)
+    return collective_cost(machines, sample.op, sample.bytes, machines.world).seconds
+
+
+def fit_links(cluster: Cluster, samples: Sequence[Sample]) -> dict[str, Link]:
+    """The link inside nodes first, since collectives between nodes cross it too."""
+    links: dict[str, Link] = {}
+    for name, between in (("intra_node", False), ("inter_node", True)):
+        if own := [s for s in samples if is_between_nodes(s, cluster) == between]:
+            links[name] = _fit(cluster, name, own)
+            cluster = with_link(cluster, name, links[name])
+    return links
+
+
+def with_link(cluster: Cluster, name: str, link: Link) -> Cluster:
+    return (
+        replace(cluster, intra_node=link)
+        if name == "intra_node"
+        else replace(cluster, inter_node=link)
+    )
+
+
+def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
+    preset: Link = getattr(cluster, name)
+    guesses = {key: getattr(preset, key) or _FIRST_GUESS.get(key) for key in _CONSTANTS}
+    free = {key: value for key, value in guesses.items() if value}
+    start = np.log(list(free.values()))
+    weights = np.array([1.0 if s.bytes >= MIB else _SMALL_MESSAGE_WEIGHT for s in samples])
+
+    def link_at(x: NDArray[np.float64]) -> Link:
+        return replace(preset, **dict(zip(free, np.exp(x).tolist(), strict=True)))
+
+    def residuals(x: NDArray[np.float64]) -> NDArray[np.float64]:
+        trial = with_link(cluster, name, link_at(x))
+        errors = np.log([predicted(trial, sample) / sample.seconds for sample in samples])
+        return np.concatenate([weights * errors, _PULL_TO_PRESET * (x - start)])
+
+    # While another link is the slower one the bandwidth has no gradient, so start from several.
+    ceiling = np.maximum(np.log([_CEILINGS.get(key, np.inf) for key in free]), start + 1e-9)
+    fits = [
+        least_squares(
+            residuals,
+            start + shift * (np.arange(len(start)) == 0),
+            bounds=(-np.inf, ceiling),
+            loss="soft_l1",
+            f_scale=_NOISE,
+        )
+        for shift in (0, -2, -5)
+    ]
+    return link_at(min(fits, key=lambda fit: fit.cost).x)

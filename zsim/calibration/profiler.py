@@ -1,0 +1,89 @@
+"""Reads collectives and step times from a torch.profiler trace."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from zsim.calibration.samples import Measurements, Sample, op_named
+from zsim.errors import ScenarioError
+
+Event = dict[str, Any]
+_WIDTHS = {
+    "double": 8,
+    "long": 8,
+    "float8": 1,
+    "bfloat": 2,
+    "half": 2,
+    "short": 2,
+    "char": 1,
+    "byte": 1,
+    "bool": 1,
+}
+
+
+def read_trace(path: Path, trace: Any, ranks: int | None) -> Measurements:
+    try:
+        found = _measurements(trace, ranks)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise ScenarioError(f"not a torch.profiler trace ({error!r:.60})", file=str(path)) from None
+    if not found.samples and not found.step_times:
+        message = "no collective with a size and a rank count; record with record_shapes=True"
+        raise ScenarioError(f"{message}, or give --ranks", file=str(path))
+    return found
+
+
+def _measurements(trace: Any, ranks: int | None) -> Measurements:
+    events = [event for event in trace["traceEvents"] if event.get("ph") == "X"]
+    job, devices = trace.get("distributedInfo", {}), trace.get("deviceProperties") or []
+    found = Measurements(device=devices[0]["name"] if devices else None)
+    if job.get("backend") == "gloo":
+        found.device = "cpu"
+    for call, timed in _collectives(events):
+        details = call.get("args", {})
+        op = op_named(details.get("Collective name") or call["name"].partition(":")[2])
+        group = details.get("Group size") or job.get("world_size") or ranks or 0
+        size = _input_bytes(details) * (group if op == "all_gather" else 1)
+        if op and size and group > 1 and timed["dur"] > 0:
+            per_node = len(devices) if len(devices) > 1 else None
+            found.samples.append(Sample(op, size, group, per_node, timed["dur"] * 1e-6))
+    on_host = (e for e in events if not e.get("cat", "").startswith("gpu"))
+    found.step_times = [e["dur"] * 1e-6 for e in on_host if e["name"].startswith("ProfilerStep")]
+    return found
+
+
+def _collectives(events: list[Event]) -> Iterator[tuple[Event, Event]]:
+    """The event that describes each collective, and the one that times it."""
+    calls: defaultdict[Any, list[Event]] = defaultdict(list)
+    launches = {}
+    for event in sorted(events, key=lambda event: event["ts"]):
+        category = event.get("cat", "").lower()
+        if event["name"].startswith("gloo:"):
+            yield event, event
+        elif event["name"].startswith("nccl:") and not category.startswith("gpu"):
+            calls[event["tid"]].append(event)
+        elif "runtime" in category or "driver" in category:
+            launches[event.get("args", {}).get("correlation")] = event
+    for kernel in (
+        e for e in events if e.get("cat", "").lower() == "kernel" and "nccl" in e["name"]
+    ):
+        if "In msg nelems" in kernel["args"]:
+            yield kernel, kernel
+        elif launch := launches.get(kernel["args"].get("correlation")):
+            # Older traces name every kernel SendRecv; the call that launched it knows better.
+            own = calls[launch["tid"]]
+            index = bisect_right(own, launch["ts"], key=lambda call: call["ts"]) - 1
+            if index >= 0 and launch["ts"] <= own[index]["ts"] + own[index]["dur"]:
+                yield own[index], kernel
+
+
+def _input_bytes(details: Event) -> int:
+    if "In msg nelems" in details:
+        elements, dtype = details["In msg nelems"], details["dtype"]
+    elif details.get("Input Dims"):
+        elements, dtype = math.prod(details["Input Dims"][0]), details["Input type"][0]
+    else:
+        return 0
+    return int(elements) * next((n for word, n in _WIDTHS.items() if word in dtype.lower()), 4)

@@ -1,0 +1,37 @@
+"""Measurements, whatever file they came from."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_OPS = {
+    "allreduce": "all_reduce",
+    "reducescatter": "reduce_scatter",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+}
+
+
+class Sample(NamedTuple):
+    op: str
+    bytes: int
+    """The full buffer."""
+    ranks: int
+    ranks_per_node: int | None
+    seconds: float
+
+
+@dataclass
+class Measurements:
+    samples: list[Sample] = field(default_factory=list)
+    step_times: list[float] = field(default_factory=list)
+    device: str | None = None
+    """As the driver names it."""
+    notes: list[str] = field(default_factory=list)
+
+
+def op_named(text: str) -> str | None:
+    """The collective in a name such as `_all_gather_base` or `alltoall_perf`."""
+    squeezed = text.lower().replace("_", "").replace("-", "")
+    return next((op for word, op in _OPS.items() if word in squeezed), None)

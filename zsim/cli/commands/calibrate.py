@@ -1,0 +1,51 @@
+"""`zsim calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from zsim.cli import common
+from zsim.cli.common import AsJson, OutFolder, Overrides
+
+
+def calibrate(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="nccl-tests logs and torch.profiler traces."),
+    ] = None,
+    scenario: Annotated[Path | None, Option(metavar="FILE", help="The job that was timed.")] = None,
+    step_time: Annotated[str | None, Option(metavar="TIME", help="Its step, such as 1.2s.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="PRESET", help="The device to start from.")
+    ] = None,
+    ranks: Annotated[int | None, Option(min=2, help="For files that do not say.")] = None,
+    ranks_per_node: Annotated[int | None, Option(min=1, help="Replaces the files' own.")] = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit links and compute to your measurements."""
+    from zsim.calibration import fit
+    from zsim.report.calibration import calibration_screen
+    from zsim.report.console import show
+    from zsim.schema import Seconds, parse_value
+
+    calibration = fit.calibrate(
+        fit.read_measurements(files or (), ranks),
+        common.read_scenario(scenario, overrides) if scenario else None,
+        parse_value(Seconds, step_time, "--step-time") if step_time else None,
+        device,
+        ranks_per_node,
+    )
+    written = []
+    if out:
+        from zsim.report.outputs import write_calibration
+
+        written = write_calibration(calibration, out)
+    if as_json:
+        common.print_json(calibration.figures())
+    else:
+        show(calibration_screen(calibration))
+    common.tell_written(written)

@@ -1,0 +1,50 @@
+"""The screen that `zsim calibrate` prints."""
+
+from itertools import groupby
+
+import numpy as np
+from rich.console import Group, RenderableType
+
+from zsim.calibration.fit import Calibration
+from zsim.report.console import labelled, table
+from zsim.scenario.document import dump_document
+from zsim.units import format_bytes, format_seconds
+
+_POOR = 0.15
+
+
+def calibration_screen(calibration: Calibration) -> Group:
+    lines = []
+    if (error := calibration.typical_error()) is not None:
+        before = calibration.typical_error("preset")
+        poor = "; a poor fit, as when ranks wait for each other: prefer an nccl-tests log"
+        lines.append(
+            (
+                "Links",
+                f"median error {error:.1%}, from the preset's {before:.1%}{poor * (error > _POOR)}",
+            )
+        )
+    if step := calibration.step:
+        times = (
+            f"{format_seconds(step['measured'])}; the preset gave {format_seconds(step['preset'])}"
+        )
+        lines.append(("Compute", f"fitted to a step of {times}"))
+    lines += [("Note", note) for note in calibration.notes]
+    parts: list[RenderableType] = [labelled(lines), ""]
+    if calibration.residuals:
+        headers = ("collective", "ranks", "sizes", "from", "to", "median residual", "worst")
+        parts += [table(headers, _rows(calibration)), ""]
+    return Group(*parts, dump_document({"cluster": calibration.cluster}).rstrip())
+
+
+def _rows(calibration: Calibration) -> list[list[str]]:
+    rows = []
+    for (ranks, op), group in groupby(calibration.residuals, lambda r: (r["ranks"], r["op"])):
+        own = list(group)
+        errors = np.array([row["fitted"] / row["seconds"] - 1 for row in own])
+        sizes = (format_bytes(own[end]["bytes"]) for end in (0, -1))
+        worst = errors[np.abs(errors).argmax()]
+        rows.append(
+            [op, f"{ranks:,}", f"{len(own)}", *sizes, f"{np.median(errors):+.1%}", f"{worst:+.1%}"]
+        )
+    return rows

@@ -1,0 +1,42 @@
+"""The file that `zsim calibrate` writes, and how a scenario's cluster builds on it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from zsim.errors import ScenarioError
+from zsim.files import read_text
+from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.document import parse_document
+from zsim.schema import Count, Section, parse, readable_up_to
+
+VERSION = 1
+
+
+class CalibrationFile(Section):
+    version: Annotated[Count, readable_up_to(VERSION)]
+    cluster: dict[str, Any]
+
+
+def with_calibration(cluster: Any, folder: Path) -> Any:
+    """The scenario's own keys win over the file's."""
+    if not isinstance(cluster, Mapping) or not isinstance(cluster.get("calibration"), str):
+        return cluster
+    path = folder / cluster["calibration"]
+    try:
+        fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
+        preset = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device.preset
+    except ScenarioError as error:
+        error.file = str(path)
+        raise
+    if (own := parse(ClusterSection, cluster, "cluster").device).stated(
+        "preset"
+    ) and own.preset != preset:
+        raise ScenarioError(
+            f"is {own.preset}, but the calibration is of {preset}", "cluster.device"
+        )
+    stated = {k: v for k, v in cluster.items() if k != "device" or isinstance(v, Mapping)}
+    both = (
+        k for k in stated if isinstance(stated[k], Mapping) and isinstance(fitted.get(k), Mapping)
+    )
+    return fitted | stated | {key: {**fitted[key], **stated[key]} for key in both}
