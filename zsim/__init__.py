@@ -4,9 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zsim.api.inventory import from_torch as from_torch
     from zsim.api.result import Result as Result
     from zsim.api.simulate import collective_time as collective_time
     from zsim.api.simulate import simulate as simulate
+    from zsim.api.sweeps import compare as compare
+    from zsim.api.sweeps import plan as plan
     from zsim.errors import DeadlockError as DeadlockError
     from zsim.errors import ScenarioError as ScenarioError
     from zsim.scenario.loading import Scenario as Scenario
@@ -18,7 +21,10 @@ _HOMES = {
     "Scenario": "scenario.loading",
     "ScenarioError": "errors",
     "collective_time": "api.simulate",
+    "compare": "api.sweeps",
+    "from_torch": "api.inventory",
     "load": "scenario.loading",
+    "plan": "api.sweeps",
     "simulate": "api.simulate",
 }
 __all__ = list(_HOMES)

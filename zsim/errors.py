@@ -27,6 +27,11 @@ class DeadlockError(ScenarioError):
         self.collective, self.absent = collective, tuple(absent)
 
 
+class MissingExtra(ScenarioError):
+    def __init__(self, what: str, extra: str = "") -> None:
+        super().__init__(f"{what} needs an extra: pip install 'zsim[{extra}]'" if extra else what)
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The nearest choice as a question, or the choices themselves when none is near."""
     choices = list(choices)

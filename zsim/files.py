@@ -5,41 +5,95 @@ import gzip
 import json
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from zsim.errors import ScenarioError
+from zsim.units import MIB
 
+MOST_BYTES = 64 * MIB
+MOST_DEPTH = 40
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
+    """UTF-8 or UTF-16, plain or gzipped, with any line ends."""
+    raw = _read_bytes(path, most_bytes)
+    encoding = (
+        "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
+    if encoding != "utf-16" and b"\0" in raw[:2]:
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw.startswith(_GZIP_MAGIC) else raw
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise ScenarioError("not UTF-8 or UTF-16 text; save it as UTF-8", file=str(path)) from None
+
+
+def _read_bytes(path: Path, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file).read(
+                most + 1
+            )
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise ScenarioError("a damaged or cut-off gzip file", file=str(path)) from None
-    except OSError as error:
-        raise ScenarioError(f"cannot read it: {error.strerror}", file=str(path)) from None
-    except UnicodeDecodeError:
-        raise ScenarioError("not a text file; save it as UTF-8", file=str(path)) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ScenarioError(f"cannot read it: {cause}", file=str(path)) from None
+    if len(raw) > most:
+        raise ScenarioError(
+            f"the limit for this file is {most // MIB:,} MiB, unpacked", file=str(path)
+        )
+    return raw
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, mapping: bool = False) -> Any:
+    content = parse_json(read_text(path), str(path))
+    if mapping and not isinstance(content, dict):
+        raise ScenarioError("expected a JSON object", file=str(path))
+    return content
+
+
+def parse_json(text: str, file: str | None) -> Any:
     try:
-        return json.loads(read_text(path))
+        content = json.loads(text, object_pairs_hook=partial(without_duplicates, file=file))
+        check_depth(content, file)
+    except ScenarioError:
+        raise
     except json.JSONDecodeError as error:
-        raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
+        raise ScenarioError(f"not JSON: {error.msg}", file=file, line=error.lineno) from None
+    except (RecursionError, ValueError):
+        raise ScenarioError("nested too deeply, or a number is too long", file=file) from None
+    return content
+
+
+def check_depth(content: Any, file: str | None) -> None:
+    level = [content]
+    for _ in range(MOST_DEPTH + 1):
+        nested = (item for item in level if isinstance(item, dict | list))
+        level = [
+            each for item in nested for each in (item.values() if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise ScenarioError(f"nested more than {MOST_DEPTH} levels deep", file=file)
+
+
+def without_duplicates(pairs: list[tuple[str, Any]], file: str | None) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ScenarioError("a duplicate key; keep one", twice, file)
+    return content
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft with the same suffix, which takes the place of `path` once it is complete."""
-    draft = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+    draft = path.parent / f".{path.stem}.{os.getpid()}{path.suffix}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -53,4 +107,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     RootModel,
     ValidationError,
     WithJsonSchema,
@@ -18,6 +19,8 @@ from pydantic import (
 from zsim import units
 from zsim.errors import ScenarioError, suggestion
 
+MOST_BYTES = 4096 * units.TIB
+"""Of one allocation, which keeps every sum within 64 bits."""
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
 Index = Annotated[int, Field(ge=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
@@ -25,13 +28,22 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count), _NUMBER_
 Positive = Annotated[float, Field(gt=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
-Bytes = Annotated[int, Field(ge=0), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT]
-Capacity = Annotated[int, Field(gt=0), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT]
+Bytes = Annotated[
+    int, Field(ge=0, le=MOST_BYTES), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT
+]
+Capacity = Annotated[
+    int, Field(gt=0, le=MOST_BYTES), BeforeValidator(units.parse_bytes), _NUMBER_OR_TEXT
+]
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(units.parse_seconds), _NUMBER_OR_TEXT]
 Bandwidth = Annotated[
     float, Field(gt=0), BeforeValidator(units.parse_bandwidth), WithJsonSchema({"type": "string"})
 ]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Patterns = Annotated[
+    tuple[str, ...],
+    BeforeValidator(
+        lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]
+    ),
+]
 
 
 class Section(BaseModel):
@@ -55,6 +67,15 @@ class Section(BaseModel):
                 hint = suggestion(str(key), cls.model_fields)
                 raise ScenarioError(f"unknown key; {hint}", str(key))
         return {key: item for key, item in value.items() if item is not None}
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core: Any, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        schema = handler(core)
+        if "expand" in vars(cls):
+            handler.resolve_ref_schema(schema)["type"] = ["object", "string"]
+        return schema
 
     def stated(self, field: str) -> bool:
         return field in self.model_fields_set

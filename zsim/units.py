@@ -7,6 +7,7 @@ from zsim.errors import suggestion
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
+_LARGEST = 1e24
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)")
 _DATA_UNIT = re.compile(r"([kmgtp]i?)?(bytes?|bits?|b)", re.IGNORECASE)
 _SECONDS = {
@@ -30,7 +31,7 @@ def parse_number(value: object) -> float:
 
 def parse_count(value: object) -> int:
     """A whole number, also when written as `5e8` or `"1_000"`."""
-    if type(value) is int:
+    if type(value) is int and abs(value) <= _LARGEST:
         return value
     number = parse_number(value)
     if not number.is_integer():
@@ -62,6 +63,8 @@ def _split(value: object) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(str(value).strip())
     if not match or not math.isfinite(number := float(match[1].replace("_", ""))):
         raise ValueError(f"expected a finite number, not {value!r}")
+    if number and not 1 / _LARGEST <= abs(number) <= _LARGEST:
+        raise ValueError(f"{value!r:.60} is outside the range that zsim works in, 1e-24 to 1e24")
     return number, match[2]
 
 

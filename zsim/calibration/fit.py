@@ -22,6 +22,8 @@ from zsim.schema import parse
 from zsim.simulation import simulate
 from zsim.units import MIB
 
+_MOST_TRACE_BYTES = 512 * MIB
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -47,7 +49,7 @@ def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measur
     """A collective's time includes waiting for late ranks, so of equal calls the fastest counts."""
     merged = Measurements()
     for path in paths:
-        text = read_text(path)
+        text = read_text(path, _MOST_TRACE_BYTES)
         found = (
             _trace(path, text, ranks)
             if text.lstrip()[:1] == "{"
@@ -104,6 +106,8 @@ def _trace(path: Path, text: str, ranks: int | None) -> Measurements:
         return read_trace(path, json.loads(text, strict=False), ranks)
     except json.JSONDecodeError as error:
         raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
+    except RecursionError:
+        raise ScenarioError("nested too deeply", file=str(path)) from None
 
 
 def _starting_point(

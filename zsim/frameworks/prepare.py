@@ -7,7 +7,7 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import parse_options
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.precision import Precision
-from zsim.model.sources import load_model
+from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
 from zsim.model.workload import Workload
 from zsim.scenario.loading import Scenario

@@ -1,5 +1,6 @@
 """Builds a Model from named rows. Every reader ends here."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,9 @@ from zsim.errors import ScenarioError
 from zsim.model.architecture import Architecture
 from zsim.model.tensors import Model, Module, ModuleKind, Tensor, Tensors, matching
 
-_LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
+MOST_TENSORS = 200_000
+MOST_ELEMENTS = 10**14
+LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 
 class Row(NamedTuple):
@@ -33,6 +36,9 @@ def assemble(
     call_order: Sequence[str] | None = None,
 ) -> Model:
     """`call_order` names the modules as forward calls them; the default is the rows' order."""
+    check_tensor_count(len(rows), "model")
+    if sum(math.prod(max(size, 1) for size in row.shape) for row in rows) > MOST_ELEMENTS:
+        raise ScenarioError(f"the limit is {MOST_ELEMENTS:.0e} parameters", "model")
     by_name = _tensors_by_name(rows)
     modules = [
         _module(module, tuple(dict.fromkeys(by_name[row.name] for row in own)))
@@ -42,7 +48,14 @@ def assemble(
         named = {module.name: module for module in modules}
         modules = [named[module] for module in call_order]
     tensors = tuple(by_name[row.name] for row in rows if row.tied_to is None)
-    return Model(name, tensors, tuple(modules), _ready_order(modules), architecture)
+    return Model(name, tensors, tuple(modules), ready_order_of(modules), architecture)
+
+
+def check_tensor_count(count: int, key: str) -> None:
+    if count > MOST_TENSORS:
+        raise ScenarioError(
+            f"the limit is {MOST_TENSORS:,} tensors, and this has {count:,} or more", key
+        )
 
 
 def freeze(model: Model, patterns: Iterable[str], key: str) -> Model:
@@ -91,12 +104,12 @@ def _module(name: str, tensors: Tensors) -> Module:
         kind = "norm"
     elif "experts" in name:
         kind = "experts"
-    elif leaf != "embed_out" and any(word in leaf for word in _LOOKUP_WORDS):
+    elif leaf != "embed_out" and any(word in leaf for word in LOOKUP_WORDS):
         kind = "embedding"
     return Module(name, kind, tensors)
 
 
-def _ready_order(modules: Sequence[Module]) -> Tensors:
+def ready_order_of(modules: Sequence[Module]) -> Tensors:
     """Backward's order: a bias before its matrix, and a tied tensor at its first use."""
     uses = (t for m in modules for t in (reversed(m.tensors) if m.kind == "norm" else m.tensors))
     return tuple(reversed(dict.fromkeys(uses)))

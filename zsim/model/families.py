@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from zsim.errors import ScenarioError, suggestion
 from zsim.model.architecture import Architecture
-from zsim.model.assembly import Row, assemble
+from zsim.model.assembly import Row, assemble, check_tensor_count
 from zsim.model.tensors import Model
 
 Config = Mapping[str, Any]
@@ -245,21 +244,9 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
 }
 
 
-def from_config(name: str, config: Config) -> Model:
-    family = str(config.get("model_type"))
-    if family not in FAMILIES:
-        raise ScenarioError(
-            f"unknown family {family!r}; {suggestion(family, FAMILIES)}", "model_type"
-        )
-    try:
-        description = FAMILIES[family]({k: v for k, v in config.items() if v is not None})
-    except KeyError as missing:
-        raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None
-    return from_description(name, description)
-
-
 def from_description(name: str, description: Description) -> Model:
     architecture, before, prefix, block, after = description
+    check_tensor_count(architecture.layers * sum(len(part.shapes) for part in block), "model")
     stages = [
         ("", before),
         *((f"{prefix}.{i}.", block) for i in range(architecture.layers)),

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster, Counts, RankGroup
 from zsim.model.tensors import Tensors
 from zsim.program.operations import (
@@ -27,6 +28,8 @@ from zsim.program.operations import (
     Timed,
     Wait,
 )
+from zsim.schema import MOST_BYTES
+from zsim.units import format_bytes
 
 T = TypeVar("T", bound=Timed)
 
@@ -59,7 +62,9 @@ class Writer:
         space: Space = "device",
         node_bytes: Counts | None = None,
     ) -> Allocate:
-        allocation = Allocate(name, category, self._per_rank(size), self._pool(space), node_bytes)
+        allocation = Allocate(
+            name, category, self._bytes(name, size), self._pool(space), node_bytes
+        )
         self._operations.append(allocation)
         self.live[allocation] = None
         return allocation
@@ -67,7 +72,9 @@ class Writer:
     def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
         """Memory that one kernel takes and gives back."""
         if type(size) is not int or size:
-            op = Allocate(name, category, self._per_rank(size), self._pool(space), transient=True)
+            op = Allocate(
+                name, category, self._bytes(name, size), self._pool(space), transient=True
+            )
             self._operations.append(op)
 
     def free(self, *allocations: Allocate | None, drops: Tensors = ()) -> None:
@@ -144,6 +151,13 @@ class Writer:
 
     def _pool(self, space: Space) -> Space:
         return "device" if self.cluster.device.unified_memory else space
+
+    def _bytes(self, name: str, size: Size) -> Any:
+        if (size if type(size) is int else np.max(size)) > MOST_BYTES:
+            raise ScenarioError(
+                f"{name} would take more than the limit of {format_bytes(MOST_BYTES)}"
+            )
+        return self._per_rank(size)
 
     def _per_rank(self, value: Any) -> Any:
         """A plain number where all ranks agree, since the engine handles those fastest."""

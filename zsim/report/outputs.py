@@ -13,6 +13,7 @@ from zsim.calibration.fit import Calibration
 from zsim.files import write_text
 from zsim.report.plots.balance import plot_balance
 from zsim.report.plots.calibration import plot_calibration
+from zsim.report.plots.frontier import plot_frontier
 from zsim.report.plots.goodput import plot_goodput
 from zsim.report.plots.memory import plot_memory
 from zsim.report.plots.runs import plot_runs
@@ -24,9 +25,12 @@ from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
 from zsim.scenario.document import dump_document
+from zsim.scenario.loading import Scenario
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.partitions import candidates
+from zsim.study.planning.launch import launch_settings
+from zsim.study.planning.search import Search
 
 _MOST_CLASSES = 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -55,8 +59,23 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path) -> list[Path]:
 
 
 def write_runs(rows: Sequence[Row], folder: Path) -> list[Path]:
-    table = pd.DataFrame([row | {"warnings": " ".join(row["warnings"])} for row in rows])
-    return _write(folder, {"runs.csv": csv_text(table)}, {"runs.png": plot_runs(rows)})
+    return _write(folder, {"runs.csv": _runs_csv(rows)}, {"runs.png": plot_runs(rows)})
+
+
+def write_plan(found: Search, asked: Scenario, folder: Path) -> list[Path]:
+    texts = {"plans.csv": _runs_csv([row for _, row in found.tried])}
+    if found.fitting:
+        winner = found.fitting[0][0].scenario
+        name, settings = launch_settings(winner)
+        texts |= {
+            "plan.yaml": winner.text(folder),
+            name: json.dumps(settings, indent=2, default=str) + "\n",
+        }
+    return _write(folder, texts, {"frontier.png": plot_frontier(found)})
+
+
+def _runs_csv(rows: Sequence[Row]) -> str:
+    return csv_text(pd.DataFrame([row | {"warnings": " ".join(row["warnings"])} for row in rows]))
 
 
 def write_checkpoint(study: CheckpointStudy, folder: Path) -> list[Path]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.files import read_text
+from zsim.files import read_text, relative
 from zsim.scenario.calibration import with_calibration
-from zsim.scenario.document import parse_document
-from zsim.scenario.settings import Settings
+from zsim.scenario.document import dump_document, parse_document
+from zsim.scenario.settings import VERSION, Settings
 from zsim.schema import parse
 
 # The key that a section's short form, such as `device: h200`, stands for.
@@ -22,6 +22,15 @@ _SHORT_FORMS = {
     "optimizer": "name",
     "sharding": "framework",
 }
+_PATH_KEYS = (
+    "model",
+    "model.source",
+    "model.lora",
+    "cluster.calibration",
+    "sharding.options",
+    "sharding.partition",
+    "sharding.partition.strategy",
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,21 @@ class Scenario:
     def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
         """A copy with values set by dotted key. None puts a key back to its default."""
         return _overridden(self.data, self.origin, overrides)
+
+    def text(self, folder: Path | None = None) -> str:
+        """As YAML. With `folder`, its paths are rewritten to work from there."""
+        data = self.data
+        for key, path in self._paths_from(folder) if folder else ():
+            data = _with_value(data, key.split("."), path, key)
+        return dump_document({"version": VERSION, **_plain(data)})
+
+    def _paths_from(self, folder: Path) -> Iterator[tuple[str, str]]:
+        for key in _PATH_KEYS:
+            value: Any = self.data
+            for name in key.split("."):
+                value = value.get(name) if isinstance(value, Mapping) else None
+            if isinstance(value, str | Path) and (self.origin.folder / value).exists():
+                yield key, relative(self.origin.folder / value, folder)
 
     def __repr__(self) -> str:
         return f"Scenario({self.origin.file or dict(self.data)!r:.200})"
@@ -119,3 +143,14 @@ def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) 
             raise ScenarioError(f"{first} is a single value here, so set it as a whole", key)
         inner = {_SHORT_FORMS[first]: inner}
     return {**data, first: _with_value(inner, rest, value, key)}
+
+
+def _plain(value: Any) -> Any:
+    """What came from Python, as a file would hold it. A function leaves only its name."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return getattr(value, "__name__", str(value))

@@ -11,7 +11,7 @@ from joblib import Parallel, delayed
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from zsim.errors import ScenarioError
+from zsim.errors import MissingExtra, ScenarioError
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
@@ -88,7 +88,7 @@ def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Ro
     try:
         from distributed import Client, as_completed
     except ImportError:
-        raise ScenarioError("a Dask cluster needs: pip install 'zsim[cluster]'") from None
+        raise MissingExtra("a Dask cluster", "cluster") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -29,7 +29,7 @@ def _catalogue() -> dict[str, list[dict[str, Any]]]:
     from zsim.hardware.devices import NODES
     from zsim.model.precision import PRECISIONS, Precision
     from zsim.model.presets import PRESETS
-    from zsim.model.sources import load_model
+    from zsim.model.readers.sources import load_model
     from zsim.model.tensors import elements_of
     from zsim.partition.choice import STRATEGIES
     from zsim.verification.faults import FAULTS

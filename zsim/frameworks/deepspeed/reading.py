@@ -1,13 +1,14 @@
 """A ds_config as users write it: Hjson, old key names, "auto", and sizes that DeepSpeed rejects."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import hjson
 
 from zsim.errors import ScenarioError
-from zsim.files import read_text
+from zsim.files import check_depth, read_text, without_duplicates
 from zsim.frameworks.deepspeed.keys import DeepSpeedConfig, Zero
 from zsim.frameworks.job import Remarks
 from zsim.frameworks.options import KEY, parse_options
@@ -22,15 +23,14 @@ _RENAMED = {
 
 
 def read_ds_config(path: Path) -> dict[str, Any]:
-    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return _renamed(pairs, "", str(path), rename=False)
-
+    refuse_duplicates = partial(without_duplicates, file=str(path))
     try:
         content = hjson.loads(read_text(path), object_pairs_hook=refuse_duplicates)
     except hjson.HjsonDecodeError as error:
         raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
     except (RecursionError, OverflowError, IndexError):
         raise ScenarioError("not JSON that DeepSpeed could read", file=str(path)) from None
+    check_depth(content, str(path))
     if not isinstance(content, dict) or not content:
         raise ScenarioError(
             "a ds_config is an object with keys such as zero_optimization", file=str(path)
@@ -42,12 +42,12 @@ def parse_ds_config(
     stated: Mapping[str, Any], hidden: int | None, remarks: Remarks
 ) -> DeepSpeedConfig:
     """Checked. "auto" sizes are filled as Hugging Face Trainer does; other "auto" is unset."""
-    config = _renamed(list(stated.items()), KEY)
+    config = _renamed(stated, KEY)
     zero = config.get("zero_optimization", {})
     if isinstance(zero, bool):
         zero = {"stage": int(zero)}
     if isinstance(zero, Mapping):
-        zero = _renamed(list(zero.items()), _ZERO)
+        zero = _renamed(zero, _ZERO)
         _move_old_offload_keys(zero, remarks)
         _fill_auto_sizes(zero, hidden, remarks)
         _mend_sizes(zero, remarks)
@@ -66,15 +66,13 @@ def _without_auto(value: Any) -> Any:
     return {key: None if is_auto(item) else _without_auto(item) for key, item in value.items()}
 
 
-def _renamed(
-    pairs: list[tuple[Any, Any]], key: str, file: str | None = None, rename: bool = True
-) -> dict[str, Any]:
+def _renamed(section: Mapping[Any, Any], key: str) -> dict[str, Any]:
     result: dict[str, Any] = {}
-    for stated, value in pairs:
-        name = str(stated).lower().removeprefix("stage3_") if rename else stated
-        name = _RENAMED.get(name, name) if rename else name
+    for stated, value in section.items():
+        name = str(stated).lower().removeprefix("stage3_")
+        name = _RENAMED.get(name, name)
         if name in result:
-            raise ScenarioError("is given twice; keep one", f"{key}.{stated}".lstrip("."), file)
+            raise ScenarioError("is given twice; keep one", f"{key}.{stated}")
         result[name] = value
     return result
 

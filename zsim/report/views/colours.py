@@ -30,3 +30,11 @@ CATEGORIES = {
 }
 """In the order of a stack: what changes least is lowest."""
 STEP_PARTS = {"compute": BLUE, "exposed_communication": ORANGE, "waiting": GREY}
+FRAMEWORKS = {
+    "fsdp": BLUE,
+    "deepspeed": ORANGE,
+    "megatron": GREEN,
+    "torch-zero": PURPLE,
+    "ddp": SKY,
+    "generic": MUTED,
+}

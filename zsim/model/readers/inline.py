@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
 from zsim.model import families
 from zsim.model.assembly import Row, assemble
+from zsim.model.readers.config import architecture_in
 from zsim.model.tensors import Model
-from zsim.schema import Count, Index, Section
+from zsim.schema import Count, Index, Section, readable_up_to
 
+VERSION = 1
 _ASSUMED_BLOCKS = 32
 
 
@@ -63,6 +66,10 @@ class InventoryRow(Section):
 
 
 class Inventory(Section):
+    version: Annotated[Count, readable_up_to(VERSION)] = VERSION
+    """The format's version."""
+    config: dict[str, Any] | None = None
+    """A Hugging Face config, from which activations and attention are estimated."""
     params: tuple[InventoryRow, ...]
     """A row per parameter name, in module order."""
     ready_order: tuple[Index, ...] | None = None
@@ -75,7 +82,9 @@ class Inventory(Section):
             name, [Row(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
         )
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
-        model = replace(model, group_numbers=numbers)
+        model = replace(
+            model, group_numbers=numbers, architecture=architecture_in(self.config or {})
+        )
         if self.ready_order is None:
             return model
         listed = set(self.ready_order)

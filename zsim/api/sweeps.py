@@ -1,0 +1,47 @@
+"""Many runs, as DataFrames. After Ctrl-C, each gives the runs that had finished."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from zsim.scenario.loading import ScenarioLike, load
+from zsim.study.planning.search import search
+from zsim.study.sweep import Runner, grid
+
+
+def compare(
+    *scenarios: ScenarioLike,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> pd.DataFrame:
+    """A row for each scenario and combination of `vary`. A point that fails has its `error`."""
+    points = grid([load(scenario) for scenario in scenarios], vary or {})
+    return pd.DataFrame([row for _, row in Runner(jobs, scheduler).run(points)])
+
+
+def plan(
+    scenario: ScenarioLike,
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    pin: Sequence[str] = (),
+    global_batch: int | None = None,
+    fewest: bool = False,
+    price: float | None = None,
+    exhaustive: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> pd.DataFrame:
+    """Every plan that was simulated: those that fit first, by speed, then the nearest misses.
+
+    The `scenario` column can be given to `simulate`.
+    """
+    runner = Runner(jobs, scheduler)
+    found = search(load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive)
+    misses = sorted(
+        (p for p in found.tried if p not in found.fitting), key=lambda p: -p[1]["room_bytes"]
+    )
+    return pd.DataFrame(
+        [row | {"scenario": point.scenario} for point, row in found.fitting + misses]
+    )

@@ -1,0 +1,56 @@
+"""`zsim plan`."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from zsim.cli import common
+from zsim.cli.common import AsJson, Axes, Jobs, OutFolder, Overrides, ScenarioFile, Scheduler
+
+
+def plan(
+    file: ScenarioFile,
+    axes: Axes = None,
+    pins: Annotated[
+        list[str] | None, Option("--pin", metavar="KEY", help="Keep the scenario's value here.")
+    ] = None,
+    global_batch: Annotated[
+        int | None, Option(min=1, help="Sequences per step. Default: the scenario's.")
+    ] = None,
+    fewest: Annotated[bool, Option("--fewest", help="Use the fewest GPUs that fit.")] = False,
+    price: Annotated[str | None, Option(metavar="NUMBER", help="Of one GPU for an hour.")] = None,
+    top: Annotated[int, Option(min=1, help="How many plans to print.")] = 8,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest settings that fit in every phase."""
+    from zsim.report.console import show
+    from zsim.report.plan import plan_screen
+    from zsim.scenario.loading import parse_axes, parse_overrides
+    from zsim.study.planning.search import search
+    from zsim.study.planning.space import AXES
+    from zsim.study.sweep import Runner
+
+    scenario, runner = common.read_scenario(file, overrides), Runner(jobs, scheduler)
+    held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]
+    found = search(
+        scenario, runner, parse_axes(axes or ()), held, global_batch, fewest, price, exhaustive
+    )
+    written = []
+    if out:
+        from zsim.report.outputs import write_plan
+
+        written = write_plan(found, scenario, out)
+    if as_json:
+        common.print_json(found.figures())
+    else:
+        show(plan_screen(found, top))
+    common.tell_written(written)
+    if runner.interrupted:
+        common.tell("interrupted: these are the plans that had been simulated")
+        raise typer.Exit(common.INTERRUPTED)

@@ -1,0 +1,1 @@
+"""Every form in which a user can give a model."""

@@ -1,0 +1,91 @@
+"""A Hugging Face config.json, in old and new spellings."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from zsim.errors import ScenarioError
+from zsim.model.architecture import Architecture
+from zsim.model.families import FAMILIES, Config, Description, from_description
+from zsim.model.readers import live
+from zsim.model.tensors import Model
+from zsim.schema import Count, Fraction, parse_value
+
+_SIZES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "type_vocab_size"),
+    *("num_local_experts", "num_experts_per_tok", "n_embd", "n_head", "n_layer", "n_inner"),
+    "n_positions",
+)
+_DROPOUTS = (
+    "attention_dropout",
+    "hidden_dropout",
+    "attn_pdrop",
+    "resid_pdrop",
+    "hidden_dropout_prob",
+    "attention_probs_dropout_prob",
+)
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(_SIZES, Count),
+    **dict.fromkeys(_DROPOUTS, Fraction),
+    **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), bool),
+    **dict.fromkeys(("model_type", "hidden_act", "hidden_activation", "activation_function"), str),
+    "architectures": tuple[str, ...],
+}
+_DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
+
+
+def from_config(name: str, config: Config) -> Model:
+    """A family that zsim describes needs no torch. Any other is built on the meta device."""
+    return _from_text(name, json.dumps(config, default=str))
+
+
+def architecture_in(config: Config) -> Architecture | None:
+    return _describe(config).architecture if _family(config) in FAMILIES else None
+
+
+@lru_cache(maxsize=16)
+def _from_text(name: str, text: str) -> Model:
+    config, notes = json.loads(text), []
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
+        message = f"zsim does not model quantized weights ({method or 'bitsandbytes'})"
+        raise ScenarioError(f"{message}; name the unquantized model", "quantization_config")
+    if (
+        _family(config) not in FAMILIES
+        and isinstance(inner := config.get("text_config"), Mapping)
+        and _family(inner) in FAMILIES
+    ):
+        tied = {k: config[k] for k in ("tie_word_embeddings",) if k in config}
+        config = tied | dict(inner) | {"architectures": None}
+        notes.append(
+            "Only the language model in text_config is counted; zsim.from_torch counts all."
+        )
+    if _family(config) not in FAMILIES:
+        return live.built_on_meta(name, config)
+    classes = parse_value(
+        _KINDS["architectures"], config.get("architectures") or (), "architectures"
+    )
+    if classes and not classes[0].endswith(_DESCRIBED_HEADS):
+        if live.is_available():
+            return live.built_on_meta(name, config)
+        notes.append(
+            f"{classes[0]} is taken to have a language-model head; the torch extra builds its own."
+        )
+    return replace(from_description(name, _describe(config)), notes=tuple(notes))
+
+
+def _family(config: Config) -> str:
+    return str(config.get("model_type")).lower()
+
+
+def _describe(config: Config) -> Description:
+    family = _family(config)
+    stated = {key: value for key, value in config.items() if value is not None}
+    checked = {key: parse_value(_KINDS[key], stated[key], key) for key in _KINDS if key in stated}
+    try:
+        return FAMILIES[family](stated | checked | {"model_type": family})
+    except KeyError as missing:
+        raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None

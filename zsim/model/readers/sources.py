@@ -1,0 +1,119 @@
+"""Turns whatever a scenario's `model` key holds into a Model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zsim.errors import MissingExtra, ScenarioError
+from zsim.files import read_json
+from zsim.model.assembly import freeze
+from zsim.model.presets import PRESETS
+from zsim.model.readers import headers, hub
+from zsim.model.readers.config import from_config
+from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
+from zsim.model.readers.lora import Lora, read_adapter_config, with_adapters
+from zsim.model.readers.table import read_csv
+from zsim.model.tensors import Model
+from zsim.schema import Patterns, Section, choose, parse
+
+_CONFIG, _ADAPTER, _INDEX = "config.json", "adapter_config.json", ".safetensors.index.json"
+
+
+class Adapted(Section):
+    source: Any
+    """Any other form of `model`."""
+    frozen: Patterns = ()
+    """Globs over tensor names that get no gradient."""
+    lora: Any = None
+    """LoRA's settings, or the path of an adapter_config.json."""
+
+
+def load_model(source: object, folder: Path) -> Model:
+    """Paths in `source` are relative to `folder`."""
+    if isinstance(source, str | Path):
+        return _named(str(source), folder)
+    if not isinstance(source, Mapping):
+        raise ScenarioError("must be a preset, a path, sizes, an inventory or a count", "model")
+    if "source" in source:
+        return _adapted(parse(Adapted, source, "model"), folder)
+    if "params" in source:
+        return parse(Inventory, source, "model").build()
+    if "parameters" in source:
+        return parse(ParameterCount, source, "model").build()
+    return parse(Sizes, source, "model").build()
+
+
+def _named(source: str, folder: Path) -> Model:
+    if source.lower().startswith(hub.PREFIX):
+        return hub.from_hub(source)
+    path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
+    is_preset = source in PRESETS and not os.path.exists(path / _CONFIG)  # noqa: PTH110
+    if source and not is_preset and os.path.exists(path):  # noqa: PTH110 - never raises
+        try:
+            return _from_path(path)
+        except ScenarioError as error:
+            error.file = error.file or str(path)
+            raise
+    if "/" in source or source.lower().endswith((".json", ".csv", ".safetensors")):
+        hint = f"; for the Hub, write {hub.PREFIX}{source}" * (source.count("/") == 1)
+        raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
+    name = choose(source, PRESETS, "preset or file", "model")
+    return from_config(name, PRESETS[name])
+
+
+def _adapted(adapted: Adapted, folder: Path) -> Model:
+    model = load_model(adapted.source, folder)
+    if isinstance(adapted.lora, str):
+        path = folder / adapted.lora
+        model = with_adapters(
+            model, read_adapter_config(path / _ADAPTER if path.is_dir() else path)[0]
+        )
+    elif adapted.lora is not None:
+        model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
+    return freeze(model, adapted.frozen, "model.frozen")
+
+
+def _from_path(path: Path) -> Model:
+    folder = path if path.is_dir() else path.parent
+    if path.name == _ADAPTER or ((path / _ADAPTER).exists() and not (path / _CONFIG).exists()):
+        lora, base = read_adapter_config(folder / _ADAPTER)
+        if not isinstance(base, str) or (folder / base).resolve() in (
+            folder.resolve(),
+            path.resolve(),
+        ):
+            raise ScenarioError(
+                "names no base model; write {source: BASE, lora: FILE}", "base_model_name_or_path"
+            )
+        is_local = (folder / base / _CONFIG).exists()
+        return with_adapters(
+            _from_path(folder / base) if is_local else hub.from_hub(hub.PREFIX + base), lora
+        )
+    if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
+        return _from_weights(path, folder)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return read_csv(path)
+    content = read_json(path, mapping=True)
+    name = path.resolve().parent.name if path.stem in ("config", "params") else path.stem
+    if "params" not in content:
+        return from_config(name, content)
+    known = {key: content[key] for key in Inventory.model_fields if key in content}
+    return parse(Inventory, known).build(name)
+
+
+def _from_weights(path: Path, folder: Path) -> Model:
+    """Headers lack ties and order and include buffers, so a config.json beside them decides."""
+    found = [*sorted(folder.glob(f"*{_INDEX}"))[:1], *sorted(folder.glob("*.safetensors"))]
+    if (folder / _CONFIG).exists():
+        try:
+            return _from_path(folder / _CONFIG)
+        except MissingExtra:
+            if not found:
+                raise
+    if not found:
+        raise ScenarioError(f"this folder has no {_CONFIG} and no safetensors")
+    if path.is_dir() and found[0].suffix != ".json":
+        return headers.from_headers(folder.resolve().name, headers.read_all(found))
+    return headers.from_headers(
+        folder.resolve().name, headers.read_safetensors(found[0] if path.is_dir() else path)
+    )

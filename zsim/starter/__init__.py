@@ -1,0 +1,1 @@
+"""Writes a first scenario from the files that a user already has."""

@@ -1,0 +1,34 @@
+"""A plan in its framework's own words."""
+
+from typing import Any
+
+from zsim.frameworks.deepspeed.reading import read_ds_config
+from zsim.scenario.loading import Scenario
+from zsim.simulation import write_program
+
+
+def launch_settings(scenario: Scenario) -> tuple[str, dict[str, Any]]:
+    """A file's name and content: a ds_config, or keyword arguments."""
+    layout, _ = write_program(scenario)
+    job, stated = layout.job, scenario.settings.sharding.options
+    training, framework = job.settings.training, job.settings.sharding.framework
+    if framework == "deepspeed":
+        config = read_ds_config(job.folder / stated) if isinstance(stated, str) else dict(stated)
+        return "ds_config.json", config | {
+            "train_micro_batch_size_per_gpu": training.micro_batch,
+            "gradient_accumulation_steps": training.accumulation,
+            "train_batch_size": training.micro_batch * training.accumulation * job.cluster.ranks,
+        }
+    copies, precision = layout.replica_group.size, job.precision
+    implied: dict[str, dict[str, Any]] = {
+        "fsdp": {
+            "mesh_shape": [copies, layout.shard_group.size],
+            "param_dtype": precision.parameter,
+            "reduce_dtype": precision.gradient,
+        },
+        "megatron": {
+            "num_distributed_optimizer_instances": copies,
+            "grad_reduce_in_fp32": precision.gradient == "fp32",
+        },
+    }
+    return "keyword_arguments.json", implied.get(framework, {}) | dict(stated)
