@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zsim.api.checks import checkpoint as checkpoint
+    from zsim.api.checks import verify as verify
     from zsim.api.inventory import from_torch as from_torch
     from zsim.api.result import Result as Result
     from zsim.api.simulate import collective_time as collective_time
@@ -20,12 +22,14 @@ _HOMES = {
     "Result": "api.result",
     "Scenario": "scenario.loading",
     "ScenarioError": "errors",
+    "checkpoint": "api.checks",
     "collective_time": "api.simulate",
     "compare": "api.sweeps",
     "from_torch": "api.inventory",
     "load": "scenario.loading",
     "plan": "api.sweeps",
     "simulate": "api.simulate",
+    "verify": "api.checks",
 }
 __all__ = list(_HOMES)
 

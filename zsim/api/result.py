@@ -1,13 +1,21 @@
 """The Result that Python users hold."""
 
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
+from zsim.study.advice import advice_on
+from zsim.study.partitions import candidates
+from zsim.units import format_seconds
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Result:
@@ -56,6 +64,50 @@ class Result:
         """What is live on each rank at each phase's peak."""
         return tables.memory(self._outcome)
 
+    @cached_property
+    def partitions(self) -> pd.DataFrame:
+        """The balance of the map in use, and of other strategies on the same job."""
+        return pd.DataFrame([candidate.row() for candidate in candidates(self._outcome.layout)])
+
+    def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
+        """The steady step, with a lane for each stream of each class of alike ranks."""
+        from zsim.report.plots.timeline import plot_timeline
+
+        return plot_timeline(self._outcome, ax or _pyplot_axes(3.5))
+
+    def plot_memory(self, ax: "Axes | None" = None, *, host: bool = False) -> "Axes":
+        """Memory through the run, on the worst rank or, for the `host`, the worst node."""
+        from zsim.report.plots.memory import plot_memory
+
+        return plot_memory(self._outcome, ax or _pyplot_axes(5), host)
+
+    def plot_balance(self, ax: "Axes | None" = None, *, update: bool = False) -> "Axes":
+        """Each rank's optimizer state, or its `update` time, under several strategies."""
+        from zsim.report.plots.balance import plot_balance
+
+        return plot_balance(self._outcome.layout, ax or _pyplot_axes(6.5), update)
+
+    def write(self, folder: str | PathLike[str]) -> list[Path]:
+        """Write the report, tables, plots and trace, as `zsim run --out` does."""
+        from zsim.report.outputs import write_run
+
+        return write_run(self._outcome, advice_on(self._outcome), Path(folder))
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.verdict}, {format_seconds(self.step_time)} a step>"
+
+    def _repr_html_(self) -> str:
+        from zsim.report.page.pages import run_fragment
+
+        return run_fragment(self._outcome)
+
     def to_dict(self) -> dict[str, Any]:
         """The figures, balance, warnings and assumptions, as `zsim run --json` prints them."""
         return summary(self._outcome)
+
+
+def _pyplot_axes(height: float) -> "Axes":
+    """Through pyplot, so that a notebook shows it and `plt.show()` works."""
+    from matplotlib import pyplot
+
+    return pyplot.figure(figsize=(10, height), layout="constrained").add_subplot()

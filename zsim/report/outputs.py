@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from zsim.calibration.fit import Calibration
 from zsim.files import write_text
+from zsim.report.page.pages import plan_page, run_page, runs_page
 from zsim.report.plots.balance import plot_balance
 from zsim.report.plots.calibration import plot_calibration
 from zsim.report.plots.frontier import plot_frontier
@@ -25,12 +26,12 @@ from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
 from zsim.scenario.document import dump_document
-from zsim.scenario.loading import Scenario
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.partitions import candidates
 from zsim.study.planning.launch import launch_settings
 from zsim.study.planning.search import Search
+from zsim.study.sweep import Point
 
 _MOST_CLASSES = 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -41,6 +42,7 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path) -> list[Path]:
     shown = candidates(outcome.layout)
     sample = np.array([ranks[0] for ranks in rank_classes(outcome, _MOST_CLASSES)])
     texts = {
+        "report.html": run_page(outcome, advice, shown),
         "summary.json": json.dumps(summary(outcome) | advice.figures(), indent=1),
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
@@ -58,12 +60,17 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path) -> list[Path]:
     return _write(folder, texts, plots)
 
 
-def write_runs(rows: Sequence[Row], folder: Path) -> list[Path]:
-    return _write(folder, {"runs.csv": _runs_csv(rows)}, {"runs.png": plot_runs(rows)})
+def write_runs(runs: Sequence[tuple[Point, Row]], folder: Path) -> list[Path]:
+    rows = [row for _, row in runs]
+    texts = {"report.html": runs_page(runs), "runs.csv": _runs_csv(rows)}
+    return _write(folder, texts, {"runs.png": plot_runs(rows)})
 
 
-def write_plan(found: Search, asked: Scenario, folder: Path) -> list[Path]:
-    texts = {"plans.csv": _runs_csv([row for _, row in found.tried])}
+def write_plan(found: Search, folder: Path) -> list[Path]:
+    texts = {
+        "report.html": plan_page(found),
+        "plans.csv": _runs_csv([row for _, row in found.tried]),
+    }
     if found.fitting:
         winner = found.fitting[0][0].scenario
         name, settings = launch_settings(winner)

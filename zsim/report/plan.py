@@ -2,7 +2,7 @@
 
 import json
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
@@ -16,7 +16,7 @@ from zsim.units import MIB, format_bytes, format_seconds
 
 def plan_screen(found: Search, most: int) -> Group:
     headers, rows = plans_table([row for _, row in found.fitting[:most]])
-    listed = [table(headers, rows, text_columns=2), ""] if rows else []
+    listed: list[RenderableType] = [table(headers, rows, text_columns=2), ""] if rows else []
     return Group(opening(*plan_answer(found)), "", *listed, labelled(plan_findings(found)))
 
 
@@ -36,7 +36,7 @@ def plan_answer(found: Search) -> tuple[str, str]:
 def plan_findings(found: Search) -> list[tuple[str, str]]:
     searched = (
         f"{len(found.tried):,} plans simulated at a global batch of {found.global_batch:,} "
-        f"sequences; {len(found.fitting):,} fit in every phase"
+        f"sequences; {len(found.fitting):,} fit in every phase. Times within 5% are a tie"
     )
     if found.refused:
         searched += f"; {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"

@@ -26,6 +26,10 @@ RANK_HEADERS = (
     "save peak",
     "save, host",
 )
+PARTITION_LEGEND = (
+    "* in use. Bytes and update: the busiest rank over the mean. "
+    "Above bound: the most that a better map of whole tensors could gain."
+)
 ROLE_NAMES = {"wait": "waiting for other ranks"}
 _RANK_COLUMNS = (
     "owned_elements",

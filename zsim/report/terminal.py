@@ -33,8 +33,4 @@ def _short(key: str) -> str:
 
 
 def partition_screen(shown: Sequence[Candidate]) -> Group:
-    legend = (
-        "* in use. Bytes and update: the busiest rank over the mean. "
-        "Above bound: how much any map of whole tensors could still gain, at most."
-    )
-    return Group(table(*sentences.partition_table(shown)), "", legend)
+    return Group(table(*sentences.partition_table(shown)), "", sentences.PARTITION_LEGEND)

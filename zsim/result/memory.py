@@ -1,6 +1,6 @@
 """Memory peaks by rank and by node, over any choice of steps and phases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
@@ -72,6 +72,10 @@ class Memory:
             if any(ledger.peaks[moment].bytes.max() > limit for ledger in ledgers):
                 return _high_point(self.run, ledgers, moment.__eq__)
         return None
+
+
+def in_phases(phases: Collection[str]) -> During:
+    return lambda moment: moment[1] in phases
 
 
 def peak_of(ledger: Ledger, during: During) -> Peak:

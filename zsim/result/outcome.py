@@ -18,7 +18,7 @@ from zsim.hardware.cluster import Counts
 from zsim.model.flops import flops_per_token
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
-from zsim.result.memory import Memory
+from zsim.result.memory import Memory, in_phases
 from zsim.result.stall import Stall, stall_of
 from zsim.result.timing import StepSplit, split_step, step_window
 from zsim.result.verdict import Verdict, judge
@@ -87,7 +87,7 @@ class Outcome:
 
     def verdict_in(self, phases: Collection[str]) -> Verdict:
         knows = self.job.knows_activations or set(STEP_PHASES).isdisjoint(phases)
-        return judge(self.memory, knows, lambda moment: moment[1] in phases)
+        return judge(self.memory, knows, in_phases(phases))
 
     @cached_property
     def checkpoint_format(self) -> Format:

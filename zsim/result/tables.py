@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from zsim.engine.ledger import Moment
 from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import PHASES, Category, Collective, Compute, Size
-from zsim.result.memory import peak_of
+from zsim.result.memory import in_phases, peak_of
 from zsim.result.outcome import Outcome
 
 MAX_ROWS = 30_000_000
@@ -125,7 +123,7 @@ def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
     for phase in (p for p in PHASES if p in present):
         for space, ledgers in outcome.memory.ledgers.items():
             for ledger in ledgers:
-                events = peak_of(ledger, partial(_is_in, phase)).event
+                events = peak_of(ledger, in_phases((phase,))).event
                 live: defaultdict[Category, Size] = defaultdict(int)
                 for event, contents in ledger.contents(events.tolist()):
                     for (category, _), size in contents.items():
@@ -135,10 +133,6 @@ def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
                     yield pd.DataFrame(
                         labels | {"category": category.value, "bytes": live[category]}
                     )
-
-
-def _is_in(phase: str, moment: Moment) -> bool:
-    return moment[1] == phase
 
 
 def check_rows(rows: int, table: str) -> None:

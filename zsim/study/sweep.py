@@ -40,6 +40,8 @@ class Runner:
 
     def run(self, points: Sequence[Point]) -> list[tuple[Point, Row]]:
         """A row per point, in order. After Ctrl-C, those that had finished."""
+        if self.interrupted or not points:
+            return []
         rows: dict[int, Row] = {}
         terminal = Console(stderr=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -27,7 +27,8 @@ def compare(
 
     points = grid([common.read_scenario(file, overrides) for file in files], parse_axes(axes or ()))
     runner = Runner(jobs, scheduler)
-    rows = [row for _, row in runner.run(points)]
+    runs = runner.run(points)
+    rows = [row for _, row in runs]
     if all(row["error"] for row in rows):
         raise KeyboardInterrupt if runner.interrupted else ScenarioError(rows[0]["error"])
     for name, row in zip(run_names(rows), rows, strict=True):
@@ -37,7 +38,7 @@ def compare(
     if out:
         from zsim.report.outputs import write_runs
 
-        written = write_runs(rows, out)
+        written = write_runs(runs, out)
     if as_json:
         common.print_json({"runs": rows})
     else:

@@ -45,7 +45,7 @@ def plan(
     if out:
         from zsim.report.outputs import write_plan
 
-        written = write_plan(found, scenario, out)
+        written = write_plan(found, out)
     if as_json:
         common.print_json(found.figures())
     else:

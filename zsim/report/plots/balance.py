@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from zsim.frameworks.layout import Layout
 from zsim.report.plots.style import SMALL, dress, label, legend_below, new_axes
 from zsim.report.views.colours import BLUE, GREY, INK, SKY
-from zsim.report.views.shares import share_columns
+from zsim.report.views.shares import highest_per_column
 from zsim.study.partitions import Candidate, candidates
 from zsim.units import format_bytes, format_seconds
 
@@ -27,8 +27,9 @@ def plot_balance(
     update = update or not shown[0].loads.state_bytes.any()
     axes = axes or new_axes(10, 1.8 + 0.75 * len(shown))
     ranks = max(len(candidate.loads.state_bytes) for candidate in shown)
-    columns = [share_columns(candidate, ranks, update) for candidate in shown]
-    top = max(float(loads.max()) for _, loads in columns)
+    values = (c.loads.update_seconds if update else c.loads.state_bytes for c in shown)
+    columns = [highest_per_column(np.resize(0.0 if v is None else v, ranks)) for v in values]
+    top = max(float(loads.max()) for _, loads in columns) or 1.0
     floors = -_BAND * np.arange(len(shown))
     for candidate, (firsts, loads), floor in zip(shown, columns, floors, strict=True):
         colour = BLUE if candidate.is_own else SKY

@@ -10,6 +10,7 @@ from zsim.study.planning.search import Search
 from zsim.units import GIB, format_seconds
 
 _MARKERS = "os^Dv*"
+_WIDE = 5
 
 
 def plot_frontier(found: Search, axes: Axes | None = None) -> Axes:
@@ -29,13 +30,12 @@ def plot_frontier(found: Search, axes: Axes | None = None) -> Axes:
         axes.step(peaks, times, where="post", color=INK, linewidth=1, label="frontier")
         axes.plot(peaks[-1], times[-1], "o", ms=13, mfc="none", color=INK, label="fastest")
     axes.axvline(capacity, color=VERMILION, linewidth=1.4, label="capacity")
-    axes.set(yscale="log", xlim=(0, None))
-    low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if high > 8 * low else (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8))
-    )
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlim(left=0)
+    if axes.get_ylim()[1] > _WIDE * found.tried[0][1]["step_time"]:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(color=FAINT)
     title = "No plan fits"
     if fitting:

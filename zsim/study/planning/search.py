@@ -11,11 +11,11 @@ from zsim.result.summary import Row
 from zsim.scenario.loading import Scenario
 from zsim.schema import Positive, choose, parse_value
 from zsim.simulation import write_program
-from zsim.study.planning.space import AXES, Space, space_of
+from zsim.study.planning.space import AXES, Family, Space, space_of
 from zsim.study.sweep import Point, Runner
 
 Tried = list[tuple[Point, Row]]
-_MICRO_BATCHES_FOR_A_PEAK = 3
+_MICRO_BATCHES_FOR_A_PEAK = 4
 _AFTER_TRAINING = ("save", "resume", "export")
 
 
@@ -74,57 +74,74 @@ def search(
     space = space_of(scenario, layout.job, pinned | dict(axes), global_batch)
     space = _fewest_ranks(space, runner) if fewest else space
     if exhaustive:
-        results = runner.run([p for ladder in space.ladders() for rung in ladder for p in rung])
+        results = runner.run(
+            [point for family in space.families() for ways in family for point in ways]
+        )
     else:
-        results = _climb(space.ladders(), runner)
-    if scenario.settings.sharding.stated("framework") and not (
-        axes or fewest or global_batch or runner.interrupted
-    ):
-        results += runner.run([Point(scenario, {}, own)])
+        results = _in_full(_explore(space.families(), runner), runner)
+    if scenario.settings.sharding.stated("framework") and not (axes or fewest or global_batch):
+        seen = {(row["step_time"], row.get("peak_bytes")) for _, row in results}
+        given = runner.run([Point(scenario, {}, own)])
+        results += [
+            (p, row) for p, row in given if (row["step_time"], row.get("peak_bytes")) not in seen
+        ]
     tried = [(point, row | _cost(row, hourly)) for point, row in results if not row["error"]]
     refused = [row for _, row in results if row["error"]]
     if not tried and runner.interrupted:
         raise KeyboardInterrupt
     if not tried:
         raise ScenarioError(refused[0]["error"] if refused else "no plan has the values asked for")
-    return Search(
-        sorted(tried, key=lambda pair: round(pair[1]["step_time"], 9)), refused, space.global_batch
-    )
+    return Search(sorted(tried, key=_by_speed), refused, space.global_batch)
+
+
+def _by_speed(pair: tuple[Point, Row]) -> tuple[float, int]:
+    return round(pair[1]["step_time"], 9), pair[1]["peak_bytes"]
 
 
 def _fits(row: Row) -> bool:
     return row["verdict"] in ("fits", "unknown")
 
 
-def _climb(ladders: list[list[list[Point]]], runner: Runner) -> Tried:
-    """Recomputation only ever costs time, and the way to save costs a step none.
+def _explore(families: list[Family], runner: Runner) -> Tried:
+    """Where even the most recomputation does not fit, no less of it is tried."""
+    results = _first_way_to_save([family[-1] for family in families], runner)
+    fitting = {id(point) for point, row in results if _fits(row)}
+    alive = (family for family in families if any(id(point) in fitting for point in family[-1]))
+    return results + _first_way_to_save([ways for family in alive for ways in family[:-1]], runner)
 
-    So each ladder stops at the first rung that fits, and tries another way to save only when the
-    save is what failed.
-    """
+
+def _first_way_to_save(plans: list[list[Point]], runner: Runner) -> Tried:
+    """The way to save costs a step nothing, so another is tried only when the save fails."""
     results: Tried = []
-    places = dict.fromkeys(range(len(ladders)), (0, 0))
-    while places and not runner.interrupted:
-        finished = runner.run([ladders[n][rung][mode] for n, (rung, mode) in places.items()])
-        results += finished
-        following = {}
-        for (n, (rung, mode)), (_, row) in zip(places.items(), finished, strict=False):
-            if row["error"] or _fits(row):
-                continue
-            if row["worst_phase"] not in _AFTER_TRAINING and rung + 1 < len(ladders[n]):
-                following[n] = rung + 1, mode
-            elif row["worst_phase"] in _AFTER_TRAINING and mode + 1 < len(ladders[n][rung]):
-                following[n] = rung, mode + 1
-        places = following
-    # The frontier also wants the other end: the least memory, at whatever cost in time.
-    done = {id(point) for point, _ in results}
-    frugal = [ladder[-1][0] for ladder in _leanest(ladders) if id(ladder[-1][0]) not in done]
-    return results + ([] if runner.interrupted else runner.run(frugal))
+    while plans and not runner.interrupted:
+        probes = {id(probe): (probe, ways) for ways in plans for probe in [_shortened(ways[0])]}
+        plans = []
+        for probe, row in runner.run([probe for probe, _ in probes.values()]):
+            first, *others = probes[id(probe)][1]
+            results.append((first, row))
+            if others and not _fits(row) and row.get("worst_phase") in _AFTER_TRAINING:
+                plans.append(others)
+    return results
 
 
-def _leanest(ladders: list[list[list[Point]]]) -> list[list[list[Point]]]:
-    sizes = [ladder[0][0].labels["micro_batch"] for ladder in ladders]
-    return [ladder for ladder, size in zip(ladders, sizes, strict=True) if size == min(sizes)]
+def _shortened(point: Point) -> Point:
+    """A few micro-batches reach the same peak as many, and are quicker to simulate."""
+    if point.overrides["training.accumulation"] <= _MICRO_BATCHES_FOR_A_PEAK:
+        return point
+    shorter = {"training.accumulation": _MICRO_BATCHES_FOR_A_PEAK}
+    return point._replace(overrides={**point.overrides, **shorter})
+
+
+def _in_full(probed: Tried, runner: Runner) -> Tried:
+    """Of the shortened plans, those that fit or came nearest are simulated as they really are."""
+    whole = [(point, row) for point, row in probed if row["error"] or _shortened(point) is point]
+    short = [
+        (point, row) for point, row in probed if not row["error"] and _shortened(point) is not point
+    ]
+    wanted = [p for p in short if _fits(p[1])] or sorted(short, key=lambda p: -p[1]["room_bytes"])[
+        :1
+    ]
+    return whole + runner.run([point for point, _ in wanted])
 
 
 def _fewest_ranks(space: Space, runner: Runner) -> Space:
@@ -135,15 +152,14 @@ def _fewest_ranks(space: Space, runner: Runner) -> Space:
         n for n in range(1, total + 1) if total % n == 0 and (n <= node or n % node == 0)
     ):
         space = replace(space, base=base, ranks=ranks)
-        probes = [[[_shortened(p) for p in ladder[-1]]] for ladder in _leanest(space.ladders())]
-        if any(_fits(row) for _, row in _climb(probes, runner)) or runner.interrupted:
+        frugal = [family[-1] for family in space.families()]
+        least = min((ways[0].labels["micro_batch"] for ways in frugal), default=0)
+        probed = _first_way_to_save(
+            [w for w in frugal if w[0].labels["micro_batch"] == least], runner
+        )
+        if any(_fits(row) for _, row in probed) or runner.interrupted:
             break
     return space
-
-
-def _shortened(point: Point) -> Point:
-    count = min(point.overrides["training.accumulation"], _MICRO_BATCHES_FOR_A_PEAK)
-    return point._replace(overrides={**point.overrides, "training.accumulation": count})
 
 
 def _own_labels(layout: Layout) -> dict[str, Any]:

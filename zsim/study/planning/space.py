@@ -25,6 +25,8 @@ AXES = {
     "checkpoint.mode": "checkpoint",
 }
 """The keys that are searched, and their columns."""
+Family = list[list[Point]]
+"""One layout and micro-batch: by rising recomputation, the ways to save."""
 _RECOMPUTE_SHARES = {"none": 0.0, "selective": 0.45, "full": 1.0}
 
 
@@ -38,8 +40,7 @@ class Space:
     axes: Mapping[str, Sequence[Any]]
     """The user's values, in place of the usual ones. Any other dotted key is searched too."""
 
-    def ladders(self) -> list[list[list[Point]]]:
-        """For each layout and micro-batch: by rising recomputation, its ways to save."""
+    def families(self) -> list[Family]:
         extras = {key: values for key, values in self.axes.items() if key not in AXES}
         return [
             [

@@ -1,0 +1,19 @@
+"""`zsim verify` and `zsim checkpoint`, giving what their `--json` prints."""
+
+from typing import Any
+
+from zsim.scenario.loading import ScenarioLike, load
+from zsim.study.checkpoints import study_checkpoint
+from zsim.verification.proof import prove
+
+
+def verify(scenario: ScenarioLike, inject: str | None = None) -> dict[str, Any]:
+    """Check the sharded update against the unsharded one. The answer is under `passed`."""
+    return prove(load(scenario), inject).figures()
+
+
+def checkpoint(
+    scenario: ScenarioLike, resume_on: int | None = None, partition: Any = None
+) -> dict[str, Any]:
+    """Simulate a save and a resume, on other ranks or under another partition if asked."""
+    return study_checkpoint(load(scenario), resume_on, partition).figures()
