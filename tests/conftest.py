@@ -1,3 +1,5 @@
+import json
+import os
 import sys
 from typing import NamedTuple
 
@@ -6,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from zsim.cli.app import main
 
+os.environ["MPLBACKEND"] = "Agg"
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -34,3 +37,17 @@ def cli(monkeypatch, capsys):
         return Finished(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes a file, as JSON unless it is text or bytes, and gives its path."""
+
+    def write(content, name="run.yaml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write

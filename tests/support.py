@@ -5,6 +5,11 @@ import json
 from functools import cache
 from pathlib import Path
 
+import pandas as pd
+
+import zsim
+from zsim.simulation import write_program
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
 SCENARIOS = ROOT / "scenarios"
@@ -41,3 +46,22 @@ def steady_collectives(result, smallest=9):
     rows = result.collectives
     rows = rows[rows.phase.isin(["forward", "backward", "update"]) & (rows.bytes >= smallest)]
     return rows[rows.step == rows.step.max()]
+
+
+def on_cpu(model, ranks, sharding, optimizer="adamw", **training):
+    """As the recordings were made: one pool of memory, and next to no activations."""
+    training = {"sequence_length": 2, "activation_memory": 0} | training
+    return scenario(
+        model, ranks, {"device": "cpu"}, sharding=sharding, training=training, optimizer=optimizer
+    )
+
+
+def calls_of(result):
+    """The steady step's `(op, bytes, root)`."""
+    rows = steady_collectives(result)
+    roots = [None if root is pd.NA else root for root in rows.root]
+    return list(zip(rows.op, rows.bytes, roots, strict=True))
+
+
+def layout_of(data):
+    return write_program(zsim.load(data))[0]

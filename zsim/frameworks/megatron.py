@@ -111,8 +111,8 @@ class Unsharded(Schedule):
         self.updater.allocate_master()
 
     def before_forward(self) -> None:
-        self.out.free(self.wide_gradients)  # zero_grad
-        self.wide_gradients = None
+        if self.micro_batch == 0:
+            self.out.free(self.wide_gradients)  # zero_grad
 
     def before_backward(self) -> None:
         self.countdown = Countdown(self.buckets, in_order=False)
@@ -134,7 +134,9 @@ class Unsharded(Schedule):
         return self.all_reduce(bucket, elements_of(bucket) * self.precision.gradient_bytes)
 
     def update(self) -> None:
-        if self.precision.gradient_bytes < self.layout.master_width:
+        if self.wide_gradients:
+            self.out.again(self.wide_gradients)
+        elif self.precision.gradient_bytes < self.layout.master_width:
             size = self.layout.master_bytes()
             self.wide_gradients = self.out.allocate("fp32 gradients", Category.GRADIENT, size)
         self.measure()

@@ -62,9 +62,11 @@ class Writer:
         space: Space = "device",
         node_bytes: Counts | None = None,
     ) -> Allocate:
-        allocation = Allocate(
-            name, category, self._bytes(name, size), self._pool(space), node_bytes
-        )
+        size, pool = self._bytes(name, size), self._pool(space)
+        return self.again(Allocate(name, category, size, pool, node_bytes))
+
+    def again(self, allocation: Allocate) -> Allocate:
+        """Allocate what was freed. What outlives a repeated step must stay one object."""
         self._operations.append(allocation)
         self.live[allocation] = None
         return allocation

@@ -222,9 +222,9 @@ def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
     if not limits:
         return ""
     gains = (
-        f"{limit.cause} {1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits
+        f"{limit.cause} ({1 - limit.step_time_without / outcome.step_time:.0%})" for limit in limits
     )
-    return f"share of the step saved if each cost nothing: {', '.join(gains)}"
+    return f"{', '.join(gains)}: how much shorter the step is without each"
 
 
 def partition_table(shown: Sequence[Candidate]) -> tuple[list[str], list[list[str]]]:

@@ -25,7 +25,11 @@ def remedy_for(outcome: Outcome) -> Remedy | None:
     """Single changes from the mildest up, then the same ones piled up, then more hardware."""
     if not (first := outcome.verdict.worst.first_overflow):
         return None
-    phases = STEP_PHASES if first.phase in STEP_PHASES else (first.phase,)
+    phases: tuple[str, ...] = (first.phase,)
+    if first.phase in STEP_PHASES:
+        phases = STEP_PHASES
+    elif first.phase == "init" and outcome.verdict.worst.space == "device":
+        phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
     piled: Change = {}
     piles = []
     for change in _changes(outcome, first.phase):
@@ -93,7 +97,7 @@ def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
         )
         yield from ({f"sharding.{stated}stage": n} for n in range(outcome.layout.stage + 1, 4))
     elif framework != "fsdp":
-        yield {"sharding": "fsdp", "checkpoint.mode": None}
+        yield {"sharding": "fsdp"}
 
 
 def _more_hardware(outcome: Outcome) -> Iterator[Change]:

@@ -77,7 +77,7 @@ def resume(schedule: Schedule, saved: Format) -> None:
     if not through_host:  # The loaded moments are already where they belong.
         out.copy("copy to device", read, "pcie", releases=(held,))
     for moment in moments:
-        out.allocate(moment.name, moment.category, moment.bytes, moment.space)
+        out.again(moment)
     if through_host:
         own = own_state_bytes(layout) + layout.stored_parameter_bytes()
         out.copy("copy to device", own, "pcie", releases=(held,))

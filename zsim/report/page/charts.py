@@ -26,11 +26,11 @@ from zsim.units import GIB, byte_unit, format_bytes
 
 Chart = dict[str, Any]
 _MOST_SPANS_IN_A_LANE = 2000
+_SPAN_DETAILS = "%{customdata[0]}<br>%{customdata[1]}: %{customdata[2]:.3f} ms, from %{base:.3f} ms"
 _LINES = (
     colours.BLUE,
     colours.ORANGE,
     colours.GREEN,
-    colours.VERMILION,
     colours.SKY,
     colours.PURPLE,
     colours.MUTED,
@@ -73,8 +73,9 @@ def timeline_chart(outcome: Outcome) -> Chart:
                     own["name"], own["phase"], _rounded(own["seconds"] * 1e3), strict=True
                 )
             ],
-            "hovertemplate": "%{customdata[0]}<br>%{customdata[1]}: %{customdata[2]:.3f} ms, from %{base:.3f} ms",
-            "marker": {"color": colour, "line": {"width": 0}},
+            "hovertemplate": _SPAN_DETAILS,
+            # Plotly widens opaque bars to whole pixels, so that hairlines would hide each other.
+            "marker": {"color": f"{colour}FE", "line": {"width": 0}},
             "width": 0.8,
         }
         for role, colour in colours.ROLES.items()
@@ -88,7 +89,7 @@ def timeline_chart(outcome: Outcome) -> Chart:
         "fixedrange": True,
         "showgrid": False,
     }
-    time = {"range": [0, (view.end - view.start) * 1e3], "showgrid": True}
+    time = {"range": [0, (view.end - view.start) * 1e3], "showgrid": True, "exponentformat": "none"}
     return _chart(
         traces,
         "time in the step (ms)",
@@ -155,7 +156,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
             "x": m.place,
             "y": m.bytes / size,
             "text": f"{m.name}<br>{format_bytes(m.bytes)}",
-            "ax": -45 if m.name == "steady peak" else 25,
+            "ax": -45 if m.name == "steady peak" or m.place > 0.75 else 25,
             "ay": -25,
         }
         for m in view.marks

@@ -1,0 +1,79 @@
+import gzip
+import json
+
+import pytest
+from measured import SIZES, nccl_log, profiler_trace, true_seconds
+from support import scenario
+
+import zsim
+from zsim.calibration.fit import read_measurements
+
+
+@pytest.mark.parametrize("layout", ["old", "mpirun", "srun", "new"])
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather", "reduce_scatter", "broadcast"])
+def test_every_layout_gives_op_ranks_and_the_out_of_place_time(layout, op, saved):
+    ranks = 16 if (layout, op) == ("srun", "broadcast") else None
+    samples = read_measurements([saved(nccl_log(layout, op), "output.txt")], ranks).samples
+    assert [(s.op, s.bytes, s.ranks) for s in samples] == [(op, size, 16) for size in SIZES[1:]]
+    assert [s.seconds for s in samples] == pytest.approx(
+        [true_seconds(op, n) for n in SIZES[1:]], rel=1e-3
+    )
+
+
+def test_a_fit_on_every_other_size_predicts_the_rest_through_a_scenario(cli, saved, tmp_path):
+    log = saved(nccl_log("new", "all_gather", SIZES[::2]), "nccl.log")
+    assert cli("calibrate", log, "--out", tmp_path).status == 0
+    assert (tmp_path / "fit.png").exists()
+    cluster = {"calibration": str(tmp_path / "calibration.yaml"), "ranks": 16}
+    for size in (size for size in SIZES[1::2] if size >= 2**20):
+        assert zsim.collective_time(cluster, "all_gather", size) == pytest.approx(
+            true_seconds("all_gather", size), rel=0.02
+        )
+    used = zsim.load(
+        saved(scenario(cluster={"calibration": "calibration.yaml", "inter_node": {"latency": 1}}))
+    )
+    machines = used.settings.cluster.build()
+    assert (machines.device.name, machines.inter_node.latency) == ("a100-40gb", 1)
+    assert machines.inter_node.bandwidth * machines.inter_node.efficiency == pytest.approx(
+        40e9, rel=0.02
+    )
+    with pytest.raises(zsim.ScenarioError, match="the calibration is of a100-40gb"):
+        used.replace({"cluster.device": "h200"})
+
+
+def test_init_takes_device_ranks_and_links_from_a_log(cli, saved, tmp_path):
+    log = saved(nccl_log("new", "all_gather"), "nccl.log")
+    assert (
+        cli("init", "--model", "gpt2", "--nccl-log", log, "-o", tmp_path / "run.yaml").status == 0
+    )
+    cluster = zsim.load(tmp_path / "run.yaml").data["cluster"]
+    assert (cluster["device"], cluster["ranks"]) == ("a100-40gb", 16)
+    assert zsim.collective_time(cluster, "all_gather", 2**30) == pytest.approx(
+        true_seconds("all_gather", 2**30), rel=0.02
+    )
+
+
+@pytest.mark.parametrize("layout", ["old", "new", "gloo"])
+def test_a_trace_gives_the_full_buffer_and_the_time_without_waiting(layout, saved):
+    found = read_measurements(
+        [saved(gzip.compress(json.dumps(profiler_trace(layout)).encode()), "rank0.json.gz")]
+    )
+    assert found.samples == [("all_gather", 8000, 4, None, pytest.approx(70e-6))]
+    assert found.step_times == [0.25]
+
+
+def test_one_measured_step_is_reproduced(cli, saved, tmp_path):
+    path = saved(scenario("gpt2", training={"micro_batch": 16}))
+    assert (
+        cli("calibrate", "--scenario", path, "--step-time", "200 ms", "--out", tmp_path).status == 0
+    )
+    calibrated = zsim.load(path, {"cluster.calibration": "calibration.yaml"})
+    assert zsim.simulate(calibrated).step_time == pytest.approx(0.2, rel=1e-3)
+    assert "at its peak rates" in cli("calibrate", "--scenario", path, "--step-time", "1 ms").err
+
+
+@pytest.mark.parametrize("text", ["", "NCCL WARN Cuda failure\n", nccl_log("new", sizes=[0])])
+def test_a_log_without_usable_rows(text, cli, saved):
+    run = cli("calibrate", saved(text, "nccl.log"))
+    assert run.status == 2
+    assert "nccl.log: no usable rows" in run.err

@@ -1,0 +1,155 @@
+"""Properties of the engine, over random jobs of every framework."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from generators import scenarios
+from hypothesis import given
+from hypothesis import strategies as st
+from support import inventory, scenario
+
+import zsim
+from zsim.engine.run import run
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.program.writer import Writer
+from zsim.result import tables
+from zsim.scenario.cluster import ClusterSection
+from zsim.simulation import simulate
+
+IDEAL = {
+    "efficiency": 1,
+    "start_seconds": 0,
+    "half_rate_bytes": 0,
+    "switch_efficiency": 0,
+    "pair_penalty": 0,
+}
+
+
+@st.composite
+def jobs(draw):
+    data = draw(scenarios(draw(st.sampled_from(list(FRAMEWORKS)))))
+    rank = st.integers(0, data["cluster"]["ranks"] - 1)
+    data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=2))
+    ways = {
+        "mode": ["sharded", "consolidated", "async"],
+        "start": ["meta", "every-rank", "one-rank"],
+    }
+    ways |= {"resume": ["none", "host", "device"], "export": ["none", "offline"]}
+    data["checkpoint"] = {key: draw(st.sampled_from(values)) for key, values in ways.items()}
+    data["checkpoint"]["target_rank"] = draw(rank)
+    return zsim.load(data)
+
+
+@given(jobs())
+def test_folded_and_unfolded_runs_agree(job):
+    folded, unfolded = simulate(job), simulate(job, fold=False)
+    assert folded.step_time == pytest.approx(unfolded.step_time, rel=1e-9)
+    assert folded.run.end == pytest.approx(unfolded.run.end, rel=1e-9)
+    pd.testing.assert_frame_equal(tables.ranks(folded), tables.ranks(unfolded))
+    pd.testing.assert_frame_equal(
+        tables.collectives(folded), tables.collectives(unfolded), rtol=1e-9
+    )
+
+
+@given(jobs())
+def test_everything_allocated_is_accounted_for(job):
+    outcome = simulate(job.replace({"training.steps": 4}))
+    for cohort in outcome.run.cohorts:
+        live = Counter()
+        for _, _, allocation, sign in (event for event in cohort.memory if event[2]):
+            live[allocation] += sign
+            assert live[allocation] in (0, 1)
+        assert not {"activation", "temporary", "checkpoint"} & {a.category.value for a in +live}
+    assert (outcome.memory.resting(3) == outcome.memory.resting(4)).all()
+    by_phase = (
+        tables.memory(outcome).query("space == 'device'").groupby(["rank", "phase"]).bytes.sum()
+    )
+    assert by_phase.max() == outcome.verdict.device.point.bytes
+
+
+@given(jobs())
+def test_the_step_is_the_sum_of_its_parts(job):
+    outcome = simulate(job)
+    assert min(outcome.step_split) >= 0
+    assert sum(outcome.step_split) == pytest.approx(outcome.step_time, abs=2e-9)
+
+
+def test_the_same_scenario_gives_the_same_output():
+    def timeline(seed):
+        return zsim.simulate(scenario(cluster={"jitter": 0.1, "seed": seed})).timeline
+
+    assert timeline(1).equals(timeline(1))
+    assert not timeline(1).equals(timeline(2))
+
+
+@given(
+    st.integers(2, 8),
+    st.integers(1, 2**32),
+    st.sampled_from(["all_reduce", "all_gather", "reduce_scatter"]),
+)
+def test_a_lone_collective_matches_the_ring_formula(ranks, size, op):
+    """Thakur et al. 2005: each round has n - 1 steps of one latency and size / n."""
+    section = {"ranks": ranks, "intra_node": IDEAL | {"bandwidth": "10 GB/s", "latency": "3 us"}}
+    expected = (2 if op == "all_reduce" else 1) * (ranks - 1) * (3e-6 + size / ranks / 1e10)
+    cluster = ClusterSection.model_validate(section).build()
+    out = Writer(cluster)
+    out.begin(0, "init")
+    out.wait(out.collective("alone", op, size, cluster.world))
+    assert run(out.finish(), cluster).end == pytest.approx(expected)
+    assert zsim.collective_time(section, op, size) == pytest.approx(expected)
+
+
+def test_a_small_all_reduce_over_many_nodes_takes_the_tree():
+    links = {"intra_node": IDEAL | {"latency": "1 us"}, "inter_node": IDEAL | {"latency": "10 us"}}
+    seconds = zsim.collective_time({"ranks": 512} | links, "all_reduce", 0)
+    assert seconds == pytest.approx(2 * 7 * 1e-6 + 2 * 6 * 10e-6)
+
+
+@pytest.mark.parametrize(("second_stream", "ends"), [("first", [3, 4]), ("second", [2, 4])])
+def test_overlapping_transfers_share_a_link(second_stream, ends):
+    """Three gigabytes and one, at 1 GB/s: in order on one stream, or at half rate on two."""
+    link = IDEAL | {"bandwidth": "1 GB/s", "latency": 0}
+    cluster = ClusterSection.model_validate({"ranks": 2, "intra_node": link}).build()
+    out = Writer(cluster)
+    out.begin(0, "init")
+    out.collective("long", "broadcast", 3 * 10**9, cluster.world, "first", root=0)
+    out.collective("short", "broadcast", 10**9, cluster.world, second_stream, root=0)
+    assert [span.end for span in run(out.finish(), cluster).cohorts[0].spans] == pytest.approx(ends)
+
+
+def test_a_rank_that_never_arrives_is_named():
+    outcome = simulate(zsim.load(scenario()))
+    program = [
+        replace(p, ranks=np.arange(4) != 2) if p.phase == "backward" else p
+        for p in outcome.run.program
+    ]
+    with pytest.raises(zsim.DeadlockError, match="reduce_scatter 'gradients'") as stuck:
+        run(tuple(program), outcome.job.cluster)
+    assert stuck.value.absent == (2,)
+
+
+def test_one_rank_lags():
+    """nccl #893."""
+
+    def result(**cluster):
+        return zsim.simulate(scenario("gpt2", 4, cluster, training={"micro_batch": 64}))
+
+    calm, slow = result(), result(stragglers={2: 1.1})
+    assert slow.step_time / calm.step_time == pytest.approx(1.1, abs=0.005)
+    waits = slow.timeline.query("kind == 'wait' and phase == 'backward'")
+    assert set(waits["rank"]) == {0, 1, 3}
+    transfers = [r.collectives.eval("end - start").sum() for r in (calm, slow)]
+    assert transfers[0] == pytest.approx(transfers[1])
+
+
+def test_an_owner_updates_for_as_long_as_its_share():
+    spans = zsim.simulate(
+        scenario(inventory(3 * 10**8, 10**8), 2, sharding={"partition": "greedy"})
+    ).timeline
+    seconds = spans.query("step == 3 and name == 'update' and kind == 'compute'").eval(
+        "end - start"
+    )
+    assert seconds.iloc[0] / seconds.iloc[1] == pytest.approx(3, rel=0.01)

@@ -1,0 +1,133 @@
+"""Models from configs, safetensors, CSV and adapters, without torch."""
+
+import json
+import math
+
+import pytest
+from support import layout_of, recording, scenario
+
+import zsim
+from zsim.model.presets import PRESETS
+from zsim.model.readers import live
+
+RECORDED = recording("inventories.json.gz")
+GPT2_HEADER = recording("gpt2_header.json.gz")
+
+
+def tensors_of(model):
+    return [(t.name, list(t.shape)) for t in layout_of(scenario(model)).job.model.tensors]
+
+
+def recorded(name):
+    return [(row, shape) for row, shape, tied_to in RECORDED[name]["params"] if not tied_to]
+
+
+def safetensors(header):
+    """The header alone: a reader that touched the weights would fail."""
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_and_their_published_configs(name, saved):
+    assert (
+        tensors_of(name)
+        == tensors_of(str(saved(RECORDED[name]["config"], "config.json")))
+        == recorded(name)
+    )
+
+
+def test_old_and_new_spellings(saved):
+    config = RECORDED["gemma-2-2b"]["config"]
+    bare = {key: value for key, value in config.items() if key != "tie_word_embeddings"}
+    for variant in (
+        bare | {"dtype": "bfloat16"},
+        bare | {"torch_dtype": "float32", "hidden_size": "2304"},
+        {"model_type": "paligemma", "text_config": config},
+    ):
+        assert tensors_of(str(saved(variant, "config.json"))) == recorded("gemma-2-2b")
+
+
+def test_a_quantized_model_is_refused_by_name(saved):
+    config = RECORDED["gpt2"]["config"] | {"quantization_config": {"quant_method": "awq"}}
+    with pytest.raises(zsim.ScenarioError, match=r"quantized weights \(awq\)"):
+        tensors_of(str(saved(config, "config.json")))
+
+
+def test_another_family_without_torch_gives_the_install_command(saved, monkeypatch):
+    monkeypatch.setattr(live, "is_available", lambda: False)
+    with pytest.raises(zsim.ScenarioError, match=r"pip install 'zsim\[torch\]'"):
+        tensors_of(str(saved({"model_type": "t5", "d_model": 12}, "config.json")))
+
+
+def test_gpt2s_header_misleads_and_its_config_does_not(saved):
+    assert sum(math.prod(entry["shape"]) for entry in GPT2_HEADER.values()) == 137_022_720
+    path = saved(safetensors(GPT2_HEADER), "model.safetensors")
+    job = layout_of(scenario(str(path))).job
+    assert sum(t.elements for t in job.model.tensors) == 124_439_808
+    assert [s.name for s in job.model.segments] == ["input", *(f"h.{i}" for i in range(12)), "head"]
+    assert "12 masks" in job.remarks.notes[0]
+    saved(RECORDED["gpt2"]["config"], "config.json")
+    assert tensors_of(str(path)) == tensors_of(str(path.parent)) == recorded("gpt2")
+
+
+def test_sharded_safetensors_equal_the_single_file(saved):
+    files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(GPT2_HEADER)}
+    for file in set(files.values()):
+        saved(
+            safetensors({n: e for n, e in GPT2_HEADER.items() if files[n] == file}),
+            f"sharded/{file}",
+        )
+    index = saved({"weight_map": files}, "sharded/model.safetensors.index.json")
+    single = saved(safetensors(GPT2_HEADER), "model.safetensors")
+    assert tensors_of(str(index)) == tensors_of(str(index.parent)) == tensors_of(str(single))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,shape,requires_grad,tied_to\na.w,4x3,true,\nb.w,5,false,\nc.w,4x3,,a.w\n",
+        "My model\r\n\r\nName;Shape;Trainable;Tied to\r\n"
+        "a.w;[4, 3];TRUE;\r\n;;;\r\nb.w;(5,);FALSE;\r\nc.w;4 x 3;;a.w",
+        'shape\tname\ttied_to\trequires_grad\n"torch.Size([4, 3])"\ta.w\n'
+        "5\tb.w\t\t0\n4*3\tc.w\ta.w\n",
+    ],
+)
+def test_csv_as_spreadsheets_save_it(text, saved):
+    table = zsim.simulate(scenario(str(saved(text.encode("utf-8-sig"), "model.csv")))).parameters
+    rows = table[["name", "shape", "trainable", "aliases"]].to_numpy().tolist()
+    assert rows == [["a.w", (4, 3), True, ("c.w",)], ["b.w", (5,), False, ()]]
+
+
+def test_a_bad_csv_row_is_named_by_its_line(saved):
+    with pytest.raises(zsim.ScenarioError, match=r"model\.csv:4: shape"):
+        tensors_of(str(saved("name,shape\na,4\n\nb,-3\n", "model.csv")))
+
+
+def test_lora_trains_rank_times_both_edges_of_each_target(saved):
+    adapter = saved(
+        {"peft_type": "LORA", "r": 8, "target_modules": ["q_proj", "v_proj"], "bias": "none"},
+        "adapter_config.json",
+    )
+    for lora in (
+        {"rank": 8, "targets": ["q_proj", "v_proj"]},
+        str(adapter),
+        {"rank": 8, "targets": r".*\.[qv]_proj"},
+    ):
+        table = zsim.simulate(scenario({"source": "llama-3-8b", "lora": lora})).parameters
+        sizes = table.groupby("trainable").elements.sum()
+        assert dict(sizes) == {False: 8_030_261_248, True: 32 * 8 * (4096 + 4096 + 4096 + 1024)}
+
+
+def test_lora_skips_weight_gradients_and_verifies():
+    adapted = scenario(
+        {"source": "gpt2", "lora": {"rank": 4}}, sharding="fsdp", training={"micro_batch": 64}
+    )
+    assert zsim.simulate(adapted).step_time < zsim.simulate(adapted | {"model": "gpt2"}).step_time
+    assert zsim.verify(adapted)["passed"]
+
+
+def test_an_adapter_setting_that_is_not_modelled_is_refused(saved):
+    path = saved({"r": 8, "target_modules": ["c_attn"], "use_dora": True}, "adapter_config.json")
+    with pytest.raises(zsim.ScenarioError, match="use_dora"):
+        tensors_of({"source": "gpt2", "lora": str(path)})

@@ -1,0 +1,126 @@
+"""Scenarios as people save and type them."""
+
+import gzip
+import json
+
+import pytest
+from support import SCENARIOS, inventory, scenario
+
+import zsim
+
+CLEAN = """\
+model: gpt2
+cluster:
+  device: {preset: h100-80gb, memory: 80 GiB}
+  ranks: 16
+  inter_node: {bandwidth: 50 GB/s}
+training: {precision: {parameter: bf16, gradient: bf16}, sequence_length: 1000}
+sharding: {partition: round-robin, options: {bucket_size: 500000000}}
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n"),
+        *(
+            CLEAN.replace(old, new)
+            for old, new in [
+                ("gpt2", "GPT2"),
+                ("h100-80gb", "H100"),
+                ("h100-80gb", "NVIDIA H100 80GB HBM3"),
+                ("80 GiB", "80GiB"),
+                ("ranks: 16", 'ranks: "16"'),
+                ("50 GB/s", "400Gbps"),
+                ("50 GB/s", "400 Gbit/s"),
+                ("bf16", "bfloat16"),
+                ("1000", "1_000"),
+                ("500000000", "5e8"),
+                ("round-robin", "Round_Robin"),
+            ]
+        ),
+    ],
+)
+def test_a_variant_gives_the_clean_files_result(content, saved):
+    assert zsim.simulate(saved(content)).to_dict() == zsim.simulate(saved(CLEAN)).to_dict()
+
+
+def test_json_with_tabs_keeps_its_lines(saved):
+    with pytest.raises(zsim.ScenarioError, match=r"run\.json:4: cluster\.ranks"):
+        zsim.load(saved(json.dumps(scenario("gpt2", 0), indent="\t"), "run.json"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("50 GB/s", "400", ":5: cluster.inter_node.bandwidth: 400 needs a unit"),
+        ("50 GB/s", "400 gb/s", "could mean bits or bytes"),
+        ("{parameter: bf16, gradient: bf16}", "bf16", "whether there is a master copy"),
+        ("h100-80gb", "a100", "write a100-40gb or a100-80gb"),
+        ("  ranks: 16", "  ranks: 16\n  ranks: 8", ":5: not valid YAML: found duplicate key"),
+        ("ranks:", "rank:", ":4: cluster.rank: unknown key; did you mean 'ranks'?"),
+        ("gpt2", "gtp2", ":1: model: unknown preset or file 'gtp2'; did you mean 'gpt2'?"),
+        ("gpt2", "meta-llama/Llama-3.1-8B", "write hf://meta-llama/Llama-3.1-8B"),
+        (
+            "gpt2",
+            "{source: gpt2, frozen: '*.wtf.*'}",
+            "model.frozen: the pattern '*.wtf.*' matches no",
+        ),
+        ("gpt2", "{layers: 1e9, hidden: 8, heads: 2, vocab: 9}", "the limit is 200,000 tensors"),
+        ("gpt2", "{parameters: 1e20}", "model: the limit is"),
+        ("ranks: 16", "ranks: 131073", ":4: cluster.ranks: the limit is 131,072 ranks"),
+        *(
+            ("ranks: 16", f"ranks: {bad}", ":4: cluster.ranks")
+            for bad in (0, -1, ".nan", ".inf", 1.5, "true")
+        ),
+        ("sequence_length: 1000", "accumulation: 1e9", "simulated operations"),
+        ("partition: round-robin", "tensor_parallel: 2", "data parallelism only"),
+        ("model: gpt2", "version: 2\nmodel: gpt2", "upgrade it"),
+        ("gpt2", "[" * 60 + "]" * 60, "nested more than"),
+    ],
+)
+def test_bad_input_gets_one_message_and_no_output(old, new, message, cli, saved, tmp_path):
+    run = cli("run", saved(CLEAN.replace(old, new)), "--out", tmp_path / "out")
+    assert (run.status, run.out, run.err.count("\n")) == (2, "", 1)
+    assert message in run.err
+    assert "run.yaml" in run.err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("twin", "message"), [({"tied_to": "q"}, "no untied row"), ({"shape": [5]}, "one shape")]
+)
+def test_a_bad_tie_names_its_key(twin, message):
+    model = inventory(4)
+    model["params"].append({"name": "head", "shape": [4], "tied_to": "p0.weight"} | twin)
+    with pytest.raises(zsim.ScenarioError, match=rf"model\.params\.1\.tied_to: .*{message}"):
+        zsim.simulate(scenario(model))
+
+
+def test_bombs_are_refused(saved):
+    aliases = "a0: &a0 [x, x]\n" + "".join(
+        f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(30)
+    )
+    with pytest.raises(zsim.ScenarioError, match="aliases expand"):
+        zsim.load(saved(aliases))
+    with pytest.raises(zsim.ScenarioError, match="64 MiB"):
+        zsim.load(saved(gzip.compress(b" " * (65 * 2**20), 1)))
+
+
+@pytest.mark.parametrize("path", sorted(SCENARIOS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_scenario_asks_a_question_runs_and_verifies(path, cli):
+    assert path.read_text().splitlines()[0].endswith("?")
+    assert cli("run", path).status == 0
+    assert cli("verify", path).status == 0
+
+
+def test_the_schema_accepts_the_shipped_scenarios_and_refuses_a_misspelt_key(cli):
+    import jsonschema
+
+    validator = jsonschema.Draft202012Validator(json.loads(cli("schema").out))
+    for path in SCENARIOS.glob("*.yaml"):
+        validator.validate(json.loads(json.dumps(zsim.load(path).data)))
+    assert not validator.is_valid(scenario(training={"micro_batches": 2}))

@@ -1,0 +1,140 @@
+"""The screen, the files and the plots."""
+
+import csv
+import json
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+from matplotlib.figure import Figure
+from support import SCENARIOS, scenario
+
+import zsim
+from zsim.files import replacing
+
+NAMES = [
+    "=cmd|' /C calc'!A0",
+    "[bold]a[/b]",
+    r"$\frac{$",
+    "\x1b[2Jwiped",
+    "<script>alert(1)</script>",
+]
+
+
+@pytest.mark.parametrize("ranks", [8, 16_384])
+def test_the_answer_comes_first_and_fits_one_screen(ranks, cli):
+    lines = cli(
+        "run", SCENARIOS / "llama-3-8b-zero.yaml", "--set", f"cluster.ranks={ranks}"
+    ).out.splitlines()
+    assert lines[0].startswith("fits: rank ")
+    assert len(lines) <= 36
+    assert max(map(len, lines)) <= 100
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "zsim", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imported
+    assert not any(name in imported for name in ("pandas", "matplotlib", "numpy"))
+
+
+def test_a_closed_pipe_is_quiet():
+    command = [sys.executable, "-m", "zsim", "schema"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_version_presets_and_completion(cli):
+    assert cli("--version").out.startswith("zsim 0.")
+    assert {"llama-3-8b", "h200", "hybrid", "local-clip"} <= set(cli("presets").out.split())
+    assert "--install-completion" in cli("--help").out
+
+
+def test_the_public_names():
+    assert sorted(zsim.__all__) == [
+        *("DeadlockError", "Result", "Scenario", "ScenarioError", "checkpoint", "collective_time"),
+        *("compare", "from_torch", "load", "plan", "simulate", "verify"),
+    ]
+    assert all(callable(getattr(zsim, name)) for name in zsim.__all__)
+
+
+def test_users_names_stay_text(cli, saved, tmp_path):
+    params = [{"name": name, "shape": [100 - i]} for i, name in enumerate(NAMES)]
+    saved({"params": params}, "$a_{$.json")
+    path = saved(scenario("$a_{$.json", 8, sharding="torch-zero"))
+    assert cli("run", path, "--out", tmp_path / "out").status == 0
+    with (tmp_path / "out/parameters.csv").open() as file:
+        assert [row["name"] for row in csv.DictReader(file)] == [f"'{NAMES[0]}", *NAMES[1:]]
+    assert NAMES[-1] not in (tmp_path / "out/report.html").read_text()
+    for name in NAMES:
+        data = scenario({"params": [{"name": name, "shape": [9]}]}, sharding="torch-zero")
+        assert name.replace("\x1b", r"\x1b") in cli("run", saved(data)).out
+    assert "&lt;script&gt;" in zsim.simulate(data)._repr_html_()
+
+
+def test_the_trace_holds_the_timeline_and_the_peak(tmp_path):
+    result = zsim.simulate(scenario(sharding="fsdp"))
+    result.write(tmp_path)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X" and event["pid"] == 0]
+    own = result.timeline.query("rank == 0")
+    assert sum(span["dur"] for span in spans) == pytest.approx(
+        own.eval("end - start").sum() * 1e6, rel=1e-4
+    )
+    for lane in {span["tid"] for span in spans}:
+        ordered = [span for span in spans if span["tid"] == lane]
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(ordered))
+    counters = [sum(event["args"].values()) for event in events if event["ph"] == "C"]
+    assert max(counters) == result.to_dict()["peak_bytes"]
+
+
+def test_a_reader_that_we_did_not_write_parses_the_trace(tmp_path):
+    parser = pytest.importorskip("hta.common.trace_parser", reason="needs HolisticTraceAnalysis")
+    from hta.configs.parser_config import ParserConfig
+
+    result = zsim.simulate(scenario())
+    result.write(tmp_path)
+    _, table, names = parser.parse_trace_dataframe(
+        str(tmp_path / "trace.json"), ParserConfig.get_default_cfg()
+    )
+    spans = table[(table.pid == 0) & (table.cat == names.get_sym_id_map()["compute"])]
+    assert len(spans) == len(result.timeline.query("rank == 0 and kind == 'compute'")) > 0
+
+
+def test_plots_draw_on_the_axes_given():
+    result = zsim.simulate(
+        scenario("gpt2", 4, {"stragglers": {1: 1.5}, "device": {"memory": "6 GiB"}}, sharding="ddp")
+    )
+    timeline, memory, balance = Figure().subplots(3)
+    assert result.plot_timeline(timeline) is timeline
+    assert result.plot_memory(memory) is memory
+    assert result.plot_balance(balance) is balance
+    assert [t.get_text() for t in timeline.get_yticklabels()][::2] == [
+        "ranks 0, 2-3:  compute",
+        "rank 1:  compute",
+    ]
+    assert "waiting for other ranks" in [text.get_text() for text in timeline.get_legend().texts]
+    top = max(layer.get_paths()[0].vertices[:, 1].max() for layer in memory.collections)
+    assert top * 2**30 == pytest.approx(result.to_dict()["peak_bytes"])
+    assert [text.get_text().split("\n")[0] for text in memory.texts[:2]] == [
+        "steady peak",
+        "save peak",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["timeline", "memory", "host-memory", "balance", "update-balance"])
+def test_each_plot_from_the_command_line(kind, cli, saved, tmp_path):
+    path = saved(scenario(ranks=1, sharding="ddp", optimizer="sgd"))
+    assert cli("plot", path, kind, "-o", tmp_path / "plot.svg").status == 0
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+    assert cli("plot", path, kind, "-o", tmp_path / "plot.bmp").status == 2
+
+
+def test_a_file_is_replaced_only_once_complete(saved):
+    path = saved("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
