@@ -1,19 +1,19 @@
 """Fits the presets' constants to the published measurements, and writes zsim/hardware/fitted.json.
 
 Each constant belongs to a chip or a link. Each has a prior, so that one with no measurement behind
-it stays at a published or usual value.
+it stays at a published or usual value. Run it with `python -m benchmarks.fit`.
 """
 
 import json
 from pathlib import Path
 
-import measurements
 import numpy as np
 from joblib import Parallel, delayed
 from scipy.optimize import least_squares
 from scipy.stats import gmean
 
 import zsim
+from benchmarks import measurements
 
 FITTED = Path(__file__).parents[1] / "zsim/hardware/fitted.json"
 # Preset: its chip, and the link inside its node.

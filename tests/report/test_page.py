@@ -1,5 +1,6 @@
 """report.html in headless Chromium."""
 
+import os
 import shutil
 
 import pytest
@@ -15,7 +16,8 @@ HOSTILE = "<script>window.ran=1</script><b>x</b>"
 def browser():
     with playwright.sync_playwright() as driver:
         system = shutil.which("chromium") or shutil.which("google-chrome")
-        if not system and not shutil.which(driver.chromium.executable_path):
+        found = system or shutil.which(driver.chromium.executable_path)
+        if not found and not os.environ.get("ZSIM_TEST_CHROMIUM"):
             pytest.skip("needs Chromium")
         yield driver.chromium.launch(executable_path=system)
 

@@ -13,9 +13,16 @@ from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
 from zsim.units import MIB
 
-_CONSTANTS = ("bandwidth", "latency", "start_seconds", "half_rate_bytes", "switch_efficiency")
+_CONSTANTS = (
+    "bandwidth",
+    "latency",
+    "start_seconds",
+    "half_rate_bytes",
+    "switch_efficiency",
+    "tree_efficiency",
+)
 _FIRST_GUESS = {"start_seconds": 1e-5, "half_rate_bytes": 1e5}
-_CEILINGS = {"switch_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
+_CEILINGS = {"switch_efficiency": 1.0, "tree_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
 _SMALL_MESSAGE_WEIGHT = 0.02
 """Messages under 1 MiB use another protocol, and carry little of a step."""
 _PULL_TO_PRESET = 0.003
@@ -65,16 +72,19 @@ def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
         errors = np.log([predicted(trial, sample) / sample.seconds for sample in samples])
         return np.concatenate([weights * errors, _PULL_TO_PRESET * (x - start)])
 
-    # While another link is the slower one the bandwidth has no gradient, so start from several.
+    # Neither a link that is not the slowest nor an algorithm that is not the fastest has a
+    # gradient, so start from several places.
+    axis = {key: np.arange(len(free)) == index for index, key in enumerate(free)}
     ceiling = np.maximum(np.log([_CEILINGS.get(key, np.inf) for key in free]), start + 1e-9)
     fits = [
         least_squares(
             residuals,
-            start + shift * (np.arange(len(start)) == 0),
+            start + slower * axis["bandwidth"] + worse * axis["tree_efficiency"],
             bounds=(-np.inf, ceiling),
             loss="soft_l1",
             f_scale=_NOISE,
         )
-        for shift in (0, -2, -5)
+        for slower in (0, -2, -5)
+        for worse in ((0, -0.5, -1.5) if name == "inter_node" else (0,))
     ]
     return link_at(min(fits, key=lambda fit: fit.cost).x)

@@ -49,7 +49,7 @@ def read_nccl_log(path: Path, text: str, ranks: int | None) -> Measurements:
         if test.name and not op_named(test.name):
             found.notes.append(f"{path.name}: {test.name} is no collective that zsim simulates.")
         else:
-            found.samples += _samples(test, path, ranks)
+            found.samples += [s for s in _samples(test, path, ranks) if s.is_usable]
     if not found.samples:
         message = "no usable rows; expected nccl-tests lines with a size above 0 and a time"
         raise ScenarioError(message, file=str(path))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zsim.calibration.samples import Measurements, Sample, op_named
+from zsim.calibration.samples import Measurements, Sample, is_time, op_named
 from zsim.errors import ScenarioError
 
 Event = dict[str, Any]
@@ -27,7 +27,7 @@ _WIDTHS = {
 def read_trace(path: Path, trace: Any, ranks: int | None) -> Measurements:
     try:
         found = _measurements(trace, ranks)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ScenarioError(f"not a torch.profiler trace ({error!r:.60})", file=str(path)) from None
     if not found.samples and not found.step_times:
         message = "no collective with a size and a rank count; record with record_shapes=True"
@@ -38,7 +38,7 @@ def read_trace(path: Path, trace: Any, ranks: int | None) -> Measurements:
 def _measurements(trace: Any, ranks: int | None) -> Measurements:
     events = [event for event in trace["traceEvents"] if event.get("ph") == "X"]
     job, devices = trace.get("distributedInfo", {}), trace.get("deviceProperties") or []
-    found = Measurements(device=devices[0]["name"] if devices else None)
+    found = Measurements(device=str(devices[0]["name"]) if devices else None)
     if job.get("backend") == "gloo":
         found.device = "cpu"
     for call, timed in _collectives(events):
@@ -46,11 +46,17 @@ def _measurements(trace: Any, ranks: int | None) -> Measurements:
         op = op_named(details.get("Collective name") or call["name"].partition(":")[2])
         group = details.get("Group size") or job.get("world_size") or ranks or 0
         size = _input_bytes(details) * (group if op == "all_gather" else 1)
-        if op and size and group > 1 and timed["dur"] > 0:
-            per_node = len(devices) if len(devices) > 1 else None
-            found.samples.append(Sample(op, size, group, per_node, timed["dur"] * 1e-6))
+        per_node = len(devices) if len(devices) > 1 else None
+        if (
+            op
+            and (
+                sample := Sample(op, int(size), int(group), per_node, timed["dur"] * 1e-6)
+            ).is_usable
+        ):
+            found.samples.append(sample)
     on_host = (e for e in events if not e.get("cat", "").startswith("gpu"))
-    found.step_times = [e["dur"] * 1e-6 for e in on_host if e["name"].startswith("ProfilerStep")]
+    steps = (e["dur"] * 1e-6 for e in on_host if e["name"].startswith("ProfilerStep"))
+    found.step_times = list(filter(is_time, steps))
     return found
 
 

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zsim.scenario.cluster import MAX_RANKS
+from zsim.schema import MOST_BYTES
+
 _OPS = {
     "allreduce": "all_reduce",
     "reducescatter": "reduce_scatter",
@@ -20,6 +23,16 @@ class Sample(NamedTuple):
     ranks: int
     ranks_per_node: int | None
     seconds: float
+
+    @property
+    def is_usable(self) -> bool:
+        return (
+            0 < self.bytes <= MOST_BYTES and 1 < self.ranks <= MAX_RANKS and is_time(self.seconds)
+        )
+
+
+def is_time(seconds: float) -> bool:
+    return 1e-9 < seconds < 1e6
 
 
 @dataclass

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from zsim.hardware.cluster import Cluster, RankGroup
 from zsim.hardware.devices import Link
 
-_TREE_EFFICIENCY = 0.92  # Against a ring, as NCCL's own tuning has it.
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all")
 
 
@@ -57,13 +56,12 @@ def collective_cost(cluster: Cluster, op: str, size: int, group: RankGroup) -> C
     ):
         local = -(-local // 2)  # Some tile straddles two nodes, and all wait for it.
     shape = _Shape(group.size, local, -(-group.size // local))
-    costs = (
-        _cost(cluster, shape, size, each) for each in _algorithms(op, shape, cluster.intra_node)
-    )
+    costs = (_cost(cluster, shape, size, each) for each in _algorithms(op, shape, cluster))
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def _algorithms(op: str, shape: _Shape, link: Link) -> Iterator[_Algorithm]:
+def _algorithms(op: str, shape: _Shape, cluster: Cluster) -> Iterator[_Algorithm]:
+    link, tree = cluster.intra_node, cluster.inter_node.tree_efficiency
     ranks, local, nodes = shape
     rounds, depth = 2 if op == "all_reduce" else 1, (nodes - 1).bit_length()
     if op in ("broadcast", "reduce"):  # A chain through all ranks.
@@ -78,14 +76,14 @@ def _algorithms(op: str, shape: _Shape, link: Link) -> Iterator[_Algorithm]:
     yield _Algorithm(steps * (nodes == 1), steps * (nodes > 1), padded, ring)
     across = rounds * (nodes - 1) / nodes
     if op == "all_reduce" and nodes > 1:  # Two binary trees over the nodes, and a chain in each.
-        between = min(nodes - 1, 2) / _TREE_EFFICIENCY
-        yield _Algorithm(2 * (local - 1), 2 * depth, 2 / _TREE_EFFICIENCY, between)
+        between = min(nodes - 1, 2) / tree
+        yield _Algorithm(2 * (local - 1), 2 * depth, 2 / tree, between)
     if op == "all_reduce" and link.switch_efficiency and local > 2:
         # Two levels: the switch reduces inside a node, and only the result crosses the network.
         inside = (local + 1) / local * link.efficiency / link.switch_efficiency
         yield _Algorithm(2 * local, 2 * depth, inside, across)
     if op != "all_reduce" and local == 1:  # Parallel aggregated trees, for one rank a node.
-        yield _Algorithm(0, depth, 0, across / _TREE_EFFICIENCY)
+        yield _Algorithm(0, depth, 0, across / tree)
 
 
 def _cost(cluster: Cluster, shape: _Shape, size: int, algorithm: _Algorithm) -> Cost:

@@ -24,6 +24,7 @@ class Link:
     switch_efficiency: float = 0.0
     pair_penalty: float = 0.0
     contention: float = 0.0
+    tree_efficiency: float = 0.92  # As NCCL's own tuning has it.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ _SHEETS = {
 def _node(name: str) -> Node:
     memory, half, single, streaming, pcie, link, nic, host_memory = _SHEETS[name]
     device = Device(name, memory, half * 1e12, single * 1e12, streaming * 1e9, pcie * 1e9)
-    fitted = _FITTED[name]
+    fitted = _FITTED.get(name) or {"device": {}, "intra_node": {}, "inter_node": {}}
     return Node(
         replace(device, **fitted["device"]),
         8,

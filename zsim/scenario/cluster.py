@@ -84,6 +84,8 @@ class LinkSection(Section):
     """Extra hops' worth of traffic in a ring, which matters most between two ranks."""
     contention: NonNegative | None = None
     """On a shared bus, the time that each rank beyond two adds, as a share of two ranks' time."""
+    tree_efficiency: _Share | None = None
+    """Between nodes, the rate of a tree over that of a ring."""
 
 
 class StorageSection(Section):

@@ -1,0 +1,116 @@
+"""Writes the reference tables from the schemas: `python -m docs.generate`."""
+
+import subprocess
+import sys
+from itertools import groupby
+from typing import get_args
+
+import zsim
+from docs.blocks import DOCS, fill, markdown_table
+from zsim.frameworks.options import Options
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.model.precision import Precision
+from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
+from zsim.model.readers.lora import Lora
+from zsim.model.readers.sources import Adapted
+from zsim.partition.choice import STRATEGIES
+from zsim.scenario.optimizer import GroupSection
+from zsim.scenario.settings import Settings
+from zsim.schema import Section
+from zsim.verification.faults import FAULTS
+
+PRESETS = ("gpt2", "qwen2.5-0.5b", "llama-3-8b", "llama-3-70b", "mixtral-8x7b")
+
+
+def section_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+def key_rows(section, prefix=""):
+    for name, field in section.model_fields.items():
+        default = field.default if isinstance(field.default, int | float | str) else ""
+        shown = (
+            "required"
+            if field.is_required()
+            else f"{default:g}"
+            if type(default) is float
+            else default
+        )
+        yield f"`{prefix}{name}`", str(shown).lower(), field.description or ""
+        inner = section_in(field.annotation)
+        if inner and inner is not section and name != "inter_node":
+            rows = key_rows(inner, f"{prefix}{name}.")
+            # A group's hyperparameters and a precision's parts only matter once it is written out.
+            yield from ((k, "" if inner in (GroupSection, Precision) else d, m) for k, d, m in rows)
+
+
+def keys(*sections):
+    rows = [row for section, prefix in sections for row in key_rows(section, prefix)]
+    return markdown_table(("Key", "Default", "Meaning"), rows)
+
+
+def option_rows(options, prefix=""):
+    for name, field in options.model_fields.items():
+        if isinstance(field.default, Options):
+            yield from option_rows(type(field.default), f"{prefix}{name}.")
+        else:
+            yield f"`{prefix}{name}`", "modelled", field.description or ""
+    for status, reasons in (
+        ("no effect", options.ignored),
+        ("no effect, with a note", options.inert),
+        ("refused", options.refused),
+    ):
+        for reason, same in groupby(reasons, reasons.get):
+            yield ", ".join(f"`{prefix}{name}`" for name in same), status, reason
+
+
+def options_table():
+    rows = []
+    for name, framework in FRAMEWORKS.items():
+        rows += [(f"**{name}**", "follows", framework.follows), *option_rows(framework.options)]
+    return markdown_table(("Option", "Status", "Meaning or reason"), rows)
+
+
+def imbalance_table():
+    rows = []
+    for model in PRESETS:
+        for ranks in (8, 64, 512):
+            table = zsim.simulate(
+                {"model": model, "cluster": {"ranks": ranks}, "sharding": {"partition": "greedy"}}
+            ).partitions
+            rows.append((model, ranks, *(f"{value:.2f}" for value in table.state_imbalance)))
+    return markdown_table(("Model", "Ranks", *table.partition), rows)
+
+
+def demo_output():
+    command = [sys.executable, "-m", "zsim", "run", DOCS.parent / "scenarios/llama-3-8b-zero.yaml"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    until = next(index for index, line in enumerate(lines) if line.startswith("Balance"))
+    return "\n".join(["```text", *lines[:until], "```"])
+
+
+def pages():
+    forms = [(form, "model.") for form in (Sizes, Inventory, ParameterCount, Adapted)]
+    rules = [(f"`{name}`", strategy.__doc__) for name, strategy in STRATEGIES.items()]
+    faults = [(f"`{name}`", fault.description) for name, fault in FAULTS.items()]
+    return {
+        "../README.md": {"demo": demo_output()},
+        "scenario.md": {"keys": keys((Settings, ""))},
+        "inputs.md": {"keys": keys(*forms, (Lora, "model.lora."))},
+        "frameworks.md": {"options": options_table()},
+        "partitions.md": {
+            "strategies": markdown_table(("Name", "Rule"), rules),
+            "imbalance": imbalance_table(),
+        },
+        "verify.md": {"faults": markdown_table(("Fault", "Mistake"), faults)},
+    }
+
+
+if __name__ == "__main__":
+    for page, blocks in pages().items():
+        fill(page, blocks)
+    zsim.simulate(DOCS.parent / "scenarios/llama-3-8b-zero.yaml").plot_memory().figure.savefig(
+        DOCS / "memory.png", dpi=110
+    )
