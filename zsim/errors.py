@@ -46,3 +46,11 @@ def rank_list(ranks: Iterable[int], most: int = 4) -> str:
     text = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs[:most])
     rest = sum(map(len, runs[most:]))
     return f"{text} and {rest:,} more" if rest else text
+
+
+def ranks_named(ranks: Sequence[int], most: int = 4) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {rank_list(ranks, most)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -41,6 +41,10 @@ def parse_count(value: object) -> int:
 
 def parse_bytes(value: object) -> int:
     number, unit = _split(value)
+    if unit.endswith("b") and len(unit) > 1:
+        raise ValueError(
+            f"{value!r} could mean bits or bytes; write {unit[:-1].upper().replace('I', 'i')}B"
+        )
     return round(number * _bytes_in(unit, value)) if unit else parse_count(value)
 
 

@@ -77,3 +77,12 @@ def test_a_log_without_usable_rows(text, cli, saved):
     run = cli("calibrate", saved(text, "nccl.log"))
     assert run.status == 2
     assert "nccl.log: no usable rows" in run.err
+
+
+def test_other_hardware_is_refused_and_an_overriding_key_is_named(cli, saved):
+    log = saved(nccl_log("new"), "a100.log")
+    other = saved(nccl_log("new").replace("A100-SXM4-40GB", "NVIDIA H200"), "h200.log")
+    assert "calibrate each by itself" in cli("calibrate", log, other).err
+    assert "runs on h100-80gb" in cli("calibrate", log, "--scenario", saved(scenario())).err
+    stated = saved(scenario(cluster={"device": "a100-40gb", "inter_node": {"bandwidth": "1 GB/s"}}))
+    assert "Remove cluster.inter_node.bandwidth" in cli("calibrate", log, "--scenario", stated).out

@@ -54,7 +54,9 @@ def test_only_rank_zero_calls_save(cli, saved):
         "run", saved(scenario(sharding="fsdp", checkpoint={"mode": "consolidated", "callers": [0]}))
     )
     assert (run.status, run.out) == (1, "")
-    assert "deadlock in all_gather 'state': ranks 0 wait, and ranks 1-3 never arrive" in run.err
+    assert (
+        "deadlock in all_gather 'state': it is called on rank 0 and never on ranks 1-3" in run.err
+    )
 
 
 def test_under_ddp_rank_zero_may_save_alone():

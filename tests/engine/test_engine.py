@@ -14,6 +14,8 @@ from support import inventory, scenario
 import zsim
 from zsim.engine.run import run
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.hardware.cluster import RankGroup
+from zsim.hardware.collectives import collective_cost
 from zsim.program.writer import Writer
 from zsim.result import tables
 from zsim.scenario.cluster import ClusterSection
@@ -153,3 +155,11 @@ def test_an_owner_updates_for_as_long_as_its_share():
         "end - start"
     )
     assert seconds.iloc[0] / seconds.iloc[1] == pytest.approx(3, rel=0.01)
+
+
+def test_a_group_that_straddles_two_nodes_uses_the_network_once():
+    network = IDEAL | {"bandwidth": "1 GB/s", "latency": 0}
+    cluster = ClusterSection.model_validate({"ranks": 12, "inter_node": network}).build()
+    assert collective_cost(cluster, "all_gather", 6 * 10**9, RankGroup(6)).seconds == pytest.approx(
+        5
+    )

@@ -99,3 +99,13 @@ def test_an_option_that_does_nothing_gets_a_note():
         scenario(sharding={"framework": "deepspeed", "options": options})
     ).job.remarks.notes
     assert notes[0].startswith("allgather_bucket_size has no effect")
+
+
+def test_set_reaches_into_a_ds_config_file_and_null_adds_nothing(saved):
+    saved({"zero_optimization": {"stage": 2, "reduce_bucket_size": 7}}, "ds.json")
+    path = saved(scenario(sharding={"framework": "deepspeed", "options": "ds.json"}))
+    key = "sharding.options.zero_optimization.stage"
+    zero = layout_of(zsim.load(path, {key: 3})).job.options.zero_optimization
+    assert (zero.stage, zero.reduce_bucket_size) == (3, 7)
+    bare = scenario(sharding={"framework": "deepspeed"})
+    assert zsim.load(bare, {key: None}).data == bare

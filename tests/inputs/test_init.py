@@ -65,8 +65,12 @@ def test_fsdp_strategies(config, group, reshards, started):
     ("config", "message"),
     [
         ({"distributed_type": "MEGATRON_LM"}, "distributed_type"),
+        ({"zero_optimization": {"stage": 2}}, "use --deepspeed"),
         ({"mixed_precision": "fp8"}, "mixed_precision"),
-        ({"parallelism_config": {"parallelism_config_tp_size": 2}}, "data parallelism only"),
+        (
+            {"distributed_type": "FSDP", "parallelism_config": {"parallelism_config_tp_size": 2}},
+            "data parallelism only",
+        ),
         (
             {
                 "distributed_type": "DEEPSPEED",

@@ -104,6 +104,12 @@ def test_a_bad_csv_row_is_named_by_its_line(saved):
         tensors_of(str(saved("name,shape\na,4\n\nb,-3\n", "model.csv")))
 
 
+def test_grouped_digits_in_a_csv_are_read_or_refused(saved):
+    assert tensors_of(str(saved("name;shape\na;32,000x4,096\n", "a.csv"))) == [("a", [32000, 4096])]
+    with pytest.raises(zsim.ScenarioError, match="grouped digits"):
+        tensors_of(str(saved("name;shape\na;4,096\n", "a.csv")))
+
+
 def test_lora_trains_rank_times_both_edges_of_each_target(saved):
     adapter = saved(
         {"peft_type": "LORA", "r": 8, "target_modules": ["q_proj", "v_proj"], "bias": "none"},

@@ -4,6 +4,7 @@ import pytest
 from support import scenario
 
 import zsim
+from zsim.study import sweep
 
 MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 8000}
 SMALL_SPACE = {
@@ -94,3 +95,71 @@ def test_if_nothing_fits_the_nearest_miss_is_explained(cli, saved, tmp_path):
     assert run.out.startswith("out-of-memory: no plan fits. The nearest is fsdp")
     assert "too much" in " ".join(run.out.split())
     assert not (tmp_path / "out/plan.yaml").exists()
+
+
+def test_the_scenarios_own_options_compete_on_every_axis():
+    offloaded = job(1.9, 1) | {
+        "sharding": {"framework": "fsdp", "options": {"offload_policy": "cpu"}}
+    }
+    plans = zsim.plan(
+        offloaded, pin="sharding.framework", vary={"training.micro_batch": [1]}, jobs=1
+    )
+    assert list(plans.query("verdict == 'fits'").variant.unique()) == ["as given"]
+
+
+def test_a_ds_config_keeps_its_other_keys_and_gives_up_its_batch(cli, saved, tmp_path):
+    kept = {
+        "optimizer": {"type": "Adam", "params": {"lr": 0.1}},
+        "fp16": {"enabled": True, "hysteresis": 2},
+    }
+    saved(kept | {"train_batch_size": 8, "zero_optimization": {"stage": 1}}, "ds.json")
+    path = saved(scenario(sharding={"framework": "deepspeed", "options": "ds.json"}))
+    run = cli(
+        "plan",
+        path,
+        "--pin",
+        "sharding.framework",
+        "--global-batch",
+        16,
+        "--out",
+        tmp_path,
+        "--jobs",
+        1,
+        "--json",
+    )
+    assert json.loads(run.out)["refused"] == []
+    written = json.loads((tmp_path / "ds_config.json").read_text())
+    assert (kept | {"train_batch_size": 16}).items() <= written.items()
+
+
+def test_muon_is_planned_where_matrices_stay_whole():
+    plans = zsim.plan(scenario(optimizer="muon"), vary={"training.recompute": ["none"]}, jobs=1)
+    assert set(plans.framework) == {"ddp", "torch-zero", "megatron"}
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ({"training.micro_batch": [1, 4]}, "4 does not divide"),
+        ({"sharding.stage": ["2", 3], "sharding.framework": ["fsdp"]}, "offers 2"),
+        ({"training.micro_batch": 2}, "expected a list"),
+    ],
+)
+def test_a_value_that_no_plan_can_have_is_refused(vary, message):
+    with pytest.raises(zsim.ScenarioError, match=message):
+        zsim.plan(job(8), vary=vary)
+
+
+def test_ctrl_c_during_the_probes_still_gives_a_plan(cli, saved, monkeypatch):
+    calls = []
+
+    def simulate(point, real=sweep.simulate):
+        calls.append(point)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return real(point)
+
+    monkeypatch.setattr(sweep, "simulate", simulate)
+    run = cli("plan", saved(job(80)), "--vary", "training.micro_batch=1", "--jobs", 1, "--json")
+    assert run.status == 130
+    assert [row["accumulation"] for row in json.loads(run.out)["runs"]] == [6]

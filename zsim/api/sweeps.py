@@ -37,7 +37,7 @@ def plan(
 
     The `scenario` column can be given to `simulate`.
     """
-    runner = Runner(jobs, scheduler)
+    runner, pin = Runner(jobs, scheduler), [pin] if isinstance(pin, str) else pin
     found = search(load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive)
     misses = sorted(
         (p for p in found.tried if p not in found.fitting), key=lambda p: -p[1]["room_bytes"]

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from zsim.calibration.profiler import read_trace
 from zsim.calibration.samples import Measurements, Sample
 from zsim.errors import ScenarioError
 from zsim.files import read_text
-from zsim.hardware.devices import NODES, Link, presets_like
+from zsim.hardware.devices import NODES, Link, is_plug_in_card, presets_like
 from zsim.scenario.calibration import VERSION
-from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.cluster import ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
 from zsim.schema import parse
 from zsim.simulation import simulate
@@ -55,6 +55,13 @@ def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measur
             if text.lstrip()[:1] == "{"
             else read_nccl_log(path, text, ranks)
         )
+        if (
+            merged.device
+            and found.device
+            and presets_like(merged.device) != presets_like(found.device)
+        ):
+            message = f"measured on {found.device}, and an earlier file on {merged.device}"
+            raise ScenarioError(f"{message}; calibrate each by itself", file=str(path))
         merged.samples += found.samples
         merged.step_times += found.step_times
         merged.notes += found.notes
@@ -74,6 +81,9 @@ def calibrate(
 ) -> Calibration:
     if scenario and measured.step_times and not step_time:
         step_time = statistics.median(measured.step_times)
+        ranks = scenario.settings.cluster.ranks
+        if (traced := max((s.ranks for s in measured.samples), default=ranks)) != ranks:
+            raise ScenarioError(f"has {ranks} ranks and the traced job {traced}", "--scenario")
     if step_time and not scenario:
         raise ScenarioError("needs the --scenario that took this long", "--step-time")
     if not measured.samples and not step_time:
@@ -94,6 +104,8 @@ def calibrate(
         step = {"measured": step_time, "preset": simulate(scenario).step_time}
         linked = scenario.replace({f"cluster.{key}": value for key, value in section.items()})
         section["device"] |= {k: round(v, 5) for k, v in fit_compute(linked, step_time).items()}
+    if scenario and (keys := _overriding_keys(scenario, section)):
+        notes.append(f"Remove {', '.join(keys)} from the scenario, or it wins over the fit.")
     residuals = [
         sample._asdict() | {"preset": predicted(before, sample), "fitted": predicted(after, sample)}
         for sample in samples
@@ -124,10 +136,7 @@ def _starting_point(
         if k in ("device", "ranks_per_node", "intra_node", "inter_node")
     }
     own = ClusterSection.model_validate({"ranks": 1} | kept).device
-    named = [own.preset] if scenario else presets_like(measured.device or "")
-    preset = device or next(iter(named), None)
-    if not preset:
-        notes.append(f"The files name no known device, so {own.preset} is assumed; give --device.")
+    preset = device or _preset_of(measured.device, own.preset if scenario else None, notes)
     extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
     chosen = parse(ClusterSection, {"ranks": 1, "device": preset or own.preset}).device.preset
     per_node = kept.get("ranks_per_node") or NODES[chosen].ranks
@@ -142,6 +151,34 @@ def _starting_point(
         "ranks": per_node,
         "ranks_per_node": per_node,
     }
+
+
+def _preset_of(named: str | None, scenarios: str | None, notes: list[str]) -> str | None:
+    like = presets_like(named or "")
+    if scenarios and like and scenarios not in like:
+        raise ScenarioError(
+            f"runs on {scenarios}, and the files were measured on {named}", "--scenario"
+        )
+    if not scenarios and not like:
+        what = f"No preset is a {named}" if named else "The files name no device"
+        notes.append(f"{what}, so {DeviceSection().preset} is assumed; give --device.")
+    elif named and is_plug_in_card(named):
+        notes.append(
+            f"A {named} computes slower than its chip's preset; calibrate a step time too."
+        )
+    return scenarios or next(iter(like), None)
+
+
+def _overriding_keys(scenario: Scenario, section: dict[str, Any]) -> list[str]:
+    """Those that the scenario states, and that would win over what was fitted."""
+    stated = scenario.data["cluster"]
+    return [
+        f"cluster.{name}.{key}"
+        for name in ("device", "intra_node", "inter_node")
+        if isinstance(stated.get(name), Mapping)
+        for key, value in stated[name].items()
+        if key != "preset" and section[name].get(key) != value
+    ]
 
 
 def _link_section(link: Link) -> dict[str, Any]:

@@ -29,9 +29,11 @@ def read_trace(path: Path, trace: Any, ranks: int | None) -> Measurements:
         found = _measurements(trace, ranks)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ScenarioError(f"not a torch.profiler trace ({error!r:.60})", file=str(path)) from None
-    if not found.samples and not found.step_times:
+    if not found.samples:
         message = "no collective with a size and a rank count; record with record_shapes=True"
-        raise ScenarioError(f"{message}, or give --ranks", file=str(path))
+        if not found.step_times:
+            raise ScenarioError(f"{message}, or give --ranks", file=str(path))
+        found.notes.append(f"{path.name} has {message}, or give --ranks.")
     return found
 
 

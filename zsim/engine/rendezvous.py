@@ -6,7 +6,7 @@ import numpy as np
 import simpy
 
 from zsim.engine.folding import parties
-from zsim.errors import DeadlockError, rank_list
+from zsim.errors import DeadlockError, ranks_named
 from zsim.hardware.cluster import Counts, RankGroup
 from zsim.program.operations import Collective, Timed
 
@@ -51,8 +51,8 @@ class Rendezvous:
         absent = np.flatnonzero(np.isin(self.cohorts, missing)).tolist()
         present = np.flatnonzero(np.isin(self.cohorts, list(meeting.arrived))).tolist()
         raise DeadlockError(
-            f"deadlock in {name}: ranks {rank_list(present)} wait, and ranks {rank_list(absent)} "
-            "never arrive. Every rank must make this call.",
+            f"deadlock in {name}: it is called on {ranks_named(present)} and never on "
+            f"{ranks_named(absent)}. Every rank must make this call.",
             collective=operation.name,
             absent=absent,
         )

@@ -52,6 +52,7 @@ class FsdpOptions(Options):
     refused: ClassVar = {
         "shard_placement_fn": "sharding on other dimensions",
         "ignored_params": "parameters left out of sharding",
+        "mp_policy": "a policy object (give its param_dtype and reduce_dtype as options)",
         "mesh": "a device mesh (set sharding.shard_group)",
     }
 

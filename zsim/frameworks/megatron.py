@@ -27,6 +27,12 @@ from zsim.scenario.settings import Settings
 from zsim.schema import Count
 
 _LEAST_BUCKET = 40_000_000
+_OTHER_PARALLELISM = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+)
 _TENSOR_ALIGNMENT = 64
 _BUCKET_MULTIPLE, _HIGH_BANDWIDTH_MULTIPLE = 128, 2**16
 
@@ -79,6 +85,7 @@ class MegatronOptions(Options):
             "Megatron's own FSDP",
         ),
         "reduce_scatter_with_fp32_accumulation": "reducing by all-to-all",
+        **dict.fromkeys(_OTHER_PARALLELISM, "parallelism other than data parallelism"),
         "nccl_ub": "NCCL's user buffers",
         "delay_wgrad_compute": "delayed weight gradients",
     }
@@ -224,6 +231,10 @@ def _configure(
             )
     if options.stated("bucket_size") and not options.overlap_grad_reduce:
         remarks.notes.append("bucket_size has no effect without overlap_grad_reduce.")
+    if options.overlap_param_gather and not options.overlap_grad_reduce:
+        remarks.notes.append(
+            "Without overlap_grad_reduce there is one bucket, so no gather overlaps."
+        )
     return settings.model_copy(update={"training": training, "sharding": sharding}), options
 
 

@@ -25,8 +25,11 @@ def framework_of(settings: Settings) -> Framework:
 
 
 def prepare(scenario: Scenario) -> Job:
-    settings, folder = scenario.settings, scenario.origin.folder
-    framework = framework_of(settings)
+    framework, folder = framework_of(scenario.settings), scenario.origin.folder
+    sharding = scenario.settings.sharding
+    if sharding.framework != framework.name:  # Spelt another way.
+        scenario = scenario.replace({"sharding.framework": framework.name})
+    settings = scenario.settings
     model = load_model(settings.model, folder)
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")

@@ -134,6 +134,8 @@ def _schedule(job: Job) -> Schedule:
     partition = _overlapped_partition(job) if overlaps else partition_of(job, "greedy")
     ownership = map_of(job, partition, shard_ranks(job, stage))
     require_whole(job, ownership, "ZeroRedundancyOptimizer")
+    if job.options.shard_buckets and not overlaps:
+        job.remarks.notes.append("shard_buckets has no effect without overlap_with_ddp.")
     if not overlaps and partition.name != "greedy":
         job.remarks.notes.append(
             f"ZeroRedundancyOptimizer itself uses greedy, not {partition.name}."

@@ -30,6 +30,8 @@ class _Shape(NamedTuple):
     local: int
     """Its ranks on one node."""
     nodes: int
+    sharing: int
+    """Groups that use one node's network at once."""
 
 
 class _Algorithm(NamedTuple):
@@ -55,14 +57,16 @@ def collective_cost(cluster: Cluster, op: str, size: int, group: RankGroup) -> C
         and cluster.ranks_per_node % (local * group.stride)
     ):
         local = -(-local // 2)  # Some tile straddles two nodes, and all wait for it.
-    shape = _Shape(group.size, local, -(-group.size // local))
+    shape = _Shape(
+        group.size, local, -(-group.size // local), min(group.stride, cluster.ranks_per_node)
+    )
     costs = (_cost(cluster, shape, size, each) for each in _algorithms(op, shape, cluster))
     return min(costs, key=lambda cost: cost.seconds)
 
 
 def _algorithms(op: str, shape: _Shape, cluster: Cluster) -> Iterator[_Algorithm]:
     link, tree = cluster.intra_node, cluster.inter_node.tree_efficiency
-    ranks, local, nodes = shape
+    ranks, local, nodes, _ = shape
     rounds, depth = 2 if op == "all_reduce" else 1, (nodes - 1).bit_length()
     if op in ("broadcast", "reduce"):  # A chain through all ranks.
         yield _Algorithm(ranks - nodes, nodes - 1, 1, 1)
@@ -93,8 +97,7 @@ def _cost(cluster: Cluster, shape: _Shape, size: int, algorithm: _Algorithm) -> 
     inside = _moving(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
     if shape.nodes == 1:
         return Cost(intra.start_seconds + latency, inside, "intra_node")
-    tiles_on_a_node = cluster.ranks_per_node / shape.local
-    between = _moving(algorithm.between * size * tiles_on_a_node, inter)
+    between = _moving(algorithm.between * size * shape.sharing, inter)
     link = "inter_node" if between > inside else "intra_node"
     return Cost(inter.start_seconds + latency, max(inside, between), link)
 

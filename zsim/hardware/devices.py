@@ -93,11 +93,14 @@ NODES = {name: _node(name) for name in _SHEETS}
 NODES["cpu"] = Node(_CPU, 8, Link(2e9), Link(1.25e9 / 8, 8e-6), 512 * GIB)
 
 
+def is_plug_in_card(name: str) -> bool:
+    """Such a card has lower rates and other links than the preset of its chip."""
+    return bool(re.search(r"pcie|\bnvl\b", name.lower()))
+
+
 def presets_like(name: str) -> list[str]:
     """The presets that a name such as `NVIDIA A100-SXM4-80GB` could mean."""
     words = set(re.split(r"[\s_-]+", re.sub(r"(rtx|\d)[\s_-](?=4090|gb)", r"\1", name.lower())))
     chips = [preset for preset in NODES if preset.partition("-")[0] in words]
     sizes = {word for word in words if re.fullmatch(r"\d+gi?b", word)}
-    if words & {"pcie", "nvl"}:  # These cards have other rates and links than the presets.
-        return []
     return [p for p in chips if not sizes or "-" not in p or p.partition("-")[2] in sizes]

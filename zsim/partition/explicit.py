@@ -1,13 +1,12 @@
 """Maps that users state themselves, checked before they are trusted."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
-from typing import Any
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Ranges, Replicated, Whole
 from zsim.partition.request import Placements, Request
+from zsim.units import parse_count
 
 EVERY_RANK = "replicated"
 Owners = int | str | Sequence[Sequence[int]]
@@ -36,10 +35,13 @@ def _placement(tensor: Tensor, owners: Owners, ranks: int, key: str) -> Placemen
 
     if isinstance(owners, str) and owners == EVERY_RANK:
         return Replicated(tensor.elements, ranks)
-    stated: Any = [(0, tensor.elements, owners)] if isinstance(owners, Integral) else owners
-    if not isinstance(stated, Sequence) or not all(map(_is_range, stated)):
-        raise refuse("expected a rank, or (start, stop, rank) ranges of whole numbers")
-    ranges = tuple(sorted((int(start), int(stop), int(rank)) for start, stop, rank in stated))
+    try:
+        stated = owners if isinstance(owners, list | tuple) else [(0, tensor.elements, owners)]
+        ranges = tuple(
+            sorted((parse_count(a), parse_count(b), parse_count(r)) for a, b, r in stated)
+        )
+    except (TypeError, ValueError):
+        raise refuse("expected a rank, or (start, stop, rank) ranges of whole numbers") from None
     covered = 0
     for start, stop, rank in ranges:
         if not 0 <= rank < ranks:
@@ -56,12 +58,4 @@ def _placement(tensor: Tensor, owners: Owners, ranks: int, key: str) -> Placemen
         Whole(tensor.elements, ranges[0][2])
         if len(ranges) == 1
         else Ranges(tensor.elements, ranges)
-    )
-
-
-def _is_range(item: object) -> bool:
-    return (
-        isinstance(item, Sequence)
-        and len(item) == 3
-        and all(isinstance(n, Integral) and not isinstance(n, bool) for n in item)
     )

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.hardware.cluster import Counts
-from zsim.model.tensors import Tensor, Tensors
-from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Dealt, Placement, Replicated, Whole
 
 
@@ -37,16 +35,6 @@ def moves_between(old: Placement, new: Placement) -> Moves:
     holders = np.repeat(np.arange(new.ranks), len(start))
     start, stop = np.tile(start, new.ranks), np.tile(stop, new.ranks)
     return Moves(start, stop, stride, _owner_at(old, start), holders)
-
-
-def not_owned_by(ownership: OwnershipMap, tensors: Tensors, rank: int) -> dict[Tensor, int]:
-    """The elements of each tensor that `rank` has no state for, where there are any."""
-    lacking = {}
-    for tensor in tensors:
-        pieces = ownership[tensor].pieces()
-        if count := tensor.elements - int(pieces.elements[pieces.rank == rank].sum()):
-            lacking[tensor] = count
-    return lacking
 
 
 def _edges(placement: Placement) -> Counts:

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from zsim.calibration.fit import Calibration
 from zsim.report.console import labelled, table
 from zsim.scenario.document import dump_document
-from zsim.units import format_bytes, format_seconds
+from zsim.units import MIB, format_bytes, format_seconds
 
 _POOR = 0.15
 
@@ -18,12 +18,8 @@ def calibration_screen(calibration: Calibration) -> Group:
     if (error := calibration.typical_error()) is not None:
         before = calibration.typical_error("preset")
         poor = "; a poor fit, as when ranks wait for each other: prefer an nccl-tests log"
-        lines.append(
-            (
-                "Links",
-                f"median error {error:.1%}, from the preset's {before:.1%}{poor * (error > _POOR)}",
-            )
-        )
+        errors = f"median error {error:.1%} for 1 MiB and up; the preset's is {before:.1%}"
+        lines.append(("Links", errors + poor * (error > _POOR)))
     if step := calibration.step:
         times = (
             f"{format_seconds(step['measured'])}; the preset gave {format_seconds(step['preset'])}"
@@ -41,6 +37,7 @@ def _rows(calibration: Calibration) -> list[list[str]]:
     rows = []
     for (ranks, op), group in groupby(calibration.residuals, lambda r: (r["ranks"], r["op"])):
         own = list(group)
+        own = [row for row in own if row["bytes"] >= MIB] or own
         errors = np.array([row["fitted"] / row["seconds"] - 1 for row in own])
         sizes = (format_bytes(own[end]["bytes"]) for end in (0, -1))
         worst = errors[np.abs(errors).argmax()]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from rich.console import Group
 
+from zsim.errors import counted
 from zsim.hardware.cluster import Counts
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
@@ -85,7 +86,7 @@ def _intervals(study: CheckpointStudy) -> str:
     risk, stated = study.risk, study.saving.job.settings.checkpoint.interval
     lines = [
         f"{name}: every {format_seconds(interval)} loses {1 - risk.expected_goodput(interval):.2%} "
-        f"of the run ({risk.stall / (interval + risk.stall):.2%} to saving)"
+        f"of the run ({risk.share_saving(interval):.2%} to saving)"
         for name, interval in (("best", risk.best_interval), ("stated", stated))
         if interval
     ]
@@ -98,7 +99,10 @@ def _intervals(study: CheckpointStudy) -> str:
 
 def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
-    verdict, ranks = resuming.verdict_in(("resume",)), resuming.job.cluster.ranks
+    job, group = resuming.job, resuming.layout.shard_group.size
+    training, peak = job.settings.training, sentences.peak_sentence(resuming.verdict.worst)
+    batch = training.micro_batch * training.accumulation * job.cluster.ranks
+    copies = f" in shard groups of {group}" * (1 < group < job.cluster.ranks)
     moves = [
         f"{move['tensor']} [{move['start']}:{move['stop']}:{move['stride']}] "
         f"rank {move['old_rank']} to rank {move['new_rank']}"
@@ -106,10 +110,11 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     ]
     return "\n".join(
         [
-            f"to {ranks:,} ranks ({resuming.layout.partition.name}): {allowed}",
-            f"{verdict.word}: {sentences.peak_sentence(verdict.worst)}",
+            f"to {counted(job.cluster.ranks, 'rank')}{copies} ({resuming.layout.partition.name}), "
+            f"at a global batch of {batch:,}: {allowed}",
+            f"the new job: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",
-            f"{len(study.moves):,} moves, which --json and --out list in full:",
+            f"{counted(len(study.moves), 'move')} into each shard group; --json lists all:",
             *moves,
         ]
     )

@@ -4,6 +4,7 @@ import json
 
 from rich.console import Group, RenderableType
 
+from zsim.errors import counted
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.report.runs import value_text
@@ -24,12 +25,14 @@ def plan_answer(found: Search) -> tuple[str, str]:
     if not found.fitting:
         point, row = found.nearest_miss
         sentence = sentences.verdict_sentence(simulate(point.scenario))
-        return row["verdict"], f"no plan fits. The nearest is {_in_full(row)}: {sentence}"
+        nearest = f"{_in_full(row)}, on {counted(row['ranks'], 'rank')}"
+        return row["verdict"], f"no plan fits. The nearest is {nearest}: {sentence}"
     best = found.fitting[0][1]
     unknown = " Activations are not counted: set training.activation_memory."
+    unknown *= best["verdict"] == "unknown"
     return best["verdict"], (
-        f"the fastest plan takes {format_seconds(best['step_time'])} a step on {best['ranks']:,} "
-        f"ranks: {_in_full(best)}.{unknown * (best['verdict'] == 'unknown')}"
+        f"the fastest plan takes {format_seconds(best['step_time'])} a step on "
+        f"{counted(best['ranks'], 'rank')}: {_in_full(best)}.{unknown}"
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 from rich.console import Group
 
+from zsim.errors import counted
 from zsim.frameworks.layout import Layout
 from zsim.model.tensors import elements_of
 from zsim.report.console import labelled, opening
@@ -22,12 +23,15 @@ def proof_screen(proof: Proof) -> Group:
         word, answer = "failed", _difference(run.difference)
     checks = [f"broken: {rule} ({detail})" for rule, detail in proof.findings]
     audited = f"{len(job.model.tensors):,} tensors on {job.cluster.ranks:,} ranks, at full size"
+    audited += ", and without the injected fault" * bool(proof.fault)
+    outcome = f"{run.steps} steps matched, with a largest relative error of {run.largest_error:.1e}"
+    if run.difference:
+        outcome = f"they first differ in step {run.difference.step}"
     trained = (
         f"{elements_of(run.before.job.model.tensors):,} elements in float64: "
         f"{run.restored_after} steps {_where(run.before)}, "
         f"a save, and the rest {_where(run.after)}\n"
-        f"{run.steps - bool(run.difference)} steps matched; "
-        f"largest relative error {run.largest_error:.1e}, tolerance {TOLERANCE:.0e}"
+        f"{outcome}; the tolerance is {TOLERANCE:.0e}"
     )
     lines = [("Fault", f"{proof.fault}: {FAULTS[proof.fault].description}")] if proof.fault else []
     lines += [("Audit", "\n".join([audited, *(checks or (f"holds: {rule}" for rule in RULES))]))]
@@ -36,7 +40,7 @@ def proof_screen(proof: Proof) -> Group:
 
 def _where(layout: Layout) -> str:
     framework, ranks = layout.job.settings.sharding.framework, layout.job.cluster.ranks
-    return f"on {ranks} ranks ({framework}, {layout.partition.name})"
+    return f"on {counted(ranks, 'rank')} ({framework}, {layout.partition.name})"
 
 
 def _difference(found: Difference) -> str:

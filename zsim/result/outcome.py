@@ -104,7 +104,7 @@ class Outcome:
             f"The save keeps ranks in one collective for {format_seconds(wait)}, "
             f"and they time out after {format_seconds(timeout)}."
         )
-        return self.job.remarks.warnings + [late] * (wait > timeout and self.job.cluster.ranks > 1)
+        return self.job.remarks.warnings + [late] * (wait > timeout)
 
     @cached_property
     def balance(self) -> Balance:

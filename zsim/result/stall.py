@@ -24,7 +24,8 @@ def stall_of(run: Run) -> Stall:
     passage = passages_of(run, ("save",))[0]
     stalls = [_stall([s for s in c.spans if s.passage == passage]) for c in run.cohorts]
     total = run.end_of(passage) - run.end_of(passage - 1)
-    return Stall(total, *(max(seconds) for seconds in zip(*stalls, strict=True)))
+    stall = Stall(total, *(max(seconds) for seconds in zip(*stalls, strict=True)))
+    return stall if sum(len(c.ranks) for c in run.cohorts) > 1 else stall._replace(longest_wait=0.0)
 
 
 def _stall(spans: list[Span]) -> tuple[float, ...]:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import NODES, presets_like
+from zsim.hardware.devices import NODES, is_plug_in_card, presets_like
 from zsim.hardware.storage import Storage
 from zsim.schema import (
     Bandwidth,
@@ -29,6 +29,10 @@ _Share = Annotated[Positive, Field(le=1)]
 
 
 def _preset(value: object) -> str:
+    if is_plug_in_card(str(value)):
+        raise ValueError(
+            f"no preset is a {value}; start from its chip's and replace its rates and links"
+        )
     if len(like := presets_like(str(value))) > 1:
         raise ValueError(f"{value!r} comes in several sizes; write {' or '.join(like)}")
     return like[0] if like else choose(value, NODES, "device")

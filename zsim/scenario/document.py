@@ -59,6 +59,8 @@ def _yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
             getattr(error, "problem_mark", None),
             getattr(error, "problem", None) or error,
         )
+        if "\t" in text or "\N{NO-BREAK SPACE}" in text:
+            problem = f"{problem}; the file has tabs or no-break spaces, where YAML wants spaces"
         if isinstance(error, DuplicateKeyError):
             problem = f"{str(problem).partition(' with value')[0]}; keep one"
         raise ScenarioError(

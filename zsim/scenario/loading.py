@@ -21,6 +21,7 @@ _SHORT_FORMS = {
     "partition": "strategy",
     "optimizer": "name",
     "sharding": "framework",
+    "options": "file",
 }
 _PATH_KEYS = (
     "model",
@@ -28,6 +29,7 @@ _PATH_KEYS = (
     "model.lora",
     "cluster.calibration",
     "sharding.options",
+    "sharding.options.file",
     "sharding.partition",
     "sharding.partition.strategy",
 )
@@ -95,6 +97,8 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
         return source.replace(overrides) if overrides else source
     if isinstance(source, Mapping):
         return _overridden(source, Origin(), overrides or {})
+    if not isinstance(source, str | PathLike):
+        raise ScenarioError(f"expected a scenario, a dict or a path, not a {type(source).__name__}")
     path = Path(source)
     data, lines = parse_document(read_text(path), str(path))
     if not isinstance(data, Mapping):
@@ -137,6 +141,8 @@ def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) 
     if not rest:
         kept = {k: v for k, v in data.items() if str(k) != first}
         return kept if value is None else kept | {first: value}
+    if value is None and not data.get(first):
+        return dict(data)
     inner = data.get(first) or {}
     if not isinstance(inner, Mapping):
         if first not in _SHORT_FORMS:

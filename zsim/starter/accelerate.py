@@ -37,9 +37,10 @@ class _Reader:
 
     def read(self) -> Path | None:
         kinds = ("deepspeed", "fsdp", "multi_gpu", "no")
-        kind = choose(
-            self.config.get("distributed_type") or "no", kinds, "type", "distributed_type"
-        )
+        if self.config.get("distributed_type") is None:
+            message = "an accelerate config has this key; for a ds_config, use --deepspeed"
+            raise ScenarioError(message, "distributed_type")
+        kind = choose(self.config["distributed_type"], kinds, "type", "distributed_type")
         self._cluster()
         if str(self._section("dynamo_config").get("dynamo_backend") or "no").lower() != "no":
             self._put("training.compile", True, "dynamo_backend")
@@ -73,7 +74,9 @@ class _Reader:
     def _framework(self, name: str, layout: str) -> None:
         self.draft.choose_framework(name, f"derived from distributed_type in {self.path.name}")
         precision = "fp32" if self.dtype == "no" else f"{self.dtype}-{layout}"
-        self._put("training.precision", precision, "mixed_precision", "derived")
+        if "mixed_precision" in self.config:
+            self._put("training.precision", precision, "mixed_precision", "derived")
+        self.draft.put("training.precision", precision, "assumed, as accelerate does")
 
     def _deepspeed(self, section: Config) -> Path | None:
         if "zero3_init_flag" in section:
@@ -119,7 +122,9 @@ class _Reader:
         self._framework("fsdp", "master")
         if strategy in ("shard_grad_op", "hybrid_shard_zero2"):
             self._put("sharding.options.reshard_after_forward", False, key, "derived")
-        node = self.draft.get("cluster.ranks_per_node") or 8
+        node = min(
+            self.draft.get("cluster.ranks_per_node") or 8, self.draft.get("cluster.ranks") or 8
+        )
         groups = {"no_shard": 1, "hybrid_shard": node, "hybrid_shard_zero2": node}
         self._put("sharding.shard_group", groups.get(strategy), key, "derived")
         size = self._section("parallelism_config").get("parallelism_config_dp_shard_size")

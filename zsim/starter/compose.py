@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from zsim.calibration.fit import calibrate, read_measurements
+from zsim.errors import ScenarioError
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.deepspeed.reading import read_ds_config
 from zsim.frameworks.job import Job
 from zsim.hardware.devices import presets_like
@@ -39,18 +41,24 @@ def compose(
     named = read_accelerate(accelerate, draft) if accelerate else None
     if ds_config := deepspeed or named:
         _add_deepspeed(draft, ds_config)
-    if nccl_log:
-        _add_links(draft, nccl_log)
+    notes = _add_links(draft, nccl_log) if nccl_log else []
     draft.put("cluster.device", "h100-80gb", "assumed")
     draft.put("cluster.ranks", _USUAL_RANKS, "assumed")
     draft.put("sharding.framework", "fsdp", "assumed; or ddp, torch-zero, deepspeed, megatron")
     _add_assumptions(draft, _job(draft))
-    return draft.text(folder), _job(draft).remarks.warnings
+    return draft.text(folder), notes + _job(draft).remarks.warnings
 
 
 def _job(draft: Draft) -> Job:
     data, _ = parse_document(draft.text(Path()))
-    return write_program(Scenario(data))[0].job
+    try:
+        return write_program(Scenario(data))[0].job
+    except ScenarioError as error:
+        if "ranks" in error.message:
+            error.message += (
+                f" (the rank count is {draft.entries['cluster.ranks'].origin}; --ranks sets it)"
+            )
+        raise
 
 
 def _add_deepspeed(draft: Draft, path: Path) -> None:
@@ -58,9 +66,8 @@ def _add_deepspeed(draft: Draft, path: Path) -> None:
     draft.entries = {k: e for k, e in draft.entries.items() if not k.startswith("sharding.options")}
     draft.put("sharding.options", path, "read each time the scenario runs")
     config = read_ds_config(path)
-    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     with suppress(ValueError, ZeroDivisionError):  # Unless all three are numbers.
-        total, micro_batch, accumulation = (parse_count(config.get(key)) for key in keys)
+        total, micro_batch, accumulation = (parse_count(config.get(key)) for key in BATCH_KEYS)
         draft.put(
             "cluster.ranks",
             total // (micro_batch * accumulation),
@@ -68,15 +75,21 @@ def _add_deepspeed(draft: Draft, path: Path) -> None:
         )
 
 
-def _add_links(draft: Draft, path: Path) -> None:
+def _add_links(draft: Draft, path: Path) -> list[str]:
     measured = read_measurements([path])
     if len(like := presets_like(measured.device or "")) == 1:
         draft.put("cluster.device", like[0], f"read from {path.name}")
-    cluster = calibrate(measured, device=draft.get("cluster.device")).cluster
+    calibration = calibrate(measured, device=draft.get("cluster.device"))
+    cluster, stated = calibration.cluster, measured.samples[0].ranks_per_node
     draft.put("cluster.ranks", max(s.ranks for s in measured.samples), f"read from {path.name}")
-    draft.put("cluster.ranks_per_node", cluster.get("ranks_per_node"), f"derived from {path.name}")
+    draft.put(
+        "cluster.ranks_per_node",
+        cluster.get("ranks_per_node"),
+        f"read from {path.name}" if stated else "assumed",
+    )
     for link in ("intra_node", "inter_node"):
         draft.put(f"cluster.{link}", cluster.get(link), f"derived from {path.name}, by fitting")
+    return [note for note in calibration.notes if "--ranks-per-node" not in note]
 
 
 def _add_assumptions(draft: Draft, job: Job) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints.files import Files, state_widths
+from zsim.frameworks.checkpoints.files import Files, missing_state, state_widths
 from zsim.frameworks.checkpoints.loading import bytes_read
+from zsim.frameworks.deepspeed.config import batch_moved_to_training
 from zsim.hardware.cluster import Counts
-from zsim.partition.reshard import moves_between, not_owned_by
+from zsim.partition.reshard import moves_between
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.result.summary import fit_figures
@@ -43,12 +44,7 @@ class CheckpointStudy:
 
     @cached_property
     def missing(self) -> dict[str, int]:
-        """Elements without optimizer state in the files, by tensor."""
-        job, ownership = self.saving.job, self.saving.layout.ownership
-        if not job.settings.checkpoint.only_target:
-            return {}
-        seat = job.settings.checkpoint.target_rank % ownership.ranks
-        return {t.name: n for t, n in not_owned_by(ownership, job.model.trainable, seat).items()}
+        return missing_state(self.saving.layout)
 
     @property
     def obstacle(self) -> str | None:
@@ -62,12 +58,13 @@ class CheckpointStudy:
 
     @cached_property
     def moves(self) -> pd.DataFrame:
-        """Between the shard groups of the two jobs."""
+        """Between the two jobs' first shard groups. Any other group repeats them."""
         old, new = self.saving.layout, (self.resuming or self.saving).layout
         parts: list[pd.DataFrame] = []
         rows = 0
-        for tensor, width in state_widths(old).items():
-            width += old.stored_width * old.shards_parameters
+        widths = state_widths(old)
+        for tensor in old.job.model.tensors if old.shards_parameters else widths:
+            width = widths.get(tensor, 0) + old.stored_width * old.shards_parameters
             moves = moves_between(old.ownership[tensor], new.ownership[tensor])
             check_rows(rows := rows + len(moves.start), "moves")
             columns = {"tensor": tensor.name, **moves._asdict(), "bytes": moves.elements * width}
@@ -112,7 +109,7 @@ class CheckpointStudy:
     def _interval(self, seconds: float) -> dict[str, float]:
         return {
             "interval": seconds,
-            "share_saving": self.risk.stall / (seconds + self.risk.stall),
+            "share_saving": self.risk.share_saving(seconds),
             "goodput": self.risk.expected_goodput(seconds),
             "simulated_goodput": self.risk.simulated_goodput(seconds, self.saving.job.cluster.seed),
         }
@@ -123,6 +120,8 @@ class CheckpointStudy:
             "partition": resuming.layout.partition.name,
             "allowed": not self.obstacle,
             "obstacle": self.obstacle,
+            "verdict": resuming.verdict.word,
+            "shard_group": resuming.layout.shard_group.size,
             "resume": _phase(resuming, "resume"),
             "read_bytes": np.asarray(self.reads).tolist(),
             "moves": self.moves.to_dict("records"),
@@ -145,8 +144,10 @@ def study_checkpoint(
         settings.cluster.ranks if resume_on is None else resume_on,
         settings.sharding.shard_group,
     )
-    change = dict.fromkeys(("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers"))
-    change["cluster.ranks"] = ranks
+    change: dict[str, Any] = dict.fromkeys(
+        ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
+    )
+    change |= {"cluster.ranks": ranks, **batch_moved_to_training(saving.job)}
     if group and (group == settings.cluster.ranks or ranks % group):
         change["sharding.shard_group"] = None
     if partition is not None:

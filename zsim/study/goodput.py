@@ -23,6 +23,13 @@ class Risk:
     restart: float
     time_between_failures: float
     shortest_interval: float = 0.0
+    """A save cannot start until the last one is written."""
+
+    def stall_at(self, interval: float) -> float:
+        return self.stall + max(self.shortest_interval - interval, 0.0)
+
+    def share_saving(self, interval: float) -> float:
+        return 1 - interval / (interval + self.stall_at(interval))
 
     @property
     def best_interval(self) -> float:
@@ -32,7 +39,7 @@ class Risk:
     def expected_goodput(self, interval: float) -> float:
         """Daly's formula (2006), exact for exponential failures."""
         mean = self.time_between_failures
-        cycle = (interval + self.stall) / mean
+        cycle = (interval + self.stall_at(interval)) / mean
         return interval / mean * math.exp(-self.restart / mean - cycle) / -math.expm1(-cycle)
 
     def simulated_goodput(self, interval: float, seed: int = 0, failures: int = _FAILURES) -> float:
@@ -49,7 +56,7 @@ class Risk:
                     yield env.event()
                 except simpy.Interrupt:
                     if since is not None:
-                        kept += (env.now - since) // (interval + self.stall) * interval
+                        kept += (env.now - since) // (interval + self.stall_at(interval)) * interval
 
         def fail(job: simpy.Process) -> Generator[simpy.Event, object, None]:
             gaps = np.random.default_rng(seed).exponential(self.time_between_failures, failures)
@@ -70,5 +77,5 @@ def risk_of(outcome: Outcome) -> Risk:
         restart=settings.restart_time + phase_seconds(outcome.run, "resume") + lag,
         time_between_failures=settings.time_between_failures
         or _RANK_SECONDS_PER_FAILURE / outcome.job.cluster.ranks,
-        shortest_interval=max(lag, outcome.step_time),
+        shortest_interval=lag,
     )

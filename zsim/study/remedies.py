@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from zsim.errors import ScenarioError
+from zsim.frameworks.deepspeed.config import batch_moved_to_training
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.simulation import simulate
@@ -58,8 +59,8 @@ def _changes(outcome: Outcome, phase: str) -> Iterator[Change]:
     if phase == "init":
         loads = outcome.job.settings.checkpoint.start
         yield from ({"checkpoint.start": way} for way in ("one-rank", "meta") if loads != "meta")
-    if phase in ("resume", "export"):
-        yield {f"checkpoint.{phase}": "host" if phase == "resume" else "offline"}
+    other_ways = {"resume": ("host", "device"), "export": ("offline", "gather")}
+    yield from ({f"checkpoint.{phase}": way} for way in other_ways.get(phase, ()))
     if phase in ("save", "resume", "export"):
         yield {"checkpoint.mode": "sharded"}
     else:
@@ -82,7 +83,8 @@ def _training_changes(outcome: Outcome) -> Iterator[Change]:
         batch = training.micro_batch * training.accumulation
         for size in range(training.micro_batch - 1, 0, -1):
             if training.micro_batch % size == 0:
-                yield {"training.micro_batch": size, "training.accumulation": batch // size}
+                smaller = {"training.micro_batch": size, "training.accumulation": batch // size}
+                yield batch_moved_to_training(outcome.job) | smaller
         if training.recompute != "full":
             yield {"training.recompute": "full"}
 
@@ -98,6 +100,10 @@ def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
         yield from ({f"sharding.{stated}stage": n} for n in range(outcome.layout.stage + 1, 4))
     elif framework != "fsdp":
         yield {"sharding": "fsdp"}
+    if framework == "fsdp":
+        yield {"sharding.options.offload_policy": "cpu"}
+    elif framework == "deepspeed" and settings.sharding.options:
+        yield {"sharding.options.zero_optimization.offload_optimizer.device": "cpu"}
 
 
 def _more_hardware(outcome: Outcome) -> Iterator[Change]:
@@ -105,4 +111,5 @@ def _more_hardware(outcome: Outcome) -> Iterator[Change]:
     if fit.space == "host":
         yield {"cluster.host_memory": f"{-(-fit.point.bytes // GIB)} GiB"}
     else:
-        yield from ({"cluster.ranks": ranks * factor} for factor in (2, 4, 8))
+        freed = batch_moved_to_training(outcome.job)
+        yield from (freed | {"cluster.ranks": ranks * factor} for factor in (2, 4, 8))

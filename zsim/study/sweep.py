@@ -1,7 +1,9 @@
 """Many runs at once, on this machine's cores or on a Dask cluster."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+import signal
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -60,14 +62,33 @@ class Runner:
         else:
             jobs = self.jobs or (1 if len(points) <= _FEW else -1)
             work = Parallel(jobs, return_as="generator_unordered", batch_size=1)
-            yield from work(delayed(_evaluate)(*task) for task in enumerate(points))
+            with _workers_ignore_ctrl_c():
+                finishing = work(delayed(_evaluate)(*task) for task in enumerate(points))
+            yield from finishing
+
+
+@contextmanager
+def _workers_ignore_ctrl_c() -> Iterator[None]:
+    """Processes started here inherit the ignored signal, so only this one reacts to Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def check_axes(axes: Mapping[str, Sequence[Any]]) -> None:
+    for key, values in axes.items():
+        if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
+            raise ScenarioError(f"expected a list of values, not {values!r}", key)
 
 
 def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> list[Point]:
     """Every scenario with every combination of the axes' values."""
-    for key, values in axes.items():
-        if isinstance(values, str) or not len(values):
-            raise ScenarioError(f"expected a list of values, not {values!r}", key)
+    check_axes(axes)
     points = []
     for (index, scenario), values in product(enumerate(scenarios), product(*axes.values())):
         overrides = dict(zip(axes, values, strict=True))

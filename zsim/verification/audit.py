@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.errors import rank_list
+from zsim.errors import counted, rank_list
+from zsim.frameworks.checkpoints.files import missing_state
 from zsim.frameworks.layout import Layout
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Replicated
@@ -15,7 +16,8 @@ from zsim.verification.tracker import GRADIENT, NORM, ONCE, PARAMETER, Tracker, 
 
 OWNER = "each element has one owner in a shard group"
 ORDER = "every rank joins every collective, in one order"
-RULES = (OWNER, ONCE, GRADIENT, NORM, PARAMETER, ORDER)
+SAVED = "the checkpoint holds every owner's state"
+RULES = (OWNER, ONCE, GRADIENT, NORM, PARAMETER, ORDER, SAVED)
 
 
 class Finding(NamedTuple):
@@ -28,6 +30,14 @@ def audit(layout: Layout, program: Program) -> list[Finding]:
     findings = [*_ownership_faults(layout)][:1]
     if not findings:
         findings += [*_flow_faults(layout, program)][:1]
+        if missing := missing_state(layout):
+            names = ", ".join([*missing][:3]) + ", ..." * (len(missing) > 3)
+            findings.append(
+                Finding(
+                    SAVED,
+                    f"the checkpoint lacks state of {counted(len(missing), 'tensor')}: {names}",
+                )
+            )
     return findings + [*_absences(layout, program)][:1]
 
 

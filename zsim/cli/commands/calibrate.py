@@ -8,6 +8,7 @@ from typer import Option
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, OutFolder, Overrides
+from zsim.errors import ScenarioError
 
 
 def calibrate(
@@ -32,6 +33,8 @@ def calibrate(
     from zsim.report.console import show
     from zsim.schema import Seconds, parse_value
 
+    if overrides and not scenario:
+        raise ScenarioError("changes a --scenario; without one, use --device", "--set")
     calibration = fit.calibrate(
         fit.read_measurements(files or (), ranks),
         common.read_scenario(scenario, overrides) if scenario else None,

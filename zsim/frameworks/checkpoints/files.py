@@ -61,6 +61,17 @@ def targets_own_file(layout: Layout) -> Files:
     return Files(at_target(layout, own_state_bytes(layout)[seat]), *_whole_weights(layout))
 
 
+def missing_state(layout: Layout) -> dict[str, int]:
+    """Elements whose optimizer state no file holds, by tensor."""
+    settings, lacking = layout.job.settings.checkpoint, {}
+    seat = settings.target_rank % layout.shard_group.size
+    for tensor in layout.job.model.trainable if settings.only_target else ():
+        pieces = layout.ownership[tensor].pieces()
+        if count := tensor.elements - int(pieces.elements[pieces.rank == seat].sum()):
+            lacking[tensor.name] = count
+    return lacking
+
+
 def distributed_files(layout: Layout) -> Files:
     """Owners write their parts. An item that all hold goes to the rank with least so far."""
     model, ownership, ranks = layout.job.model, layout.ownership, layout.job.cluster.ranks

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints.export import export
+from zsim.frameworks.checkpoints.files import missing_state
 from zsim.frameworks.checkpoints.formats import Formats, format_of, mode_of
 from zsim.frameworks.checkpoints.loading import resume, start_up
 from zsim.frameworks.job import Job
 from zsim.frameworks.schedule import Schedule
-from zsim.partition.reshard import not_owned_by
 from zsim.program.operations import Program
 
 _STEPS_BEHIND_A_WRITE = 2
@@ -63,11 +63,10 @@ def _remark(schedule: Schedule, formats: Formats) -> None:
     if mode not in formats:
         job.remarks.notes.append(
             f"{job.settings.sharding.framework} has no {mode} save of its own; "
-            f"it is simulated as a {format_of(layout, formats).call}."
+            f"it is simulated as the {format_of(layout, formats).call}."
         )
-    seat, trainable = settings.target_rank % layout.shard_group.size, job.model.trainable
-    if settings.only_target and (lost := not_owned_by(layout.ownership, trainable, seat)):
+    if lost := missing_state(layout):
         job.remarks.warnings.append(
             f"The checkpoint is incomplete: it lacks optimizer state of {len(lost):,} of "
-            f"{len(trainable):,} tensors. `zsim checkpoint` lists them."
+            f"{len(job.model.trainable):,} tensors. `zsim checkpoint` lists them."
         )

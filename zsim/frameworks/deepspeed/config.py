@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.deepspeed.keys import DeepSpeedConfig
-from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, read_ds_config
-from zsim.frameworks.job import Remarks
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSpeedConfig
+from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, stated_ds_config
+from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import KEY, agree
 from zsim.model.precision import Precision
 from zsim.model.tensors import Model
@@ -16,26 +16,13 @@ from zsim.scenario.settings import Settings, TrainingSection
 
 _SOURCE = "the ds_config"
 _USUAL_CLIP_NORM = 1.0  # DeepSpeed's default, and Trainer's too.
-_STAGE_THREE_KEYS = {
-    "offload_param",
-    "sub_group_size",
-    "prefetch_bucket_size",
-    "param_persistence_threshold",
-    "model_persistence_threshold",
-    "max_live_parameters",
-    "max_reuse_distance",
-    "zero_hpz_partition_size",
-}
+_STAGE_THREE_KEYS = {*STAGE_THREE_SIZES, "offload_param", "zero_hpz_partition_size"}
 
 
 def configure(
     settings: Settings, model: Model, folder: Path, remarks: Remarks
 ) -> tuple[Settings, DeepSpeedConfig]:
-    stated = settings.sharding.options
-    path = folder / stated if isinstance(stated, str | Path) else None
-    stated = read_ds_config(path) if path else stated
-    if not isinstance(stated, Mapping):
-        raise ScenarioError("must be a ds_config or its path", KEY)
+    stated, path = stated_ds_config(settings.sharding.options, folder)
     try:
         config = parse_ds_config(
             stated, model.architecture.hidden if model.architecture else None, remarks
@@ -54,6 +41,10 @@ def configure(
     )
     # With no ds_config at all, the scenario's defaults stand instead of DeepSpeed's.
     stage = (0 if stated else 1) if sharding.stage is None else sharding.stage
+    if stated and sharding.stage is None:
+        remarks.notes.append("The ds_config names no stage, so it is 0 and nothing is sharded.")
+    if stage in (0, 3) and zero.round_robin_gradients:
+        remarks.notes.append("round_robin_gradients has an effect only in stages 1 and 2.")
     if stage < 3 and (unread := sorted(zero.model_fields_set & _STAGE_THREE_KEYS)):
         remarks.notes.append(f"No effect below stage 3: {', '.join(unread)}.")
     if stage == 0 and zero.offloads_optimizer:
@@ -69,6 +60,14 @@ def configure(
         ),
         config.model_copy(update={"zero_optimization": zero.model_copy(update={"stage": stage})}),
     )
+
+
+def batch_moved_to_training(job: Job) -> dict[str, Any]:
+    """Overrides after which the scenario alone states the batch, so that it can be changed."""
+    stated = {f"{KEY}.{key}": "auto" for key in BATCH_KEYS if getattr(job.options, key, None)}
+    training = job.settings.training
+    own = {f"training.{key}": getattr(training, key) for key in ("micro_batch", "accumulation")}
+    return stated and stated | own
 
 
 def _batch_sizes(training: TrainingSection, config: DeepSpeedConfig, ranks: int) -> TrainingSection:

@@ -49,8 +49,8 @@ class Offload(Options):
         return ratio
 
 
-_THRESHOLDS = (
-    "reduce_bucket_size",
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+STAGE_THREE_SIZES = (
     "sub_group_size",
     "prefetch_bucket_size",
     "param_persistence_threshold",
@@ -152,7 +152,11 @@ class Zero(Options):
         return self.stage == 3 if self.overlap_comm is None else self.overlap_comm
 
     def shrunk(self, scale: Scale) -> Self:
-        sizes = {key: scale.elements(size) for key in _THRESHOLDS if (size := getattr(self, key))}
+        sizes = {
+            key: scale.elements(size)
+            for key in ("reduce_bucket_size", *STAGE_THREE_SIZES)
+            if (size := getattr(self, key))
+        }
         secondary = math.gcd(self.zero_hpz_partition_size or 1, scale.ranks)
         return self.model_copy(update=sizes | {"zero_hpz_partition_size": secondary})
 

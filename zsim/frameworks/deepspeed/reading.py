@@ -22,6 +22,23 @@ _RENAMED = {
 }
 
 
+def stated_ds_config(options: Any, folder: Path) -> tuple[dict[str, Any], Path | None]:
+    """The ds_config, and its file if it has one. Keys beside `file` replace the file's."""
+    options = {"file": options} if isinstance(options, str | Path) else options
+    if not isinstance(options, Mapping) or not isinstance(options.get("file", ""), str | Path):
+        raise ScenarioError("must be a ds_config or its path", KEY)
+    own = {key: value for key, value in options.items() if key != "file"}
+    if "file" not in options:
+        return own, None
+    return _merged(read_ds_config(path := folder / options["file"]), own), path
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not isinstance(base, Mapping) or not isinstance(changes, Mapping):
+        return changes
+    return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}
+
+
 def read_ds_config(path: Path) -> dict[str, Any]:
     refuse_duplicates = partial(without_duplicates, file=str(path))
     try:

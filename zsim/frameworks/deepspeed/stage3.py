@@ -144,8 +144,9 @@ class ZeroThree(DeepSpeedSchedule):
         self.measure(pieces, overflow=False)
         for tensors in pieces:
             self.update_piece(tensors, self.precision.gradient_bytes)
-            if self.offloads and not self.offloads_parameters:
-                self.out.copy("parameters to device", self._bytes(tensors) // self.ranks, "pcie")
+            if self.offloads != self.offloads_parameters:
+                name = "parameters to device" if self.offloads else "parameters to host"
+                self.out.copy(name, self._bytes(tensors) // self.ranks, "pcie")
         self.out.free(*self.secondary.values())
         self.secondary = {}
         self._gather_persistent()

@@ -49,9 +49,9 @@ def architecture_in(config: Config) -> Architecture | None:
 @lru_cache(maxsize=16)
 def _from_text(name: str, text: str) -> Model:
     config, notes = json.loads(text), []
-    if quantization := config.get("quantization_config"):
+    if quantization := config.get("quantization_config") or config.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-        message = f"zsim does not model quantized weights ({method or 'bitsandbytes'})"
+        message = f"zsim does not model quantized weights ({method or 'method not named'})"
         raise ScenarioError(f"{message}; name the unquantized model", "quantization_config")
     if (
         _family(config) not in FAMILIES
@@ -63,7 +63,7 @@ def _from_text(name: str, text: str) -> Model:
         notes.append(
             "Only the language model in text_config is counted; zsim.from_torch counts all."
         )
-    if _family(config) not in FAMILIES:
+    if _family(config) not in FAMILIES or config.get("add_cross_attention"):
         return live.built_on_meta(name, config)
     classes = parse_value(
         _KINDS["architectures"], config.get("architectures") or (), "architectures"

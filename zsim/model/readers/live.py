@@ -27,6 +27,8 @@ def rows_of(module: Any) -> list[tuple[Row, Any]]:
     first_names: dict[int, str] = {}
     rows = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
+        if type(parameter).__name__ == "UninitializedParameter":
+            raise ScenarioError(f"{name} is lazy and has no shape yet; run one forward first")
         if not parameter.is_floating_point():
             raise ScenarioError(
                 f"zsim does not model quantized weights, and {name} is {parameter.dtype}"
@@ -48,8 +50,10 @@ def built_on_meta(name: str, config: Mapping[str, Any]) -> Model:
             "a config.json needs this key, and an inventory needs params", "model_type"
         )
     if not is_available():
-        hint = suggestion(family, FAMILIES)
-        raise MissingExtra(f"{family!r} is no built-in family ({hint}), and building it", "torch")
+        hint = (
+            "" if family in FAMILIES else f" (no built-in family; {suggestion(family, FAMILIES)})"
+        )
+        raise MissingExtra(f"building this {family!r} model{hint}", "torch")
     import torch
     import transformers
 

@@ -32,7 +32,10 @@ def read_adapter_config(path: Path) -> tuple[Lora, Any]:
     """PEFT's adapter_config.json, and the base model that it names."""
     config = read_json(path)
     try:
-        if not isinstance(config, Mapping) or config.get("peft_type", "LORA") != "LORA":
+        if (
+            not isinstance(config, Mapping)
+            or str(config.get("peft_type", "lora")).strip().lower() != "lora"
+        ):
             raise ScenarioError("zsim models LORA adapters only", "peft_type")
         for key in (*_UNMODELLED, "bias"):
             if config.get(key) not in (None, "none", {}, []) and config[key] is not False:

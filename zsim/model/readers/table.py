@@ -14,7 +14,8 @@ from zsim.schema import parse
 
 _SYNONYMS = {"trainable": "requires_grad", "parameter": "name", "tensor": "name"}
 _SHAPE = re.compile(r"(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*", re.DOTALL)
-_SEPARATOR = re.compile("[,;x\N{MULTIPLICATION SIGN}*\\s]+", re.IGNORECASE)
+_TIMES = re.compile("[x\N{MULTIPLICATION SIGN}*]", re.IGNORECASE)
+_GROUPING = re.compile(r"(?<=\d),(?=\d{3}(,|$))")
 _LONGEST_SHAPE = 200
 
 
@@ -39,8 +40,16 @@ def read_csv(path: Path) -> Model:
 
 
 def _shape(row: dict[str, str]) -> dict[str, list[str]]:
-    match = _SHAPE.fullmatch(row["shape"][:_LONGEST_SHAPE]) if "shape" in row else None
-    return {"shape": [size for size in _SEPARATOR.split(match[1]) if size]} if match else {}
+    if not (match := "shape" in row and _SHAPE.fullmatch(row["shape"][:_LONGEST_SHAPE])):
+        return {}
+    text = match[1]
+    if _TIMES.search(text):  # Then a comma can only group digits.
+        sizes = [_GROUPING.sub("", size.strip()) for size in _TIMES.split(text)]
+    else:
+        sizes = [size for size in re.split(r"[,;\s]+", text) if size]
+    if any(size.startswith("0") for size in sizes):
+        raise ScenarioError(f"{text!r} has a zero or grouped digits; write it as 4096x128", "shape")
+    return {"shape": sizes}
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from zsim.errors import rank_list
+from zsim.errors import ranks_named
 from zsim.hardware.cluster import Counts, Durations
 from zsim.program.operations import COMPUTE, STEP_PHASES, Work
 from zsim.result import tables
@@ -26,7 +26,7 @@ class Lane(NamedTuple):
 
     @property
     def who(self) -> str:
-        return f"rank{'s' * (len(self.ranks) > 1)} {rank_list(self.ranks.tolist(), 2)}"
+        return ranks_named(self.ranks.tolist(), 2)
 
 
 @dataclass(frozen=True)

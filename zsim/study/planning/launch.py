@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zsim.frameworks.deepspeed.reading import read_ds_config
+from zsim.frameworks.deepspeed.reading import stated_ds_config
 from zsim.scenario.loading import Scenario
 from zsim.simulation import write_program
 
@@ -13,7 +13,7 @@ def launch_settings(scenario: Scenario) -> tuple[str, dict[str, Any]]:
     job, stated = layout.job, scenario.settings.sharding.options
     training, framework = job.settings.training, job.settings.sharding.framework
     if framework == "deepspeed":
-        config = read_ds_config(job.folder / stated) if isinstance(stated, str) else dict(stated)
+        config, _ = stated_ds_config(stated, job.folder)
         return "ds_config.json", config | {
             "train_micro_batch_size_per_gpu": training.micro_batch,
             "gradient_accumulation_steps": training.accumulation,

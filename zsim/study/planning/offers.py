@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS
+from zsim.frameworks.deepspeed.reading import stated_ds_config
 from zsim.frameworks.job import Job
 from zsim.units import MIB
 
@@ -56,9 +58,16 @@ def _deepspeed(choice: Choice, job: Job) -> Options:
     zero = {"stage": choice.stage, "reduce_bucket_size": elements, "overlap_comm": True}
     if choice.stage == 3:
         zero["stage3_prefetch_bucket_size"] = elements
-    switch = {} if dtype == "fp32" else {dtype: {"enabled": True}}
+    kept = {}
+    if (
+        job.settings.sharding.framework == "deepspeed"
+    ):  # Its optimizer, schedule, logging and so on.
+        own, _ = stated_ds_config(job.settings.sharding.options, job.folder)
+        kept = {k: v for k, v in own.items() if k not in ("zero_optimization", *BATCH_KEYS)}
+    key = "bfloat16" if dtype == "bf16" and "bfloat16" in kept else dtype
+    switch = {} if dtype == "fp32" else {key: {**(kept.get(key) or {}), "enabled": True}}
     clip = job.settings.optimizer.clip_norm or 0
-    return {"zero_optimization": zero, **switch, "gradient_clipping": clip}
+    return kept | {"zero_optimization": zero, **switch, "gradient_clipping": clip}
 
 
 def _megatron(choice: Choice, job: Job) -> Options:

@@ -6,12 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.layout import Layout
 from zsim.result.summary import Row
 from zsim.scenario.loading import Scenario
-from zsim.schema import Positive, choose, parse_value
-from zsim.simulation import write_program
-from zsim.study.planning.space import AXES, Family, Space, space_of
+from zsim.schema import Positive, parse_value
+from zsim.study.planning.question import space_of
+from zsim.study.planning.space import AS_GIVEN, Family, Space
 from zsim.study.sweep import Point, Runner
 
 Tried = list[tuple[Point, Row]]
@@ -64,27 +63,21 @@ def search(
     exhaustive: bool = False,
 ) -> Search:
     hourly = None if price is None else parse_value(Positive, price, "--price")
-    layout, _ = write_program(scenario)
-    own = _own_labels(layout)
-    pinned = {key: [own[AXES[key]]] for key in (choose(p, AXES, "axis", "--pin") for p in pins)}
-    if "bucket_size" in pinned:
-        raise ScenarioError(
-            "each framework states it differently; use --vary bucket_size=SIZE", "--pin"
-        )
-    space = space_of(scenario, layout.job, pinned | dict(axes), global_batch)
+    space = space_of(scenario, axes, pins, global_batch)
     space = _fewest_ranks(space, runner) if fewest else space
+    space.check()
     if exhaustive:
         results = runner.run(
             [point for family in space.families() for ways in family for point in ways]
         )
     else:
         results = _in_full(_explore(space.families(), runner), runner)
-    if scenario.settings.sharding.stated("framework") and not (axes or fewest or global_batch):
-        seen = {(row["step_time"], row.get("peak_bytes")) for _, row in results}
-        given = runner.run([Point(scenario, {}, own)])
-        results += [
-            (p, row) for p, row in given if (row["step_time"], row.get("peak_bytes")) not in seen
-        ]
+    made = {_figures(row) for _, row in results if row["variant"] != AS_GIVEN}
+    results = [
+        (p, row)
+        for p, row in results
+        if row["variant"] != AS_GIVEN or row["error"] or _figures(row) not in made
+    ]
     tried = [(point, row | _cost(row, hourly)) for point, row in results if not row["error"]]
     refused = [row for _, row in results if row["error"]]
     if not tried and runner.interrupted:
@@ -92,6 +85,10 @@ def search(
     if not tried:
         raise ScenarioError(refused[0]["error"] if refused else "no plan has the values asked for")
     return Search(sorted(tried, key=_by_speed), refused, space.global_batch)
+
+
+def _figures(row: Row) -> tuple[Any, ...]:
+    return row["step_time"], row.get("peak_bytes"), row["verdict"]
 
 
 def _by_speed(pair: tuple[Point, Row]) -> tuple[float, int]:
@@ -138,10 +135,13 @@ def _in_full(probed: Tried, runner: Runner) -> Tried:
     short = [
         (point, row) for point, row in probed if not row["error"] and _shortened(point) is not point
     ]
-    wanted = [p for p in short if _fits(p[1])] or sorted(short, key=lambda p: -p[1]["room_bytes"])[
-        :1
-    ]
-    return whole + runner.run([point for point, _ in wanted])
+    short.sort(key=lambda pair: -pair[1]["room_bytes"])
+    fitting = sorted((p for p in short if _fits(p[1])), key=lambda p: -p[1]["tokens_per_second"])
+    wanted = [point for point, _ in fitting or short[:1]]
+    finished = runner.run(wanted)
+    if runner.interrupted and not finished:  # The most promising one, so that there is an answer.
+        finished = Runner(jobs=1).run(wanted[:1])
+    return whole + finished
 
 
 def _fewest_ranks(space: Space, runner: Runner) -> Space:
@@ -160,23 +160,6 @@ def _fewest_ranks(space: Space, runner: Runner) -> Space:
         if any(_fits(row) for _, row in probed) or runner.interrupted:
             break
     return space
-
-
-def _own_labels(layout: Layout) -> dict[str, Any]:
-    settings = layout.job.settings
-    return {
-        "ranks": settings.cluster.ranks,
-        "framework": settings.sharding.framework.lower().replace("_", "-"),
-        "stage": layout.stage,
-        "partition": layout.partition.name,
-        "shard_group": layout.shard_group.size,
-        "bucket_size": None,
-        "variant": "as given",
-        "micro_batch": settings.training.micro_batch,
-        "accumulation": settings.training.accumulation,
-        "recompute": settings.training.recompute,
-        "checkpoint": settings.checkpoint.mode or layout.job.remarks.assumptions["checkpoint.mode"],
-    }
 
 
 def _cost(row: Row, price: float | None) -> Row:

@@ -6,11 +6,10 @@ from itertools import product
 from typing import Any
 
 from zsim.errors import ScenarioError
+from zsim.frameworks.deepspeed.config import batch_moved_to_training
 from zsim.frameworks.job import Job
 from zsim.frameworks.registry import FRAMEWORKS
-from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario
-from zsim.schema import Capacity, Count, choose, parse_value
 from zsim.study.planning.offers import OFFERS, Choice
 from zsim.study.sweep import Point
 
@@ -25,6 +24,8 @@ AXES = {
     "checkpoint.mode": "checkpoint",
 }
 """The keys that are searched, and their columns."""
+LAYOUT_AXES = tuple(AXES)[:5]
+AS_GIVEN = "as given"
 Family = list[list[Point]]
 """One layout and micro-batch: by rising recomputation, the ways to save."""
 _RECOMPUTE_SHARES = {"none": 0.0, "selective": 0.45, "full": 1.0}
@@ -39,6 +40,8 @@ class Space:
     global_batch: int
     axes: Mapping[str, Sequence[Any]]
     """The user's values, in place of the usual ones. Any other dotted key is searched too."""
+    given: Choice | None = None
+    """The scenario's own layout, which competes with its own options."""
 
     def families(self) -> list[Family]:
         extras = {key: values for key, values in self.axes.items() if key not in AXES}
@@ -57,18 +60,36 @@ class Space:
             )
         ]
 
+    def check(self) -> None:
+        """Refuses a value that no plan can have, instead of leaving it out in silence."""
+        if self.global_batch % self.ranks:
+            message = f"{self.global_batch} sequences do not divide between {self.ranks} ranks"
+            raise ScenarioError(message, "--global-batch")
+        each, choices = self.global_batch // self.ranks, list(self._choices())
+        for size in self.axes.get("training.micro_batch", ()):
+            if each % size:
+                raise ScenarioError(
+                    f"{size} does not divide a rank's batch of {each}", "training.micro_batch"
+                )
+        for key in ("sharding.stage", "sharding.shard_group"):
+            if unused := set(self.axes.get(key, ())) - {getattr(c, AXES[key]) for c in choices}:
+                raise ScenarioError(f"no framework in this search offers {min(unused)} here", key)
+
     def _choices(self) -> Iterator[Choice]:
         real = [name for name in OFFERS if name != "generic"]
-        for stated in self.axes.get("sharding.framework", real):
-            name = choose(stated, OFFERS, "framework", "sharding.framework")
+        if given := self.given:
+            values = {
+                key: getattr(given, AXES[key], None) for key in LAYOUT_AXES if key in self.axes
+            }
+            yield from [given] * all(value in self.axes[key] for key, value in values.items())
+        for name in self.axes.get("sharding.framework", real):
             offer = OFFERS[name]
             stages = [s for s in offer.stages if s in self.axes.get("sharding.stage", offer.stages)]
             partitions = self.axes.get("sharding.partition", offer.partitions)
             buckets = self.axes.get("bucket_size", offer.buckets) if offer.buckets else [None]
-            for stage, partition, bucket, variant in product(
+            for stage, partition, size, variant in product(
                 stages, partitions, buckets, offer.variants
             ):
-                size = bucket and parse_value(Capacity, bucket, "bucket_size")
                 for group in self._groups(stage, offer.hybrid):
                     yield Choice(name, stage, partition, group, size, variant)
 
@@ -79,11 +100,7 @@ class Space:
             node * 4**n for n in range(8) if hybrid and stage and 1 < node * 4**n < self.ranks
         ]
         wanted = self.axes.get("sharding.shard_group", [natural, *smaller])
-        return [
-            g
-            for g in _counts(wanted, "sharding.shard_group")
-            if not self.ranks % g and (g == natural or (hybrid and stage))
-        ]
+        return [g for g in wanted if not self.ranks % g and (g == natural or (hybrid and stage))]
 
     def _micro_batches(self) -> list[int]:
         each, training = self.global_batch // self.ranks, self.job.settings.training
@@ -93,7 +110,7 @@ class Space:
             if n == each or n % 4 == 0 or n < 4 or n == training.micro_batch
         ]
         usual = usual if self._estimates_activations else [training.micro_batch]
-        wanted = _counts(self.axes.get("training.micro_batch", usual), "training.micro_batch")
+        wanted = self.axes.get("training.micro_batch", usual)
         return [size for size in wanted if each % size == 0]
 
     def _recomputations(self) -> list[Any]:
@@ -111,7 +128,7 @@ class Space:
             for m in FRAMEWORKS[framework].checkpoints
             if m in ("sharded", "consolidated", "async")
         ]
-        return self.axes.get("checkpoint.mode", own)
+        return [mode or own[0] for mode in self.axes.get("checkpoint.mode", own)]
 
     @property
     def _estimates_activations(self) -> bool:
@@ -125,9 +142,12 @@ class Space:
         self, choice: Choice, size: int, recompute: Any, mode: Any, extras: dict[str, Any]
     ) -> Point:
         accumulation = self.global_batch // self.ranks // size
+        sharding = batch_moved_to_training(self.job)
+        if choice is not self.given:
+            sharding = {"sharding": OFFERS[choice.framework].section(choice, self.job)}
         overrides = {
             "cluster.ranks": self.ranks,
-            "sharding": OFFERS[choice.framework].section(choice, self.job),
+            **sharding,
             "training.micro_batch": size,
             "training.accumulation": accumulation,
             "training.recompute": recompute,
@@ -139,35 +159,7 @@ class Space:
             "micro_batch": size,
             "accumulation": accumulation,
         }
+        if choice is self.given and choice.shard_group == self.job.cluster.ranks:
+            labels["shard_group"], overrides["sharding.shard_group"] = self.ranks, None
         labels |= {"recompute": recompute, "checkpoint": mode}
         return Point(self.base, overrides | extras, labels | extras)
-
-
-def space_of(
-    scenario: Scenario, job: Job, axes: Mapping[str, Sequence[Any]], global_batch: int | None
-) -> Space:
-    """What a framework's own options decided is written out, so that it holds under any other."""
-    settings, ranks = job.settings, job.cluster.ranks
-    if fixed := axes.keys() & {"cluster.ranks", "training.accumulation"}:
-        raise ScenarioError(
-            "follows from the global batch; use --set, --fewest or --global-batch", min(fixed)
-        )
-    settled: dict[str, Any] = {
-        "optimizer.name": settings.optimizer.name,
-        "optimizer.clip_norm": settings.optimizer.clip_norm,
-    }
-    if precision := settings.training.precision:
-        named = precision.name in PRECISIONS
-        settled["training.precision"] = (
-            precision.name if named else precision.model_dump(exclude_none=True)
-        )
-    total = global_batch or settings.training.micro_batch * settings.training.accumulation * ranks
-    if total % ranks:
-        raise ScenarioError(
-            f"{total} sequences do not divide between {ranks} ranks", "--global-batch"
-        )
-    return Space(scenario.replace(settled), job, ranks, total, axes)
-
-
-def _counts(values: Sequence[Any], key: str) -> list[int]:
-    return [parse_value(Count, value, key) for value in values]
