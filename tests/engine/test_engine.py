@@ -93,7 +93,7 @@ def test_the_same_scenario_gives_the_same_output():
     st.sampled_from(["all_reduce", "all_gather", "reduce_scatter"]),
 )
 def test_a_lone_collective_matches_the_ring_formula(ranks, size, op):
-    """Thakur et al. 2005: each round has n - 1 steps of one latency and size / n."""
+    """Each round has n - 1 steps of one latency and size / n."""
     section = {"ranks": ranks, "intra_node": IDEAL | {"bandwidth": "10 GB/s", "latency": "3 us"}}
     expected = (2 if op == "all_reduce" else 1) * (ranks - 1) * (3e-6 + size / ranks / 1e10)
     cluster = ClusterSection.model_validate(section).build()

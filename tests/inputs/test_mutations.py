@@ -180,7 +180,7 @@ READERS = {
     ),
     "accelerate.yaml": (ACCELERATE, lambda path: compose(path.parent, "gpt2", accelerate=path)),
     "all_reduce.log": (
-        nccl_log("new", sizes=[2**20, 2**26]),
+        nccl_log("new", sizes=[2**20, 2**26]).replace("node1", "node0"),
         lambda path: calibrate(read_measurements([path])),
     ),
     "trace.json": (profiler_trace("old"), lambda path: calibrate(read_measurements([path]))),

@@ -1,4 +1,4 @@
-"""The unsharded reference against real torch.optim, and LAMB against its paper."""
+"""The unsharded reference against real torch.optim, and LAMB against its definition."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_follows_torch(name):
 
 
 def test_lamb_moves_each_tensor_by_the_rate_times_its_own_norm():
-    """You et al. 2020, algorithm 2: the trust ratio gives the update the weights' norm."""
+    """The trust ratio gives the update the weights' norm."""
     reference = reference_for([(3, 4), 5], name="lamb", lr=0.1)
     before = reference.master.copy()
     reference.update(np.linspace(-1, 2, 17))

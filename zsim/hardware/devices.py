@@ -24,7 +24,7 @@ class Link:
     switch_efficiency: float = 0.0
     pair_penalty: float = 0.0
     contention: float = 0.0
-    tree_efficiency: float = 0.92  # As NCCL's own tuning has it.
+    tree_efficiency: float = 0.92  # Assumed; `zsim calibrate` fits it.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ Bins = list[int]
 """The bin of each weight."""
 
 _EXACT_WEIGHTS = 40
-_EXACT_STEPS = 100_000
+_EXACT_STEPS = 20_000
 _EXCHANGE_CELLS = 5_000_000
 
 
@@ -93,19 +93,23 @@ def _exchange(weights: Sequence[int], bins: int, start: Bins, goal: int) -> Bins
 
 
 class _ExactSearch:
-    """Branch and bound. Bins with equal loads are tried once."""
+    """Branch and bound. A set of loads is tried once, whichever bins and weights make it up."""
 
     def __init__(self, weights: Sequence[int], bins: int, best: Bins, goal: int) -> None:
         self.weights, self.best, self.goal = weights, best, goal
         self.order = _heaviest_first(weights)
         self.record, self.steps = fullest(weights, best), _EXACT_STEPS
         self.loads, self.chosen = [0] * min(bins, len(weights)), [0] * len(weights)
+        self.seen: set[tuple[int, ...]] = set()
         self._place(0, sum(weights))
 
     def _place(self, depth: int, left: int) -> None:
         if depth == len(self.order):
             self.best, self.record = list(self.chosen), max(self.loads)
             return
+        if (state := (depth, *sorted(self.loads))) in self.seen:
+            return
+        self.seen.add(state)
         lightest = self.weights[self.order[-1]]
         rooms = [self.record - 1 - load for load in self.loads]
         if min(rooms) < 0 or sum(room for room in rooms if room >= lightest) < left:

@@ -10,7 +10,7 @@ import simpy
 from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
 
-# Llama 3 had 419 unexpected interruptions in 54 days on 16,384 GPUs (Dubey et al. 2024).
+# An assumption, for a scenario that does not state its own rate.
 _RANK_SECONDS_PER_FAILURE = 50_000 * 3600
 _FAILURES = 4000
 
@@ -33,11 +33,11 @@ class Risk:
 
     @property
     def best_interval(self) -> float:
-        """Young's square-root rule (1974)."""
+        """Young's square-root rule."""
         return max(math.sqrt(2 * self.stall * self.time_between_failures), self.shortest_interval)
 
     def expected_goodput(self, interval: float) -> float:
-        """Daly's formula (2006), exact for exponential failures."""
+        """Daly's formula, exact for exponential failures."""
         mean = self.time_between_failures
         cycle = (interval + self.stall_at(interval)) / mean
         return interval / mean * math.exp(-self.restart / mean - cycle) / -math.expm1(-cycle)
