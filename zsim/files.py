@@ -52,6 +52,16 @@ def _read_bytes(path: Path, most: int) -> bytes:
     return raw
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the file to any ScenarioError that has none."""
+    try:
+        yield
+    except ScenarioError as error:
+        error.file = error.file or str(path)
+        raise
+
+
 def read_json(path: Path, mapping: bool = False) -> Any:
     content = parse_json(read_text(path), str(path))
     if mapping and not isinstance(content, dict):

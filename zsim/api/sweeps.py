@@ -39,9 +39,7 @@ def plan(
     """
     runner, pin = Runner(jobs, scheduler), [pin] if isinstance(pin, str) else pin
     found = search(load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive)
-    misses = sorted(
-        (p for p in found.tried if p not in found.fitting), key=lambda p: -p[1]["room_bytes"]
-    )
+    misses = sorted(found.misses, key=lambda p: -p[1]["room_bytes"])
     return pd.DataFrame(
         [row | {"scenario": point.scenario} for point, row in found.fitting + misses]
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.hardware.cluster import Counts, Durations
-from zsim.program.operations import Allocate, Program, Timed, Work
+from zsim.program.operations import PHASES, Allocate, Program, Timed, Work
 
 
 class Span(NamedTuple):
@@ -48,6 +48,12 @@ class Run:
     cohorts: tuple[CohortRecord, ...]
     """Ordered by first rank."""
     end: float
+
+    @property
+    def phases(self) -> list[str]:
+        """Those that occur, in the order of PHASES."""
+        present = {passage.phase for passage in self.program}
+        return [phase for phase in PHASES if phase in present]
 
     def end_of(self, passage: int) -> float:
         """When the last rank left a passage; -1 is the start of the run."""

@@ -226,7 +226,7 @@ def _configure(
     if (dtype := options.param_dtype) and not (
         training.precision and training.precision.parameter == dtype
     ):
-        precision = Precision.model_validate(dtype if dtype == "fp32" else f"{dtype}-master")
+        precision = Precision.with_master(dtype)
         training = agree(training, "precision", precision, "training", "param_dtype")
     return settings.model_copy(update={"training": training}), options
 

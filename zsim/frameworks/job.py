@@ -39,5 +39,11 @@ class Job:
         return self.workload.precision
 
     @property
+    def global_batch(self) -> int:
+        """Sequences in one step, over all ranks."""
+        training = self.settings.training
+        return training.micro_batch * training.accumulation * self.cluster.ranks
+
+    @property
     def knows_activations(self) -> bool:
         return self.settings.training.activation_memory is not None or bool(self.model.architecture)

@@ -217,7 +217,7 @@ def _configure(
         training = training.model_copy(
             update={"precision": precision.model_copy(update={"gradient": "fp32"})}
         )
-    if precision.autocast or (precision.parameter != "fp32" and not precision.master):
+    if not precision.is_mixed_or_fp32:
         remarks.notes.append(
             f"Megatron does not offer {precision.name} by itself; it is simulated as stated."
         )

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from zsim.model.elementwise import elementwise, upcasts_logits
+from zsim.model.precision import FP32
 from zsim.model.tensors import Model, Segment
 from zsim.model.workload import Recomputation, Workload
-
-_FP32 = 4
 
 
 class SegmentActivations(NamedTuple):
@@ -32,8 +31,8 @@ def segment_activations(
         logits = tokens * a.vocab * (segment is model.segments[-1])
         if upcasts_logits(a, workload):
             # Forward has the logits and their fp32 copy; backward two fp32 gradients.
-            copies = sum({precision.compute_bytes, _FP32})
-            return SegmentActivations(whole, logits * copies, logits * 2 * _FP32)
+            copies = sum({precision.compute_bytes, FP32})
+            return SegmentActivations(whole, logits * copies, logits * 2 * FP32)
         return SegmentActivations(whole, 0, logits * precision.compute_bytes)
     saved = whole
     if mode != "none":

@@ -73,8 +73,7 @@ def _product_seconds(model: Model, module: Module, workload: Workload, device: D
     """Arithmetic plus the traffic of the three matrices, which makes small products inefficient."""
     if module.kind in ("embedding", "norm"):
         return 0.0
-    a, precision = model.architecture, workload.precision
-    active = a.active_experts / a.experts if a and module.kind == "experts" else 1.0
+    precision, active = workload.precision, model.active_share(module)
     tokens, weights = workload.tokens * active, elements_of(module.tensors)
     matrices = (t for t in module.tensors if len(t.shape) > 1 and t.elements)
     edges = sum(t.elements / t.shape[-1] + t.elements / t.shape[-2] for t in matrices)

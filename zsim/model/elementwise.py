@@ -7,10 +7,9 @@ by its sizes is taken as Llama's code if its MLP is gated, and otherwise as GPT 
 from typing import NamedTuple
 
 from zsim.model.architecture import Architecture
+from zsim.model.precision import FP32
 from zsim.model.tensors import Model, Segment
 from zsim.model.workload import Workload
-
-_FP32 = 4
 
 
 class Tally(NamedTuple):
@@ -69,8 +68,8 @@ class _Code:
         if not (self.a.gated_mlp and self.eager):
             return Tally(size * self.stream, 2 * size * self.stream, 4 * size * self.stream)
         # RMSNorm as six kernels in fp32. Gemma keeps the normalized values in fp32 too.
-        normalized = (_FP32 if self.a.family == "gemma2" else self.stream) * trains
-        return Tally(size * (_FP32 + normalized), 9 * size * _FP32, 20 * size * _FP32)
+        normalized = (FP32 if self.a.family == "gemma2" else self.stream) * trains
+        return Tally(size * (FP32 + normalized), 9 * size * FP32, 20 * size * FP32)
 
     def _input(self, products: int, trains: bool) -> int:
         """A product keeps its input only for its weight's gradient; autocast casts it for each."""
@@ -90,9 +89,9 @@ class _Code:
 
     def scores(self) -> Tally:
         if self.workload.attention == "flash":
-            return Tally(self.a.heads * _FP32)
+            return Tally(self.a.heads * FP32)
         a, count = self.a, self.a.heads * self.workload.sequence_length
-        wide = _FP32 * (self.width != _FP32 and (a.gated_mlp or a.family == "gpt_neox"))
+        wide = FP32 * (self.width != FP32 and (a.gated_mlp or a.family == "gpt_neox"))
         capped = self.width * (a.family == "gemma2")
         dropped = (1 + self.width) * bool(a.attention_dropout)
         moved = count * (self.width + wide)
@@ -108,7 +107,7 @@ class _Code:
             kept, forward, backward = 1, 2, 3
         trains = any({a.ffn, 2 * a.ffn} & set(t.shape) for t in self.trained)
         inner = a.ffn * self.width * a.active_experts
-        routed = a.hidden * (self.width + _FP32) * a.active_experts * (a.experts > 1)
+        routed = a.hidden * (self.width + FP32) * a.active_experts * (a.experts > 1)
         saved = inner * (kept + trains) + self._input(2, trains) + routed
         return Tally(saved, forward * inner + 4 * routed, backward * inner + 4 * routed)
 
@@ -127,7 +126,7 @@ class _Code:
             return Tally(vocab * self.width, 2 * vocab * self.width, 3 * vocab * self.width)
         capped = vocab * self.width * (self.a.family == "gemma2")
         return Tally(
-            vocab * _FP32 + capped,
-            vocab * (self.width + 4 * _FP32),
-            vocab * (self.width + 5 * _FP32),
+            vocab * FP32 + capped,
+            vocab * (self.width + 4 * FP32),
+            vocab * (self.width + 5 * FP32),
         )

@@ -9,6 +9,6 @@ def flops_per_token(model: Model, sequence_length: int) -> float:
     total = 12.0 * a.layers * a.heads * a.head_dim * sequence_length if a else 0.0
     for module in model.modules:
         if module.kind in ("linear", "experts"):
-            active = a.active_experts / a.experts if a and module.kind == "experts" else 1
+            active = model.active_share(module)
             total += active * sum(t.elements * (6 if t.trainable else 4) for t in module.tensors)
     return total

@@ -1,12 +1,13 @@
 """The dtypes that each kind of state is stored in."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator
 
 from zsim.schema import Section, choose
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
+FP32 = WIDTHS["fp32"]
 _DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 PRECISIONS: dict[str, dict[str, str]] = {
@@ -52,6 +53,11 @@ class Precision(Section):
             )
         return PRECISIONS[choose(name, PRECISIONS, "precision")]
 
+    @classmethod
+    def with_master(cls, dtype: str) -> Self:
+        """Computing in `dtype`, with an fp32 master copy unless that is fp32 already."""
+        return cls.model_validate(dtype if dtype == "fp32" else f"{dtype}-master")
+
     @property
     def name(self) -> str:
         named = (name for name, fields in PRECISIONS.items() if self == Precision(**fields))
@@ -69,6 +75,11 @@ class Precision(Section):
     @property
     def compute(self) -> str:
         return self.autocast or self.parameter
+
+    @property
+    def is_mixed_or_fp32(self) -> bool:
+        """Neither autocast nor 16 bits without a master: what DeepSpeed and Megatron offer."""
+        return not self.autocast and (self.parameter == "fp32" or bool(self.master))
 
     @property
     def scales_loss(self) -> bool:

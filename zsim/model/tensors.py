@@ -82,6 +82,11 @@ class Model:
             for index, (block, modules) in enumerate(runs)
         )
 
+    def active_share(self, module: Module) -> float:
+        """Of the module's weights, the share that one token passes through."""
+        a = self.architecture
+        return a.active_experts / a.experts if a and module.kind == "experts" else 1.0
+
 
 def block_of(module: str) -> str | None:
     """The outermost numbered module around `module`, such as `model.layers.3`."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.files import read_json, write_text
+from zsim.files import naming, read_json, write_text
 from zsim.partition.explicit import EVERY_RANK, checked
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Dealt, Placement, Replicated, Whole
@@ -33,14 +33,12 @@ def write_map(ownership: OwnershipMap, path: Path) -> None:
 
 def read_map(path: Path, request: Request) -> Placements:
     data = read_json(path)
-    try:
+    with naming(path):
         stored = parse(MapFile, data)
         if stored.ranks != request.ranks:
             message = f"the map is for {stored.ranks} ranks and the shard group has {request.ranks}"
             raise ScenarioError(message, "ranks")
         return checked(stored.tensors, request, "tensors")
-    except ScenarioError as error:
-        raise ScenarioError(error.message, error.key, str(path)) from None
 
 
 def _owners(placement: Placement) -> object:

@@ -100,8 +100,7 @@ def _intervals(study: CheckpointStudy) -> str:
 def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
     job, group = resuming.job, resuming.layout.shard_group.size
-    training, peak = job.settings.training, sentences.peak_sentence(resuming.verdict.worst)
-    batch = training.micro_batch * training.accumulation * job.cluster.ranks
+    peak = sentences.peak_sentence(resuming.verdict.worst)
     copies = f" in shard groups of {group}" * (1 < group < job.cluster.ranks)
     moves = [
         f"{move['tensor']} [{move['start']}:{move['stop']}:{move['stride']}] "
@@ -111,7 +110,7 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     return "\n".join(
         [
             f"to {counted(job.cluster.ranks, 'rank')}{copies} ({resuming.layout.partition.name}), "
-            f"at a global batch of {batch:,}: {allowed}",
+            f"at a global batch of {job.global_batch:,}: {allowed}",
             f"the new job: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",
             f"{counted(len(study.moves), 'move')} into each shard group; --json lists all:",

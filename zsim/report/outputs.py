@@ -21,7 +21,7 @@ from zsim.report.plots.runs import plot_runs
 from zsim.report.plots.style import save
 from zsim.report.plots.timeline import plot_timeline
 from zsim.report.trace import trace_of
-from zsim.report.views.lanes import rank_classes
+from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, rank_classes
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
@@ -33,14 +33,13 @@ from zsim.study.planning.launch import launch_settings
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
 
-_MOST_CLASSES = 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_run(outcome: Outcome, advice: Advice, folder: Path) -> list[Path]:
     """Work everything out, then write it, so that a failure leaves no part of a run behind."""
     shown = candidates(outcome.layout)
-    sample = np.array([ranks[0] for ranks in rank_classes(outcome, _MOST_CLASSES)])
+    sample = np.array([ranks[0] for ranks in rank_classes(outcome, MOST_CLASSES_IN_FILES)])
     texts = {
         "report.html": run_page(outcome, advice, shown),
         "summary.json": json.dumps(summary(outcome) | advice.figures(), indent=1),
@@ -72,10 +71,9 @@ def write_plan(found: Search, folder: Path) -> list[Path]:
         "plans.csv": _runs_csv([row for _, row in found.tried]),
     }
     if found.fitting:
-        winner = found.fitting[0][0].scenario
-        name, settings = launch_settings(winner)
+        name, settings = launch_settings(found.featured)
         texts |= {
-            "plan.yaml": winner.text(folder),
+            "plan.yaml": found.featured.scenario.text(folder),
             name: json.dumps(settings, indent=2, default=str) + "\n",
         }
     return _write(folder, texts, {"frontier.png": plot_frontier(found)})

@@ -9,7 +9,6 @@ from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.report.runs import value_text
 from zsim.result.summary import Row
-from zsim.simulation import simulate
 from zsim.study.planning.launch import launch_settings
 from zsim.study.planning.search import Search
 from zsim.units import MIB, format_bytes, format_seconds
@@ -23,8 +22,8 @@ def plan_screen(found: Search, most: int) -> Group:
 
 def plan_answer(found: Search) -> tuple[str, str]:
     if not found.fitting:
-        point, row = found.nearest_miss
-        sentence = sentences.verdict_sentence(simulate(point.scenario))
+        _, row = found.nearest_miss
+        sentence = sentences.verdict_sentence(found.featured)
         nearest = f"{_in_full(row)}, on {counted(row['ranks'], 'rank')}"
         return row["verdict"], f"no plan fits. The nearest is {nearest}: {sentence}"
     best = found.fitting[0][1]
@@ -43,14 +42,11 @@ def plan_findings(found: Search) -> list[tuple[str, str]]:
     )
     if found.refused:
         searched += f"; {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"
+    outcome = found.featured
     if not found.fitting:
-        outcome = simulate(found.nearest_miss[0].scenario)
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
-    point, row = found.fitting[0]
-    name, settings = launch_settings(point.scenario)
-    notes = [
-        ("Note", text) for text in (*simulate(point.scenario).job.remarks.notes, *row["warnings"])
-    ]
+    name, settings = launch_settings(outcome)
+    notes = [("Note", text) for text in (*outcome.job.remarks.notes, *outcome.warnings)]
     return [
         ("Launch", f"{name}: {json.dumps(settings, default=str)}"),
         *notes,

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from zsim.report.views.colours import CATEGORIES
-from zsim.report.views.lanes import Lane, lanes_of
+from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, Lane, lanes_of
 from zsim.report.views.levels import ledger_of, running_levels
 from zsim.result.outcome import Outcome
 
 Event = dict[str, Any]
-_MOST_CLASSES = 16
 _MICROSECONDS = 1e6
 
 
 def trace_of(outcome: Outcome) -> dict[str, Any]:
-    lanes = lanes_of(outcome, whole_run=True, most=_MOST_CLASSES).lanes
+    lanes = lanes_of(outcome, whole_run=True, most=MOST_CLASSES_IN_FILES).lanes
     streams = list(dict.fromkeys(lane.stream for lane in lanes))
     events: list[Event] = []
     for lane in lanes:

@@ -62,13 +62,7 @@ class Outcome:
 
     @property
     def tokens_per_second(self) -> float:
-        job = self.job
-        return (
-            job.workload.tokens
-            * job.settings.training.accumulation
-            * job.cluster.ranks
-            / self.step_time
-        )
+        return self.job.workload.sequence_length * self.job.global_batch / self.step_time
 
     @property
     def flops_utilization(self) -> float:

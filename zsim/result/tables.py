@@ -9,7 +9,7 @@ import pandas as pd
 from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
-from zsim.program.operations import PHASES, Category, Collective, Compute, Size
+from zsim.program.operations import Category, Collective, Compute, Size
 from zsim.result.memory import in_phases, peak_of
 from zsim.result.outcome import Outcome
 
@@ -89,10 +89,9 @@ def timeline(outcome: Outcome, of_ranks: Counts | None = None) -> pd.DataFrame:
     )
 
 
-def memory(outcome: Outcome, of_ranks: Counts | None = None) -> pd.DataFrame:
+def memory(outcome: Outcome) -> pd.DataFrame:
     table = pd.concat(_live_at_peaks(outcome))
-    keep = (table["bytes"] > 0) & (of_ranks is None or table["rank"].isin(of_ranks))
-    return table[keep].sort_values("rank", kind="stable", ignore_index=True)
+    return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)
 
 
 def _cohort_spans(outcome: Outcome, cohort: CohortRecord, seats: Counts) -> pd.DataFrame:
@@ -119,8 +118,7 @@ def _cohort_spans(outcome: Outcome, cohort: CohortRecord, seats: Counts) -> pd.D
 
 
 def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
-    present = {passage.phase for passage in outcome.run.program}
-    for phase in (p for p in PHASES if p in present):
+    for phase in outcome.run.phases:
         for space, ledgers in outcome.memory.ledgers.items():
             for ledger in ledgers:
                 events = peak_of(ledger, in_phases((phase,))).event

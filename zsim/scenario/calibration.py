@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.files import read_text
+from zsim.files import naming, read_text
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.document import parse_document
 from zsim.schema import Count, Section, parse, readable_up_to
@@ -23,12 +23,9 @@ def with_calibration(cluster: Any, folder: Path) -> Any:
     if not isinstance(cluster, Mapping) or not isinstance(cluster.get("calibration"), str):
         return cluster
     path = folder / cluster["calibration"]
-    try:
+    with naming(path):
         fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
         preset = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device.preset
-    except ScenarioError as error:
-        error.file = str(path)
-        raise
     if (own := parse(ClusterSection, cluster, "cluster").device).stated(
         "preset"
     ) and own.preset != preset:

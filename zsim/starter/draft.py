@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from zsim.errors import ScenarioError
 from zsim.files import relative
-from zsim.scenario.settings import Settings
+from zsim.scenario.settings import VERSION, Settings
 
 _PLAIN = re.compile(
     r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*|\d[\d.]* [A-Za-z/]+", re.I | re.A
@@ -54,7 +54,7 @@ class Draft:
         width = min(max(len(line) for line, _ in lines), 48)
         body = (f"{line:{width}}  # {origin}" if origin else line for line, origin in lines)
         return "\n".join(
-            ["# Check the assumed values, then: zsim run FILE", "version: 1", *body, ""]
+            ["# Check the assumed values, then: zsim run FILE", f"version: {VERSION}", *body, ""]
         )
 
 

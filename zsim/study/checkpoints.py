@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from zsim.errors import ScenarioError
@@ -78,13 +77,8 @@ class CheckpointStudy:
         return bytes_read(outcome.layout, outcome.checkpoint_format)
 
     def phases(self) -> list[dict[str, Any]]:
-        present = {passage.phase for passage in self.saving.run.program}
-        names = [
-            n
-            for n in ("init", "training", "save", "resume", "export")
-            if n in {*present, "training"}
-        ]
-        return [_phase(self.saving, name) for name in names]
+        names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
+        return [_phase(self.saving, name) for name in dict.fromkeys(names)]
 
     def figures(self) -> dict[str, Any]:
         """These keys are the public JSON."""
@@ -123,7 +117,7 @@ class CheckpointStudy:
             "verdict": resuming.verdict.word,
             "shard_group": resuming.layout.shard_group.size,
             "resume": _phase(resuming, "resume"),
-            "read_bytes": np.asarray(self.reads).tolist(),
+            "read_bytes": self.reads.tolist(),
             "moves": self.moves.to_dict("records"),
         }
 

@@ -24,7 +24,7 @@ from zsim.program.operations import (
 from zsim.result.outcome import Outcome
 from zsim.result.timing import step_window
 
-_BOUNDLESS = 1e30
+_FREE_LINK = Link(1e30, latency=0.0)
 _NOTICEABLE = 0.005
 
 
@@ -63,11 +63,9 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
         calm,
     )
     if cluster.nodes > 1:
-        free = Link(_BOUNDLESS, latency=0.0)
-        yield "the link between nodes", program, replace(cluster, inter_node=free)
+        yield "the link between nodes", program, replace(cluster, inter_node=_FREE_LINK)
     if cluster.ranks_per_node > 1:
-        free = Link(_BOUNDLESS, latency=0.0)
-        yield "the link inside nodes", program, replace(cluster, intra_node=free)
+        yield "the link inside nodes", program, replace(cluster, intra_node=_FREE_LINK)
     if any(isinstance(op, Copy) for op in work):
         yield (
             "PCIe",

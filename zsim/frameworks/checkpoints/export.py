@@ -5,10 +5,10 @@ from zsim.frameworks.checkpoints.files import at_target, under_every_name
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.checkpoints.gathered import gather_and_write
 from zsim.frameworks.schedule import Schedule
+from zsim.model.precision import FP32
 from zsim.model.tensors import elements_of
 from zsim.program.operations import Category
 
-_FP32 = 4
 _OUTPUT_SHARD = 5 * 10**9  # zero_to_fp32's max_shard_size.
 
 
@@ -39,9 +39,9 @@ def _merge_files(schedule: Schedule, saved: Format) -> None:
     held = read = int(saved.files(layout).total.sum())
     written = elements_of(tensors) * layout.stored_width
     if saved.reads == "own file":
-        held = read = written = elements_of(tensors) * _FP32
+        held = read = written = elements_of(tensors) * FP32
         if layout.shards_parameters:
-            held = min(held, max(_OUTPUT_SHARD, *(t.elements * _FP32 for t in tensors)))
+            held = min(held, max(_OUTPUT_SHARD, *(t.elements * FP32 for t in tensors)))
     merged = out.allocate("merged weights", Category.CHECKPOINT, at_target(layout, held), "host")
     out.copy("read", at_target(layout, read), "storage")
     out.copy("write", at_target(layout, written), "storage", releases=(merged,))

@@ -6,11 +6,10 @@ from zsim.frameworks.deepspeed.keys import Zero
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks
 from zsim.frameworks.schedule import Schedule
-from zsim.model.precision import WIDTHS
+from zsim.model.precision import FP32, WIDTHS
 from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category
 
-FP32 = 4
 _NORM_WIDTH = 8  # Each gradient is cast to float64 for its norm.
 
 

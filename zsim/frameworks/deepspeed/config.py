@@ -110,13 +110,12 @@ def _precision(
         raise ScenarioError(
             f"is {own.name} here, but {_SOURCE} {theirs}; remove one", "training.precision"
         )
-    if own and (own.autocast or (own.parameter != "fp32" and not own.master)):
+    if own and not own.is_mixed_or_fp32:
         remarks.notes.append(
             f"DeepSpeed does not offer {own.name} by itself; it is simulated as stated."
         )
     if not own:
-        dtype = enabled[0] if enabled else _automatic_dtype(stated)
-        own = Precision.model_validate(dtype if dtype == "fp32" else f"{dtype}-master")
+        own = Precision.with_master(enabled[0] if enabled else _automatic_dtype(stated))
         if not enabled:
             remarks.assumptions["training.precision"] = own.name
     wide = config.data_types.grad_accum_dtype

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.deepspeed.common import FP32, DeepSpeedSchedule
+from zsim.frameworks.deepspeed.common import DeepSpeedSchedule
 from zsim.frameworks.job import Job
 from zsim.hardware.cluster import Counts
+from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Effect, Timed
 

@@ -4,12 +4,13 @@ from collections import deque
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
-from zsim.frameworks.deepspeed.common import FP32, DeepSpeedSchedule
+from zsim.frameworks.deepspeed.common import DeepSpeedSchedule
 from zsim.frameworks.deepspeed.prefetch import plan_moves
 from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
 from zsim.frameworks.route import Visit
 from zsim.hardware.cluster import RankGroup
+from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
 

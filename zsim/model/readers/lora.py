@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import ScenarioError, suggestion
-from zsim.files import read_json
+from zsim.files import naming, read_json
 from zsim.model.assembly import check_tensor_count, freeze, ready_order_of
 from zsim.model.tensors import Model, Module, Tensor, block_of
 from zsim.schema import Count, Patterns, Section, parse
@@ -31,7 +31,7 @@ class Lora(Section):
 def read_adapter_config(path: Path) -> tuple[Lora, Any]:
     """PEFT's adapter_config.json, and the base model that it names."""
     config = read_json(path)
-    try:
+    with naming(path):
         if (
             not isinstance(config, Mapping)
             or str(config.get("peft_type", "lora")).strip().lower() != "lora"
@@ -44,9 +44,6 @@ def read_adapter_config(path: Path) -> tuple[Lora, Any]:
             raise ScenarioError("this key is required", "target_modules")
         names = {"rank": "r", "targets": "target_modules", "modules_to_save": "modules_to_save"}
         lora = parse(Lora, {ours: config.get(theirs) for ours, theirs in names.items()})
-    except ScenarioError as error:
-        error.file = str(path)
-        raise
     return lora, config.get("base_model_name_or_path")
 
 

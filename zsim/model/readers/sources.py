@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
-from zsim.files import read_json
+from zsim.files import naming, read_json
 from zsim.model.assembly import freeze
 from zsim.model.presets import PRESETS
 from zsim.model.readers import headers, hub
@@ -50,11 +50,8 @@ def _named(source: str, folder: Path) -> Model:
     path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
     is_preset = source in PRESETS and not os.path.exists(path / _CONFIG)  # noqa: PTH110
     if source and not is_preset and os.path.exists(path):  # noqa: PTH110 - never raises
-        try:
+        with naming(path):
             return _from_path(path)
-        except ScenarioError as error:
-            error.file = error.file or str(path)
-            raise
     if "/" in source or source.lower().endswith((".json", ".csv", ".safetensors")):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" * (source.count("/") == 1)
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zsim.program.operations import PHASES
 from zsim.report.plan import layout_name
 from zsim.report.runs import run_names
 from zsim.report.sentences import ROLE_NAMES
@@ -199,9 +198,9 @@ def _by_rank(series: dict[str, Any], size: int) -> list[Chart]:
 
 
 def phase_chart(outcome: Outcome) -> Chart:
-    fit, present = outcome.verdict.device, {passage.phase for passage in outcome.run.program}
+    fit = outcome.verdict.device
     unit, size = byte_unit(fit.point.bytes)
-    peaks = {p: outcome.memory.peaks("device", in_phases((p,))) for p in PHASES if p in present}
+    peaks = {p: outcome.memory.peaks("device", in_phases((p,))) for p in outcome.run.phases}
     traces = _by_rank(peaks, size) + _capacity(fit, size, (0, outcome.job.cluster.ranks - 1))
     return _chart(
         traces, "rank", f"peak ({unit})", yaxis={"rangemode": "tozero"}, hovermode="x unified"

@@ -62,18 +62,18 @@ def runs_page(runs: Sequence[tuple[Point, Row]]) -> str:
     )
     failures = [(each, row["error"]) for each, (_, row) in named if row["error"]]
     first = Part("All runs", lines=failures, chart=charts.runs_chart(rows), table=runs_table(rows))
-    return _page(f"{len(rows)} runs", (best["verdict"], answer), [first, *_in_full(point, name)])
+    parts = [first, *_in_full(simulate(point.scenario), name)]
+    return _page(f"{len(rows)} runs", (best["verdict"], answer), parts)
 
 
 def plan_page(found: Search) -> str:
-    point, _ = found.fitting[0] if found.fitting else found.nearest_miss
     listed = plans_table([row for _, row in found.fitting[:_MOST_PLANS]]) if found.fitting else None
     parts = [
         Part(lines=plan_findings(found)),
         Part("Plans", chart=charts.frontier_chart(found), table=listed),
     ]
     name = "the fastest plan" if found.fitting else "the nearest miss"
-    return _page("plan", plan_answer(found), parts + _in_full(point, name))
+    return _page("plan", plan_answer(found), parts + _in_full(found.featured, name))
 
 
 def run_fragment(outcome: Outcome) -> str:
@@ -87,8 +87,7 @@ def run_fragment(outcome: Outcome) -> str:
     )
 
 
-def _in_full(point: Point, name: str) -> list[Part]:
-    outcome = simulate(point.scenario)
+def _in_full(outcome: Outcome, name: str) -> list[Part]:
     return _run_parts(outcome, advice_on(outcome), candidates(outcome.layout), f"In full: {name}")
 
 

@@ -16,7 +16,7 @@ _WIDE = 5
 def plot_frontier(found: Search, axes: Axes | None = None) -> Axes:
     axes, fitting = axes or new_axes(10, 5.5), [row for _, row in found.fitting]
     capacity = found.tried[0][1]["capacity_bytes"] / GIB
-    misses = [row for _, row in found.tried if row not in fitting]
+    misses = [row for _, row in found.misses]
     near = [row for row in misses if row["peak_bytes"] / GIB < 1.5 * capacity or not fitting]
     series = [("does not fit", near, GREY, "x")] + [
         (name, [row for row in fitting if row["framework"] == name], colour, marker)

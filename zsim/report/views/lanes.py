@@ -14,6 +14,8 @@ from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome
 from zsim.result.timing import passages_of, step_window
 
+MOST_CLASSES_IN_FILES = 16
+"""In trace.json and timeline.csv, which hold the same ranks."""
 _RESOLUTION = 1e-3
 """Ranks are alike if their work differs by less than this part of the step."""
 

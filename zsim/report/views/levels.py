@@ -28,7 +28,6 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Levels:
-    fit: Fit
     stretches: list[Stretch]
     places: NDArray[np.float64]
     """The left edge of each column."""
@@ -74,7 +73,7 @@ def levels_of(outcome: Outcome, fit: Fit) -> Levels:
             marks.append(Mark(name, float(places[peak.event[seat]]), size))
     if (top := int(totals.max())) > max((mark.bytes for mark in marks), default=0):
         marks.append(Mark(f"{fit.point.phase} peak", float(places[totals.argmax()]), top))
-    return Levels(fit, stretches, edges[:-1], layers, marks)
+    return Levels(stretches, edges[:-1], layers, marks)
 
 
 def _places(ledger: Ledger, stretches: list[Stretch]) -> NDArray[np.float64]:

@@ -3,21 +3,20 @@
 from typing import Any
 
 from zsim.frameworks.deepspeed.reading import stated_ds_config
-from zsim.scenario.loading import Scenario
-from zsim.simulation import write_program
+from zsim.result.outcome import Outcome
 
 
-def launch_settings(scenario: Scenario) -> tuple[str, dict[str, Any]]:
+def launch_settings(outcome: Outcome) -> tuple[str, dict[str, Any]]:
     """A file's name and content: a ds_config, or keyword arguments."""
-    layout, _ = write_program(scenario)
-    job, stated = layout.job, scenario.settings.sharding.options
+    layout, job = outcome.layout, outcome.job
+    stated = outcome.scenario.settings.sharding.options
     training, framework = job.settings.training, job.settings.sharding.framework
     if framework == "deepspeed":
         config, _ = stated_ds_config(stated, job.folder)
         return "ds_config.json", config | {
             "train_micro_batch_size_per_gpu": training.micro_batch,
             "gradient_accumulation_steps": training.accumulation,
-            "train_batch_size": training.micro_batch * training.accumulation * job.cluster.ranks,
+            "train_batch_size": job.global_batch,
         }
     copies, precision = layout.replica_group.size, job.precision
     implied: dict[str, dict[str, Any]] = {

@@ -58,7 +58,7 @@ def space_of(
         settled["training.precision"] = (
             precision.name if named else precision.model_dump(exclude_none=True)
         )
-    total = global_batch or settings.training.micro_batch * settings.training.accumulation * ranks
+    total = global_batch or job.global_batch
     return Space(scenario.replace(settled), job, ranks, total, asked, given if is_named else None)
 
 

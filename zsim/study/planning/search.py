@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from zsim.errors import ScenarioError
+from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
 from zsim.scenario.loading import Scenario
 from zsim.schema import Positive, parse_value
+from zsim.simulation import simulate
 from zsim.study.planning.question import space_of
 from zsim.study.planning.space import AS_GIVEN, Family, Space
 from zsim.study.sweep import Point, Runner
@@ -30,8 +32,18 @@ class Search:
         return [(point, row) for point, row in self.tried if _fits(row)]
 
     @property
+    def misses(self) -> Tried:
+        return [(point, row) for point, row in self.tried if not _fits(row)]
+
+    @property
     def nearest_miss(self) -> tuple[Point, Row]:
         return max(self.tried, key=lambda pair: pair[1]["room_bytes"])
+
+    @cached_property
+    def featured(self) -> Outcome:
+        """The fastest plan that fits, or else the nearest miss, simulated again for its details."""
+        point, _ = self.fitting[0] if self.fitting else self.nearest_miss
+        return simulate(point.scenario)
 
     def frontier(self) -> list[Row]:
         """The plans that no other beats in both time and memory."""

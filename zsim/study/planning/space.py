@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -45,20 +46,14 @@ class Space:
 
     def families(self) -> list[Family]:
         extras = {key: values for key, values in self.axes.items() if key not in AXES}
-        return [
-            [
-                [
-                    self._point(
-                        choice, size, recompute, mode, dict(zip(extras, values, strict=True))
-                    )
-                    for mode in self._modes(choice.framework)
-                ]
-                for recompute in self._recomputations()
-            ]
-            for choice, size, values in product(
-                self._choices(), self._micro_batches(), product(*extras.values())
-            )
-        ]
+        families = []
+        for choice in self._choices():
+            sharding, modes = self._sharding(choice), self._modes(choice.framework)
+            for size, values in product(self._micro_batches(), product(*extras.values())):
+                others = dict(zip(extras, values, strict=True))
+                point = partial(self._point, choice, sharding, others, size)
+                families.append([[point(r, mode) for mode in modes] for r in self._recomputations])
+        return families
 
     def check(self) -> None:
         """Refuses a value that no plan can have, instead of leaving it out in silence."""
@@ -113,6 +108,7 @@ class Space:
         wanted = self.axes.get("training.micro_batch", usual)
         return [size for size in wanted if each % size == 0]
 
+    @cached_property
     def _recomputations(self) -> list[Any]:
         usual = ["none", "selective", 0.5, "full"]
         usual = usual if self._estimates_activations else [self.job.workload.recompute]
@@ -138,13 +134,22 @@ class Space:
             and self.job.settings.training.activation_memory is None
         )
 
+    def _sharding(self, choice: Choice) -> dict[str, Any]:
+        """The overrides that give this layout."""
+        if choice is self.given:
+            return batch_moved_to_training(self.job)
+        return {"sharding": OFFERS[choice.framework].section(choice, self.job)}
+
     def _point(
-        self, choice: Choice, size: int, recompute: Any, mode: Any, extras: dict[str, Any]
+        self,
+        choice: Choice,
+        sharding: dict[str, Any],
+        extras: dict[str, Any],
+        size: int,
+        recompute: Any,
+        mode: Any,
     ) -> Point:
         accumulation = self.global_batch // self.ranks // size
-        sharding = batch_moved_to_training(self.job)
-        if choice is not self.given:
-            sharding = {"sharding": OFFERS[choice.framework].section(choice, self.job)}
         overrides = {
             "cluster.ranks": self.ranks,
             **sharding,
