@@ -70,16 +70,23 @@ def read_json(path: Path, mapping: bool = False) -> Any:
 
 
 def parse_json(text: str, file: str | None) -> Any:
-    try:
+    with json_errors(file):
         content = json.loads(text, object_pairs_hook=partial(without_duplicates, file=file))
-        check_depth(content, file)
+    check_depth(content, file)
+    return content
+
+
+@contextmanager
+def json_errors(file: str | None) -> Iterator[None]:
+    """Turn whatever `json.loads` raises into a ScenarioError."""
+    try:
+        yield
     except ScenarioError:
         raise
     except json.JSONDecodeError as error:
         raise ScenarioError(f"not JSON: {error.msg}", file=file, line=error.lineno) from None
     except (RecursionError, ValueError):
         raise ScenarioError("nested too deeply, or a number is too long", file=file) from None
-    return content
 
 
 def check_depth(content: Any, file: str | None) -> None:

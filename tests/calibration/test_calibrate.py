@@ -86,3 +86,9 @@ def test_other_hardware_is_refused_and_an_overriding_key_is_named(cli, saved):
     assert "runs on h100-80gb" in cli("calibrate", log, "--scenario", saved(scenario())).err
     stated = saved(scenario(cluster={"device": "a100-40gb", "inter_node": {"bandwidth": "1 GB/s"}}))
     assert "Remove cluster.inter_node.bandwidth" in cli("calibrate", log, "--scenario", stated).out
+
+
+def test_a_trace_with_a_number_too_long_to_read(cli, saved):
+    run = cli("calibrate", saved('{"traceEvents": [' + "1" * 5000 + "]}", "trace.json"))
+    assert run.status == 2
+    assert "trace.json: nested too deeply, or a number is too long" in run.err

@@ -13,7 +13,7 @@ from zsim.calibration.nccl_log import read_nccl_log
 from zsim.calibration.profiler import read_trace
 from zsim.calibration.samples import Measurements, Sample
 from zsim.errors import ScenarioError
-from zsim.files import read_text
+from zsim.files import json_errors, read_text
 from zsim.hardware.devices import NODES, Link, is_plug_in_card, presets_like
 from zsim.scenario.calibration import VERSION
 from zsim.scenario.cluster import ClusterSection, DeviceSection
@@ -114,12 +114,8 @@ def calibrate(
 
 
 def _trace(path: Path, text: str, ranks: int | None) -> Measurements:
-    try:
+    with json_errors(str(path)):
         return read_trace(path, json.loads(text, strict=False), ranks)
-    except json.JSONDecodeError as error:
-        raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
-    except RecursionError:
-        raise ScenarioError("nested too deeply", file=str(path)) from None
 
 
 def _starting_point(
