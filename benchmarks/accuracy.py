@@ -1,13 +1,17 @@
 """Writes the figures and the plot of docs/accuracy.md: `python -m benchmarks.accuracy`."""
 
+from collections.abc import Callable
 from itertools import cycle
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from joblib import Parallel, delayed
+from numpy.typing import ArrayLike
 
 import zsim
 from benchmarks import fit, measurements
-from docs.blocks import DOCS, fill, markdown_table
+from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
 from zsim.report.plots.style import dress, legend_below, new_figure, save
@@ -16,20 +20,20 @@ from zsim.report.views import colours
 SPREAD = ("Median error", "90th percentile")
 
 
-def spread(errors):
+def spread(errors: ArrayLike) -> tuple[str, str]:
     return f"{np.median(np.abs(errors)):.1%}", f"{np.quantile(np.abs(errors), 0.9):.1%}"
 
 
-def by_source(table, column="source"):
+def by_source(table: pd.DataFrame, column: str = "source") -> list[tuple[str, pd.DataFrame]]:
     return [*table.groupby(column), ("**all**", table)]
 
 
-def answer(scenario):
+def answer(scenario: zsim.Scenario | dict[str, Any]) -> tuple[float, str]:
     result = zsim.simulate(scenario)
     return result.step_time, result.verdict
 
 
-def left_out_errors(timed, rows):
+def left_out_errors(timed: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
     """Each source as predicted by a fit that never saw it."""
     values, predict = fit.fit_everything(timed, rows)
     errors = np.zeros(len(timed))
@@ -40,7 +44,7 @@ def left_out_errors(timed, rows):
     return errors
 
 
-def calibrated_errors(family):
+def calibrated_errors(family: pd.DataFrame) -> list[float]:
     """The family's other runs on the same device, after calibrating on its middle one."""
     runs = list(family.itertuples())
     anchor = runs.pop(len(runs) // 2)
@@ -54,7 +58,7 @@ def calibrated_errors(family):
     ]
 
 
-def held_out_errors(log):
+def held_out_errors(log: pd.DataFrame) -> list[float]:
     """Sizes of 1 MiB and up, each predicted by a fit on the sizes between."""
     first, half = log.iloc[0], np.round(np.log2(log.size_bytes)) % 2
     errors = []
@@ -74,7 +78,9 @@ def held_out_errors(log):
     return errors
 
 
-def pooled(work, groups, name):
+def pooled(
+    work: Callable[[pd.DataFrame], list[float]], groups: list[pd.DataFrame], name: str
+) -> list[Row]:
     """`work` on each group, with the errors joined by the group's `name` column."""
     errors = {}
     for group, found in zip(groups, Parallel(-1)(map(delayed(work), groups)), strict=True):
@@ -83,7 +89,7 @@ def pooled(work, groups, name):
     return [(key, len(found), *spread(found)) for key, found in errors.items()]
 
 
-def draw(timed, rows):
+def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
     figure = new_figure(11, 5.6)
     panels = (
         ("Step time", timed, timed.step_time_s, "s"),
@@ -113,7 +119,7 @@ def draw(timed, rows):
     save(figure, DOCS / "accuracy.png")
 
 
-def main():
+def main() -> None:
     runs, every_row = measurements.training_runs(), measurements.collectives()
     answers = Parallel(-1)(
         delayed(answer)(measurements.scenario_of(run)) for run in runs.itertuples()

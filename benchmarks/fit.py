@@ -5,9 +5,12 @@ it stays at a published or usual value. Run it with `python -m benchmarks.fit`.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from joblib import Parallel, delayed
 from scipy.optimize import least_squares
 from scipy.stats import gmean
@@ -53,9 +56,13 @@ NETWORK_PRIORS = {
 }
 NOISE, PRIOR_WEIGHT = 0.05, 0.3
 
+Key = tuple[str, str]
+"""An owner, and the name of one of its constants."""
+Values = dict[Key, float]
+PerRow = Callable[[Values], np.ndarray]
 
-def priors():
-    """By (owner, constant)."""
+
+def priors() -> Values:
     values = {("network", name): value for name, value in NETWORK_PRIORS.items()}
     values |= {("every chip", "memory_efficiency"): 0.8, ("every chip", "overlap_slowdown"): 0.1}
     values["nvlink4", "switch_efficiency"] = 0.7
@@ -68,8 +75,8 @@ def priors():
     return values
 
 
-def by_preset(values):
-    def of(*owners):
+def by_preset(values: Values) -> measurements.Presets:
+    def of(*owners: str) -> dict[str, float]:
         found = {name: value for (owner, name), value in values.items() if owner in owners}
         return {n: round(v) if n.endswith("bytes") else float(f"{v:.6g}") for n, v in found.items()}
 
@@ -83,11 +90,11 @@ def by_preset(values):
     }
 
 
-def solve(values, keys, errors, loss):
+def solve(values: Values, keys: list[Key], errors: PerRow, loss: str) -> Values:
     """Moves `keys` to make `errors(values)`, which are log ratios, small."""
     start = np.log([priors()[key] for key in keys])
 
-    def residuals(x):
+    def residuals(x: np.ndarray) -> np.ndarray:
         return np.r_[
             errors(values | dict(zip(keys, np.exp(x), strict=True))), PRIOR_WEIGHT * (x - start)
         ]
@@ -106,13 +113,13 @@ def solve(values, keys, errors, loss):
     return values | dict(zip(keys, np.exp(found.x).tolist(), strict=True))
 
 
-def source_weights(rows):
+def source_weights(rows: pd.DataFrame) -> np.ndarray:
     """Rows of one source share their mistakes, so n of them count as the square root of n."""
     weights = rows.groupby("source").source.transform("size").to_numpy() ** -0.25
     return weights / weights.max()
 
 
-def fit_links(values, rows):
+def fit_links(values: Values, rows: pd.DataFrame) -> Values:
     """Each link from its single-node rows, and then the network from the others."""
     rows = rows[rows.size_bytes >= measurements.MIB]
     links = rows.device.map(lambda preset: PARTS[preset][1])
@@ -121,7 +128,9 @@ def fit_links(values, rows):
         own = list(rows[owners == owner].itertuples())
         weights = source_weights(rows[owners == owner])
 
-        def errors(trial, own=own, weights=weights):
+        def errors(
+            trial: Values, own: list[Any] = own, weights: np.ndarray = weights
+        ) -> np.ndarray:
             constants = by_preset(trial)
             return weights * np.log(
                 [measurements.collective_seconds(r, constants) * 1e6 / r.time_us for r in own]
@@ -132,17 +141,17 @@ def fit_links(values, rows):
     return values
 
 
-def step_times(runs, values):
+def step_times(runs: pd.DataFrame, values: Values) -> np.ndarray:
     constants = by_preset(values)
     scenarios = (measurements.scenario_of(run, constants) for run in runs.itertuples())
     return np.array(Parallel(-1)(delayed(_step_time)(scenario) for scenario in scenarios))
 
 
-def _step_time(scenario):
+def _step_time(scenario: dict[str, Any]) -> float:
     return zsim.simulate(scenario).step_time
 
 
-def linearized(runs, values):
+def linearized(runs: pd.DataFrame, values: Values) -> PerRow:
     """A quick stand-in for `step_times`: a step is nearly linear in each cost, 1 / efficiency."""
     names = ("matmul_efficiency", "attention_efficiency", "memory_efficiency", "overlap_slowdown")
     base = step_times(runs, values)
@@ -156,7 +165,7 @@ def linearized(runs, values):
         slopes[name] = (step_times(runs, values | slower) - base) / 0.1
     chips = [PARTS[preset][0] for preset in runs.device]
 
-    def predict(trial):
+    def predict(trial: Values) -> np.ndarray:
         total = base.copy()
         for name in names:
             keys = [
@@ -169,7 +178,9 @@ def linearized(runs, values):
     return predict
 
 
-def fit_chips(values, runs, predict, used):
+def fit_chips(
+    values: Values, runs: pd.DataFrame, predict: PerRow, used: np.ndarray | bool
+) -> Values:
     """Only the runs where `used` holds count."""
     chips = {"every chip", *(chip for chip, _ in PARTS.values())}
     weights = source_weights(runs) * used
@@ -187,7 +198,7 @@ def fit_chips(values, runs, predict, used):
     return values
 
 
-def fit_everything(runs, rows):
+def fit_everything(runs: pd.DataFrame, rows: pd.DataFrame) -> tuple[Values, PerRow]:
     values = fit_links(priors(), rows)
     for _ in range(2):
         predict = linearized(runs, values)

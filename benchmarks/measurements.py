@@ -1,6 +1,7 @@
 """The published measurements in data/, as scenarios."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -12,23 +13,26 @@ _SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "gated_mlp", 
 # "some_layers" does not state its fraction.
 _RECOMPUTE = {"selective_op": "selective", "every_2nd_layer": 0.5, "some_layers": 0.5}
 
+Presets = dict[str, dict[str, dict[str, float]]]
+"""Constants in the shape of zsim/hardware/fitted.json."""
 
-def _table(name):
+
+def _table(name: str) -> pd.DataFrame:
     table = pd.read_csv(DATA / name)
     # One source does not say which A100 it ran on; the links are the same.
     return table.assign(device=table.gpu.str.lower().replace("a100", "a100-40gb"))
 
 
-def training_runs():
+def training_runs() -> pd.DataFrame:
     return _table("training_runs.csv")
 
 
-def collectives():
+def collectives() -> pd.DataFrame:
     return _table("collectives.csv")
 
 
-def cluster_of(row, ranks, constants=None):
-    """`constants` has the shape of zsim/hardware/fitted.json, and replaces the presets' own."""
+def cluster_of(row: Any, ranks: int, constants: Presets | None = None) -> dict[str, Any]:
+    """`constants` replaces the presets' own."""
     own = constants[row.device] if constants else {}
     network = dict(own.get("inter_node", {}))
     if pd.notna(row.inter_gbps_per_node):
@@ -42,11 +46,11 @@ def cluster_of(row, ranks, constants=None):
     }
 
 
-def collective_seconds(row, constants=None):
+def collective_seconds(row: Any, constants: Presets | None = None) -> float:
     return zsim.collective_time(cluster_of(row, row.ranks, constants), row.op, row.size_bytes)
 
 
-def scenario_of(run, constants=None):
+def scenario_of(run: Any, constants: Presets | None = None) -> dict[str, Any]:
     precision = {"parameter": run.precision, "gradient": run.precision, "master": "fp32"}
     sharding = {"stage": 0}
     if run.strategy == "zero1":

@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import simpy
 
 import zsim
-from docs.blocks import DOCS, fill, markdown_table
+from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.tensors import Tensor
 from zsim.partition.choice import STRATEGIES
@@ -19,8 +20,8 @@ STEPS, BLOCKS = 3, 80
 SCENARIOS = DOCS.parent / "scenarios"
 
 
-def best_seconds(work, repeats=3):
-    def once():
+def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    def once() -> float:
         start = time.process_time()
         work()
         return time.process_time() - start
@@ -28,12 +29,12 @@ def best_seconds(work, repeats=3):
     return min(once() for _ in range(repeats))
 
 
-def process_per_rank(ranks):
+def process_per_rank(ranks: int) -> None:
     """The least that a direct model does: each rank computes each block, then joins a barrier."""
     env = simpy.Environment()
     meetings = [[ranks, env.event()] for _ in range(STEPS * 2 * BLOCKS)]
 
-    def rank():
+    def rank() -> Generator[simpy.Event, None, None]:
         for meeting in meetings:
             yield env.timeout(1)
             meeting[0] -= 1
@@ -44,14 +45,14 @@ def process_per_rank(ranks):
     env.run()
 
 
-def simulate(framework, ranks):
+def simulate(framework: str | dict[str, object], ranks: int) -> tuple[object, ...]:
     result = zsim.simulate(
         {"model": "llama-3-70b", "cluster": {"ranks": ranks}, "sharding": framework}
     )
     return result.step_time, result.verdict, result.ranks
 
 
-def in_new_process(*arguments):
+def in_new_process(*arguments: object) -> tuple[float, float]:
     """Wall seconds, and the most resident megabytes."""
     start = time.perf_counter()
     with subprocess.Popen(
@@ -63,7 +64,7 @@ def in_new_process(*arguments):
     return time.perf_counter() - start, usage.ru_maxrss / 1000
 
 
-def framework_rows():
+def framework_rows() -> Iterator[Row]:
     jobs = {name: name for name in FRAMEWORKS}
     jobs |= {
         f"{name}, stage 3": {"framework": name, "stage": 3} for name in ("generic", "deepspeed")
@@ -85,7 +86,7 @@ def framework_rows():
         )
 
 
-def task_rows():
+def task_rows() -> Iterator[Row]:
     sizes = np.random.default_rng(0).lognormal(13, 1.5, 1000).astype(int)
     tensors = tuple(Tensor(f"t{i}", (int(size),)) for i, size in enumerate(sizes))
     for name in ("balanced", "hybrid"):

@@ -1,19 +1,21 @@
 """The parts of the docs that a script writes, each between a pair of comments."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).parent
+Row = Sequence[object]
 
 
-def markdown_table(headers, rows):
+def markdown_table(headers: Sequence[str], rows: Iterable[Row]) -> str:
     lines = [headers, ["---"] * len(headers), *rows]
     return "\n".join(
         "| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines
     )
 
 
-def filled(page, blocks):
+def filled(page: str, blocks: Mapping[str, str]) -> str:
     """The page's text with each named block replaced."""
     text = (DOCS / page).read_text()
     for name, content in blocks.items():
@@ -24,6 +26,6 @@ def filled(page, blocks):
     return text
 
 
-def fill(page, blocks):
+def fill(page: str, blocks: Mapping[str, str]) -> None:
     (DOCS / page).write_text(filled(page, blocks))
     print(*blocks.values(), sep="\n\n")

@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+from collections.abc import Iterator
 from itertools import groupby
 from typing import get_args
 
+from pydantic import BeforeValidator
+from pydantic.fields import FieldInfo
+
 import zsim
-from docs.blocks import DOCS, fill, markdown_table
+from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.frameworks.options import Options
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.precision import Precision
@@ -17,28 +21,31 @@ from zsim.partition.choice import STRATEGIES
 from zsim.scenario.optimizer import GroupSection
 from zsim.scenario.settings import Settings
 from zsim.schema import Section
+from zsim.units import format_bandwidth, parse_bandwidth
 from zsim.verification.faults import FAULTS
 
 PRESETS = ("gpt2", "qwen2.5-0.5b", "llama-3-8b", "llama-3-70b", "mixtral-8x7b")
 
 
-def section_in(annotation):
+def section_in(annotation: object) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(section_in, get_args(annotation))), None)
 
 
-def key_rows(section, prefix=""):
+def default_of(field: FieldInfo) -> str:
+    """As a user would write it."""
+    if field.is_required():
+        return "required"
+    if type(field.default) is float:
+        needs_unit = BeforeValidator(parse_bandwidth) in field.metadata
+        return format_bandwidth(field.default) if needs_unit else f"{field.default:g}"
+    return str(field.default).lower() if isinstance(field.default, int | str) else ""
+
+
+def key_rows(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     for name, field in section.model_fields.items():
-        default = field.default if isinstance(field.default, int | float | str) else ""
-        shown = (
-            "required"
-            if field.is_required()
-            else f"{default:g}"
-            if type(default) is float
-            else default
-        )
-        yield f"`{prefix}{name}`", str(shown).lower(), field.description or ""
+        yield f"`{prefix}{name}`", default_of(field), field.description or ""
         inner = section_in(field.annotation)
         if inner and inner is not section and name != "inter_node":
             rows = key_rows(inner, f"{prefix}{name}.")
@@ -46,12 +53,12 @@ def key_rows(section, prefix=""):
             yield from ((k, "" if inner in (GroupSection, Precision) else d, m) for k, d, m in rows)
 
 
-def keys(*sections):
+def keys(*sections: tuple[type[Section], str]) -> str:
     rows = [row for section, prefix in sections for row in key_rows(section, prefix)]
     return markdown_table(("Key", "Default", "Meaning"), rows)
 
 
-def option_rows(options, prefix=""):
+def option_rows(options: type[Options], prefix: str = "") -> Iterator[Row]:
     for name, field in options.model_fields.items():
         if isinstance(field.default, Options):
             yield from option_rows(type(field.default), f"{prefix}{name}.")
@@ -66,14 +73,14 @@ def option_rows(options, prefix=""):
             yield ", ".join(f"`{prefix}{name}`" for name in same), status, reason
 
 
-def options_table():
+def options_table() -> str:
     rows = []
     for name, framework in FRAMEWORKS.items():
         rows += [(f"**{name}**", "follows", framework.follows), *option_rows(framework.options)]
     return markdown_table(("Option", "Status", "Meaning or reason"), rows)
 
 
-def imbalance_table():
+def imbalance_table() -> str:
     rows = []
     for model in PRESETS:
         for ranks in (8, 64, 512):
@@ -84,14 +91,14 @@ def imbalance_table():
     return markdown_table(("Model", "Ranks", *table.partition), rows)
 
 
-def demo_output():
+def demo_output() -> str:
     command = [sys.executable, "-m", "zsim", "run", DOCS.parent / "scenarios/llama-3-8b-zero.yaml"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     until = next(index for index, line in enumerate(lines) if line.startswith("Balance"))
     return "\n".join(["```text", *lines[:until], "```"])
 
 
-def pages():
+def pages() -> dict[str, dict[str, str]]:
     forms = [(form, "model.") for form in (Sizes, Inventory, ParameterCount, Adapted)]
     rules = [(f"`{name}`", strategy.__doc__) for name, strategy in STRATEGIES.items()]
     faults = [(f"`{name}`", fault.description) for name, fault in FAULTS.items()]
