@@ -1,7 +1,5 @@
 """Fits a device's efficiencies to one measured step."""
 
-from scipy.optimize import brentq
-
 from zsim.errors import ScenarioError
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
@@ -13,6 +11,8 @@ _SLOWEST = 1000.0
 
 def fit_compute(scenario: Scenario, step_time: float) -> dict[str, float]:
     """One measurement can fix one number, so the three efficiencies move by one factor."""
+    from scipy.optimize import brentq  # Slow to import, and only a fit needs it.
+
     device = scenario.settings.cluster.build().device
     presets = {name: getattr(device, name) for name in _EFFICIENCIES}
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
 
 from zsim.calibration.samples import Sample
 from zsim.hardware.cluster import Cluster
@@ -58,6 +57,8 @@ def with_link(cluster: Cluster, name: str, link: Link) -> Cluster:
 
 
 def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
+    from scipy.optimize import least_squares  # Slow to import, and only a fit needs it.
+
     preset: Link = getattr(cluster, name)
     guesses = {key: getattr(preset, key) or _FIRST_GUESS.get(key) for key in _CONSTANTS}
     free = {key: value for key, value in guesses.items() if value}

@@ -91,18 +91,15 @@ def _training_changes(outcome: Outcome) -> Iterator[Change]:
 
 def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
     settings, framework = outcome.job.settings, outcome.framework.name
+    has_ds_config = framework == "deepspeed" and bool(settings.sharding.options)
     if framework in ("generic", "deepspeed"):
-        stated = (
-            "options.zero_optimization."
-            * bool(settings.sharding.options)
-            * (framework != "generic")
-        )
-        yield from ({f"sharding.{stated}stage": n} for n in range(outcome.layout.stage + 1, 4))
+        key = "sharding.options.zero_optimization.stage" if has_ds_config else "sharding.stage"
+        yield from ({key: stage} for stage in range(outcome.layout.stage + 1, 4))
     elif framework != "fsdp":
         yield {"sharding": "fsdp"}
     if framework == "fsdp":
         yield {"sharding.options.offload_policy": "cpu"}
-    elif framework == "deepspeed" and settings.sharding.options:
+    elif has_ds_config:
         yield {"sharding.options.zero_optimization.offload_optimizer.device": "cpu"}
 
 

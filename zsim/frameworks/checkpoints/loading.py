@@ -44,12 +44,13 @@ def start_up(schedule: Schedule) -> None:
 
 def bytes_read(layout: Layout, saved: Format) -> Counts:
     """By each rank, to resume."""
-    files, ranks = saved.files(layout), layout.job.cluster.ranks
+    ranks = layout.job.cluster.ranks
     if saved.reads == "everything":
-        return np.full(ranks, files.total.sum())
-    if saved.reads == "own file" and layout.shards_parameters:
-        return files.total
+        return np.full(ranks, saved.files(layout).total.sum())
     if saved.reads == "own file":
+        files = saved.files(layout)
+        if layout.shards_parameters:
+            return files.total
         return np.resize(own_state_bytes(layout) + (files.weights + files.frozen).sum(), ranks)
     owned, tensors = layout.ownership.owned, layout.job.model.tensors
     weights = owned(tensors) if layout.shards_parameters else elements_of(tensors)

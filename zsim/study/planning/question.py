@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.prepare import framework_of, prepare
+from zsim.frameworks.prepare import prepare
 from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario
 from zsim.schema import Capacity, Count, Index, choose, parse_value
@@ -64,7 +64,7 @@ def space_of(
 
 def _given(scenario: Scenario) -> Choice:
     layout, _ = write_program(scenario)
-    name, partition = framework_of(layout.job.settings).name, layout.partition.name
+    name, partition = layout.job.settings.sharding.framework, layout.partition.name
     return Choice(name, layout.stage, partition, layout.shard_group.size, None, AS_GIVEN)
 
 
