@@ -54,6 +54,8 @@ class Route:
         )
         precision = self.job.precision
         cast = elements_of(matrices) * precision.compute_bytes if precision.autocast else 0
+        if (stated := self.job.settings.training.activation_memory) and needs_backward:
+            activations = SegmentActivations(saved=0 if self.backward else stated)
         if not needs_backward:
             scratch = activations.saved + activations.forward_scratch
             activations, cast = SegmentActivations(forward_scratch=scratch), 0

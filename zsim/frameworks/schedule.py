@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from zsim.frameworks.autograd import Autograd
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.route import Leg, Route, Visit
 from zsim.frameworks.update import Updater
 from zsim.model.compute import streaming_seconds
-from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
+from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Passage
 from zsim.program.writer import Writer
 
@@ -41,8 +42,7 @@ class Schedule(ABC):
         self.step = self.micro_batch = 0
         self.gradients: dict[Tensor, Allocate] = {}
         """The `.grad` tensors that autograd made and that are still held."""
-        self._activations: dict[Segment | None, list[Allocate]] = {}
-        self._partial_gradients: dict[Tensor, Allocate] = {}
+        self.autograd = Autograd(job, self)
         self._steady_step: list[Passage] = []
 
     @abstractmethod
@@ -152,79 +152,21 @@ class Schedule(ABC):
         self.out.compute(name, streaming_seconds(2 * size, self.job.cluster.device))
 
     def _forward(self) -> None:
-        out = self.out
-        out.begin(self.step, "forward")
+        self.out.begin(self.step, "forward")
         self.before_forward()
-        stated = self.job.settings.training.activation_memory
-        self._activations[None] = self._hold(activations=stated or 0)
         for leg in self.route.forward:
             self.enter_segment(leg, backward=False)
-            self._activations[leg.segment] = self._hold(leg.activations.saved, leg.cast_bytes)
-            out.scratch("activations in use", Category.ACTIVATION, leg.activations.forward_scratch)
-            for visit in leg.visits:
-                self._visit(leg.segment, visit)
+            self.autograd.forward(leg)
             self.leave_segment(leg, backward=False)
 
     def _backward(self) -> None:
-        out = self.out
-        out.begin(self.step, "backward")
+        self.out.begin(self.step, "backward")
         self.before_backward()
         for leg in self.route.backward:
             self.enter_segment(leg, backward=True)
-            recomputed = self._hold(leg.activations.recomputed)
-            out.scratch("activations in use", Category.ACTIVATION, leg.activations.backward_scratch)
-            for visit in leg.visits:
-                self._visit(leg.segment, visit)
-            out.free(*recomputed, *self._activations.pop(leg.segment))
+            self.autograd.backward(leg)
             self.leave_segment(leg, backward=True)
-        out.free(*self._activations.pop(None))
         self.after_backward()
-
-    def _hold(self, activations: int, cast_bytes: int = 0) -> list[Allocate]:
-        sizes = (
-            ("activations", Category.ACTIVATION, activations),
-            ("autocast copies of weights", Category.PARAMETER, cast_bytes),
-        )
-        return [self.out.allocate(name, category, size) for name, category, size in sizes if size]
-
-    def _visit(self, segment: Segment, visit: Visit) -> None:
-        self.enter_module(visit)
-        tensors = visit.module.tensors
-        if visit.kind == "backward":
-            seconds = visit.seconds + self._adding_seconds(visit.complete)
-            self.out.layer(segment.name, seconds, Effect.BACKWARD, tensors, visit.complete)
-            self._autograd_allocates(visit)
-            for tensor in visit.ready:
-                self.gradient_ready(tensor)
-        else:
-            name = segment.name if visit.kind == "forward" else f"{segment.name} again"
-            self.out.layer(name, visit.seconds, Effect.FORWARD, tensors)
-        self.leave_module(visit)
-
-    def _adding_seconds(self, tensors: Tensors) -> float:
-        """Adding a new gradient to one that is held reads both and writes the sum."""
-        added = elements_of(t for t in tensors if self.accumulates_in_place or t in self.gradients)
-        width = self.precision.parameter_bytes + 2 * self.autograd_width
-        return streaming_seconds(added * width, self.job.cluster.device)
-
-    def _autograd_allocates(self, visit: Visit) -> None:
-        out, in_place = self.out, self.accumulates_in_place
-        width = self.precision.parameter_bytes if in_place else self.autograd_width
-        for tensor in visit.partial + visit.complete:
-            size = tensor.elements * width
-            held = self._partial_gradients.pop(tensor, None)
-            if held:  # A tied weight's second gradient, and their sum.
-                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
-            if tensor in visit.partial:
-                self._partial_gradients[tensor] = held or out.allocate(
-                    "gradients", Category.GRADIENT, size
-                )
-            elif not in_place and tensor not in self.gradients:
-                self.gradients[tensor] = held or out.allocate("gradients", Category.GRADIENT, size)
-            elif held:
-                out.free(held)
-            else:
-                out.scratch("gradient being added", Category.GRADIENT, size)
 
     @property
     def autograd_width(self) -> int:

@@ -71,6 +71,11 @@ class Writer:
         self.live[allocation] = None
         return allocation
 
+    def adjust(self, name: str, category: Category, change: int) -> None:
+        """Raise or lower a pool whose parts need no identity, such as activations."""
+        if change:
+            self._operations.append(Allocate(name, category, self._bytes(name, change)))
+
     def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
         """Memory that one kernel takes and gives back."""
         if type(size) is not int or size:
