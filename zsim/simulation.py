@@ -19,9 +19,9 @@ def program_of(job: Job) -> tuple[Layout, Program]:
     """The map and the program that the job's framework writes."""
     training, framework = job.settings.training, framework_of(job.settings)
     check_size(training.steps * training.accumulation * 2 * len(job.model.segments))
-    schedule = framework.schedule(job)
-    job.remarks.assumptions = list_defaults(schedule.layout) | job.remarks.assumptions
-    return schedule.layout, write_life(schedule, framework.checkpoints)
+    loop = framework.loop(job)
+    job.remarks.assumptions = list_defaults(loop.layout) | job.remarks.assumptions
+    return loop.layout, write_life(loop, framework.checkpoints)
 
 
 def simulate(scenario: Scenario, fold: bool = True) -> Outcome:

@@ -7,8 +7,8 @@ from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import Options, Scale
-from zsim.frameworks.schedule import Schedule
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
 from zsim.schema import Positive
@@ -60,7 +60,7 @@ def _looks_for_unused(job: Job) -> bool:
     return bool(job.options.find_unused_parameters and not job.options.static_graph)
 
 
-class Ddp(Schedule):
+class Ddp(TrainingLoop):
     warm_up_steps = 2
 
     def __init__(self, job: Job, layout: Layout) -> None:
@@ -133,7 +133,7 @@ class Ddp(Schedule):
         """Nothing to share: every rank made the whole update."""
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     stage = stage_of(job, 0, [0])
     partition = partition_of(job, "replicated", fixed=True)
     ownership = map_of(job, partition, shard_ranks(job, stage))
@@ -144,7 +144,7 @@ FRAMEWORK = Framework(
     name="ddp",
     follows=PYTORCH,
     options=DdpOptions,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.DDP,
     precision="bf16-autocast",
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 from zsim.frameworks.checkpoints.formats import Formats
 from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import Options
-from zsim.frameworks.schedule import Schedule
 from zsim.model.tensors import Model
 from zsim.scenario.settings import Settings
 
@@ -19,7 +19,7 @@ class Framework:
     follows: str
     """The software and version whose behaviour it reproduces."""
     options: type[Options]
-    schedule: Callable[[Job], Schedule]
+    loop: Callable[[Job], TrainingLoop]
     checkpoints: Formats
     precision: str = "bf16-master"
     """The default."""

@@ -12,9 +12,9 @@ from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import Options, agree, parse_options
 from zsim.frameworks.route import Leg
-from zsim.frameworks.schedule import Schedule
 from zsim.model.precision import WIDTHS, Dtype, Precision
 from zsim.model.tensors import Model, Segment, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Timed
@@ -67,7 +67,7 @@ class Unit:
     gradient_shard: Allocate | None = None
 
 
-class Fsdp(Schedule):
+class Fsdp(TrainingLoop):
     def __init__(self, job: Job, layout: Layout) -> None:
         super().__init__(job, layout)
         uses = Counter(t for segment in self.model.segments for t in segment.tensors)
@@ -231,7 +231,7 @@ def _configure(
     return settings.model_copy(update={"training": training}), options
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     stage, partition = stage_of(job, 3, [3]), partition_of(job, "rows", fixed=True)
     layout = Layout(
         job,
@@ -250,7 +250,7 @@ FRAMEWORK = Framework(
     name="fsdp",
     follows=f"FSDP2 of {PYTORCH}",
     options=FsdpOptions,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.FSDP,
     configure=_configure,
 )

@@ -11,9 +11,9 @@ from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import KEY, Options, Scale
 from zsim.frameworks.route import Leg
-from zsim.frameworks.schedule import Schedule
 from zsim.frameworks.update import has_replicated
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated, Whole
@@ -42,7 +42,7 @@ class GenericOptions(Options):
         return self.model_copy(update={"bucket_size": scale.bytes(self.bucket_size)})
 
 
-class ShardedState(Schedule):
+class ShardedState(TrainingLoop):
     """Stages 0 and 1: whole gradients stay on every rank, and are reduced once per step."""
 
     accumulates_in_place = True
@@ -177,7 +177,7 @@ class ShardedParameters(ShardedGradients):
         self.updater.apply()
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     stage, model = stage_of(job, 1, range(4)), job.model
     cap = job.options.bucket_size / job.precision.gradient_bytes
     buckets = closed_after((t for t in model.ready_order if t.trainable), cap)
@@ -201,6 +201,6 @@ FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
     options=GenericOptions,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.GENERIC,
 )

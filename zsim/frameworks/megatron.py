@@ -17,9 +17,9 @@ from zsim.frameworks.layout import (
     shard_ranks,
     stage_of,
 )
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import KEY, Options, Scale, agree, parse_options
 from zsim.frameworks.route import Visit
-from zsim.frameworks.schedule import Schedule
 from zsim.model.precision import Precision
 from zsim.model.tensors import Model, Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective
@@ -97,7 +97,7 @@ class MegatronOptions(Options):
         )
 
 
-class Unsharded(Schedule):
+class Unsharded(TrainingLoop):
     accumulates_in_place = True
 
     def __init__(self, job: Job, layout: Layout, buckets: tuple[Tensors, ...]) -> None:
@@ -247,7 +247,7 @@ def _buckets(job: Job, alignment: int = 1) -> tuple[Tensors, ...]:
     )
 
 
-def _distributed(job: Job) -> Schedule:
+def _distributed(job: Job) -> TrainingLoop:
     if any(group.optimizer == "muon" for group in job.groups):
         message = "Megatron's Muon refuses the distributed optimizer; use the snake partition"
         raise ScenarioError(message, "optimizer.name")
@@ -272,7 +272,7 @@ def _distributed(job: Job) -> Schedule:
     return Distributed(job, layout, buckets)
 
 
-def _whole_tensors(job: Job, stage: int) -> Schedule:
+def _whole_tensors(job: Job, stage: int) -> TrainingLoop:
     if job.options.overlap_param_gather:
         raise ScenarioError("needs the distributed optimizer", f"{KEY}.overlap_param_gather")
     partition = partition_of(job, "snake" if stage else "replicated", fixed=not stage)
@@ -288,7 +288,7 @@ def _whole_tensors(job: Job, stage: int) -> Schedule:
     return (LayerWise if stage else Unsharded)(job, layout, _buckets(job))
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     sharding, distributed = job.settings.sharding, job.options.use_distributed_optimizer
     muon = any(group.optimizer == "muon" for group in job.groups)
     if muon and job.precision.scales_loss:
@@ -304,7 +304,7 @@ FRAMEWORK: Framework = Framework(
     name="megatron",
     follows="Megatron-Core 0.16.1",
     options=MegatronOptions,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.MEGATRON,
     configure=_configure,
 )

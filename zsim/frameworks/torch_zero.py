@@ -18,8 +18,8 @@ from zsim.frameworks.layout import (
     shard_ranks,
     stage_of,
 )
+from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import KEY
-from zsim.frameworks.schedule import Schedule
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import Partition
 from zsim.partition.placement import Whole
@@ -129,7 +129,7 @@ def _overlapped_partition(job: Job) -> Partition:
     return Partition(strategy=ddp_buckets)
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     stage, overlaps = stage_of(job, 1, [1]), job.options.overlap_with_ddp
     partition = _overlapped_partition(job) if overlaps else partition_of(job, "greedy")
     ownership = map_of(job, partition, shard_ranks(job, stage))
@@ -148,7 +148,7 @@ FRAMEWORK = Framework(
     name="torch-zero",
     follows=PYTORCH,
     options=ZeroOptions,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.TORCH_ZERO,
     precision="bf16-autocast",
 )

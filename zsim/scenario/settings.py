@@ -11,6 +11,7 @@ from zsim.partition.choice import Partition
 from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.optimizer import OptimizerSection
+from zsim.scenario.parallel import ParallelSection
 from zsim.schema import Bytes, Count, Index, Section, choose, one_of, readable_up_to
 from zsim.units import parse_number
 
@@ -57,7 +58,7 @@ class ShardingSection(Section):
     partition: Partition = Partition()
     """A strategy's name, or a mapping with its settings."""
     shard_group: Count | None = None
-    """Ranks that share one copy of the sharded state; the default is all."""
+    """Ranks along data and context that share one copy of the sharded state; the default is all."""
     options: Any = Field(default_factory=dict)
     """The framework's own settings, under its own names."""
 
@@ -65,10 +66,7 @@ class ShardingSection(Section):
     def expand(cls, value: Any) -> Any:
         for key in value if isinstance(value, Mapping) else ():
             if str(key).startswith(_OTHER_PARALLELISM) or key in ("tp", "pp", "cp", "ep"):
-                message = (
-                    "zsim simulates data parallelism only, not tensor, pipeline, context or expert"
-                )
-                raise ScenarioError(f"{message} parallelism; remove this key", key)
+                raise ScenarioError("degrees belong in the section `parallel`", key)
         return {"framework": value} if isinstance(value, str) else value
 
 
@@ -79,6 +77,8 @@ class Settings(Section):
     """A preset, a path, sizes, an inventory or a count."""
     cluster: ClusterSection
     """The machines."""
+    parallel: ParallelSection = ParallelSection()
+    """Tensor, context, pipeline and expert parallelism. Data parallelism takes the ranks left."""
     training: TrainingSection = TrainingSection()
     """The work of one step."""
     optimizer: OptimizerSection = OptimizerSection()

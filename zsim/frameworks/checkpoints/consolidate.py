@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.frameworks.checkpoints.files import Files, own_state_bytes
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Category, Space
 
@@ -40,10 +40,10 @@ class Levels(NamedTuple):
     target: Counts
 
 
-def consolidate(schedule: Schedule, files: Files) -> None:
-    out, cluster, group = schedule.out, schedule.job.cluster, schedule.layout.shard_group
-    shards, unified = own_state_bytes(schedule.layout), cluster.device.unified_memory
-    target = schedule.job.settings.checkpoint.target_rank % group.size
+def consolidate(loop: TrainingLoop, files: Files) -> None:
+    out, cluster, group = loop.out, loop.job.cluster, loop.layout.shard_group
+    shards, unified = own_state_bytes(loop.layout), cluster.device.unified_memory
+    target = loop.job.settings.checkpoint.target_rank % group.size
     pools = _ONE_POOL if unified else _TWO_POOLS
     levels = {space: _levels(shards, target, copies, unified) for space, copies in pools.items()}
     senders = np.delete(np.arange(group.size), target)

@@ -4,7 +4,7 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints.files import at_target, under_every_name
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.checkpoints.gathered import gather_and_write
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.model.precision import FP32
 from zsim.model.tensors import elements_of
 from zsim.program.operations import Category
@@ -12,30 +12,28 @@ from zsim.program.operations import Category
 _OUTPUT_SHARD = 5 * 10**9  # zero_to_fp32's max_shard_size.
 
 
-def export(schedule: Schedule, saved: Format) -> None:
-    if schedule.job.settings.checkpoint.export == "offline":
-        _merge_files(schedule, saved)
-    elif obstacle := schedule.obstacle_to_gathering():
+def export(loop: TrainingLoop, saved: Format) -> None:
+    if loop.job.settings.checkpoint.export == "offline":
+        _merge_files(loop, saved)
+    elif obstacle := loop.obstacle_to_gathering():
         raise ScenarioError(obstacle, "checkpoint.export")
     else:
-        _gather(schedule)
+        _gather(loop)
 
 
-def _gather(schedule: Schedule) -> None:
+def _gather(loop: TrainingLoop) -> None:
     """Module by module, where the parameters are sharded."""
-    layout, model = schedule.layout, schedule.model
+    layout, model = loop.layout, loop.model
     tensors = under_every_name(model.tensors) if layout.master_is_parameter else model.tensors
     size = elements_of(tensors) * layout.stored_width
     largest = max(layout.ownership.padded_elements(module.tensors) for module in model.modules)
     travels, kept = size * layout.shards_parameters, at_target(layout, size)
-    gather_and_write(
-        schedule, travels, largest * layout.stored_width, len(model.modules), kept, kept
-    )
+    gather_and_write(loop, travels, largest * layout.stored_width, len(model.modules), kept, kept)
 
 
-def _merge_files(schedule: Schedule, saved: Format) -> None:
+def _merge_files(loop: TrainingLoop, saved: Format) -> None:
     """One process on the target's node: zero_to_fp32, or one that loads the whole checkpoint."""
-    out, layout, tensors = schedule.out, schedule.layout, schedule.model.tensors
+    out, layout, tensors = loop.out, loop.layout, loop.model.tensors
     held = read = int(saved.files(layout).total.sum())
     written = elements_of(tensors) * layout.stored_width
     if saved.reads == "own file":

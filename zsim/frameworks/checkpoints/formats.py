@@ -9,7 +9,7 @@ from zsim.frameworks.checkpoints import files, gathered, sharded
 from zsim.frameworks.checkpoints.consolidate import consolidate
 from zsim.frameworks.checkpoints.files import Files
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.program.operations import Copy
 from zsim.schema import choose
 
@@ -18,7 +18,7 @@ from zsim.schema import choose
 class Format:
     call: str
     """What the user's script calls."""
-    save: Callable[[Schedule, Files], Copy | None]
+    save: Callable[[TrainingLoop, Files], Copy | None]
     """Gives the write, if it goes on behind the following steps."""
     files: Callable[[Layout], Files]
     reads: Literal["everything", "own file", "own ranges"]

@@ -3,42 +3,42 @@
 import numpy as np
 
 from zsim.frameworks.checkpoints.files import Files, at_target, whole_state_bytes
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import Category
 
 
-def save_gathered(schedule: Schedule, files: Files) -> None:
+def save_gathered(loop: TrainingLoop, files: Files) -> None:
     """The full state dict: every rank gathers each tensor, and the target alone keeps it."""
-    layout = schedule.layout
+    layout = loop.layout
     travels = whole_state_bytes(layout)
     if layout.shards_parameters:
         travels = int(files.total.sum())
-    largest = max(layout.ownership.padded_elements([t]) for t in schedule.model.tensors)
-    unit = largest * max(layout.stored_width, schedule.precision.moment_bytes)
-    gather_and_write(schedule, travels, unit, len(schedule.model.tensors), files.total, files.total)
+    largest = max(layout.ownership.padded_elements([t]) for t in loop.model.tensors)
+    unit = largest * max(layout.stored_width, loop.precision.moment_bytes)
+    gather_and_write(loop, travels, unit, len(loop.model.tensors), files.total, files.total)
 
 
-def save_on_first_host(schedule: Schedule, files: Files) -> None:
+def save_on_first_host(loop: TrainingLoop, files: Files) -> None:
     """Megatron gathers over gloo, so nothing lands on a device."""
-    state = whole_state_bytes(schedule.layout)
-    gather_and_write(schedule, state, 0, 1, at_target(schedule.layout, state), files.total)
+    state = whole_state_bytes(loop.layout)
+    gather_and_write(loop, state, 0, 1, at_target(loop.layout, state), files.total)
 
 
-def save_on_every_host(schedule: Schedule, files: Files) -> None:
+def save_on_every_host(loop: TrainingLoop, files: Files) -> None:
     """Megatron all-gathers each bucket in fp32, and every rank keeps the whole state."""
-    layout, buckets = schedule.layout, schedule.buckets
+    layout, buckets = loop.layout, loop.buckets
     state = whole_state_bytes(layout)
-    unit = max(map(layout.ownership.padded_elements, buckets)) * schedule.precision.moment_bytes
-    kept = np.full(schedule.job.cluster.ranks, state)
-    gather_and_write(schedule, state, unit, len(buckets), kept, files.total)
+    unit = max(map(layout.ownership.padded_elements, buckets)) * loop.precision.moment_bytes
+    kept = np.full(loop.job.cluster.ranks, state)
+    gather_and_write(loop, state, unit, len(buckets), kept, files.total)
 
 
 def gather_and_write(
-    schedule: Schedule, travels: int, unit: int, turns: int, kept: Counts, written: Counts
+    loop: TrainingLoop, travels: int, unit: int, turns: int, kept: Counts, written: Counts
 ) -> None:
     """`travels` bytes are gathered in `turns`, through a device buffer of `unit` bytes."""
-    out, group = schedule.out, schedule.layout.shard_group
+    out, group = loop.out, loop.layout.shard_group
     whole = out.allocate("gathered state", Category.CHECKPOINT, kept, "host")
     if travels and group.size > 1:
         buffer = out.allocate("gather buffer", Category.CHECKPOINT, unit)

@@ -9,32 +9,32 @@ from zsim.frameworks.checkpoints.files import missing_state
 from zsim.frameworks.checkpoints.formats import Formats, format_of, mode_of
 from zsim.frameworks.checkpoints.loading import resume, start_up
 from zsim.frameworks.job import Job
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.program.operations import Program
 
 _STEPS_BEHIND_A_WRITE = 2
 
 
-def write_life(schedule: Schedule, formats: Formats) -> Program:
-    job, out, settings = schedule.job, schedule.out, schedule.job.settings.checkpoint
-    saved, callers = format_of(schedule.layout, formats), _callers(job)
-    _remark(schedule, formats)
+def write_life(loop: TrainingLoop, formats: Formats) -> Program:
+    job, out, settings = loop.job, loop.out, loop.job.settings.checkpoint
+    saved, callers = format_of(loop.layout, formats), _callers(job)
+    _remark(loop, formats)
     out.begin(0, "init")
-    start_up(schedule)
+    start_up(loop)
     for _ in range(job.settings.training.steps):
-        schedule.write_step()
-    out.begin(schedule.step, "save", callers)
-    if writing := saved.save(schedule, saved.files(schedule.layout)):
+        loop.write_step()
+    out.begin(loop.step, "save", callers)
+    if writing := saved.save(loop, saved.files(loop.layout)):
         for _ in range(_STEPS_BEHIND_A_WRITE):
-            schedule.write_step()
-        out.begin(schedule.step, "save")
+            loop.write_step()
+        out.begin(loop.step, "save")
         out.wait(writing)
     if settings.resume != "none":
-        out.begin(schedule.step, "resume")
-        resume(schedule, saved)
+        out.begin(loop.step, "resume")
+        resume(loop, saved)
     if settings.export != "none":
-        out.begin(schedule.step, "export")
-        export(schedule, saved)
+        out.begin(loop.step, "export")
+        export(loop, saved)
     return out.finish()
 
 
@@ -54,8 +54,8 @@ def _callers(job: Job) -> NDArray[np.bool_] | None:
     return np.isin(np.arange(ranks), settings.callers)
 
 
-def _remark(schedule: Schedule, formats: Formats) -> None:
-    job, layout, settings = schedule.job, schedule.layout, schedule.job.settings.checkpoint
+def _remark(loop: TrainingLoop, formats: Formats) -> None:
+    job, layout, settings = loop.job, loop.layout, loop.job.settings.checkpoint
     mode = mode_of(layout, formats)
     for key, value in (("mode", mode), ("start", settings.start)):
         if not settings.stated(key):

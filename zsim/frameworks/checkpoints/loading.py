@@ -7,7 +7,7 @@ import numpy as np
 from zsim.frameworks.checkpoints.files import own_state_bytes, state_widths
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import elements_of
@@ -16,13 +16,13 @@ from zsim.program.operations import Category, Space
 _MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)
 
 
-def start_up(schedule: Schedule) -> None:
-    out, layout, cluster = schedule.out, schedule.layout, schedule.job.cluster
-    settings = schedule.job.settings.checkpoint
+def start_up(loop: TrainingLoop) -> None:
+    out, layout, cluster = loop.out, loop.layout, loop.job.cluster
+    settings = loop.job.settings.checkpoint
     if settings.start == "meta":
-        schedule.start()
+        loop.start()
         return
-    elements, ranks = elements_of(schedule.model.tensors), np.arange(cluster.ranks)
+    elements, ranks = elements_of(loop.model.tensors), np.arange(cluster.ranks)
     size = elements * (
         WIDTHS[settings.start_dtype] if settings.start_dtype else layout.stored_width
     )
@@ -30,16 +30,16 @@ def start_up(schedule: Schedule) -> None:
     held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, "host")
     # A node reads the files once; its other ranks find them in the page cache.
     out.copy("read", (loads & (ranks % cluster.ranks_per_node == 0)) * size, "storage")
-    schedule.start()
+    loop.start()
     if settings.start == "every-rank":
         out.copy("copy to device", layout.stored_parameter_bytes(), "pcie", releases=(held,))
         return
-    sent, tensors = elements * layout.stored_width, schedule.model.tensors
+    sent, tensors = elements * layout.stored_width, loop.model.tensors
     largest = max(t.elements for t in tensors) * layout.stored_width * layout.shards_parameters
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, largest)
     out.copy("copy to device", loads * sent, "pcie")
     fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
-    out.wait(out.collective("loaded model", "broadcast", sent, schedule.world, **fields))
+    out.wait(out.collective("loaded model", "broadcast", sent, loop.world, **fields))
 
 
 def bytes_read(layout: Layout, saved: Format) -> Counts:
@@ -61,16 +61,16 @@ def bytes_read(layout: Layout, saved: Format) -> Counts:
     return np.resize(state + weights * layout.stored_width, ranks)
 
 
-def resume(schedule: Schedule, saved: Format) -> None:
+def resume(loop: TrainingLoop, saved: Format) -> None:
     """A new job, built as this one was, loads the checkpoint."""
-    out, layout = schedule.out, schedule.layout
-    through_host = schedule.job.settings.checkpoint.resume == "host"
+    out, layout = loop.out, loop.layout
+    through_host = loop.job.settings.checkpoint.resume == "host"
     staged = read = bytes_read(layout, saved)
     moments = [allocation for allocation in out.live if allocation.category in _MOMENTS]
     if saved.reads == "own ranges":  # The state is made first, and filled tensor by tensor.
         whole = not layout.shards_parameters
-        widest = max(layout.stored_width, schedule.precision.moment_bytes)
-        staged, moments = layout.ownership.largest(schedule.model.tensors, whole) * widest, []
+        widest = max(layout.stored_width, loop.precision.moment_bytes)
+        staged, moments = layout.ownership.largest(loop.model.tensors, whole) * widest, []
     out.free(*moments)
     space: Space = "host" if through_host else "device"
     held = out.allocate("loaded checkpoint", Category.CHECKPOINT, staged, space)

@@ -4,7 +4,7 @@ import numpy as np
 
 from zsim.frameworks.checkpoints.files import Files, own_state_bytes, under_every_name
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import elements_of
 from zsim.partition.placement import Cut
@@ -14,10 +14,10 @@ _WRITER_STREAM = "checkpoint writer"
 _PLAN_BYTES = 8
 
 
-def save_distributed(schedule: Schedule, files: Files) -> None:
+def save_distributed(loop: TrainingLoop, files: Files) -> None:
     """A host copy of each tensor lives until its file closes."""
-    out, layout = schedule.out, schedule.layout
-    _agree(schedule, "save plan")
+    out, layout = loop.out, loop.layout
+    _agree(loop, "save plan")
     on_host = layout.job.cluster.device.unified_memory or layout.state_space == "host"
     size = _clones(layout) if on_host and layout.shards_parameters else files.total
     if on_host and not layout.shards_parameters:
@@ -27,10 +27,10 @@ def save_distributed(schedule: Schedule, files: Files) -> None:
     out.copy("write", files.total, "storage", releases=(held,))
 
 
-def save_async(schedule: Schedule, files: Files) -> Copy:
+def save_async(loop: TrainingLoop, files: Files) -> Copy:
     """Training stops only to stage the rank's whole state, replicas included."""
-    out, layout = schedule.out, schedule.layout
-    _agree(schedule, "save plan")
+    out, layout = loop.out, loop.layout
+    _agree(loop, "save plan")
     staged = own_state_bytes(layout) + layout.stored_parameter_bytes()
     held = out.allocate("staged state", Category.CHECKPOINT, staged, "host")
     out.copy("copy to host", staged, "pcie")
@@ -38,33 +38,31 @@ def save_async(schedule: Schedule, files: Files) -> Copy:
     return out.copy("write", files.total, "storage", stream=_WRITER_STREAM, releases=(held, clones))
 
 
-def save_deepspeed(schedule: Schedule, files: Files) -> None:
+def save_deepspeed(loop: TrainingLoop, files: Files) -> None:
     """torch.save takes one storage at a time to the host: here, one group's flat buffer."""
-    layout, job = schedule.layout, schedule.job
-    _agree(schedule, "checkpoint tag")
+    layout, job = loop.layout, loop.job
+    _agree(loop, "checkpoint tag")
     largest = np.max([layout.ownership.stored(g.trainable) for g in job.groups], axis=0)
     flat = max(elements_of(g.trainable) for g in job.groups) * job.precision.parameter_bytes
     state = largest * job.precision.moment_bytes * (layout.state_space == "device")
-    _stream_out(
-        schedule, files, np.maximum(state * (files.optimizer > 0), flat * (files.weights > 0))
-    )
+    _stream_out(loop, files, np.maximum(state * (files.optimizer > 0), flat * (files.weights > 0)))
 
 
-def save_alone(schedule: Schedule, files: Files) -> None:
+def save_alone(loop: TrainingLoop, files: Files) -> None:
     """One rank calls torch.save on what it holds, and no collective is involved."""
-    largest = max(t.elements for t in schedule.model.tensors) * schedule.precision.moment_bytes
-    _stream_out(schedule, files, largest * (files.total > 0))
+    largest = max(t.elements for t in loop.model.tensors) * loop.precision.moment_bytes
+    _stream_out(loop, files, largest * (files.total > 0))
 
 
-def _stream_out(schedule: Schedule, files: Files, at_a_time: Counts) -> None:
-    out, copies = schedule.out, not schedule.job.cluster.device.unified_memory
+def _stream_out(loop: TrainingLoop, files: Files, at_a_time: Counts) -> None:
+    out, copies = loop.out, not loop.job.cluster.device.unified_memory
     held = out.allocate("host copy of one tensor", Category.CHECKPOINT, at_a_time * copies, "host")
     out.copy("copy to host", files.total, "pcie")
     out.copy("write", files.total, "storage", releases=(held,))
 
 
-def _agree(schedule: Schedule, name: str) -> None:
-    schedule.out.wait(schedule.out.collective(name, "all_reduce", _PLAN_BYTES, schedule.world))
+def _agree(loop: TrainingLoop, name: str) -> None:
+    loop.out.wait(loop.out.collective(name, "all_reduce", _PLAN_BYTES, loop.world))
 
 
 def _clones(layout: Layout) -> Counts:

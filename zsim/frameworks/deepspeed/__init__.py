@@ -7,22 +7,22 @@ from zsim.frameworks.deepspeed.keys import DeepSpeedConfig
 from zsim.frameworks.deepspeed.stage3 import ZeroThree
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 
 
-def _schedule(job: Job) -> Schedule:
+def _loop(job: Job) -> TrainingLoop:
     zero, precision = job.options.zero_optimization, job.precision
     wide_gradients = (precision.parameter, precision.gradient) == ("bf16", "fp32")
     stage_one = Bf16Optimizer if wide_gradients and not zero.offloads_optimizer else ZeroOne
-    schedule: Schedule = (Unsharded, stage_one, PartitionedGradients, ZeroThree)[zero.stage](job)
-    return schedule
+    loop: TrainingLoop = (Unsharded, stage_one, PartitionedGradients, ZeroThree)[zero.stage](job)
+    return loop
 
 
 FRAMEWORK = Framework(
     name="deepspeed",
     follows="DeepSpeed 0.20.3",
     options=DeepSpeedConfig,
-    schedule=_schedule,
+    loop=_loop,
     checkpoints=formats.DEEPSPEED,
     configure=configure,
 )

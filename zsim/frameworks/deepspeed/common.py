@@ -5,7 +5,7 @@ from typing import Any
 from zsim.frameworks.deepspeed.keys import Zero
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks
-from zsim.frameworks.schedule import Schedule
+from zsim.frameworks.loop import TrainingLoop
 from zsim.model.precision import FP32, WIDTHS
 from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category
@@ -13,7 +13,7 @@ from zsim.program.operations import Category
 _NORM_WIDTH = 8  # Each gradient is cast to float64 for its norm.
 
 
-class DeepSpeedSchedule(Schedule):
+class DeepSpeedLoop(TrainingLoop):
     def __init__(self, job: Job, strategy: str, **request: Any) -> None:
         self.zero: Zero = job.options.zero_optimization
         stage, precision = self.zero.stage, job.precision

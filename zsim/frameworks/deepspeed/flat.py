@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.deepspeed.common import DeepSpeedSchedule
+from zsim.frameworks.deepspeed.common import DeepSpeedLoop
 from zsim.frameworks.job import Job
 from zsim.hardware.cluster import Counts
 from zsim.model.precision import FP32
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     root: int | None = None
 
 
-class Flat(DeepSpeedSchedule):
+class Flat(DeepSpeedLoop):
     def __init__(self, job: Job) -> None:
         zero, ranks = job.options.zero_optimization, job.cluster.ranks
         if zero.stage == 0:

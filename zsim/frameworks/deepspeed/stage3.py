@@ -4,7 +4,7 @@ from collections import deque
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
-from zsim.frameworks.deepspeed.common import DeepSpeedSchedule
+from zsim.frameworks.deepspeed.common import DeepSpeedLoop
 from zsim.frameworks.deepspeed.prefetch import plan_moves
 from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
@@ -18,7 +18,7 @@ _REDUCTIONS_IN_FLIGHT = 2
 _SECONDARY_STREAM = "secondary communication"
 
 
-class ZeroThree(DeepSpeedSchedule):
+class ZeroThree(DeepSpeedLoop):
     def __init__(self, job: Job) -> None:
         super().__init__(job, "tensor-slice", flats=(job.model.tensors,))
         self.ranks, self.secondary_group = (

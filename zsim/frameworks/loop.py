@@ -19,7 +19,7 @@ from zsim.program.writer import Writer
 REPLICA_STREAM = "replica communication"
 
 
-class Schedule(ABC):
+class TrainingLoop(ABC):
     """Writes the program of one job.
 
     Steps after the warm-up, and micro-batches between the second and the last, are written once

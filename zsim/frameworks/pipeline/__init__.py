@@ -1,0 +1,1 @@
+"""Pipelines as data: who runs which pass when, on which blocks, and what travels between."""

@@ -1,0 +1,35 @@
+"""The scenario's `parallel` section."""
+
+from typing import Annotated
+
+from zsim.schema import Count, Index, Section, one_of
+
+SCHEDULES = ("1f1b", "gpipe", "zero-bubble", "zero-bubble-v", "dualpipe-v")
+DEGREES = ("tensor", "context", "pipeline", "expert", "expert_tensor")
+
+
+class ParallelSection(Section):
+    tensor: Count = 1
+    """Ranks that split each matrix."""
+    sequence: bool | None = None
+    """Whether the tensor group also splits the tokens between products; the default is true."""
+    tensor_overlap: bool = False
+    """Whether the tensor group's collectives are cut into pieces that run beside the products."""
+    context: Count = 1
+    """Ranks that split each sequence."""
+    context_exchange: Annotated[str, one_of("exchange", "ring", "all-to-all", "all-gather")] = (
+        "ring"
+    )
+    """How attention reaches the other ranks' tokens: `ring`, `all-to-all` (Ulysses), `all-gather`."""
+    pipeline: Count = 1
+    """Ranks that the blocks are dealt over."""
+    virtual_stages: Count | None = None
+    """Chunks of blocks per pipeline rank; the default is 1, or 2 in a V-shaped schedule."""
+    schedule: Annotated[str, one_of("schedule", *SCHEDULES)] = "1f1b"
+    """`1f1b` (interleaved with several chunks), `gpipe`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`."""
+    layers: tuple[Index, ...] | None = None
+    """Blocks per chunk, in model order; the default deals them evenly."""
+    expert: Count = 1
+    """Ranks that the experts are dealt over."""
+    expert_tensor: Count | None = None
+    """Ranks that split each expert; the default is `tensor` under megatron, and 1 elsewhere."""
