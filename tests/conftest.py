@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
+from zsim import progress
 from zsim.cli.app import main
 
 os.environ["MPLBACKEND"] = "Agg"
@@ -28,7 +29,8 @@ class Finished(NamedTuple):
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Runs `zsim ARGUMENTS...` in this process."""
+    """Runs `zsim ARGUMENTS...` in this process. A slow machine adds no progress lines."""
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 3600)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["zsim", *map(str, arguments)])

@@ -1,4 +1,4 @@
-"""Reading users' files, and writing ours without ever leaving half of one."""
+"""Reading users' files."""
 
 import codecs
 import gzip
@@ -18,11 +18,13 @@ from zsim.units import MIB
 MOST_BYTES = 64 * MIB
 MOST_DEPTH = 40
 _GZIP_MAGIC = b"\x1f\x8b"
+_read: set[Path] = set()
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """UTF-8 or UTF-16, plain or gzipped, with any line ends."""
     raw = _read_bytes(path, most_bytes)
+    _read.add(path.absolute())
     encoding = (
         "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     )
@@ -122,9 +124,13 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ScenarioError(f"cannot write it: {error.strerror}", file=str(path)) from None
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+def was_read(path: Path) -> bool:
+    """Whether `read_text` has read this file, under any name, since `forget_reads`."""
+    return any(read.exists() and read.samefile(path) for read in _read)
+
+
+def forget_reads() -> None:
+    _read.clear()
 
 
 def relative(path: Path, folder: Path) -> str:

@@ -87,11 +87,11 @@ class Result:
 
         return plot_balance(self._outcome.layout, ax or _pyplot_axes(6.5), update)
 
-    def write(self, folder: str | PathLike[str]) -> list[Path]:
+    def write(self, folder: str | PathLike[str], *, force: bool = False) -> list[Path]:
         """Write the report, tables, plots and trace, as `zsim run --out` does."""
         from zsim.report.outputs import write_run
 
-        return write_run(self._outcome, advice_on(self._outcome), Path(folder))
+        return write_run(self._outcome, advice_on(self._outcome), Path(folder), force)
 
     def __repr__(self) -> str:
         return f"<Result: {self.verdict}, {format_seconds(self.step_time)} a step>"

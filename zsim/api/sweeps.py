@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from zsim.progress import showing
 from zsim.scenario.loading import ScenarioLike, load
 from zsim.study.planning.search import search
 from zsim.study.sweep import Runner, grid
@@ -18,7 +19,8 @@ def compare(
 ) -> pd.DataFrame:
     """A row for each scenario and combination of `vary`. A point that fails has its `error`."""
     points = grid([load(scenario) for scenario in scenarios], vary or {})
-    return pd.DataFrame([row for _, row in Runner(jobs, scheduler).run(points)])
+    with showing():
+        return pd.DataFrame([row for _, row in Runner(jobs, scheduler).run(points)])
 
 
 def plan(
@@ -38,7 +40,10 @@ def plan(
     The `scenario` column can be given to `simulate`.
     """
     runner, pin = Runner(jobs, scheduler), [pin] if isinstance(pin, str) else pin
-    found = search(load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive)
+    with showing():
+        found = search(
+            load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive
+        )
     misses = sorted(found.misses, key=lambda p: -p[1]["room_bytes"])
     return pd.DataFrame(
         [row | {"scenario": point.scenario} for point, row in found.fitting + misses]

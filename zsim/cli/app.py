@@ -1,6 +1,6 @@
 """The `zsim` command. Commands import their work when called, so that `--help` is instant."""
 
-import os
+import logging
 import pkgutil
 import sys
 from importlib import import_module
@@ -9,8 +9,11 @@ from typing import Annotated
 import typer
 
 from zsim.cli import commands
-from zsim.cli.common import BAD_INPUT, CHECK_FAILED, INTERRUPTED, tell
+from zsim.cli.common import BAD_INPUT, CHECK_FAILED, INTERRUPTED, PIPE_CLOSED, tell, warn
+from zsim.cli.streams import OutputLost, guarded_streams
 from zsim.errors import DeadlockError, ScenarioError
+from zsim.files import forget_reads
+from zsim.progress import showing
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,19 +41,26 @@ def zsim(
     """Simulate sharded training: who owns what, when bytes move, which rank runs out of memory."""
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn([record.getMessage()])
+
+
 def main() -> None:
-    try:
+    logging.getLogger("zsim").handlers = [_Warnings()]
+    forget_reads()
+    with guarded_streams(), showing():
         try:
-            app(prog_name="zsim")
-        finally:
-            sys.stdout.flush()
-    except ScenarioError as error:
-        tell(f"error: {error}")
-        sys.exit(CHECK_FAILED if isinstance(error, DeadlockError) else BAD_INPUT)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # Python flushes again at exit.
-        sys.exit(141)
+            try:
+                app(prog_name="zsim")
+            finally:
+                sys.stdout.flush()
+        except ScenarioError as error:
+            tell(f"error: {error}")
+            sys.exit(CHECK_FAILED if isinstance(error, DeadlockError) else BAD_INPUT)
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+        except OutputLost as lost:
+            if not lost.reader_left:
+                tell(f"error: {lost}")
+            sys.exit(PIPE_CLOSED if lost.reader_left else BAD_INPUT)

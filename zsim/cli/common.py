@@ -1,6 +1,7 @@
 """Arguments and output that several commands share."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +13,7 @@ from zsim.report.console import printable
 if TYPE_CHECKING:
     from zsim.scenario.loading import Scenario
 
-CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="FILE", help="A scenario, in YAML or JSON.")]
 Overrides = Annotated[
@@ -22,6 +23,9 @@ Overrides = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 OutFolder = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="Write the results as files here.")
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace files that zsim did not write, or has read.")
 ]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", min=1, help="Processes to use. Default: one per core.")
@@ -39,6 +43,14 @@ def read_scenario(file: Path, overrides: list[str] | None) -> "Scenario":
     from zsim.scenario.loading import load, parse_overrides
 
     return load(file, parse_overrides(overrides or ()))
+
+
+def sweep_folder(out: Path, interrupted: bool) -> Path:
+    """Part of a sweep goes beside an earlier report, never over it."""
+    if interrupted and os.path.exists(out / "report.html"):  # noqa: PTH110 - never raises
+        tell(f"{out} keeps its earlier report")
+        return out / "interrupted"
+    return out
 
 
 def print_json(figures: Any) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.files import naming, read_json, write_text
+from zsim.files import naming, read_json
 from zsim.partition.explicit import EVERY_RANK, checked
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Dealt, Placement, Replicated, Whole
@@ -21,14 +21,14 @@ class MapFile(Section):
     tensors: dict[str, Any]
 
 
-def write_map(ownership: OwnershipMap, path: Path) -> None:
+def map_text(ownership: OwnershipMap) -> str:
     """A line per tensor. Padding belongs to a framework's buffers and is left out."""
     lines = ",\n".join(
         f"  {json.dumps(name)}: {json.dumps(_owners(placement))}"
         for name, placement in ownership.placements.items()
     )
     head = f'"version": {VERSION}, "ranks": {ownership.ranks}'
-    write_text(path, f'{{{head}, "tensors": {{\n{lines}\n}}}}\n')
+    return f'{{{head}, "tensors": {{\n{lines}\n}}}}\n'
 
 
 def read_map(path: Path, request: Request) -> Placements:

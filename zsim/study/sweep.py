@@ -1,5 +1,6 @@
 """Many runs at once, on this machine's cores or on a Dask cluster."""
 
+import math
 import signal
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
@@ -10,14 +11,14 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from joblib import Parallel, delayed
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from zsim.errors import MissingExtra, ScenarioError
+from zsim.progress import tracking
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
 
+MOST_POINTS = 100_000
 _FEW = 3
 """So few points finish before worker processes would have started."""
 _CONNECT_SECONDS = 10
@@ -45,12 +46,12 @@ class Runner:
         if self.interrupted or not points:
             return []
         rows: dict[int, Row] = {}
-        terminal = Console(stderr=True)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        bar = Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal)
         try:
-            with bar, closing(self._finishing(points)) as finishing:
-                for index, row in bar.track(finishing, len(points), description="simulating"):
+            with (
+                closing(self._finishing(points)) as finishing,
+                tracking(finishing, f"{len(points):,} runs", len(points)) as finished,
+            ):
+                for index, row in finished:
                     rows[index] = row
         except KeyboardInterrupt:
             self.interrupted = True
@@ -84,11 +85,19 @@ def check_axes(axes: Mapping[str, Sequence[Any]]) -> None:
     for key, values in axes.items():
         if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise ScenarioError(f"expected a list of values, not {values!r}", key)
+    check_points(math.prod(map(len, axes.values())))
+
+
+def check_points(count: int) -> None:
+    if count > MOST_POINTS:
+        message = f"these values make at least {count:,} runs, and the limit is {MOST_POINTS:,}"
+        raise ScenarioError(f"{message}; vary fewer keys or values")
 
 
 def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> list[Point]:
     """Every scenario with every combination of the axes' values."""
     check_axes(axes)
+    check_points(len(scenarios) * math.prod(map(len, axes.values())))
     points = []
     for (index, scenario), values in product(enumerate(scenarios), product(*axes.values())):
         overrides = dict(zip(axes, values, strict=True))

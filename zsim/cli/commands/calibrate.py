@@ -7,8 +7,9 @@ import typer
 from typer import Option
 
 from zsim.cli import common
-from zsim.cli.common import AsJson, OutFolder, Overrides
+from zsim.cli.common import AsJson, Force, OutFolder, Overrides
 from zsim.errors import ScenarioError
+from zsim.progress import working
 
 
 def calibrate(
@@ -25,6 +26,7 @@ def calibrate(
     ranks_per_node: Annotated[int | None, Option(min=1, help="Replaces the files' own.")] = None,
     overrides: Overrides = None,
     out: OutFolder = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Fit links and compute to your measurements."""
@@ -35,18 +37,19 @@ def calibrate(
 
     if overrides and not scenario:
         raise ScenarioError("changes a --scenario; without one, use --device", "--set")
-    calibration = fit.calibrate(
-        fit.read_measurements(files or (), ranks),
-        common.read_scenario(scenario, overrides) if scenario else None,
-        parse_value(Seconds, step_time, "--step-time") if step_time else None,
-        device,
-        ranks_per_node,
-    )
+    with working("fitting"):
+        calibration = fit.calibrate(
+            fit.read_measurements(files or (), ranks),
+            common.read_scenario(scenario, overrides) if scenario else None,
+            parse_value(Seconds, step_time, "--step-time") if step_time else None,
+            device,
+            ranks_per_node,
+        )
     written = []
     if out:
         from zsim.report.outputs import write_calibration
 
-        written = write_calibration(calibration, out)
+        written = write_calibration(calibration, out, force)
     if as_json:
         common.print_json(calibration.figures())
     else:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from zsim.cli import common
-from zsim.cli.common import AsJson, OutFolder, Overrides, ScenarioFile
+from zsim.cli.common import AsJson, Force, OutFolder, Overrides, ScenarioFile
+from zsim.progress import working
 
 
 def checkpoint(
@@ -18,6 +19,7 @@ def checkpoint(
     ] = None,
     overrides: Overrides = None,
     out: OutFolder = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate a save and a resume, and find how often to save."""
@@ -25,13 +27,14 @@ def checkpoint(
     from zsim.report.console import show
     from zsim.study.checkpoints import study_checkpoint
 
-    study = study_checkpoint(common.read_scenario(file, overrides), resume_on, partition)
+    with working("simulating"):
+        study = study_checkpoint(common.read_scenario(file, overrides), resume_on, partition)
     common.warn(study.saving.warnings)
     written = []
     if out:
         from zsim.report.outputs import write_checkpoint
 
-        written = write_checkpoint(study, out)
+        written = write_checkpoint(study, out, force)
     if as_json:
         common.print_json(study.figures())
     else:

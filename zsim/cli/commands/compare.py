@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from zsim.cli import common
-from zsim.cli.common import AsJson, Axes, Jobs, OutFolder, Overrides, Scheduler
+from zsim.cli.common import AsJson, Axes, Force, Jobs, OutFolder, Overrides, Scheduler
 from zsim.errors import ScenarioError
 
 
@@ -15,6 +15,7 @@ def compare(
     axes: Axes = None,
     overrides: Overrides = None,
     out: OutFolder = None,
+    force: Force = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -35,14 +36,16 @@ def compare(
         problems = [f"failed: {row['error']}"] if row["error"] else row["warnings"]
         common.warn([f"{name}: {problem}" for problem in problems])
     written = []
-    if out:
-        from zsim.report.outputs import write_runs
+    try:
+        if out:
+            from zsim.report.outputs import write_runs
 
-        written = write_runs(runs, out)
-    if as_json:
-        common.print_json({"runs": rows})
-    else:
-        show(table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1))
+            written = write_runs(runs, common.sweep_folder(out, runner.interrupted), force)
+    finally:  # A folder that cannot be written must not cost the answer too.
+        if as_json:
+            common.print_json({"runs": rows})
+        else:
+            show(table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1))
     common.tell_written(written)
     if runner.interrupted:
         common.tell(f"interrupted: {len(rows)} of {len(points)} runs had finished")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from zsim.cli import common
-from zsim.errors import ScenarioError
+from zsim.progress import working
 
 
 def init(
@@ -22,13 +22,14 @@ def init(
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
 ) -> None:
     """Write a scenario from the files you already have."""
-    from zsim.files import write_text
+    from zsim.saving import save_for_editing
     from zsim.starter.compose import compose
 
-    if output.exists() and not force:
-        raise ScenarioError("exists already; give --force to overwrite it", file=str(output))
-    text, warnings = compose(output.parent, model, deepspeed, accelerate, nccl_log, device, ranks)
-    write_text(output, text)
+    with working("reading"):
+        text, warnings = compose(
+            output.parent, model, deepspeed, accelerate, nccl_log, device, ranks
+        )
+    save_for_editing(output, text, force)
     common.warn(warnings)
     print(text, end="")
     common.tell(f"wrote {output}; next: zsim run {output}")

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from zsim.cli import common
-from zsim.cli.common import AsJson, Overrides, ScenarioFile
+from zsim.cli.common import AsJson, Force, Overrides, ScenarioFile
+from zsim.progress import working
 
 
 def partition(
@@ -18,21 +19,24 @@ def partition(
     export: Annotated[
         Path | None, typer.Option("--export", metavar="JSON", help="Write the scenario's own map.")
     ] = None,
+    force: Force = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Set the scenario's ownership map beside those of other strategies."""
-    from zsim.partition.mapfile import write_map
+    from zsim.partition.mapfile import map_text
     from zsim.report.console import show
     from zsim.report.terminal import partition_screen
+    from zsim.saving import save_file
     from zsim.simulation import write_program
     from zsim.study.partitions import USUAL_STRATEGIES, candidates
 
-    layout, _ = write_program(common.read_scenario(file, overrides))
-    shown = candidates(layout, strategies or USUAL_STRATEGIES)
+    with working("partitioning"):
+        layout, _ = write_program(common.read_scenario(file, overrides))
+        shown = candidates(layout, strategies or USUAL_STRATEGIES)
     common.warn(layout.job.remarks.warnings)
     if export:
-        write_map(layout.ownership, export)
+        save_file(export, map_text(layout.ownership), force)
     if as_json:
         common.print_json({"partitions": [candidate.row() for candidate in shown]})
     else:

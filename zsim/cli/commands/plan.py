@@ -6,7 +6,8 @@ import typer
 from typer import Option
 
 from zsim.cli import common
-from zsim.cli.common import AsJson, Axes, Jobs, OutFolder, Overrides, ScenarioFile, Scheduler
+from zsim.cli.common import AsJson, Axes, Force, Jobs, OutFolder, Overrides, ScenarioFile, Scheduler
+from zsim.progress import working
 
 
 def plan(
@@ -24,6 +25,7 @@ def plan(
     exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
     overrides: Overrides = None,
     out: OutFolder = None,
+    force: Force = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
@@ -38,18 +40,23 @@ def plan(
 
     scenario, runner = common.read_scenario(file, overrides), Runner(jobs, scheduler)
     held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]
-    found = search(
-        scenario, runner, parse_axes(axes or ()), held, global_batch, fewest, price, exhaustive
-    )
+    with working("planning"):
+        found = search(
+            scenario, runner, parse_axes(axes or ()), held, global_batch, fewest, price, exhaustive
+        )
     written = []
-    if out:
-        from zsim.report.outputs import write_plan
+    try:
+        if out:
+            from zsim.report.outputs import write_plan
 
-        written = write_plan(found, out)
-    if as_json:
-        common.print_json(found.figures())
-    else:
-        show(plan_screen(found, top))
+            written = write_plan(found, common.sweep_folder(out, runner.interrupted), force)
+    finally:  # A folder that cannot be written must not cost the answer too.
+        if as_json:
+            common.print_json(found.figures())
+        else:
+            with working("simulating the best plan"):
+                screen = plan_screen(found, top)
+            show(screen)
     common.tell_written(written)
     if runner.interrupted:
         common.tell("interrupted: these are the plans that had been simulated")

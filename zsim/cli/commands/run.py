@@ -7,6 +7,7 @@ import typer
 from zsim.cli.common import (
     CHECK_FAILED,
     AsJson,
+    Force,
     OutFolder,
     Overrides,
     ScenarioFile,
@@ -15,12 +16,14 @@ from zsim.cli.common import (
     tell_written,
     warn,
 )
+from zsim.progress import working
 
 
 def run(
     file: ScenarioFile,
     overrides: Overrides = None,
     out: OutFolder = None,
+    force: Force = False,
     check: Annotated[
         bool, typer.Option("--check", help="Exit 1 unless the job is known to fit.")
     ] = False,
@@ -33,14 +36,16 @@ def run(
     from zsim.simulation import simulate
     from zsim.study.advice import advice_on
 
-    outcome = simulate(read_scenario(file, overrides))
-    advice = advice_on(outcome)
+    with working("simulating"):
+        outcome = simulate(read_scenario(file, overrides))
+    with working("looking for limits and remedies"):
+        advice = advice_on(outcome)
     warn(outcome.warnings)
     written = []
     if out:
         from zsim.report.outputs import write_run
 
-        written = write_run(outcome, advice, out)
+        written = write_run(outcome, advice, out, force)
     if as_json:
         print_json(summary(outcome) | advice.figures())
     else:

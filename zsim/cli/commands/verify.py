@@ -6,6 +6,7 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Overrides, ScenarioFile
+from zsim.progress import working
 
 
 def verify(
@@ -22,7 +23,8 @@ def verify(
     from zsim.report.proof import proof_screen
     from zsim.verification.proof import prove
 
-    proof = prove(common.read_scenario(file, overrides), inject)
+    with working("verifying"):
+        proof = prove(common.read_scenario(file, overrides), inject)
     common.warn(proof.layout.job.remarks.warnings)
     if as_json:
         common.print_json(proof.figures())

@@ -83,12 +83,16 @@ def _without_auto(value: Any) -> Any:
     return {key: None if is_auto(item) else _without_auto(item) for key, item in value.items()}
 
 
+def usual_name(key: object) -> str:
+    """A key as zsim's schema spells it."""
+    name = str(key).lower().removeprefix("stage3_")
+    return _RENAMED.get(name, name)
+
+
 def _renamed(section: Mapping[Any, Any], key: str) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for stated, value in section.items():
-        name = str(stated).lower().removeprefix("stage3_")
-        name = _RENAMED.get(name, name)
-        if name in result:
+        if (name := usual_name(stated)) in result:
             raise ScenarioError("is given twice; keep one", f"{key}.{stated}")
         result[name] = value
     return result

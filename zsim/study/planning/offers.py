@@ -1,11 +1,11 @@
 """What each framework offers a plan, and how a choice is written in its own options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
-from zsim.frameworks.deepspeed.reading import stated_ds_config
+from zsim.frameworks.deepspeed.reading import stated_ds_config, usual_name
 from zsim.frameworks.job import Job
 from zsim.units import MIB
 
@@ -52,22 +52,30 @@ def _fsdp(choice: Choice, _: Job) -> Options:
 
 
 def _deepspeed(choice: Choice, job: Job) -> Options:
-    precision = job.settings.training.precision
-    dtype = precision.parameter if precision else "bf16"
-    elements = (choice.bucket_size or 0) // _HALF
-    zero = {"stage": choice.stage, "reduce_bucket_size": elements, "overlap_comm": True}
-    if choice.stage == 3:
-        zero["stage3_prefetch_bucket_size"] = elements
-    kept = {}
-    if (
-        job.settings.sharding.framework == "deepspeed"
-    ):  # Its optimizer, schedule, logging and so on.
+    """The job's own ds_config, if it has one, with only the searched keys changed."""
+    own: Options = {}
+    if job.settings.sharding.framework == "deepspeed":
         own, _ = stated_ds_config(job.settings.sharding.options, job.folder)
-        kept = {k: v for k, v in own.items() if k not in ("zero_optimization", *BATCH_KEYS)}
-    key = "bfloat16" if dtype == "bf16" and "bfloat16" in kept else dtype
-    switch = {} if dtype == "fp32" else {key: {**(kept.get(key) or {}), "enabled": True}}
-    clip = job.settings.optimizer.clip_norm or 0
-    return kept | {"zero_optimization": zero, **switch, "gradient_clipping": clip}
+    elements = (choice.bucket_size or 0) // _HALF
+    searched = {"stage": choice.stage, "reduce_bucket_size": elements}
+    if choice.stage == 3:
+        searched["stage3_prefetch_bucket_size"] = elements
+    own_zero = next((v for k, v in own.items() if usual_name(k) == "zero_optimization"), None)
+    zero = _without(own_zero if isinstance(own_zero, Mapping) else {}, searched) | searched
+    if "overlap_comm" not in map(usual_name, zero):
+        zero["overlap_comm"] = True
+    kept = _without(own, ("zero_optimization", *BATCH_KEYS)) | {"zero_optimization": zero}
+    precision = job.settings.training.precision
+    if (dtype := precision.parameter if precision else "bf16") != "fp32":
+        key = next((k for k in kept if usual_name(k) == dtype), dtype)
+        kept[key] = {**(kept.get(key) or {}), "enabled": True}
+    return kept | {"gradient_clipping": job.settings.optimizer.clip_norm or 0}
+
+
+def _without(section: Mapping[str, Any], keys: Iterable[str]) -> Options:
+    """However each is spelt."""
+    dropped = set(map(usual_name, keys))
+    return {key: value for key, value in section.items() if usual_name(key) not in dropped}
 
 
 def _megatron(choice: Choice, job: Job) -> Options:

@@ -12,7 +12,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.scenario.loading import Scenario
 from zsim.study.planning.offers import OFFERS, Choice
-from zsim.study.sweep import Point
+from zsim.study.sweep import Point, check_points
 
 AXES = {
     "sharding.framework": "framework",
@@ -46,13 +46,14 @@ class Space:
 
     def families(self) -> list[Family]:
         extras = {key: values for key, values in self.axes.items() if key not in AXES}
-        families = []
+        families, count = [], 0
         for choice in self._choices():
             sharding, modes = self._sharding(choice), self._modes(choice.framework)
             for size, values in product(self._micro_batches(), product(*extras.values())):
                 others = dict(zip(extras, values, strict=True))
                 point = partial(self._point, choice, sharding, others, size)
                 families.append([[point(r, mode) for mode in modes] for r in self._recomputations])
+                check_points(count := count + sum(map(len, families[-1])))
         return families
 
     def check(self) -> None:
