@@ -72,11 +72,7 @@ def test_a_probe(probe):
         ("ddp", {"bucket_cap": 5}, "did you mean 'bucket_cap_mb'"),
         ("fsdp", {"ignored_params": ["a"]}, "does not model"),
         ("megatron", {"overlap_grad_reduc": True}, "did you mean 'overlap_grad_reduce'"),
-        (
-            "deepspeed",
-            {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},
-            "NVMe",
-        ),
+        ("deepspeed", {"amp": {"enabled": True}}, "which DeepSpeed has removed"),
         (
             "deepspeed",
             {"train_micro_batch_size_per_gpu": 2},

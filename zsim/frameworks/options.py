@@ -1,4 +1,4 @@
-"""A framework's own settings. Each is modelled, known to have no effect, or refused."""
+"""A framework's own settings. Each is modelled, has no effect, is warned of, or is refused."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -28,8 +28,19 @@ class Options(Section):
     """Options that move no bytes and take no time worth modelling, each with the reason."""
     inert: ClassVar[Mapping[str, str]] = {}
     """Options that look as if they matter and do not. Setting one earns a note."""
+    unmodelled: ClassVar[Mapping[str, str]] = {}
+    """Features that the job is simulated without, each with what it is. Earns a warning."""
     refused: ClassVar[Mapping[str, str]] = {}
     """Options that zsim cannot simulate when they are switched on, each with what it is."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [*cls.model_fields, *cls.ignored, *cls.inert, *cls.unmodelled, *cls.refused]
+
+    @classmethod
+    def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
+        """An error, unless the framework itself lets an unknown option pass here."""
+        raise ScenarioError(f"unknown option; {suggestion(name, cls.names())}", key)
 
     def shrunk(self, scale: Scale) -> Self:
         """With thresholds scaled down, so that a small model still fills several buckets."""
@@ -60,9 +71,11 @@ def _modelled(options: type[Options], stated: Any, remarks: Remarks, key: str) -
             raise ScenarioError(
                 f"zsim does not model {options.refused[name]}; remove it", f"{key}.{name}"
             )
-        elif name not in options.ignored and name not in options.refused:
-            known = [*options.model_fields, *options.ignored, *options.inert, *options.refused]
-            raise ScenarioError(f"unknown option; {suggestion(str(name), known)}", f"{key}.{name}")
+        elif name in options.unmodelled and _is_on(value):
+            what = options.unmodelled[name]
+            remarks.warnings.append(f"zsim does not model {what}: simulated without {name}.")
+        elif name not in options.names():
+            options.meet_unknown(str(name), f"{key}.{name}", remarks)
     return kept
 
 
@@ -79,4 +92,6 @@ def agree(section: S, field: str, value: Any, key: str, source: str) -> S:
 def _is_on(value: Any) -> bool:
     if isinstance(value, Mapping) and "enabled" in value:
         value = value["enabled"]
-    return bool(value) and str(value).lower() not in ("false", "auto", "none", "no_shard")
+    if isinstance(value, Mapping):
+        return any(map(_is_on, value.values()))
+    return bool(value) and str(value).lower() not in ("false", "auto", "none", "no_shard", "-1")

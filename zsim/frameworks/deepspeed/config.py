@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSpeedConfig
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSpeedConfig, Zero
 from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, stated_ds_config
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import KEY, agree
@@ -16,7 +16,14 @@ from zsim.scenario.settings import Settings, TrainingSection
 
 _SOURCE = "the ds_config"
 _USUAL_CLIP_NORM = 1.0  # DeepSpeed's default, and Trainer's too.
-_STAGE_THREE_KEYS = {*STAGE_THREE_SIZES, "offload_param", "zero_hpz_partition_size"}
+_STAGE_THREE_KEYS = {
+    *STAGE_THREE_SIZES,
+    "offload_param",
+    "zero_hpz_partition_size",
+    "memory_efficient_linear",
+}
+_OPTIMIZERS = ("adam", "adamw", "lamb", "muon", "sgd")
+_ONE_STATE_OPTIMIZERS = ("lion", "adagrad", "rmsprop")
 
 
 def configure(
@@ -49,6 +56,7 @@ def configure(
         remarks.notes.append(f"No effect below stage 3: {', '.join(unread)}.")
     if stage == 0 and zero.offloads_optimizer:
         remarks.notes.append("offload_optimizer has no effect in stage 0.")
+    _warn_of_offloads(zero, remarks)
     training = _batch_sizes(settings.training, config, settings.cluster.ranks)
     training = training.model_copy(
         update={"precision": _precision(training.precision, config, stated, remarks)}
@@ -60,6 +68,19 @@ def configure(
         ),
         config.model_copy(update={"zero_optimization": zero.model_copy(update={"stage": stage})}),
     )
+
+
+def _warn_of_offloads(zero: Zero, remarks: Remarks) -> None:
+    if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
+        remarks.warnings.append(
+            "zsim does not model NVMe offload: simulated as cpu, "
+            "so the real job needs less host memory and more time."
+        )
+    if zero.offloads_optimizer and zero.offload_optimizer.ratio < 1:
+        remarks.warnings.append(
+            "zsim does not model a partial offload: simulated with ratio 1, "
+            "so the real job needs more device memory and less time."
+        )
 
 
 def batch_moved_to_training(job: Job) -> dict[str, Any]:
@@ -132,7 +153,13 @@ def _automatic_dtype(stated: Mapping[str, Any]) -> str:
 def _optimizer(
     optimizer: OptimizerSection, config: DeepSpeedConfig, remarks: Remarks
 ) -> OptimizerSection:
-    name = config.optimizer.type
+    name = config.optimizer.type and config.optimizer.type.strip().lower()
+    if name and name not in _OPTIMIZERS:
+        name = "sgd-momentum" if name in _ONE_STATE_OPTIMIZERS else "adamw"
+        name = optimizer.name if optimizer.stated("name") else name
+        remarks.warnings.append(
+            f"zsim does not model {config.optimizer.type}: simulated as {name}."
+        )
     if name == "sgd" and config.optimizer.params.get("momentum"):
         name = "sgd-momentum"
     optimizer = agree(optimizer, "name", name, "optimizer", _SOURCE)

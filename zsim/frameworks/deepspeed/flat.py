@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.frameworks.deepspeed.common import DeepSpeedLoop
+from zsim.frameworks.deepspeed.pinned import allocate_rounding
 from zsim.frameworks.job import Job
 from zsim.hardware.cluster import Counts
 from zsim.model.precision import FP32
@@ -132,6 +133,11 @@ class PartitionedGradients(Flat):
             width = FP32 + self.width + accumulates * self.precision.gradient_bytes
             size = self.ownership.stored(self.model.trainable) * width
             self.out.allocate("gradients and staging", Category.GRADIENT, size, "host")
+            if self.zero.offload_optimizer.pin_memory:
+                # The master, its gradient, the 16-bit staging copy and the accumulator.
+                widths = (FP32, FP32, self.width, *([self.width] if accumulates else []))
+                shares = (int(self.ownership.stored(group).max()) for group in self.groups)
+                allocate_rounding(self.job, self.out, (n * w for n in shares for w in widths))
 
     def gradient_ready(self, tensor: Tensor) -> None:
         self.allocate_buffer()

@@ -1,23 +1,43 @@
 """The keys of a ds_config. Every size counts elements, not bytes."""
 
 import math
+from difflib import get_close_matches
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from zsim.frameworks.options import Options, Scale
+from zsim.errors import suggestion
+from zsim.frameworks.job import Remarks
+from zsim.frameworks.options import KEY, Options, Scale
 from zsim.model.precision import Dtype
-from zsim.schema import Count, Index, NonNegative, one_of
+from zsim.schema import Count, Fraction, Index, NonNegative, one_of
+
+_REMOVED = "this feature, which DeepSpeed has removed"
+
+
+class _LooselyRead(Options):
+    """A section in which DeepSpeed looks up the keys that it knows, and sees no others."""
+
+    @classmethod
+    def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
+        shown = key.removeprefix(f"{KEY}.")
+        if near := get_close_matches(name, cls.names(), n=1, cutoff=0.8):
+            remarks.warnings.append(f"DeepSpeed ignores {shown}; did you mean '{near[0]}'?")
+        elif name in Zero.names():
+            remarks.warnings.append(f"DeepSpeed ignores {shown} outside zero_optimization.")
+        else:
+            remarks.notes.append(f"DeepSpeed ignores {shown}, and so does zsim.")
 
 
 class Offload(Options):
     device: Annotated[str, one_of("device", "none", "cpu", "nvme")] = "none"
-    """`cpu` or `none`; `nvme` is refused."""
-    ratio: NonNegative = 1.0
-    """Only 1, the whole state, is modelled."""
+    """`cpu` or `none`; `nvme` is simulated as `cpu`, with a warning."""
+    ratio: Fraction = 1.0
+    """Less than 1 is simulated as 1, the whole state, with a warning."""
+    pin_memory: bool = True
+    """Each pinned block takes the next power of two of host memory. Copies are timed as pinned."""
 
     ignored: ClassVar = {
-        "pin_memory": "offloaded memory is taken as pinned",
         **dict.fromkeys(
             (
                 "nvme_path",
@@ -32,21 +52,7 @@ class Offload(Options):
         ),
         "cpuadam_cores_perc": "SuperOffload only",
     }
-    refused: ClassVar = {"super_offload": "SuperOffload"}
-
-    @field_validator("device")
-    @classmethod
-    def _not_nvme(cls, device: str) -> str:
-        if device == "nvme":
-            raise ValueError("zsim does not model NVMe offload; use cpu")
-        return device
-
-    @field_validator("ratio")
-    @classmethod
-    def _whole(cls, ratio: float) -> float:
-        if ratio != 1:
-            raise ValueError("zsim does not model a partial offload; use 1")
-        return ratio
+    unmodelled: ClassVar = {"super_offload": "SuperOffload"}
 
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -99,6 +105,8 @@ class Zero(Options):
     """Stage 3: ranks that share a second copy, from which later gathers come."""
     gather_16bit_weights_on_model_save: bool = False
     """Stage 3: allows the 16-bit export."""
+    memory_efficient_linear: bool = True
+    """Stage 3: if false, a linear layer's gathered weight stays until its backward."""
 
     ignored: ClassVar = {
         **dict.fromkeys(
@@ -109,15 +117,14 @@ class Zero(Options):
             ("load_from_fp32_weights", "pipeline_loading_checkpoint", "override_module_apply"),
             "loading only",
         ),
-        "memory_efficient_linear": "it only moves bucket edges by a bias",
-        "cpu_offload_use_pin_memory": "offloaded memory is taken as pinned",
+        "cpu_offload_use_pin_memory": "DeepSpeed no longer reads it",
         "save_muon_momentum_buffer_in_memory": "NVMe only",
     }
     inert: ClassVar = dict.fromkeys(
         ("allgather_bucket_size", "allgather_partitions"),
         "DeepSpeed gathers each group in one call",
     )
-    refused: ClassVar = {
+    unmodelled: ClassVar = {
         **dict.fromkeys(
             (
                 "zero_quantized_weights",
@@ -125,10 +132,6 @@ class Zero(Options):
                 "zero_quantized_gradients",
             ),
             "quantized communication",
-        ),
-        **dict.fromkeys(
-            ("mics_shard_size", "mics_hierarchical_params_gather"),
-            "MiCS, which DeepSpeed has removed",
         ),
         **dict.fromkeys(
             ("leaf_module", "module_granularity_threshold"), "gathering by larger modules"
@@ -142,10 +145,13 @@ class Zero(Options):
         "zenflow": "ZenFlow",
         "reflow": "Reflow",
     }
+    refused: ClassVar = dict.fromkeys(
+        ("mics_shard_size", "mics_hierarchical_params_gather", "zeropp_loco_param"), _REMOVED
+    )
 
     @property
     def offloads_optimizer(self) -> bool:
-        return self.offload_optimizer.device == "cpu"
+        return self.offload_optimizer.device != "none"
 
     @property
     def overlaps(self) -> bool:
@@ -180,30 +186,39 @@ class HalfPrecision(Options):
         ),
         "loss scaling and casts",
     )
-    refused: ClassVar = dict.fromkeys(
+    unmodelled: ClassVar = dict.fromkeys(
         ("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "bf16_optimizer_states"),
         "16-bit optimizer state",
     )
 
+    @classmethod
+    def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
+        remarks.warnings.append(
+            f"DeepSpeed will not start with {key.removeprefix(f'{KEY}.')}, which older releases "
+            f"ignored; {suggestion(name, cls.names())}"
+        )
 
-class DataTypes(Options):
+
+class DataTypes(_LooselyRead):
     grad_accum_dtype: Dtype | None = None
     """`fp32` widens the accumulated gradients."""
 
     ignored: ClassVar = {"buffer_dtype": "zsim's models list no buffers"}
-    refused: ClassVar = dict.fromkeys(("param_dtype", "keep_in_fp32_modules"), "a dtype per module")
+    unmodelled: ClassVar = dict.fromkeys(
+        ("param_dtype", "keep_in_fp32_modules"), "a dtype per module"
+    )
 
 
-class Optimizer(Options):
-    type: Annotated[str, one_of("optimizer", "adam", "adamw", "lamb", "muon", "sgd")] | None = None
-    """Adam, AdamW, Lamb, Muon or SGD."""
+class Optimizer(_LooselyRead):
+    type: str | None = None
+    """Adam, AdamW, Lamb, Muon or SGD; another is simulated as one with as much state."""
     params: dict[str, object] = Field(default_factory=dict)
     """Only SGD's `momentum` changes the state."""
 
     ignored: ClassVar = {"legacy_fusion": "a kernel choice"}
 
 
-class DeepSpeedConfig(Options):
+class DeepSpeedConfig(_LooselyRead):
     zero_optimization: Zero = Zero()
     """ZeRO's settings; `true` is stage 1."""
     bf16: HalfPrecision = HalfPrecision()
@@ -255,20 +270,41 @@ class DeepSpeedConfig(Options):
             "outside the step",
         ),
         "aio": "NVMe only",
+        "managed_gradient_accumulation": "who counts the micro-batches",
+        "vocabulary_size": "a check",
+        "use_data_before_expert_parallelism": "expert parallelism only",
     }
     inert: ClassVar = {"activation_checkpointing": "the model decides; set training.recompute"}
-    refused: ClassVar = {
-        **dict.fromkeys(("amp", "torch_autocast"), "autocast under DeepSpeed"),
+    unmodelled: ClassVar = {
+        "torch_autocast": "autocast under DeepSpeed",
         **dict.fromkeys(
-            ("pipeline", "tensor_parallel", "expert_parallel"),
-            "parallelism other than data parallelism",
+            ("pipeline", "tensor_parallel", "expert_parallel"), "DeepSpeed's own model parallelism"
         ),
-        "sparse_gradients": "sparse gradients",
+        **dict.fromkeys(
+            (
+                "sequence_parallel_size",
+                "data_parallel_size",
+                "seq_parallel_communication_data_type",
+            ),
+            "a mesh given in the ds_config",
+        ),
+        **dict.fromkeys(("quantization", "weight_quantization"), "DeepSpeed's quantization"),
+        "disable_allgather": "broadcasts in place of all-gathers",
+        "data_efficiency": "changing sequence lengths",
+        "deterministic_mode": "deterministic kernels",
+        "datastates_ckpt": "DataStates checkpoints",
         "compile": "DeepCompile",
-        "elasticity": "elastic training",
         "autotuning": "autotuning",
         "hybrid_engine": "the hybrid engine",
     }
+    refused: ClassVar = dict.fromkeys(
+        (
+            *("amp", "sparse_gradients", "sparse_attention", "elasticity", "nebula", "eigenvalue"),
+            *("compression_training", "quantize_training", "graph_harvesting"),
+            *("curriculum_learning", "progressive_layer_drop"),
+        ),
+        _REMOVED,
+    )
 
     def shrunk(self, scale: Scale) -> Self:
         return self.model_copy(update={"zero_optimization": self.zero_optimization.shrunk(scale)})

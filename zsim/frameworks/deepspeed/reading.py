@@ -11,7 +11,7 @@ from zsim.errors import ScenarioError
 from zsim.files import check_depth, read_text, without_duplicates
 from zsim.frameworks.deepspeed.keys import DeepSpeedConfig, Zero
 from zsim.frameworks.job import Remarks
-from zsim.frameworks.options import KEY, parse_options
+from zsim.frameworks.options import KEY, Options, parse_options
 from zsim.units import parse_number
 
 _ZERO = f"{KEY}.zero_optimization"
@@ -48,7 +48,9 @@ def read_ds_config(path: Path) -> dict[str, Any]:
     except (RecursionError, OverflowError, IndexError):
         raise ScenarioError("not JSON that DeepSpeed could read", file=str(path)) from None
     check_depth(content, str(path))
-    if not isinstance(content, dict) or not content:
+    if not isinstance(content, dict) or not {*map(usual_name, content)} & {
+        *DeepSpeedConfig.names()
+    }:
         raise ScenarioError(
             "a ds_config is an object with keys such as zero_optimization", file=str(path)
         )
@@ -60,10 +62,12 @@ def parse_ds_config(
 ) -> DeepSpeedConfig:
     """Checked. "auto" sizes are filled as Hugging Face Trainer does; other "auto" is unset."""
     config = _renamed(stated, KEY)
+    _warn_of_keys(stated, DeepSpeedConfig, remarks)
     zero = config.get("zero_optimization", {})
     if isinstance(zero, bool):
         zero = {"stage": int(zero)}
     if isinstance(zero, Mapping):
+        _warn_of_keys(zero, Zero, remarks)
         zero = _renamed(zero, _ZERO)
         _move_old_offload_keys(zero, remarks)
         _fill_auto_sizes(zero, hidden, remarks)
@@ -96,6 +100,15 @@ def _renamed(section: Mapping[Any, Any], key: str) -> dict[str, Any]:
             raise ScenarioError("is given twice; keep one", f"{key}.{stated}")
         result[name] = value
     return result
+
+
+def _warn_of_keys(section: Mapping[Any, Any], options: type[Options], remarks: Remarks) -> None:
+    """Those that zsim can read and DeepSpeed cannot."""
+    for key in map(str, section):
+        if key in options.refused:
+            remarks.warnings.append(f"DeepSpeed will not start with {key}, even switched off.")
+        elif key != key.lower() and usual_name(key) in options.names():
+            remarks.warnings.append(f"DeepSpeed reads {key} only in lower case; write that.")
 
 
 def _move_old_offload_keys(zero: dict[str, Any], remarks: Remarks) -> None:

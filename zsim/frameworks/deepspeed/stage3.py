@@ -1,17 +1,19 @@
 """Stage 3: every tensor is cut, and gathered module by module."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
 from zsim.frameworks.deepspeed.common import DeepSpeedLoop
+from zsim.frameworks.deepspeed.pinned import allocate_rounding
 from zsim.frameworks.deepspeed.prefetch import plan_moves
 from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
 from zsim.frameworks.route import Visit
 from zsim.hardware.cluster import RankGroup
 from zsim.model.precision import FP32
-from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.tensors import Module, Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
 
 _REDUCTIONS_IN_FLIGHT = 2
@@ -28,11 +30,13 @@ class ZeroThree(DeepSpeedLoop):
         if self.ranks % self.secondary_group.size:
             key = f"{KEY}.zero_optimization.zero_hpz_partition_size"
             raise ScenarioError(f"must divide the {self.ranks} ranks", key)
-        self.offloads_parameters = self.zero.offload_param.device == "cpu"
+        self.offloads_parameters = self.zero.offload_param.device != "none"
         self.padded = {t: self.ownership.padded_elements([t]) for t in self.model.tensors}
         self.persistent = self._persistent()
         self.moves = plan_moves(self.route, self.zero, set(self.persistent))
         self.whole: dict[Tensor, Allocate] = {}
+        self.saving = self._visits_that_save_weights()
+        self.saved: dict[Module, Allocate] = {}
         self.arriving: dict[Tensor, Collective] = {}
         self.secondary: dict[Tensor, Allocate] = {}
         self.reductions: deque[Timed] = deque()
@@ -62,12 +66,56 @@ class ZeroThree(DeepSpeedLoop):
             state_space,
         )
         self.updater.allocate_master()
+        self._pin()
         if self.zero.contiguous_gradients:
             out.allocate(
                 "gradient bucket", Category.COMMUNICATION, self.zero.reduce_bucket_size * self.width
             )
         out.allocate("persistent parameters", Category.PARAMETER, self._bytes(self.persistent))
         self._gather_persistent()
+
+    def _pin(self) -> None:
+        blocks, freed = [], []
+        if self.offloads and self.zero.offload_optimizer.pin_memory:
+            blocks += [
+                self._share(piece) * FP32 for piece in self._sub_groups()
+            ] * 2  # Master, gradient.
+            blocks.append(self._share(self.model.trainable) * self.precision.gradient_bytes)
+        if (
+            self.offloads_parameters
+        ):  # Each group's flat buffer is pinned, whatever the config says.
+            blocks += [self._share(group) * self.width for group in self.groups]
+        if self.offloads_parameters and self.zero.offload_param.pin_memory:
+            # zero.Init pins each tensor's shard; trainable ones then move to the flat buffer.
+            on_device = set(self.persistent)
+            for tensor in (t for t in self.model.tensors if t not in on_device):
+                (freed if tensor.trainable else blocks).append(self._share([tensor]) * self.width)
+        allocate_rounding(self.job, self.out, blocks, freed)
+
+    def _share(self, tensors: Iterable[Tensor]) -> int:
+        return sum(self.padded[t] for t in tensors) // self.ranks
+
+    def _sub_groups(self) -> list[Tensors]:
+        limit = self.zero.sub_group_size
+        return [
+            piece
+            for tensors in self.groups
+            for piece in closed_after(tensors, limit, size=lambda t: self._share([t]))
+        ]
+
+    def _visits_that_save_weights(self) -> set[Visit]:
+        """PyTorch's own linear function saves a view of the weight, which outlives the release."""
+        if self.zero.memory_efficient_linear:
+            return set()
+        last: dict[Module, Visit] = {}
+        saving = set()
+        for leg in (*self.route.forward, *self.route.backward):
+            for visit in (visit for visit in leg.visits if visit.module.kind == "linear"):
+                if visit.kind == "backward":
+                    saving.add(last[visit.module])
+                else:
+                    last[visit.module] = visit
+        return saving
 
     def obstacle_to_gathering(self) -> str | None:
         if self.zero.gather_16bit_weights_on_model_save:
@@ -96,6 +144,12 @@ class ZeroThree(DeepSpeedLoop):
                     "secondary shard", Category.PARAMETER, size
                 )
         self.out.free(*map(self.whole.pop, released), drops=released)
+        if visit in self.saving and (weights := tuple(t for t in released if len(t.shape) > 1)):
+            self.saved[visit.module] = self.out.allocate(
+                "weights saved for backward", Category.PARAMETER, self._bytes(weights)
+            )
+        elif visit.kind == "backward" and visit.module in self.saved:
+            self.out.free(self.saved.pop(visit.module))
 
     def gradient_ready(self, tensor: Tensor) -> None:
         self.add_to_bucket(tensor)
@@ -134,14 +188,7 @@ class ZeroThree(DeepSpeedLoop):
         self.reductions.clear()
 
     def update(self) -> None:
-        def share(tensor: Tensor) -> int:
-            return self.padded[tensor] // self.ranks
-
-        pieces = [
-            piece
-            for tensors in self.groups
-            for piece in closed_after(tensors, self.zero.sub_group_size, size=share)
-        ]
+        pieces = self._sub_groups()
         self.measure(pieces, overflow=False)
         for tensors in pieces:
             self.update_piece(tensors, self.precision.gradient_bytes)

@@ -1,0 +1,125 @@
+"""What DeepSpeed 0.20.3 accepts runs, and its memory options act as its source says."""
+
+import pytest
+from support import layout_of, scenario
+
+import zsim
+
+MIB = 2**20
+
+
+def deepspeed(model="gpt2", ranks=4, training=None, cluster=None, **options):
+    options = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}} | options
+    sharding = {"framework": "deepspeed", "options": options}
+    return scenario(model, ranks, cluster, sharding=sharding, training=training or {})
+
+
+def remarks_on(options):
+    return layout_of(deepspeed({"parameters": 1000}, **options)).job.remarks
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"_comment": "ours"},
+        {"$schema": "ds.json"},
+        {"seed": 1},
+        {"fp32_allreduce": False},
+        {"optimizer": {"type": "AdamW", "_comment": "ours"}},
+    ],
+)
+def test_a_key_that_deepspeed_ignores_gets_a_note(options):
+    remarks = remarks_on(options)
+    assert not remarks.warnings
+    assert sum(note.startswith("DeepSpeed ignores") for note in remarks.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"gradient_cliping": 2}, "ignores gradient_cliping; did you mean 'gradient_clipping'?"),
+        ({"data_types": {"grad_acum_dtype": "fp32"}}, "did you mean 'grad_accum_dtype'?"),
+        ({"offload_optimizer": {"device": "cpu"}}, "outside zero_optimization"),
+        ({"Gradient_Clipping": 2}, "only in lower case"),
+        ({"fp16": {"enabled": False, "opt_level": "O2"}}, "will not start with fp16.opt_level"),
+        ({"amp": {"enabled": False}}, "will not start with amp"),
+        ({"zero_optimization": {"mics_shard_size": -1}}, "will not start with mics_shard_size"),
+        ({"optimizer": {"type": "Lion"}}, "Lion: simulated as sgd-momentum"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "OneBitAdam: simulated as adamw"),
+        ({"compile": {"deepcompile": True}}, "simulated without compile"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "quantized communication"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),
+        (
+            {
+                "zero_optimization": {
+                    "stage": 3,
+                    "offload_optimizer": {"device": "cpu", "ratio": 0.3},
+                }
+            },
+            "partial offload",
+        ),
+    ],
+)
+def test_it_runs_with_one_warning(options, warning):
+    (found,) = remarks_on(options).warnings
+    assert warning in found
+
+
+def test_a_feature_that_is_switched_off_is_no_news():
+    assert not remarks_on({"compile": {"deepcompile": False}, "autotuning": {}}).warnings
+
+
+def test_another_kind_of_json_is_no_ds_config(saved):
+    path = saved({"model_type": "llama"}, "config.json")
+    with pytest.raises(zsim.ScenarioError, match="a ds_config is an object with keys such as"):
+        layout_of(scenario(sharding={"framework": "deepspeed", "options": str(path)}))
+
+
+def host_bytes(data):
+    memory = zsim.simulate(data).memory
+    return memory.query("rank == 0 and phase == 'forward' and space == 'host'").bytes.sum()
+
+
+@pytest.mark.parametrize(
+    ("stage", "section", "extra"),
+    [
+        # A rank has 3 Mi elements. Blocks of 12 and 6 MiB take 16 and 8.
+        (2, "offload_optimizer", 4 + 4 + 2),
+        (3, "offload_optimizer", 4 + 4 + 2),
+        (3, "offload_param", 8),
+    ],
+)
+def test_pinned_blocks_are_rounded_up_to_powers_of_two(stage, section, extra):
+    def held(pinned, device="h100-80gb"):
+        zero = {"stage": stage, section: {"device": "cpu", "pin_memory": pinned}}
+        model = {"params": [{"name": "a.weight", "shape": [12 * 1024, 1024]}]}
+        return host_bytes(deepspeed(model, cluster={"device": device}, zero_optimization=zero))
+
+    assert held(True) - held(False) == extra * MIB
+    assert held(True, "cpu") == held(False, "cpu")
+
+
+@pytest.mark.parametrize(("recompute", "least", "most"), [("none", 7, 8), ("full", 0.5, 1)])
+def test_without_the_efficient_linear_gathered_weights_stay_for_backward(recompute, least, most):
+    def peak(efficient):
+        zero = dict.fromkeys(("max_reuse_distance", "prefetch_bucket_size"), 0)
+        zero |= {"stage": 3, "memory_efficient_linear": efficient, "reduce_bucket_size": 1000}
+        model = {"layers": 8, "hidden": 1024, "heads": 8, "vocab": 8}
+        training = {"sequence_length": 1, "recompute": recompute}
+        memory = zsim.simulate(deepspeed(model, 64, training, zero_optimization=zero)).memory
+        return memory.query("rank == 0 and phase == 'backward' and space == 'device'").bytes.sum()
+
+    block = 12 * 1024 * 1024 * 2
+    assert least * block < peak(False) - peak(True) <= most * block
+
+
+def test_a_plan_keeps_every_key_that_it_did_not_search():
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True, "overlap_comm": False}
+    data = deepspeed(scenario()["model"], zero_optimization=zero, _comment="ours")
+    pins = ["sharding.framework", "training.recompute", "checkpoint.mode"]
+    plans = zsim.plan(data, pin=pins, vary={"bucket_size": [MIB]}, jobs=1)
+    assert set(plans.stage) == {1, 2, 3}
+    for options in (plan.data["sharding"]["options"] for plan in plans.scenario):
+        assert options["_comment"] == "ours"
+        assert options["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"]
+        assert options["zero_optimization"]["overlap_comm"] is False
