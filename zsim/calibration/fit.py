@@ -14,7 +14,8 @@ from zsim.calibration.profiler import read_trace
 from zsim.calibration.samples import Measurements, Sample
 from zsim.errors import ScenarioError
 from zsim.files import json_errors, read_text
-from zsim.hardware.devices import NODES, Link, is_plug_in_card, presets_like
+from zsim.hardware.devices import Link
+from zsim.hardware.presets import NODES, is_unknown_card, presets_like
 from zsim.scenario.calibration import VERSION
 from zsim.scenario.cluster import ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
@@ -158,7 +159,7 @@ def _preset_of(named: str | None, scenarios: str | None, notes: list[str]) -> st
     if not scenarios and not like:
         what = f"No preset is a {named}" if named else "The files name no device"
         notes.append(f"{what}, so {DeviceSection().preset} is assumed; give --device.")
-    elif named and is_plug_in_card(named):
+    elif named and is_unknown_card(named):
         notes.append(
             f"A {named} computes slower than its chip's preset; calibrate a step time too."
         )

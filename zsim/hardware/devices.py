@@ -1,15 +1,9 @@
-"""Device presets, each with the node it usually comes in.
+"""What zsim knows of a device and of a link. `presets` has their values."""
 
-Capacities and peak rates are the vendors' figures. Efficiencies and latencies are in fitted.json,
-which benchmarks/fit.py writes; docs/accuracy.md says which have measurements behind them.
-"""
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import json
-import re
-from dataclasses import dataclass, replace
-from importlib.resources import files
-
-from zsim.units import GIB, MIB, TIB
+from zsim.units import MIB
 
 
 @dataclass(frozen=True)
@@ -24,12 +18,47 @@ class Link:
     switch_efficiency: float = 0.0
     pair_penalty: float = 0.0
     contention: float = 0.0
-    tree_efficiency: float = 0.92  # Assumed; `zsim calibrate` fits it.
+    tree_efficiency: float = 0.92
+
+
+class ProductCurve(NamedTuple):
+    """How a matrix product falls short of `matmul_efficiency`."""
+
+    medium_tile_rate: float = 1.0
+    """The rate of 128 x 128 tiles over that of 128 x 256 ones."""
+    small_tile_rate: float = 1.0
+    """The same for 64 x 64 tiles."""
+    ramp_depth: float = 0.0
+    """Starting a tile and storing it cost as much as this many more inner elements."""
+    idle_share: float = 0.0
+    """Of the slots that the last wave leaves empty, the share whose time is lost."""
+    sharpness: float = 1.0
+    """How well arithmetic hides memory traffic: at 1 they add, at infinity the longer counts."""
+    grouped_rate: float = 1.0
+    """The rate of a grouped product over that of a plain one."""
+    eight_bit_rate: float = 1.0
+    """The share of the 8-bit peak that is reached, over that of the 16-bit peak."""
+
+
+class AttentionCurve(NamedTuple):
+    """One fused attention kernel on one chip."""
+
+    implementation: str
+    rate: float = 1.0
+    """Over that of the device's usual kernel."""
+    backward_cost: float = 2.5
+    """Backward's time over forward's. Its five products against two would give 2.5."""
+    ramp_keys: float = 0.0
+    """Starting a block of queries and storing it cost as much as this many more keys."""
+    tail_waves: float = 0.0
+    """Blocks differ in length, so the last ones run alone: as long as this many more waves."""
+    softmax_width: float = 0.0
+    """A score's softmax costs as much as this many more elements of the head."""
 
 
 @dataclass(frozen=True)
 class Device:
-    """The fields are described in the scenario's `DeviceSection`."""
+    """Fields without a description here have one in the scenario's `DeviceSection`."""
 
     name: str
     memory: int
@@ -37,70 +66,32 @@ class Device:
     fp32_flops: float
     memory_bandwidth: float
     pcie_bandwidth: float
+    fp8_flops: float = 0.0
+    int8_flops: float = 0.0
     matmul_efficiency: float = 0.8
     attention_efficiency: float = 0.5
     memory_efficiency: float = 0.8
     launch_seconds: float = 5e-6
+    dispatch_seconds: float = 0.0
     overlap_slowdown: float = 0.1
-    reserve: int = 2 * GIB
+    reserve: int = 1280 * MIB
     fragmentation: float = 0.05
     unified_memory: bool = False
     """Whether device and host memory are one pool."""
+    processors: int = 1
+    """Streaming multiprocessors or compute units, each of which works on one tile at a time."""
+    products: ProductCurve = ProductCurve()  # noqa: RUF009 - a named tuple is immutable
+    attention: tuple[AttentionCurve, ...] = (AttentionCurve("flash"),)
+    """The usual kernel is first, and stands in for any that is not listed."""
+    relative: str | None = None
+    """The preset whose measured kernels stand in for this one's."""
 
-
-@dataclass(frozen=True)
-class Node:
-    device: Device
-    ranks: int
-    intra_node: Link
-    network_per_device: Link
-    host_memory: int
-
-
-_FITTED = json.loads(files(__package__).joinpath("fitted.json").read_text())
-# name: memory, TFLOP/s in 16 and 32 bits, GB/s of memory, PCIe and link, Gbit/s of NIC, host memory
-_SHEETS = {
-    "v100-16gb": (16 * GIB, 125, 15.7, 900, 16, 150, 12.5, 512 * GIB),
-    "v100-32gb": (32 * GIB, 125, 15.7, 900, 16, 150, 12.5, 512 * GIB),
-    "a100-40gb": (40 * GIB, 312, 19.5, 1555, 31, 300, 200, TIB),
-    "a100-80gb": (80 * GIB, 312, 19.5, 2039, 31, 300, 200, 2 * TIB),
-    "h100-80gb": (80 * GIB, 989, 67, 3350, 63, 450, 400, 2 * TIB),
-    "h200": (140 * GIB, 989, 67, 4800, 63, 450, 400, 2 * TIB),
-    "b200": (180 * GIB, 2250, 75, 8000, 121, 900, 400, 2 * TIB),
-    "l40s": (46068 * MIB, 362, 91.6, 864, 31, 31, 400, TIB),
-    "rtx4090": (24 * GIB, 165.15, 82.6, 1008, 31, 31, 12.5, 512 * GIB),
-    "mi300x": (192 * GIB, 1300, 163.4, 5300, 63, 448, 400, 2 * TIB),
-}
-
-
-def _node(name: str) -> Node:
-    memory, half, single, streaming, pcie, link, nic, host_memory = _SHEETS[name]
-    device = Device(name, memory, half * 1e12, single * 1e12, streaming * 1e9, pcie * 1e9)
-    fitted = _FITTED.get(name) or {"device": {}, "intra_node": {}, "inter_node": {}}
-    return Node(
-        replace(device, **fitted["device"]),
-        8,
-        Link(link * 1e9, **fitted["intra_node"]),
-        Link(nic * 1e9 / 8, **fitted["inter_node"]),
-        host_memory,
-    )
-
-
-_CPU = Device(
-    "cpu", 64 * GIB, 1e11, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True
-)
-NODES = {name: _node(name) for name in _SHEETS}
-NODES["cpu"] = Node(_CPU, 8, Link(2e9), Link(1.25e9 / 8, 8e-6), 512 * GIB)
-
-
-def is_plug_in_card(name: str) -> bool:
-    """Such a card has lower rates and other links than the preset of its chip."""
-    return bool(re.search(r"pcie|\bnvl\b", name.lower()))
-
-
-def presets_like(name: str) -> list[str]:
-    """The presets that a name such as `NVIDIA A100-SXM4-80GB` could mean."""
-    words = set(re.split(r"[\s_-]+", re.sub(r"(rtx|\d)[\s_-](?=4090|gb)", r"\1", name.lower())))
-    chips = [preset for preset in NODES if preset.partition("-")[0] in words]
-    sizes = {word for word in words if re.fullmatch(r"\d+gi?b", word)}
-    return [p for p in chips if not sizes or "-" not in p or p.partition("-")[2] in sizes]
+    @property
+    def notes(self) -> list[str]:
+        """What a run on this device should tell its reader."""
+        if not self.relative:
+            return []
+        return [
+            f"The {self.name} has its own capacity and peak rates, but its kernels' efficiencies "
+            f"are those measured on the {self.relative}; `zsim calibrate` fits your own."
+        ]

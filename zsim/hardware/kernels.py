@@ -1,8 +1,19 @@
 """The kinds of work that a device does, and how long each takes."""
 
+import math
 from typing import NamedTuple
 
+from zsim.errors import ScenarioError
 from zsim.hardware.devices import Device
+
+_ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
+_ALIGNMENT_BYTES = 16
+_UNALIGNED_RATE = 0.5
+"""Assumed: the fast kernels need rows that start on aligned addresses."""
+_SHORTEST_SPLIT = 1024
+_QUERY_BLOCK = 128
+_HEAD_STEP = 32
+_USUAL_HEAD = 128
 
 
 class Product(NamedTuple):
@@ -67,15 +78,85 @@ Kernel = Product | Attention | Sweep
 
 
 def kernel_seconds(kernel: Kernel, device: Device) -> float:
-    """From the kernel's start on the device to its end."""
+    """From the end of the kernel before it to its own end, while the CPU keeps ahead."""
+    rate = device.memory_bandwidth * device.memory_efficiency
     if isinstance(kernel, Sweep):
-        return kernel.bytes / (device.memory_bandwidth * device.memory_efficiency)
-    peak = device.fp32_flops if kernel.dtype == "fp32" else device.peak_flops
+        return device.launch_seconds + kernel.bytes / rate
+    if not kernel.flops:
+        return device.launch_seconds
     if isinstance(kernel, Attention):
-        # Backward computes the scores again: five products against two.
-        flops = kernel.flops * kernel.visible_share * (2.5 if kernel.backward else 1)
-        return flops / (peak * device.attention_efficiency)
-    rows, columns, inner = kernel[:3]
-    elements = kernel.batch * (rows * inner + inner * columns + rows * columns)
-    traffic = elements * (4 if kernel.dtype == "fp32" else 2)
-    return kernel.flops / (peak * device.matmul_efficiency) + traffic / device.memory_bandwidth
+        return device.launch_seconds + _attention_seconds(kernel, device, rate)
+    return device.launch_seconds + _product_seconds(kernel, device)
+
+
+def peak_flops(dtype: str, device: Device) -> float:
+    """Dense operations per second. fp8 is refused on a device without it."""
+    if dtype == "fp8":
+        if not device.fp8_flops:
+            message = f"the {device.name} has no fp8 units; they came with Hopper, Ada and MI300"
+            raise ScenarioError(message, "training.matmul_dtype")
+        return device.fp8_flops
+    if dtype == "int8":  # Without such units, the weights are widened first.
+        return device.int8_flops or device.peak_flops
+    return device.fp32_flops if dtype == "fp32" else device.peak_flops
+
+
+def _product_seconds(product: Product, device: Device) -> float:
+    """Processors take tiles of the result in waves, and the library picks the best tile."""
+    rows, columns, inner, dtype, batch, grouped = product[:6]
+    curve, width = device.products, _ELEMENT_BYTES[dtype]
+    rate = peak_flops(dtype, device) * device.matmul_efficiency
+    if width == 1:
+        rate *= curve.eight_bit_rate
+    if grouped:
+        rate *= curve.grouped_rate
+    if width < 4 and columns * width % _ALIGNMENT_BYTES:
+        rate *= _UNALIGNED_RATE
+    work = min(
+        _tiled_flops(product, 128, 256, device),
+        _tiled_flops(product, 256, 128, device),
+        _tiled_flops(product, 128, 128, device) / curve.medium_tile_rate,
+        _tiled_flops(product, 64, 64, device) / curve.small_tile_rate,
+    )
+    traffic = batch * ((rows + columns) * inner * width + rows * columns * max(width, 2))
+    return _overlapped(work / rate, traffic / device.memory_bandwidth, curve.sharpness)
+
+
+def _tiled_flops(product: Product, height: int, width: int, device: Device) -> float:
+    """What the whole device could have computed meanwhile: padding and idle processors count."""
+    tiles = product.batch * -(-product.rows // height) * -(-product.columns // width)
+    # Too few tiles to fill the device are split along the inner dimension.
+    splits = min(device.processors // tiles, product.inner // _SHORTEST_SPLIT) or 1
+    tiles *= splits
+    slots = tiles + device.products.idle_share * (-tiles % device.processors)
+    return 2 * slots * height * width * (product.inner / splits + device.products.ramp_depth)
+
+
+def _attention_seconds(attention: Attention, device: Device, memory_rate: float) -> float:
+    """Each processor takes a block of one head's queries, and walks the keys that it sees."""
+    curve = next(
+        (each for each in device.attention if each.implementation == attention.implementation),
+        device.attention[0],
+    )
+    batch, heads, kv_heads, queries, keys, head_dim, value_dim, dtype = attention[:8]
+    blocks = batch * heads * -(-queries // _QUERY_BLOCK)
+    slots = blocks + curve.tail_waves * device.processors
+    # Where the mask's edge crosses a block, the hidden half is computed too.
+    walked = min(keys, keys * attention.visible_share + _QUERY_BLOCK / 2) + curve.ramp_keys
+    padded = _HEAD_STEP * (math.ceil(head_dim / _HEAD_STEP) + math.ceil(value_dim / _HEAD_STEP))
+    width = (padded / 2 + curve.softmax_width) / (1 + curve.softmax_width / _USUAL_HEAD)
+    peak = device.fp32_flops if dtype == "fp32" else device.peak_flops
+    flops = 4 * slots * _QUERY_BLOCK * walked * width
+    # The efficiency is of forward and backward together, which count as 3.5 forwards.
+    both = 3.5 * flops / (peak * device.attention_efficiency * curve.rate)
+    elements = batch * (heads * queries + kv_heads * keys) * (head_dim + value_dim)
+    forward = _overlapped(
+        both / (1 + curve.backward_cost),
+        elements * _ELEMENT_BYTES[dtype] / memory_rate,
+        device.products.sharpness,
+    )
+    return forward * curve.backward_cost if attention.backward else forward
+
+
+def _overlapped(arithmetic: float, traffic: float, sharpness: float) -> float:
+    return math.pow(arithmetic**sharpness + traffic**sharpness, 1 / sharpness)

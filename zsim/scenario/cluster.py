@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import NODES, is_plug_in_card, presets_like
+from zsim.hardware.devices import Device
+from zsim.hardware.presets import NODES, is_unknown_card, presets_like
 from zsim.hardware.storage import Storage
 from zsim.schema import (
     Bandwidth,
@@ -29,7 +30,7 @@ _Share = Annotated[Positive, Field(le=1)]
 
 
 def _preset(value: object) -> str:
-    if is_plug_in_card(str(value)):
+    if is_unknown_card(str(value)):
         raise ValueError(
             f"no preset is a {value}; start from its chip's and replace its rates and links"
         )
@@ -42,7 +43,7 @@ class DeviceSection(Section):
     preset: Annotated[str, BeforeValidator(_preset)] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
-    """Capacity of one device."""
+    """Capacity of one device, as CUDA reports it."""
     reserve: Bytes | None = None
     """What the runtime's context and the communication library take."""
     fragmentation: Fraction | None = None
@@ -51,14 +52,18 @@ class DeviceSection(Section):
     """Dense 16-bit operations per second."""
     fp32_flops: Positive | None = None
     """The same in fp32, without TF32."""
+    fp8_flops: Positive | None = None
+    """The same in fp8."""
     matmul_efficiency: _Share | None = None
     """The share of the peak that the arithmetic of a matrix product reaches."""
     attention_efficiency: _Share | None = None
-    """The same for flash attention."""
+    """The same for the device's usual flash attention; other kernels keep their ratio to it."""
     memory_efficiency: _Share | None = None
     """The share of the memory bandwidth that elementwise kernels reach."""
     launch_seconds: Seconds | None = None
-    """To launch one kernel."""
+    """The device's time to launch one kernel."""
+    dispatch_seconds: Seconds | None = None
+    """The CPU's time to issue one eager kernel, which counts where the device would be faster."""
     overlap_slowdown: NonNegative | None = None
     """Compute seconds lost per second that a collective runs beside it."""
     memory_bandwidth: Bandwidth | None = None
@@ -69,6 +74,10 @@ class DeviceSection(Section):
     @classmethod
     def expand(cls, value: Any) -> Any:
         return {"preset": value} if isinstance(value, str) else value
+
+    def build(self) -> Device:
+        device = replace(NODES[self.preset].device, **_stated(self))
+        return replace(device, relative=None) if self.stated("matmul_efficiency") else device
 
 
 class LinkSection(Section):
@@ -133,7 +142,7 @@ class ClusterSection(Section):
             node.network_per_device, bandwidth=node.network_per_device.bandwidth * per_node
         )
         return Cluster(
-            device=replace(node.device, **_stated(self.device)),
+            device=self.device.build(),
             ranks=self.ranks,
             ranks_per_node=per_node,
             intra_node=replace(node.intra_node, **_stated(self.intra_node)),

@@ -8,7 +8,7 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.deepspeed.reading import read_ds_config
 from zsim.frameworks.job import Job
-from zsim.hardware.devices import presets_like
+from zsim.hardware.presets import presets_like
 from zsim.model.precision import PRECISIONS
 from zsim.scenario.document import parse_document
 from zsim.scenario.loading import Scenario

@@ -26,7 +26,7 @@ def presets(as_json: AsJson = False) -> None:
 
 def _catalogue() -> dict[str, list[dict[str, Any]]]:
     from zsim.frameworks.registry import FRAMEWORKS
-    from zsim.hardware.devices import NODES
+    from zsim.hardware.presets import NODES
     from zsim.model.precision import PRECISIONS, Precision
     from zsim.model.presets import PRESETS
     from zsim.model.readers.sources import load_model

@@ -1,0 +1,143 @@
+"""Device presets, each with the node it usually comes in, from the files in data/.
+
+data/README.md says what each file holds, and where its figures come from.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+
+from zsim.hardware.devices import AttentionCurve, Device, Link, ProductCurve
+from zsim.units import GIB
+
+Constants = Mapping[str, Mapping[str, float]]
+"""By owner (`every chip`, a chip, an attention kernel, a link or a network), then by name."""
+
+IMPLEMENTATIONS = ("flash1", "flash2", "flash3", "cudnn")
+USUAL_ATTENTION = {
+    "volta": "flash1",
+    "ampere": "flash2",
+    "ada": "flash2",
+    "geforce": "flash2",
+    "hopper": "cudnn",
+    "blackwell": "cudnn",
+    "cdna3": "cudnn",
+}
+"""By chip. On AMD's, `cudnn` stands for the vendor's own kernel."""
+
+_DATA = files(__package__) / "data"
+SHEETS = {
+    row["name"]: row for row in csv.DictReader((_DATA / "devices.csv").read_text().splitlines())
+}
+KERNELS, SUSTAINED, LINKS = (
+    json.loads((_DATA / f"{name}.json").read_text()) for name in ("kernels", "sustained", "links")
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    device: Device
+    ranks: int
+    intra_node: Link
+    network_per_device: Link
+    host_memory: int
+
+
+def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SUSTAINED) -> Device:
+    """A preset under the given constants, so that a fit can try others."""
+    sheet = SHEETS[name]
+    chip = {**kernels["every chip"], **kernels[sheet["chip"]]}
+    run = {**sustained["every chip"], **sustained.get(sheet["chip"], {})}
+    clock = run["sustained_clock"] * _share_of_relative(sheet)
+    usual = USUAL_ATTENTION[sheet["chip"]]
+    return Device(
+        name,
+        memory=round(float(sheet["memory_gib"]) * GIB),
+        peak_flops=float(sheet["tflops"]) * 1e12,
+        fp32_flops=float(sheet["fp32_tflops"]) * 1e12,
+        fp8_flops=float(sheet["fp8_tflops"] or 0) * 1e12,
+        int8_flops=float(sheet["int8_tops"] or 0) * 1e12,
+        memory_bandwidth=float(sheet["memory_gbs"]) * 1e9,
+        pcie_bandwidth=float(sheet["host_link_gbs"]) * 1e9,
+        matmul_efficiency=min(1.0, chip["matmul_efficiency"] * clock),
+        attention_efficiency=min(1.0, chip[usual] * clock),
+        memory_efficiency=chip["memory_efficiency"],
+        launch_seconds=chip["launch_seconds"],
+        dispatch_seconds=run["dispatch_seconds"],
+        overlap_slowdown=run["overlap_slowdown"],
+        processors=int(sheet["processors"]),
+        products=ProductCurve(*(chip[field] for field in ProductCurve._fields)),
+        attention=tuple(
+            AttentionCurve(kernel, chip[kernel] / chip[usual], **kernels[kernel])
+            for kernel in sorted(IMPLEMENTATIONS, key=lambda kernel: kernel != usual)
+        ),
+        relative=sheet["relative"] or None,
+    )
+
+
+def _share_of_relative(sheet: Mapping[str, str]) -> float:
+    """Where the best product of both is published: how much nearer its peak this device gets."""
+    pair = (sheet, SHEETS[sheet["relative"] or sheet["name"]])
+    if not all(each["best_tflops"] for each in pair):
+        return 1.0
+    own, relatives = (float(each["best_tflops"]) / float(each["tflops"]) for each in pair)
+    return own / relatives
+
+
+def _node(sheet: Mapping[str, str]) -> Node:
+    return Node(
+        device_of(sheet["name"]),
+        int(sheet["ranks_per_node"]),
+        Link(float(sheet["link_gbs"]) * 1e9, **LINKS[sheet["link"]]),
+        Link(float(sheet["nic_gbits"]) * 1e9 / 8, **LINKS["infiniband"]),
+        int(sheet["host_gib"]) * GIB,
+    )
+
+
+_CPU = Device(
+    "cpu", 64 * GIB, 1e11, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True
+)
+NODES = {name: _node(sheet) for name, sheet in SHEETS.items()}
+NODES["cpu"] = Node(_CPU, 8, Link(2e9), Link(1.25e9 / 8, 8e-6), 512 * GIB)
+
+
+def presets_like(name: str) -> list[str]:
+    """The presets that a name such as `NVIDIA A100-SXM4-80GB` could mean.
+
+    A plug-in card without a preset gets those of its chip; `is_unknown_card` tells when.
+    """
+    if name.lower() in NODES:
+        return [name.lower()]
+    words = _words(name)
+    sizes = _sizes(words)
+    found = [preset for preset in NODES if _words(preset)[0] in words]
+    found = [p for p in found if _form(_words(p)) == _form(words)] or [
+        p for p in found if not _form(_words(p))
+    ]
+    if not sizes:
+        return found
+    sized = [preset for preset in found if _sizes(_words(preset)) == sizes]
+    return sized or [preset for preset in found if not _sizes(_words(preset))]
+
+
+def is_unknown_card(name: str) -> bool:
+    """Such a card has lower rates and other links than the preset of its chip."""
+    links = (SHEETS[preset]["link"] for preset in presets_like(name) if preset in SHEETS)
+    return bool(_form(_words(name))) and not any(link.startswith("pcie") for link in links)
+
+
+def _words(name: str) -> list[str]:
+    """`RTX 4090` and `80 GB` are one word each."""
+    joined = re.sub(r"(?<=rtx)[\s_-]|(?<=\d)[\s_-](?=gi?b)", "", name.lower())
+    return re.split(r"[\s_-]+", joined)
+
+
+def _sizes(words: list[str]) -> list[str]:
+    return [found[1] for word in words if (found := re.fullmatch(r"(\d+)gi?b", word))]
+
+
+def _form(words: list[str]) -> str | None:
+    return next((word for word in words if word in ("pcie", "nvl")), None)
