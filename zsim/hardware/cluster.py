@@ -1,30 +1,21 @@
-"""The machines that a job runs on, and the groups of ranks that talk to each other."""
+"""The machines that a job runs on, and the mesh that its ranks stand on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zsim.hardware.devices import Device, Link
 from zsim.hardware.storage import Storage
+from zsim.mesh import Counts, Degrees, Footprint, Mesh, RankGroup, footprint
 
-Counts = NDArray[np.int64]
-"""A whole number per rank."""
+__all__ = ["Cluster", "Counts", "Durations", "RankGroup"]
+
 Durations = NDArray[np.floating[Any]]
 """Seconds per rank."""
-
-
-class RankGroup(NamedTuple):
-    """Tiles the ranks into groups of `size`, whose members are `stride` apart."""
-
-    size: int
-    stride: int = 1
-
-    def tile_of(self, ranks: Counts) -> Counts:
-        """For each rank, the number of the group it is in."""
-        return ranks // (self.size * self.stride) * self.stride + ranks % self.stride
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,11 @@ class Cluster:
     stragglers: Mapping[int, float] = field(default_factory=dict)
     jitter: float = 0.0
     seed: int = 0
+    degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(self.ranks, self.degrees)
 
     @property
     def nodes(self) -> int:
@@ -53,4 +49,7 @@ class Cluster:
 
     @property
     def world(self) -> RankGroup:
-        return RankGroup(self.ranks)
+        return RankGroup(self.ranks, axis="data" if self.mesh.size("data") == self.ranks else "all")
+
+    def footprint(self, group: RankGroup) -> Footprint:
+        return footprint(group, self.ranks, self.ranks_per_node)

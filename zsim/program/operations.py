@@ -1,13 +1,13 @@
 """The operations of a program.
 
-All ranks run one program; what differs between them is a NumPy vector over ranks. A rank's
-`compute` stream performs the operations in order. One that names another stream is handed to
-that stream when compute reaches it, and compute goes on, as with CUDA streams.
+The ranks of one pipeline rank run the same passes; what differs between them is a NumPy vector
+over all ranks. A rank's `compute` stream performs the operations in order. One that names another
+stream is handed to that stream when compute reaches it, and compute goes on, as with CUDA streams.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,8 @@ class Effect(Enum):
     """Sums local gradients over the group in place; a reduce-scatter keeps the owned part."""
     GRADIENT = auto()
     """As PARTIAL_GRADIENT, then adds the sum to the settled gradient and clears the local one."""
+    COPIES = auto()
+    """Sums the settled gradients of a weight that several ranks of the group hold whole."""
     MEASURE_OWNED = auto()
     """Takes each settled gradient's squared norm and overflow flag over the owned elements."""
     MEASURE_WHOLE = auto()
@@ -133,6 +135,11 @@ class Copy(Work):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Collective(Timed):
+    """Where its group spans pipeline ranks, their calls on that group meet in order.
+
+    In a `shift` every member sends `bytes` to the next and receives as many from the one before.
+    """
+
     op: str
     bytes: int
     """The full buffer."""
@@ -145,6 +152,18 @@ class Collective(Timed):
     """How many calls in a row this one stands for; `bytes` is their sum."""
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class Message(Collective):
+    """A `send` to, or a `recv` from, the rank at the same place in another pipeline rank.
+
+    Its name is its tag: the n-th send of a name to a peer meets that peer's n-th receive of it.
+    The bytes move once both have been reached. Its group is the two ranks.
+    """
+
+    peer: int
+    """A pipeline rank."""
+
+
 @dataclass(eq=False, slots=True)
 class Wait:
     """The compute stream waits for operations on other streams, each as it was last issued."""
@@ -155,15 +174,30 @@ class Wait:
 Operation = Allocate | Free | Compute | Copy | Collective | Wait
 
 
-@dataclass(frozen=True, eq=False)
-class Passage:
-    """One phase of one micro-batch or step. Equal passages share one list of operations."""
+class Label(NamedTuple):
+    kind: str
+    """`F`, `B`, or backward's halves: `I` for the input's gradient and `W` for the weights'."""
+    micro_batch: int
+    chunk: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """A forward or backward pass, or what a rank does between two, such as sends or the update.
+
+    Equal passes share one list of operations. The engine simulates a list once and replays it,
+    if it has no send or receive, waits for all that it starts, and meets no earlier traffic.
+    """
 
     step: int
     phase: str
     operations: list[Operation]
     ranks: NDArray[np.bool_] | None = None
-    """The ranks that enter it; None is all."""
+    """Which of its pipeline rank's ranks enter it, as a mask over all ranks; None is all."""
+    pipeline_rank: int = 0
+    label: Label | None = None
 
 
-Program = tuple[Passage, ...]
+Passage = Pass
+Program = tuple[Pass, ...]
+"""The passes of every pipeline rank. Only the order within each matters."""

@@ -1,7 +1,8 @@
 """Strings operations together into a program."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -20,8 +21,10 @@ from zsim.program.operations import (
     Copy,
     Effect,
     Free,
+    Label,
+    Message,
     Operation,
-    Passage,
+    Pass,
     Size,
     Space,
     Time,
@@ -35,24 +38,62 @@ T = TypeVar("T", bound=Timed)
 
 
 class Writer:
-    """A vector given to any method may cover one shard group; it is repeated over the others."""
+    """Writes the passes of one pipeline rank. A program is the sum of all writers' `finish()`.
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.passages: list[Passage] = []
+    A vector given to any method covers all ranks, or one `shard_group` and is then repeated over
+    the others. For a vector over another group, see `over`.
+    """
+
+    def __init__(
+        self, cluster: Cluster, pipeline_rank: int = 0, shard_group: RankGroup | None = None
+    ) -> None:
+        self.cluster, self.pipeline_rank, self.shard_group = cluster, pipeline_rank, shard_group
+        self.passes: list[Pass] = []
+        self.passages = self.passes
         self.live: dict[Allocate, None] = {}
         self._operations: list[Operation] = []
         self._open: Compute | None = None
+        self._pairs: dict[int, RankGroup] = {}
 
-    def begin(self, step: int, phase: str, ranks: NDArray[np.bool_] | None = None) -> None:
+    def begin(
+        self,
+        step: int,
+        phase: str,
+        ranks: NDArray[np.bool_] | None = None,
+        label: Label | None = None,
+    ) -> Pass:
+        """Open a pass. What is written from here on goes into it."""
         self._close()
         self._operations = []
-        self.passages.append(Passage(step, phase, self._operations, ranks))
+        self.passes.append(Pass(step, phase, self._operations, ranks, self.pipeline_rank, label))
+        return self.passes[-1]
 
-    def repeat(self, passages: Iterable[Passage], step: int) -> None:
-        """Run passages again. Together they must leave memory as they found it."""
+    def rerun(self, earlier: Pass, step: int, label: Label | None = None) -> None:
+        """Run a pass's operations again, as another micro-batch. `begin` must precede new ones."""
         self._close()
-        self.passages.extend([replace(passage, step=step) for passage in passages])
+        self.passes.append(
+            Pass(step, earlier.phase, earlier.operations, earlier.ranks, self.pipeline_rank, label)
+        )
+
+    def repeat(self, passes: Iterable[Pass], step: int) -> None:
+        """Run passes again under their own labels. They must leave memory as they found it."""
+        self._close()
+        self.passes += [
+            Pass(step, p.phase, p.operations, p.ranks, p.pipeline_rank, p.label) for p in passes
+        ]
+
+    @contextmanager
+    def over(self, group: RankGroup) -> Iterator[None]:
+        """Read vectors as covering `group` for a while, such as the experts' shard group."""
+        usual, self.shard_group = self.shard_group, group
+        try:
+            yield
+        finally:
+            self.shard_group = usual
+
+    def spread(self, values: NDArray[Any], group: RankGroup) -> NDArray[Any]:
+        """A vector over the positions in `group`, as one over all ranks."""
+        return values[_positions(group, self.cluster.ranks)]
 
     def allocate(
         self,
@@ -103,19 +144,23 @@ class Writer:
             )
 
     def compute(self, name: str, seconds: Time, **fields: Any) -> Compute:
-        together = RankGroup(np.size(seconds))
-        return self._issue(
-            Compute(name=name, seconds=self._per_rank(seconds), together=together, **fields)
-        )
+        if isinstance(seconds, np.ndarray):
+            fields.setdefault("together", self._group_of(seconds))
+        return self._issue(Compute(name=name, seconds=self._per_rank(seconds), **fields))
 
     def copy(self, name: str, size: Size, link: Literal["pcie", "storage"], **fields: Any) -> Copy:
-        """Move bytes between device and host, or between host and storage."""
+        """Move bytes between device and host, or between host and storage.
+
+        Storage is shared as if every pipeline rank moved as much, unless `seconds` are given.
+        """
         cluster, seconds = self.cluster, size / self.cluster.device.pcie_bandwidth
         if link == "storage":
-            seconds = cluster.storage.seconds(np.resize(size, cluster.ranks))
+            seconds = cluster.storage.seconds(np.resize(self._per_rank(size), cluster.ranks))
         elif cluster.device.unified_memory:
             seconds = 0.0
-        fields |= {"seconds": self._per_rank(seconds), "together": RankGroup(np.size(seconds))}
+        if isinstance(seconds := fields.get("seconds", seconds), np.ndarray):
+            fields.setdefault("together", self._group_of(seconds))
+        fields["seconds"] = self._per_rank(seconds)
         return self._issue(Copy(name=name, bytes=self._per_rank(size), link=link, **fields))
 
     def collective(
@@ -132,9 +177,32 @@ class Writer:
             Collective(name=name, op=op, bytes=int(size), group=group, stream=stream, **fields)
         )
 
+    def send(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
+        """Start a send to pipeline rank `peer`, by default on a stream for sends to that peer.
+
+        It blocks if `stream` is compute. A batch is several messages and one `wait` for them all.
+        """
+        return self._message("send", tag, size, peer, stream or f"send to stage {peer}", fields)
+
+    def recv(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
+        """Start the receive that meets `peer`'s `send` of the same tag."""
+        return self._message("recv", tag, size, peer, stream or f"recv from stage {peer}", fields)
+
+    def reissue(self, operation: T) -> T:
+        """Issue an operation again. A wait is for its latest issue."""
+        return self._issue(operation)
+
     def wait(self, *operations: Timed | None) -> None:
         if awaited := tuple(op for op in operations if op and op.stream != COMPUTE):
             self._emit(Wait(awaited))
+
+    def _message(
+        self, op: str, tag: str, size: int, peer: int, stream: str, fields: dict[str, Any]
+    ) -> Message:
+        if peer not in self._pairs:
+            self._pairs[peer] = self.cluster.mesh.group("pipeline").only(self.pipeline_rank, peer)
+        fields |= {"group": self._pairs[peer], "stream": stream, "peer": peer}
+        return self._issue(Message(name=tag, op=op, bytes=int(size), **fields))
 
     def _issue(self, operation: T) -> T:
         operation.releases = self._forget(operation.releases)
@@ -172,8 +240,18 @@ class Writer:
             return value.item() if isinstance(value, np.generic) else value
         if (value == value[0]).all():
             return value[0].item()
-        return np.tile(value, self.cluster.ranks // len(value))
+        return self.spread(value, self._group_of(value))
 
-    def finish(self) -> tuple[Passage, ...]:
+    def _group_of(self, vector: NDArray[Any]) -> RankGroup:
+        if self.shard_group and self.shard_group.size == len(vector):
+            return self.shard_group
+        return RankGroup(len(vector))
+
+    def finish(self) -> tuple[Pass, ...]:
         self._close()
-        return tuple(self.passages)
+        return tuple(self.passes)
+
+
+@lru_cache(maxsize=16)
+def _positions(group: RankGroup, ranks: int) -> Counts:
+    return group.position_of(np.arange(ranks))

@@ -31,6 +31,7 @@ class Outcome:
     scenario: Scenario
     layout: Layout
     run: Run
+    layouts: tuple[Layout, ...] = ()
 
     @property
     def job(self) -> Job:

@@ -1,0 +1,187 @@
+"""Ranks numbered over named axes, the groups along those axes, and how a group lies on nodes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.int64]
+"""A whole number per rank."""
+
+DENSE_AXES = ("tensor", "context", "data", "pipeline")
+EXPERT_AXES = ("expert_tensor", "expert", "expert_data", "pipeline")
+"""A second grid over the same ranks."""
+AXES = (*DENSE_AXES, *EXPERT_AXES[:-1])
+_IN_EXPERT_GRID = {"tensor": "expert_tensor", "data": "expert_data"}
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """Tiles all ranks into groups of one shape, as an array's shape and strides would.
+
+    `RankGroup(4, 8)` has four members, eight ranks apart. Tuples give a group over axes that are
+    not adjacent, fastest first. A member's *position* is its place in ascending rank order.
+    """
+
+    shape: int | tuple[int, ...]
+    strides: int | tuple[int, ...] = 1
+    axis: str = field(default="data", compare=False)
+    """What it is called in tables. Groups with the same members are equal under any name."""
+    among: tuple[int, ...] | None = None
+    """The positions that take part, if not all do."""
+
+    @cached_property
+    def dimensions(self) -> tuple[tuple[int, int], ...]:
+        """Size and stride of each."""
+        sizes, strides = (np.atleast_1d(each).tolist() for each in (self.shape, self.strides))
+        return tuple(zip(sizes, strides, strict=True))
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.among) if self.among else math.prod(size for size, _ in self.dimensions)
+
+    @property
+    def stride(self) -> int:
+        """Of the fastest dimension."""
+        return self.dimensions[0][1]
+
+    def position_of(self, ranks: Counts) -> Counts:
+        positions, weight = ranks * 0, 1
+        for size, stride in self.dimensions:
+            positions, weight = positions + ranks // stride % size * weight, weight * size
+        return positions
+
+    def tile_of(self, ranks: Counts) -> Counts:
+        """For each rank, the number of the group it is in."""
+        for size, stride in reversed(self.dimensions):
+            ranks = ranks // (size * stride) * stride + ranks % stride
+        return ranks
+
+    def members(self, rank: int) -> Counts:
+        """The group that `rank` is in, ascending."""
+        first = rank - sum(rank // stride % size * stride for size, stride in self.dimensions)
+        return first + self._offsets
+
+    def tiles(self, ranks: int) -> Counts:
+        """The members of every group among so many ranks, a row for each."""
+        firsts = np.flatnonzero(self.position_of(np.arange(ranks)) == 0)
+        return firsts[:, None] + self._offsets
+
+    def only(self, *positions: int) -> "RankGroup":
+        """Some members alone, such as the first and the last of a pipeline."""
+        return replace(self, among=tuple(sorted(set(positions))))
+
+    def named(self, axis: str) -> "RankGroup":
+        return replace(self, axis=axis)
+
+    def split(self, size: int) -> tuple["RankGroup", "RankGroup"]:
+        """Groups of `size` neighbouring members, and the groups that lie across those."""
+        inner, outer, left = [], [], size
+        for length, stride in self.dimensions:
+            taken = min(left, length)
+            if left % taken or length % taken:
+                raise ValueError(f"{self} cannot be split into groups of {size}")
+            inner.append((taken, stride))
+            outer.append((length // taken, stride * taken))
+            left //= taken
+        return _group_over(inner, self.axis), _group_over(outer, self.axis)
+
+    @cached_property
+    def _offsets(self) -> Counts:
+        offsets = np.zeros(1, dtype=np.int64)
+        for size, stride in self.dimensions:
+            offsets = (np.arange(size)[:, None] * stride + offsets).ravel()
+        return offsets[list(self.among)] if self.among else offsets
+
+
+def _group_over(dimensions: list[tuple[int, int]], axis: str) -> RankGroup:
+    """In its simplest form, so that groups with the same members are equal."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in sorted((d for d in dimensions if d[0] > 1), key=lambda d: d[1]):
+        if merged and math.prod(merged[-1]) == stride:
+            merged[-1] = merged[-1][0] * size, merged[-1][1]
+        else:
+            merged.append((size, stride))
+    if len(merged) > 1:
+        sizes, strides = zip(*merged, strict=True)
+        return RankGroup(sizes, strides, axis)
+    size, stride = merged[0] if merged else (1, 1)
+    return RankGroup(size, stride, axis)
+
+
+class Degrees(NamedTuple):
+    """The parallelism of a job. The data axes take the ranks that are left."""
+
+    tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+    order: tuple[str, ...] = ("tensor", "context", "expert", "data", "pipeline")
+    """Fastest first. This is both Megatron's default and torchtitan's."""
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`ranks` must divide by the degrees of either grid."""
+
+    ranks: int
+    degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
+
+    def size(self, axis: str) -> int:
+        return self._dimensions[axis][0]
+
+    def group(self, *axes: str) -> RankGroup:
+        """The ranks that differ only along `axes`, which all belong to one grid."""
+        varied = [axis for axis in axes if self.size(axis) > 1] or axes[:1]
+        return _group_over([self._dimensions[axis] for axis in axes], "+".join(varied))
+
+    def coordinates(self, axis: str) -> Counts:
+        """Each rank's place along an axis."""
+        size, stride = self._dimensions[axis]
+        return np.arange(self.ranks) // stride % size
+
+    def ranks_of(self, pipeline_rank: int) -> Counts:
+        return np.flatnonzero(self.coordinates("pipeline") == pipeline_rank)
+
+    @cached_property
+    def _dimensions(self) -> dict[str, tuple[int, int]]:
+        order = self.degrees.order
+        experts = [_IN_EXPERT_GRID.get(axis, axis) for axis in order if axis != "context"]
+        dense = [axis for axis in order if axis != "expert"]
+        return dict([*self._grid(experts), *self._grid(dense)])
+
+    def _grid(self, axes: list[str]) -> Iterator[tuple[str, tuple[int, int]]]:
+        stated = {axis: getattr(self.degrees, axis) for axis in axes if axis in Degrees._fields}
+        left, stride = self.ranks // math.prod(stated.values()), 1
+        for axis in axes:
+            size = stated.get(axis, left)
+            yield axis, (size, stride)
+            stride *= size
+
+
+class Footprint(NamedTuple):
+    """How a group lies on the nodes. Where its tiles differ, the one on the most nodes."""
+
+    ranks: int
+    local: int
+    """Its ranks on one node."""
+    nodes: int
+    sharing: int
+    """Groups like it that use one node's network at once."""
+
+
+@lru_cache(maxsize=1024)
+def footprint(group: RankGroup, ranks: int, ranks_per_node: int) -> Footprint:
+    """For an NVLink domain, pass its size as `ranks_per_node`."""
+    nodes = group.tiles(ranks) // ranks_per_node
+    enters = np.diff(nodes, axis=1, prepend=-1) > 0
+    spans = enters.sum(axis=1)
+    widest = nodes[spans.argmax()]
+    crossing = nodes[enters & (spans > 1)[:, None]]
+    sharing = int(np.bincount(crossing).max()) if len(crossing) else 1
+    return Footprint(group.size, int(np.bincount(widest).max()), int(spans.max()), sharing)
