@@ -1,8 +1,8 @@
 """Reading users' files."""
 
-import codecs
 import gzip
 import json
+import math
 import os
 import zlib
 from collections import Counter
@@ -12,28 +12,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from zsim.errors import ScenarioError
 from zsim.units import MIB
 
 MOST_BYTES = 64 * MIB
 MOST_DEPTH = 40
 _GZIP_MAGIC = b"\x1f\x8b"
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _read: set[Path] = set()
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    """UTF-8 or UTF-16, plain or gzipped, with any line ends."""
+    """UTF-8, UTF-16 or Windows-1252, plain or gzipped, with any line ends."""
     raw = _read_bytes(path, most_bytes)
     _read.add(path.absolute())
-    encoding = (
-        "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
-    if encoding != "utf-16" and b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        raise ScenarioError("not UTF-8 or UTF-16 text; save it as UTF-8", file=str(path)) from None
+    # Data is no prose, so no reading is dropped for looking messy.
+    text = from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if text is None:
+        raise ScenarioError("not text that zsim can read; save it as UTF-8", file=str(path))
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_bytes(path: Path, most: int) -> bytes:

@@ -62,11 +62,18 @@ class Section(BaseModel):
         value = cls.expand(value)
         if not isinstance(value, Mapping):
             return value
-        for key in value:
+        stated = {key: item for key, item in value.items() if key != "$schema"}  # For editors.
+        for key in stated:
             if key not in cls.model_fields:
                 hint = suggestion(str(key), cls.model_fields)
                 raise ScenarioError(f"unknown key; {hint}", str(key))
-        return {key: item for key, item in value.items() if item is not None}
+        return {key: cls._unpadded(key, item) for key, item in stated.items() if item is not None}
+
+    @classmethod
+    def _unpadded(cls, key: str, item: Any) -> Any:
+        """Blanks around a value count only in free text, such as a tensor's name."""
+        is_free_text = cls.model_fields[key].annotation in (str, str | None)
+        return item.strip() if isinstance(item, str) and not is_free_text else item
 
     @classmethod
     def __get_pydantic_json_schema__(

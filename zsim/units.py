@@ -9,6 +9,11 @@ KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 _LARGEST = 1e24
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)")
+_GROUPED = re.compile(
+    r"[1-9]\d{0,2}([, '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}])\d{3}(?:\1\d{3})*(?!\d)"
+)
+_ONE_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}(?![\d,.])")
+DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 _DATA_UNIT = re.compile(r"([kmgtp]i?)?(bytes?|bits?|b)", re.IGNORECASE)
 _SECONDS = {
     "ns": 1e-9,
@@ -23,17 +28,17 @@ _SECONDS = {
 
 
 def parse_number(value: object) -> float:
-    number, unit = _split(value)
-    if unit:
-        raise ValueError(f"expected a plain number, not {value!r}")
-    return number
+    _refuse_one_comma(value)
+    return _plain(value)
 
 
 def parse_count(value: object) -> int:
     """A whole number, also when written as `5e8` or `"1_000"`."""
     if type(value) is int and abs(value) <= _LARGEST:
         return value
-    number = parse_number(value)
+    if DOTTED_THOUSANDS.fullmatch(text := str(value).strip()):
+        raise ValueError(f"{text} could be {text[:-4]} or {text.replace('.', '')}; write one")
+    number = _plain(value)
     if not number.is_integer():
         raise ValueError(f"expected a whole number, not {value!r}")
     return int(number)
@@ -57,14 +62,34 @@ def parse_bandwidth(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
+    _refuse_one_comma(value)
     number, unit = _split(value)
     if unit and unit.lower() not in _SECONDS:
         raise ValueError(f"unknown unit of time in {value!r}; {suggestion(unit, _SECONDS)}")
     return number * _SECONDS[unit.lower() or "s"]
 
 
+def _refuse_one_comma(value: object) -> None:
+    """Where 1.25 is as likely as 1250."""
+    if match := _ONE_COMMA.match(str(value).strip()):
+        readings = " or ".join(match[0].replace(",", mark) for mark in ("", "."))
+        raise ValueError(f"{match[0]} could be {readings}; write one")
+
+
+def _plain(value: object) -> float:
+    number, unit = _split(value)
+    if unit:
+        raise ValueError(f"expected a plain number, not {value!r}")
+    return number
+
+
 def _split(value: object) -> tuple[float, str]:
-    match = _QUANTITY.fullmatch(str(value).strip())
+    text = str(value).strip()
+    if grouped := _GROUPED.match(text):
+        text = grouped[0].replace(grouped[1], "") + text[grouped.end() :]
+    match = _QUANTITY.fullmatch(text)
+    if match and match[2].startswith(","):
+        raise ValueError(f"{value!r:.60} has a decimal comma; write a point")
     if not match or not math.isfinite(number := float(match[1].replace("_", ""))):
         raise ValueError(f"expected a finite number, not {value!r}")
     if number and not 1 / _LARGEST <= abs(number) <= _LARGEST:

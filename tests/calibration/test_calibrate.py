@@ -58,7 +58,7 @@ def test_a_trace_gives_the_full_buffer_and_the_time_without_waiting(layout, save
     found = read_measurements(
         [saved(gzip.compress(json.dumps(profiler_trace(layout)).encode()), "rank0.json.gz")]
     )
-    assert found.samples == [("all_gather", 8000, 4, None, pytest.approx(70e-6))]
+    assert found.samples == [("all_gather", 8000, 4, None, pytest.approx(70e-6), 1)]
     assert found.step_times == [0.25]
 
 

@@ -26,6 +26,9 @@ sharding: {partition: round-robin, options: {bucket_size: 500000000}}
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
+        f"# Jos\xe9\u2019s caf\xe9\n{CLEAN}".encode("cp1252"),
+        f"---\n{CLEAN}---\n# nothing more\n",
+        f"$schema: zsim.schema.json\n{CLEAN}",
         *(
             CLEAN.replace(old, new)
             for old, new in [
@@ -38,6 +41,10 @@ sharding: {partition: round-robin, options: {bucket_size: 500000000}}
                 ("50 GB/s", "400 Gbit/s"),
                 ("bf16", "bfloat16"),
                 ("1000", "1_000"),
+                ("1000", "'1,000'"),
+                ("80 GiB", "'81,920 MiB'"),
+                ("50 GB/s", "50 000 MB/s"),
+                ("gpt2", "' gpt2 '"),
                 ("500000000", "5e8"),
                 ("round-robin", "Round_Robin"),
             ]
@@ -46,6 +53,14 @@ sharding: {partition: round-robin, options: {bucket_size: 500000000}}
 )
 def test_a_variant_gives_the_clean_files_result(content, saved):
     assert zsim.simulate(saved(content)).to_dict() == zsim.simulate(saved(CLEAN)).to_dict()
+
+
+def test_blanks_around_a_value_count_only_in_a_name():
+    training = {"recompute": " selective ", "compile": " true "}
+    result = zsim.load(scenario(training=training)).settings.training
+    assert (result.recompute, result.compile) == ("selective", True)
+    model = {"params": [{"name": name, "shape": [4]} for name in ("a", "a ")]}
+    assert [*zsim.simulate(scenario(model)).parameters.name] == ["a", "a "]
 
 
 def test_json_with_tabs_keeps_its_lines(saved):
@@ -79,7 +94,12 @@ def test_json_with_tabs_keeps_its_lines(saved):
             for bad in (0, -1, ".nan", ".inf", 1.5, "true")
         ),
         ("sequence_length: 1000", "accumulation: 1e9", "simulated operations"),
-        ("partition: round-robin", "tensor_parallel: 2", "data parallelism only"),
+        ("partition: round-robin", "tensor_parallel: 2", "the section `parallel`"),
+        ("1000", "32.000", "32.000 could be 32 or 32000"),
+        ("1000", "4,096", ":6: the comma splits 4,096 in two"),
+        ("80 GiB", "'79,5 GiB'", "has a decimal comma"),
+        ("bandwidth: 50 GB/s", "latency: '1,250 us'", "could be 1250 or 1.250"),
+        ("training:", "---\ntraining:", ":7: a second YAML document"),
         ("model: gpt2", "version: 2\nmodel: gpt2", "upgrade it"),
         ("gpt2", "[" * 60 + "]" * 60, "nested more than"),
     ],
@@ -125,4 +145,5 @@ def test_the_schema_accepts_the_shipped_scenarios_and_refuses_a_misspelt_key(cli
     validator = jsonschema.Draft202012Validator(json.loads(cli("schema").out))
     for path in SCENARIOS.glob("*.yaml"):
         validator.validate(json.loads(json.dumps(zsim.load(path).data)))
+    validator.validate({"$schema": "zsim.schema.json"} | scenario())
     assert not validator.is_valid(scenario(training={"micro_batches": 2}))

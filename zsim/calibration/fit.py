@@ -9,6 +9,7 @@ from typing import Any
 
 from zsim.calibration.compute import fit_compute
 from zsim.calibration.links import fit_links, is_between_nodes, predicted, with_link
+from zsim.calibration.nccl_json import read_nccl_json
 from zsim.calibration.nccl_log import read_nccl_log
 from zsim.calibration.profiler import read_trace
 from zsim.calibration.samples import Measurements, Sample
@@ -52,7 +53,7 @@ def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measur
     for path in paths:
         text = read_text(path, _MOST_TRACE_BYTES)
         found = (
-            _trace(path, text, ranks)
+            _read_json(path, text, ranks)
             if text.lstrip()[:1] == "{"
             else read_nccl_log(path, text, ranks)
         )
@@ -68,7 +69,7 @@ def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measur
         merged.notes += found.notes
         merged.device = merged.device or found.device
     slowest_first = sorted(merged.samples, key=lambda sample: -sample.seconds)
-    fastest = {sample[:-1]: sample for sample in slowest_first}
+    fastest = {sample._replace(seconds=0): sample for sample in slowest_first}
     merged.samples = sorted(fastest.values(), key=lambda s: (s.ranks, s.op, s.bytes))
     return merged
 
@@ -114,9 +115,11 @@ def calibrate(
     return Calibration(section, residuals, step, notes)
 
 
-def _trace(path: Path, text: str, ranks: int | None) -> Measurements:
+def _read_json(path: Path, text: str, ranks: int | None) -> Measurements:
     with json_errors(str(path)):
-        return read_trace(path, json.loads(text, strict=False), ranks)
+        content = json.loads(text, strict=False)
+        is_nccl = "results" in content and "traceEvents" not in content
+        return (read_nccl_json if is_nccl else read_trace)(path, content, ranks)
 
 
 def _starting_point(
@@ -137,9 +140,7 @@ def _starting_point(
     extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
     chosen = parse(ClusterSection, {"ranks": 1, "device": preset or own.preset}).device.preset
     per_node = kept.get("ranks_per_node") or NODES[chosen].ranks
-    spanning = (
-        s.ranks_per_node for s in samples if s.ranks_per_node and s.ranks > s.ranks_per_node
-    )
+    spanning = (s.ranks_per_node for s in samples if s.ranks_per_node and s.span > s.ranks_per_node)
     per_node = next(spanning, per_node)
     if not all(sample.ranks_per_node for sample in samples):
         notes.append(f"Nodes are taken to have {per_node} ranks; --ranks-per-node says otherwise.")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.calibration.samples import Sample
-from zsim.hardware.cluster import Cluster
+from zsim.hardware.cluster import Cluster, RankGroup
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
 from zsim.units import MIB
@@ -29,13 +29,14 @@ _NOISE = 0.03
 
 
 def is_between_nodes(sample: Sample, cluster: Cluster) -> bool:
-    return sample.ranks > (sample.ranks_per_node or cluster.ranks_per_node)
+    return sample.span > (sample.ranks_per_node or cluster.ranks_per_node)
 
 
 def predicted(cluster: Cluster, sample: Sample) -> float:
-    per_node = min(sample.ranks_per_node or cluster.ranks_per_node, sample.ranks)
-    machines = replace(cluster, ranks=sample.ranks, ranks_per_node=per_node)
-    return collective_cost(machines, sample.op, sample.bytes, machines.world).seconds
+    per_node = min(sample.ranks_per_node or cluster.ranks_per_node, sample.span)
+    machines = replace(cluster, ranks=sample.span, ranks_per_node=per_node)
+    group = RankGroup(sample.ranks, sample.stride)
+    return collective_cost(machines, sample.op, sample.bytes, group).seconds
 
 
 def fit_links(cluster: Cluster, samples: Sequence[Sample]) -> dict[str, Link]:

@@ -23,11 +23,19 @@ class Sample(NamedTuple):
     ranks: int
     ranks_per_node: int | None
     seconds: float
+    stride: int = 1
+    """How far apart the group's ranks are. The ranks between them run the same collective."""
+
+    @property
+    def span(self) -> int:
+        return self.ranks * self.stride
 
     @property
     def is_usable(self) -> bool:
         return (
-            0 < self.bytes <= MOST_BYTES and 1 < self.ranks <= MAX_RANKS and is_time(self.seconds)
+            0 < self.bytes <= MOST_BYTES
+            and 1 < self.ranks <= self.span <= MAX_RANKS
+            and is_time(self.seconds)
         )
 
 

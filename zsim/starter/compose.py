@@ -81,7 +81,7 @@ def _add_links(draft: Draft, path: Path) -> list[str]:
         draft.put("cluster.device", like[0], f"read from {path.name}")
     calibration = calibrate(measured, device=draft.get("cluster.device"))
     cluster, stated = calibration.cluster, measured.samples[0].ranks_per_node
-    draft.put("cluster.ranks", max(s.ranks for s in measured.samples), f"read from {path.name}")
+    draft.put("cluster.ranks", max(s.span for s in measured.samples), f"read from {path.name}")
     draft.put(
         "cluster.ranks_per_node",
         cluster.get("ranks_per_node"),

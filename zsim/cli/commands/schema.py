@@ -8,4 +8,6 @@ def schema() -> None:
     from zsim.scenario.settings import Settings
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print_json(dialect | Settings.model_json_schema() | {"title": "zsim scenario"})
+    described = Settings.model_json_schema()
+    described["properties"]["$schema"] = {"type": "string", "description": "For editors."}
+    print_json(dialect | described | {"title": "zsim scenario"})

@@ -1,0 +1,50 @@
+"""Bare numbers that are valid, but far from anything that their key could mean."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from zsim.units import parse_number
+
+
+class _Usual(NamedTuple):
+    base: str
+    """What a bare number counts."""
+    likely: str
+    """What to write after the number instead."""
+    least: float = 0
+    most: float = float("inf")
+
+
+_MEMORY = _Usual("bytes", " GiB", least=10_000)
+_FLOPS = _Usual("FLOP/s", "e12", least=1e6)
+_HOP = _Usual("seconds", " us", most=0.1)
+_USUAL = {
+    **{f"cluster.device.{key}": _MEMORY for key in ("memory", "reserve")},
+    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops")},
+    "cluster.device.launch_seconds": _HOP,
+    **{
+        f"cluster.{link}.{key}": _HOP
+        for link in ("intra_node", "inter_node")
+        for key in ("latency", "start_seconds")
+    },
+    "cluster.host_memory": _MEMORY,
+    "training.activation_memory": _MEMORY._replace(least=200),
+    "checkpoint.timeout": _Usual("seconds", " min", least=31),
+    "checkpoint.interval": _Usual("seconds", " min or h", least=61),
+    "checkpoint.time_between_failures": _Usual("seconds", " h", least=600),
+}
+_GENERIC_ONLY = {"sharding.options.bucket_size": _Usual("bytes", " MiB", least=1001)}
+
+
+def forgotten_units(data: Mapping[str, Any], framework: str) -> Iterator[str]:
+    """A warning for each in a scenario's `data`. Zero needs no unit."""
+    for key, usual in (_USUAL | (_GENERIC_ONLY if framework == "generic" else {})).items():
+        value: Any = data
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, Mapping) else None
+        try:
+            number = parse_number(value)
+        except ValueError:
+            continue  # It is absent, or has a unit.
+        if number and not usual.least <= number < usual.most:
+            yield f"{key} is {number:g} {usual.base}; did you mean {number:g}{usual.likely}?"
