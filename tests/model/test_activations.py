@@ -8,7 +8,6 @@ from support import recording, scenario
 import zsim
 from zsim.frameworks.prepare import prepare
 from zsim.frameworks.route import Route
-from zsim.model.families import FAMILIES
 
 RECORDED = recording("activations.json.gz")
 
@@ -22,7 +21,7 @@ def config_of(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", RECORDED["families"])
 def test_names_shapes_order_and_ties(family, config_of):
     table = zsim.simulate(scenario(config_of(family))).parameters
     ours = [[row.name, list(row.shape), list(row.aliases)] for row in table.itertuples()]
@@ -30,16 +29,17 @@ def test_names_shapes_order_and_ties(family, config_of):
 
 
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda c: "-".join(map(str, c.values())))
-def test_held_bytes_are_within_a_tenth(case, config_of):
-    model = {"source": config_of(case["family"])}
+def test_held_bytes_are_within_two_percent(case, config_of):
+    stored = "bf16" if case["precision"] == "bf16-true" else "fp32"
+    model = {"source": config_of(case["family"]), "frozen_dtype": stored}
     if case["frozen"]:
         names = (name for name, *_ in RECORDED["families"][case["family"]]["tensors"])
         model["frozen"] = [name for name in names if "q_proj" not in name]
     training = {key: case[key] for key in ("precision", "attention", "recompute")}
     training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
     legs = Route(prepare(zsim.load(scenario(model, training=training)))).forward
-    held = sum(leg.activations.saved + leg.cast_bytes for leg in legs)
-    assert held / case["bytes"] == pytest.approx(1, abs=0.10)
+    held = sum(leg.footprint.saved.bytes for leg in legs)
+    assert held / case["bytes"] == pytest.approx(1, abs=0.02)
 
 
 def test_activations_rise_through_forward_and_are_gone_between_steps():

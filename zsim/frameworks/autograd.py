@@ -5,11 +5,16 @@ from typing import Literal, Protocol
 from zsim.frameworks.job import Job
 from zsim.frameworks.route import Leg, Visit
 from zsim.model.compute import streaming_seconds
+from zsim.model.liveness import Level
+from zsim.model.tape import Exchange
 from zsim.model.tensors import Tensor, Tensors, elements_of
-from zsim.program.operations import Allocate, Category, Effect
+from zsim.program.operations import COMPUTE, Allocate, Category, Collective, Effect
 from zsim.program.writer import Writer
 
 Half = Literal["input", "weight"]
+_SAVED, _TEMPORARIES = "activations", "temporaries of the running layer"
+_COPIES = "autocast copies of weights"
+_EMPTY = Level()
 
 
 class Hooks(Protocol):
@@ -35,41 +40,108 @@ class Autograd:
     def __init__(self, job: Job, hooks: Hooks) -> None:
         self.job, self.hooks, self.out = job, hooks, hooks.out
         self._partial_gradients: dict[Tensor, Allocate] = {}
+        self._cached = 0
+        self._level = _EMPTY
+        """Where the activations stand, from where the leg began."""
 
     def forward(self, leg: Leg) -> None:
-        self._hold(leg.activations.saved, leg.cast_bytes)
-        self.out.scratch("activations in use", Category.ACTIVATION, leg.activations.forward_scratch)
+        saved, cached = leg.footprint.saved, leg.footprint.cached
+        self.out.adjust(_SAVED, Category.ACTIVATION, saved.activations)
+        self.out.adjust(_COPIES, Category.PARAMETER, saved.weight_copies + cached)
+        self._cached += cached
+        temporaries = leg.footprint.forward_peak.bytes - saved.bytes - cached
+        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(temporaries, 0))
         for visit in leg.visits:
-            self._visit(leg, visit)
+            self.hooks.enter_module(visit)
+            self._compute(leg.segment.name, visit, Effect.FORWARD)
+            self.hooks.leave_module(visit)
+
+    def end_forward(self) -> None:
+        """Autocast forgets the copies that backward does not need."""
+        self.out.adjust(_COPIES, Category.PARAMETER, -self._cached)
+        self._cached = 0
 
     def backward(self, leg: Leg, half: Half | None = None) -> None:
         """All of backward, or the `half` that makes the input's or the weights' gradients."""
+        freed, held = leg.footprint.freed, leg.footprint.held_for_weights
         if half == "weight":
+            for visit in (visit for visit in leg.visits if visit.kind == "backward"):
+                self._visit_backward(leg, visit, half)
+            self.out.adjust(_SAVED, Category.ACTIVATION, -held)
             return
-        sizes = leg.activations
-        self._hold(sizes.recomputed)
-        self.out.scratch("activations in use", Category.ACTIVATION, sizes.backward_scratch)
         for visit in leg.visits:
-            self._visit(leg, visit)
-        self._hold(-sizes.recomputed - sizes.saved, -leg.cast_bytes)
+            self._visit_backward(leg, visit, half)
+        # The gradient that it hands on may leave the level above where it began.
+        change = (held if half else 0) - freed.activations
+        self._move_to(Level(min(change, 0), -freed.weight_copies))
+        self.out.adjust(_SAVED, Category.ACTIVATION, max(change, 0))
+        self._level = _EMPTY
 
-    def _hold(self, activations: int, cast_bytes: int = 0) -> None:
-        self.out.adjust("activations", Category.ACTIVATION, activations)
-        self.out.adjust("autocast copies of weights", Category.PARAMETER, cast_bytes)
-
-    def _visit(self, leg: Leg, visit: Visit) -> None:
-        self.hooks.enter_module(visit)
-        name, tensors = leg.segment.name, visit.module.tensors
-        if visit.kind == "backward":
-            seconds = visit.seconds + self._adding_seconds(visit.complete)
-            self.out.layer(name, seconds, Effect.BACKWARD, tensors, visit.complete)
+    def _visit_backward(self, leg: Leg, visit: Visit, half: Half | None) -> None:
+        hooks, name = self.hooks, leg.segment.name
+        if half != "weight":
+            if visit.lead and (not visit.peak or visit.lead.bytes > visit.peak.bytes):
+                self._move_to(visit.lead)
+            if visit.peak:
+                self._move_to(visit.peak)
+        hooks.enter_module(visit)
+        if visit.kind == "recompute":
+            self._compute(f"{name} again", visit, Effect.FORWARD)
+        elif half == "input":
+            self._compute(name, visit, Effect.BACKWARD, half)
+        else:
+            self._compute(name, visit, Effect.BACKWARD, half, visit.complete)
             self._allocate_gradients(visit)
             for tensor in visit.ready:
-                self.hooks.gradient_ready(tensor)
-        else:
-            name = name if visit.kind == "forward" else f"{name} again"
-            self.out.layer(name, visit.seconds, Effect.FORWARD, tensors)
-        self.hooks.leave_module(visit)
+                hooks.gradient_ready(tensor)
+        hooks.leave_module(visit)
+
+    def _move_to(self, level: Level) -> None:
+        """What stands above the leg's start is temporary; what lies below it has been released."""
+        (old, old_copies), (new, copies), out = self._level, level, self.out
+        below, above = min(new, 0) - min(old, 0), max(new, 0) - max(old, 0)
+        changes = [(below, _SAVED), (above, _TEMPORARIES)]
+        for change, name in changes if below < above else reversed(changes):
+            if change:
+                out.adjust(name, Category.ACTIVATION, change)
+        if copies != old_copies:
+            out.adjust(_COPIES, Category.PARAMETER, copies - old_copies)
+        self._level = level
+
+    def _compute(
+        self,
+        name: str,
+        visit: Visit,
+        effect: Effect,
+        half: Half | None = None,
+        gradients: Tensors = (),
+    ) -> None:
+        """The visit's kernels, with the collectives inside it, which belong to the input's half."""
+        out, pending = self.out, 0.0
+        for seconds, weight_seconds, exchanges in visit.stretches:
+            if half != "weight":
+                pending += seconds
+            if half != "input":
+                pending += weight_seconds
+            if exchanges and half != "weight":
+                beside = seconds if half else seconds + weight_seconds
+                if pending > beside:
+                    out.layer(name, pending - beside, effect, visit.module.tensors)
+                started = [self._start(exchange, blocks=not beside) for exchange in exchanges]
+                if beside:
+                    out.layer(name, beside, effect, visit.module.tensors)
+                out.wait(*started)
+                pending = 0.0
+        if gradients:
+            pending += self._adding_seconds(gradients)
+        if pending or gradients or not visit.stretches[-1].exchanges:
+            out.layer(name, pending, effect, visit.module.tensors, gradients)
+
+    def _start(self, exchange: Exchange, blocks: bool) -> Collective:
+        group = self.job.cluster.mesh.group(*exchange.axes)
+        stream = f"{exchange.axes[-1].replace('_', ' ')} communication"
+        name, op, size = exchange.name, exchange.op, exchange.bytes
+        return self.out.collective(name, op, size, group, COMPUTE if blocks else stream)
 
     def _adding_seconds(self, tensors: Tensors) -> float:
         """Adding a new gradient to one that is held reads both and writes the sum."""

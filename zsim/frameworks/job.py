@@ -46,4 +46,4 @@ class Job:
 
     @property
     def knows_activations(self) -> bool:
-        return self.settings.training.activation_memory is not None or bool(self.model.architecture)
+        return self.settings.training.activation_memory is not None or bool(self.model.graphs)

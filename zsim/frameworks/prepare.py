@@ -33,7 +33,7 @@ def prepare(scenario: Scenario) -> Job:
     model = load_model(settings.model, folder)
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
-    remarks = Remarks(notes=list(model.notes))
+    remarks = Remarks(list(model.warnings), list(model.notes))
     if framework.configure:
         settings, options = framework.configure(settings, model, folder, remarks)
     else:
@@ -48,11 +48,19 @@ def prepare(scenario: Scenario) -> Job:
         recompute=training.recompute,
         attention=training.attention,
         compile=training.compile,
+        kernels=training.kernels or "eager",
+        loss=training.loss or "full",
+        document_length=training.document_length,
     )
     groups = settings.optimizer.build(model)
-    return Job(
-        settings, options, folder, model, groups, settings.cluster.build(), workload, remarks
-    )
+    cluster = settings.cluster.build()
+    remarks.notes += cluster.device.notes
+    if not model.graphs:
+        remarks.notes.append(
+            "Nothing says what this model computes, so the step time assumes that every matrix "
+            "multiplies every token once, and counts no attention."
+        )
+    return Job(settings, options, folder, model, groups, cluster, workload, remarks)
 
 
 def list_defaults(layout: Layout) -> dict[str, str]:
@@ -71,6 +79,8 @@ def list_defaults(layout: Layout) -> dict[str, str]:
         "cluster.host_memory": format_bytes(cluster.host_memory),
         "cluster.storage.bandwidth": format_bandwidth(cluster.storage.bandwidth),
         "training.sequence_length": job.workload.sequence_length,
+        "training.kernels": job.workload.kernels,
+        "training.loss": job.workload.loss,
         "training.precision": job.precision.name,
         **{
             f"training.{key}": getattr(training, key)

@@ -5,17 +5,22 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from zsim.frameworks.job import Job
-from zsim.model.activations import SegmentActivations, segment_activations
-from zsim.model.compute import SegmentSeconds, segment_seconds
-from zsim.model.tensors import Module, Segment, Tensor, Tensors, elements_of
-from zsim.model.workload import Recomputation
+from zsim.model.liveness import Level
+from zsim.model.profile import Call, Profile, profiles_of
+from zsim.model.tensors import Module, Segment, Tensor, Tensors
+from zsim.model.timing import Stretches, clock_of
+
+VisitKind = Literal["forward", "recompute", "backward"]
 
 
 @dataclass(eq=False, slots=True)
 class Visit:
-    kind: Literal["forward", "recompute", "backward"]
+    kind: VisitKind
     module: Module
-    seconds: float
+    stretches: Stretches
+    lead: Level | None = None
+    peak: Level | None = None
+    """Activations before and while its gradients are made, from where the leg began."""
     partial: Tensors = ()
     """Tied tensors that get a gradient here, and another one later."""
     complete: Tensors = ()
@@ -24,14 +29,24 @@ class Visit:
     """Gradients that the framework's hooks see after this visit, in the model's ready order."""
 
 
+class Footprint(NamedTuple):
+    """A segment's activations. The fields are those of `Profile`."""
+
+    forward_peak: Level
+    saved: Level
+    freed: Level
+    cached: int
+    held_for_weights: int
+
+
 class Leg(NamedTuple):
     """One segment in one direction."""
 
     segment: Segment
     visits: list[Visit]
-    activations: SegmentActivations
-    cast_bytes: int
-    """Autocast's 16-bit copies of the matrices, which backward needs too."""
+    footprint: Footprint
+    output_bytes: int
+    """What forward hands to the next segment."""
 
 
 class Route:
@@ -39,51 +54,42 @@ class Route:
         self.job = job
         self.forward: list[Leg] = []
         self.backward: list[Leg] = []
-        self._costs: dict[object, tuple[SegmentSeconds, SegmentActivations]] = {}
+        self._stated = job.settings.training.activation_memory
+        self._timed: dict[int, list[Stretches]] = {}
         needs_backward = False
-        for segment, mode in job.workload.recomputation(job.model).items():
+        profiles = profiles_of(job.model, job.workload)
+        for segment, profile in zip(job.model.segments, profiles, strict=True):
             needs_backward = needs_backward or any(t.trainable for t in segment.tensors)
-            self._add(segment, mode, needs_backward)
+            self._add(segment, profile, needs_backward)
         self.backward.reverse()
         self._mark_gradients()
 
-    def _add(self, segment: Segment, mode: Recomputation, needs_backward: bool) -> None:
-        seconds, activations = self._cost(segment, mode)
-        matrices = (
-            t for m in segment.modules if m.kind in ("linear", "experts") for t in m.tensors
+    def _add(self, segment: Segment, profile: Profile, needs_backward: bool) -> None:
+        footprint = self._footprint(
+            profile, is_last_in_backward=needs_backward and not self.backward
         )
-        precision = self.job.precision
-        cast = elements_of(matrices) * precision.compute_bytes if precision.autocast else 0
-        if (stated := self.job.settings.training.activation_memory) and needs_backward:
-            activations = SegmentActivations(saved=0 if self.backward else stated)
-        if not needs_backward:
-            scratch = activations.saved + activations.forward_scratch
-            activations, cast = SegmentActivations(forward_scratch=scratch), 0
-        modules = segment.modules
-        forward = [Visit("forward", m, s) for m, s in zip(modules, seconds.forward, strict=True)]
-        self.forward.append(Leg(segment, forward, activations, cast))
+        visits = self._visits("forward", segment, profile.forward)
+        self.forward.append(Leg(segment, visits, footprint, profile.output_bytes))
         if needs_backward:
-            again = [
-                Visit("recompute", m, s) for m, s in zip(modules, seconds.recompute, strict=False)
-            ]
-            back = [Visit("backward", m, s) for m, s in zip(modules, seconds.backward, strict=True)]
-            self.backward.append(Leg(segment, again + back[::-1], activations, cast))
+            visits = self._visits("recompute", segment, profile.recompute)
+            visits += reversed(self._visits("backward", segment, profile.backward))
+            self.backward.append(Leg(segment, visits, footprint, profile.output_bytes))
 
-    def _cost(
-        self, segment: Segment, mode: Recomputation
-    ) -> tuple[SegmentSeconds, SegmentActivations]:
-        job = self.job
-        shapes = tuple(
-            (m.kind, *((t.shape, t.trainable) for t in m.tensors)) for m in segment.modules
-        )
-        key = (mode, shapes) if segment.is_block else segment  # Equal blocks are costed once.
-        if key not in self._costs:
-            seconds = segment_seconds(job.model, segment, mode, job.workload, job.cluster.device)
-            activations = SegmentActivations()
-            if job.settings.training.activation_memory is None:
-                activations = segment_activations(job.model, segment, mode, job.workload)
-            self._costs[key] = seconds, activations
-        return self._costs[key]
+    def _footprint(self, profile: Profile, is_last_in_backward: bool) -> Footprint:
+        levels = profile.forward_peak, profile.saved, profile.freed
+        if self._stated is None:
+            return Footprint(*levels, profile.cached, profile.held_for_weights)
+        stated = self._stated if is_last_in_backward else 0
+        peak, saved, freed = (Level(stated, level.weight_copies) for level in levels)
+        return Footprint(peak, saved, freed, profile.cached, 0)
+
+    def _visits(self, kind: VisitKind, segment: Segment, calls: list[Call]) -> list[Visit]:
+        if id(calls) not in self._timed:  # Equal blocks share their calls.
+            self._timed[id(calls)] = clock_of(self.job.cluster.device).stretches(calls)
+        timed = zip(segment.modules, self._timed[id(calls)], calls, strict=False)
+        if self._stated is not None:
+            return [Visit(kind, module, stretches) for module, stretches, _ in timed]
+        return [Visit(kind, module, own, call.lead, call.peak) for module, own, call in timed]
 
     def _mark_gradients(self) -> None:
         visits = [v for leg in self.backward for v in leg.visits if v.kind == "backward"]

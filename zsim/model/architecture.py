@@ -1,4 +1,4 @@
-"""The sizes of a transformer, from which its attention cost and activations follow."""
+"""The sizes of a transformer that decide how it can be divided."""
 
 from dataclasses import dataclass
 
@@ -13,12 +13,10 @@ class Architecture:
     kv_heads: int
     head_dim: int
     ffn: int
+    """Of a dense MLP, or of one expert where there is none."""
     vocab: int
     gated_mlp: bool
-    activation: str
     max_positions: int | None = None
     experts: int = 1
     active_experts: int = 1
-    causal: bool = True
-    attention_dropout: float = 0.0
-    residual_dropout: float = 0.0
+    expert_ffn: int = 0

@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
 from zsim.model.tensors import Model, Module, ModuleKind, Tensor, Tensors, matching
 
 MOST_TENSORS = 200_000
@@ -30,25 +29,25 @@ class Row(NamedTuple):
 
 
 def assemble(
-    name: str,
-    rows: Sequence[Row],
-    architecture: Architecture | None = None,
-    call_order: Sequence[str] | None = None,
+    name: str, rows: Sequence[Row], calls: Mapping[str, ModuleKind] | None = None
 ) -> Model:
-    """`call_order` names the modules as forward calls them; the default is the rows' order."""
+    """`calls` has the modules as forward calls them. Without it they are in the rows' order, and
+    each one's kind is guessed from its name and shapes."""
     check_tensor_count(len(rows), "model")
     if sum(math.prod(max(size, 1) for size in row.shape) for row in rows) > MOST_ELEMENTS:
         raise ScenarioError(f"the limit is {MOST_ELEMENTS:.0e} parameters", "model")
-    by_name = _tensors_by_name(rows)
-    modules = [
-        _module(module, tuple(dict.fromkeys(by_name[row.name] for row in own)))
+    by_name = _tensors_by_name(rows, calls or {})
+    owned = [
+        (module, tuple(dict.fromkeys(by_name[row.name] for row in own)))
         for module, own in groupby(rows, lambda row: row.module)
     ]
-    if call_order is not None:
-        named = {module.name: module for module in modules}
-        modules = [named[module] for module in call_order]
+    if calls is None:
+        modules = [Module(module, _guessed_kind(module, own), own) for module, own in owned]
+    else:
+        named = dict(owned)
+        modules = [Module(module, kind, named[module]) for module, kind in calls.items()]
     tensors = tuple(by_name[row.name] for row in rows if row.tied_to is None)
-    return Model(name, tensors, tuple(modules), ready_order_of(modules), architecture)
+    return Model(name, tensors, tuple(modules), ready_order_of(modules))
 
 
 def check_tensor_count(count: int, key: str) -> None:
@@ -63,7 +62,14 @@ def freeze(model: Model, patterns: Iterable[str], key: str) -> Model:
     return with_tensors(model, frozen)
 
 
+def stored_as(model: Model, tensors: Iterable[Tensor], dtype: str | None) -> Model:
+    return with_tensors(model, {t: replace(t, dtype=dtype) for t in tensors})
+
+
 def with_tensors(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
+    if not replacements:
+        return model
+
     def swapped(tensors: Tensors) -> Tensors:
         return tuple(replacements.get(t, t) for t in tensors)
 
@@ -75,7 +81,7 @@ def with_tensors(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
     )
 
 
-def _tensors_by_name(rows: Sequence[Row]) -> dict[str, Tensor]:
+def _tensors_by_name(rows: Sequence[Row], kinds: Mapping[str, ModuleKind]) -> dict[str, Tensor]:
     owners = {row.name: row for row in rows if row.tied_to is None}
     aliases = defaultdict(list)
     seen = set()
@@ -92,21 +98,24 @@ def _tensors_by_name(rows: Sequence[Row]) -> dict[str, Tensor]:
             message = f"{row.name!r} is {list(row.shape)} but {row.tied_to!r} is {list(shape)}"
             raise ScenarioError(f"{message}; tied tensors have one shape", f"{key}.tied_to")
         aliases[row.tied_to].append(row.name)
-    tensors = {n: Tensor(n, r.shape, r.trainable, tuple(aliases[n])) for n, r in owners.items()}
+    tensors = {
+        name: Tensor(
+            *(name, row.shape, row.trainable, tuple(aliases[name])),
+            is_expert=kinds.get(row.module) == "experts",
+        )
+        for name, row in owners.items()
+    }
     return {row.name: tensors[row.tied_to or row.name] for row in rows}
 
 
-def _module(name: str, tensors: Tensors) -> Module:
-    dimensions = max(len(t.shape) for t in tensors)
+def _guessed_kind(name: str, tensors: Tensors) -> ModuleKind:
+    """Only for a bare list of tensors, which states nothing else."""
     leaf = name.rpartition(".")[2].lower()
-    kind: ModuleKind = "linear"
-    if dimensions < 2:
-        kind = "norm"
-    elif "experts" in name:
-        kind = "experts"
-    elif leaf != "embed_out" and any(word in leaf for word in LOOKUP_WORDS):
-        kind = "embedding"
-    return Module(name, kind, tensors)
+    if max(len(t.shape) for t in tensors) < 2:
+        return "norm"
+    if leaf != "embed_out" and any(word in leaf for word in LOOKUP_WORDS):
+        return "embedding"
+    return "linear"
 
 
 def ready_order_of(modules: Sequence[Module]) -> Tensors:

@@ -1,14 +1,34 @@
 """The operations that count towards model FLOPs utilization."""
 
+from collections import Counter
+from collections.abc import Iterable
+
+from zsim.hardware.kernels import Attention, Product
+from zsim.model.precision import Precision
+from zsim.model.profile import profiles_of
+from zsim.model.tape import Work
 from zsim.model.tensors import Model
+from zsim.model.workload import Workload
+
+_ANY_PRECISION = Precision.model_validate("fp32")
+
+
+def flops_of(work: Iterable[Work]) -> int:
+    """Attention counts in full, causal or not, and twice in backward, as published figures do."""
+    total = 0
+    for kernel in work:
+        if isinstance(kernel, Product):
+            total += kernel.flops
+        elif isinstance(kernel, Attention):
+            total += kernel.flops * (2 if kernel.backward else 1)
+    return total
 
 
 def flops_per_token(model: Model, sequence_length: int) -> float:
-    """Forward and backward. Attention counts in full, causal or not, as published figures do."""
-    a = model.architecture
-    total = 12.0 * a.layers * a.heads * a.head_dim * sequence_length if a else 0.0
-    for module in model.modules:
-        if module.kind in ("linear", "experts"):
-            active = model.active_share(module)
-            total += active * sum(t.elements * (6 if t.trainable else 4) for t in module.tensors)
-    return total
+    """Of the whole model's forward and backward, with nothing recomputed or done twice."""
+    plain = Workload(sequence_length, 1, _ANY_PRECISION)
+    total = sum(
+        count * flops_of(work for line in profile.lines for work in (*line.forward, *line.backward))
+        for profile, count in Counter(profiles_of(model, plain)).items()
+    )
+    return total / sequence_length

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator
 
+from zsim.model.tensors import AS_PRODUCTS, Tensor
 from zsim.schema import Section, choose
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -75,6 +76,10 @@ class Precision(Section):
     @property
     def compute(self) -> str:
         return self.autocast or self.parameter
+
+    def dtype_of(self, tensor: Tensor) -> str:
+        """The dtype in which forward finds `tensor`."""
+        return self.compute if tensor.dtype == AS_PRODUCTS else tensor.dtype or self.parameter
 
     @property
     def is_mixed_or_fp32(self) -> bool:

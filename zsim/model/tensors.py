@@ -1,17 +1,22 @@
 """A model as zsim sees it: distinct tensors, and the modules that use them in call order."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import groupby
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.architecture import Architecture
 
-ModuleKind = Literal["embedding", "linear", "experts", "norm"]
+if TYPE_CHECKING:
+    from zsim.model.operators.operator import Operators
+
+ModuleKind = Literal["embedding", "linear", "experts", "norm", "other"]
+AS_PRODUCTS = "as products"
+"""As a tensor's dtype: whichever the scenario's products run in."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -22,10 +27,23 @@ class Tensor:
     shape: tuple[int, ...]
     trainable: bool = True
     aliases: tuple[str, ...] = ()
+    dtype: str | None = None
+    """Set where it is not stored as the scenario's precision says."""
+    is_expert: bool = False
+    """Whether its first dimension counts experts."""
+    whole_shape: tuple[int, ...] = ()
+    """Of one rank's piece, the shape of the tensor that it is cut from."""
+    cut: int | None = None
+    """The dimension that the tensor axis divides; for an expert, the expert-tensor axis."""
+    partial_gradient: bool = False
+    """Whether each tensor rank holds all of it, and makes only a part of its gradient."""
+    copy_of: "Tensor | None" = None
+    """Of a tied head on another pipeline rank, the embedding."""
     elements: int = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "elements", math.prod(self.shape))
+        object.__setattr__(self, "whole_shape", self.whole_shape or self.shape)
 
 
 Tensors = tuple[Tensor, ...]
@@ -51,6 +69,15 @@ class Segment:
         return tuple(dict.fromkeys(t for module in self.modules for t in module.tensors))
 
 
+class Graph(NamedTuple):
+    """The operators of some segments in a row. Equal blocks share one tuple of them."""
+
+    prefix: str
+    """What the names of their modules begin with, such as `model.layers.3.`."""
+    operators: "Operators"
+    segments: int = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
@@ -61,10 +88,14 @@ class Model:
     ready_order: Tensors
     """As gradients arrive in backward. Frozen tensors keep their place."""
     architecture: Architecture | None = None
+    graphs: tuple[Graph, ...] = ()
+    """What forward computes. Without them activations are unknown."""
     group_numbers: dict[str, int] = field(default_factory=dict)
     """The optimizer group of each tensor, where the source states one."""
     notes: tuple[str, ...] = ()
     """What the reader had to assume."""
+    warnings: tuple[str, ...] = ()
+    """What the source may have meant otherwise."""
 
     @cached_property
     def trainable(self) -> Tensors:
@@ -82,10 +113,19 @@ class Model:
             for index, (block, modules) in enumerate(runs)
         )
 
-    def active_share(self, module: Module) -> float:
-        """Of the module's weights, the share that one token passes through."""
-        a = self.architecture
-        return a.active_experts / a.experts if a and module.kind == "experts" else 1.0
+    def graphs_with_segments(self) -> Iterator[tuple[Graph, tuple[Segment, ...]]]:
+        first = 0
+        for graph in self.graphs:
+            yield graph, self.segments[first : first + graph.segments]
+            first += graph.segments
+
+
+def rewritten(model: Model, rewrite: "Callable[[Operators], Operators]") -> Model:
+    """The model with each distinct list of operators passed through `rewrite`."""
+    distinct = {id(graph.operators): graph.operators for graph in model.graphs}
+    new = {key: rewrite(operators) for key, operators in distinct.items()}
+    graphs = (graph._replace(operators=new[id(graph.operators)]) for graph in model.graphs)
+    return replace(model, graphs=tuple(graphs))
 
 
 def block_of(module: str) -> str | None:

@@ -1,34 +1,59 @@
 """What one micro-batch asks of the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from zsim.model.precision import Precision
+from zsim.model.split import Split
 from zsim.model.tensors import Model, Segment
 
-Recomputation = Literal["none", "selective", "full"]
+Recomputation = Literal["none", "attention", "selective", "full"]
+_MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "selective"}
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The fields are described in the scenario's `TrainingSection`."""
+
     sequence_length: int
     micro_batch: int
     precision: Precision
-    recompute: str | float
-    """`none`, `selective`, `full`, or the fraction of blocks that are recomputed in full."""
-    attention: str
-    compile: bool
+    recompute: str | float = "none"
+    attention: str = "flash"
+    compile: bool = False
+    kernels: str = "eager"
+    loss: str = "full"
+    document_length: int | None = None
+    split: Split = field(default_factory=Split)
+    recomputed_blocks: frozenset[int] | None = None
+    """If set, the numbers of the blocks that are recomputed in full, whatever `recompute` is."""
 
     @property
     def tokens(self) -> int:
+        """Of the whole micro-batch."""
         return self.sequence_length * self.micro_batch
+
+    @property
+    def local_length(self) -> int:
+        """One context rank's part of a sequence."""
+        return -(-self.sequence_length // self.split.context)
+
+    @property
+    def fused(self) -> bool:
+        """Whether norms, rotary positions and activation functions are one kernel each."""
+        return self.compile or self.kernels == "fused"
 
     def recomputation(self, model: Model) -> dict[Segment, Recomputation]:
         """How each segment is recomputed. A fraction is spread evenly over the blocks."""
         modes: dict[Segment, Recomputation] = dict.fromkeys(model.segments, "none")
-        share = {"none": 0.0, "full": 1.0, "selective": 1.0}.get(str(self.recompute))
-        share = float(self.recompute) if share is None else share
-        for index, block in enumerate(s for s in model.segments if s.is_block):
-            if int((index + 1) * share + 1e-9) > int(index * share + 1e-9):
-                modes[block] = "selective" if self.recompute == "selective" else "full"
+        for number, block in enumerate(s for s in model.segments if s.is_block):
+            if self._recomputes(number):
+                modes[block] = _MODES.get(self.recompute, "full")
         return modes
+
+    def _recomputes(self, block: int) -> bool:
+        if self.recomputed_blocks is not None:
+            return block in self.recomputed_blocks
+        if isinstance(self.recompute, str):
+            return self.recompute != "none"
+        return int((block + 1) * self.recompute + 1e-9) > int(block * self.recompute + 1e-9)

@@ -12,10 +12,11 @@ from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.parallel import ParallelSection
-from zsim.schema import Bytes, Count, Index, Section, choose, one_of, readable_up_to
+from zsim.schema import Bytes, Count, Index, Positive, Section, choose, one_of, readable_up_to
 from zsim.units import parse_number
 
 VERSION = 1
+_ATTENTION = ("flash", "flash1", "flash2", "flash3", "cudnn", "unfused")
 _OTHER_PARALLELISM = ("tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
 
 
@@ -23,7 +24,7 @@ def _recompute(value: object) -> str | float:
     if isinstance(value, bool):
         return "full" if value else "none"
     if isinstance(value, str) and value[:1].isalpha():
-        return choose(value, ("none", "selective", "full"), "recomputation")
+        return choose(value, ("none", "attention", "selective", "full"), "recomputation")
     if not 0 <= (fraction := parse_number(value)) <= 1:
         raise ValueError(f"a fraction of the blocks is between 0 and 1, not {value}")
     return fraction
@@ -41,9 +42,17 @@ class TrainingSection(Section):
     precision: Precision | None = None
     """A preset's name or the dtypes; the default is the framework's usual one."""
     recompute: Annotated[str | float, BeforeValidator(_recompute)] = "none"
-    """`none`, `selective`, `full`, or the fraction of blocks to recompute."""
-    attention: Annotated[str, one_of("attention", "flash", "unfused")] = "flash"
-    """Unfused attention stores its scores."""
+    """`none`, `attention`, `selective`, `full`, or the fraction of blocks to recompute."""
+    attention: Annotated[str, one_of("attention", *_ATTENTION)] = "flash"
+    """The device's usual `flash` kernel, `flash1` to `flash3`, `cudnn`, or `unfused` scores."""
+    kernels: Annotated[str, one_of("kind of kernels", "eager", "fused")] | None = None
+    """Norms, rotary positions and activations: `eager`, or `fused` as under `megatron`."""
+    loss: Annotated[str, one_of("loss", "full", "in-place", "chunked", "fused")] | None = None
+    """`full`, `in-place` (the default under `megatron`), `chunked`, or `fused` with the head."""
+    document_length: Count | None = None
+    """Of packed documents that attend only to themselves."""
+    expert_imbalance: Annotated[Positive, Field(ge=1, le=1000)] = 1.0
+    """Tokens on the busiest expert rank over the mean."""
     compile: bool = False
     """Whether torch.compile fuses the elementwise work."""
     activation_memory: Bytes | None = None

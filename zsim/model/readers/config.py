@@ -7,23 +7,27 @@ from functools import lru_cache
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
-from zsim.model.families import FAMILIES, Config, Description, from_description
+from zsim.model.families import FAMILIES
+from zsim.model.families.builder import Config, Description, from_description
 from zsim.model.readers import live
 from zsim.model.tensors import Model
-from zsim.schema import Count, Fraction, parse_value
+from zsim.schema import Count, Fraction, Index, parse_value
 
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "type_vocab_size"),
     *("num_local_experts", "num_experts_per_tok", "n_embd", "n_head", "n_layer", "n_inner"),
-    "n_positions",
+    *("n_positions", "num_experts", "n_routed_experts", "moe_intermediate_size", "q_lora_rank"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("shared_expert_intermediate_size", "decoder_sparse_step", "sliding_window_pattern"),
 )
 _DROPOUTS = (
     "attention_dropout",
     "hidden_dropout",
     "attn_pdrop",
     "resid_pdrop",
+    "embd_pdrop",
+    "rotary_pct",
     "hidden_dropout_prob",
     "attention_probs_dropout_prob",
 )
@@ -31,9 +35,19 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(_SIZES, Count),
     **dict.fromkeys(_DROPOUTS, Fraction),
     **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), bool),
+    **dict.fromkeys(("use_sliding_window", "use_parallel_residual", "qkv_bias"), bool),
+    **dict.fromkeys(("first_k_dense_replace", "n_shared_experts", "max_window_layers"), Index),
+    "sliding_window": Index,
+    "mlp_only_layers": tuple[Index, ...],
+    "layer_types": tuple[str, ...],
     **dict.fromkeys(("model_type", "hidden_act", "hidden_activation", "activation_function"), str),
     "architectures": tuple[str, ...],
 }
+_OFF_IF_NULL = (
+    *("q_lora_rank", "sliding_window", "n_shared_experts"),
+    *("attn_logit_softcapping", "final_logit_softcapping"),
+)
+"""For any other key, null means its default."""
 _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
 
 
@@ -42,8 +56,9 @@ def from_config(name: str, config: Config) -> Model:
     return _from_text(name, json.dumps(config, default=str))
 
 
-def architecture_in(config: Config) -> Architecture | None:
-    return _describe(config).architecture if _family(config) in FAMILIES else None
+def described_by(config: Config) -> Model | None:
+    """The model, if its family is built in."""
+    return from_description("", _describe(config)) if _family(config) in FAMILIES else None
 
 
 @lru_cache(maxsize=16)
@@ -85,6 +100,9 @@ def _describe(config: Config) -> Description:
     family = _family(config)
     stated = {key: value for key, value in config.items() if value is not None}
     checked = {key: parse_value(_KINDS[key], stated[key], key) for key in _KINDS if key in stated}
+    stated |= {key: None for key in _OFF_IF_NULL if key in config and config[key] is None}
+    if checked.get("sliding_window") == 0:
+        checked["sliding_window"] = None
     try:
         return FAMILIES[family](stated | checked | {"model_type": family})
     except KeyError as missing:

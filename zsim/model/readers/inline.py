@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.model import families
-from zsim.model.assembly import Row, assemble
-from zsim.model.readers.config import architecture_in
+from zsim.model.architecture import Architecture
+from zsim.model.assembly import Row, assemble, ready_order_of, with_tensors
+from zsim.model.families.builder import from_description
+from zsim.model.families.sizes import sized
+from zsim.model.readers.config import described_by
 from zsim.model.tensors import Model
 from zsim.schema import Count, Index, Section, readable_up_to
 
@@ -32,22 +35,50 @@ class Sizes(Section):
     """Whether the MLP has three matrices, as in Llama."""
     tied_embeddings: bool = False
     """Whether the head is the embedding."""
+    experts: Count | None = None
+    """Makes every MLP a mixture of this many experts, each `ffn` wide."""
+    experts_per_token: Count | None = None
+    """The experts that each token is sent to; required with `experts`."""
+    biases: bool = False
+    """On every block's linear layers and on every norm, but not on the head."""
+    positions: Count | None = None
+    """Rows of a learned table of positions; without one they are rotary."""
 
     def build(self) -> Model:
+        return _sized_model(self)
+
+    def architecture(self) -> Architecture:
         if self.hidden % self.heads:
             raise ScenarioError(f"must divide hidden, which is {self.hidden}", "model.heads")
-        config = {
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads or self.heads,
-            "intermediate_size": self.ffn or 4 * self.hidden,
-            "vocab_size": self.vocab,
-            "tie_word_embeddings": self.tied_embeddings,
-            "hidden_act": "silu" if self.gated_mlp else "gelu",
-        }
-        description = families.decoder(config, gated_mlp=self.gated_mlp)
-        return families.from_description(f"{self.layers} x {self.hidden} transformer", description)
+        if (self.experts is None) != (self.experts_per_token is None):
+            missing = "experts_per_token" if self.experts else "experts"
+            message = "a mixture of experts needs both experts and experts_per_token"
+            raise ScenarioError(message, f"model.{missing}")
+        if (self.experts_per_token or 1) > (self.experts or 1):
+            message = f"cannot exceed the {self.experts} experts"
+            raise ScenarioError(message, "model.experts_per_token")
+        ffn = self.ffn or 4 * self.hidden
+        return Architecture(
+            family=None,
+            layers=self.layers,
+            hidden=self.hidden,
+            heads=self.heads,
+            kv_heads=self.kv_heads or self.heads,
+            head_dim=self.hidden // self.heads,
+            ffn=ffn,
+            vocab=self.vocab,
+            gated_mlp=self.gated_mlp,
+            max_positions=self.positions,
+            experts=self.experts or 1,
+            active_experts=self.experts_per_token or 1,
+            expert_ffn=ffn if self.experts else 0,
+        )
+
+
+@lru_cache(maxsize=16)
+def _sized_model(sizes: Sizes) -> Model:
+    description = sized(sizes.architecture(), sizes.tied_embeddings, sizes.biases, sizes.positions)
+    return from_description(f"{sizes.layers} x {sizes.hidden} transformer", description)
 
 
 class InventoryRow(Section):
@@ -82,9 +113,9 @@ class Inventory(Section):
             name, [Row(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
         )
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
-        model = replace(
-            model, group_numbers=numbers, architecture=architecture_in(self.config or {})
-        )
+        model = replace(model, group_numbers=numbers)
+        if described := described_by(self.config or {}):
+            model = _with_operators_of(described, model)
         if self.ready_order is None:
             return model
         listed = set(self.ready_order)
@@ -95,6 +126,26 @@ class Inventory(Section):
             message = f"must list each trainable one of the {len(model.tensors)} untied rows once"
             raise ScenarioError(message, "model.ready_order")
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
+
+
+def _with_operators_of(described: Model, listed: Model) -> Model:
+    """The listed tensors, called as the described model calls those of the same names."""
+    own = {name: t for t in listed.tensors for name in (t.name, *t.aliases)}
+    shapes = {name: t.shape for t in described.tensors for name in (t.name, *t.aliases)}
+    if shapes != {name: t.shape for name, t in own.items()}:
+        note = "The tensors are not those of the config's model, so activations are unknown."
+        return replace(listed, architecture=described.architecture, notes=(note,))
+    experts = {t.name for t in described.tensors if t.is_expert}
+    listed = with_tensors(listed, {own[n]: replace(own[n], is_expert=True) for n in experts})
+    tensors = {module.name: module.tensors for module in listed.modules}
+    modules = tuple(replace(module, tensors=tensors[module.name]) for module in described.modules)
+    return replace(
+        listed,
+        modules=modules,
+        ready_order=ready_order_of(modules),
+        architecture=described.architecture,
+        graphs=described.graphs,
+    )
 
 
 class ParameterCount(Section):

@@ -7,14 +7,16 @@ from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json
-from zsim.model.assembly import freeze
+from zsim.model.assembly import freeze, stored_as
+from zsim.model.precision import Dtype
 from zsim.model.presets import PRESETS
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import from_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
-from zsim.model.readers.lora import Lora, read_adapter_config, with_adapters
+from zsim.model.readers.lora import read_adapter_config
 from zsim.model.readers.table import read_csv
-from zsim.model.tensors import Model
+from zsim.model.tensors import AS_PRODUCTS, Model
+from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.schema import Patterns, Section, choose, parse
 
 _CONFIG, _ADAPTER, _INDEX = "config.json", "adapter_config.json", ".safetensors.index.json"
@@ -27,6 +29,8 @@ class Adapted(Section):
     """Globs over tensor names that get no gradient."""
     lora: Any = None
     """LoRA's settings, or the path of an adapter_config.json."""
+    frozen_dtype: Dtype | None = None
+    """Of the frozen tensors; the default is the dtype that products run in."""
 
 
 def load_model(source: object, folder: Path) -> Model:
@@ -68,7 +72,8 @@ def _adapted(adapted: Adapted, folder: Path) -> Model:
         )
     elif adapted.lora is not None:
         model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
-    return freeze(model, adapted.frozen, "model.frozen")
+    model = freeze(model, adapted.frozen, "model.frozen")
+    return stored_as(model, model.frozen, adapted.frozen_dtype or AS_PRODUCTS)
 
 
 def _from_path(path: Path) -> Model:

@@ -131,7 +131,7 @@ class Space:
     def _estimates_activations(self) -> bool:
         """Otherwise zsim cannot tell what another micro-batch or recomputation would save."""
         return (
-            bool(self.job.model.architecture)
+            bool(self.job.model.graphs)
             and self.job.settings.training.activation_memory is None
         )
 

@@ -1,0 +1,72 @@
+"""Where one micro-batch's time and saved bytes go, operator by operator."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from zsim.hardware.devices import Device
+from zsim.model.flops import flops_of
+from zsim.model.profile import Call, Profile, profiles_of
+from zsim.model.tensors import Model, block_of
+from zsim.model.timing import Clock, clock_of
+from zsim.model.workload import Workload
+
+
+class OperatorRow(NamedTuple):
+    """Totals over the `calls` of one name in the same module of every block."""
+
+    module: str
+    name: str
+    kind: str
+    calls: int
+    flops: int
+    """Of forward."""
+    saved_bytes: int
+    """What these calls made that stays until backward."""
+    forward_seconds: float
+    backward_seconds: float
+    """With recomputation, and without collectives."""
+
+
+def operator_rows(
+    model: Model, workload: Workload, device: Device, segments: Collection[int] | None = None
+) -> list[OperatorRow]:
+    """In call order, for the segments at these places in `model.segments`, or for all."""
+    clock, profiles = clock_of(device), profiles_of(model, workload)
+    prefixes = [graph.prefix for graph in model.graphs for _ in range(graph.segments)]
+    prefixes = prefixes or [f"{s.name}." if s.is_block else "" for s in model.segments]
+    known: dict[tuple[str, Profile], list[OperatorRow]] = {}
+    totals: dict[tuple[str, str, str], list[float]] = {}
+    for place, (prefix, profile) in enumerate(zip(prefixes, profiles, strict=True)):
+        if segments is not None and place not in segments:
+            continue
+        if (key := (_in_any_block(prefix), profile)) not in known:
+            known[key] = _rows(*key, clock)
+        for row in known[key]:
+            before = totals.get(row[:3], [0] * len(row[3:]))
+            totals[row[:3]] = [old + new for old, new in zip(before, row[3:], strict=True)]
+    return [OperatorRow._make((*names, *sums)) for names, sums in totals.items()]
+
+
+def _rows(prefix: str, profile: Profile, clock: Clock) -> list[OperatorRow]:
+    def pace(calls: list[Call]) -> float:
+        return clock.pace([work for call in calls for work in call.work])
+
+    forward, again, backward = map(pace, (profile.forward, profile.recompute, profile.backward))
+    again = again if profile.recompute else backward
+    return [
+        OperatorRow(
+            *(_in_any_block(prefix + line.module).rstrip("."), line.name, line.kind, 1),
+            *(flops_of(line.forward), line.saved),
+            clock.seconds(line.forward) * forward,
+            clock.seconds(line.backward) * backward + clock.seconds(line.recompute) * again,
+        )
+        for line in profile.lines
+        if line.forward or line.backward or line.saved
+    ]
+
+
+def _in_any_block(module: str) -> str:
+    """`model.layers.3.mlp` as `model.layers.*.mlp`."""
+    if not (block := block_of(module)):
+        return module
+    return f"{block.rstrip('0123456789')}*{module[len(block) :]}"

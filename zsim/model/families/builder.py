@@ -1,0 +1,137 @@
+"""Writes a segment's operators and its tensors together, so that the two cannot disagree."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from zsim.model.architecture import Architecture
+from zsim.model.assembly import Row, assemble, check_tensor_count
+from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.operator import STREAM, Operator
+from zsim.model.operators.pointwise import Add, Dropout, Norm, NormStyle, Slice
+from zsim.model.tape import Shape
+from zsim.model.tensors import Graph, Model, ModuleKind
+
+Config = Mapping[str, Any]
+Variant = TypeVar("Variant", bound=Hashable)
+
+
+class Builder:
+    """One segment. Methods take and give the names of values, and are called as forward runs.
+
+    `registered` holds beginnings of module names, in the order of `named_parameters()`, where
+    that is not the order of the calls.
+    """
+
+    def __init__(self, hidden: int, registered: Sequence[str] = ()) -> None:
+        self.registered = registered
+        self.operators: list[Operator] = []
+        self.widths = {STREAM: hidden}
+        self.calls: dict[str, ModuleKind] = {}
+        self.shapes: dict[str, dict[str, Shape]] = {}
+        self.ties: dict[str, str] = {}
+        """From a tensor's name here to the whole name of the tensor that it is."""
+
+    def add(
+        self, kind: type[Operator], module: str, *inputs: str, width: int = 0, **fields: Any
+    ) -> str:
+        """An operator with one output, as wide as its first input unless `width` is given."""
+        name = self._new(width or self.widths[inputs[0]])
+        self.operators.append(kind(module=module, inputs=inputs, outputs=(name,), **fields))
+        return name
+
+    def declare(self, module: str, kind: ModuleKind | None, **shapes: Shape) -> None:
+        """A module's parameters. One without a `kind` is never called."""
+        self.shapes[module] = shapes
+        if kind:
+            self.calls[module] = kind
+
+    def linear(
+        self, module: str, source: str, width: int, bias: bool = False, **fields: Any
+    ) -> str:
+        shape = (width, self.widths[source])
+        weight = shape[::-1] if fields.get("transposed") else shape
+        self.declare(module, "linear", weight=weight, **({"bias": (width,)} if bias else {}))
+        return self.add(Linear, module, source, width=width, **fields)
+
+    def norm(
+        self, module: str, source: str, style: NormStyle, bias: bool = False, width: int = 0
+    ) -> str:
+        shape = (width or self.widths[source],)
+        self.declare(module, "norm", weight=shape, **({"bias": shape} if bias else {}))
+        return self.add(Norm, module, source, style=style)
+
+    def lookup(self, module: str, ids: str, rows: int, is_vocabulary: bool = False) -> str:
+        hidden = self.widths[STREAM]
+        self.declare(module, "embedding", weight=(rows, hidden))
+        return self.add(Lookup, module, ids, width=hidden, is_vocabulary=is_vocabulary)
+
+    def slices(self, module: str, source: str, *widths: int, unit: int = 1) -> tuple[str, ...]:
+        names = tuple(map(self._new, widths))
+        operator = Slice(module=module, inputs=(source,), outputs=names, widths=widths, unit=unit)
+        self.operators.append(operator)
+        return names
+
+    def dropout(self, module: str, source: str, rate: float) -> str:
+        return self.add(Dropout, module, source) if rate else source
+
+    def residual(self, stream: str, update: str, dropout: float = 0.0) -> str:
+        return self.add(Add, "", stream, self.dropout("", update, dropout))
+
+    def modules_as_registered(self) -> list[str]:
+        def place(module: str) -> int:
+            """Of the name itself, or else of its longest listed beginning."""
+            fits = [n for n in self.registered if module == n or module.startswith(f"{n}.")]
+            return self.registered.index(max(fits, key=len)) if fits else len(self.registered)
+
+        return sorted(self.shapes, key=place)
+
+    def _new(self, width: int) -> str:
+        name = f"v{len(self.widths)}"
+        self.widths[name] = width
+        return name
+
+
+class Description(NamedTuple):
+    architecture: Architecture
+    before: Builder
+    block_prefix: str
+    blocks: list[Builder]
+    after: Builder
+
+
+def blocks_of(
+    layers: int, variant: Callable[[int], Variant], block: Callable[[Variant], Builder]
+) -> list[Builder]:
+    """A block for each layer. Those of one `variant`, such as a window's size, are one object."""
+    check_tensor_count(layers, "model")
+    build = cache(block)
+    return [build(variant(layer)) for layer in range(layers)]
+
+
+def from_description(name: str, description: Description) -> Model:
+    architecture, before, block_prefix, blocks, after = description
+    parts = [
+        ("", before),
+        *((f"{block_prefix}.{i}.", b) for i, b in enumerate(blocks)),
+        ("", after),
+    ]
+    leaves = {
+        part: [
+            (f"{module}.{leaf}", shape)
+            for module in part.modules_as_registered()
+            for leaf, shape in part.shapes[module].items()
+        ]
+        for part in {before, *blocks, after}
+    }
+    check_tensor_count(sum(len(leaves[part]) for _, part in parts), "model")
+    rows = [
+        Row(prefix + leaf, shape, tied_to=part.ties.get(leaf))
+        for prefix, part in parts
+        for leaf, shape in leaves[part]
+    ]
+    calls = {prefix + module: kind for prefix, part in parts for module, kind in part.calls.items()}
+    operators = {part: tuple(part.operators) for part in leaves}
+    graphs = tuple(Graph(prefix, operators[part]) for prefix, part in parts)
+    return replace(assemble(name, rows, calls), architecture=architecture, graphs=graphs)

@@ -1,0 +1,112 @@
+"""Dense decoders: Llama, and the families that change one of its parts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from zsim.model.families import parts
+from zsim.model.families.builder import Builder, Config, Description, blocks_of
+from zsim.model.operators.attention import Rotary
+from zsim.model.operators.operator import STREAM
+from zsim.model.operators.pointwise import Activation, NormStyle
+
+
+def llama(
+    config: Config, slides: Callable[[int], bool] = lambda _: False, **attention: Any
+) -> Description:
+    """`attention` overrides the arguments of `grouped_attention`."""
+    a = parts.architecture_of(config)
+    function, bias = parts.activation_of(config), config.get("mlp_bias", False)
+    mlp = partial(parts.gated_mlp, width=a.ffn, function=function, bias=bias)
+
+    def block(window: int | None) -> Builder:
+        fields = attention_fields(config) | attention
+        attend = partial(parts.grouped_attention, a=a, window=window, **fields)
+        return parts.pre_norm_block(a, attend, mlp)
+
+    return parts.decoder(a, config, blocks_of(a.layers, parts.windows_of(config, slides), block))
+
+
+def attention_fields(config: Config) -> dict[str, Any]:
+    bias = config.get("attention_bias", False)
+    return {"bias": bias, "output_bias": bias, "dropout": bool(config.get("attention_dropout"))}
+
+
+def mistral(config: Config) -> Description:
+    config = {"num_key_value_heads": 8, "sliding_window": 4096, **config, "mlp_bias": False}
+    return llama(config, lambda _: True, bias=False, output_bias=False)
+
+
+def qwen2(config: Config) -> Description:
+    return llama(*qwen_windows(config), bias=True, output_bias=False)
+
+
+def qwen3(config: Config) -> Description:
+    return llama(*qwen_windows({"head_dim": 128, **config}), head_norm="rms")
+
+
+def qwen_windows(config: Config) -> tuple[Config, Callable[[int], bool]]:
+    """The later layers slide, and only if the config asks for it."""
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    first = config.get("max_window_layers", 28)
+    return {**config, "sliding_window": window}, lambda layer: layer >= first
+
+
+def gemma2(config: Config) -> Description:
+    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    return _gemma({**caps, **config}, full_every=2, head_norm=None)
+
+
+def gemma3(config: Config) -> Description:
+    # Multimodal configs leave out whatever has its default.
+    sizes = {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config = {**sizes, **config, "attn_logit_softcapping": None}
+    return _gemma(config, config.get("sliding_window_pattern", 6), head_norm="rms-fp32")
+
+
+def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Description:
+    """A norm on both sides of each sublayer."""
+    config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
+    a = parts.architecture_of(config)
+    function = parts.activation_of(config, "gelu_pytorch_tanh")
+    fields: dict[str, Any] = attention_fields(config) | {
+        "softcap": bool(config["attn_logit_softcapping"])
+    }
+
+    def block(window: int | None) -> Builder:
+        b = Builder(a.hidden, (*parts.PROJECTIONS, "self_attn", "mlp"))
+        norm = partial(b.norm, style="rms-fp32")
+        source = norm("input_layernorm", STREAM)
+        update = parts.grouped_attention(b, source, a, head_norm=head_norm, window=window, **fields)
+        stream = b.residual(STREAM, norm("post_attention_layernorm", update))
+        update = parts.gated_mlp(b, norm("pre_feedforward_layernorm", stream), a.ffn, function)
+        b.residual(stream, norm("post_feedforward_layernorm", update))
+        return b
+
+    windows = parts.windows_of(config, lambda layer: (layer + 1) % full_every != 0)
+    return parts.decoder(a, config, blocks_of(a.layers, windows, block), "rms-fp32")
+
+
+def phi3(config: Config) -> Description:
+    """Llama with one matrix for queries, keys and values, and one for the MLP's two inputs."""
+    a = parts.architecture_of(config)
+    fields = {"dropout": bool(config.get("attention_dropout")), "copies_output": True}
+
+    def attention(b: Builder, source: str) -> str:
+        widths = [heads * a.head_dim for heads in (a.heads, a.kv_heads, a.kv_heads)]
+        fused = b.linear("self_attn.qkv_proj", source, sum(widths), cut="outputs")
+        *rotated, values = b.slices("self_attn", fused, *widths, unit=a.head_dim)
+        queries, keys = (b.add(Rotary, "self_attn", value) for value in rotated)
+        window = config.get("sliding_window")
+        mixed = parts.attend(b, "self_attn", a, queries, keys, values, window=window, **fields)
+        return b.linear("self_attn.o_proj", mixed, a.hidden, cut="inputs")
+
+    def mlp(b: Builder, source: str) -> str:
+        both = b.linear("mlp.gate_up_proj", source, 2 * a.ffn, cut="outputs")
+        function = parts.activation_of(config)
+        inner = b.add(Activation, "mlp", both, width=a.ffn, function=function, gated=True)
+        return b.linear("mlp.down_proj", inner, a.hidden, cut="inputs")
+
+    order, dropout = ("self_attn.o_proj", "self_attn", "mlp"), config.get("resid_pdrop", 0.0)
+    block = parts.pre_norm_block(a, attention, mlp, dropout=dropout, registered=order)
+    return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))

@@ -1,0 +1,156 @@
+"""Mixtures of experts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from zsim.model.architecture import Architecture
+from zsim.model.families import parts
+from zsim.model.families.builder import Builder, Config, Description, blocks_of
+from zsim.model.families.decoders import attention_fields, qwen_windows
+from zsim.model.operators.pointwise import Activation, Add, Scale
+
+_EXPERTS_FIRST = ("mlp.experts", "mlp.gate", "mlp")
+
+
+def mixtral(config: Config) -> Description:
+    defaults = {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
+    config = {**defaults, **config, "attention_bias": False}
+    a = _architecture(config, config["intermediate_size"])
+    window, function = config.get("sliding_window"), parts.activation_of(config)
+
+    def experts(b: Builder, source: str) -> str:
+        return parts.routed_experts(b, source, b.linear("mlp.gate", source, a.experts), a, function)
+
+    attention = partial(parts.grouped_attention, a=a, window=window, **attention_fields(config))
+    block = parts.pre_norm_block(a, attention, experts)
+    return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))
+
+
+def qwen2_moe(config: Config) -> Description:
+    """With one shared expert, whose output a gate scales."""
+    a, function = (
+        _architecture(config, config["moe_intermediate_size"]),
+        parts.activation_of(config),
+    )
+
+    def experts(b: Builder, source: str) -> str:
+        width = config["shared_expert_intermediate_size"]
+        shared = parts.gated_mlp(b, source, width, function, name="mlp.shared_expert")
+        logits = b.linear("mlp.gate", source, a.experts)
+        routed = parts.routed_experts(b, source, logits, a, function)
+        gate = b.linear("mlp.shared_expert_gate", source, 1)
+        gate = b.add(Activation, "mlp", gate, function="sigmoid")
+        return b.add(Add, "mlp", routed, b.add(Scale, "mlp", shared, gate))
+
+    config, slides = qwen_windows(config)
+    order = ("mlp.gate", "mlp.experts", "mlp")
+    fields = {"bias": config.get("qkv_bias", True), "output_bias": False}
+    return _qwen(
+        a, config, lambda layer: layer % 2 == 0 and not slides(layer), experts, order, fields
+    )
+
+
+def qwen3_moe(config: Config) -> Description:
+    a, function = (
+        _architecture(config, config["moe_intermediate_size"]),
+        parts.activation_of(config),
+    )
+
+    def experts(b: Builder, source: str) -> str:
+        return parts.routed_experts(b, source, b.linear("mlp.gate", source, a.experts), a, function)
+
+    config, _ = qwen_windows(config)
+    return _qwen(a, config, lambda _: True, experts, _EXPERTS_FIRST, {"head_norm": "rms"})
+
+
+def _qwen(
+    a: Architecture,
+    config: Config,
+    slides: Callable[[int], bool],
+    experts: parts.Sublayer,
+    order: tuple[str, ...],
+    attention: dict[str, Any],
+) -> Description:
+    windows, fields = parts.windows_of(config, slides), attention_fields(config) | attention
+    dense = partial(parts.gated_mlp, width=a.ffn, function=parts.activation_of(config))
+
+    def variant(layer: int) -> tuple[bool, int | None]:
+        is_turn = (layer + 1) % config.get("decoder_sparse_step", 1) == 0
+        return is_turn and layer not in config.get("mlp_only_layers", ()), windows(layer)
+
+    def block(kind: tuple[bool, int | None]) -> Builder:
+        is_sparse, window = kind
+        attend = partial(parts.grouped_attention, a=a, window=window, **fields)
+        registered = (*parts.PROJECTIONS, "self_attn", *order)
+        return parts.pre_norm_block(
+            a, attend, experts if is_sparse else dense, registered=registered
+        )
+
+    return parts.decoder(a, config, blocks_of(a.layers, variant, block))
+
+
+def deepseek_v2(config: Config) -> Description:
+    return _deepseek({"first_k_dense_replace": 0, "n_shared_experts": 2, **config})
+
+
+def deepseek_v3(config: Config) -> Description:
+    """Without the layer that predicts a second token, which transformers does not build."""
+    return _deepseek({"first_k_dense_replace": 3, "n_shared_experts": 1, **config})
+
+
+def _deepseek(config: Config) -> Description:
+    """Latent attention, dense first layers, and shared experts beside the routed ones."""
+    config = {
+        **{"q_lora_rank": 1536, "kv_lora_rank": 512, "attention_bias": False},
+        **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+        **config,
+    }
+    a = _architecture(config, config["moe_intermediate_size"])
+    head_dim = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
+    a = replace(a, head_dim=head_dim, kv_heads=a.heads)
+    function = parts.activation_of(config)
+
+    def experts(b: Builder, source: str) -> str:
+        logits = b.linear("mlp.gate", source, a.experts, in_fp32=True)
+        routed = parts.routed_experts(b, source, logits, a, function)
+        if not (width := a.expert_ffn * (config["n_shared_experts"] or 0)):
+            return routed
+        shared = parts.gated_mlp(b, source, width, function, name="mlp.shared_experts")
+        return b.add(Add, "mlp", routed, shared)
+
+    def block(is_dense: bool) -> Builder:
+        attention = partial(parts.latent_attention, a=a, config=config)
+        mlp = partial(parts.gated_mlp, width=a.ffn, function=function) if is_dense else experts
+        return parts.pre_norm_block(a, attention, mlp, registered=("self_attn", *_EXPERTS_FIRST))
+
+    blocks = blocks_of(a.layers, lambda layer: layer < config["first_k_dense_replace"], block)
+    return parts.decoder(a, config, blocks)
+
+
+def gpt_oss(config: Config) -> Description:
+    """Attention sinks, a window in every other layer, and biases everywhere."""
+    config = {"head_dim": 64, "attention_bias": True, "sliding_window": 128, **config}
+    a = _architecture(config, config["intermediate_size"])
+
+    def experts(b: Builder, source: str) -> str:
+        logits = b.linear("mlp.router", source, a.experts, bias=True)
+        fields = {"bias": True, "transposed": True, "scores_all": False}
+        return parts.routed_experts(b, source, logits, a, "clamped_silu", **fields)
+
+    def block(window: int | None) -> Builder:
+        fields: dict[str, Any] = attention_fields(config) | {"sinks": True, "wide_softmax": False}
+        attention = partial(parts.grouped_attention, a=a, window=window, **fields)
+        order = ("self_attn", *parts.PROJECTIONS, "mlp")
+        return parts.pre_norm_block(a, attention, experts, style="rms-fp32", registered=order)
+
+    windows = parts.windows_of(config, lambda layer: layer % 2 == 0)
+    return parts.decoder(a, config, blocks_of(a.layers, windows, block), "rms-fp32")
+
+
+def _architecture(config: Config, expert_ffn: int) -> Architecture:
+    spellings = ("n_routed_experts", "num_experts", "num_local_experts")
+    experts = config[next((key for key in spellings if key in config), spellings[-1])]
+    sizes = {"experts": experts, "active_experts": config["num_experts_per_tok"]}
+    return parts.architecture_of(config, expert_ffn=expert_ffn, **sizes)

@@ -1,0 +1,216 @@
+"""The parts that families are composed of: attention, MLPs, experts, and a decoder's two ends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zsim.errors import ScenarioError
+from zsim.model.architecture import Architecture
+from zsim.model.families.builder import Builder, Config, Description
+from zsim.model.operators.attention import Attend, Rotary, Tables
+from zsim.model.operators.experts import Choose, Experts
+from zsim.model.operators.linear import Tokens
+from zsim.model.operators.loss import Loss
+from zsim.model.operators.operator import STREAM
+from zsim.model.operators.pointwise import Activation, Join, NormStyle
+
+Sublayer = Callable[[Builder, str], str]
+PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+
+
+def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Architecture:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    sizes = {
+        "family": config.get("model_type"),
+        "layers": config["num_hidden_layers"],
+        "kv_heads": config.get("num_key_value_heads", heads),
+        "head_dim": config.get("head_dim", hidden // heads),
+        "ffn": config["intermediate_size"],
+        "vocab": config["vocab_size"],
+        "max_positions": config.get("max_position_embeddings"),
+    }
+    a = Architecture(hidden=hidden, heads=heads, gated_mlp=gated_mlp, **(sizes | more))
+    if a.active_experts > a.experts:
+        message = f"a token cannot go to {a.active_experts} of {a.experts} experts"
+        raise ScenarioError(message, "num_experts_per_tok")
+    return a
+
+
+def attend(b: Builder, module: str, a: Architecture, *operands: str, **fields: Any) -> str:
+    """Attention over queries, keys and values."""
+    sizes = {"heads": a.heads, "kv_heads": a.kv_heads, "head_dim": a.head_dim}
+    fields = sizes | {"value_dim": a.head_dim} | fields
+    if fields.get("sinks"):
+        b.declare(module, "other", sinks=(a.heads,))
+    return b.add(Attend, module, *operands, width=a.heads * fields["value_dim"], **fields)
+
+
+def grouped_attention(
+    b: Builder,
+    source: str,
+    a: Architecture,
+    *,
+    bias: bool = False,
+    output_bias: bool = False,
+    head_norm: NormStyle | None = None,
+    rotary: bool = True,
+    **fields: Any,
+) -> str:
+    """Llama's: each key and value head serves a group of query heads."""
+    operands = []
+    for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
+        name, width = f"self_attn.{letter}", heads * a.head_dim
+        fused = "self_attn.qkv_proj"
+        value = b.linear(f"{name}_proj", source, width, bias, cut="outputs", fuses_into=fused)
+        if head_norm and letter != "v":
+            value = b.norm(f"{name}_norm", value, head_norm, width=a.head_dim)
+        operands.append(value)
+    if rotary:
+        operands[:2] = [b.add(Rotary, "self_attn", value) for value in operands[:2]]
+    mixed = attend(b, "self_attn", a, *operands, **fields)
+    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, cut="inputs")
+
+
+def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -> str:
+    """DeepSeek's: queries, keys and values pass through narrow projections."""
+    plain, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    value_dim, rank, bias = config["v_head_dim"], config["kv_lora_rank"], config["attention_bias"]
+    width = a.heads * a.head_dim
+    if query_rank := config.get("q_lora_rank"):
+        narrow = b.linear("self_attn.q_a_proj", source, query_rank, bias)
+        narrow = b.norm("self_attn.q_a_layernorm", narrow, "rms")
+        queries = b.linear("self_attn.q_b_proj", narrow, width, cut="outputs")
+    else:
+        queries = b.linear("self_attn.q_proj", source, width, cut="outputs")
+    both = b.linear("self_attn.kv_a_proj_with_mqa", source, rank + rotated, bias)
+    latent, positions = b.slices("self_attn", both, rank, rotated)
+    latent = b.norm("self_attn.kv_a_layernorm", latent, "rms")
+    queries = b.add(Rotary, "self_attn", queries, share=rotated / a.head_dim)
+    positions = b.add(Rotary, "self_attn", positions)
+    wide = b.linear("self_attn.kv_b_proj", latent, a.heads * (plain + value_dim), cut="outputs")
+    keys, values = b.slices("self_attn", wide, a.heads * plain, a.heads * value_dim)
+    keys = b.add(Join, "self_attn", keys, positions, width=width, columns=width)
+    dropout = bool(config.get("attention_dropout"))
+    mixed = attend(b, "self_attn", a, queries, keys, values, value_dim=value_dim, dropout=dropout)
+    return b.linear("self_attn.o_proj", mixed, a.hidden, bias, cut="inputs")
+
+
+def gated_mlp(
+    b: Builder, source: str, width: int, function: str, bias: bool = False, name: str = "mlp"
+) -> str:
+    fields: dict[str, Any] = {"cut": "outputs", "fuses_into": f"{name}.gate_up_proj"}
+    gate = b.linear(f"{name}.gate_proj", source, width, bias, **fields)
+    up = b.linear(f"{name}.up_proj", source, width, bias, **fields)
+    inner = b.add(Activation, name, gate, up, function=function, gated=True)
+    return b.linear(f"{name}.down_proj", inner, b.widths[source], bias, cut="inputs")
+
+
+def plain_mlp(
+    b: Builder,
+    source: str,
+    names: tuple[str, str],
+    width: int,
+    function: str,
+    bias: bool = True,
+    transposed: bool = False,
+) -> str:
+    up, down = names
+    inner = b.linear(up, source, width, bias, cut="outputs", transposed=transposed)
+    inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
+    return b.linear(down, inner, b.widths[source], bias, cut="inputs", transposed=transposed)
+
+
+def routed_experts(
+    b: Builder,
+    source: str,
+    logits: str,
+    a: Architecture,
+    function: str,
+    *,
+    bias: bool = False,
+    transposed: bool = False,
+    scores_all: bool = True,
+) -> str:
+    """The experts that the router's `logits` choose."""
+    chosen = a.active_experts
+    weights = b.add(Choose, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
+    inward = ("gate_up_proj", 2 * a.expert_ffn) if a.gated_mlp else ("up_proj", a.expert_ffn)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, outputs, inputs in ((*inward, a.hidden), ("down_proj", a.hidden, a.expert_ffn)):
+        shapes[name] = (a.experts, inputs, outputs) if transposed else (a.experts, outputs, inputs)
+        if bias:
+            shapes[f"{name}_bias"] = (a.experts, outputs)
+    b.declare("mlp.experts", "experts", **shapes)
+    fields: dict[str, Any] = {"function": function, "gated": a.gated_mlp, "transposed": transposed}
+    return b.add(Experts, "mlp.experts", source, weights, experts=a.experts, **fields)
+
+
+def pre_norm_block(
+    a: Architecture,
+    attention: Sublayer,
+    mlp: Sublayer,
+    *,
+    style: NormStyle = "rms",
+    norm_bias: bool = False,
+    dropout: float = 0.0,
+    registered: Sequence[str] = (*PROJECTIONS, "self_attn", "mlp"),
+) -> Builder:
+    b = Builder(a.hidden, registered)
+    stream = STREAM
+    for name, sublayer in (("input_layernorm", attention), ("post_attention_layernorm", mlp)):
+        update = sublayer(b, b.norm(name, stream, style, norm_bias))
+        stream = b.residual(stream, update, dropout)
+    return b
+
+
+def embedding(a: Architecture, name: str = "model.embed_tokens") -> tuple[Builder, str, str]:
+    """A model's first segment, its token ids, and their embeddings."""
+    b = Builder(a.hidden)
+    ids = b.add(Tokens, name, width=1)
+    return b, ids, b.lookup(name, ids, a.vocab, is_vocabulary=True)
+
+
+def head(
+    b: Builder, source: str, a: Architecture, tied_to: str | None, softcap: bool = False
+) -> str:
+    """The logits of the next token, and their loss."""
+    logits = b.linear("lm_head", source, a.vocab, cut="outputs", is_head=True)
+    if tied_to:
+        b.ties["lm_head.weight"] = f"{tied_to}.weight"
+    if softcap:
+        logits = b.add(Activation, "lm_head", logits, function="softcap")
+    return b.add(Loss, "loss", logits)
+
+
+def decoder(
+    a: Architecture, config: Config, blocks: list[Builder], style: NormStyle = "rms"
+) -> Description:
+    """Llama's embedding, last norm and head around `blocks`."""
+    attends = {op for block in set(blocks) for op in block.operators if isinstance(op, Attend)}
+    windows = {op.window for op in attends}
+    after = Builder(a.hidden)
+    shared: dict[str, Any] = {
+        "masks": len(windows),
+        "windows": tuple(sorted(filter(None, windows))),
+    }
+    stream = after.add(Tables, "model.rotary_emb", STREAM, rotary_width=a.head_dim, **shared)
+    tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
+    softcap = bool(config.get("final_logit_softcapping"))
+    head(after, after.norm("model.norm", stream, style), a, tied_to, softcap)
+    return Description(a, embedding(a)[0], "model.layers", blocks, after)
+
+
+def windows_of(config: Config, slides: Callable[[int], bool]) -> Callable[[int], int | None]:
+    """Each layer's window. `slides` is the family's rule for a config without `layer_types`."""
+    kinds, layers = config.get("layer_types"), config["num_hidden_layers"]
+    if kinds is not None and len(kinds) < layers:
+        raise ScenarioError(f"has {len(kinds)} entries for {layers} layers", "layer_types")
+
+    def window(layer: int) -> int | None:
+        is_sliding = kinds[layer] == "sliding_attention" if kinds else slides(layer)
+        return config.get("sliding_window") if is_sliding else None
+
+    return window
+
+
+def activation_of(config: Config, default: str = "silu") -> str:
+    return str(config.get("hidden_activation") or config.get("hidden_act") or default)

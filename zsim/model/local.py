@@ -1,0 +1,112 @@
+"""The model as one rank computes with it, before any sharding over data."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from zsim.model.assembly import ready_order_of, with_tensors
+from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.loss import HeadWithLoss
+from zsim.model.operators.operator import Operator, Operators
+from zsim.model.split import Split
+from zsim.model.tensors import Graph, Model, Tensor, rewritten
+from zsim.model.transforms.fuse_loss import fuse_loss
+from zsim.model.transforms.megatron_layers import megatron_layers
+from zsim.model.transforms.tensor_parallel import Parallelized, tensor_parallel
+from zsim.model.workload import Workload
+
+
+def local_model(model: Model, workload: Workload) -> Model:
+    """Its tensors have one rank's shapes, and its operators the collectives that this takes.
+
+    Where a dimension does not divide evenly, this is the rank with the most. It is `model`
+    itself where nothing is divided or fused.
+    """
+    return _local_model(model, workload.split, workload.loss == "fused")
+
+
+@lru_cache(maxsize=32)
+def _local_model(model: Model, split: Split, fuses_loss: bool) -> Model:
+    if model.graphs and fuses_loss:
+        model = rewritten(model, fuse_loss)
+    if model.graphs and split.style == "megatron":
+        model = megatron_layers(model)
+    if max(split.tensor, split.expert, split.expert_tensor, split.vocab_multiple) > 1:
+        model = _cut(model, split)
+    return _untied(model) if split.untied else model
+
+
+def _cut(model: Model, split: Split) -> Model:
+    plans: dict[int, _Plan] = {}
+    pieces: dict[Tensor, Tensor] = {}
+    graphs: list[Graph] = []
+    for graph, segments in model.graphs_with_segments():
+        if (plan := plans.get(id(graph.operators))) is None:
+            plan = plans[id(graph.operators)] = _Plan(graph.operators, split)
+        graphs.append(graph._replace(operators=plan.operators))
+        for tensor in (t for segment in segments for t in segment.tensors):
+            if tensor not in pieces:
+                pieces[tensor] = plan.piece_of(tensor, graph.prefix)
+    return replace(with_tensors(model, pieces), graphs=tuple(graphs))
+
+
+class _Plan:
+    """How the weights of one list of operators are cut."""
+
+    def __init__(self, operators: Operators, split: Split) -> None:
+        self.split = split
+        self.operators, self.partial = (
+            tensor_parallel(operators, split)
+            if split.tensor > 1
+            else Parallelized(operators, frozenset())
+        )
+        self.cuts = {op.path(name): cut for op in operators for name, cut in op.cuts().items()}
+        self.vocabulary = {
+            op.path(name) for op in operators if _spans_vocabulary(op) for name in op.cuts()
+        }
+
+    def piece_of(self, tensor: Tensor, prefix: str) -> Tensor:
+        split, whole = self.split, list(tensor.shape)
+        names = [name.removeprefix(prefix) for name in (tensor.name, *tensor.aliases)]
+        name = next((name for name in names if name in self.cuts), names[0])
+        cut = self.cuts.get(name)
+        ranks = split.expert_tensor if tensor.is_expert else split.tensor
+        if cut is not None and name in self.vocabulary:
+            multiple = split.vocab_multiple * (ranks if split.style == "megatron" else 1)
+            whole[cut] += -whole[cut] % multiple
+        shape = list(whole)
+        if cut is not None:
+            shape[cut] = -(-shape[cut] // ranks)
+        if tensor.is_expert:
+            shape[0] = -(-shape[0] // split.expert)
+        module = name.rpartition(".")[0].removesuffix(".lora_A").removesuffix(".lora_B")
+        return replace(
+            tensor,
+            shape=tuple(shape),
+            whole_shape=tuple(whole),
+            cut=cut if ranks > 1 else None,
+            partial_gradient=cut is None and not tensor.is_expert and module in self.partial,
+        )
+
+
+def _spans_vocabulary(operator: Operator) -> bool:
+    if isinstance(operator, Lookup):
+        return operator.is_vocabulary
+    return isinstance(operator, HeadWithLoss) or (isinstance(operator, Linear) and operator.is_head)
+
+
+def _untied(model: Model) -> Model:
+    """The last segment gets its own copy of each tensor that it shares with the first."""
+    first, last = model.segments[0], model.segments[-1]
+    shared = [t for t in last.tensors if t in first.tensors and t.aliases and first is not last]
+    if not shared:
+        return model
+    originals = {t: replace(t, aliases=()) for t in shared}
+    copies = {
+        t: replace(t, name=t.aliases[-1], aliases=t.aliases[:-1], copy_of=originals[t])
+        for t in shared
+    }
+    head = [replace(m, tensors=tuple(copies.get(t, t) for t in m.tensors)) for m in last.modules]
+    model = with_tensors(model, originals)
+    modules = (*model.modules[: -len(head)], *head)
+    tensors = (*model.tensors, *copies.values())
+    return replace(model, tensors=tensors, modules=modules, ready_order=ready_order_of(modules))

@@ -1,0 +1,212 @@
+"""Attention: fused or with stored scores, on one rank or over the context axis."""
+
+from dataclasses import dataclass
+
+from zsim.hardware.kernels import Attention, Product, Sweep
+from zsim.model.operators.operator import Multiplying, Operator
+from zsim.model.operators.pointwise import activate
+from zsim.model.tape import Exchange, Gradient, Tape, Value, Work
+
+_CONTEXT = ("context",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary(Operator):
+    """Rotary positions, on queries or keys."""
+
+    share: float = 1.0
+    """Of each head, the part that is rotated."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (source,) = inputs
+        output, size = Value(source.shape, source.dtype), round(source.bytes * self.share)
+        work, scratch = [Sweep(2 * source.bytes)], 0
+        if not tape.workload.fused:  # Times cosine, negate a half, join, times sine, add.
+            work, scratch = [Sweep(passes * size) for passes in (2, 1, 2, 2, 3)], 2 * size
+            if self.share < 1:
+                work.append(Sweep(2 * source.bytes))
+        gradient = Gradient(inputs, (), tuple(work), scratch)
+        return tape.record("rotary", inputs, (output,), work, (gradient,), scratch=scratch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables(Operator):
+    """What all blocks share: rotary tables, and masks that recomputation needs again.
+
+    They are counted once, at the head, and pass the stream on untouched.
+    """
+
+    rotary_width: int = 0
+    masks: int = 1
+    windows: tuple[int, ...] = ()
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (stream,), workload = inputs, tape.workload
+        length = workload.local_length
+        tables = [Value((2 * length, self.rotary_width), stream.dtype)]
+        if workload.recompute != "none" and not workload.fused:
+            if workload.attention == "unfused":
+                shape = (self.masks, workload.micro_batch, length, length)
+                tables.append(Value(shape, stream.dtype))
+            elif workload.attention == "flash" and workload.split.context == 1:
+                tables += [Value((length, length), "bool") for w in self.windows if length >= w]
+        output = Value(stream.shape, stream.dtype, base=stream.base or stream)
+        gradient = Gradient(inputs, tuple(tables), in_place=True)
+        return tape.record("tables", inputs, (output, *tables), (), (gradient,), kind="input")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attend(Multiplying):
+    """Of queries, keys and values."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    causal: bool = True
+    window: int | None = None
+    dropout: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    """Whether its module has a learned logit for each head, as in gpt-oss."""
+    wide_softmax: bool = True
+    """Whether unfused attention takes its softmax in fp32."""
+    copies_output: bool = False
+    """Whether the queries lie head by head, so that eager code copies the output back."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        workload, split = tape.workload, tape.workload.split
+        operands = [tape.cast(value, self.dtype or inputs[2].dtype) for value in inputs]
+        length, heads, kv_heads = workload.local_length, self.heads, self.kv_heads
+        by_heads = split.context > 1 and split.context_exchange == "all-to-all"
+        if by_heads:
+            operands = [_trade_tokens_for_heads(tape, value) for value in operands]
+            length = workload.sequence_length
+            heads, kv_heads = (max(1, count // split.context) for count in (heads, kv_heads))
+        kernel = Attention(
+            *(workload.micro_batch, heads, kv_heads, length, length),
+            *(self.head_dim, self.value_dim, operands[0].dtype, self.causal, self.window),
+            workload.attention,
+        )
+        attend = self._unfused if workload.attention == "unfused" else self._fused
+        output = attend(tape, kernel, *operands)
+        return _trade_tokens_for_heads(tape, output) if by_heads else output
+
+    def cuts(self) -> dict[str, int]:
+        return {"sinks": 0} if self.sinks else {}
+
+    def _fused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
+        workload, (queries, keys, values) = tape.workload, operands
+        rows, saved = queries.rows, []
+        if self._needs_mask(tape, kernel):
+            keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
+            saved.append(Value((kernel.queries, kernel.keys), kernel.dtype))
+        output = Value((rows, self.heads * self.value_dim), kernel.dtype)
+        saved.append(Value((rows, self.heads), "fp32"))
+        if (document := workload.document_length) and document < workload.sequence_length:
+            documents = round(workload.sequence_length / document)
+            length = max(1, kernel.queries // documents)
+            kernel = kernel._replace(batch=kernel.batch * documents, queries=length, keys=length)
+        forward, backward, buffers = _over_context(tape, kernel, keys.bytes, values.bytes)
+        operands = queries, keys, values
+        gradient = Gradient(operands, (*operands, output, *saved), backward, 2 * buffers)
+        tape.record(
+            *("attention", operands, (output, *saved), forward, (gradient,)),
+            kind="attention",
+            scratch=buffers,
+            kept=self.kept,
+        )
+        if self.copies_output and not workload.fused:
+            return tape.pointwise("copy", output)
+        return output
+
+    def _needs_mask(self, tape: Tape, kernel: Attention) -> bool:
+        """PyTorch's own fused attention knows no window, so Hugging Face hands it a dense mask."""
+        workload = tape.workload
+        runs_on_sdpa = workload.attention == "flash" and not (self.softcap or self.sinks)
+        plain = not workload.fused and workload.split.context == 1
+        return runs_on_sdpa and plain and self.window is not None and kernel.keys >= self.window
+
+    def _unfused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
+        split, (queries, keys, values) = tape.workload.split, operands
+        if split.context > 1 and split.context_exchange != "all-to-all":
+            keys, values = (_gather_context(tape, value) for value in (keys, values))
+            kernel = kernel._replace(keys=kernel.keys * split.context)
+        keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
+        if kernel.batch > 1:  # A batched product copies a slice of a fused projection.
+            queries, keys, values = (
+                tape.pointwise("copy", value) if value.base else value
+                for value in (queries, keys, values)
+            )
+        batch, dtype = kernel.batch * kernel.heads, kernel.dtype
+        scoring = Product(kernel.queries, kernel.keys, self.head_dim, dtype, batch)
+        scores = tape.product("scores", queries, keys, scoring, kind="attention")
+        weights = self._softmax(tape, scores)
+        if self.dropout:
+            weights = tape.dropout(weights)
+        mixing = Product(kernel.queries, self.value_dim, kernel.keys, dtype, batch)
+        output = tape.product("mix", tape.cast(weights, dtype), values, mixing, kind="attention")
+        return tape.pointwise("copy", output, shape=(queries.rows, self.heads * self.value_dim))
+
+    def _softmax(self, tape: Tape, scores: Value) -> Value:
+        if tape.workload.fused:
+            return tape.pointwise("softmax", scores, "output", kind="attention")
+        scores = tape.pointwise("scale", scores)
+        if self.softcap:
+            scores = activate(tape, "softcap", False, scores)
+        if self.causal:  # Under autocast the mask is fp32, and so is the sum.
+            scores = tape.add(scores, Value((1, 1), "fp32" if self.dtype else scores.dtype), "mask")
+        if self.sinks:
+            scores = tape.pointwise("join", scores, shape=(scores.rows, scores.width + 1))
+            scores = tape.pointwise("subtract", scores)
+        if self.wide_softmax:
+            scores = tape.cast(scores, "fp32")
+        return tape.pointwise("softmax", scores, "output", kind="attention")
+
+
+def _repeated(tape: Tape, value: Value, kernel: Attention) -> Value:
+    """Keys or values with a copy for each query head. One head of one sequence stays a view."""
+    copies = kernel.heads // kernel.kv_heads
+    is_view = kernel.kv_heads == 1 and (kernel.batch == 1 or kernel.implementation != "unfused")
+    if copies == 1 or is_view:
+        return value
+    return tape.pointwise("repeat", value, shape=(value.rows, value.width * copies))
+
+
+def _trade_tokens_for_heads(tape: Tape, value: Value) -> Value:
+    exchange = Exchange("all_to_all", value.bytes, _CONTEXT, "heads")
+    return tape.exchange(value, value.shape, exchange, exchange)
+
+
+def _gather_context(tape: Tape, value: Value) -> Value:
+    ranks = tape.workload.split.context
+    gather = Exchange("all_gather", value.bytes * ranks, _CONTEXT, "keys and values")
+    shape = (value.rows * ranks, value.width)
+    return tape.exchange(value, shape, gather, gather._replace(op="reduce_scatter"))
+
+
+def _over_context(
+    tape: Tape, kernel: Attention, *sizes: int
+) -> tuple[tuple[Work, ...], tuple[Work, ...], int]:
+    """Forward, backward, and the bytes of others' keys and values, whose own are `sizes`.
+
+    Each rank has one early and one late piece of the sequence, so against any rank's keys it does
+    the work of one causal block. The transfers are Transformer Engine's.
+    """
+    split, own = tape.workload.split, sum(sizes)
+    if split.context == 1 or split.context_exchange == "all-to-all":
+        return (kernel,), (kernel._replace(backward=True),), 0
+    ranks = split.context
+    ahead = kernel._replace(window=kernel.window and -(-kernel.window // ranks))
+    back = ahead._replace(backward=True)
+    if split.context_exchange == "all-gather":
+        gathers = [Exchange("all_gather", s * ranks, _CONTEXT, "keys and values") for s in sizes]
+        scatters = [gather._replace(op="reduce_scatter") for gather in gathers]
+        return (*gathers, *[ahead] * ranks), (*gathers, *[back] * ranks, *scatters), own * ranks
+    hop = Exchange("shift", own, _CONTEXT, "keys and values", "next")
+    with_gradients = hop._replace(bytes=2 * own)
+    # Each block's output is merged into the running one; backward adds up its gradients.
+    merge = Sweep(3 * kernel.batch * kernel.queries * kernel.heads * kernel.value_dim * 2)
+    forward = (*(hop, ahead, merge) * (ranks - 1), ahead)
+    backward = (hop, back, merge, *(with_gradients, back, merge) * (ranks - 2), hop, back, merge)
+    return forward, backward, own * min(ranks - 1, 2)

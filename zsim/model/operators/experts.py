@@ -1,0 +1,171 @@
+"""A mixture of experts: choosing them, sending tokens to them, and their grouped products."""
+
+import math
+from dataclasses import dataclass
+
+from zsim.hardware.kernels import Product, Sweep
+from zsim.model.operators.operator import Multiplying, Operator
+from zsim.model.operators.pointwise import activate
+from zsim.model.tape import ELEMENT_BYTES, Exchange, Gradient, Tape, Value
+
+_INSIDE, _ACROSS, _BOTH = ("expert_tensor",), ("expert",), ("expert_tensor", "expert")
+_COUNT_BYTES = ELEMENT_BYTES["int64"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choose(Operator):
+    """From the router's logits to the weights of each token's experts."""
+
+    chosen: int
+    scores_all: bool = True
+    """Whether softmax or sigmoid runs over all experts, and not only over the chosen."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (logits,), split = inputs, tape.workload.split
+        scores = logits
+        if self.scores_all:
+            scores = tape.pointwise("softmax", tape.cast(logits, "fp32"), "output")
+        shape = (logits.rows, self.chosen)
+        weights, indices = Value(shape, logits.dtype), Value(shape, "int64")
+        work = [Sweep(2 * scores.bytes), Sweep(2 * weights.bytes), Sweep(2 * weights.bytes)]
+        gradient = Gradient((scores,), (weights, indices), tuple(work))
+        balance = Exchange("all_reduce", 8 * logits.width, ("tensor", "context"), "expert load")
+        totals = [balance] if split.aux_loss and split.tensor * split.context > 1 else []
+        return tape.record("top-k", (scores,), (weights, indices), [*work, *totals], (gradient,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Multiplying):
+    """Of the tokens and their experts' weights. The module's matrices are stacked by expert."""
+
+    experts: int
+    function: str
+    gated: bool = True
+    transposed: bool = False
+    """Whether each matrix is stored as inputs x outputs, as in gpt-oss."""
+
+    @property
+    def inward(self) -> str:
+        return "gate_up_proj" if self.gated else "up_proj"
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (tokens, weights), split = inputs, tape.workload.split
+        rows = weights.elements
+        if split.capacity_factor:
+            rows = self.experts * math.ceil(split.capacity_factor * rows / self.experts)
+        if split.dispatcher == "allgather":
+            return self._gather_all_tokens(tape, tokens, weights, rows)
+        return self._send_tokens(tape, tokens, weights, rows)
+
+    def cuts(self) -> dict[str, int]:
+        inputs, outputs = (1, 2) if self.transposed else (2, 1)
+        return {self.inward: outputs, f"{self.inward}_bias": 1, "down_proj": inputs}
+
+    def _send_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
+        """Each row goes to its expert's ranks alone."""
+        split, width = tape.workload.split, tokens.width
+        inside, across = split.expert_tensor, split.expert
+        if inside * across > 1 and not split.capacity_factor:
+            size = _COUNT_BYTES * self.experts * inside * across
+            _tell(tape, Exchange("all_gather", size, _BOTH, "token counts"))
+        routed = _permuted(tape, tokens, rows)
+        if inside * across == 1:
+            return _combined(tape, self._compute(tape, routed), weights, tokens)
+        weight_bytes = split.router_bytes or ELEMENT_BYTES[tokens.dtype]
+        received = _busiest(tape, rows)
+        if across > 1:
+            routed = _all_to_all(tape, routed, received)
+            sent = Exchange("all_to_all", rows * weight_bytes, _ACROSS, "routing weights")
+            weights = tape.exchange(weights, weights.shape, sent, sent)
+        if inside > 1:
+            routed = _gathered(tape, routed, inside, _INSIDE, routed.bytes, "tokens")
+            size = received * weight_bytes
+            weights = _gathered(tape, weights, inside, _INSIDE, size, "routing weights")
+        output = self._compute(tape, routed)
+        if inside > 1:
+            output = _scattered(tape, output, inside, _INSIDE, output.elements * weight_bytes)
+        if across > 1:
+            output = _all_to_all(tape, output, rows)
+        return _combined(tape, output, weights, Value((tokens.rows, width), tokens.dtype))
+
+    def _gather_all_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
+        """Every rank sees every token, and picks those of its own experts."""
+        split = tape.workload.split
+        ranks = split.expert_tensor * split.expert
+        if ranks == 1:
+            return self._send_tokens(tape, tokens, weights, rows)
+        weight_bytes = split.router_bytes or ELEMENT_BYTES[tokens.dtype]
+        choices = tokens.rows * self.experts
+        _tell(tape, Exchange("all_gather", ranks * choices, _BOTH, "routing map"))
+        weights = _gathered(tape, weights, ranks, _BOTH, choices * weight_bytes, "routing weights")
+        everyone = _gathered(tape, tokens, ranks, _BOTH, tokens.bytes, "tokens")
+        routed = _permuted(tape, everyone, _busiest(tape, rows) * split.expert_tensor)
+        output = _combined(tape, self._compute(tape, routed), weights, everyone)
+        return _scattered(tape, output, ranks, _BOTH, output.elements * weight_bytes)
+
+    def _compute(self, tape: Tape, routed: Value) -> Value:
+        inner = activate(tape, self.function, self.gated, self._product(tape, routed, self.inward))
+        return self._product(tape, inner, "down_proj")
+
+    def _product(self, tape: Tape, source: Value, name: str) -> Value:
+        weight, bias = self.parameter(tape, name), self.optional_parameter(tape, f"{name}_bias")
+        count, columns, inner = weight.shape
+        if self.transposed:
+            columns, inner = inner, columns
+        # Autocast has no rule for PyTorch's grouped product, so eager code runs it as stored.
+        weight = tape.autocast(weight, self.dtype if tape.workload.fused else None)
+        kernel = Product(-(-source.rows // count), columns, inner, weight.dtype, count, True)
+        output = tape.product("experts", tape.cast(source, weight.dtype), weight, kernel, bias)
+        output.shape = (source.rows, columns)
+        return output
+
+
+def _busiest(tape: Tape, rows: int) -> int:
+    """The rows of the busiest expert rank, which the others wait for."""
+    split = tape.workload.split
+    uneven = split.expert > 1 and not split.capacity_factor
+    return round(rows * split.expert_imbalance) if uneven else rows
+
+
+def _permuted(tape: Tape, tokens: Value, rows: int) -> Value:
+    """A copy of each token for each of its experts, sorted by expert."""
+    routed, order = Value((rows, tokens.width), tokens.dtype), Value((rows, 2), "int64")
+    sorting = [Sweep(order.bytes)] * (2 if tape.workload.fused else 5)
+    gradient = Gradient((tokens,), (order,), (Sweep(tokens.bytes), Sweep(3 * routed.bytes)))
+    work = [*sorting, Sweep(2 * routed.bytes)]
+    return tape.record("sort by expert", (tokens,), (routed, order), work, (gradient,))
+
+
+def _combined(tape: Tape, routed: Value, weights: Value, like: Value) -> Value:
+    """The weighted sum of each token's rows. Fused kernels weigh them inside the activation."""
+    output, kept = Value(like.shape, like.dtype), []
+    work = [Sweep(routed.bytes + output.bytes)]
+    if not tape.workload.fused:
+        kept = [routed, Value(routed.shape, routed.dtype)]
+        work = [Sweep(2 * routed.bytes), Sweep(2 * routed.bytes), *work]
+    gradient = Gradient((routed, weights), tuple(kept), tuple(work))
+    return tape.record("combine", (routed, weights), (output, *kept[1:]), work, (gradient,))
+
+
+def _tell(tape: Tape, exchange: Exchange) -> None:
+    tape.record(exchange.op, (), (Value((0,), "bool"),), (exchange,), kind="exchange")
+
+
+def _all_to_all(tape: Tape, value: Value, rows: int) -> Value:
+    size = max(rows, value.rows) * value.width * ELEMENT_BYTES[value.dtype]
+    exchange = Exchange("all_to_all", size, _ACROSS, "tokens")
+    return tape.exchange(value, (rows, value.width), exchange, exchange)
+
+
+def _gathered(
+    tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], own_bytes: int, name: str
+) -> Value:
+    gather = Exchange("all_gather", own_bytes * ranks, axes, name)
+    shape = (value.rows * ranks, value.width)
+    return tape.exchange(value, shape, gather, gather._replace(op="reduce_scatter"))
+
+
+def _scattered(tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], size: int) -> Value:
+    scatter = Exchange("reduce_scatter", size, axes, "tokens")
+    shape = (value.rows // ranks, value.width)
+    return tape.exchange(value, shape, scatter, scatter._replace(op="all_gather"))

@@ -1,0 +1,157 @@
+"""Norms, activation functions and the other work between products.
+
+Eager kernels follow Hugging Face's code call by call, since each call decides what is saved.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from zsim.hardware.kernels import Sweep
+from zsim.model.operators.operator import Operator
+from zsim.model.tape import Gradient, Tape, Value, bytes_of
+
+NormStyle = Literal["layer", "rms", "rms-fp32"]
+"""`rms-fp32` applies its weight before it casts back, as Gemma and gpt-oss do."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Operator):
+    """Over each run of values as wide as its weight, so over each head if that is a head's."""
+
+    style: NormStyle
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (source,) = inputs
+        weight = self.parameter(tape, "weight")
+        statistics = (source.elements // max(weight.elements, 1), 1)
+        if self.style == "layer" or tape.workload.fused:
+            return self._one_kernel(tape, source, weight, statistics)
+        wide = tape.cast(source, "fp32")
+        squares = tape.pointwise("square", wide, "input")
+        variance = tape.pointwise("add", tape.pointwise("mean", squares, shape=statistics))
+        normalized = tape.multiply(wide, tape.pointwise("rsqrt", variance, "output"))
+        if self.style == "rms-fp32":
+            return tape.cast(tape.multiply(normalized, weight), source.dtype)
+        return tape.multiply(tape.cast(normalized, source.dtype), weight)
+
+    def _one_kernel(
+        self, tape: Tape, source: Value, weight: Value, statistics: tuple[int, int]
+    ) -> Value:
+        output = Value(source.shape, source.dtype)
+        kept = [Value(statistics, "fp32") for _ in range(2 if self.style == "layer" else 1)]
+        gradient = Gradient((source, weight), (source, *kept), (Sweep(4 * source.bytes),))
+        work = (Sweep(2 * source.bytes),)
+        return tape.record("norm", (source,), (output, *kept), work, (gradient,), kind="norm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation(Operator):
+    """`function` of one input; or, `gated`, of the first of two (or of halves) times the second."""
+
+    function: str
+    gated: bool = False
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        return activate(tape, self.function, self.gated, *inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add(Operator):
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        return tape.add(*inputs[:2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Operator):
+    """The first input times the second, which has one number for each token."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        return tape.multiply(*inputs[:2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(Operator):
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        return tape.dropout(inputs[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice(Operator):
+    """Cuts each row into parts."""
+
+    widths: tuple[int, ...]
+    unit: int = 1
+    """Tensor parallelism leaves each part at least this wide: one head."""
+
+    def run(self, tape: Tape, *inputs: Value) -> tuple[Value, ...]:
+        return slices(tape, inputs[0], self.widths)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(Operator):
+    """Copies its inputs side by side into rows of `columns`, repeating the narrower as needed."""
+
+    columns: int
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        output = Value((inputs[0].rows, self.columns), inputs[0].dtype)
+        work = (Sweep(bytes_of((*inputs, output))),)
+        return tape.record("join", inputs, (output,), work, (Gradient(inputs, (), work),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstToken(Operator):
+    """Of each sequence."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (source,) = inputs
+        output = Value((tape.workload.micro_batch, source.width), source.dtype)
+        gradient = Gradient((source,), (), (Sweep(source.bytes),))
+        return tape.record("first token", inputs, (output,), (), (gradient,))
+
+
+def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
+    """Eager slices are views that keep the whole alive, and backward copies them together."""
+    fused = tape.workload.fused
+    base = None if fused else source.base or source
+    parts = tuple(Value((source.rows, width), source.dtype, base=base) for width in widths)
+    gradient = Gradient((source,), (), () if fused else (Sweep(2 * source.bytes),))
+    tape.record("slice", (source,), parts, (), (gradient,), kind="split")
+    return parts
+
+
+def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
+    source = inputs[0]
+    width = source.width // 2 if gated and len(inputs) == 1 else source.width
+    if tape.workload.fused:
+        output = Value((source.rows, width), source.dtype)
+        gradient = Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))
+        work = (Sweep(bytes_of((*inputs, output))),)
+        return tape.record(function, inputs, (output,), work, (gradient,))
+    if not gated:
+        return _eager(tape, function, source)
+    gate, up = inputs if len(inputs) == 2 else slices(tape, source, (width, width))
+    if function == "clamped_silu":
+        gate, up = (tape.pointwise("clamp", half, "input") for half in (gate, up))
+        return tape.multiply(_eager(tape, "quick_gelu", gate), tape.pointwise("add", up))
+    return tape.multiply(_eager(tape, function, gate), up)
+
+
+def _eager(tape: Tape, function: str, source: Value) -> Value:
+    """Most functions are one kernel. Some are formulas in Python, and each term is saved."""
+    step = tape.pointwise
+    if function == "gelu_new":
+        half = step("scale", source)
+        inner = step("scale", tape.add(source, step("scale", step("cube", source, "input"))))
+        return tape.multiply(half, step("add", step("tanh", inner, "output")))
+    if function == "gelu_fast":
+        half, scaled = step("scale", source), step("scale", source)
+        inner = tape.multiply(scaled, step("add", tape.multiply(step("scale", source), source)))
+        return tape.multiply(half, step("add", step("tanh", inner, "output")))
+    if function == "quick_gelu":
+        return tape.multiply(source, step("sigmoid", step("scale", source), "output"))
+    if function == "relu2":
+        return step("square", step("relu", source, "output"), "input")
+    if function == "softcap":
+        return step("scale", step("tanh", step("scale", source), "output"))
+    return step(function, source, "output" if function in ("relu", "tanh", "sigmoid") else "input")

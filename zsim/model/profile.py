@@ -1,0 +1,280 @@
+"""What one micro-batch does in each segment: its kernels, its collectives, its memory.
+
+Nothing here knows a device. `timing` turns the work into seconds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from zsim.hardware.kernels import Product, Sweep
+from zsim.model.backward import Backward, Step, forward_steps
+from zsim.model.liveness import Level, Liveness
+from zsim.model.operators.operator import STREAM, Operators
+from zsim.model.tape import Node, Shape, Tape, Value, Work
+from zsim.model.tensors import Graph, Model, Segment, block_of
+from zsim.model.transforms.autocast import autocast
+from zsim.model.transforms.recompute import recomputed
+from zsim.model.workload import Recomputation, Workload
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One module's part in one pass, with the work that follows it up to the next module.
+
+    Levels count from where the segment's pass began.
+    """
+
+    work: list[Work] = field(default_factory=list)
+    for_weights: set[int] = field(default_factory=set)
+    """The places in `work` that serve only the weights' gradients."""
+    lead: Level | None = None
+    """The highest level before its parameters' gradients are made."""
+    peak: Level | None = None
+    """The highest level from then on."""
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """One call of forward, for the table of operators."""
+
+    module: str
+    name: str
+    kind: str
+    forward: tuple[Work, ...]
+    backward: list[Work] = field(default_factory=list)
+    recompute: list[Work] = field(default_factory=list)
+    saved: int = 0
+
+
+@dataclass(eq=False)
+class Profile:
+    """Of one segment. Calls are in the order of its modules. Equal blocks share one."""
+
+    forward: list[Call]
+    recompute: list[Call]
+    """Empty unless the segment's forward runs again before its backward."""
+    backward: list[Call]
+    lines: list[Line] = field(default_factory=list)
+    forward_peak: Level = field(default_factory=Level)
+    saved: Level = field(default_factory=Level)
+    """What forward adds to the level."""
+    cached: int = 0
+    """Bytes that autocast holds besides, until the whole forward ends."""
+    freed: Level = field(default_factory=Level)
+    """What backward takes off the level."""
+    held_for_weights: int = 0
+    """Bytes that the weights' gradients need, if they are put off."""
+    output_bytes: int = 0
+
+
+class _Stream(NamedTuple):
+    shape: Shape
+    dtype: str
+    needs_gradient: bool
+
+
+@lru_cache(maxsize=32)
+def profiles_of(model: Model, workload: Workload) -> tuple[Profile, ...]:
+    """One for each of the model's segments."""
+    if not model.graphs:
+        return _assumed_profiles(model, workload)
+    modes = workload.recomputation(model)
+    known: dict[object, tuple[list[Profile], _Stream]] = {}
+    profiles: list[Profile] = []
+    stream = _Stream((0, 0), "fp32", False)
+    for graph, segments in model.graphs_with_segments():
+        own_modes = tuple(modes[segment] for segment in segments)
+        weights = tuple((t.shape, t.trainable, t.dtype) for s in segments for t in s.tensors)
+        key = id(graph.operators), weights, own_modes, stream
+        if key not in known:
+            known[key] = _profile_graph(graph, segments, own_modes, stream, workload)
+        found, stream = known[key]
+        profiles += found
+    return tuple(profiles)
+
+
+def _profile_graph(
+    graph: Graph,
+    segments: Sequence[Segment],
+    modes: Sequence[Recomputation],
+    stream: _Stream,
+    workload: Workload,
+) -> tuple[list[Profile], _Stream]:
+    by_block = {segment.name: mode for segment, mode in zip(segments, modes, strict=True)}
+    operators = autocast(graph.operators, workload.precision.autocast)
+    operators = recomputed(operators, graph.prefix, by_block)
+    tape = Tape(_parameters(graph, segments, workload), workload)
+    source = Value(*stream)
+    output = _run(operators, tape, source)
+    forward = forward_steps(tape.nodes)
+    first, last = tape.nodes[0], tape.nodes[-1]
+    backward = Backward(tape.nodes, output, stops_early=workload.split.style != "megatron")
+    handed_back = tuple(g for value, g in backward.gradients.items() if value is source)
+    steps = [
+        Step("forward", first, (), (source,)),
+        *forward,
+        Step("forward", last, (output, *tape.cached), ()),
+        *backward.steps,
+        *([Step("input", first, handed_back, ())] if handed_back else []),
+    ]
+    profiles = [_empty(segment, mode) for segment, mode in zip(segments, modes, strict=True)]
+    tally = _Tally(profiles, _places(tape.nodes, graph.prefix, segments), Liveness(steps))
+    tally.add_up(turn=len(forward) + 2, cached=tape.cached)
+    for profile in profiles:
+        profile.output_bytes = profile.output_bytes or output.bytes
+    return profiles, _Stream(output.shape, output.dtype, output.needs_gradient)
+
+
+def _parameters(graph: Graph, segments: Sequence[Segment], workload: Workload) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    for tensor in {t: None for segment in segments for t in segment.tensors}:
+        value = Value(tensor.shape, workload.precision.dtype_of(tensor), tensor.trainable)
+        value.role = "parameter"
+        values |= {n.removeprefix(graph.prefix): value for n in (tensor.name, *tensor.aliases)}
+    return values
+
+
+def _run(operators: Operators, tape: Tape, source: Value) -> Value:
+    """Record the operators. The last one's first output is the graph's."""
+    values = {STREAM: source}
+    for operator in operators:
+        tape.module, tape.checkpoint = operator.module, operator.checkpoint
+        made = operator.run(tape, *(values[name] for name in operator.inputs))
+        values.update(
+            zip(operator.outputs, made if isinstance(made, tuple) else (made,), strict=True)
+        )
+    return values[operators[-1].outputs[0]]
+
+
+def _empty(segment: Segment, mode: Recomputation) -> Profile:
+    def calls() -> list[Call]:
+        return [Call() for _ in segment.modules]
+
+    return Profile(calls(), calls() if mode in ("full", "selective") else [], calls())
+
+
+def _places(
+    nodes: Sequence[Node], prefix: str, segments: Sequence[Segment]
+) -> dict[Node, tuple[int, int]]:
+    """Each node's segment and module: its own if it has parameters, or else the last one called."""
+    ahead: dict[str | None, list[tuple[int, int]]] = {}
+    for number, segment in enumerate(segments):
+        if segment.is_block:
+            ahead.setdefault(segment.name, []).append((number, 0))
+        for position, module in enumerate(segment.modules):
+            ahead.setdefault(module.name, []).append((number, position))
+    places, place, module_name = {}, (0, 0), None
+    for node in nodes:
+        if node.module != module_name:
+            module_name, name = node.module, prefix + node.module
+            entered = ahead.get(block_of(name), ())
+            if not any(number == place[0] for number, _ in entered):
+                place = next((p for p in entered if p > place), place)
+            place = next((p for p in ahead.get(name, ()) if p >= place), place)
+        places[node] = place
+    return places
+
+
+class _Tally:
+    """Deals a graph's steps out to its segments' profiles."""
+
+    def __init__(
+        self, profiles: list[Profile], places: dict[Node, tuple[int, int]], liveness: Liveness
+    ) -> None:
+        self.profiles, self.places, self.liveness = profiles, places, liveness
+        self.lines = {node: Line(node.module, node.name, node.kind, node.work) for node in places}
+        for node, (number, _) in places.items():
+            profiles[number].lines.append(self.lines[node])
+
+    def add_up(self, turn: int, cached: Sequence[Value]) -> None:
+        """`turn` is the first step after forward."""
+        liveness, saved = self.liveness, self.liveness.live_across(turn)
+        for value in saved:
+            self.lines[liveness.steps[liveness.born[value]].node].saved += value.bytes
+        self.profiles[-1].cached = sum(value.bytes for value in set(cached).difference(saved))
+        start = level = Level()
+        current: tuple[int, bool] = (0, True)
+        for step, (during, after) in zip(liveness.steps, liveness.levels(), strict=True):
+            number, position = self.places[step.node]
+            profile, is_forward = self.profiles[number], step.purpose == "forward"
+            if (number, is_forward) != current:
+                current, start = (number, is_forward), level
+            if is_forward:
+                profile.forward[position].work += step.work
+                profile.forward_peak = _higher(profile.forward_peak, during.above(start))
+                profile.saved = after.above(start)
+                profile.output_bytes = step.writes[0].bytes if step.writes else 0
+            else:
+                self._add_backward(profile, position, step, during.above(start))
+                profile.freed = start.above(after)
+            level = after
+        self._hold_for_weights()
+
+    def _add_backward(self, profile: Profile, position: int, step: Step, level: Level) -> None:
+        again, line = step.purpose == "recompute", self.lines[step.node]
+        call = (profile.recompute if again and profile.recompute else profile.backward)[position]
+        if step.purpose == "weight":
+            call.for_weights.update(range(len(call.work), len(call.work) + len(step.work)))
+        call.work += step.work
+        (line.recompute if again else line.backward).extend(step.work)
+        if step.for_parameter or call.peak is not None:
+            call.peak = _higher(call.peak, level)
+        else:
+            call.lead = _higher(call.lead, level)
+
+    def _hold_for_weights(self) -> None:
+        held = {
+            (self.places[step.node][0], value.base or value)
+            for step in self.liveness.steps
+            if step.purpose == "weight"
+            for value in step.reads
+        }
+        for number, value in held:
+            if value.role == "activation":
+                self.profiles[number].held_for_weights += value.bytes
+
+
+def _higher(level: Level | None, other: Level) -> Level:
+    return other if level is None or other.bytes > level.bytes else level
+
+
+def _assumed_profiles(model: Model, workload: Workload) -> tuple[Profile, ...]:
+    """For a bare list of tensors: each matrix meets each token once, and nothing is saved."""
+    rows, dtype = workload.micro_batch * workload.local_length, workload.precision.compute
+    known: dict[object, Profile] = {}
+    profiles = []
+    for segment, mode in workload.recomputation(model).items():
+        key = (
+            mode,
+            *((m.kind, *((t.shape, t.trainable) for t in m.tensors)) for m in segment.modules),
+        )
+        if key not in known:
+            known[key] = _assumed_profile(segment, mode, rows, dtype)
+        profiles.append(known[key])
+    return tuple(profiles)
+
+
+def _assumed_profile(segment: Segment, mode: Recomputation, rows: int, dtype: str) -> Profile:
+    profile = _empty(segment, mode)
+    for position, module in enumerate(segment.modules):
+        forward, backward = profile.forward[position], profile.backward[position]
+        for tensor in module.tensors:
+            if module.kind == "embedding" or len(tensor.shape) < 2 or not tensor.elements:
+                forward.work.append(Sweep(0))
+                continue
+            kernel = Product(rows, tensor.shape[0], tensor.elements // tensor.shape[0], dtype)
+            profile.output_bytes = Value((rows, tensor.shape[0]), dtype).bytes
+            forward.work.append(kernel)
+            backward.work.append(kernel)
+            if tensor.trainable:
+                backward.for_weights.add(len(backward.work))
+                backward.work.append(kernel)
+        again = list(forward.work) if profile.recompute else []
+        if profile.recompute:
+            profile.recompute[position].work = again
+        name = module.name.removeprefix(f"{segment.name}.") if segment.is_block else module.name
+        kind = "matmul" if backward.work else "pointwise"
+        profile.lines.append(Line(name, "assumed", kind, tuple(forward.work), backward.work, again))
+    return profile

@@ -1,0 +1,244 @@
+"""Records forward as autograd would: each call, what it saves, and what its gradients cost."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from zsim.hardware.kernels import Kernel, Product, Sweep
+from zsim.model.precision import WIDTHS
+from zsim.model.workload import Workload
+
+Shape = tuple[int, ...]
+ELEMENT_BYTES = WIDTHS | {"fp8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
+
+
+class Exchange(NamedTuple):
+    """A collective inside a layer."""
+
+    op: str
+    bytes: int
+    """The full buffer."""
+    axes: tuple[str, ...]
+    name: str
+    beside: Literal["next", "previous"] | None = None
+    """The product or attention kernel that it runs beside; None blocks."""
+    pieces: int = 0
+    """If it feeds or is fed by that kernel, the pieces that both are cut into."""
+
+
+Work = Kernel | Exchange
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor on one rank."""
+
+    shape: Shape
+    dtype: str
+    needs_gradient: bool = False
+    role: Literal["activation", "parameter", "weight copy"] = "activation"
+    base: "Value | None" = None
+    """Of a view, the value whose memory it shares."""
+    remade_by: "Node | None" = None
+    """Set where backward makes this value again rather than keep it."""
+    bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bytes = self.elements * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+class Gradient(NamedTuple):
+    """A part of a call's backward. It runs if any value in `of` needs a gradient."""
+
+    of: tuple[Value, ...]
+    needs: tuple[Value, ...] = ()
+    """What forward must save for it."""
+    work: tuple[Work, ...] = ()
+    scratch: int = 0
+    in_place: Value | bool = False
+    """It takes no memory: True passes on the output's gradient, a Value is written over."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call in forward."""
+
+    name: str
+    kind: str
+    module: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    work: tuple[Work, ...]
+    gradients: tuple[Gradient, ...]
+    scratch: int = 0
+    checkpoint: str | None = None
+    """The region that backward runs again, if it lies in one."""
+    kept: bool = False
+    """Whether its outputs are kept for that, so that it need not run again."""
+
+
+class Tape:
+    """Operators call these methods in order. `module` and `checkpoint` mark what they record."""
+
+    def __init__(self, parameters: Mapping[str, Value], workload: Workload) -> None:
+        self.parameters, self.workload = parameters, workload
+        self.nodes: list[Node] = []
+        self.module = ""
+        self.checkpoint: str | None = None
+        self.cached: list[Value] = []
+        """Values that live until forward ends, whoever reads them."""
+
+    def record(
+        self,
+        name: str,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        work: Sequence[Work] = (),
+        gradients: Sequence[Gradient] = (),
+        *,
+        kind: str = "pointwise",
+        scratch: int = 0,
+        kept: bool = False,
+    ) -> Value:
+        """Add a call, and return its first output: the others get no gradient unless views."""
+        if any(value.needs_gradient for gradient in gradients for value in gradient.of):
+            for output in outputs:
+                if output is outputs[0] or output.base or kind == "split":
+                    output.needs_gradient = True
+        calls = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
+        self.nodes.append(Node(name, kind, self.module, *calls, scratch, self.checkpoint, kept))
+        return outputs[0]
+
+    def source(self, name: str, shape: Shape, dtype: str) -> Value:
+        """A value that depends on no other, such as the token ids."""
+        return self.record(name, (), (Value(shape, dtype),), kind="input")
+
+    def view(self, value: Value, shape: Shape) -> Value:
+        view = Value(shape, value.dtype, role=_derived_role(value), base=value.base or value)
+        gradient = Gradient((value,), in_place=True)
+        return self.record("view", (value,), (view,), (), (gradient,), kind="view")
+
+    def cast(self, value: Value, dtype: str | None) -> Value:
+        if dtype in (None, value.dtype):
+            return value
+        copy = Value(value.shape, dtype or value.dtype, role=_derived_role(value))
+        sweep = (Sweep(value.bytes + copy.bytes),)
+        return self.record("cast", (value,), (copy,), sweep, (Gradient((value,), (), sweep),))
+
+    def autocast(self, value: Value, dtype: str | None) -> Value:
+        """A cast for a product. Autocast remembers those of trained weights until forward ends."""
+        copy = self.cast(value, dtype)
+        if copy is not value and value.role == "parameter" and value.needs_gradient:
+            self.cached.append(copy)
+        return copy
+
+    def pointwise(
+        self,
+        name: str,
+        value: Value,
+        saves: Literal["input", "output"] | None = None,
+        shape: Shape | None = None,
+        kind: str = "pointwise",
+    ) -> Value:
+        """A function of one value, or with a `shape` a reduction or a copy of it."""
+        output = Value(shape or value.shape, value.dtype)
+        needs = {"input": (value,), "output": (output,), None: ()}[saves]
+        moved = value.bytes + output.bytes
+        gradient = Gradient((value,), needs, (Sweep(moved + bytes_of(needs)),))
+        return self.record(name, (value,), (output,), (Sweep(moved),), (gradient,), kind=kind)
+
+    def add(self, left: Value, right: Value, name: str = "add") -> Value:
+        output = _broadcast(left, right)
+        gradients = [
+            Gradient((side,), in_place=True)
+            if side.bytes == output.bytes
+            else Gradient((side,), (), (Sweep(side.bytes + output.bytes),))
+            for side in (left, right)
+        ]
+        sweep = Sweep(bytes_of((left, right, output)))
+        return self.record(name, (left, right), (output,), (sweep,), gradients)
+
+    def multiply(self, left: Value, right: Value, name: str = "multiply") -> Value:
+        output = _broadcast(left, right)
+
+        def gradient(side: Value, other: Value) -> Gradient:
+            sweep = Sweep(2 * output.bytes + other.bytes)
+            if side.elements == output.elements:
+                return Gradient((side,), (other,), (sweep,))
+            return Gradient((side,), (other,), (sweep, Sweep(output.bytes)), output.bytes)
+
+        sweep = Sweep(bytes_of((left, right, output)))
+        gradients = gradient(left, right), gradient(right, left)
+        return self.record(name, (left, right), (output,), (sweep,), gradients)
+
+    def dropout(self, value: Value) -> Value:
+        output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
+        sweep = (Sweep(2 * value.bytes + mask.bytes),)
+        gradient = Gradient((value,), (mask,), sweep)
+        return self.record("dropout", (value,), (output, mask), sweep, (gradient,))
+
+    def product(
+        self,
+        name: str,
+        left: Value,
+        right: Value,
+        kernel: Product,
+        bias: Value | None = None,
+        *,
+        kind: str = "matmul",
+        kept: bool = False,
+    ) -> Value:
+        """`left` times `right`. Each is saved only for the other's gradient."""
+        rows, columns, inner = kernel.rows, kernel.columns, kernel.inner
+        output = Value((kernel.batch * rows, columns), left.dtype)
+        gradients = [
+            Gradient((left,), (right,), (kernel._replace(columns=inner, inner=columns),)),
+            Gradient((right,), (left,), (kernel._replace(rows=inner, inner=rows),)),
+        ]
+        if bias:
+            gradients.append(Gradient((bias,), (), (Sweep(output.bytes),)))
+        inputs = (left, right, bias) if bias else (left, right)
+        return self.record(name, inputs, (output,), (kernel,), gradients, kind=kind, kept=kept)
+
+    def exchange(
+        self,
+        value: Value,
+        shape: Shape,
+        forward: Exchange | None,
+        backward: Exchange | None,
+        kept: bool = False,
+    ) -> Value:
+        """Move `value` between ranks. One that keeps its shape without a transfer is a view."""
+        same = shape == value.shape
+        in_place = same and (forward is None or forward.op == "all_reduce")
+        output = Value(shape, value.dtype, base=(value.base or value) if in_place else None)
+        passes_on = same and (backward is None or backward.op == "all_reduce")
+        gradient = Gradient((value,), (), (backward,) if backward else (), in_place=passes_on)
+        name, work = (forward.op, (forward,)) if forward else ("local part", ())
+        return self.record(name, (value,), (output,), work, (gradient,), kind="exchange", kept=kept)
+
+
+def bytes_of(values: Sequence[Value]) -> int:
+    return sum(value.bytes for value in values)
+
+
+def _derived_role(value: Value) -> Literal["activation", "weight copy"]:
+    return "activation" if value.role == "activation" else "weight copy"
+
+
+def _broadcast(left: Value, right: Value) -> Value:
+    larger = left if left.elements >= right.elements else right
+    return Value(larger.shape, left.dtype if left.dtype == right.dtype else "fp32")

@@ -1,0 +1,1 @@
+"""Functions from one list of operators, or one model, to another."""

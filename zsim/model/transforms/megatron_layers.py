@@ -1,0 +1,115 @@
+"""Megatron's own layers: sibling projections are one matrix, registered in its own order."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from zsim.model.assembly import ready_order_of
+from zsim.model.operators.attention import Attend
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.operator import Operator, Operators
+from zsim.model.operators.pointwise import Slice
+from zsim.model.tensors import Graph, Model, Module, Segment, Tensor
+
+Siblings = dict[str, list[Linear]]
+
+
+def megatron_layers(model: Model) -> Model:
+    """A fused tensor answers to the names of its parts. Parts trained unalike stay apart."""
+    lists: dict[tuple[int, tuple[str, ...]], Operators] = {}
+    graphs: list[Graph] = []
+    modules: list[Module] = []
+    registered: list[Module] = []
+    for graph, segments in model.graphs_with_segments():
+        named = {m.name.removeprefix(graph.prefix): m for m in _modules_of(segments)}
+        siblings = _siblings(graph.operators, named)
+        if (key := (id(graph.operators), tuple(siblings))) not in lists:
+            lists[key] = _fused_operators(graph.operators, siblings, named)
+        graphs.append(graph._replace(operators=lists[key]))
+        own = _fused_modules(segments, siblings, graph.prefix)
+        modules += own
+        registered += _as_registered(own, lists[key], graph.prefix)
+    tensors = tuple({t: None for module in registered for t in module.tensors})
+    return replace(
+        model,
+        tensors=tensors,
+        ready_order=ready_order_of(modules),
+        modules=tuple(modules),
+        graphs=tuple(graphs),
+    )
+
+
+def _modules_of(segments: Iterable[Segment]) -> list[Module]:
+    return [module for segment in segments for module in segment.modules]
+
+
+def _siblings(operators: Operators, modules: dict[str, Module]) -> Siblings:
+    groups = defaultdict(list)
+    for operator in operators:
+        if isinstance(operator, Linear) and operator.fuses_into:
+            groups[operator.fuses_into].append(operator)
+
+    def can_fuse(group: list[Linear]) -> bool:
+        kinds = {tuple((t.trainable, t.dtype) for t in modules[op.module].tensors) for op in group}
+        return len(kinds) == 1 and not any(op.adapted for op in group)
+
+    return {name: group for name, group in groups.items() if can_fuse(group)}
+
+
+def _fused_operators(
+    operators: Operators, siblings: Siblings, modules: dict[str, Module]
+) -> Operators:
+    fused: list[Operator] = []
+    head_dim = next((op.head_dim for op in operators if isinstance(op, Attend)), 1)
+    for operator in operators:
+        if not isinstance(operator, Linear) or (name := operator.fuses_into) not in siblings:
+            fused.append(operator)
+        elif name and operator is (group := siblings[name])[0]:
+            widths = tuple(modules[op.module].tensors[0].shape[0] for op in group)
+            outputs = tuple(op.outputs[0] for op in group)
+            unit = head_dim if len(group) == 3 else 1  # Queries, keys and values.
+            fused += [
+                replace(operator, module=name, outputs=(name,), fuses_into=None),
+                Slice(module=name, inputs=(name,), outputs=outputs, widths=widths, unit=unit),
+            ]
+    return tuple(fused)
+
+
+def _fused_modules(segments: Iterable[Segment], siblings: Siblings, prefix: str) -> list[Module]:
+    target = {prefix + op.module: prefix + name for name, ops in siblings.items() for op in ops}
+    parts = defaultdict(list)
+    for module in _modules_of(segments):
+        parts[target.get(module.name, module)].append(module)
+    return [own[0] if len(own) == 1 else _joined(str(name), own) for name, own in parts.items()]
+
+
+def _joined(name: str, parts: list[Module]) -> Module:
+    def stacked(tensors: tuple[Tensor, ...]) -> Tensor:
+        first, leaf = tensors[0], tensors[0].name.rpartition(".")[2]
+        shape = (sum(t.shape[0] for t in tensors), *first.shape[1:])
+        return Tensor(
+            f"{name}.{leaf}", shape, first.trainable, tuple(t.name for t in tensors), first.dtype
+        )
+
+    return Module(
+        name, "linear", tuple(map(stacked, zip(*(m.tensors for m in parts), strict=True)))
+    )
+
+
+def _as_registered(modules: list[Module], operators: Operators, prefix: str) -> list[Module]:
+    """In call order, but attention's output projection comes before its other weights."""
+    first = output = None
+    attended = False
+    for operator in operators:
+        attended = attended or isinstance(operator, Attend)
+        if isinstance(operator, Linear):
+            first = first or prefix + operator.module
+            if attended:
+                output = prefix + operator.module
+                break
+    names = [module.name for module in modules]
+    if first is None or output is None:
+        return modules
+    ordered = list(modules)
+    ordered.insert(names.index(first), ordered.pop(names.index(output)))
+    return ordered
