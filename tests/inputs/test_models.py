@@ -2,13 +2,16 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 from support import layout_of, recording, scenario
 
 import zsim
-from zsim.model.presets import PRESETS
+from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import live
+from zsim.model.readers.sources import load_model
+from zsim.model.tensors import elements_of
 
 RECORDED = recording("inventories.json.gz")
 GPT2_HEADER = recording("gpt2_header.json.gz")
@@ -28,13 +31,35 @@ def safetensors(header):
     return len(text).to_bytes(8, "little") + text
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() & RECORDED.keys()))
 def test_presets_and_their_published_configs(name, saved):
     assert (
         tensors_of(name)
         == tensors_of(str(saved(RECORDED[name]["config"], "config.json")))
         == recorded(name)
     )
+
+
+def test_every_preset_has_its_parameter_count_under_both_names():
+    for name, (hub, parameters) in recording("preset_counts.json").items():
+        for spelling in (name, hub, f"hf://{hub.upper()}"):
+            assert elements_of(load_model(spelling, Path()).tensors) == parameters, spelling
+
+
+@pytest.mark.parametrize(
+    ("hub", "name"),
+    [
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b"),
+        ("meta-llama/Llama-2-7b-chat-hf", "llama-2-7b"),
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
+        ("google/gemma-3-4b-it", "gemma-3-4b"),
+        ("Qwen/Qwen2.5-72B", "qwen2.5-72b"),
+        ("Qwen/Qwen2.5-VL-7B-Instruct", None),
+        ("someone/Llama-3.1-8B", None),
+    ],
+)
+def test_a_tuned_variant_has_its_base_models_shapes(hub, name):
+    assert preset_on_hub(hub) == name
 
 
 def test_old_and_new_spellings(saved):

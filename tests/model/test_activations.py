@@ -8,6 +8,7 @@ from support import recording, scenario
 import zsim
 from zsim.frameworks.prepare import prepare
 from zsim.frameworks.route import Route
+from zsim.model.families import FAMILIES
 
 RECORDED = recording("activations.json.gz")
 
@@ -21,7 +22,7 @@ def config_of(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", RECORDED["families"])
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
 def test_names_shapes_order_and_ties(family, config_of):
     table = zsim.simulate(scenario(config_of(family))).parameters
     ours = [[row.name, list(row.shape), list(row.aliases)] for row in table.itertuples()]

@@ -26,6 +26,11 @@ SIZES = {
     "eos_token_id": 2,
 }
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 32}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT = SIZES | EXPERTS | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 1}
+LATENT |= {"topk_group": 1, "first_k_dense_replace": 1, "kv_lora_rank": 32}
+# The CPU's fused attention needs keys as wide as values.
+LATENT |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
 CONFIGS = {
     "llama": GROUPED,
     "mistral": GROUPED,
@@ -33,6 +38,12 @@ CONFIGS = {
     "qwen2": GROUPED,
     "qwen3": GROUPED,
     "gemma2": GROUPED,
+    "gemma3_text": GROUPED | {"sliding_window": 32, "sliding_window_pattern": 2},
+    "qwen2_moe": GROUPED | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 192},
+    "qwen3_moe": GROUPED | EXPERTS | {"num_experts": 8, "mlp_only_layers": [1]},
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT | {"q_lora_rank": 48},
+    "gpt_oss": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 32},
     "phi3": GROUPED,
     "gpt_neox": SIZES,
     # Dropout is off because the CPU keeps its masks as floats, and a GPU as bytes.
@@ -40,6 +51,9 @@ CONFIGS = {
     | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
     "bert": SIZES | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
+
+
+NO_FUSED_KERNEL = (("gemma2", "flash"), ("gpt_oss", "flash"))
 
 
 class Storages(TorchDispatchMode):
@@ -102,7 +116,7 @@ if __name__ == "__main__":
         *itertools.product(("llama", "qwen2"), ["bf16-autocast"], ["flash"], ["none"], [False]),
         *itertools.product(("llama", "qwen2"), ["bf16-true"], ["flash"], ["none"], [True]),
     ]
-    setups = [s for s in setups if (s[0], s[2]) != ("gemma2", "flash")]  # It has no such kernel.
+    setups = [s for s in setups if (s[0], s[2]) not in NO_FUSED_KERNEL]
     recording = {
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "micro_batch": BATCH,

@@ -1,55 +1,29 @@
-"""Well-known models, by the sizes in their config.json."""
+"""Well-known models. presets.json has each one's Hub name, and the sizes that its makers state."""
 
-from typing import Any
-
-
-def _decoder(
-    family: str,
-    layers: int,
-    hidden: int,
-    heads: int,
-    kv_heads: int,
-    ffn: int,
-    vocab: int,
-    **more: Any,
-) -> dict[str, Any]:
-    return {
-        "model_type": family,
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "intermediate_size": ffn,
-        "vocab_size": vocab,
-        "max_position_embeddings": 8192,
-    } | more
+import json
+import re
+from importlib.resources import files
+from typing import Any, NamedTuple
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "gpt2": {
-        "model_type": "gpt2",
-        "n_layer": 12,
-        "n_embd": 768,
-        "n_head": 12,
-        "n_positions": 1024,
-        "vocab_size": 50257,
-    },
-    "bert-base": _decoder("bert", 12, 768, 12, 12, 3072, 30522, max_position_embeddings=512),
-    "qwen2.5-0.5b": _decoder(
-        "qwen2",
-        24,
-        896,
-        14,
-        2,
-        4864,
-        151936,
-        tie_word_embeddings=True,
-        max_position_embeddings=32768,
-    ),
-    "gemma-2-2b": _decoder("gemma2", 26, 2304, 8, 4, 9216, 256000, hidden_act="gelu_pytorch_tanh"),
-    "llama-3-8b": _decoder("llama", 32, 4096, 32, 8, 14336, 128256),
-    "llama-3-70b": _decoder("llama", 80, 8192, 64, 8, 28672, 128256),
-    "mixtral-8x7b": _decoder(
-        "mixtral", 32, 4096, 32, 8, 14336, 32000, max_position_embeddings=32768
-    ),
+class Preset(NamedTuple):
+    hub: str
+    config: dict[str, Any]
+    """The keys of its config.json that decide shapes."""
+    note: str | None = None
+
+
+PRESETS = {
+    name: Preset(**fields)
+    for name, fields in json.loads(files(__package__).joinpath("presets.json").read_bytes()).items()
 }
+# These words mark another training of the same shapes.
+_VARIANT = re.compile(r"(-(instruct|chat|it|pt|base|hf))+(?=-v[\d.]+$|$)|(?<=/)meta-")
+
+
+def preset_on_hub(repository: str) -> str | None:
+    """The preset that has the shapes of a Hub repository, in its base or its tuned form."""
+    return _BY_HUB_NAME.get(_VARIANT.sub("", repository.strip().lower()))
+
+
+_BY_HUB_NAME = {_VARIANT.sub("", preset.hub.lower()): name for name, preset in PRESETS.items()}

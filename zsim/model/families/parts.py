@@ -90,7 +90,9 @@ def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -
     keys, values = b.slices("self_attn", wide, a.heads * plain, a.heads * value_dim)
     keys = b.add(Join, "self_attn", keys, positions, width=width, columns=width)
     dropout = bool(config.get("attention_dropout"))
-    mixed = attend(b, "self_attn", a, queries, keys, values, value_dim=value_dim, dropout=dropout)
+    # Only the memory-efficient kernel takes narrower values, and it writes token by token.
+    fields = {"value_dim": value_dim, "dropout": dropout, "copies_output": value_dim == a.head_dim}
+    mixed = attend(b, "self_attn", a, queries, keys, values, **fields)
     return b.linear("self_attn.o_proj", mixed, a.hidden, bias, cut="inputs")
 
 

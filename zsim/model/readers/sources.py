@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json
 from zsim.model.assembly import freeze, stored_as
 from zsim.model.precision import Dtype
-from zsim.model.presets import PRESETS
+from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import from_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
@@ -50,17 +52,30 @@ def load_model(source: object, folder: Path) -> Model:
 
 def _named(source: str, folder: Path) -> Model:
     if source.lower().startswith(hub.PREFIX):
-        return hub.from_hub(source)
+        return _from_hub(source[len(hub.PREFIX) :])
     path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
     is_preset = source in PRESETS and not os.path.exists(path / _CONFIG)  # noqa: PTH110
     if source and not is_preset and os.path.exists(path):  # noqa: PTH110 - never raises
         with naming(path):
             return _from_path(path)
+    if name := preset_on_hub(source):
+        return _preset(name)
     if "/" in source or source.lower().endswith((".json", ".csv", ".safetensors")):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" * (source.count("/") == 1)
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
-    name = choose(source, PRESETS, "preset or file", "model")
-    return from_config(name, PRESETS[name])
+    return _preset(choose(source, PRESETS, "preset or file", "model"))
+
+
+@cache
+def _preset(name: str) -> Model:
+    model, note = from_config(name, PRESETS[name].config), PRESETS[name].note
+    return replace(model, notes=(note,)) if note else model
+
+
+def _from_hub(repository: str) -> Model:
+    """A preset needs no network."""
+    name = preset_on_hub(repository)
+    return _preset(name) if name else hub.from_hub(hub.PREFIX + repository)
 
 
 def _adapted(adapted: Adapted, folder: Path) -> Model:
@@ -89,7 +104,7 @@ def _from_path(path: Path) -> Model:
             )
         is_local = (folder / base / _CONFIG).exists()
         return with_adapters(
-            _from_path(folder / base) if is_local else hub.from_hub(hub.PREFIX + base), lora
+            _from_path(folder / base) if is_local else _from_hub(base), lora
         )
     if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
         return _from_weights(path, folder)
