@@ -1,6 +1,7 @@
 """The parts that every input's schema is made of, and pydantic's errors in our words."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -62,18 +63,17 @@ class Section(BaseModel):
         value = cls.expand(value)
         if not isinstance(value, Mapping):
             return value
-        stated = {key: item for key, item in value.items() if key != "$schema"}  # For editors.
-        for key in stated:
-            if key not in cls.model_fields:
-                hint = suggestion(str(key), cls.model_fields)
-                raise ScenarioError(f"unknown key; {hint}", str(key))
-        return {key: cls._unpadded(key, item) for key, item in stated.items() if item is not None}
-
-    @classmethod
-    def _unpadded(cls, key: str, item: Any) -> Any:
-        """Blanks around a value count only in free text, such as a tensor's name."""
-        is_free_text = cls.model_fields[key].annotation in (str, str | None)
-        return item.strip() if isinstance(item, str) and not is_free_text else item
+        is_free_text, stated = _free_text(cls), {}
+        for key, item in value.items():
+            if key == "$schema":  # For editors.
+                continue
+            if key not in is_free_text:
+                raise ScenarioError(f"unknown key; {suggestion(str(key), is_free_text)}", str(key))
+            if item is not None:
+                stated[key] = (
+                    item.strip() if isinstance(item, str) and not is_free_text[key] else item
+                )
+        return stated
 
     @classmethod
     def __get_pydantic_json_schema__(
@@ -86,6 +86,14 @@ class Section(BaseModel):
 
     def stated(self, field: str) -> bool:
         return field in self.model_fields_set
+
+
+@cache
+def _free_text(section: type[Section]) -> dict[str, bool]:
+    """For each key, whether blanks around its value count, as in a tensor's name."""
+    return {
+        key: field.annotation in (str, str | None) for key, field in section.model_fields.items()
+    }
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -8,7 +8,7 @@ import numpy as np
 
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Tensor
-from zsim.partition.placement import Cut, Placement, Replicated, Whole
+from zsim.partition.placement import Cut, Placement, Replicated, sole_owner
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,21 @@ class OwnershipMap:
         """Per rank, how many of `tensors` it owns a part of; with `whole`, their full elements."""
         total = np.zeros(self.ranks, dtype=np.int64)
         for placement, copies in Counter(self._placements(tensors)).items():
-            total[placement.pieces().rank] += copies * (placement.elements if whole else 1)
+            rank = sole_owner(placement)
+            total[placement.pieces().rank if rank is None else rank] += copies * (
+                placement.elements if whole else 1
+            )
         return total
 
     def largest(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
         """Per rank, its largest piece of `tensors`; with `whole`, the largest tensor it touches."""
         best = np.zeros(self.ranks, dtype=np.int64)
         for placement in set(self._placements(tensors)):
-            pieces = placement.pieces()
-            np.maximum.at(best, pieces.rank, placement.elements if whole else pieces.elements)
+            if (rank := sole_owner(placement)) is not None:
+                best[rank] = max(best[rank], placement.elements)
+            else:
+                pieces = placement.pieces()
+                np.maximum.at(best, pieces.rank, placement.elements if whole else pieces.elements)
         return best
 
     def padded_elements(self, tensors: Iterable[Tensor]) -> int:
@@ -58,7 +64,7 @@ class OwnershipMap:
         return sum(p.elements + (p.padding if isinstance(p, Cut) else 0) for p in placements)
 
     def is_split(self, tensor: Tensor) -> bool:
-        if isinstance(placement := self[tensor], Whole | Replicated):
+        if isinstance(placement := self[tensor], Replicated) or sole_owner(placement) is not None:
             return False
         ranks = placement.pieces().rank
         return bool((ranks != ranks[:1]).any())
@@ -70,8 +76,8 @@ class OwnershipMap:
         total = np.zeros(self.ranks, dtype=np.int64)
         # Blocks repeat, so most placements do too.
         for placement, copies in Counter(placements).items():
-            if isinstance(placement, Whole):
-                total[placement.rank] += copies * placement.elements
+            if (rank := sole_owner(placement)) is not None:
+                total[rank] += copies * placement.elements
             else:
                 pieces = placement.pieces()
                 np.add.at(total, pieces.rank, copies * pieces.elements)

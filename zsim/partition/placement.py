@@ -49,7 +49,7 @@ class Cut:
         return Pieces(np.maximum(start, 0), np.minimum(start + self.chunk, self.elements), ranks)
 
     def with_padding(self) -> "Cut":
-        return Cut(self.elements + self.padding, self.offset, self.chunk)
+        return Cut(self.elements + self.padding, self.offset, self.chunk) if self.padding else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,3 +90,13 @@ class Replicated:
 
 
 Placement = Whole | Cut | Dealt | Ranges | Replicated
+
+
+def sole_owner(placement: Placement) -> int | None:
+    """The rank of a tensor that plainly has one, found without arrays. Most of many tensors do."""
+    if isinstance(placement, Whole):
+        return placement.rank
+    if isinstance(placement, Cut) and placement.elements:
+        rank, start = divmod(placement.offset, placement.chunk)
+        return rank if start + placement.elements <= placement.chunk else None
+    return None
