@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from measured import nccl_log
 from support import scenario
 
 import zsim
@@ -57,7 +58,7 @@ def test_a_file_that_zsim_wrote_and_then_read_is_kept(cli, saved, tmp_path):
         ("report.html", "run run.yaml --out ."),
         ("runs.csv", "compare run.yaml --out ."),
         ("files.csv", "checkpoint run.yaml --out ."),
-        ("calibration.yaml", "calibrate --scenario run.yaml --step-time 50ms --out ."),
+        ("calibration.yaml", "calibrate nccl.log --out ."),
         ("map.json", "partition run.yaml --export map.json"),
         ("memory.png", "plot run.yaml memory"),
         ("new.yaml", "init --model gpt2 --ranks 2 -o new.yaml"),
@@ -66,6 +67,7 @@ def test_a_file_that_zsim_wrote_and_then_read_is_kept(cli, saved, tmp_path):
 def test_no_command_replaces_a_users_file(name, command, cli, saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved(scenario(ranks=2)), saved("mine", name)
+    saved(nccl_log("new", sizes=[2**20, 2**26]), "nccl.log")
     before, run = contents(tmp_path), cli(*command.split())
     assert (run.status, contents(tmp_path)) == (2, before)
     assert f"{name}: " in run.err

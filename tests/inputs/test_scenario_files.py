@@ -80,7 +80,7 @@ def test_json_with_tabs_keeps_its_lines(saved):
         ("  ranks: 16", "  ranks: 16\n  ranks: 8", ":5: not valid YAML: found duplicate key"),
         ("ranks:", "rank:", ":4: cluster.rank: unknown key; did you mean 'ranks'?"),
         ("gpt2", "gtp2", ":1: model: unknown preset or file 'gtp2'; did you mean 'gpt2'?"),
-        ("gpt2", "meta-llama/Llama-3.1-8B", "write hf://meta-llama/Llama-3.1-8B"),
+        ("gpt2", "someone/some-model", "write hf://someone/some-model"),
         (
             "gpt2",
             "{source: gpt2, frozen: '*.wtf.*'}",

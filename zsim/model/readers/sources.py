@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
-from zsim.files import naming, read_json
+from zsim.files import naming, read_json, read_text
 from zsim.model.assembly import freeze, stored_as
 from zsim.model.precision import Dtype
 from zsim.model.presets import PRESETS, preset_on_hub
@@ -16,11 +16,13 @@ from zsim.model.readers import headers, hub
 from zsim.model.readers.config import from_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.lora import read_adapter_config
-from zsim.model.readers.table import read_csv
+from zsim.model.readers.table import is_table, read_csv
 from zsim.model.tensors import AS_PRODUCTS, Model
 from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.schema import Patterns, Section, choose, parse
+from zsim.yaml_text import parse_yaml
 
+_YAML = (".yaml", ".yml")
 _CONFIG, _ADAPTER, _INDEX = "config.json", "adapter_config.json", ".safetensors.index.json"
 
 
@@ -60,7 +62,9 @@ def _named(source: str, folder: Path) -> Model:
             return _from_path(path)
     if name := preset_on_hub(source):
         return _preset(name)
-    if "/" in source or source.lower().endswith((".json", ".csv", ".safetensors")):
+    if "/" in source or source.lower().endswith(
+        (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
+    ):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" * (source.count("/") == 1)
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
     return _preset(choose(source, PRESETS, "preset or file", "model"))
@@ -108,14 +112,23 @@ def _from_path(path: Path) -> Model:
         )
     if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
         return _from_weights(path, folder)
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if is_table(path):
         return read_csv(path)
-    content = read_json(path, mapping=True)
+    content = _read_mapping(path)
     name = path.resolve().parent.name if path.stem in ("config", "params") else path.stem
     if "params" not in content:
         return from_config(name, content)
     known = {key: content[key] for key in Inventory.model_fields if key in content}
     return parse(Inventory, known).build(name)
+
+
+def _read_mapping(path: Path) -> Mapping[str, Any]:
+    if not path.name.lower().removesuffix(".gz").endswith(_YAML):
+        return dict(read_json(path, mapping=True))
+    content, _ = parse_yaml(read_text(path), str(path))
+    if not isinstance(content, Mapping):
+        raise ScenarioError("expected an inventory, with the key params")
+    return content
 
 
 def _from_weights(path: Path, folder: Path) -> Model:

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from zsim.errors import ScenarioError
+from zsim.errors import ScenarioError, counted
 from zsim.files import read_text
 from zsim.model.readers.inline import Inventory, InventoryRow
 from zsim.model.tensors import Model
@@ -15,13 +15,21 @@ from zsim.schema import parse
 _SYNONYMS = {"trainable": "requires_grad", "parameter": "name", "tensor": "name"}
 _SHAPE = re.compile(r"(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*", re.DOTALL)
 _TIMES = re.compile("[x\N{MULTIPLICATION SIGN}*]", re.IGNORECASE)
-_GROUPING = re.compile(r"(?<=\d),(?=\d{3}(,|$))")
+_BETWEEN = re.compile(r"[,;\s]+")
+_GROUPED = re.compile(r"\d{1,3}(?:[,\s]\d{3})+")
+_HOLDS_GROUPED = re.compile(r"(?<!\d)\d{1,3}[,\s]\d{3}(?!\d)")
 _LONGEST_SHAPE = 200
+
+
+def is_table(path: Path) -> bool:
+    """Spreadsheets save tab-separated text as `.txt`, a name that JSON may have too."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix in (".csv", ".tsv") or (suffix == ".txt" and read_text(path).lstrip()[:1] != "{")
 
 
 def read_csv(path: Path) -> Model:
     columns, lines = _table(path)
-    rows = []
+    rows, doubtful = [], []
     for line, cells in lines:
         try:
             if any(cells[len(columns) :]):
@@ -31,25 +39,42 @@ def read_csv(path: Path) -> Model:
                 for c, cell in zip(columns, cells, strict=False)
                 if cell and c in InventoryRow.model_fields
             }
-            rows.append(parse(InventoryRow, stated | _shape(stated)))
+            shape = {"shape": _sizes(stated["shape"])} if "shape" in stated else {}
+            rows.append(parse(InventoryRow, stated | shape))
+            if _GROUPED.fullmatch(stated["shape"]):
+                doubtful.append((line, stated["shape"]))
         except ScenarioError as error:
             raise ScenarioError(error.message, error.key, str(path), line) from None
     unread = [column for column in columns if column and column not in InventoryRow.model_fields]
     notes = (f"These columns of {path.name} are not read: {', '.join(unread)}.",) * bool(unread)
-    return replace(Inventory(params=tuple(rows)).build(path.stem), notes=notes)
+    warnings = (_other_reading(path, doubtful),) if doubtful else ()
+    return replace(Inventory(params=tuple(rows)).build(path.stem), notes=notes, warnings=warnings)
 
 
-def _shape(row: dict[str, str]) -> dict[str, list[str]]:
-    if not (match := "shape" in row and _SHAPE.fullmatch(row["shape"][:_LONGEST_SHAPE])):
-        return {}
+def _sizes(cell: str) -> list[str]:
+    if len(cell) > _LONGEST_SHAPE or not (match := _SHAPE.fullmatch(cell)):
+        raise ScenarioError(f"longer than {_LONGEST_SHAPE} characters", "shape")
     text = match[1]
-    if _TIMES.search(text):  # Then a comma can only group digits.
-        sizes = [_GROUPING.sub("", size.strip()) for size in _TIMES.split(text)]
-    else:
-        sizes = [size for size in re.split(r"[,;\s]+", text) if size]
+    if _TIMES.search(text):  # Then a comma or a blank can only group digits.
+        return _TIMES.split(text)
+    sizes = [size for size in _BETWEEN.split(text) if size]
     if any(size.startswith("0") for size in sizes):
         raise ScenarioError(f"{text!r} has a zero or grouped digits; write it as 4096x128", "shape")
-    return {"shape": sizes}
+    if len(set(_BETWEEN.findall(text.rstrip(",")))) > 1 and _HOLDS_GROUPED.search(text):
+        raise ScenarioError(
+            f"{text!r} mixes grouped digits and sizes; write it as 4096x128", "shape"
+        )
+    return sizes
+
+
+def _other_reading(path: Path, doubtful: list[tuple[int, str]]) -> str:
+    line, cell = doubtful[0]
+    sizes = _BETWEEN.split(cell)
+    more = f" The same goes for {counted(len(doubtful) - 1, 'more row')}." if doubtful[1:] else ""
+    return (
+        f"{path.name}:{line}: the shape {cell} is read as {' x '.join(sizes)}, but could be one "
+        f"dimension of {''.join(sizes)}; write {'x'.join(sizes)} or {''.join(sizes)}.{more}"
+    )
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
