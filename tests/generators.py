@@ -3,6 +3,7 @@
 from hypothesis import strategies as st
 
 from zsim.partition.choice import STRATEGIES
+from zsim.scenario.parallel import SCHEDULES
 
 SHARDING_STRATEGIES = [name for name in STRATEGIES if name != "replicated"]
 _SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
@@ -81,6 +82,7 @@ def _options(framework, ranks):
             forward_prefetch=st.integers(0, 2),
             backward_prefetch=st.integers(0, 2),
             offload_policy=st.sampled_from(["none", "cpu"]),
+            wrap=st.sampled_from(["blocks", "blocks-and-ends"]),
             **_flags("reshard_after_forward", "requires_gradient_sync"),
         ),
         "deepspeed": st.fixed_dictionaries(
@@ -111,6 +113,48 @@ def scenarios(draw, framework, strategy=None):
             "accumulation": draw(st.integers(1, 4)),
             "precision": draw(st.sampled_from(["bf16-master", "fp16-master", "fp32"])),
             "recompute": draw(st.sampled_from(["none", "full", 0.5])),
+        },
+        "optimizer": {
+            "name": draw(st.sampled_from(rules)),
+            "clip_norm": draw(st.sampled_from([1.0, None])),
+            "gather": draw(st.sampled_from(["all-gather", "all-to-all"])),
+        },
+        "sharding": sharding,
+    }
+
+
+@st.composite
+def meshes(draw):
+    """Small layouts over every axis that their framework accepts."""
+    framework = draw(st.sampled_from(["generic", "fsdp", "megatron"]))
+    tensor, context, data = (draw(st.integers(1, 2)) for _ in range(3))
+    pipeline = draw(st.sampled_from([2, 3, 1]))
+    schedule = "1f1b" if framework == "megatron" else draw(st.sampled_from(SCHEDULES))
+    chunks = {"gpipe": 1, "zero-bubble-v": 2, "dualpipe-v": 2}.get(schedule)
+    chunks = (chunks or draw(st.sampled_from([1, 2, 4]))) if pipeline > 1 else 1
+    parallel = {"tensor": tensor, "context": context, "pipeline": pipeline}
+    parallel |= {"virtual_stages": chunks, "schedule": schedule}
+    model = {"layers": max(1, pipeline * chunks + draw(st.integers(-2, 2))), "hidden": 16}
+    model |= {"heads": 4, "vocab": 32, "tied_embeddings": draw(st.booleans())}
+    if draw(st.booleans()):
+        model |= {"experts": 4, "experts_per_token": 2}
+        parallel["expert"] = draw(_divisors(context * data))
+    if framework == "generic":
+        sharding = draw(generic_shardings(1)) | {"shard_group": None}
+    else:
+        sharding = {"framework": framework, "options": draw(_options(framework, 1))}
+    if framework == "megatron":
+        flags = _flags("align_grad_reduce", "align_param_gather", "overlap_p2p_comm")
+        sharding["options"] |= draw(_some(**flags))
+    rules = ["adamw"] if framework == "megatron" else ["adamw", "muon", "lamb"]
+    return {
+        "model": model,
+        "cluster": {"ranks": tensor * context * data * pipeline},
+        "parallel": parallel,
+        "training": {
+            "sequence_length": 16,
+            "accumulation": pipeline * draw(st.integers(2, 3)),
+            "recompute": draw(st.sampled_from(["none", "full"])),
         },
         "optimizer": {
             "name": draw(st.sampled_from(rules)),

@@ -4,6 +4,7 @@ from zsim.engine.run import check_size, run
 from zsim.frameworks.checkpoints.life import write_life
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
+from zsim.frameworks.parallel.parts import parts_of
 from zsim.frameworks.prepare import framework_of, list_defaults, prepare
 from zsim.program.operations import Program
 from zsim.result.outcome import Outcome
@@ -16,15 +17,24 @@ def write_program(scenario: Scenario) -> tuple[Layout, Program]:
 
 
 def program_of(job: Job) -> tuple[Layout, Program]:
-    """The map and the program that the job's framework writes."""
+    """The first layout, which without a mesh is the only one, and the program."""
+    layouts, program = layouts_and_program(job)
+    return layouts[0], program
+
+
+def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
+    """What the job's framework writes, for each pipeline rank in turn."""
     training, framework = job.settings.training, framework_of(job.settings)
     check_size(training.steps * training.accumulation * 2 * len(job.model.segments))
-    loop = framework.loop(job)
-    job.remarks.assumptions = list_defaults(loop.layout) | job.remarks.assumptions
-    return loop.layout, write_life(loop, framework.checkpoints)
+    loops = [framework.loop(part) for part in parts_of(job)]
+    job.remarks.assumptions = list_defaults(loops[0].layout) | job.remarks.assumptions
+    program = tuple(each for loop in loops for each in write_life(loop, framework.checkpoints))
+    job.remarks.drop_repeats()
+    return tuple(layout for loop in loops for layout in loop.layouts), program
 
 
 def simulate(scenario: Scenario, fold: bool = True) -> Outcome:
-    layout, program = write_program(scenario)
     with scenario.origin.locating():
-        return Outcome(scenario, layout, run(program, layout.job.cluster, fold))
+        job = prepare(scenario)
+        layouts, program = layouts_and_program(job)
+        return Outcome(scenario, layouts[0], run(program, job.cluster, fold), layouts)

@@ -9,6 +9,7 @@ from zsim.frameworks.checkpoints.formats import Formats
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import Options
+from zsim.frameworks.parallel.conventions import Conventions
 from zsim.model.tensors import Model
 from zsim.scenario.settings import Settings
 
@@ -20,8 +21,13 @@ class Framework:
     """The software and version whose behaviour it reproduces."""
     options: type[Options]
     loop: Callable[[Job], TrainingLoop]
+    """Is given each pipeline rank's part of the job."""
     checkpoints: Formats
+    conventions: Callable[[Settings, Any], Conventions] = lambda *_: Conventions()
+    """On a mesh, given the settings and the checked options."""
     precision: str = "bf16-master"
-    """The default."""
+    kernels: str = "eager"
+    loss: str = "full"
+    """With `precision` and `kernels`, the defaults of `training`."""
     configure: Callable[[Settings, Model, Path, Remarks], tuple[Settings, Any]] | None = None
     """For options that also decide other settings: gives those settings and the checked options."""

@@ -1,7 +1,8 @@
 """The textbook schedule of the ZeRO paper, on any partition."""
 
 from collections import deque
-from typing import Annotated, Self
+from collections.abc import Hashable
+from typing import Annotated, Any, Self
 
 import numpy as np
 
@@ -10,14 +11,18 @@ from zsim.frameworks.buckets import Countdown, closed_after
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
-from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import KEY, Options, Scale
+from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.route import Leg
 from zsim.frameworks.update import has_replicated
+from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated, Whole
 from zsim.program.operations import Allocate, Category, Collective
+from zsim.scenario.parallel import DEGREES
+from zsim.scenario.settings import Settings
 from zsim.schema import Capacity, one_of
 from zsim.units import MIB
 
@@ -47,15 +52,15 @@ class ShardedState(TrainingLoop):
 
     accumulates_in_place = True
 
-    def __init__(self, job: Job, layout: Layout, buckets: tuple[Tensors, ...]) -> None:
-        super().__init__(job, layout)
+    def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
+        super().__init__(job, *layouts)
         self.buckets, self.countdown = buckets, Countdown(buckets)
         self.in_flight: deque[Collective] = deque()
-        needs_whole = layout.stage == 0 or has_replicated(layout)
+        stage, replicates = self.layout.stage, any(map(has_replicated, layouts))
         self.all_reduces = self.options.gradient_sync == "all-reduce" or (
-            needs_whole and not self.options.gradient_sync
+            (stage == 0 or replicates) and not self.options.gradient_sync
         )
-        if has_replicated(layout) and (layout.stage > 1 or not self.all_reduces):
+        if replicates and (stage > 1 or not self.all_reduces):
             message = "replicated tensors need whole gradients: stage 1 with all-reduce"
             raise ScenarioError(message, f"{KEY}.gradient_sync")
         whole = all(isinstance(p, Whole | Replicated) for p in self.ownership.placements.values())
@@ -72,16 +77,33 @@ class ShardedState(TrainingLoop):
         size = elements_of(self.model.trainable) * self.precision.gradient_bytes
         self.out.allocate("gradients", Category.GRADIENT, size)
 
+    @property
+    def reduces_in_pass(self) -> bool:
+        return bool(self.completes_gradients and self.options.overlap)
+
+    def variant(self) -> Hashable:
+        return self.step if self.reduces_in_pass else None
+
     def before_backward(self) -> None:
-        self.countdown = Countdown(self.buckets)
+        self.countdown = Countdown(self.buckets, in_order=False)
 
     def gradient_ready(self, tensor: Tensor) -> None:
-        if self.is_last_micro_batch and self.options.overlap:
+        if self.reduces_in_pass:
             self.in_flight.extend(map(self.reduce, self.countdown.completed_by(tensor)))
 
-    def after_backward(self) -> None:
-        if self.is_last_micro_batch:
-            self.in_flight.extend(map(self.reduce, self.buckets[self.countdown.sent :]))
+    def after_pass(self) -> None:
+        if self.is_last_pass:
+            self.begin()
+            self.finish_reductions()
+            self.sum_over_tensor_group(self.model.trainable, self.precision.gradient_bytes)
+            self.sum_tied_gradients(self.precision.gradient_bytes)
+
+    def finish_reductions(self) -> None:
+        if not self.options.overlap:
+            self.in_flight.extend(map(self.reduce, self.buckets))
+        self.drain()
+
+    def drain(self) -> None:
         self.out.wait(*self.in_flight)
         self.in_flight.clear()
 
@@ -93,16 +115,18 @@ class ShardedState(TrainingLoop):
 
     def shares(self, tensors: Tensors) -> int:
         """Elements in a buffer that is dealt out to, or collected from, the owners."""
+        ownership = self.layout_of(tensors).ownership
         if self.options.equal_shares:
-            return int(self.ownership.stored(tensors).max()) * self.ownership.ranks
-        return self.ownership.padded_elements(tensors)
+            return int(ownership.stored(tensors).max()) * ownership.ranks
+        return ownership.padded_elements(tensors)
 
     def update(self) -> None:
         self.measure()
         self.updater.apply()
         sharded = (
-            tuple(t for t in g.trainable if not isinstance(self.ownership[t], Replicated))
-            for g in self.job.groups
+            tuple(t for t in group.trainable if not isinstance(layout.ownership[t], Replicated))
+            for layout in self.layouts
+            for group in layout.job.groups
         )
         self.out.wait(*(op for tensors in sharded if tensors for op in self.share_out(tensors)))
 
@@ -113,10 +137,11 @@ class ShardedState(TrainingLoop):
             self.updater.measure_shards()
 
     def share_out(self, tensors: Tensors) -> list[Collective]:
+        """Tensors of one layout."""
         width = self.precision.parameter_bytes
         if not self.broadcasts:
             return [self.all_gather(tensors, self.shares(tensors) * width)]
-        owned = self.ownership.owned(tensors)
+        owned = self.layout_of(tensors).ownership.owned(tensors)
         owners = np.flatnonzero(owned).tolist()
         return [self.broadcast(tensors, owned[owner] * width, owner) for owner in owners]
 
@@ -127,8 +152,13 @@ class ShardedGradients(ShardedState):
     accumulates_in_place = False
 
     def allocate_gradients(self) -> None:
-        size = self.ownership.stored(self.model.trainable) * self.precision.gradient_bytes
-        self.out.allocate("gradient shard", Category.GRADIENT, size)
+        def size(layout: Layout) -> Counts:
+            return layout.ownership.stored(self.model.trainable) * self.precision.gradient_bytes
+
+        self.allocate_shares("gradient shard", Category.GRADIENT, size)
+
+    def variant(self) -> Hashable:
+        return None
 
     def gradient_ready(self, tensor: Tensor) -> None:
         for bucket in self.countdown.completed_by(tensor):
@@ -137,6 +167,12 @@ class ShardedGradients(ShardedState):
             if len(self.in_flight) > (_BUCKETS_IN_FLIGHT if self.options.overlap else 0):
                 self.out.wait(self.in_flight.popleft())
 
+    def after_backward(self) -> None:
+        self.drain()
+
+    def finish_reductions(self) -> None:
+        """Each pass has finished its own."""
+
     def measure(self) -> None:
         self.updater.measure_shards()
 
@@ -144,29 +180,42 @@ class ShardedGradients(ShardedState):
 class ShardedParameters(ShardedGradients):
     """Stage 3: a segment's parameters exist whole only while it runs, or is next to."""
 
-    def __init__(self, job: Job, layout: Layout, buckets: tuple[Tensors, ...]) -> None:
-        super().__init__(job, layout, buckets)
+    def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
+        super().__init__(job, layouts, buckets)
         self.upcoming: deque[Segment] = deque()
         self.gathered: deque[tuple[Allocate, list[Collective]]] = deque()
+        self.turns_at_once = job.pipeline.ranks == 1
+        """Whether backward follows its forward directly, so that prefetching can run into it."""
 
     def allocate_parameters(self) -> None:
-        size = self.ownership.stored(self.model.tensors) * self.precision.parameter_bytes
-        self.out.allocate("parameter shard", Category.PARAMETER, size)
+        def size(layout: Layout) -> Counts:
+            return layout.ownership.stored(self.model.tensors) * self.precision.parameter_bytes
+
+        self.allocate_shares("parameter shard", Category.PARAMETER, size)
 
     def before_forward(self) -> None:
-        self.upcoming.extend(leg.segment for leg in self.route.forward + self.route.backward)
+        legs = self.chunk.forward + (self.chunk.backward if self.turns_at_once else [])
+        self.upcoming.extend(leg.segment for leg in legs)
+
+    def before_backward(self) -> None:
+        super().before_backward()
+        if not self.turns_at_once and self.kind != "W":
+            self.upcoming.extend(leg.segment for leg in self.chunk.backward)
 
     def enter_segment(self, leg: Leg, backward: bool) -> None:
-        while self.upcoming and len(self.gathered) <= self.options.overlap:
-            tensors = self.upcoming.popleft().tensors
-            size = self.ownership.padded_elements(tensors) * self.precision.parameter_bytes
-            copy = self.out.allocate(
-                "gathered parameters", Category.PARAMETER, size * (self.ownership.ranks > 1)
-            )
-            self.gathered.append((copy, self.share_out(tensors)))
+        if self.kind == "W":  # A weight's gradient does not depend on the weight.
+            return
+        while self.upcoming and len(self.gathered) <= (1 if self.options.overlap else 0):
+            parts = self.by_layout(self.upcoming.popleft().tensors)
+            copied = (part for part in parts if self.layout_of(part).ownership.ranks > 1)
+            size = sum(map(self.padded_elements, copied)) * self.precision.parameter_bytes
+            copy = self.out.allocate("gathered parameters", Category.PARAMETER, size)
+            self.gathered.append((copy, [op for part in parts for op in self.share_out(part)]))
         self.out.wait(*self.gathered[0][1])
 
     def leave_segment(self, leg: Leg, backward: bool) -> None:
+        if self.kind == "W":
+            return
         copy, _ = self.gathered.popleft()
         # A tensor that the next segment has prefetched for itself stays whole.
         kept = {t for _, gathers in self.gathered for gather in gathers for t in gather.tensors}
@@ -178,23 +227,39 @@ class ShardedParameters(ShardedGradients):
 
 
 def _loop(job: Job) -> TrainingLoop:
-    stage, model = stage_of(job, 1, range(4)), job.model
+    stage = stage_of(job, 1, range(4))
+    held = [_laid_out(holding, stage) for holding in holdings_of(job, stage)]
+    loop = (ShardedState, ShardedState, ShardedGradients, ShardedParameters)[stage]
+    return loop(job, [layout for layout, _ in held], tuple(b for _, some in held for b in some))
+
+
+def _laid_out(holding: Holding, stage: int) -> tuple[Layout, tuple[Tensors, ...]]:
+    """With its buckets, none of which spans two chunks."""
+    job, model = holding.job, holding.job.model
     cap = job.options.bucket_size / job.precision.gradient_bytes
-    buckets = closed_after((t for t in model.ready_order if t.trainable), cap)
+    buckets: tuple[Tensors, ...] = ()
+    for chunk in reversed(job.chunks):
+        trainable = set(chunk.trainable)
+        buckets += closed_after((t for t in model.ready_order if t in trainable), cap)
     request = {"buckets": buckets}
     if stage == 3:
-        request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(model.segments)}
+        request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(job)}
     partition = partition_of(job, "slice")
-    ownership = map_of(job, partition, shard_ranks(job, stage), **request)
-    layout = Layout(job, stage, partition, ownership, job.precision.master_bytes)
-    return (ShardedState, ShardedState, ShardedGradients, ShardedParameters)[stage](
-        job, layout, buckets
-    )
+    ownership = map_of(job, partition, holding.shard_ranks, **request)
+    width = job.precision.master_bytes
+    return Layout(job, stage, partition, ownership, width, of_experts=holding.of_experts), buckets
 
 
-def _first_uses(segments: tuple[Segment, ...]) -> tuple[Tensors, ...]:
-    first = {t: segment for segment in reversed(segments) for t in segment.tensors}
-    return tuple(tuple(t for t in segment.tensors if first[t] is segment) for segment in segments)
+def _first_uses(job: Job) -> tuple[Tensors, ...]:
+    segments, held = [s for chunk in job.chunks for s in chunk.segments], set(job.model.tensors)
+    first = {t: segment for segment in reversed(segments) for t in segment.tensors if t in held}
+    return tuple(tuple(t for t in s.tensors if first.get(t) is s) for s in segments)
+
+
+def _conventions(settings: Settings, _: GenericOptions) -> Conventions:
+    """Matrices are split in Megatron's way, which is the textbook's."""
+    style: Any = "megatron" if settings.parallel.tensor > 1 else "dtensor"
+    return Conventions(degrees=DEGREES, tensor_style=style)
 
 
 FRAMEWORK = Framework(
@@ -203,4 +268,5 @@ FRAMEWORK = Framework(
     options=GenericOptions,
     loop=_loop,
     checkpoints=formats.GENERIC,
+    conventions=_conventions,
 )

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +22,12 @@ from zsim.program.operations import Space
 
 @dataclass(frozen=True)
 class Layout:
-    """Its vectors cover one shard group."""
+    """Of one pipeline rank's dense tensors, or of its experts. Vectors cover one shard group."""
 
     job: Job
+    """The part of the job whose tensors these are."""
     stage: int
+    """ZeRO's."""
     partition: Partition
     ownership: OwnershipMap
     master_width: int
@@ -36,15 +39,30 @@ class Layout:
     """Whether the stored shard serves as both, with compute copies cast from it."""
     workers: dict[str, int] = field(default_factory=dict)
     """For a matrix that is sent whole to one rank for its update, that rank."""
+    of_experts: bool = False
 
     @property
+    def pipeline_rank(self) -> int:
+        return self.job.pipeline_rank
+
+    @cached_property
+    def data_group(self) -> RankGroup:
+        """The ranks that compute with these same tensors."""
+        return self.job.mesh.group("expert_data") if self.of_experts else self.job.data_group
+
+    @cached_property
     def shard_group(self) -> RankGroup:
-        return RankGroup(self.ownership.ranks)
+        return self.data_group.split(self.ownership.ranks)[0]
 
-    @property
+    @cached_property
     def replica_group(self) -> RankGroup:
         """The ranks that own the same share."""
-        return RankGroup(self.job.cluster.ranks // self.ownership.ranks, self.ownership.ranks)
+        return self.data_group.split(self.ownership.ranks)[1]
+
+    def per_rank(self, values: Counts) -> Counts:
+        """A vector over the shard group as one over all ranks, zero in other pipeline ranks."""
+        spread = values[self.shard_group.position_of(np.arange(self.job.cluster.ranks))]
+        return np.where(self.job.mesh.coordinates("pipeline") == self.pipeline_rank, spread, 0)
 
     @property
     def shards_parameters(self) -> bool:
@@ -91,11 +109,12 @@ def stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
 
 def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
     """The size of the shard group. Only a `hybrid` framework can keep several copies."""
-    stated, ranks = job.settings.sharding.shard_group, job.cluster.ranks
+    stated, ranks = job.settings.sharding.shard_group, job.data_group.size
     default = ranks if stage else 1
     if stated and ranks % stated:
+        along = "" if ranks == job.cluster.ranks else " along data and context"
         raise ScenarioError(
-            f"must divide the {ranks} ranks, and {stated} does not", "sharding.shard_group"
+            f"must divide the {ranks} ranks{along}, and {stated} does not", "sharding.shard_group"
         )
     if stated and stated != default and not (stage and hybrid):
         what = job.settings.sharding.framework if stage else "stage 0"
@@ -103,6 +122,37 @@ def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
             f"is always {default} under {what}; remove this key", "sharding.shard_group"
         )
     return stated or default
+
+
+class Holding(NamedTuple):
+    """Tensors that are sharded over one group, and so share a `Layout`."""
+
+    job: Job
+    shard_ranks: int
+    of_experts: bool
+
+
+def holdings_of(job: Job, stage: int, hybrid: bool = True, apart: bool = True) -> list[Holding]:
+    """The dense tensors, then the experts, if these have a data group of their own.
+
+    Without `apart`, experts that are not dealt over ranks count as dense.
+    """
+    ranks, mesh = shard_ranks(job, stage, hybrid), job.mesh
+    own_group = apart and mesh.group("expert_data") != job.data_group
+    experts = {t for t in job.model.tensors if t.is_expert}
+    if not experts or not (own_group or mesh.size("expert") > 1):
+        return [Holding(job, ranks, False)]
+    copies, holders = job.data_group.size // ranks, mesh.size("expert_data")
+    if stage and holders % copies:
+        raise ScenarioError(
+            f"makes {copies} copies of the state, which cannot be spread over the {holders} "
+            "ranks that hold each expert",
+            "sharding.shard_group",
+        )
+    return [
+        Holding(job.only(set(job.model.tensors) - experts), ranks, False),
+        Holding(job.only(experts), holders // copies if stage else 1, True),
+    ]
 
 
 def partition_of(job: Job, default: str, fixed: bool = False) -> Partition:

@@ -52,11 +52,12 @@ def _update_seconds(layout: Layout) -> Durations | None:
     out, ranks = Writer(layout.job.cluster), layout.ownership.ranks
     out.begin(1, "update")
     try:
-        Updater(replace(layout, workers={}), out).apply()
+        Updater([replace(layout, workers={})], out).apply()
     except ScenarioError:
         return None
+    members, everyone = layout.shard_group.members(0), layout.job.cluster.ranks
     work = (op.seconds for op in out.finish()[0].operations if isinstance(op, Compute))
-    return sum((np.resize(seconds, ranks) for seconds in work), np.zeros(ranks))
+    return sum((np.broadcast_to(seconds, everyone)[members] for seconds in work), np.zeros(ranks))
 
 
 def _above_bound(layout: Layout) -> float | None:

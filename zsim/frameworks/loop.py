@@ -3,27 +3,32 @@
 # ruff: noqa: B027 - the hooks are optional
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from zsim.frameworks.autograd import Autograd
+from zsim.frameworks.autograd import Autograd, Half
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.route import Leg, Route, Visit
+from zsim.frameworks.pipeline.exchanges import turns_of
+from zsim.frameworks.pipeline.messenger import Messenger
+from zsim.frameworks.pipeline.schedules import Kind
+from zsim.frameworks.route import Leg, Visit
 from zsim.frameworks.update import Updater
+from zsim.mesh import RankGroup
 from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Tensor, Tensors, elements_of
-from zsim.program.operations import Allocate, Category, Collective, Effect, Passage
+from zsim.program.operations import Allocate, Category, Collective, Effect, Label, Pass, Size, Space
 from zsim.program.writer import Writer
 
 REPLICA_STREAM = "replica communication"
+_HALVES: dict[Kind, Half] = {"I": "input", "W": "weight"}
 
 
 class TrainingLoop(ABC):
-    """Writes the program of one job.
+    """Writes the program of one pipeline rank, by following its schedule's actions.
 
-    Steps after the warm-up, and micro-batches between the second and the last, are written once
-    and repeated. So a hook must treat them alike, and each must end with nothing in flight.
+    A pass is written once for each `variant`, and repeated. So are the steps after the warm-up.
+    A hook must treat such passes alike, and each must leave the hooks' state as it found it.
     """
 
     warm_up_steps = 1
@@ -32,22 +37,35 @@ class TrainingLoop(ABC):
     accumulates_in_place = False
     """Whether autograd adds each gradient into a permanent buffer instead of keeping it."""
 
-    def __init__(self, job: Job, layout: Layout) -> None:
+    def __init__(self, job: Job, layout: Layout, *of_experts: Layout) -> None:
         self.job, self.layout, self.options = job, layout, job.options
+        self.layouts = (layout, *of_experts)
         self.model, self.precision, self.ownership = job.model, job.precision, layout.ownership
         self.world = job.cluster.world
-        self.out = Writer(job.cluster)
-        self.route = Route(job)
-        self.updater = Updater(layout, self.out)
-        self.step = self.micro_batch = 0
+        self.out = Writer(job.cluster, job.pipeline_rank, layout.shard_group)
+        self.updater = Updater(self.layouts, self.out)
+        self.turns = turns_of(job.pipeline, job.pipeline_rank)
+        self.step = self.turn = self.micro_batch = 0
+        self.kind: Kind = "F"
+        self.chunk = job.chunks[0]
+        """With `turn`, `micro_batch` and `kind`, of the pass that is being written."""
         self.gradients: dict[Tensor, Allocate] = {}
         """The `.grad` tensors that autograd made and that are still held."""
         self.autograd = Autograd(job, self)
-        self._steady_step: list[Passage] = []
+        self._messenger = Messenger(job, self.out)
+        self._written: dict[Hashable, Pass] = {}
+        self._steady_step: list[Pass] = []
 
     @abstractmethod
     def start(self) -> None:
         """Allocate what exists before the first step."""
+
+    def variant(self) -> Hashable:
+        """Tells apart one chunk's passes of one kind. Here: a step's first, middle and last."""
+        return self.step, self.micro_batch == 0, self.is_last_micro_batch
+
+    def before_pass(self) -> None:
+        """Called for repeated passes too, as `after_pass` is. Both must `begin` what they write."""
 
     def before_forward(self) -> None: ...
 
@@ -65,6 +83,9 @@ class TrainingLoop(ABC):
 
     def after_backward(self) -> None: ...
 
+    def after_pass(self) -> None:
+        """Follows the send of the pass's result."""
+
     @abstractmethod
     def update(self) -> None:
         """Decide on clipping and overflow, update, and return the parameters."""
@@ -75,25 +96,75 @@ class TrainingLoop(ABC):
 
     @property
     def is_last_micro_batch(self) -> bool:
-        return self.micro_batch == self.job.settings.training.accumulation - 1
+        return self.micro_batch == self.job.pipeline.micro_batches - 1
+
+    @property
+    def is_last_pass(self) -> bool:
+        return self.turn == len(self.turns) - 1
+
+    @property
+    def makes_gradients(self) -> bool:
+        """Whether this pass makes the weights' gradients."""
+        return self.kind in ("B", "W")
+
+    @property
+    def completes_gradients(self) -> bool:
+        """Whether this pass is the step's last to add to its chunk's gradients."""
+        return self.makes_gradients and self.is_last_micro_batch
+
+    def layout_of(self, tensors: Tensors) -> Layout:
+        """Of tensors that share one."""
+        return self.layouts[-1] if tensors and tensors[0].is_expert else self.layout
+
+    def by_layout(self, tensors: Tensors) -> list[Tensors]:
+        """Divided into the dense ones and the experts, where these are sharded apart."""
+        if len(self.layouts) == 1:
+            return [tensors] if tensors else []
+        dense, experts = ([t for t in tensors if t.is_expert is kind] for kind in (False, True))
+        return [tuple(some) for some in (dense, experts) if some]
+
+    def padded_elements(self, tensors: Tensors) -> int:
+        return sum(layout.ownership.padded_elements(tensors) for layout in self.layouts)
+
+    def allocate_shares(
+        self, name: str, category: Category, size: Callable[[Layout], Size], space: Space = "device"
+    ) -> list[Allocate]:
+        """One allocation for each layout, whose `size` may be a vector over its shard group."""
+        allocations = []
+        for layout in self.layouts:
+            with self.out.over(layout.shard_group):
+                allocations.append(self.out.allocate(name, category, size(layout), space))
+        return allocations
 
     def write_step(self) -> None:
         self.step += 1
         if self._steady_step:
             self.out.repeat(self._steady_step, self.step)
             return
-        first = len(self.out.passages)
-        for micro_batch in range(self.job.settings.training.accumulation):
-            self.micro_batch = micro_batch
-            if micro_batch >= 2 and not self.is_last_micro_batch:
-                self.out.repeat(self.out.passages[-2:], self.step)
+        first = len(self.out.passes)
+        for turn, (before, action, after) in enumerate(self.turns):
+            self.turn = turn
+            self.kind, self.micro_batch, chunk = action
+            self.chunk = self.job.chunks[chunk]
+            phase = "forward" if self.kind == "F" else "backward"
+            self.before_pass()
+            self._messenger.write(before, self.step, phase)
+            key, label = (self.kind, chunk, self.variant()), Label(*action)
+            if earlier := self._written.get(key):
+                self.out.rerun(earlier, self.step, label)
             else:
-                self._forward()
-                self._backward()
+                self._written[key] = self.out.begin(self.step, phase, label=label)
+                (self._forward if self.kind == "F" else self._backward)()
+            self._messenger.write(after, self.step, phase)
+            self.after_pass()
         self.out.begin(self.step, "update")
         self.update()
         if self.step > self.warm_up_steps:
-            self._steady_step = self.out.passages[first:]
+            self._steady_step = self.out.passes[first:]
+
+    def begin(self) -> None:
+        """Open a pass for what is written between two of the schedule's."""
+        self.out.begin(self.step, "forward" if self.kind == "F" else "backward")
 
     def allocate_parameters(self) -> None:
         """A whole copy on every rank."""
@@ -108,13 +179,15 @@ class TrainingLoop(ABC):
         return tuple(self.gradients.pop(t) for t in list(tensors) if t in self.gradients)
 
     def all_reduce(self, tensors: Tensors, size: int, **fields: Any) -> Collective:
-        """Sum gradients over all ranks."""
+        """Sum gradients over all the ranks that hold these tensors."""
         fields |= {"effect": Effect.GRADIENT, "tensors": tensors}
-        return self.out.collective("gradients", "all_reduce", size, self.world, **fields)
+        group = self.layout_of(tensors).data_group
+        return self.out.collective("gradients", "all_reduce", size, group, **fields)
 
     def reduce_scatter(self, tensors: Tensors, size: int, **fields: Any) -> list[Collective]:
         """Sum gradients onto their owners, then over the replicas if there are any."""
-        shard, replicas = self.layout.shard_group, self.layout.replica_group
+        layout = self.layout_of(tensors)
+        shard, replicas = layout.shard_group, layout.replica_group
         effect = Effect.GRADIENT if replicas.size == 1 else Effect.PARTIAL_GRADIENT
         fields |= {"effect": effect, "tensors": tensors}
         scatter = self.out.collective("gradients", "reduce_scatter", size, shard, **fields)
@@ -133,7 +206,7 @@ class TrainingLoop(ABC):
         """Bring parameters from their owners to the shard group."""
         fields |= {"effect": Effect.PARAMETER, "tensors": tensors}
         return self.out.collective(
-            "parameters", "all_gather", size, self.layout.shard_group, **fields
+            "parameters", "all_gather", size, self.layout_of(tensors).shard_group, **fields
         )
 
     def broadcast(
@@ -146,25 +219,44 @@ class TrainingLoop(ABC):
             "root": owner,
             "owners": (owner,),
         }
-        return self.out.collective(name, "broadcast", size, self.layout.shard_group, **fields)
+        return self.out.collective(
+            name, "broadcast", size, self.layout_of(tensors).shard_group, **fields
+        )
+
+    def sum_over_tensor_group(self, tensors: Tensors, width: float) -> None:
+        """The gradients of those weights that each of its ranks holds whole, for its own tokens."""
+        if partial := tuple(t for t in tensors if t.partial_gradient and t.trainable):
+            size, group = round(elements_of(partial) * width), self.job.mesh.group("tensor")
+            self._sum_copies("gradients of unsplit weights", partial, size, group)
+
+    def sum_tied_gradients(self, width: float) -> None:
+        """Of an embedding that both ends of the pipeline hold a copy of."""
+        pipeline = self.job.pipeline
+        ends = self.job.mesh.group("pipeline").only(0, pipeline.rank_at(pipeline.length - 1))
+        if tied := self.job.tied[:1]:
+            size = round(elements_of(tied) * width)
+            self._sum_copies("gradients of the tied embedding", self.job.tied, size, ends)
 
     def copy_on_device(self, name: str, size: int) -> None:
         self.out.compute(name, streaming_seconds(2 * size, self.job.cluster.device))
 
+    def _sum_copies(self, name: str, tensors: Tensors, size: int, group: RankGroup) -> None:
+        fields: dict[str, Any] = {"effect": Effect.COPIES, "tensors": tensors}
+        self.out.wait(self.out.collective(name, "all_reduce", size, group, **fields))
+
     def _forward(self) -> None:
-        self.out.begin(self.step, "forward")
         self.before_forward()
-        for leg in self.route.forward:
+        for leg in self.chunk.forward:
             self.enter_segment(leg, backward=False)
             self.autograd.forward(leg)
             self.leave_segment(leg, backward=False)
+        self.autograd.end_forward()
 
     def _backward(self) -> None:
-        self.out.begin(self.step, "backward")
         self.before_backward()
-        for leg in self.route.backward:
+        for leg in self.chunk.backward:
             self.enter_segment(leg, backward=True)
-            self.autograd.backward(leg)
+            self.autograd.backward(leg, _HALVES.get(self.kind))
             self.leave_segment(leg, backward=True)
         self.after_backward()
 

@@ -1,15 +1,19 @@
 """From a scenario to the job that it describes, with the defaults that were taken."""
 
+from dataclasses import replace
+
 from zsim.errors import ScenarioError
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import parse_options
+from zsim.frameworks.parallel.arrangement import arrange, warn_of_slow_layout
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.precision import Precision
 from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
 from zsim.model.workload import Workload
+from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
 from zsim.scenario.settings import Settings
 from zsim.schema import choose
@@ -33,34 +37,45 @@ def prepare(scenario: Scenario) -> Job:
     model = load_model(settings.model, folder)
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
-    remarks = Remarks(list(model.warnings), list(model.notes))
+    remarks = Remarks(
+        [*forgotten_units(scenario.data, framework.name), *model.warnings], list(model.notes)
+    )
     if framework.configure:
         settings, options = framework.configure(settings, model, folder, remarks)
     else:
         options = parse_options(framework.options, settings.sharding.options, remarks)
     training = settings.training
     longest = model.architecture and model.architecture.max_positions
+    length = training.sequence_length or min(
+        _USUAL_SEQUENCE_LENGTH, longest or _USUAL_SEQUENCE_LENGTH
+    )
+    arranged = arrange(settings, model, length, framework.conventions(settings, options), remarks)
     workload = Workload(
-        sequence_length=training.sequence_length
-        or min(_USUAL_SEQUENCE_LENGTH, longest or _USUAL_SEQUENCE_LENGTH),
+        sequence_length=length,
         micro_batch=training.micro_batch,
         precision=training.precision or Precision.model_validate(framework.precision),
         recompute=training.recompute,
         attention=training.attention,
         compile=training.compile,
-        kernels=training.kernels or "eager",
-        loss=training.loss or "full",
+        kernels=training.kernels or framework.kernels,
+        loss=training.loss or framework.loss,
         document_length=training.document_length,
+        split=arranged.split,
+        recomputed_blocks=arranged.recomputed_blocks,
     )
     groups = settings.optimizer.build(model)
-    cluster = settings.cluster.build()
+    cluster = replace(settings.cluster.build(), degrees=arranged.degrees)
     remarks.notes += cluster.device.notes
     if not model.graphs:
         remarks.notes.append(
             "Nothing says what this model computes, so the step time assumes that every matrix "
             "multiplies every token once, and counts no attention."
         )
-    return Job(settings, options, folder, model, groups, cluster, workload, remarks)
+    job = Job(
+        settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
+    )
+    warn_of_slow_layout(job)
+    return job
 
 
 def list_defaults(layout: Layout) -> dict[str, str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from zsim.frameworks.coupled import write_coupling
 from zsim.frameworks.layout import Layout
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Counts, Durations, RankGroup
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -20,50 +20,103 @@ _MATRIX_TEMPORARIES = 3 * 2  # Three 16-bit matrices in one Newton-Schulz iterat
 
 
 class Updater:
-    def __init__(self, layout: Layout, out: Writer) -> None:
-        self.layout, self.out = layout, out
-        self.job, self.ownership = layout.job, layout.ownership
+    """For one pipeline rank. The first layout is that of its dense tensors."""
+
+    def __init__(self, layouts: Sequence[Layout], out: Writer) -> None:
+        self.layouts, self.out, self.job = layouts, out, layouts[0].job
         self.settings = self.job.settings.optimizer
-        self.has_moments: set[Tensor] = set()
+        self._shares = [_Share(layout, out) for layout in layouts]
+        self._trainable = tuple(t for layout in layouts for t in layout.job.model.trainable)
 
     @property
     def must_measure(self) -> bool:
         return self.settings.clip_norm is not None or self.job.precision.scales_loss
 
     def allocate_master(self) -> None:
-        if self.layout.master_width and not self.layout.master_is_parameter:
-            size = self.layout.master_bytes()
-            self.out.allocate("master copy", Category.MASTER, size, self.layout.state_space)
+        for layout in self.layouts:
+            if layout.master_width and not layout.master_is_parameter:
+                with self.out.over(layout.shard_group):
+                    size = layout.master_bytes()
+                    self.out.allocate("master copy", Category.MASTER, size, layout.state_space)
 
-    def measure_whole(self) -> None:
-        """Every rank has the whole gradient, so each finds norm and overflow by itself."""
-        if self.must_measure:
-            self._measure(Effect.MEASURE_WHOLE, self.job.model.trainable)
+    def measure_whole(self, always: bool = False) -> None:
+        """Every rank has its tensors' whole gradient, so only the model's axes need to agree.
+
+        With `always` they agree on the norm even where nothing is clipped.
+        """
+        mesh = self.job.mesh
+        wants_norm = bool(self.settings.clip_norm) or (always and self.job.splits_model)
+        if not (wants_norm or self.must_measure):
+            return
+        self._measure(Effect.MEASURE_WHOLE)
+        groups = [mesh.group("tensor", "pipeline")]
+        if mesh.group("expert_data") != self.job.data_group or mesh.size("expert") > 1:
+            groups.append(mesh.group("expert_tensor", "expert", "pipeline"))
+        norms = [self._trainable] if wants_norm else []
+        self._agree(norms, self.job.precision.scales_loss, [g for g in groups if g.size > 1])
 
     def measure_shards(
-        self, norms: Sequence[Tensors] | None = None, overflow: bool = False
+        self,
+        norms: Sequence[Tensors] | None = None,
+        overflow: bool = False,
+        at_once: bool = False,
     ) -> None:
-        """No rank has the whole gradient, so the shard group agrees on norm and overflow.
+        """No rank has a whole gradient, so all that hold one copy agree on norm and overflow.
 
         `norms` and `overflow` are all-reduces that the framework makes even when not needed.
+        They go axis by axis, or where there is only one copy, `at_once` over all ranks.
         """
-        tensors, group = self.job.model.trainable, self.layout.shard_group
         if norms is None:
-            norms = [tensors] if self.settings.clip_norm else []
+            norms = [self._trainable] if self.settings.clip_norm else []
         overflow = overflow or self.job.precision.scales_loss
         if norms or overflow:
-            self._measure(Effect.MEASURE_OWNED, tensors)
-        calls = [("overflow", Effect.OVERFLOW, tensors)] if overflow else []
-        for name, effect, some in calls + [("gradient norm", Effect.NORM, ts) for ts in norms]:
-            self.out.wait(
-                self.out.collective(
-                    name, "all_reduce", SCALAR_BYTES, group, effect=effect, tensors=some
-                )
-            )
+            self._measure(Effect.MEASURE_OWNED)
+        dense, axes = self.layouts[0], map(self.job.mesh.group, ("tensor", "pipeline"))
+        groups = [dense.shard_group, *(group for group in axes if group.size > 1)]
+        if at_once and dense.replica_group.size == 1:
+            groups = [self.job.cluster.world]
+        self._agree(norms, overflow, groups)
 
     def apply(self, tensors: Tensors | None = None) -> None:
         """Update the owned elements of `tensors`, or of all. The first time creates the moments."""
-        tensors = self.job.model.trainable if tensors is None else tensors
+        for share in self._shares:
+            own = share.job.model.trainable
+            if tensors is not None:
+                own = tuple(t for t in tensors if t in share.ownership)
+            if own:
+                with self.out.over(share.layout.shard_group):
+                    share.update(own)
+
+    def _agree(self, norms: Sequence[Tensors], overflow: bool, groups: list[RankGroup]) -> None:
+        calls = [("overflow", Effect.OVERFLOW, self._trainable)] if overflow else []
+        for name, effect, tensors in calls + [("gradient norm", Effect.NORM, ts) for ts in norms]:
+            for group in groups:
+                self.out.wait(
+                    self.out.collective(
+                        name, "all_reduce", SCALAR_BYTES, group, effect=effect, tensors=tensors
+                    )
+                )
+
+    def _measure(self, effect: Effect) -> None:
+        # One read for the norm, then a read and a write to scale.
+        each = 3 * streaming_seconds(self.job.precision.gradient_bytes, self.job.cluster.device)
+        for layout in self.layouts:
+            tensors, is_whole = layout.job.model.trainable, effect is Effect.MEASURE_WHOLE
+            count = elements_of(tensors) if is_whole else layout.ownership.owned(tensors)
+            with self.out.over(layout.shard_group):
+                self.out.compute("gradient norm", count * each, effect=effect, tensors=tensors)
+
+
+class _Share:
+    """The update of one layout's tensors."""
+
+    def __init__(self, layout: Layout, out: Writer) -> None:
+        self.layout, self.out = layout, out
+        self.job, self.ownership = layout.job, layout.ownership
+        self.settings = self.job.settings.optimizer
+        self.has_moments: set[Tensor] = set()
+
+    def update(self, tensors: Tensors) -> None:
         chosen, space = set(tensors), self.layout.state_space
         parts = (
             replace(g, tensors=tuple(t for t in g.tensors if t in chosen)) for g in self.job.groups
@@ -85,20 +138,6 @@ class Updater:
         size = self.layout.state_elements(group.tensors) * self.job.precision.moment_bytes
         for moment in group.rule.moments:
             self.out.allocate(moment, Category(moment), size, self.layout.state_space)
-
-    def _measure(self, effect: Effect, tensors: Tensors) -> None:
-        count = (
-            elements_of(tensors)
-            if effect is Effect.MEASURE_WHOLE
-            else self.ownership.owned(tensors)
-        )
-        # One read for the norm, then a read and a write to scale.
-        seconds = (
-            3
-            * count
-            * streaming_seconds(self.job.precision.gradient_bytes, self.job.cluster.device)
-        )
-        self.out.compute("gradient norm", seconds, effect=effect, tensors=tensors)
 
     def _elementwise_seconds(self, group: ParameterGroup) -> Durations:
         cluster = self.job.cluster

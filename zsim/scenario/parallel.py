@@ -20,13 +20,13 @@ class ParallelSection(Section):
     context_exchange: Annotated[str, one_of("exchange", "ring", "all-to-all", "all-gather")] = (
         "ring"
     )
-    """How attention reaches the other ranks' tokens: `ring`, `all-to-all` (Ulysses), `all-gather`."""
+    """How attention reaches all tokens: `ring`, `all-to-all` (Ulysses), `all-gather`."""
     pipeline: Count = 1
     """Ranks that the blocks are dealt over."""
     virtual_stages: Count | None = None
     """Chunks of blocks per pipeline rank; the default is 1, or 2 in a V-shaped schedule."""
     schedule: Annotated[str, one_of("schedule", *SCHEDULES)] = "1f1b"
-    """`1f1b` (interleaved with several chunks), `gpipe`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`."""
+    """`1f1b` (interleaved over chunks), `gpipe`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`."""
     layers: tuple[Index, ...] | None = None
     """Blocks per chunk, in model order; the default deals them evenly."""
     expert: Count = 1

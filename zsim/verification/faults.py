@@ -112,7 +112,7 @@ def _updating_every_micro_batch(_: Layout, program: Program) -> Program:
         each
         for p in program
         if p.phase != "update"
-        for each in ((p, updates[p.step]) if p.phase == "backward" else (p,))
+        for each in ((p, updates[p.step]) if p.label and p.label.kind == "B" else (p,))
     )
 
 

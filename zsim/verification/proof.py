@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from zsim.errors import ScenarioError
 from zsim.frameworks.layout import Layout
 from zsim.scenario.loading import Scenario
 from zsim.schema import choose
@@ -43,5 +44,7 @@ class Proof:
 def prove(scenario: Scenario, inject: str | None = None) -> Proof:
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
     layout, program = write_program(scenario)
+    if layout.job.splits_model or layout.job.mesh.size("context") > 1:
+        raise ScenarioError("verify runs data-parallel jobs only; remove this section", "parallel")
     execution = execute(layout, FAULTS[fault] if fault else Fault())
     return Proof(layout, audit(layout, program), execution, fault)

@@ -10,6 +10,7 @@ from zsim.frameworks.generic import GenericOptions
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import Scale
+from zsim.frameworks.pipeline.schedules import Pipeline
 from zsim.model.assembly import with_tensors
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import STRATEGIES, Partition
@@ -20,7 +21,7 @@ from zsim.scenario.settings import ShardingSection
 
 _KEPT_RANKS = 9
 _MOST_MICRO_BATCHES = 4
-"""The first, the second, one repeat of it, and the last: all that a schedule can tell apart."""
+"""The first, the second, one repeat of it, and the last: all that a loop can tell apart."""
 
 
 def shrunk(layout: Layout, steps: int) -> Job:
@@ -49,6 +50,7 @@ def shrunk(layout: Layout, steps: int) -> Job:
         options=job.options.shrunk(_scale(small, job.precision.gradient_bytes, shard * copies)),
         model=with_tensors(job.model, small),
         groups=groups,
+        pipeline=Pipeline(accumulation),
     )
 
 
@@ -72,7 +74,7 @@ def moved(layout: Layout, steps: int) -> Job:
 
 def _on_ranks(job: Job, ranks: int) -> Job:
     cluster = replace(job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={})
-    return replace(job, cluster=cluster, remarks=Remarks())
+    return replace(job, cluster=cluster, remarks=Remarks(), part_of=None)
 
 
 def _dimension(size: int) -> int:

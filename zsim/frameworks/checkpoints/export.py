@@ -1,7 +1,7 @@
 """Writing the full weights, for inference."""
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints.files import at_target, under_every_name
+from zsim.frameworks.checkpoints.files import at_target, bytes_saved, under_every_name
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.checkpoints.gathered import gather_and_write
 from zsim.frameworks.loop import TrainingLoop
@@ -34,7 +34,7 @@ def _gather(loop: TrainingLoop) -> None:
 def _merge_files(loop: TrainingLoop, saved: Format) -> None:
     """One process on the target's node: zero_to_fp32, or one that loads the whole checkpoint."""
     out, layout, tensors = loop.out, loop.layout, loop.model.tensors
-    held = read = int(saved.files(layout).total.sum())
+    held = read = bytes_saved(layout, saved.files(layout))
     written = elements_of(tensors) * layout.stored_width
     if saved.reads == "own file":
         held = read = written = elements_of(tensors) * FP32

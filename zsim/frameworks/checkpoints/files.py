@@ -1,6 +1,7 @@
 """The bytes that each rank writes in a save."""
 
 import heapq
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from zsim.partition.placement import Replicated
 
 
 class Files(NamedTuple):
-    """Each is a vector over all ranks."""
+    """Each is a vector over all ranks. On a mesh, every data group repeats the same."""
 
     optimizer: Counts
     weights: Counts
@@ -21,6 +22,11 @@ class Files(NamedTuple):
     @property
     def total(self) -> Counts:
         return self.optimizer + self.weights + self.frozen
+
+
+def bytes_saved(layout: Layout, files: Files) -> int:
+    """Of the layout's part of the model."""
+    return int(files.total[layout.data_group.members(0)].sum())
 
 
 def state_widths(layout: Layout) -> dict[Tensor, int]:
@@ -42,13 +48,32 @@ def own_state_bytes(layout: Layout) -> Counts:
     return layout.moment_bytes() + layout.master_bytes() * (not layout.master_is_parameter)
 
 
+def held_bytes(layouts: Sequence[Layout]) -> Counts:
+    """Per rank, the parameters and optimizer state that it keeps of some layouts."""
+    held = (own_state_bytes(layout) + layout.stored_parameter_bytes() for layout in layouts)
+    return sum(map(on_all_ranks, layouts, held), np.zeros(1, dtype=np.int64))
+
+
 def under_every_name(tensors: Tensors) -> Tensors:
     return tuple(t for t in tensors for _ in (t.name, *t.aliases))
 
 
 def at_target(layout: Layout, size: int) -> Counts:
-    job = layout.job
-    return np.where(np.arange(job.cluster.ranks) == job.settings.checkpoint.target_rank, size, 0)
+    """On a mesh each data group has a target: the rank at the stated one's position."""
+    job, group = layout.job, layout.data_group
+    positions = group.position_of(np.arange(job.cluster.ranks))
+    return np.where(positions == positions[job.settings.checkpoint.target_rank], size, 0)
+
+
+def target_seat(layout: Layout) -> int:
+    """The target's position in its shard group."""
+    target = np.array(layout.job.settings.checkpoint.target_rank)
+    return int(layout.shard_group.position_of(target))
+
+
+def on_all_ranks(layout: Layout, values: Counts) -> Counts:
+    """A vector over the shard group, repeated for every other."""
+    return values[layout.shard_group.position_of(np.arange(layout.job.cluster.ranks))]
 
 
 def one_file(layout: Layout) -> Files:
@@ -57,14 +82,14 @@ def one_file(layout: Layout) -> Files:
 
 
 def targets_own_file(layout: Layout) -> Files:
-    seat = layout.job.settings.checkpoint.target_rank % layout.shard_group.size
-    return Files(at_target(layout, own_state_bytes(layout)[seat]), *_whole_weights(layout))
+    own = own_state_bytes(layout)[target_seat(layout)]
+    return Files(at_target(layout, own), *_whole_weights(layout))
 
 
 def missing_state(layout: Layout) -> dict[str, int]:
     """Elements whose optimizer state no file holds, by tensor."""
     settings, lacking = layout.job.settings.checkpoint, {}
-    seat = settings.target_rank % layout.shard_group.size
+    seat = target_seat(layout)
     for tensor in layout.job.model.trainable if settings.only_target else ():
         pieces = layout.ownership[tensor].pieces()
         if count := tensor.elements - int(pieces.elements[pieces.rank == seat].sum()):
@@ -74,7 +99,7 @@ def missing_state(layout: Layout) -> dict[str, int]:
 
 def distributed_files(layout: Layout) -> Files:
     """Owners write their parts. An item that all hold goes to the rank with least so far."""
-    model, ownership, ranks = layout.job.model, layout.ownership, layout.job.cluster.ranks
+    model, ownership, ranks = layout.job.model, layout.ownership, layout.data_group.size
     widths = state_widths(layout)
     weights = under_every_name(model.tensors)
     items = [(1 if t.trainable else 2, t, layout.stored_width) for t in weights]
@@ -99,7 +124,7 @@ def distributed_files(layout: Layout) -> Files:
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + size, rank))
         lines[line, rank] += size
-    return Files(*lines)
+    return Files(*lines[:, layout.data_group.position_of(np.arange(layout.job.cluster.ranks))])
 
 
 def deepspeed_files(layout: Layout) -> Files:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zsim.frameworks.checkpoints.files import Files, at_target, whole_state_bytes
+from zsim.frameworks.checkpoints.files import Files, at_target, bytes_saved, whole_state_bytes
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import Category
@@ -13,7 +13,7 @@ def save_gathered(loop: TrainingLoop, files: Files) -> None:
     layout = loop.layout
     travels = whole_state_bytes(layout)
     if layout.shards_parameters:
-        travels = int(files.total.sum())
+        travels = bytes_saved(layout, files)
     largest = max(layout.ownership.padded_elements([t]) for t in loop.model.tensors)
     unit = largest * max(layout.stored_width, loop.precision.moment_bytes)
     gather_and_write(loop, travels, unit, len(loop.model.tensors), files.total, files.total)
@@ -29,7 +29,7 @@ def save_on_every_host(loop: TrainingLoop, files: Files) -> None:
     """Megatron all-gathers each bucket in fp32, and every rank keeps the whole state."""
     layout, buckets = loop.layout, loop.buckets
     state = whole_state_bytes(layout)
-    unit = max(map(layout.ownership.padded_elements, buckets)) * loop.precision.moment_bytes
+    unit = max(map(loop.padded_elements, buckets)) * loop.precision.moment_bytes
     kept = np.full(loop.job.cluster.ranks, state)
     gather_and_write(loop, state, unit, len(buckets), kept, files.total)
 

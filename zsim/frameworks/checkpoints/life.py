@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints.export import export
-from zsim.frameworks.checkpoints.files import missing_state
+from zsim.frameworks.checkpoints.files import Files, distributed_files, missing_state
 from zsim.frameworks.checkpoints.formats import Formats, format_of, mode_of
 from zsim.frameworks.checkpoints.loading import resume, start_up
 from zsim.frameworks.job import Job
@@ -24,7 +24,8 @@ def write_life(loop: TrainingLoop, formats: Formats) -> Program:
     for _ in range(job.settings.training.steps):
         loop.write_step()
     out.begin(loop.step, "save", callers)
-    if writing := saved.save(loop, saved.files(loop.layout)):
+    files = Files(*np.sum([saved.files(layout) for layout in loop.layouts], axis=0))
+    if writing := saved.save(loop, files):
         for _ in range(_STEPS_BEHIND_A_WRITE):
             loop.write_step()
         out.begin(loop.step, "save")
@@ -64,6 +65,10 @@ def _remark(loop: TrainingLoop, formats: Formats) -> None:
         job.remarks.notes.append(
             f"{job.settings.sharding.framework} has no {mode} save of its own; "
             f"it is simulated as the {format_of(layout, formats).call}."
+        )
+    if job.splits_model and format_of(layout, formats).files is not distributed_files:
+        job.remarks.notes.append(
+            f"On a mesh the {mode} save is simulated for each part of the model by itself."
         )
     if lost := missing_state(layout):
         job.remarks.warnings.append(

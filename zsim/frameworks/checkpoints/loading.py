@@ -4,7 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from zsim.frameworks.checkpoints.files import own_state_bytes, state_widths
+from zsim.frameworks.checkpoints.files import (
+    bytes_saved,
+    held_bytes,
+    on_all_ranks,
+    own_state_bytes,
+    state_widths,
+)
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
@@ -26,7 +32,7 @@ def start_up(loop: TrainingLoop) -> None:
     size = elements * (
         WIDTHS[settings.start_dtype] if settings.start_dtype else layout.stored_width
     )
-    loads = (ranks == 0) | (settings.start == "every-rank")
+    loads = (layout.data_group.position_of(ranks) == 0) | (settings.start == "every-rank")
     held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, "host")
     # A node reads the files once; its other ranks find them in the page cache.
     out.copy("read", (loads & (ranks % cluster.ranks_per_node == 0)) * size, "storage")
@@ -39,14 +45,14 @@ def start_up(loop: TrainingLoop) -> None:
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, largest)
     out.copy("copy to device", loads * sent, "pcie")
     fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
-    out.wait(out.collective("loaded model", "broadcast", sent, loop.world, **fields))
+    out.wait(out.collective("loaded model", "broadcast", sent, layout.data_group, **fields))
 
 
 def bytes_read(layout: Layout, saved: Format) -> Counts:
     """By each rank, to resume."""
     ranks = layout.job.cluster.ranks
     if saved.reads == "everything":
-        return np.full(ranks, saved.files(layout).total.sum())
+        return np.full(ranks, bytes_saved(layout, saved.files(layout)))
     if saved.reads == "own file":
         files = saved.files(layout)
         if layout.shards_parameters:
@@ -58,14 +64,14 @@ def bytes_read(layout: Layout, saved: Format) -> Counts:
     state = sum(
         owned(g.trainable) * widths[g.trainable[0]] for g in layout.job.groups if g.trainable
     )
-    return np.resize(state + weights * layout.stored_width, ranks)
+    return on_all_ranks(layout, np.asarray(state + weights * layout.stored_width))
 
 
 def resume(loop: TrainingLoop, saved: Format) -> None:
     """A new job, built as this one was, loads the checkpoint."""
     out, layout = loop.out, loop.layout
     through_host = loop.job.settings.checkpoint.resume == "host"
-    staged = read = bytes_read(layout, saved)
+    staged = read = np.sum([bytes_read(each, saved) for each in loop.layouts], axis=0)
     moments = [allocation for allocation in out.live if allocation.category in _MOMENTS]
     if saved.reads == "own ranges":  # The state is made first, and filled tensor by tensor.
         whole = not layout.shards_parameters
@@ -80,5 +86,4 @@ def resume(loop: TrainingLoop, saved: Format) -> None:
     for moment in moments:
         out.again(moment)
     if through_host:
-        own = own_state_bytes(layout) + layout.stored_parameter_bytes()
-        out.copy("copy to device", own, "pcie", releases=(held,))
+        out.copy("copy to device", held_bytes(loop.layouts), "pcie", releases=(held,))

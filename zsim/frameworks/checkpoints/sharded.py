@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zsim.frameworks.checkpoints.files import Files, own_state_bytes, under_every_name
+from zsim.frameworks.checkpoints.files import Files, held_bytes, under_every_name
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
@@ -31,7 +31,7 @@ def save_async(loop: TrainingLoop, files: Files) -> Copy:
     """Training stops only to stage the rank's whole state, replicas included."""
     out, layout = loop.out, loop.layout
     _agree(loop, "save plan")
-    staged = own_state_bytes(layout) + layout.stored_parameter_bytes()
+    staged = held_bytes(loop.layouts)
     held = out.allocate("staged state", Category.CHECKPOINT, staged, "host")
     out.copy("copy to host", staged, "pcie")
     clones = out.allocate("clones of padded shards", Category.CHECKPOINT, _clones(layout), "host")

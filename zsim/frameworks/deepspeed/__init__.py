@@ -8,6 +8,7 @@ from zsim.frameworks.deepspeed.stage3 import ZeroThree
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.parallel.conventions import Conventions
 
 
 def _loop(job: Job) -> TrainingLoop:
@@ -24,5 +25,6 @@ FRAMEWORK = Framework(
     options=DeepSpeedConfig,
     loop=_loop,
     checkpoints=formats.DEEPSPEED,
+    conventions=lambda *_: Conventions(degrees=("context",), exchanges=("all-to-all",)),  # Ulysses
     configure=configure,
 )

@@ -57,7 +57,8 @@ def configure(
     if stage == 0 and zero.offloads_optimizer:
         remarks.notes.append("offload_optimizer has no effect in stage 0.")
     _warn_of_offloads(zero, remarks)
-    training = _batch_sizes(settings.training, config, settings.cluster.ranks)
+    data_ranks = max(1, settings.cluster.ranks // settings.parallel.context)
+    training = _batch_sizes(settings.training, config, data_ranks)
     training = training.model_copy(
         update={"precision": _precision(training.precision, config, stated, remarks)}
     )

@@ -5,7 +5,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from zsim.frameworks.deepspeed.keys import Zero
-from zsim.frameworks.route import Route, Visit
+from zsim.frameworks.pipeline.chunks import Chunk
+from zsim.frameworks.route import Visit
 from zsim.model.tensors import Tensor, Tensors, elements_of
 
 
@@ -21,8 +22,8 @@ class Moves(NamedTuple):
     """After the module has run."""
 
 
-def plan_moves(route: Route, zero: Zero, persistent: set[Tensor]) -> dict[Visit, Moves]:
-    trace = list(_trace(route))
+def plan_moves(chunk: Chunk, zero: Zero, persistent: set[Tensor]) -> dict[Visit, Moves]:
+    trace = list(_trace(chunk))
     coordinator = _Coordinator(
         [visit.module.tensors if visit else () for visit in trace], zero, persistent
     )
@@ -38,9 +39,9 @@ def plan_moves(route: Route, zero: Zero, persistent: set[Tensor]) -> dict[Visit,
     return moves
 
 
-def _trace(route: Route) -> Iterator[Visit | None]:
+def _trace(chunk: Chunk) -> Iterator[Visit | None]:
     """Every module entered in one micro-batch; None is one that only holds others."""
-    for legs in (route.forward, route.backward):
+    for legs in (chunk.forward, chunk.backward):
         inside: set[str] = set()
         for visit in (visit for leg in legs for visit in leg.visits):
             parts = visit.module.name.split(".")

@@ -33,7 +33,7 @@ class ZeroThree(DeepSpeedLoop):
         self.offloads_parameters = self.zero.offload_param.device != "none"
         self.padded = {t: self.ownership.padded_elements([t]) for t in self.model.tensors}
         self.persistent = self._persistent()
-        self.moves = plan_moves(self.route, self.zero, set(self.persistent))
+        self.moves = plan_moves(self.chunk, self.zero, set(self.persistent))
         self.whole: dict[Tensor, Allocate] = {}
         self.saving = self._visits_that_save_weights()
         self.saved: dict[Module, Allocate] = {}
@@ -75,7 +75,8 @@ class ZeroThree(DeepSpeedLoop):
         self._gather_persistent()
 
     def _pin(self) -> None:
-        blocks, freed = [], []
+        blocks: list[int] = []
+        freed: list[int] = []
         if self.offloads and self.zero.offload_optimizer.pin_memory:
             blocks += [
                 self._share(piece) * FP32 for piece in self._sub_groups()
@@ -109,7 +110,7 @@ class ZeroThree(DeepSpeedLoop):
             return set()
         last: dict[Module, Visit] = {}
         saving = set()
-        for leg in (*self.route.forward, *self.route.backward):
+        for leg in (*self.chunk.forward, *self.chunk.backward):
             for visit in (visit for visit in leg.visits if visit.module.kind == "linear"):
                 if visit.kind == "backward":
                     saving.add(last[visit.module])

@@ -32,15 +32,14 @@ class Turn(NamedTuple):
     after: tuple[Exchange, ...]
 
 
-def turns_of(pipeline: Pipeline, rank: int, overlap: bool) -> list[Turn]:
-    """Without `overlap` a rank computes nothing while its messages travel."""
+def turns_of(pipeline: Pipeline, rank: int) -> list[Turn]:
     actions = pipeline.actions(rank)
     crossings = {
         (kind, chunk): _crossings(pipeline, rank, Action(kind, 0, chunk))
         for kind, chunk in {(action.kind, action.chunk) for action in actions}
     }
     needs, makes = zip(*(crossings[a.kind, a.chunk] for a in actions), strict=True)
-    if overlap:
+    if pipeline.overlaps_messages:
         return _overlapped(actions, needs, makes)
     if pipeline.chunks > 1:
         return _in_lockstep(pipeline, rank, actions, needs, makes)
@@ -81,12 +80,14 @@ def _paired(
 def _overlapped(
     actions: list[Action], needs: tuple[Messages, ...], makes: tuple[Messages, ...]
 ) -> list[Turn]:
-    """Each receive is posted one pass early, and no pass waits for a send."""
+    """Each receive is posted one pass early, and sends are awaited only after the last."""
     following, turns = (*needs[1:], ()), []
     for index, action in enumerate(actions):
         arrival = Exchange(receives=() if index else needs[0], awaits=needs[index])
         before = tuple(filter(any, (arrival, Exchange(receives=following[index]))))
         turns.append(Turn(before, action, (Exchange(makes[index]),) if makes[index] else ()))
+    if sent := tuple(dict.fromkeys(message for made in makes for message in made)):
+        turns[-1] = turns[-1]._replace(after=(*turns[-1].after, Exchange(awaits=sent)))
     return turns
 
 

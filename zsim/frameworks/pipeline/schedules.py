@@ -30,6 +30,8 @@ class Pipeline:
     """Micro-batches that pass through one chunk before the rank turns to its next."""
     blocks: tuple[int, ...] = ()
     """Per chunk, in model order."""
+    overlaps_messages: bool = False
+    """Whether a rank computes while its sends and receives travel."""
 
     @property
     def length(self) -> int:

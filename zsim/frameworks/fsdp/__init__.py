@@ -1,0 +1,82 @@
+"""PyTorch's FSDP2 (`fully_shard`), alone or over DTensor's splits and its pipelines."""
+
+from pathlib import Path
+
+from zsim.frameworks.checkpoints import formats
+from zsim.frameworks.ddp import PYTORCH
+from zsim.frameworks.framework import Framework
+from zsim.frameworks.fsdp.loops import Fsdp, PipelinedFsdp
+from zsim.frameworks.fsdp.options import FsdpOptions
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
+from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.frameworks.parallel.conventions import Conventions
+from zsim.model.precision import Precision
+from zsim.model.tensors import Model
+from zsim.partition.choice import Partition
+from zsim.scenario.parallel import DEGREES
+from zsim.scenario.settings import Settings
+
+
+def _configure(
+    settings: Settings, _: Model, __: Path, remarks: Remarks
+) -> tuple[Settings, FsdpOptions]:
+    options, training = (
+        parse_options(FsdpOptions, settings.sharding.options, remarks),
+        settings.training,
+    )
+    if (dtype := options.param_dtype) and not (
+        training.precision and training.precision.parameter == dtype
+    ):
+        precision = Precision.with_master(dtype)
+        training = agree(training, "precision", precision, "training", "param_dtype")
+    if settings.parallel.pipeline > 1 and options.stated("requires_gradient_sync"):
+        remarks.notes.append(
+            "requires_gradient_sync has no effect: a pipeline reduces once a step."
+        )
+    if settings.parallel.pipeline > 1 and options.reshard_after_forward is None:
+        remarks.assumptions[f"{KEY}.reshard_after_forward"] = "false"
+        options = options.model_copy(update={"reshard_after_forward": False})
+    return settings.model_copy(update={"training": training}), options
+
+
+def _conventions(_: Settings, options: FsdpOptions) -> Conventions:
+    inside = {"loss_parallel": options.loss_parallel}
+    return Conventions(degrees=DEGREES, one_f_one_b="pytorch", inside_layers=inside)
+
+
+def _loop(job: Job) -> TrainingLoop:
+    stage = stage_of(job, 3, [3])
+    layouts = (_layout(holding, stage) for holding in holdings_of(job, stage))
+    return (PipelinedFsdp if job.pipeline.ranks > 1 else Fsdp)(job, *layouts)
+
+
+def _layout(holding: Holding, stage: int) -> Layout:
+    job, ranks, of_experts = holding
+    partition = partition_of(job, "rows", fixed=True)
+    if of_experts and any(t.shape[0] < ranks for t in job.model.tensors):
+        # torchtitan then cuts within each expert, which gives shares of these sizes.
+        partition = Partition(strategy="tensor-slice")
+    return Layout(
+        job,
+        stage,
+        partition,
+        map_of(job, partition, ranks, flats=(job.model.tensors,)),
+        job.precision.master_bytes,
+        pads_moments=False,
+        state_space="host" if job.options.offload_policy == "cpu" else "device",
+        master_is_parameter=True,
+        of_experts=of_experts,
+    )
+
+
+FRAMEWORK = Framework(
+    name="fsdp",
+    follows=f"FSDP2 of {PYTORCH}",
+    options=FsdpOptions,
+    loop=_loop,
+    checkpoints=formats.FSDP,
+    conventions=_conventions,
+    configure=_configure,
+)

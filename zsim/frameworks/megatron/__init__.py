@@ -1,0 +1,156 @@
+"""Megatron-Core: its optimizers, and the buckets of each chunk."""
+
+import math
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.buckets import closed_after
+from zsim.frameworks.checkpoints import formats
+from zsim.frameworks.framework import Framework
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.layout import (
+    Layout,
+    holdings_of,
+    map_of,
+    partition_of,
+    require_whole,
+    stage_of,
+)
+from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Unsharded
+from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
+from zsim.frameworks.megatron.parallelism import conventions_of, parallel_of
+from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.model.precision import Precision
+from zsim.model.tensors import Model, Tensors
+from zsim.scenario.settings import Settings
+
+_TENSOR_ALIGNMENT = 64
+_BUCKET_MULTIPLE, _HIGH_BANDWIDTH_MULTIPLE = 128, 2**16
+
+
+def _configure(
+    settings: Settings, model: Model, _: Path, remarks: Remarks
+) -> tuple[Settings, MegatronOptions]:
+    options = parse_options(MegatronOptions, settings.sharding.options, remarks)
+    training, sharding = settings.training, settings.sharding
+    parallel = parallel_of(settings.parallel, options, model, remarks)
+    precision = training.precision or Precision.model_validate(FRAMEWORK.precision)
+    if options.grad_reduce_in_fp32:
+        training = training.model_copy(
+            update={"precision": precision.model_copy(update={"gradient": "fp32"})}
+        )
+    if not precision.is_mixed_or_fp32:
+        remarks.notes.append(
+            f"Megatron does not offer {precision.name} by itself; it is simulated as stated."
+        )
+    if copies := options.num_distributed_optimizer_instances:
+        key = "num_distributed_optimizer_instances"
+        ranks = settings.cluster.ranks // (parallel.tensor * parallel.pipeline)
+        if ranks % copies:
+            raise ScenarioError(f"must divide the {ranks} ranks", f"{KEY}.{key}")
+        if options.use_distributed_optimizer is not False:
+            sharding = agree(sharding, "shard_group", ranks // copies, "sharding", key)
+    if options.stated("bucket_size") and not options.overlap_grad_reduce:
+        remarks.notes.append("bucket_size has no effect without overlap_grad_reduce.")
+    if options.overlap_param_gather and not options.overlap_grad_reduce:
+        remarks.notes.append(
+            "Without overlap_grad_reduce there is one bucket, so no gather overlaps."
+        )
+    if options.recompute_method == "uniform" and options.recompute_num_layers > 1:
+        remarks.notes.append(
+            f"Recomputation is simulated block by block, not {options.recompute_num_layers} at a "
+            "time: the same work, with more inputs kept and fewer activations rebuilt at once."
+        )
+    sections = {"training": training, "sharding": sharding, "parallel": parallel}
+    return settings.model_copy(update=sections), options
+
+
+def _buckets(job: Job, alignment: int = 1, alone: Tensors = ()) -> list[Bucket]:
+    """Each chunk has its own. Only the model's first is cut, since only its backward comes last."""
+    cap = job.options.bucket_size or max(LEAST_BUCKET, 1_000_000 * job.data_group.size)
+    held = set(job.model.trainable)
+    buckets: list[Bucket] = []
+    for number, chunk in enumerate(job.chunks):
+        is_cut = job.options.overlap_grad_reduce and (job.pipeline_rank, number) == (0, 0)
+        tensors = (t for t in reversed(chunk.tensors) if t in held)
+        for _, run in groupby(tensors, lambda t: t in alone):
+            closed = closed_after(run, cap if is_cut else math.inf, alignment=alignment)
+            buckets += (Bucket(bucket, number) for bucket in closed)
+    return buckets
+
+
+def _distributed(job: Job) -> TrainingLoop:
+    if any(group.optimizer == "muon" for group in job.groups):
+        message = "Megatron's Muon refuses the distributed optimizer; use the snake partition"
+        raise ScenarioError(message, "optimizer.name")
+    stage, partition = stage_of(job, 1, [1]), partition_of(job, "bucket-slice", fixed=True)
+    multiple = (
+        _HIGH_BANDWIDTH_MULTIPLE
+        if job.options.pad_buckets_for_high_nccl_busbw
+        else _BUCKET_MULTIPLE
+    )
+    layouts, buckets = [], []
+    for part, ranks, of_experts in holdings_of(job, stage, apart=False):
+        # Both ends of a pipeline must cut a tied embedding alike, so it has its own bucket.
+        own = _buckets(part, _TENSOR_ALIGNMENT, alone=job.tied)
+        ownership = map_of(
+            part,
+            partition,
+            ranks,
+            buckets=tuple(bucket.tensors for bucket in own),
+            tensor_alignment=_TENSOR_ALIGNMENT,
+            flat_multiple=multiple,
+        )
+        width = job.precision.master_bytes
+        stored: dict[str, Any] = {"pads_master": False, "pads_moments": False}
+        layouts.append(
+            Layout(part, stage, partition, ownership, width, of_experts=of_experts, **stored)
+        )
+        buckets += own
+    return Distributed(job, layouts, buckets)
+
+
+def _whole_tensors(job: Job, stage: int) -> TrainingLoop:
+    if job.options.overlap_param_gather:
+        raise ScenarioError("needs the distributed optimizer", f"{KEY}.overlap_param_gather")
+    partition = partition_of(job, "snake" if stage else "replicated", fixed=not stage)
+    if stage and partition.name != "snake":
+        job.remarks.notes.append(
+            f"Megatron's layer-wise optimizer itself uses snake, not {partition.name}."
+        )
+    layouts, width = [], job.precision.master_bytes
+    holdings = holdings_of(job, stage_of(job, stage, [stage]), hybrid=False, apart=False)
+    for part, ranks, of_experts in holdings:
+        ownership = map_of(part, partition, ranks)
+        require_whole(part, ownership, "Megatron's layer-wise optimizer")
+        layouts.append(Layout(part, stage, partition, ownership, width, of_experts=of_experts))
+    buckets = [bucket for layout in layouts for bucket in _buckets(layout.job)]
+    return (LayerWise if stage else Unsharded)(job, layouts, buckets)
+
+
+def _loop(job: Job) -> TrainingLoop:
+    sharding, distributed = job.settings.sharding, job.options.use_distributed_optimizer
+    muon = any(group.optimizer == "muon" for group in job.groups)
+    if muon and job.precision.scales_loss:
+        raise ScenarioError("Megatron's Muon refuses fp16; use bf16-master", "training.precision")
+    strategy = sharding.partition.strategy or ("snake" if muon and sharding.stage != 0 else None)
+    layer_wise = strategy not in (None, "bucket-slice", "replicated")
+    if distributed is None:
+        distributed = sharding.stage != 0 and strategy in (None, "bucket-slice")
+    return _distributed(job) if distributed else _whole_tensors(job, int(layer_wise))
+
+
+FRAMEWORK: Framework = Framework(
+    name="megatron",
+    follows="Megatron-Core 0.16.1",
+    options=MegatronOptions,
+    loop=_loop,
+    checkpoints=formats.MEGATRON,
+    conventions=conventions_of,
+    kernels="fused",
+    loss="in-place",
+    configure=_configure,
+)

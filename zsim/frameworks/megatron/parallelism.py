@@ -1,0 +1,108 @@
+"""Megatron's own names for a layout, read into the scenario's `parallel` section."""
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.job import Remarks
+from zsim.frameworks.megatron.options import AXES, MegatronOptions
+from zsim.frameworks.options import KEY, agree
+from zsim.frameworks.parallel.conventions import Conventions
+from zsim.model.precision import FP32
+from zsim.model.tensors import Model
+from zsim.scenario.parallel import DEGREES, ParallelSection
+from zsim.scenario.settings import Settings
+
+_SAME_AS = {
+    "tensor_model_parallel_size": "tensor",
+    "sequence_parallel": "sequence",
+    "tp_comm_overlap": "tensor_overlap",
+    "context_parallel_size": "context",
+    "pipeline_model_parallel_size": "pipeline",
+    "virtual_pipeline_model_parallel_size": "virtual_stages",
+    "expert_model_parallel_size": "expert",
+    "expert_tensor_parallel_size": "expert_tensor",
+}
+_EXCHANGES = {"p2p": "ring", "a2a": "all-to-all", "all_gather": "all-gather", None: None}
+_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+_EMBEDDING, _LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+
+
+def parallel_of(
+    parallel: ParallelSection, options: MegatronOptions, model: Model, remarks: Remarks
+) -> ParallelSection:
+    for option, field in _SAME_AS.items():
+        parallel = agree(parallel, field, getattr(options, option), "parallel", option)
+    exchange = _EXCHANGES[options.cp_comm_type]
+    parallel = agree(parallel, "context_exchange", exchange, "parallel", "cp_comm_type")
+    interleaves = (parallel.virtual_stages or 1) > 1
+    if interleaves and parallel.pipeline == 1:
+        message = "Megatron interleaves only over 2 or more pipeline ranks; remove this key"
+        raise ScenarioError(message, "parallel.virtual_stages")
+    if interleaves and options.overlap_p2p_comm and options.batch_p2p_comm:
+        message = "Megatron cannot batch messages that overlap_p2p_comm overlaps; set this to false"
+        raise ScenarioError(message, f"{KEY}.batch_p2p_comm")
+    for option in ("overlap_p2p_comm", "align_param_gather", "microbatch_group_size_per_vp_stage"):
+        if getattr(options, option) and not interleaves:
+            remarks.notes.append(f"{option} has no effect without an interleaved pipeline.")
+    uneven = [name for name in (_FIRST, _LAST, _EMBEDDING, _LOSS) if getattr(options, name)]
+    if uneven and parallel.pipeline > 1:
+        blocks = sum(1 for segment in model.segments if segment.is_block)
+        layers = _layers(options, uneven, blocks, parallel.pipeline, parallel.virtual_stages or 1)
+        parallel = agree(parallel, "layers", layers, "parallel", uneven[0])
+    elif uneven:
+        remarks.notes.append(f"{uneven[0]} has no effect without a pipeline.")
+    return parallel
+
+
+def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
+    interleaves = (settings.parallel.virtual_stages or 1) > 1
+    by_block = options.recompute_method == "block" and settings.training.recompute == "full"
+    padded = options.moe_pad_expert_input_to_capacity
+    return Conventions(
+        degrees=DEGREES,
+        schedules=("1f1b",),
+        round_size=options.microbatch_group_size_per_vp_stage,
+        overlap_messages=interleaves and options.overlap_p2p_comm,
+        order=tuple(AXES[name] for name in options.order.split("-")),
+        splits_experts=True,
+        tensor_style="megatron",
+        inside_layers={
+            "vocab_multiple": options.make_vocab_size_divisible_by,
+            "loss_fusion": options.cross_entropy_loss_fusion,
+            "dispatcher": options.moe_token_dispatcher_type,
+            "router_bytes": {"fp32": FP32, "fp64": 2 * FP32, None: None}[options.moe_router_dtype],
+            "capacity_factor": options.moe_expert_capacity_factor if padded else None,
+            "aux_loss": options.moe_aux_loss_coeff > 0,
+        },
+        recomputed_per_chunk=options.recompute_num_layers if by_block else None,
+    )
+
+
+def _layers(
+    options: MegatronOptions, stated: list[str], blocks: int, ranks: int, chunks: int
+) -> tuple[int, ...]:
+    """Blocks per chunk in model order, as the `stated` options for the pipeline's ends give."""
+    key = f"{KEY}.{stated[0]}"
+    if stated[0] in (_EMBEDDING, _LOSS):
+        share, left = divmod(blocks + len(stated), ranks * chunks)
+        if left or not share:
+            raise ScenarioError(
+                f"{blocks} blocks and {len(stated)} counted ends do not divide over "
+                f"{ranks * chunks} chunks; without this option zsim deals the remainder",
+                key,
+            )
+        counts = [share] * (ranks * chunks)
+        for name in stated:
+            counts[0 if name == _EMBEDDING else -1] -= 1
+        return tuple(counts)
+    if stated[-1] in (_EMBEDDING, _LOSS):
+        raise ScenarioError(f"Megatron refuses this together with {stated[-1]}; remove one", key)
+    fixed = {0 if name == _FIRST else ranks - 1: getattr(options, name) for name in stated}
+    rest, others = blocks - sum(fixed.values()), ranks - len(fixed)
+    totals = [fixed.get(rank, rest // max(others, 1)) for rank in range(ranks)]
+    if sum(totals) != blocks or min(totals) < 1:
+        message = (
+            f"leaves {rest} of {blocks} blocks, which {others} other ranks cannot share evenly"
+        )
+        raise ScenarioError(message, key)
+    if odd := next((total for total in totals if total % chunks), None):
+        raise ScenarioError(f"gives a rank {odd} blocks, which {chunks} chunks cannot share", key)
+    return tuple(total // chunks for total in totals) * chunks

@@ -1,0 +1,185 @@
+"""The `parallel` section with its defaults filled in and its checks passed."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.parallel.conventions import Conventions
+from zsim.frameworks.parallel.rules import Numbers, Rules, rounds_of
+from zsim.frameworks.pipeline import dealing
+from zsim.frameworks.pipeline.schedules import V_SHAPED, Pipeline
+from zsim.mesh import Degrees
+from zsim.model.split import Split
+from zsim.model.tensors import Model
+from zsim.scenario.parallel import DEGREES, ParallelSection
+from zsim.scenario.settings import Settings
+
+_NEEDS = {
+    "tensor": ("sequence", "tensor_overlap"),
+    "context": ("context_exchange",),
+    "pipeline": ("schedule", "virtual_stages", "layers"),
+}
+"""Settings that do nothing unless a degree is above 1."""
+
+
+class Arrangement(NamedTuple):
+    degrees: Degrees
+    pipeline: Pipeline
+    split: Split
+    recomputed_blocks: frozenset[int] | None
+
+
+def arrange(
+    settings: Settings, model: Model, tokens: int, conventions: Conventions, remarks: Remarks
+) -> Arrangement:
+    """`tokens` is the sequence length."""
+    _check_offered(settings, model, conventions)
+    parallel = _completed(settings.parallel, model, conventions, remarks)
+    blocks = sum(1 for segment in model.segments if segment.is_block)
+    numbers = Numbers(
+        ranks=settings.cluster.ranks,
+        tensor=parallel.tensor,
+        context=parallel.context,
+        pipeline=parallel.pipeline,
+        virtual_stages=parallel.virtual_stages or 1,
+        expert=parallel.expert,
+        expert_tensor=parallel.expert_tensor,
+        accumulation=settings.training.accumulation,
+        sequence_length=tokens,
+    )
+    Rules(conventions, parallel, model.architecture, blocks).enforce(numbers)
+    expert_tensor = parallel.expert_tensor or parallel.tensor
+    degrees = Degrees(
+        parallel.tensor,
+        parallel.context,
+        parallel.pipeline,
+        parallel.expert,
+        expert_tensor,
+        conventions.order,
+    )
+    pipeline = _pipeline(parallel, numbers, blocks, conventions, remarks)
+    split = Split(
+        tensor=parallel.tensor,
+        sequence=parallel.tensor > 1 and parallel.sequence is not False,
+        tensor_overlap=parallel.tensor > 1 and parallel.tensor_overlap,
+        context=parallel.context,
+        context_exchange=parallel.context_exchange,
+        expert=parallel.expert,
+        expert_tensor=expert_tensor,
+        expert_imbalance=settings.training.expert_imbalance,
+        style=conventions.tensor_style,
+        untied=parallel.pipeline > 1,
+        **conventions.inside_layers,
+    )
+    recomputed = _first_of_each(pipeline.blocks or (blocks,), conventions.recomputed_per_chunk)
+    return Arrangement(degrees, pipeline, split, recomputed)
+
+
+def warn_of_slow_layout(job: Job) -> None:
+    cluster, pipeline, warnings = job.cluster, job.pipeline, job.remarks.warnings
+    for axis in ("tensor", "expert_tensor"):
+        spread = cluster.footprint(job.mesh.group(axis))
+        if spread.nodes > 1:
+            warnings.append(
+                f"A{'n' if axis == 'expert_tensor' else ''} {axis} group of {spread.ranks} spans "
+                f"{spread.nodes} nodes of {cluster.ranks_per_node} ranks, so every block waits "
+                f"for the network. Choose a parallel.{axis} that divides {cluster.ranks_per_node}."
+            )
+            break
+    if pipeline.micro_batches < pipeline.ranks:
+        warnings.append(
+            f"{pipeline.ranks} pipeline ranks share fewer micro-batches ({pipeline.micro_batches}) "
+            "and idle for most of the step. Raise training.accumulation."
+        )
+
+
+def _check_offered(settings: Settings, model: Model, conventions: Conventions) -> None:
+    parallel, framework = settings.parallel, settings.sharding.framework
+    for name in DEGREES:
+        if (getattr(parallel, name) or 1) == 1:
+            continue
+        if name not in conventions.degrees:
+            message = f"{framework} has no {name} parallelism here; use megatron, fsdp or generic"
+            raise ScenarioError(message, f"parallel.{name}")
+        if name != "pipeline" and not model.architecture:
+            message = "needs the model's architecture: give a preset, a config or sizes"
+            raise ScenarioError(message, f"parallel.{name}")
+    for degree, name, offered in (
+        (parallel.context, "context_exchange", conventions.exchanges),
+        (parallel.pipeline, "schedule", conventions.schedules),
+    ):
+        if degree > 1 and parallel.stated(name) and getattr(parallel, name) not in offered:
+            message = f"{framework} offers only {' and '.join(offered)}; generic takes any"
+            raise ScenarioError(message, f"parallel.{name}")
+
+
+def _completed(
+    parallel: ParallelSection, model: Model, conventions: Conventions, remarks: Remarks
+) -> ParallelSection:
+    has_experts = model.architecture is not None and model.architecture.experts > 1
+    defaults: dict[str, object] = {
+        "sequence": True,
+        "tensor_overlap": False,
+        "context_exchange": conventions.exchanges[0],
+        "schedule": parallel.schedule,
+        "virtual_stages": 2 if parallel.schedule in V_SHAPED else 1,
+    }
+    taken: dict[str, object] = {}
+    for degree, names in _NEEDS.items():
+        for name in names:
+            if getattr(parallel, degree) > 1:
+                if name in defaults and not parallel.stated(name):
+                    taken[name] = defaults[name]
+                    remarks.assumptions[f"parallel.{name}"] = str(defaults[name]).lower()
+            elif parallel.stated(name) and getattr(parallel, name) not in (False, 1):
+                remarks.notes.append(f"parallel.{name} has no effect while {degree} is 1.")
+    if not has_experts:  # The experts' grid then only renames the dense one's groups.
+        taken["expert_tensor"] = None
+        if parallel.expert_tensor not in (None, 1, parallel.tensor):
+            remarks.notes.append("parallel.expert_tensor has no effect: the model has no experts.")
+    elif not parallel.expert_tensor:
+        taken["expert_tensor"] = None if conventions.splits_experts else 1
+        if parallel.tensor > 1:
+            assumed = taken["expert_tensor"] or parallel.tensor
+            remarks.assumptions["parallel.expert_tensor"] = str(assumed)
+    return parallel.model_copy(update=taken)
+
+
+def _pipeline(
+    parallel: ParallelSection,
+    numbers: Numbers,
+    blocks: int,
+    conventions: Conventions,
+    remarks: Remarks,
+) -> Pipeline:
+    batches, ranks, chunks = numbers.accumulation, numbers.pipeline, numbers.virtual_stages
+    if ranks == 1:
+        return Pipeline(batches)
+    if parallel.layers is not None:
+        counts = dealing.checked(parallel.layers, blocks, ranks * chunks)
+    else:
+        counts = dealing.deal(blocks, ranks * chunks)
+        if blocks % len(counts):
+            remarks.notes.append(
+                f"{blocks} blocks do not divide over {len(counts)} chunks, so the embedding and "
+                f"the loss count as one each. Blocks per chunk: {dealing.described(counts)}."
+            )
+    schedule = parallel.schedule
+    if schedule == "1f1b" and conventions.one_f_one_b == "megatron":
+        round_size, overlap = conventions.round_size or ranks, conventions.overlap_messages
+    else:
+        round_size = batches // rounds_of(numbers)
+        overlap = chunks > 1 or schedule == "zero-bubble"
+    return Pipeline(batches, ranks, chunks, schedule, round_size, counts, overlap)
+
+
+def _first_of_each(counts: tuple[int, ...], most: int | None) -> frozenset[int] | None:
+    if most is None:
+        return None
+    starts = accumulate(counts, initial=0)
+    return frozenset(
+        start + offset
+        for start, count in zip(starts, counts, strict=False)
+        for offset in range(min(most, count))
+    )

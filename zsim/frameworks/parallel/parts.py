@@ -1,0 +1,53 @@
+"""Each pipeline rank's part of a job."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from zsim.frameworks.job import Job
+from zsim.frameworks.pipeline.chunks import Chunk
+from zsim.frameworks.pipeline.dealing import positions_of
+from zsim.frameworks.route import Leg, Route
+from zsim.model.local import local_model
+from zsim.model.tensors import Tensor
+
+
+def parts_of(whole: Job) -> list[Job]:
+    """One job per pipeline rank, whose model is what a single one of its ranks computes with."""
+    model, pipeline = local_model(whole.model, whole.workload), whole.pipeline
+    groups = whole.groups if model is whole.model else whole.settings.optimizer.build(model)
+    local = replace(whole, model=model, groups=groups, part_of=whole)
+    chunks, parts = _chunks(local), []
+    for rank in range(pipeline.ranks):
+        own = tuple(chunks[pipeline.position(rank, chunk)] for chunk in range(pipeline.chunks))
+        part = local.only({tensor for chunk in own for tensor in chunk.tensors})
+        parts.append(replace(part, pipeline_rank=rank, chunks=own))
+    return parts
+
+
+def _chunks(job: Job) -> list[Chunk]:
+    route, positions = Route(job), positions_of(job.model, job.pipeline.blocks)
+    places = range(job.pipeline.length)
+
+    def dealt(legs: Collection[Leg]) -> list[list[Leg]]:
+        lists: list[list[Leg]] = [[] for _ in places]
+        for leg in legs:
+            lists[positions[leg.segment]].append(leg)
+        return lists
+
+    forward, backward = dealt(route.forward), dealt(route.backward)
+    place_of = {t: position for segment, position in positions.items() for t in segment.tensors}
+    tensors: list[list[Tensor]] = [[] for _ in places]
+    for tensor in job.model.tensors:
+        tensors[place_of.get(tensor, 0)].append(tensor)
+    arriving = [0, *(legs[-1].output_bytes for legs in forward[:-1]), 0]
+    return [
+        Chunk(
+            forward[p],
+            backward[p],
+            tuple(tensors[p]),
+            arriving[p],
+            arriving[p + 1],
+            p == places[-1],
+        )
+        for p in places
+    ]

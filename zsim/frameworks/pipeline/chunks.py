@@ -1,0 +1,32 @@
+"""A stretch of the model that one pipeline rank runs in one pass."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from zsim.model.tensors import Segment, Tensors
+
+if TYPE_CHECKING:
+    from zsim.frameworks.route import Leg
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Without a pipeline it is the whole model."""
+
+    forward: list["Leg"]
+    backward: list["Leg"]
+    tensors: Tensors
+    """In module order."""
+    input_bytes: int
+    output_bytes: int
+    """Of one micro-batch's activations, and of their gradient."""
+    ends_model: bool
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        return tuple(leg.segment for leg in self.forward)
+
+    @cached_property
+    def trainable(self) -> Tensors:
+        return tuple(t for t in self.tensors if t.trainable)

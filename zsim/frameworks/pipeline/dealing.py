@@ -1,0 +1,52 @@
+"""How many of a model's blocks each chunk of a pipeline gets."""
+
+from itertools import groupby
+
+from zsim.errors import ScenarioError
+from zsim.model.tensors import Model, Segment
+
+KEY = "parallel.layers"
+
+
+def deal(blocks: int, chunks: int) -> tuple[int, ...]:
+    """Evenly if they divide. If not, the embedding and the loss count as one block each."""
+    if blocks % chunks == 0:
+        return (blocks // chunks,) * chunks
+    share, left = divmod(blocks + 2, chunks)
+    counts = [share - 1, *[share] * (chunks - 2), share - 1]
+    # The first chunk comes after the middle ones: a lookup costs less than the head.
+    for position in [*range(1, chunks - 1), 0][:left]:
+        counts[position] += 1
+    return tuple(counts)
+
+
+def checked(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int, ...]:
+    """The counts that a scenario states."""
+    if len(counts) != chunks or sum(counts) != blocks:
+        raise ScenarioError(
+            f"needs {chunks} counts that add up to the model's {blocks} blocks, and has "
+            f"{len(counts)} that add up to {sum(counts)}",
+            KEY,
+        )
+    if 0 in counts[1:-1]:
+        raise ScenarioError("only the first and the last chunk can be without blocks", KEY)
+    return counts
+
+
+def described(counts: tuple[int, ...]) -> str:
+    """Such as `7, 14 of 8, 7`."""
+    runs = [(len(list(run)), count) for count, run in groupby(counts)]
+    return ", ".join(f"{n} of {c}" if n > 2 else ", ".join([str(c)] * n) for n, c in runs)
+
+
+def positions_of(model: Model, counts: tuple[int, ...]) -> dict[Segment, int]:
+    """Each segment's chunk. What lies between two blocks goes with the earlier."""
+    ahead = [position for position, count in enumerate(counts) for _ in range(count)][::-1]
+    positions, position = {}, 0
+    for segment in model.segments:
+        if not ahead:
+            position = max(len(counts) - 1, 0)
+        elif segment.is_block:
+            position = ahead.pop()
+        positions[segment] = position
+    return positions
