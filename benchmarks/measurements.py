@@ -19,8 +19,7 @@ Presets = dict[str, dict[str, dict[str, float]]]
 
 def _table(name: str) -> pd.DataFrame:
     table = pd.read_csv(DATA / name)
-    # One source does not say which A100 it ran on; the links are the same.
-    return table.assign(device=table.gpu.str.lower().replace("a100", "a100-40gb"))
+    return table.assign(device=table.gpu.str.lower())
 
 
 def training_runs() -> pd.DataFrame:

@@ -133,7 +133,7 @@ def _starting_point(
     kept = {
         k: v
         for k, v in stated.items()
-        if k in ("device", "ranks_per_node", "intra_node", "inter_node")
+        if k in ("device", "ranks_per_node", "intra_node", "inter_node", "fabric")
     }
     own = ClusterSection.model_validate({"ranks": 1} | kept).device
     preset = device or _preset_of(measured.device, own.preset if scenario else None, notes)
@@ -185,5 +185,6 @@ def _link_section(link: Link) -> dict[str, Any]:
         "bandwidth": f"{link.bandwidth / 1e9:.5g} GB/s",
         "latency": f"{link.latency * 1e6:.4g} us",
         "start_seconds": f"{link.start_seconds * 1e6:.4g} us",
+        "fence_seconds": f"{link.fence_seconds * 1e6:.4g} us",
         "half_rate_bytes": round(link.half_rate_bytes),
     }

@@ -19,9 +19,12 @@ _CONSTANTS = (
     "half_rate_bytes",
     "switch_efficiency",
     "tree_efficiency",
+    "low_latency_efficiency",
+    "fence_seconds",
 )
 _FIRST_GUESS = {"start_seconds": 1e-5, "half_rate_bytes": 1e5}
-_CEILINGS = {"switch_efficiency": 1.0, "tree_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
+_SHARES = ("switch_efficiency", "tree_efficiency", "low_latency_efficiency")
+_CEILINGS = dict.fromkeys(_SHARES, 1.0) | {"half_rate_bytes": 64 * MIB}
 _SMALL_MESSAGE_WEIGHT = 0.02
 """Messages under 1 MiB use another protocol, and carry little of a step."""
 _PULL_TO_PRESET = 0.003
@@ -29,7 +32,8 @@ _NOISE = 0.03
 
 
 def is_between_nodes(sample: Sample, cluster: Cluster) -> bool:
-    return sample.span > (sample.ranks_per_node or cluster.ranks_per_node)
+    per_node = sample.ranks_per_node or cluster.ranks_per_node
+    return sample.span > max(per_node, cluster.fabric.nvlink_domain)
 
 
 def predicted(cluster: Cluster, sample: Sample) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.hardware.devices import Device, Link
+from zsim.hardware.devices import Device, Fabric, Link
 from zsim.hardware.storage import Storage
 from zsim.mesh import Counts, Degrees, Footprint, Mesh, RankGroup, footprint
 
@@ -33,6 +33,9 @@ class Cluster:
     stragglers: Mapping[int, float] = field(default_factory=dict)
     jitter: float = 0.0
     seed: int = 0
+    fabric: Fabric = Fabric()  # noqa: RUF009 - a named tuple is immutable
+    host_reserve: int = 0
+    """Of each node's host memory, what the job's tensors cannot have."""
     degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
 
     @cached_property
@@ -42,6 +45,11 @@ class Cluster:
     @property
     def nodes(self) -> int:
         return -(-self.ranks // self.ranks_per_node)
+
+    @property
+    def ranks_per_island(self) -> int:
+        """Those that `intra_node` joins: a node, or a larger NVLink domain."""
+        return max(self.ranks_per_node, self.fabric.nvlink_domain)
 
     @property
     def node_of_rank(self) -> Counts:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from zsim.hardware.cluster import Cluster, RankGroup
+from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Link
+from zsim.mesh import Footprint, RankGroup, footprint
 
-OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all")
+OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all", "send")
 
 
 class Cost(NamedTuple):
@@ -23,85 +25,128 @@ class Cost(NamedTuple):
         return self.latency + self.transfer
 
 
-class _Shape(NamedTuple):
-    """How a group lies on the nodes."""
-
-    ranks: int
-    local: int
-    """Its ranks on one node."""
-    nodes: int
-    sharing: int
-    """Groups that use one node's network at once."""
-
-
 class _Algorithm(NamedTuple):
-    """Hops in a row, and multiples of the buffer that cross one rank's link and one node's."""
+    """Hops in a row, and multiples of the buffer that cross one rank's link and one island's.
+
+    An island is what the fast link joins: a node, or a larger NVLink domain.
+    """
 
     hops_inside: int
     hops_between: int
     inside: float
     between: float
+    pipelined: bool = True
+    """Whether ranks pass pieces on, so that it takes a large buffer to keep them all busy."""
 
 
 def collective_cost(cluster: Cluster, op: str, size: int, group: RankGroup) -> Cost:
     """The cost of `op` on a full buffer of `size` bytes, run by every tile of `group` at once.
 
-    Like NCCL, it estimates each algorithm that can run, and takes the fastest.
+    In a `send` or a `shift`, each member sends the buffer to the next. Like NCCL, this estimates
+    each algorithm that can run under each protocol, and takes the fastest.
     """
+    op = "send" if op == "shift" else op
     if group.size == 1:
         return Cost(0.0, 0.0, "intra_node")
-    local = max(1, min(group.size, cluster.ranks_per_node // group.stride))
-    if (
-        local == group.size
-        and cluster.nodes > 1
-        and cluster.ranks_per_node % (local * group.stride)
-    ):
-        local = -(-local // 2)  # Some tile straddles two nodes, and all wait for it.
-    shape = _Shape(
-        group.size, local, -(-group.size // local), min(group.stride, cluster.ranks_per_node)
+    shape = footprint(group, cluster.ranks, cluster.ranks_per_island)
+    load = max(_card_load(cluster, op, shape), _uplink_load(cluster, op, group, shape))
+    costs = (
+        _cost(cluster, shape, algorithm, size, load, bulk)
+        for algorithm in _algorithms(op, shape, cluster)
+        for bulk in (True, False)
     )
-    costs = (_cost(cluster, shape, size, each) for each in _algorithms(op, shape, cluster))
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def _algorithms(op: str, shape: _Shape, cluster: Cluster) -> Iterator[_Algorithm]:
+def _algorithms(op: str, shape: Footprint, cluster: Cluster) -> Iterator[_Algorithm]:
     link, tree = cluster.intra_node, cluster.inter_node.tree_efficiency
-    ranks, local, nodes, _ = shape
-    rounds, depth = 2 if op == "all_reduce" else 1, (nodes - 1).bit_length()
-    if op in ("broadcast", "reduce"):  # A chain through all ranks.
+    ranks, local, nodes = shape.ranks, shape.local, shape.nodes
+    if op == "send":
+        hops = (1, 0) if nodes == 1 else (0, 1)
+        yield _Algorithm(*hops, 1, 1, pipelined=False)
+    elif op in ("broadcast", "reduce"):  # A chain through all ranks.
         yield _Algorithm(ranks - nodes, nodes - 1, 1, 1)
+    elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the card.
+        inside = (local - 1 + link.pair_penalty) / ranks
+        yield _Algorithm(1, ranks - local, inside, local * (ranks - local) / ranks)
+    else:
+        yield _ring(2 if op == "all_reduce" else 1, shape, link)
+    if cluster.fabric.rings_only:
         return
-    if op == "all_to_all":
-        yield _Algorithm(1, min(depth, 1), (local - 1) / ranks, local * (ranks - local) / ranks)
-        return
-    ring, padded = rounds * (ranks - 1) / ranks, rounds * (ranks - 1 + link.pair_penalty) / ranks
-    # Every step of a ring has a hop on the slowest link, and the next step waits for it.
-    steps = rounds * (ranks - 1)
-    yield _Algorithm(steps * (nodes == 1), steps * (nodes > 1), padded, ring)
-    across = rounds * (nodes - 1) / nodes
+    depth, across = (nodes - 1).bit_length(), (nodes - 1) / nodes
     if op == "all_reduce" and nodes > 1:  # Two binary trees over the nodes, and a chain in each.
-        between = min(nodes - 1, 2) / tree
-        yield _Algorithm(2 * (local - 1), 2 * depth, 2 / tree, between)
+        yield _Algorithm(2 * (local - 1), 2 * depth, 2 / tree, min(nodes - 1, 2) / tree)
     if op == "all_reduce" and link.switch_efficiency and local > 2:
         # Two levels: the switch reduces inside a node, and only the result crosses the network.
         inside = (local + 1) / local * link.efficiency / link.switch_efficiency
-        yield _Algorithm(2 * local, 2 * depth, inside, across)
-    if op != "all_reduce" and local == 1:  # Parallel aggregated trees, for one rank a node.
+        yield _Algorithm(2 * local, 2 * depth, inside, 2 * across)
+    if op in ("all_gather", "reduce_scatter") and local == 1:  # Parallel aggregated trees.
         yield _Algorithm(0, depth, 0, across / tree)
 
 
-def _cost(cluster: Cluster, shape: _Shape, size: int, algorithm: _Algorithm) -> Cost:
+def _ring(rounds: int, shape: Footprint, link: Link) -> _Algorithm:
+    """Every step has a hop on the slowest link, and the next step waits for it."""
+    steps = rounds * (shape.ranks - 1)
+    hops = (steps, 0) if shape.nodes == 1 else (0, steps)
+    inside = (steps + rounds * link.pair_penalty) / shape.ranks
+    return _Algorithm(*hops, inside, steps / shape.ranks)
+
+
+def _card_load(cluster: Cluster, op: str, shape: Footprint) -> float:
+    """How many times as long the group's traffic takes as it would on one node's whole network.
+
+    Groups share an island's cards, and a rank drives only its own.
+    """
+    shared = shape.sharing * cluster.ranks_per_node / cluster.ranks_per_island
+    senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
+    return max(shared, min(cluster.fabric.cards, cluster.ranks_per_node) / senders)
+
+
+def _uplink_load(cluster: Cluster, op: str, group: RankGroup, shape: Footprint) -> float:
+    """The same for the uplinks of a leaf switch. A ring leaves each switch only once."""
+    nodes, oversubscription = cluster.fabric.nodes_per_switch, cluster.fabric.oversubscription
+    if oversubscription == 1:
+        return 0.0
+    below = max(nodes * cluster.ranks_per_node, cluster.ranks_per_island)
+    leaf = footprint(group, cluster.ranks, below)
+    if leaf.nodes == 1:
+        return 0.0
+    load = leaf.sharing * oversubscription * cluster.ranks_per_node / below
+    if op == "all_to_all" and shape.nodes > 1:
+        return load * _pairs_across(leaf) / _pairs_across(shape)
+    return load
+
+
+def _pairs_across(shape: Footprint) -> int:
+    return shape.local * (shape.ranks - shape.local)
+
+
+def _cost(
+    cluster: Cluster, shape: Footprint, algorithm: _Algorithm, size: int, load: float, bulk: bool
+) -> Cost:
     intra, inter = cluster.intra_node, cluster.inter_node
-    latency = algorithm.hops_inside * intra.latency + algorithm.hops_between * inter.latency
+    latency = algorithm.hops_inside * _hop(intra, bulk) + algorithm.hops_between * _hop(inter, bulk)
     crowding = 1 + intra.contention * (shape.local - 2)
-    inside = _moving(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
+    moving = partial(_moving, bulk=bulk, pipelined=algorithm.pipelined)
+    inside = moving(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
     if shape.nodes == 1:
         return Cost(intra.start_seconds + latency, inside, "intra_node")
-    between = _moving(algorithm.between * size * shape.sharing, inter)
+    between = moving(algorithm.between * size * load, inter)
     link = "inter_node" if between > inside else "intra_node"
     return Cost(inter.start_seconds + latency, max(inside, between), link)
 
 
-def _moving(size: float, link: Link) -> float:
-    """The rate rises with the size, since a larger message fills more channels and deeper pipes."""
-    return (size + math.sqrt(size * link.half_rate_bytes)) / (link.bandwidth * link.efficiency)
+def _hop(link: Link, bulk: bool) -> float:
+    """The bulk protocol (NCCL's Simple) waits for a memory fence at every hop."""
+    fenced = bulk or not link.low_latency_efficiency
+    return link.latency + link.fence_seconds if fenced else link.latency
+
+
+def _moving(size: float, link: Link, bulk: bool, pipelined: bool) -> float:
+    """The low-latency protocols (LL, LL128) send flags with the data, and pay in bandwidth."""
+    rate = link.bandwidth * link.efficiency
+    if not bulk and link.low_latency_efficiency:
+        return size / (rate * link.low_latency_efficiency)
+    # The rate rises with the size, since a larger message fills more channels and deeper pipes.
+    ramp = math.sqrt(size * link.half_rate_bytes) if pipelined else 0.0
+    return (size + ramp) / rate

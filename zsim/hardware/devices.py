@@ -19,6 +19,19 @@ class Link:
     pair_penalty: float = 0.0
     contention: float = 0.0
     tree_efficiency: float = 0.92
+    low_latency_efficiency: float = 0.0
+    fence_seconds: float = 0.0
+    send_efficiency: float = 1.0
+
+
+class Fabric(NamedTuple):
+    """How the nodes are wired. The fields are described in the scenario's `FabricSection`."""
+
+    nvlink_domain: int = 0
+    cards: int = 1
+    nodes_per_switch: int = 1
+    oversubscription: float = 1.0
+    rings_only: bool = False
 
 
 class ProductCurve(NamedTuple):

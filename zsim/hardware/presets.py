@@ -27,6 +27,7 @@ USUAL_ATTENTION = {
     "cdna3": "cudnn",
 }
 """By chip. On AMD's, `cudnn` stands for the vendor's own kernel."""
+NETWORKS = ("infiniband", "roce", "efa", "slingshot")
 
 _DATA = files(__package__) / "data"
 SHEETS = {
@@ -42,8 +43,10 @@ class Node:
     device: Device
     ranks: int
     intra_node: Link
-    network_per_device: Link
+    card_bandwidth: float
+    """Of the network card that each device usually has."""
     host_memory: int
+    nvlink_domain: int = 0
 
 
 def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SUSTAINED) -> Device:
@@ -87,13 +90,18 @@ def _share_of_relative(sheet: Mapping[str, str]) -> float:
     return own / relatives
 
 
+def network_of(kind: str, bandwidth: float) -> Link:
+    return Link(bandwidth, **LINKS[kind])
+
+
 def _node(sheet: Mapping[str, str]) -> Node:
     return Node(
         device_of(sheet["name"]),
         int(sheet["ranks_per_node"]),
         Link(float(sheet["link_gbs"]) * 1e9, **LINKS[sheet["link"]]),
-        Link(float(sheet["nic_gbits"]) * 1e9 / 8, **LINKS["infiniband"]),
+        float(sheet["nic_gbits"]) * 1e9 / 8,
         int(sheet["host_gib"]) * GIB,
+        int(sheet["domain"] or 0),
     )
 
 
@@ -101,7 +109,7 @@ _CPU = Device(
     "cpu", 64 * GIB, 1e11, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True
 )
 NODES = {name: _node(sheet) for name, sheet in SHEETS.items()}
-NODES["cpu"] = Node(_CPU, 8, Link(2e9), Link(1.25e9 / 8, 8e-6), 512 * GIB)
+NODES["cpu"] = Node(_CPU, 8, Link(2e9), 1.25e9 / 8, 512 * GIB)
 
 
 def presets_like(name: str) -> list[str]:
@@ -112,15 +120,11 @@ def presets_like(name: str) -> list[str]:
     if name.lower() in NODES:
         return [name.lower()]
     words = _words(name)
-    sizes = _sizes(words)
     found = [preset for preset in NODES if _words(preset)[0] in words]
-    found = [p for p in found if _form(_words(p)) == _form(words)] or [
-        p for p in found if not _form(_words(p))
-    ]
-    if not sizes:
-        return found
-    sized = [preset for preset in found if _sizes(_words(preset)) == sizes]
-    return sized or [preset for preset in found if not _sizes(_words(preset))]
+    for detail in (_form, _size) if _size(words) else (_form,):
+        same = [preset for preset in found if detail(_words(preset)) == detail(words)]
+        found = same or [preset for preset in found if not detail(_words(preset))]
+    return found
 
 
 def is_unknown_card(name: str) -> bool:
@@ -130,13 +134,13 @@ def is_unknown_card(name: str) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    """`RTX 4090` and `80 GB` are one word each."""
-    joined = re.sub(r"(?<=rtx)[\s_-]|(?<=\d)[\s_-](?=gi?b)", "", name.lower())
+    """`RTX 4090` is `4090`, and `80 GB` is one word."""
+    joined = re.sub(r"rtx[\s_-]?|(?<=\d)[\s_-](?=gi?b)", "", name.lower())
     return re.split(r"[\s_-]+", joined)
 
 
-def _sizes(words: list[str]) -> list[str]:
-    return [found[1] for word in words if (found := re.fullmatch(r"(\d+)gi?b", word))]
+def _size(words: list[str]) -> str | None:
+    return next((found[1] for word in words if (found := re.fullmatch(r"(\d+)gi?b", word))), None)
 
 
 def _form(words: list[str]) -> str | None:

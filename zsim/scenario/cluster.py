@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import Device
-from zsim.hardware.presets import NODES, is_unknown_card, presets_like
+from zsim.hardware.devices import Device, Fabric, Link
+from zsim.hardware.presets import NETWORKS, NODES, Node, is_unknown_card, network_of, presets_like
 from zsim.hardware.storage import Storage
 from zsim.schema import (
     Bandwidth,
@@ -22,10 +22,13 @@ from zsim.schema import (
     Seconds,
     Section,
     choose,
+    one_of,
 )
+from zsim.units import GIB
 
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
+_SYSTEM_BYTES = _PROCESS_BYTES = 2 * GIB
 _Share = Annotated[Positive, Field(le=1)]
 
 
@@ -99,6 +102,56 @@ class LinkSection(Section):
     """On a shared bus, the time that each rank beyond two adds, as a share of two ranks' time."""
     tree_efficiency: _Share | None = None
     """Between nodes, the rate of a tree over that of a ring."""
+    low_latency_efficiency: Fraction | None = None
+    """The rate of NCCL's low-latency protocols over the full one; 0 if `half_rate_bytes` is set."""
+    fence_seconds: Seconds | None = None
+    """What the full-rate protocol adds to each hop; 0 if `half_rate_bytes` is set."""
+    send_efficiency: _Share | None = None
+    """Between nodes, the share of one card's rate that a send to one peer reaches."""
+
+    def build(self, preset: Link) -> Link:
+        """Whoever states how the rate rises with the size has described every protocol."""
+        if self.stated("half_rate_bytes"):
+            preset = replace(preset, low_latency_efficiency=0.0, fence_seconds=0.0)
+        return replace(preset, **_stated(self))
+
+
+class FabricSection(Section):
+    network: Annotated[str, one_of("network", *NETWORKS)] = NETWORKS[0]
+    """`infiniband`, `roce`, `efa` or `slingshot`: whose constants `inter_node` starts from."""
+    cards: Count | None = None
+    """Network cards per node; the default is as many of the preset's as give the bandwidth."""
+    nvlink_domain: Count | None = None
+    """Ranks that `intra_node` joins, if more than a node: 72 by default for a `gb200`."""
+    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    """A leaf switch's bandwidth to its nodes over that of its uplinks."""
+    nodes_per_switch: Count = 1
+    """Consecutive nodes under one leaf switch; 1 if the job is scattered."""
+    rings_only: bool = False
+    """As under `NCCL_ALGO=Ring`: no trees, and no reduction in a switch."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"network": value} if isinstance(value, str) else value
+
+    def build(self, node: Node, per_node: int, network: Link) -> Fabric:
+        if self.nvlink_domain and self.nvlink_domain % per_node:
+            message = f"a domain is made of whole nodes of {per_node} ranks"
+            raise ScenarioError(message, "cluster.fabric.nvlink_domain")
+        if self.cards and self.cards > per_node:
+            message = f"a rank drives at most one card, and a node has {per_node} ranks"
+            raise ScenarioError(message, "cluster.fabric.cards")
+        if self.nodes_per_switch > 1 and not self.stated("oversubscription"):
+            message = "only matters with `oversubscription`; state that too"
+            raise ScenarioError(message, "cluster.fabric.nodes_per_switch")
+        usual_cards = round(min(per_node, network.bandwidth / node.card_bandwidth))
+        return Fabric(
+            self.nvlink_domain or node.nvlink_domain // per_node * per_node,
+            self.cards or max(1, usual_cards),
+            self.nodes_per_switch,
+            self.oversubscription,
+            self.rings_only,
+        )
 
 
 class StorageSection(Section):
@@ -121,8 +174,12 @@ class ClusterSection(Section):
     """The link between a node's devices, per device."""
     inter_node: LinkSection = LinkSection()
     """The network, per node."""
+    fabric: FabricSection = FabricSection()
+    """How the nodes are wired, or just the kind of network."""
     host_memory: Capacity | None = None
     """Per node."""
+    host_reserve: Bytes | None = None
+    """What a node's system, processes and data loaders take: by default 2 GiB, and 2 a rank."""
     host_bandwidth: Bandwidth = 100e9
     """Of a node's host memory, which bounds an offloaded update."""
     storage: StorageSection = StorageSection()
@@ -137,16 +194,19 @@ class ClusterSection(Section):
     def build(self) -> Cluster:
         self._check_ranks()
         node = NODES[self.device.preset]
-        per_node = min(self.ranks_per_node or node.ranks, self.ranks)
-        network = replace(
-            node.network_per_device, bandwidth=node.network_per_device.bandwidth * per_node
-        )
+        full_node = self.ranks_per_node or node.ranks
+        per_node = min(full_node, self.ranks)
+        usual = network_of(self.fabric.network, node.card_bandwidth * per_node)
+        network = self.inter_node.build(usual)
+        reserve = _SYSTEM_BYTES + _PROCESS_BYTES * per_node
         return Cluster(
             device=self.device.build(),
             ranks=self.ranks,
             ranks_per_node=per_node,
-            intra_node=replace(node.intra_node, **_stated(self.intra_node)),
-            inter_node=replace(network, **_stated(self.inter_node)),
+            intra_node=self.intra_node.build(node.intra_node),
+            inter_node=network,
+            fabric=self.fabric.build(node, full_node, network),
+            host_reserve=reserve if self.host_reserve is None else self.host_reserve,
             host_memory=self.host_memory or node.host_memory,
             host_bandwidth=self.host_bandwidth,
             storage=Storage(**_stated(self.storage)),
