@@ -7,21 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from numpy.typing import ArrayLike
 
 import zsim
-from benchmarks import fit, measurements
+from benchmarks import link_fit, measurements
+from benchmarks.solver import spread
 from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
+from zsim.hardware.presets import LINKS
 from zsim.report.plots.style import dress, legend_below, new_figure, save
 from zsim.report.views import colours
+from zsim.units import MIB
 
 SPREAD = ("Median error", "90th percentile")
-
-
-def spread(errors: ArrayLike) -> tuple[str, str]:
-    return f"{np.median(np.abs(errors)):.1%}", f"{np.quantile(np.abs(errors), 0.9):.1%}"
 
 
 def by_source(table: pd.DataFrame, column: str = "source") -> list[tuple[str, pd.DataFrame]]:
@@ -31,17 +29,6 @@ def by_source(table: pd.DataFrame, column: str = "source") -> list[tuple[str, pd
 def answer(scenario: zsim.Scenario | dict[str, Any]) -> tuple[float, str]:
     result = zsim.simulate(scenario)
     return result.step_time, result.verdict
-
-
-def left_out_errors(timed: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
-    """Each source as predicted by a fit that never saw it."""
-    values, predict = fit.fit_everything(timed, rows)
-    errors = np.zeros(len(timed))
-    for source in timed.source.unique():
-        own = (timed.source == source).to_numpy()
-        refitted = fit.fit_chips(values, timed, predict, ~own)
-        errors[own] = fit.step_times(timed[own], refitted) / timed.step_time_s[own] - 1
-    return errors
 
 
 def calibrated_errors(family: pd.DataFrame) -> list[float]:
@@ -70,7 +57,7 @@ def held_out_errors(log: pd.DataFrame) -> list[float]:
         cluster = calibrate(Measurements(samples), device=first.device).cluster | {
             "ranks": int(first.ranks)
         }
-        rest = log[(half != side) & (log.size_bytes >= measurements.MIB)]
+        rest = log[(half != side) & (log.size_bytes >= MIB)]
         errors += [
             zsim.collective_time(cluster, r.op, r.size_bytes) * 1e6 / r.time_us - 1
             for r in rest.itertuples()
@@ -129,26 +116,19 @@ def main() -> None:
         [a[1] for a in answers],
     )
     timed = runs.query("status == 'ok'").copy()
-    timed["left_out"] = left_out_errors(timed, every_row)
-    rows = every_row[every_row.size_bytes >= measurements.MIB].copy()
-    rows["error"] = [
-        measurements.collective_seconds(r) * 1e6 / r.time_us - 1 for r in rows.itertuples()
-    ]
-    rows["where"] = rows.family + np.where(rows.ranks > rows.gpus_per_node, ", several nodes", "")
-    switched = rows[(rows.ranks <= rows.gpus_per_node) & rows.device.str.contains("100")]
+    rows = link_fit.timings().query(f"size_bytes >= {MIB}").copy()
+    rows["error"] = link_fit.errors(rows, LINKS)
     words = ("fits", "tight", "out-of-memory")
     families = [g for _, g in timed.groupby(["family", "device"]) if len(g) > 1]
+    every_row = every_row[~every_row.op.isin(["send", "all_to_all"])]
     logs = [
         g for _, g in every_row.groupby(["family", "gpu", "ranks", "gpus_per_node"]) if len(g) > 5
     ]
     draw(timed, rows)
     blocks = {
         "steps": markdown_table(
-            ("Source", "Runs", *SPREAD, "Left out: median", "Left out: 90th"),
-            [
-                (s, len(own), *spread(own.error), *spread(own.left_out))
-                for s, own in by_source(timed)
-            ],
+            ("Source", "Runs", *SPREAD),
+            [(s, len(own), *spread(own.error)) for s, own in by_source(timed)],
         ),
         "verdicts": markdown_table(
             ("The real run", *words),
@@ -158,13 +138,6 @@ def main() -> None:
                     *((own.verdict == w).sum() for w in words),
                 )
                 for s, own in runs.groupby("status")
-            ],
-        ),
-        "collectives": markdown_table(
-            ("Source", "Timings", *SPREAD),
-            [
-                (s, len(own), *spread(own.error))
-                for s, own in [*rows.groupby("where"), ("**one NVSwitch node**", switched)]
             ],
         ),
         "calibrated steps": markdown_table(
