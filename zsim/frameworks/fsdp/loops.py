@@ -31,6 +31,13 @@ class Fsdp(TrainingLoop):
         return self.precision.parameter_bytes
 
     @property
+    def held_width(self) -> int:
+        """Bytes per element of the whole gradients that are about to be reduced."""
+        pipeline = self.job.pipeline
+        kept = pipeline.micro_batches > 1 and not self.options.requires_gradient_sync
+        return self.reduce_width if kept or pipeline.ranks > 1 else self.autograd_width
+
+    @property
     def units(self) -> Units:
         return self.units_of[self.chunk]
 
@@ -144,8 +151,8 @@ class Fsdp(TrainingLoop):
                 self.padded_elements(tensors) * self.reduce_width,
                 self._shard_bytes(tensors),
             )
-            for tensor in tensors:
-                self.sum_over_tensor_group((tensor,), self.reduce_width)
+            for tensor in (t for t in tensors if t.partial_gradient):
+                self.sum_over_tensor_group((tensor,), self.held_width)
             self._free_last_input()
             flat = out.allocate("reduce-scatter buffer", Category.COMMUNICATION, size)
             self.copy_on_device(

@@ -51,4 +51,6 @@ def units_of(chunk: Chunk, options: FsdpOptions) -> Units:
     }
     wrapped = {t for unit in inner.values() for t in unit.tensors}
     rest = tuple(t for t in chunk.tensors if t not in wrapped)
-    return Units(Unit(rest, reshards=bool(options.reshard_after_forward)), inner)
+    # Where the ends are wrapped, torchtitan leaves the root at its default, which keeps it whole.
+    reshards = options.wrap == "blocks" and bool(options.reshard_after_forward)
+    return Units(Unit(rest, reshards), inner)
