@@ -50,7 +50,7 @@ class GenericOptions(Options):
 class ShardedState(TrainingLoop):
     """Stages 0 and 1: whole gradients stay on every rank, and are reduced once per step."""
 
-    accumulates_in_place = True
+    accumulates_in_place = passes_are_steady = True
 
     def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
         super().__init__(job, *layouts)
@@ -82,7 +82,7 @@ class ShardedState(TrainingLoop):
         return bool(self.completes_gradients and self.options.overlap)
 
     def variant(self) -> Hashable:
-        return self.step if self.reduces_in_pass else None
+        return self.reduces_in_pass
 
     def before_backward(self) -> None:
         self.countdown = Countdown(self.buckets, in_order=False)

@@ -32,6 +32,8 @@ class TrainingLoop(ABC):
     """
 
     warm_up_steps = 1
+    passes_are_steady = False
+    """Whether step 1's passes serve for every step, so that only its update is written again."""
     buckets: tuple[Tensors, ...] = ()
     """The gradient buckets, where they are fixed in advance."""
     accumulates_in_place = False
@@ -53,7 +55,8 @@ class TrainingLoop(ABC):
         """The `.grad` tensors that autograd made and that are still held."""
         self.autograd = Autograd(job, self)
         self._messenger = Messenger(job, self.out)
-        self._written: dict[Hashable, Pass] = {}
+        self._schedule_passes: list[Pass] = []
+        self._left_for_update: dict[Allocate, None] = {}
         self._steady_step: list[Pass] = []
 
     @abstractmethod
@@ -62,7 +65,10 @@ class TrainingLoop(ABC):
 
     def variant(self) -> Hashable:
         """Tells apart one chunk's passes of one kind. Here: a step's first, middle and last."""
-        return self.step, self.micro_batch == 0, self.is_last_micro_batch
+        return self.micro_batch == 0, self.is_last_micro_batch
+
+    def before_step(self) -> None:
+        """It must begin a pass for what it writes."""
 
     def before_pass(self) -> None:
         """Called for repeated passes too, as `after_pass` is. Both must `begin` what they write."""
@@ -142,21 +148,15 @@ class TrainingLoop(ABC):
             self.out.repeat(self._steady_step, self.step)
             return
         first = len(self.out.passes)
-        for turn, (before, action, after) in enumerate(self.turns):
-            self.turn = turn
-            self.kind, self.micro_batch, chunk = action
-            self.chunk = self.job.chunks[chunk]
-            phase = "forward" if self.kind == "F" else "backward"
-            self.before_pass()
-            self._messenger.write(before, self.step, phase)
-            key, label = (self.kind, chunk, self.variant()), Label(*action)
-            if earlier := self._written.get(key):
-                self.out.rerun(earlier, self.step, label)
-            else:
-                self._written[key] = self.out.begin(self.step, phase, label=label)
-                (self._forward if self.kind == "F" else self._backward)()
-            self._messenger.write(after, self.step, phase)
-            self.after_pass()
+        self.before_step()
+        if self._schedule_passes and self.passes_are_steady:
+            self.out.repeat(self._schedule_passes, self.step)
+            self.out.live |= self._left_for_update
+        else:
+            start, held = len(self.out.passes), set(self.out.live)
+            self._follow_schedule()
+            self._schedule_passes = self.out.passes[start:]
+            self._left_for_update = {a: None for a in self.out.live if a not in held}
         self.out.begin(self.step, "update")
         self.update()
         if self.step > self.warm_up_steps:
@@ -239,6 +239,23 @@ class TrainingLoop(ABC):
 
     def copy_on_device(self, name: str, size: int) -> None:
         self.out.compute(name, streaming_seconds(2 * size, self.job.cluster.device))
+
+    def _follow_schedule(self) -> None:
+        written: dict[Hashable, Pass] = {}
+        for turn, (before, action, after) in enumerate(self.turns):
+            self.kind, self.micro_batch, chunk = action
+            self.turn, self.chunk = turn, self.job.chunks[chunk]
+            phase = "forward" if self.kind == "F" else "backward"
+            self.before_pass()
+            self._messenger.write(before, self.step, phase)
+            key, label = (self.kind, chunk, self.variant()), Label(*action)
+            if earlier := written.get(key):
+                self.out.rerun(earlier, self.step, label)
+            else:
+                written[key] = self.out.begin(self.step, phase, label=label)
+                (self._forward if self.kind == "F" else self._backward)()
+            self._messenger.write(after, self.step, phase)
+            self.after_pass()
 
     def _sum_copies(self, name: str, tensors: Tensors, size: int, group: RankGroup) -> None:
         fields: dict[str, Any] = {"effect": Effect.COPIES, "tensors": tensors}

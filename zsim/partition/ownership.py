@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,7 +31,9 @@ class OwnershipMap:
 
     def owned(self, tensors: Iterable[Tensor]) -> Counts:
         """Elements of `tensors` per rank, without padding."""
-        return self._sum(self._placements(tensors))
+        if (key := tuple(tensors)) not in self._owned:
+            self._owned[key] = self._sum(self._placements(key))
+        return self._owned[key].copy()
 
     def stored(self, tensors: Iterable[Tensor]) -> Counts:
         """Elements of `tensors` per rank, with padding."""
@@ -68,6 +71,11 @@ class OwnershipMap:
             return False
         ranks = placement.pieces().rank
         return bool((ranks != ranks[:1]).any())
+
+    @cached_property
+    def _owned(self) -> dict[tuple[Tensor, ...], Counts]:
+        """An update and a save ask about the same few sets of tensors many times."""
+        return {}
 
     def _placements(self, tensors: Iterable[Tensor]) -> list[Placement]:
         return [self.placements[t.name] for t in tensors if t.name in self.placements]

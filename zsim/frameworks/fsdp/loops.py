@@ -15,6 +15,8 @@ _ACTIVE_CHUNKS = 3  # PyTorch's max_active_stages.
 
 
 class Fsdp(TrainingLoop):
+    passes_are_steady = True
+
     def __init__(self, job: Job, *layouts: Layout) -> None:
         super().__init__(job, *layouts)
         self.units_of = {chunk: units_of(chunk, self.options) for chunk in job.chunks}
@@ -45,6 +47,15 @@ class Fsdp(TrainingLoop):
         category = Category.MASTER if self.precision.master else Category.PARAMETER
         space = self.layout.state_space
         self.allocate_shares("parameter shard", category, Layout.stored_parameter_bytes, space)
+
+    def variant(self) -> Hashable:
+        if self.kind == "F":
+            return None
+        return self.micro_batch == 0, self.reduces_in_pass
+
+    @property
+    def reduces_in_pass(self) -> bool:
+        return bool(self.is_last_micro_batch or self.options.requires_gradient_sync)
 
     def before_forward(self) -> None:
         self.ahead = self.units.all
@@ -83,7 +94,6 @@ class Fsdp(TrainingLoop):
         self.updater.apply()
         for unit in (unit for units in self.units_of.values() for unit in units.all):
             self.out.free(*unit.gradient_shards)
-            unit.gradient_shards = []
 
     def gather(self, unit: Unit) -> None:
         if unit.whole or unit.gathering or not unit.tensors:
@@ -129,7 +139,7 @@ class Fsdp(TrainingLoop):
 
     def finish_backward(self, unit: Unit) -> None:
         self.reshard(unit)
-        if self.is_last_micro_batch or self.options.requires_gradient_sync:
+        if self.reduces_in_pass:
             self.reduce(unit)
         else:
             self.keep_gradients(unit)
@@ -208,8 +218,8 @@ class PipelinedFsdp(Fsdp):
 
     def variant(self) -> Hashable:
         if self.options.reshard_after_forward:  # What a pass gathers depends on the one before.
-            return self.step, self.turn
-        return self.step if self.micro_batch == 0 else None
+            return self.turn
+        return self.micro_batch == 0
 
     def before_pass(self) -> None:
         if not self.upcoming:
@@ -241,5 +251,4 @@ class PipelinedFsdp(Fsdp):
                 self.reduce(unit)
             self.await_reductions()
         if self.is_last_pass:
-            self.active = []
             self.sum_tied_gradients(self.stored_width / self.ownership.ranks)

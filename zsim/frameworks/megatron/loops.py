@@ -18,7 +18,7 @@ class Bucket(NamedTuple):
 
 
 class Unsharded(TrainingLoop):
-    accumulates_in_place = True
+    accumulates_in_place = passes_are_steady = True
 
     def __init__(self, job: Job, layouts: list[Layout], buckets: list[Bucket]) -> None:
         super().__init__(job, *layouts)
@@ -49,11 +49,11 @@ class Unsharded(TrainingLoop):
         return self.completes_gradients and not self.reduced_after
 
     def variant(self) -> Hashable:
-        return self.step if self.reduces_in_pass else None
+        return self.reduces_in_pass
 
-    def before_pass(self) -> None:
-        if self.turn == 0 and self.wide_gradients:
-            self.begin()
+    def before_step(self) -> None:
+        if self.wide_gradients:
+            self.out.begin(self.step, "forward")
             self.out.free(*self.wide_gradients)  # zero_grad
 
     def before_backward(self) -> None:
@@ -151,11 +151,11 @@ class Distributed(LayerWise):
             self.out.wait(*self.gathers.values())
 
     def variant(self) -> Hashable:
-        gathers = self.options.overlap_param_gather and (self.kind, self.micro_batch) == ("F", 0)
-        return self.step if gathers else super().variant()
+        if self.kind == "F":
+            return self.options.overlap_param_gather and self.micro_batch == 0
+        return self.reduces_in_pass
 
     def before_pass(self) -> None:
-        super().before_pass()
         if self.options.overlap_param_gather and self.turn == 0:
             self.gathers, self.stale = {}, set(range(len(self.buckets)))
         if chunks := self.gathered_before.get(self.turn):

@@ -1,5 +1,6 @@
 """When a pipeline rank sends and receives, around the actions of its schedule."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from zsim.frameworks.pipeline.schedules import Action, Pipeline
@@ -62,6 +63,7 @@ def _crossings(pipeline: Pipeline, rank: int, action: Action) -> tuple[Messages,
     )
 
 
+@lru_cache(maxsize=4096)
 def _blocking(sends: Messages, receives: Messages) -> tuple[Exchange, ...]:
     return (Exchange(sends, receives, sends + receives),) if sends or receives else ()
 
@@ -109,7 +111,8 @@ def _in_lockstep(
         if rank == leading_rank:
             far_end = pipeline.ranks - 1 - rank
             sent = [a for a in pipeline.actions(far_end) if a.kind == kind]
-            made = {a.chunk: _crossings(pipeline, far_end, a)[1] for a in sent}
+            firsts = (a for a in sent if a.micro_batch == 0)
+            made = {a.chunk: _crossings(pipeline, far_end, a)[1] for a in firsts}
             arrivals[kind] = [()] * pipeline.ranks + [made[a.chunk] for a in sent]
         else:
             own = zip(actions, needs, strict=True)
