@@ -146,7 +146,8 @@ class Mesh:
         return np.arange(self.ranks) // stride % size
 
     def ranks_of(self, pipeline_rank: int) -> Counts:
-        return np.flatnonzero(self.coordinates("pipeline") == pipeline_rank)
+        size, stride = self._dimensions["pipeline"]
+        return np.arange(self.ranks).reshape(-1, size, stride)[:, pipeline_rank].ravel()
 
     @cached_property
     def _dimensions(self) -> dict[str, tuple[int, int]]:

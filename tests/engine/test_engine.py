@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from generators import scenarios
+from generators import meshes, scenarios
 from hypothesis import given
 from hypothesis import strategies as st
 from support import inventory, scenario
@@ -18,6 +18,7 @@ from zsim.hardware.cluster import RankGroup
 from zsim.hardware.collectives import collective_cost
 from zsim.program.writer import Writer
 from zsim.result import tables
+from zsim.result.traffic import traffic
 from zsim.scenario.cluster import ClusterSection
 from zsim.simulation import simulate
 
@@ -32,7 +33,7 @@ IDEAL = {
 
 @st.composite
 def jobs(draw):
-    data = draw(scenarios(draw(st.sampled_from(list(FRAMEWORKS)))))
+    data = draw(st.sampled_from(list(FRAMEWORKS)).flatmap(scenarios))
     rank = st.integers(0, data["cluster"]["ranks"] - 1)
     data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=2))
     ways = {
@@ -45,26 +46,42 @@ def jobs(draw):
     return zsim.load(data)
 
 
-@given(jobs())
-def test_folded_and_unfolded_runs_agree(job):
-    folded, unfolded = simulate(job), simulate(job, fold=False)
-    assert folded.step_time == pytest.approx(unfolded.step_time, rel=1e-9)
-    assert folded.run.end == pytest.approx(unfolded.run.end, rel=1e-9)
-    pd.testing.assert_frame_equal(tables.ranks(folded), tables.ranks(unfolded))
-    pd.testing.assert_frame_equal(
-        tables.collectives(folded), tables.collectives(unfolded), rtol=1e-9
-    )
+@st.composite
+def jobs_on_a_mesh(draw):
+    data = draw(meshes())
+    rank = st.integers(0, data["cluster"]["ranks"] - 1)
+    data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=1))
+    return zsim.load(data)
+
+
+@given(jobs() | jobs_on_a_mesh())
+def test_folding_and_replay_change_no_table(job):
+    outcome = simulate(job)
+    plain = replace(outcome, run=run(outcome.run.program, outcome.job.cluster, False, False))
+    assert outcome.run.end == plain.run.end
+    assert outcome.verdict.device == plain.verdict.device
+    assert outcome.stall == pytest.approx(plain.stall)
+    assert outcome.step_split == pytest.approx(plain.step_split, abs=2e-9)
+    for table in (tables.ranks, tables.collectives, tables.timeline, tables.passes, traffic):
+        pd.testing.assert_frame_equal(table(outcome), table(plain), rtol=1e-9, atol=1e-11)
+    keys = ["rank", "phase", "space", "category"]
+    pd.testing.assert_frame_equal(*(tables.memory(o).set_index(keys) for o in (outcome, plain)))
 
 
 @given(jobs())
 def test_everything_allocated_is_accounted_for(job):
     outcome = simulate(job.replace({"training.steps": 4}))
+    levels = tables.levels(outcome, "device", outcome.verdict.device.point.holder)
+    sizes = levels.drop(columns=["time", "step", "phase"])
+    assert (sizes >= 0).all(axis=None)
+    assert sizes.sum(axis=1).max() == outcome.verdict.device.point.bytes
+    assert not sizes[["activation", "temporary", "checkpoint"]].iloc[-1].any()
     for cohort in outcome.run.cohorts:
         live = Counter()
-        for _, _, allocation, sign in (event for event in cohort.memory if event[2]):
+        for _, allocation, sign in (event for trace in cohort.traces for event in trace.memory):
             live[allocation] += sign
-            assert live[allocation] in (0, 1)
-        assert not {"activation", "temporary", "checkpoint"} & {a.category.value for a in +live}
+            is_pool = allocation.name in ("activations", "autocast copies of weights")
+            assert is_pool or live[allocation] in (0, 1)
     assert (outcome.memory.resting(3) == outcome.memory.resting(4)).all()
     by_phase = (
         tables.memory(outcome).query("space == 'device'").groupby(["rank", "phase"]).bytes.sum()
@@ -119,7 +136,8 @@ def test_overlapping_transfers_share_a_link(second_stream, ends):
     out.begin(0, "init")
     out.collective("long", "broadcast", 3 * 10**9, cluster.world, "first", root=0)
     out.collective("short", "broadcast", 10**9, cluster.world, second_stream, root=0)
-    assert [span.end for span in run(out.finish(), cluster).cohorts[0].spans] == pytest.approx(ends)
+    spans = run(out.finish(), cluster).cohorts[0].traces[0].spans
+    assert sorted(span.end for span in spans) == pytest.approx(ends)
 
 
 def test_a_rank_that_never_arrives_is_named():

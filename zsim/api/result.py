@@ -5,11 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
+from zsim.mesh import AXES
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
+from zsim.result.traffic import traffic
 from zsim.study.advice import advice_on
 from zsim.study.partitions import candidates
 from zsim.units import format_seconds
@@ -58,6 +61,34 @@ class Result:
     def timeline(self) -> pd.DataFrame:
         """Every rank's compute, transfer and wait spans."""
         return tables.timeline(self._outcome)
+
+    def collectives_of(self, rank: int) -> pd.DataFrame:
+        """`collectives` for any rank. The ops include `send` and `recv`."""
+        return tables.collectives(self._outcome, rank)
+
+    def timeline_of(self, rank: int) -> pd.DataFrame:
+        """`timeline` for one rank, of a job of any size."""
+        return tables.timeline(self._outcome, np.array([tables.checked_rank(self._outcome, rank)]))
+
+    @cached_property
+    def traffic(self) -> pd.DataFrame:
+        """The mean rank's steady step by operation and link: calls, bytes, seconds, and exposed."""
+        return traffic(self._outcome)
+
+    @cached_property
+    def passes(self) -> pd.DataFrame:
+        """The steady step's forward and backward passes, in each pipeline rank's order."""
+        return tables.passes(self._outcome)
+
+    @cached_property
+    def operators(self) -> pd.DataFrame:
+        """Rank 0's work on one micro-batch; each figure is a total over `count` calls."""
+        return tables.operators(self._outcome)
+
+    def groups(self, rank: int) -> dict[str, tuple[int, ...]]:
+        """A rank's peers along each axis of the mesh, itself included."""
+        mesh, rank = self._outcome.job.cluster.mesh, tables.checked_rank(self._outcome, rank)
+        return {axis: tuple(mesh.group(axis).members(rank).tolist()) for axis in AXES}
 
     @cached_property
     def memory(self) -> pd.DataFrame:

@@ -1,52 +1,67 @@
 """Folds ranks whose timing must be the same into cohorts, so that they can share a process."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Cluster, Counts, RankGroup
-from zsim.program.operations import Program
 
 
-def cohort_of_rank(cluster: Cluster, program: Program, groups: Collection[RankGroup]) -> Counts:
-    """Ranks are alike if they are equally fast, enter the same passages, and meet alike ranks."""
+class Folding:
+    """Which cohort each rank is in, and which cohorts meet in a group."""
+
+    def __init__(self, cluster: Cluster, cohort_of_rank: Counts) -> None:
+        self.cohort_of_rank = cohort_of_rank
+        by_cohort = np.argsort(cohort_of_rank, kind="stable")
+        self.ranks = np.split(by_cohort, np.cumsum(np.bincount(cohort_of_rank))[:-1])
+        firsts = [ranks[0] for ranks in self.ranks]
+        self.pipeline_ranks: list[int] = cluster.mesh.coordinates("pipeline")[firsts].tolist()
+        self._peers: dict[tuple[RankGroup, int], tuple[int, ...]] = {}
+
+    def peers(self, group: RankGroup, cohort: int) -> tuple[int, ...]:
+        """The cohorts in the group of any rank of `cohort`, itself included."""
+        if found := self._peers.get((group, cohort)):
+            return found
+        members = group.members(int(self.ranks[cohort][0]))
+        members = members[members < len(self.cohort_of_rank)]
+        found = tuple(np.flatnonzero(np.bincount(self.cohort_of_rank[members])).tolist())
+        self._peers |= {(group, peer): found for peer in found}
+        return found
+
+    def crosses_stages(self, group: RankGroup, cohort: int) -> bool:
+        return len({self.pipeline_ranks[peer] for peer in self.peers(group, cohort)}) > 1
+
+
+def fold_ranks(
+    cluster: Cluster, masks: Iterable[NDArray[np.bool_]], groups: Collection[RankGroup]
+) -> Counts:
+    """Ranks are alike if they are equally fast, enter the same passes, and meet alike ranks."""
     if cluster.jitter:
         return np.arange(cluster.ranks)
-    cohorts = np.zeros(cluster.ranks, dtype=np.int64)
-    cohorts[list(cluster.stragglers)] = 1 + np.arange(len(cluster.stragglers))
-    for passage in program:
-        if passage.ranks is not None:
-            cohorts = _refined(cohorts, passage.ranks.astype(np.int64))
-    while cohorts.any():
-        before = len(np.unique(cohorts))
-        for group in groups:
-            cohorts = _refined(cohorts, _company(cohorts, group))
-        if len(np.unique(cohorts)) == before:
-            break
-    return _refined(cohorts, cohorts)
+    cohorts = cluster.mesh.coordinates("pipeline")
+    if cluster.stragglers:
+        slow = np.zeros(cluster.ranks, dtype=np.int64)
+        slow[list(cluster.stragglers)] = 1 + np.arange(len(cluster.stragglers))
+        cohorts = _refined(cohorts, slow)
+    for mask in masks:
+        cohorts = _refined(cohorts, mask.astype(np.int64))
+    tilings, count = {replace(group, among=None) for group in groups}, cluster.degrees.pipeline
+    while cohorts.max() + 1 > count:
+        count = cohorts.max() + 1
+        for group in tilings:
+            cohorts = _refined(cohorts, _peer_sets(cohorts, group))
+    return cohorts
 
 
-def parties(cohorts: Counts, group: RankGroup) -> dict[int, tuple[int, ...]]:
-    """For each cohort, all the cohorts that it meets in `group`."""
-    if not cohorts.any():
-        return {0: (0,)}
-    return {cohort: party for party in set(_members(cohorts, group).values()) for cohort in party}
-
-
-def _members(cohorts: Counts, group: RankGroup) -> dict[int, tuple[int, ...]]:
-    members = defaultdict(set)
-    tiles = group.tile_of(np.arange(len(cohorts)))
-    for tile, cohort in zip(tiles.tolist(), cohorts.tolist(), strict=True):
-        members[tile].add(cohort)
-    return {tile: tuple(sorted(found)) for tile, found in members.items()}
-
-
-def _company(cohorts: Counts, group: RankGroup) -> Counts:
+def _peer_sets(cohorts: Counts, group: RankGroup) -> Counts:
     """Per rank, a number that stands for the set of cohorts in its group."""
-    numbers: dict[tuple[int, ...], int] = {}
-    by_tile = {t: numbers.setdefault(p, len(numbers)) for t, p in _members(cohorts, group).items()}
-    return np.array([by_tile[tile] for tile in group.tile_of(np.arange(len(cohorts))).tolist()])
+    tiles, width = group.tile_of(np.arange(len(cohorts))), cohorts.max() + 1
+    tile, cohort = np.divmod(np.unique(tiles * width + cohorts), width)
+    numbers: dict[bytes, int] = {}
+    sets = np.split(cohort, np.flatnonzero(np.diff(tile)) + 1)
+    return np.array([numbers.setdefault(found.tobytes(), len(numbers)) for found in sets])[tiles]
 
 
 def _refined(cohorts: Counts, by: Counts) -> Counts:

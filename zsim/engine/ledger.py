@@ -1,125 +1,197 @@
 """Adds up a run's allocations: the peaks, and what was live at them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from zsim.engine.records import CohortRecord, MemoryEvent, Run
+from zsim.engine.records import CohortRecord, MemoryEvent, Moment, Run, Trace
 from zsim.hardware.cluster import Cluster, Counts
-from zsim.program.operations import Allocate, Category, Program, Size, Space
+from zsim.program.operations import Allocate, Category, Size, Space
 
-Moment = tuple[int, str]
-"""A step and a phase."""
 Contents = dict[tuple[Category, str], Size]
+_EVENTS = 2**32
+"""An event is numbered by its stretch times this, plus the changes made in that stretch."""
 
 
 class Peak(NamedTuple):
-    bytes: Counts
+    bytes: Size
     """Per holder."""
-    event: Counts
+    event: Size
     """Per holder, the event that reached it."""
 
 
-class Entry(NamedTuple):
-    time: float
-    passage: int
-    allocation: Allocate | None
-    change: Size
+class Profile:
+    """Changes in a row. Replays of a pass share one, so that it is added up once."""
+
+    def __init__(self, start: float, changes: Sequence[tuple[float, Allocate, Size]]) -> None:
+        self.start, self.changes = start, changes
+        self.peak = Peak(0, 0)
+        """Above the level at its start."""
+        # Most changes are the same on all holders, so vectors are touched only when one is not.
+        uneven: Size = 0
+        even = best = best_event = 0
+        for event, (_, _, change) in enumerate(changes, 1):
+            if isinstance(change, int):
+                even += change
+                if even > best:
+                    best, best_event = even, event
+            else:
+                self.peak = higher(self.peak, uneven + best, best_event)
+                uneven, best, best_event = uneven + change, even, event
+        self.peak = higher(self.peak, uneven + best, best_event)
+        self.net = uneven + even
+        if isinstance(self.net, np.ndarray) and (self.net == self.net[0]).all():
+            self.net = int(self.net[0])
+
+    @cached_property
+    def totals(self) -> Contents:
+        return self.totals_of(len(self.changes))
+
+    def totals_of(self, count: int) -> Contents:
+        """What its first `count` changes add up to, by category and name."""
+        totals: Contents = {}
+        for _, allocation, change in self.changes[:count]:
+            key = allocation.category, allocation.name
+            totals[key] = totals.get(key, 0) + change
+        return totals
+
+
+class Stretch(NamedTuple):
+    moment: Moment
+    start: float
+    profile: Profile
 
 
 class Ledger:
     """One memory space of some holders (ranks or nodes) that see the same events in one order."""
 
-    def __init__(self, program: Program, holders: Counts, entries: Sequence[Entry]) -> None:
-        self.holders, self.entries = holders, entries
+    def __init__(self, holders: Counts, stretches: Sequence[Stretch]) -> None:
+        self.holders, self.stretches = holders, stretches
         self.peaks: dict[Moment, Peak] = {}
         self.end_levels: dict[int, Size] = {}
         """The level at the end of each step."""
-        self._add_up(program)
+        uneven: Size = 0
+        even = 0
+        # A profile can set a new peak only from a higher level than it has started from before.
+        tried: dict[tuple[Moment, Profile], int] = {}
+        for number, (moment, _, profile) in enumerate(stretches):
+            if tried.get((moment, profile), even - 1) < even:
+                tried[moment, profile] = even
+                level, event = profile.peak
+                earlier = self.peaks.get(moment, Peak(-1, 0))
+                self.peaks[moment] = higher(
+                    earlier, uneven + even + level, number * _EVENTS + event
+                )
+            if isinstance(profile.net, int):
+                even += profile.net
+            else:
+                uneven, tried = uneven + profile.net, {}
+            if moment[1] == "update":
+                self.end_levels[moment[0]] = uneven + even
+
+    def when(self, event: int) -> tuple[Moment, float]:
+        number, count = divmod(event, _EVENTS)
+        moment, start, profile = self.stretches[number]
+        return moment, start + (profile.changes[count - 1][0] - profile.start if count else 0.0)
 
     def contents(self, events: Iterable[int]) -> Iterator[tuple[int, Contents]]:
         """What is live just after each of `events`, by category and name, in event order."""
         live: Contents = {}
         done = 0
         for event in sorted(set(events)):
-            for _, _, allocation, change in self.entries[done : event + 1]:
-                if allocation:
-                    key = allocation.category, allocation.name
-                    live[key] = live.get(key, 0) + change
-            done = event + 1
-            yield event, dict(live)
-
-    def _add_up(self, program: Program) -> None:
-        # Most changes are the same on all holders, so vectors are touched only when one is not.
-        uneven = np.zeros(len(self.holders), dtype=np.int64)
-        even = best = best_event = passage = 0
-        closing = Entry(0.0, -1, None, 0)
-        for event, (_, at, _, change) in enumerate([*self.entries, closing]):
-            if type(change) is int and at == passage:
-                even += change
-                if even > best:
-                    best, best_event = even, event
-                continue
-            step, phase = program[passage].step, program[passage].phase
-            self._raise_peak((step, phase), uneven + best, best_event)
-            if phase == "update" and at != passage:
-                self.end_levels[step] = uneven + even
-            if isinstance(change, int):
-                even += change
-            else:
-                uneven = uneven + change
-            passage, best, best_event = at, even, event
-
-    def _raise_peak(self, moment: Moment, level: Counts, event: int) -> None:
-        if peak := self.peaks.get(moment):
-            peak.event[level > peak.bytes] = event
-            np.maximum(peak.bytes, level, out=peak.bytes)
-        else:
-            self.peaks[moment] = Peak(level, np.full(len(level), event))
+            number, count = divmod(event, _EVENTS)
+            for profile, times in Counter(s.profile for s in self.stretches[done:number]).items():
+                live = _plus(live, profile.totals, times)
+            done = number
+            yield event, _plus(live, self.stretches[number].profile.totals_of(count))
 
 
-def rank_ledger(run: Run, cohort: CohortRecord, space: Space) -> Ledger:
+def higher(peak: Peak, level: Size, event: Size) -> Peak:
+    """For each holder the higher of two, and `peak` if they are level."""
+    if isinstance(level, int) and isinstance(peak.bytes, int):
+        return Peak(level, event) if level > peak.bytes else peak
+    return Peak(np.maximum(peak.bytes, level), np.where(level > peak.bytes, event, peak.event))
+
+
+def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
     def size_of(allocation: Allocate) -> Size:
-        return (
-            allocation.bytes
-            if isinstance(allocation.bytes, int)
-            else allocation.bytes[cohort.ranks]
-        )
+        size = allocation.bytes
+        return size if isinstance(size, int) else size[cohort.ranks]
 
-    return Ledger(run.program, cohort.ranks, _entries(cohort.memory, space, size_of))
+    return Ledger(cohort.ranks, _stretches(cohort, space, size_of))
 
 
 def node_ledger(run: Run, cluster: Cluster, space: Space) -> Ledger:
     """The sum over each node's ranks at every moment, which is less than the sum of their peaks."""
-    node_of = cluster.node_of_rank
-    first_ranks = np.arange(cluster.nodes) * cluster.ranks_per_node
-    ordered = []
-    for cohort in run.cohorts:
-        counts = np.bincount(node_of[cohort.ranks], minlength=cluster.nodes)
-        same = int(counts[0]) if (counts == counts[0]).all() else counts
-        leads = np.isin(first_ranks, cohort.ranks).astype(np.int64)
-
-        def size_of(
-            a: Allocate, ranks: Counts = cohort.ranks, same: Size = same, leads: Counts = leads
-        ) -> Size:
-            if a.node_bytes is not None:
-                return a.node_bytes * leads
-            if isinstance(a.bytes, int):
-                return a.bytes * same
-            return np.bincount(node_of[ranks], a.bytes[ranks], cluster.nodes).astype(np.int64)
-
-        entries = _entries(cohort.memory, space, size_of)
-        ordered += [(entry.time, index, entry) for index, entry in enumerate(entries)]
-    ordered.sort(key=lambda item: item[:2])
-    return Ledger(run.program, np.arange(cluster.nodes), [entry for _, _, entry in ordered])
+    own = [_stretches(cohort, space, _on_nodes(cohort.ranks, cluster)) for cohort in run.cohorts]
+    return Ledger(np.arange(cluster.nodes), own[0] if len(own) == 1 else _merged(own))
 
 
-def _entries(
-    events: list[MemoryEvent], space: Space, size_of: Callable[[Allocate], Size]
-) -> list[Entry]:
-    return [
-        Entry(time, passage, allocation, sign * size_of(allocation) if allocation else 0)
-        for time, passage, allocation, sign in events
-        if allocation is None or allocation.space == space
-    ]
+def _on_nodes(ranks: Counts, cluster: Cluster) -> Callable[[Allocate], Size]:
+    nodes = ranks // cluster.ranks_per_node
+    counts = np.bincount(nodes, minlength=cluster.nodes)
+    same = int(counts[0]) if (counts == counts[0]).all() else counts
+    leads = np.bincount(nodes[ranks % cluster.ranks_per_node == 0], minlength=cluster.nodes)
+
+    def size_of(allocation: Allocate) -> Size:
+        if allocation.node_bytes is not None:
+            return allocation.node_bytes * leads
+        if isinstance(allocation.bytes, int):
+            return allocation.bytes * same
+        return np.bincount(nodes, allocation.bytes[ranks], cluster.nodes).astype(np.int64)
+
+    return size_of
+
+
+def _stretches(
+    cohort: CohortRecord, space: Space, size_of: Callable[[Allocate], Size]
+) -> list[Stretch]:
+    """Its passes, but for those that change nothing and show nothing new."""
+
+    def profile_of(start: float, events: list[MemoryEvent]) -> Profile:
+        changes = [(time, a, sign * size_of(a)) for time, a, sign in events if a.space == space]
+        return Profile(start, changes) if changes else idle
+
+    idle, stretches = Profile(0.0, ()), []
+    profiles: dict[Trace, Profile] = {}
+    shown: set[Moment] = set()
+    for each, trace, start in zip(cohort.passes, cohort.traces, cohort.edges, strict=False):
+        profile = profiles.get(trace) if trace.memory else idle
+        if profile is None:
+            profile = profiles[trace] = profile_of(trace.start, trace.memory)
+        moment = each.step, each.phase
+        if profile is not idle:
+            shown = {moment}
+        elif moment in shown:
+            continue
+        else:
+            shown.add(moment)
+        stretches.append(Stretch(moment, start, profile))
+    return stretches
+
+
+def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
+    """In order of time. At one instant the cohorts take turns, as alike ranks act together."""
+    events: list[tuple[float, int, Moment, Allocate | None, Size]] = []
+    for stretches in cohorts:
+        first = len(events)
+        for moment, start, profile in stretches:
+            events.append((start, len(events) - first, moment, None, 0))
+            for time, allocation, change in profile.changes:
+                time = start + (time - profile.start)
+                events.append((time, len(events) - first, moment, allocation, change))
+    events.sort(key=lambda event: event[:2])
+    merged = []
+    for moment, found in groupby(events, lambda event: event[2]):
+        own = list(found)
+        changes = [(time, a, change) for time, _, _, a, change in own if a]
+        merged.append(Stretch(moment, own[0][0], Profile(own[0][0], changes)))
+    return merged
+
+
+def _plus(live: Contents, more: Contents, times: int = 1) -> Contents:
+    return live | {key: live.get(key, 0) + size * times for key, size in more.items()}

@@ -1,52 +1,62 @@
-"""Transfers that overlap on a link share its bandwidth equally."""
+"""Transfers that overlap on a rank's port share its bandwidth equally."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 import simpy
 
+from zsim.engine.clock import in_ticks
 
-@dataclass(eq=False, slots=True)
+Port = list["Transfer"]
+"""The transfers that now use one direction of a cohort's end of a link."""
+
+
 class Transfer:
-    ports: Sequence[list["Transfer"]]
-    """For each cohort that takes part, the transfers now on its end of the link."""
-    remaining: float
-    """Seconds left, had it the link to itself."""
-    done: simpy.Event
-    sharers: int = 0
-    since: float = 0.0
-    timer: simpy.Event | None = field(default=None, repr=False)
+    """Takes its `latency`, then moves bytes for `seconds`, or longer while it shares a port."""
+
+    __slots__ = ("ends", "env", "on_end", "ports", "remaining", "sharers", "since", "timer")
+
+    def __init__(
+        self,
+        env: simpy.Environment,
+        latency: float,
+        seconds: float,
+        ports: Sequence[Port],
+        on_end: Callable[[float], None],
+    ) -> None:
+        self.env, self.ports, self.on_end, self.remaining = env, ports, on_end, seconds
+        self.sharers, self.since, self.ends = 0, 0.0, -1.0
+        self.timer = simpy.Timeout(env, latency)
+        self.timer.callbacks.append(self._join)
+
+    def _join(self, _: simpy.Event) -> None:
+        now, alone = self.env.now, not any(self.ports)
+        for port in self.ports:
+            port.append(self)
+        if alone:
+            self._pace(now, 1)
+        else:
+            _reshare(now, self.ports)
+
+    def _pace(self, now: float, sharers: int) -> None:
+        if self.sharers:
+            self.remaining = max(0.0, self.remaining - (now - self.since) / self.sharers)
+        seconds = in_ticks(self.remaining * sharers)
+        self.sharers, self.since, self.ends = sharers, now, now + seconds
+        self.timer = simpy.Timeout(self.env, seconds)
+        self.timer.callbacks.append(self._leave)
+
+    def _leave(self, timer: simpy.Event) -> None:
+        if timer is not self.timer:  # Its share changed, and a newer timer stands.
+            return
+        for port in self.ports:
+            port.remove(self)
+        if any(self.ports):
+            _reshare(self.ends, self.ports)
+        self.on_end(self.ends)
 
 
-def transfer(
-    env: simpy.Environment, seconds: float, ports: Sequence[list[Transfer]]
-) -> simpy.Event:
-    """Start a transfer that alone would take `seconds`; the event fires when it ends."""
-    new = Transfer(ports, seconds, env.event())
-    for port in ports:
-        port.append(new)
-    _reshare(env, ports)
-    return new.done
-
-
-def _reshare(env: simpy.Environment, ports: Sequence[list[Transfer]]) -> None:
-    for moving in {t: None for port in ports for t in port}:
+def _reshare(now: float, ports: Sequence[Port]) -> None:
+    for moving in {transfer: None for port in ports for transfer in port}:
         sharers = max(map(len, moving.ports))
-        if sharers == moving.sharers:
-            continue
-        if moving.sharers:
-            moving.remaining = max(
-                0.0, moving.remaining - (env.now - moving.since) / moving.sharers
-            )
-        moving.sharers, moving.since = sharers, env.now
-        moving.timer = env.timeout(moving.remaining * sharers, moving)
-        moving.timer.callbacks.append(_on_time)
-
-
-def _on_time(timer: simpy.Event) -> None:
-    ending: Transfer = timer.value  # type: ignore[assignment]
-    if ending.timer is timer:  # Otherwise its share changed and a newer timer stands.
-        for port in ending.ports:
-            port.remove(ending)
-        _reshare(timer.env, ending.ports)
-        ending.done.succeed()
+        if sharers != moving.sharers and moving.ends != now:
+            moving._pace(now, sharers)

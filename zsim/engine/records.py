@@ -1,45 +1,81 @@
-"""What a run leaves behind: flat records for each cohort of alike ranks."""
+"""What a run leaves behind: for each cohort of alike ranks, a trace of each of its passes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from math import inf
 
 import numpy as np
 
 from zsim.hardware.cluster import Counts, Durations
-from zsim.program.operations import PHASES, Allocate, Program, Timed, Work
+from zsim.program.operations import PHASES, Allocate, Pass, Program, Timed
+
+Moment = tuple[int, str]
+"""A step and a phase."""
+MemoryEvent = tuple[float, Allocate, int]
+"""A time, an allocation, and +1 or -1."""
 
 
-class Span(NamedTuple):
-    passage: int
+@dataclass(eq=False, slots=True)
+class Span:
+    """One issue of an operation, in its trace's time."""
+
     operation: Timed
-    arrived: float
-    """When the stream was ready for it. Until `start` it waited for other ranks."""
-    start: float
-    end: float
+    arrived: float = inf
+    """When its stream was ready for it. Until `start` it waited for other ranks."""
+    start: float = inf
+    end: float = inf
     """When the cohort's slowest rank finished."""
-    left: float
-    """When the stream went on. After `end` it waited for slower ranks."""
-
-    def own_ends(self, ranks: Counts) -> Durations:
-        """When each of the cohort's ranks finished."""
-        if isinstance(self.operation, Work) and isinstance(self.operation.seconds, np.ndarray):
-            seconds: Durations = self.operation.seconds[ranks]
-            return self.end - (self.end - self.start) * (1 - seconds / float(seconds.max() or 1))
-        return np.full(len(ranks), self.end)
+    left: float = inf
+    """When its stream went on. After `end` it waited for slower ranks."""
+    link: str | None = None
+    met: tuple[int, ...] = ()
+    """The cohorts that took part, if there were several."""
+    late: tuple[int, ...] = ()
+    """Those of them that came last."""
 
 
-MemoryEvent = tuple[float, int, Allocate | None, int]
-"""Time, passage, allocation, and +1 or -1. An event with no allocation opens its passage."""
+@dataclass(eq=False, slots=True)
+class Trace:
+    """What a cohort did in one pass. All replays of a pass share one, each shifted in time."""
+
+    start: float
+    spans: list[Span]
+    """In the order of issue."""
+    memory: list[MemoryEvent]
+    end: float = inf
+    rehearsal: dict[int, "Trace"] | None = None
+    """Of a replayed pass: the traces of all the cohorts that ran it together."""
 
 
-@dataclass
+@dataclass(eq=False)
 class CohortRecord:
     ranks: Counts
-    spans: list[Span] = field(default_factory=list)
-    memory: list[MemoryEvent] = field(default_factory=list)
-    passage_ends: list[float] = field(default_factory=list)
-    exposed: list[float] = field(default_factory=list)
-    """Per passage, the seconds that compute stood still while a transfer ran."""
+    pipeline_rank: int
+    passes: list[Pass]
+    traces: list[Trace] = field(default_factory=list)
+    edges: list[float] = field(default_factory=lambda: [0.0])
+    """Pass `i` lasts from `edges[i]` to `edges[i + 1]`."""
+
+    def shift(self, index: int) -> float:
+        """What turns the times in a pass's trace into those of the run."""
+        return self.edges[index] - self.traces[index].start
+
+    def passes_in(self, phases: Iterable[str], step: int | None = None) -> list[int]:
+        found = (
+            indices
+            for moment, indices in self.moments.items()
+            if moment[1] in phases and step in (None, moment[0])
+        )
+        return sorted(index for indices in found for index in indices)
+
+    @cached_property
+    def moments(self) -> dict[Moment, list[int]]:
+        """The passes of each."""
+        moments: dict[Moment, list[int]] = {}
+        for index, each in enumerate(self.passes):
+            moments.setdefault((each.step, each.phase), []).append(index)
+        return moments
 
 
 @dataclass(frozen=True)
@@ -47,14 +83,22 @@ class Run:
     program: Program
     cohorts: tuple[CohortRecord, ...]
     """Ordered by first rank."""
+    cohort_of_rank: Counts
     end: float
 
     @property
     def phases(self) -> list[str]:
         """Those that occur, in the order of PHASES."""
-        present = {passage.phase for passage in self.program}
+        present = {phase for cohort in self.cohorts for _, phase in cohort.moments}
         return [phase for phase in PHASES if phase in present]
 
-    def end_of(self, passage: int) -> float:
-        """When the last rank left a passage; -1 is the start of the run."""
-        return max(c.passage_ends[passage] for c in self.cohorts) if passage >= 0 else 0.0
+    def window(self, phases: Iterable[str], step: int) -> tuple[float, float]:
+        """From when the last rank starts these phases of a step to when the last one ends them."""
+        own = [(c.edges, found) for c in self.cohorts if (found := c.passes_in(phases, step))]
+        return max(e[found[0]] for e, found in own), max(e[found[-1] + 1] for e, found in own)
+
+
+def own_shares(seconds: Durations, ranks: Counts) -> Durations:
+    """Of uneven work, each rank's time as a part of the time of its cohort's slowest."""
+    own: Durations = seconds[ranks]
+    return own / own.max() if own.any() else np.ones(len(own))

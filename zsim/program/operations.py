@@ -198,6 +198,5 @@ class Pass:
     label: Label | None = None
 
 
-Passage = Pass
 Program = tuple[Pass, ...]
 """The passes of every pipeline rank. Only the order within each matters."""

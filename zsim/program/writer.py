@@ -49,7 +49,6 @@ class Writer:
     ) -> None:
         self.cluster, self.pipeline_rank, self.shard_group = cluster, pipeline_rank, shard_group
         self.passes: list[Pass] = []
-        self.passages = self.passes
         self.live: dict[Allocate, None] = {}
         self._operations: list[Operation] = []
         self._open: Compute | None = None

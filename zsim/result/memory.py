@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.engine.ledger import Ledger, Moment, Peak, node_ledger, rank_ledger
-from zsim.engine.records import Run
+from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
+from zsim.engine.records import Moment, Run
 from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Category, Size, Space
 
@@ -36,8 +36,13 @@ class HighPoint(NamedTuple):
 class Memory:
     def __init__(self, run: Run, cluster: Cluster) -> None:
         self.run, self.cluster = run, cluster
-        spaces: tuple[Space, ...] = ("device", "host")
-        self.ledgers = {s: [rank_ledger(run, cohort, s) for cohort in run.cohorts] for s in spaces}
+        self._ledgers: dict[Space, list[Ledger]] = {}
+
+    def ledgers(self, space: Space) -> list[Ledger]:
+        """One for each cohort."""
+        if space not in self._ledgers:
+            self._ledgers[space] = [rank_ledger(cohort, space) for cohort in self.run.cohorts]
+        return self._ledgers[space]
 
     @property
     def host_space(self) -> Space:
@@ -50,27 +55,28 @@ class Memory:
 
     def peaks(self, space: Space, during: During) -> Counts:
         peaks = np.zeros(self.cluster.ranks, dtype=np.int64)
-        for ledger in self.ledgers[space]:
-            peaks[ledger.holders] = peak_of(ledger, during).bytes
+        for ledger in self.ledgers(space):
+            peaks[ledger.holders] = peak_of(ledger, during)[0]
         return peaks
 
     def resting(self, step: int) -> Counts:
         levels = np.zeros(self.cluster.ranks, dtype=np.int64)
-        for ledger in self.ledgers["device"]:
+        for ledger in self.ledgers("device"):
             levels[ledger.holders] = ledger.end_levels[step]
         return levels
 
     def highest_rank(self, during: During = lambda _: True) -> HighPoint:
-        return _high_point(self.run, self.ledgers["device"], during)
+        return _high_point(self.ledgers("device"), during)
 
     def highest_node(self, during: During = lambda _: True) -> HighPoint:
-        return _high_point(self.run, [self.nodes], during)
+        return _high_point([self.nodes], during)
 
     def first_above(self, ledgers: list[Ledger], limit: int, during: During) -> HighPoint | None:
         """The peak of the first phase in which a holder has more than `limit` bytes."""
-        for moment in filter(during, ledgers[0].peaks):
-            if any(ledger.peaks[moment].bytes.max() > limit for ledger in ledgers):
-                return _high_point(self.run, ledgers, moment.__eq__)
+        for moment in filter(during, dict.fromkeys(m for each in ledgers for m in each.peaks)):
+            peaks = (ledger.peaks[moment] for ledger in ledgers if moment in ledger.peaks)
+            if any(np.max(peak.bytes) > limit for peak in peaks):
+                return _high_point(ledgers, moment.__eq__)
         return None
 
 
@@ -78,36 +84,28 @@ def in_phases(phases: Collection[str]) -> During:
     return lambda moment: moment[1] in phases
 
 
-def peak_of(ledger: Ledger, during: During) -> Peak:
-    """The earliest highest level of each holder; zero where `during` selects nothing."""
-    best, events = np.zeros((2, len(ledger.holders)), dtype=np.int64) - 1
+def peak_of(ledger: Ledger, during: During) -> tuple[Counts, Counts]:
+    """The highest level of each holder and its earliest event; zero where nothing is `during`."""
+    best = Peak(-1, 0)
     for moment, peak in ledger.peaks.items():
         if during(moment):
-            events = np.where(peak.bytes > best, peak.event, events)
-            best = np.maximum(best, peak.bytes)
-    return Peak(np.maximum(best, 0), np.maximum(events, 0))
+            best = higher(best, *peak)
+    zeros = np.zeros(len(ledger.holders), dtype=np.int64)
+    return np.maximum(best.bytes, zeros), best.event + zeros
 
 
-def share_of(size: Size, seat: int) -> int:
-    return size if isinstance(size, int) else int(size[seat])
+def share_of(size: Size, place: int) -> int:
+    return size if isinstance(size, int) else int(size[place])
 
 
-def _high_point(run: Run, ledgers: list[Ledger], during: During) -> HighPoint:
-    peaks = [(ledger, peak_of(ledger, during)) for ledger in ledgers]
-    ledger, peak = max(peaks, key=lambda p: (p[1].bytes.max(), -p[0].holders[p[1].bytes.argmax()]))
-    seat = int(peak.bytes.argmax())
-    ((event, contents),) = ledger.contents([int(peak.event[seat])])
-    holdings = (
-        Holding(category, name, share_of(size, seat)) for (category, name), size in contents.items()
-    )
-    entry = ledger.entries[event]
-    passage = run.program[entry.passage]
+def _high_point(ledgers: list[Ledger], during: During) -> HighPoint:
+    peaks = [(ledger, *peak_of(ledger, during)) for ledger in ledgers]
+    ledger, levels, events = max(peaks, key=lambda p: (p[1].max(), -p[0].holders[p[1].argmax()]))
+    place = int(levels.argmax())
+    ((event, contents),) = ledger.contents([int(events[place])])
+    holdings = (Holding(*key, share_of(size, place)) for key, size in contents.items())
     largest_first = tuple(sorted((h for h in holdings if h.bytes), key=lambda h: -h.bytes))
+    (step, phase), time = ledger.when(event)
     return HighPoint(
-        int(ledger.holders[seat]),
-        passage.step,
-        passage.phase,
-        entry.time,
-        int(peak.bytes[seat]),
-        largest_first,
+        int(ledger.holders[place]), step, phase, time, int(levels[place]), largest_first
     )

@@ -1,13 +1,13 @@
 """A finished run. Everything here is worked out when it is first asked for."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from zsim.engine.ledger import Moment
-from zsim.engine.records import Run
+from zsim.engine.critical import critical_spans
+from zsim.engine.records import Moment, Run, Span
 from zsim.frameworks.checkpoints.formats import Format, format_of
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
@@ -16,11 +16,12 @@ from zsim.frameworks.loads import Loads, loads_of
 from zsim.frameworks.prepare import framework_of
 from zsim.hardware.cluster import Counts
 from zsim.model.flops import flops_per_token
+from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.memory import Memory, in_phases
 from zsim.result.stall import Stall, stall_of
-from zsim.result.timing import StepSplit, split_step, step_window
+from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
 from zsim.result.verdict import Verdict, judge
 from zsim.scenario.loading import Scenario
 from zsim.units import format_seconds
@@ -30,12 +31,13 @@ from zsim.units import format_seconds
 class Outcome:
     scenario: Scenario
     layout: Layout
+    """The first of `layouts`, and without a mesh the only one."""
     run: Run
-    layouts: tuple[Layout, ...] = ()
+    layouts: tuple[Layout, ...]
 
     @property
     def job(self) -> Job:
-        return self.layout.job
+        return self.layout.job.whole
 
     @property
     def framework(self) -> Framework:
@@ -53,13 +55,29 @@ class Outcome:
         return moment[1] == "save"
 
     @cached_property
+    def steady_window(self) -> tuple[float, float]:
+        return step_window(self.run, self.steady_step)
+
+    @property
     def step_time(self) -> float:
-        start, end = step_window(self.run, self.steady_step)
-        return end - start
+        return self.steady_window[1] - self.steady_window[0]
 
     @cached_property
+    def cohort_steps(self) -> list[CohortStep]:
+        return [CohortStep(cohort, self.steady_step) for cohort in self.run.cohorts]
+
+    @cached_property
+    def step_parts(self) -> StepParts:
+        return split_step(self.run, self.cohort_steps, self.step_time)
+
+    @property
     def step_split(self) -> StepSplit:
-        return split_step(self.run, self.steady_step)
+        return self.step_parts.split
+
+    @cached_property
+    def critical_spans(self) -> dict[tuple[int, int], frozenset[Span]]:
+        """Of the steady step, by cohort and pass."""
+        return critical_spans(self.run, self.steady_step)
 
     @property
     def tokens_per_second(self) -> float:
@@ -99,28 +117,53 @@ class Outcome:
             f"The save keeps ranks in one collective for {format_seconds(wait)}, "
             f"and they time out after {format_seconds(timeout)}."
         )
-        return self.job.remarks.warnings + [late] * (wait > timeout)
+        return self.job.remarks.warnings + ([late] if wait > timeout else [])
+
+    @cached_property
+    def least_even_layout(self) -> Layout:
+        """The one that `balance` and `loads` describe."""
+
+        def imbalance(layout: Layout) -> float:
+            owned = layout.ownership.owned(layout.job.model.trainable)
+            return float(owned.max() / owned.mean()) if owned.any() else 0.0
+
+        return max(self.layouts, key=imbalance)
 
     @cached_property
     def balance(self) -> Balance:
-        return balance_of(self.layout.ownership, self.job.model)
+        layout = self.least_even_layout
+        balance = balance_of(layout.ownership, layout.job.model)
+        ranks = layout.shard_group.members(int(self.job.mesh.ranks_of(layout.pipeline_rank)[0]))
+        return replace(
+            balance,
+            busiest_rank=int(ranks[balance.busiest_rank]),
+            empty_ranks=tuple(ranks[list(balance.empty_ranks)].tolist()),
+        )
 
     @cached_property
     def loads(self) -> Loads:
-        return loads_of(self.layout)
+        return loads_of(self.least_even_layout)
 
     @cached_property
     def rank_columns(self) -> dict[str, Counts]:
-        cluster, layout, memory = self.job.cluster, self.layout, self.memory
-        copies = layout.replica_group.size
+        cluster, memory = self.job.cluster, self.memory
+        owned, master, moments, elements = np.zeros((4, cluster.ranks), dtype=np.int64)
+        for layout in self.layouts:
+            ranks, tensors = cluster.mesh.ranks_of(layout.pipeline_rank), layout.job.model.tensors
+            positions = layout.shard_group.position_of(ranks)
+            owned[ranks] += layout.ownership.owned(tensors)[positions]
+            master[ranks] += layout.master_bytes()[positions]
+            moments[ranks] += layout.moment_bytes()[positions]
+            elements[ranks] += elements_of(tensors)
         return {
             "rank": np.arange(cluster.ranks),
             "node": cluster.node_of_rank,
-            "owned_elements": np.tile(layout.ownership.owned(self.job.model.tensors), copies),
-            "master_bytes": np.tile(layout.master_bytes(), copies),
-            "moment_bytes": np.tile(layout.moment_bytes(), copies),
+            "owned_elements": owned,
+            "master_bytes": master,
+            "moment_bytes": moments,
             "resting_bytes": memory.resting(self.steady_step),
             "steady_peak_bytes": memory.peaks("device", self.in_steady_step),
             "checkpoint_peak_bytes": memory.peaks("device", self.in_save),
             "checkpoint_host_peak_bytes": memory.peaks(memory.host_space, self.in_save),
+            "parameter_elements": elements,
         }

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from zsim.engine.records import Run, Span
 from zsim.program.operations import COMPUTE, Collective, Compute, Copy
-from zsim.result.timing import passages_of
 
 
 class Stall(NamedTuple):
@@ -21,9 +20,13 @@ class Stall(NamedTuple):
 
 
 def stall_of(run: Run) -> Stall:
-    passage = passages_of(run, ("save",))[0]
-    stalls = [_stall([s for s in c.spans if s.passage == passage]) for c in run.cohorts]
-    total = run.end_of(passage) - run.end_of(passage - 1)
+    step = min(step for step, phase in run.cohorts[0].moments if phase == "save")
+    stalls = [
+        _stall([span for index in c.passes_in(("save",), step) for span in c.traces[index].spans])
+        for c in run.cohorts
+    ]
+    start, end = run.window(("save",), step)
+    total = end - start
     stall = Stall(total, *(max(seconds) for seconds in zip(*stalls, strict=True)))
     return stall if sum(len(c.ranks) for c in run.cohorts) > 1 else stall._replace(longest_wait=0.0)
 
@@ -32,6 +35,8 @@ def _stall(spans: list[Span]) -> tuple[float, ...]:
     serialize = transfer = write = background = longest = alone = 0.0
     for span in spans:
         op, seconds = span.operation, span.end - span.start
+        if isinstance(op, Collective) and op.group.size == 1:
+            continue
         if op.stream != COMPUTE and isinstance(op, Copy):
             background += seconds
             continue

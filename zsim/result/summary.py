@@ -35,6 +35,8 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     columns, remarks = outcome.rank_columns, outcome.job.remarks
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return headline(outcome) | {
+        "bubble": outcome.step_parts.bubble,
+        "exposed_by_axis": outcome.step_parts.exposed_by_axis,
         "framework": outcome.framework.name,
         "follows": outcome.framework.follows,
         "device": fit_figures(outcome.verdict.device),
@@ -51,6 +53,7 @@ def fit_figures(fit: Fit) -> dict[str, Any]:
     point, first = fit.point, fit.first_overflow
     return {
         "rank" if fit.space == "device" else "node": point.holder,
+        **({"pipeline_rank": fit.pipeline_rank or 0} if fit.space == "device" else {}),
         "step": point.step,
         "phase": point.phase,
         "peak_bytes": point.bytes,

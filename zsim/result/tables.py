@@ -1,17 +1,21 @@
 """An outcome as DataFrames."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import groupby
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 
-from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
-from zsim.program.operations import Category, Collective, Compute, Size
+from zsim.model.breakdown import operator_rows
+from zsim.program.operations import STEP_PHASES, Category, Size, Space
+from zsim.result.levels import levels_table
 from zsim.result.memory import in_phases, peak_of
 from zsim.result.outcome import Outcome
+from zsim.result.timeline import collectives_table, passes_of, timeline_table
 
 MAX_ROWS = 30_000_000
 
@@ -31,62 +35,82 @@ def parameters(outcome: Outcome) -> pd.DataFrame:
     )
 
 
+def operators(outcome: Outcome) -> pd.DataFrame:
+    job = outcome.layout.job
+    rows = operator_rows(job.model, job.workload, job.cluster.device)
+    return pd.DataFrame(rows).rename(columns={"calls": "count"})
+
+
 def ownership(outcome: Outcome) -> pd.DataFrame:
-    owners, copies = outcome.layout.ownership, outcome.layout.replica_group.size
-    tensors = [t for t in outcome.job.model.tensors if t in owners]
-    distinct = {placement: placement.pieces() for placement in set(owners.placements.values())}
-    pieces = [distinct[owners[t]] for t in tensors]
-    counts = np.array([len(p.rank) * copies for p in pieces])
-    check_rows(int(counts.sum()), "ownership")
-    shifts = np.arange(copies)[:, None] * owners.ranks
-    return pd.DataFrame(
-        {
+    """On a mesh, the ranges are within the piece of a tensor that a rank computes with."""
+    parts, rows = [], 0
+    for layout in outcome.layouts:
+        owners, tiles = layout.ownership, layout.shard_group.tiles(outcome.job.cluster.ranks)
+        tiles = tiles[outcome.job.mesh.coordinates("pipeline")[tiles[:, 0]] == layout.pipeline_rank]
+        if not (tensors := [t for t in layout.job.model.tensors if t in owners]):
+            continue
+        distinct = {placement: placement.pieces() for placement in set(owners.placements.values())}
+        pieces = [distinct[owners[t]] for t in tensors]
+        counts = np.array([len(p.rank) * len(tiles) for p in pieces])
+        check_rows(rows := rows + int(counts.sum()), "ownership")
+        columns = {
             "parameter": np.repeat(np.array([t.name for t in tensors], dtype=object), counts),
-            "start": np.concatenate([np.tile(p.start, copies) for p in pieces]),
-            "stop": np.concatenate([np.tile(p.stop, copies) for p in pieces]),
+            "start": np.concatenate([np.tile(p.start, len(tiles)) for p in pieces]),
+            "stop": np.concatenate([np.tile(p.stop, len(tiles)) for p in pieces]),
             "stride": np.repeat([p.stride for p in pieces], counts),
-            "rank": np.concatenate([(p.rank + shifts).ravel() for p in pieces]),
+            "rank": np.concatenate([tiles[:, p.rank].ravel() for p in pieces]),
         }
-    )
+        parts.append(pd.DataFrame(columns))
+    return pd.concat(parts, ignore_index=True)
 
 
-def collectives(outcome: Outcome) -> pd.DataFrame:
-    program, first = outcome.run.program, outcome.run.cohorts[0]
-    position = {op: i for passage in program for i, op in enumerate(passage.operations)}
-    spans = [(s, s.operation) for s in first.spans if isinstance(s.operation, Collective)]
+def collectives(outcome: Outcome, rank: int = 0) -> pd.DataFrame:
+    check_rows(_span_count(outcome, np.array([checked_rank(outcome, rank)])), "collectives")
+    return collectives_table(outcome, rank)
+
+
+def timeline(
+    outcome: Outcome, of_ranks: Counts | None = None, steady_phases: Collection[str] | None = None
+) -> pd.DataFrame:
+    """Every span of every rank, or of `of_ranks` alone, or in some phases of the steady step."""
+    chosen = np.arange(outcome.job.cluster.ranks) if of_ranks is None else np.unique(of_ranks)
+    check_rows(_span_count(outcome, chosen, steady_phases), "timeline")
+    return timeline_table(outcome, chosen, steady_phases)
+
+
+def passes(outcome: Outcome) -> pd.DataFrame:
+    """The steady step's forward and backward passes, on the first rank of each pipeline rank."""
+    firsts = {cohort.pipeline_rank: cohort for cohort in reversed(outcome.run.cohorts)}
     rows = [
-        (
-            program[s.passage].step,
-            program[s.passage].phase,
-            op.op,
-            op.bytes,
-            op.root,
-            op.group.size,
-            s.start,
-            s.end,
-            op.name,
-        )
-        for s, op in sorted(spans, key=lambda pair: (pair[0].passage, position[pair[1]]))
+        (stage, *label, cohort.edges[index], cohort.edges[index + 1])
+        for stage, cohort in sorted(firsts.items())
+        for index in cohort.passes_in(STEP_PHASES, outcome.steady_step)
+        if (label := cohort.passes[index].label)
     ]
-    columns = ["step", "phase", "op", "bytes", "root", "group_size", "start", "end", "name"]
-    return pd.DataFrame(rows, columns=columns).astype({"root": "Int64", "bytes": "int64"})
+    columns = ["pipeline_rank", "kind", "micro_batch", "chunk", "start", "end"]
+    return pd.DataFrame(rows, columns=columns)
 
 
-def timeline(outcome: Outcome, of_ranks: Counts | None = None) -> pd.DataFrame:
-    """Every span of every rank, or of `of_ranks` alone."""
-    cohorts = outcome.run.cohorts
-    seats = [
-        np.flatnonzero(np.isin(c.ranks, c.ranks if of_ranks is None else of_ranks)) for c in cohorts
-    ]
-    check_rows(
-        sum(len(own) * len(c.spans) for c, own in zip(cohorts, seats, strict=True)), "timeline"
-    )
-    parts = [
-        _cohort_spans(outcome, c, own) for c, own in zip(cohorts, seats, strict=True) if len(own)
-    ]
-    return pd.concat(parts).sort_values(
-        ["rank", "start", "stream"], kind="stable", ignore_index=True
-    )
+def phases(outcome: Outcome, rank: int = 0) -> pd.DataFrame:
+    """A row for each stretch that a rank spends in one phase, in order."""
+    cohort = outcome.run.cohorts[outcome.run.cohort_of_rank[rank]]
+    rows = []
+    for moment, own in groupby(enumerate(cohort.passes), lambda p: (p[1].step, p[1].phase)):
+        indices = [index for index, _ in own]
+        rows.append((*moment, cohort.edges[indices[0]], cohort.edges[indices[-1] + 1]))
+    return pd.DataFrame(rows, columns=["step", "phase", "start", "end"])
+
+
+def levels(outcome: Outcome, space: str, holder: int) -> pd.DataFrame:
+    """Bytes by category after each change, on a rank's device or in a node's host memory."""
+    return levels_table(outcome.memory, space, holder)
+
+
+def checked_rank(outcome: Outcome, rank: int) -> int:
+    count = outcome.job.cluster.ranks
+    if not isinstance(rank, int | np.integer) or not 0 <= rank < count:
+        raise ScenarioError(f"there is no rank {rank!r}; the ranks are 0 to {count - 1}")
+    return int(rank)
 
 
 def memory(outcome: Outcome) -> pd.DataFrame:
@@ -94,34 +118,20 @@ def memory(outcome: Outcome) -> pd.DataFrame:
     return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)
 
 
-def _cohort_spans(outcome: Outcome, cohort: CohortRecord, seats: Counts) -> pd.DataFrame:
-    labels, starts, ends = [], [], []
-    for span in cohort.spans:
-        op, passage = span.operation, outcome.run.program[span.passage]
-        name = f"{op.op} {op.name}" if isinstance(op, Collective) else op.name
-        own_end = span.own_ends(cohort.ranks)[seats]
-        kind = "compute" if isinstance(op, Compute) else "transfer"
-        for part, start, end in (
-            ("wait", span.arrived, span.start),
-            (kind, span.start, own_end),
-            ("wait", own_end, span.left),
-        ):
-            if np.any(end > start):
-                labels.append((op.stream, passage.step, passage.phase, part, name))
-                starts.append(np.broadcast_to(start, len(seats)))
-                ends.append(np.broadcast_to(end, len(seats)))
-    table = pd.DataFrame(labels, columns=["stream", "step", "phase", "kind", "name"])
-    table = table.loc[table.index.repeat(len(seats))]
-    table.insert(0, "rank", np.tile(cohort.ranks[seats], len(labels)))
-    table = table.assign(start=np.concatenate(starts), end=np.concatenate(ends))
-    return table[table["end"] - table["start"] > 1e-12]
+def _span_count(outcome: Outcome, of_ranks: Counts, phases: Collection[str] | None = None) -> int:
+    numbers, counts = np.unique(outcome.run.cohort_of_rank[of_ranks], return_counts=True)
+    spans = [
+        sum(len(cohort.traces[index].spans) for index in passes_of(outcome, cohort, phases))
+        for cohort in (outcome.run.cohorts[number] for number in numbers)
+    ]
+    return int(counts @ spans)
 
 
 def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
     for phase in outcome.run.phases:
-        for space, ledgers in outcome.memory.ledgers.items():
-            for ledger in ledgers:
-                events = peak_of(ledger, in_phases((phase,))).event
+        for space in get_args(Space):
+            for ledger in outcome.memory.ledgers(space):
+                _, events = peak_of(ledger, in_phases((phase,)))
                 live: defaultdict[Category, Size] = defaultdict(int)
                 for event, contents in ledger.contents(events.tolist()):
                     for (category, _), size in contents.items():

@@ -1,11 +1,21 @@
 """How long a step or a phase takes, and where the step's time goes."""
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from zsim.engine.records import Run
-from zsim.program.operations import COMPUTE, STEP_PHASES, Compute
+from zsim.engine.records import CohortRecord, Run
+from zsim.hardware.cluster import Durations
+from zsim.program.operations import STEP_PHASES, Collective
+from zsim.result.spans import Mask, Spans, Standstill
+
+if TYPE_CHECKING:
+    from zsim.result.outcome import Outcome
+
+_NOISE = 1e-9
 
 
 class StepSplit(NamedTuple):
@@ -15,39 +25,108 @@ class StepSplit(NamedTuple):
     exposed_communication: float
     """Compute stood still while a transfer ran."""
     waiting: float
-    """Compute stood still for a slower rank."""
+    """Compute stood still for a slower rank, or for another pipeline rank."""
 
 
-def passages_of(run: Run, phases: tuple[str, ...], step: int | None = None) -> list[int]:
-    return [i for i, p in enumerate(run.program) if p.phase in phases and step in (None, p.step)]
+class StepParts(NamedTuple):
+    """The same, in more detail."""
+
+    split: StepSplit
+    bubble: float
+    """The part of `waiting` that was for another pipeline rank."""
+    exposed_by_axis: dict[str, float]
+    """`exposed_communication` by the group's axis; copies go by their link."""
+
+
+class CohortStep:
+    """One cohort's step, and what its compute stood still for."""
+
+    def __init__(self, cohort: CohortRecord, step: int) -> None:
+        passes = cohort.passes_in(STEP_PHASES, step)
+        self.spans, self.ranks = Spans(cohort, passes), cohort.ranks
+        self._end = cohort.edges[passes[-1] + 1]
+
+    @cached_property
+    def exposed(self) -> Durations:
+        """For each row, its part of the standstill. Simultaneous transfers share it equally."""
+        columns, rows = self.spans.columns, ~self.spans.is_compute
+        exposed = np.zeros(len(rows))
+        starts, ends = self._stood(columns.start[rows]), self._stood(columns.left[rows])
+        edges, running = _coverage(starts, ends)
+        shared = np.r_[0.0, np.cumsum(np.diff(edges) / np.maximum(running, 1))]
+        exposed[rows] = shared[edges.searchsorted(ends)] - shared[edges.searchsorted(starts)]
+        return exposed
+
+    def bubble(self, crosses_stages: Mask) -> float:
+        """The standstill that neither a transfer nor a rank of its own stage accounts for."""
+        columns, rows = self.spans.columns, ~self.spans.is_compute
+        arrived, start, left = (
+            self._stood(times[rows]) for times in (columns.arrived, columns.start, columns.left)
+        )
+        own = np.where(crosses_stages[rows], start, arrived)
+        return _covered(arrived, left) - _covered(own, left)
+
+    @cached_property
+    def _standstill(self) -> Standstill:
+        columns, rows = self.spans.columns, self.spans.is_main_compute
+        return Standstill(columns.start[rows], columns.left[rows])
+
+    def _stood(self, times: Durations) -> Durations:
+        return self._standstill.at(np.minimum(times, self._end))
 
 
 def step_window(run: Run, step: int) -> tuple[float, float]:
     """From when the last rank starts the step to when the last rank ends it."""
-    passages = passages_of(run, STEP_PHASES, step)
-    return run.end_of(passages[0] - 1), run.end_of(passages[-1])
+    return run.window(STEP_PHASES, step)
 
 
 def phase_seconds(run: Run, phase: str) -> float:
     """How long training stands still in a phase outside the steps."""
-    return sum(run.end_of(i) - run.end_of(i - 1) for i in passages_of(run, (phase,)))
+    steps = {step for cohort in run.cohorts for step, own in cohort.moments if own == phase}
+    return sum(end - start for start, end in (run.window((phase,), step) for step in steps))
 
 
-def split_step(run: Run, step: int) -> StepSplit:
-    passages = set(passages_of(run, STEP_PHASES, step))
-    compute = exposed = 0.0
-    for cohort in run.cohorts:
-        exposed += len(cohort.ranks) * sum(cohort.exposed[i] for i in passages)
-        for span in cohort.spans:
-            op = span.operation
-            if span.passage in passages and isinstance(op, Compute) and op.stream == COMPUTE:
-                end = (
-                    span.own_ends(cohort.ranks).mean()
-                    if isinstance(op.seconds, np.ndarray)
-                    else span.end
-                )
-                compute += len(cohort.ranks) * float(end - span.start)
-    ranks = sum(len(cohort.ranks) for cohort in run.cohorts)
-    start, end = step_window(run, step)
-    waiting = end - start - (compute + exposed) / ranks
-    return StepSplit(compute / ranks, exposed / ranks, waiting if waiting > 1e-9 else 0.0)
+def compute_seconds(outcome: "Outcome", phases: Iterable[str] = STEP_PHASES) -> Durations:
+    """For every rank, how long it computes in these phases of the steady step."""
+    seconds = np.zeros(outcome.job.cluster.ranks)
+    for step in outcome.cohort_steps:
+        spans = step.spans
+        rows = np.isin(spans.columns.index, spans.cohort.passes_in(phases, outcome.steady_step))
+        seconds[step.ranks] = spans.seconds_by_rank(rows & spans.is_compute)
+    return seconds
+
+
+def split_step(run: Run, steps: Iterable[CohortStep], step_time: float) -> StepParts:
+    compute = bubble = 0.0
+    exposed: defaultdict[str, float] = defaultdict(float)
+    stages = np.array([cohort.pipeline_rank for cohort in run.cohorts])
+    for step in steps:
+        spans, weight = step.spans, len(step.ranks) / len(run.cohort_of_rank)
+        compute += weight * float(spans.seconds_by_rank(spans.is_main_compute).mean())
+        totals = np.bincount(spans.operation, step.exposed, len(spans.operations))
+        for number in np.flatnonzero(totals).tolist():
+            op = spans.operations[number]
+            axis = op.group.axis if isinstance(op, Collective) else str(spans.links[number])
+            exposed[axis] += weight * float(totals[number])
+        if stages.any():
+            meetings = {span.met for span in spans.columns.distinct if span.met}
+            across = {met for met in meetings if np.ptp(stages[list(met)])}
+            crosses = spans.columns.each([s.met in across for s in spans.columns.distinct], bool)
+            bubble += weight * step.bubble(crosses)
+    communication = sum(exposed.values(), 0.0)
+    waiting = step_time - compute - communication
+    split = StepSplit(compute, communication, waiting if waiting > _NOISE else 0.0)
+    by_axis = {axis: seconds for axis, seconds in exposed.items() if seconds > _NOISE}
+    return StepParts(split, min(bubble, split.waiting), dict(sorted(by_axis.items())))
+
+
+def _coverage(starts: Durations, ends: Durations) -> tuple[Durations, Durations]:
+    """The edges of some intervals, and how many of them lie over each gap between two edges."""
+    edges = np.concatenate([starts, ends])
+    order = np.argsort(edges, kind="stable")
+    return edges[order], np.cumsum(np.where(order < len(starts), 1.0, -1.0))[:-1]
+
+
+def _covered(starts: Durations, ends: Durations) -> float:
+    edges, running = _coverage(starts, ends)
+    return float(np.diff(edges)[running > 0].sum())

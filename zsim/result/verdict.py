@@ -16,9 +16,13 @@ class Fit:
     margin: int = 0
     first_overflow: HighPoint | None = None
     """The peak of the first phase that does not fit."""
+    pipeline_rank: int | None = None
+    """The rank's, in a job with a pipeline."""
 
     @property
     def holder(self) -> str:
+        if self.pipeline_rank is not None:
+            return f"rank {self.point.holder} (pipeline stage {self.pipeline_rank})"
         return f"{'rank' if self.space == 'device' else 'node'} {self.point.holder}"
 
     @property
@@ -54,12 +58,14 @@ def judge(memory: Memory, knows_activations: bool, during: During = lambda _: Tr
     cluster, device = memory.cluster, memory.cluster.device
     rank, node = memory.highest_rank(during), memory.highest_node(during)
     first_rank = memory.first_above(
-        memory.ledgers["device"], device.memory - device.reserve, during
+        memory.ledgers("device"), device.memory - device.reserve, during
     )
     first_node = memory.first_above([memory.nodes], cluster.host_memory, during)
     margin = round(rank.bytes * device.fragmentation)
+    stages = cluster.mesh.coordinates("pipeline")
+    stage = int(stages[rank.holder]) if stages.any() else None
     return Verdict(
-        Fit("device", rank, device.memory, device.reserve, margin, first_rank),
+        Fit("device", rank, device.memory, device.reserve, margin, first_rank, stage),
         Fit("host", node, cluster.host_memory, first_overflow=first_node),
         knows_activations,
     )

@@ -13,7 +13,7 @@ from zsim.program.operations import (
     Collective,
     Effect,
     Operation,
-    Passage,
+    Pass,
     Program,
     Timed,
 )
@@ -96,9 +96,9 @@ def _deciding_locally(skipped: Effect) -> Callable[[Layout, Program], Program]:
 
 
 def _never_sharing(_: Layout, program: Program) -> Program:
-    def kept(passage: Passage) -> list[Operation]:
+    def kept(each: Pass) -> list[Operation]:
         return [
-            op for op in passage.operations if getattr(op, "effect", None) is not Effect.PARAMETER
+            op for op in each.operations if getattr(op, "effect", None) is not Effect.PARAMETER
         ]
 
     return tuple(

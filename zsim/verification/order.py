@@ -4,22 +4,22 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from zsim.program.operations import COMPUTE, STEP_PHASES, Free, Passage, Timed, Wait
+from zsim.program.operations import COMPUTE, STEP_PHASES, Free, Pass, Timed, Wait
 
 Event = Timed | Free
 
 
-def steps_of(passages: Iterable[Passage], late: bool) -> Iterator[tuple[int, list[Event]]]:
+def steps_of(passes: Iterable[Pass], late: bool) -> Iterator[tuple[int, list[Event]]]:
     """The events of start-up (step 0) and of each step.
 
     An operation on a side stream takes effect as it is issued or, if `late`, only when something
     waits for it. A program that lacks a wait goes wrong in one of the two.
     """
     streams = _Streams()
-    training = (p for p in passages if p.phase in ("init", *STEP_PHASES))
-    for step, own in groupby(training, lambda passage: passage.step):
+    training = (p for p in passes if p.phase in ("init", *STEP_PHASES))
+    for step, own in groupby(training, lambda each: each.step):
         events: list[Event] = []
-        for operation in (op for passage in own for op in passage.operations):
+        for operation in (op for each in own for op in each.operations):
             if late and isinstance(operation, Timed) and operation.stream != COMPUTE:
                 streams.issue(operation)
                 continue

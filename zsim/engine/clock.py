@@ -1,0 +1,11 @@
+"""Simulated time moves in ticks of 2**-40 s, about a picosecond.
+
+Sums of whole ticks are exact in a float for two hours. So a pass takes the same time whenever it
+starts, and events that should be simultaneous are.
+"""
+
+_LAST_BIT_IS_A_TICK = 2.0**12
+
+
+def in_ticks(seconds: float) -> float:
+    return seconds + _LAST_BIT_IS_A_TICK - _LAST_BIT_IS_A_TICK

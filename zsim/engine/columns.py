@@ -1,0 +1,64 @@
+"""A cohort's spans as columns, with its replays laid out in time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zsim.engine.records import CohortRecord, Span, Trace
+from zsim.hardware.cluster import Counts, Durations
+
+
+@dataclass(frozen=True)
+class SpanColumns:
+    """A row for each time a span happened, in the order of issue."""
+
+    distinct: list[Span]
+    span: Counts
+    """An index into `distinct`."""
+    index: Counts
+    """Of the pass."""
+    shift: Durations
+
+    def each(self, values: Sequence[object], dtype: type = float) -> NDArray[Any]:
+        """A column from a value for each distinct span."""
+        return np.array(values, dtype=dtype)[self.span]
+
+    @cached_property
+    def arrived(self) -> Durations:
+        return self._times([span.arrived for span in self.distinct])
+
+    @cached_property
+    def start(self) -> Durations:
+        return self._times([span.start for span in self.distinct])
+
+    @cached_property
+    def end(self) -> Durations:
+        return self._times([span.end for span in self.distinct])
+
+    @cached_property
+    def left(self) -> Durations:
+        return self._times([span.left for span in self.distinct])
+
+    def _times(self, times: list[float]) -> Durations:
+        return np.array(times, dtype=float)[self.span] + self.shift
+
+
+def span_columns(cohort: CohortRecord, passes: Sequence[int]) -> SpanColumns:
+    distinct: list[Span] = []
+    offsets: dict[Trace, int] = {}
+    traces = [cohort.traces[index] for index in passes]
+    for trace in dict.fromkeys(traces):
+        offsets[trace] = len(distinct)
+        distinct += trace.spans
+    counts = np.array([len(trace.spans) for trace in traces], dtype=np.int64)
+    firsts = np.array([offsets[trace] for trace in traces], dtype=np.int64)
+    return SpanColumns(
+        distinct,
+        np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum()),
+        np.repeat(np.array(passes, dtype=np.int64), counts),
+        np.repeat(np.array([cohort.shift(index) for index in passes]), counts),
+    )

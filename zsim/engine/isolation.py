@@ -1,0 +1,110 @@
+"""Finds the passes that nothing outside them can touch, by reading the program alone."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from zsim.hardware.cluster import RankGroup
+from zsim.program.operations import (
+    COMPUTE,
+    Allocate,
+    Collective,
+    Free,
+    Message,
+    Operation,
+    Pass,
+    Timed,
+    Wait,
+    Work,
+)
+
+InFlight = tuple[Timed, ...]
+"""Operations on side streams that compute has not waited for, in the order of issue."""
+
+
+class Listing:
+    """What matters about one list of operations."""
+
+    def __init__(self, operations: list[Operation]) -> None:
+        self.size = len(operations)
+        self.ordered = [op for op in operations if not isinstance(op, (Allocate, Free))]
+        self.timed = [op for op in self.ordered if not isinstance(op, Wait)]
+        self.collectives = [op for op in self.timed if isinstance(op, Collective)]
+        uneven = (op for op in self.timed if isinstance(op, Work) and op.together.size > 1)
+        self.groups: frozenset[RankGroup] = frozenset(
+            [op.group for op in self.collectives]
+            + [op.together for op in uneven if isinstance(op.seconds, np.ndarray)]
+        )
+        """Whose ranks wait for each other."""
+
+    @cached_property
+    def streams(self) -> set[str]:
+        return {op.stream for op in self.timed}
+
+    @cached_property
+    def awaited(self) -> set[Timed]:
+        return {earlier for op in self.ordered for earlier in op.after}
+
+    def leaves(self, before: InFlight) -> InFlight:
+        flying = dict.fromkeys(before)
+        for op in self.ordered:
+            if isinstance(op, Wait) or op.stream == COMPUTE:
+                for awaited in op.after:
+                    if awaited in flying:
+                        _settle(flying, awaited)
+            else:
+                flying.pop(op, None)
+                flying[op] = None
+        return tuple(flying)
+
+
+def isolated_passes(
+    passes: Iterable[Pass], listings: dict[int, Listing], link_of: Callable[[Collective], str]
+) -> list[bool]:
+    """For each pass of a pipeline rank, whether it waits for all it starts and meets nothing else.
+
+    `listings` is by the identity of each list of operations.
+    """
+    known: dict[tuple[InFlight, int], tuple[InFlight, bool]] = {}
+    flying: InFlight = ()
+    isolated = []
+    for each in passes:
+        key = flying, id(each.operations)
+        if key not in known:
+            listing = listings[key[1]]
+            after = listing.leaves(flying)
+            known[key] = after, after == flying and _passes_by(flying, listing, link_of)
+        after, alone = known[key]
+        # Ranks that skip a pass skip its waits too.
+        flying = after if each.ranks is None else tuple(dict.fromkeys(flying + after))
+        isolated.append(alone and each.ranks is None)
+    return isolated
+
+
+def _settle(flying: dict[Timed, None], awaited: Timed) -> None:
+    """When an operation has ended, so have those before it on its stream and those it followed."""
+    earlier = []
+    for op in flying:
+        earlier.append(op)
+        if op is awaited:
+            break
+    streams, followed = {awaited.stream}, set[Timed]()
+    for op in reversed(earlier):
+        if op.stream in streams or op in followed:
+            del flying[op]
+            streams.add(op.stream)
+            followed.update(op.after)
+
+
+def _passes_by(flying: InFlight, listing: Listing, link_of: Callable[[Collective], str]) -> bool:
+    """A collective slows any compute. A message matters only to those on its link."""
+    for op in flying:
+        if op.releases or op.stream in listing.streams or op in listing.awaited:
+            return False
+        if isinstance(op, Message):
+            if any(c.group.size > 1 and link_of(c) == link_of(op) for c in listing.collectives):
+                return False
+        elif isinstance(op, Collective):
+            return False
+    return True

@@ -1,0 +1,293 @@
+"""A cohort's streams: they perform operations, and meet other cohorts for collectives."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import count
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+import simpy
+
+from zsim.engine.clock import in_ticks
+from zsim.engine.folding import Folding
+from zsim.engine.links import Port, Transfer
+from zsim.engine.records import Span, Trace
+from zsim.hardware.cluster import Cluster, RankGroup
+from zsim.hardware.collectives import Cost
+from zsim.program.operations import (
+    COMPUTE,
+    Allocate,
+    Collective,
+    Compute,
+    Free,
+    Message,
+    Pass,
+    Timed,
+    Wait,
+    Work,
+)
+
+Events = Generator[simpy.Event, Any, None]
+Place = tuple[Pass, int, int]
+"""A pass, its index, and the number of an operation in it."""
+Arrivals = list[tuple["Streams", Span]]
+
+
+@dataclass
+class World:
+    """One clock, and the cohorts that run on it."""
+
+    cluster: Cluster
+    folding: Folding
+    cost: Callable[[str, int, RankGroup], Cost]
+    env: simpy.Environment = field(default_factory=simpy.Environment)
+    cohorts: list["Streams"] = field(default_factory=list)
+    meetings: dict[Hashable, Arrivals] = field(default_factory=dict)
+    """Operations that some of their cohorts have reached."""
+    channels: dict[Hashable, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.cohorts += [Streams(self, number) for number in range(len(self.folding.ranks))]
+
+
+class Route(NamedTuple):
+    """What a collective or a message needs, worked out once."""
+
+    peers: tuple[int, ...]
+    latency: float
+    seconds: float
+    link: str
+    ports: list[Port]
+    slowed: list["Streams"]
+    """The cohorts whose compute it slows. A message takes too little of a device to."""
+    channel: int
+    turns: Iterator[int] | None
+    """Numbers the calls on the channel, where the peers run different passes."""
+
+
+class Streams:
+    def __init__(self, world: World, number: int) -> None:
+        self.world, self.env, self.number = world, world.env, number
+        self.ranks = world.folding.ranks[number]
+        self.slowness = world.cluster.stragglers.get(int(self.ranks[0]), 1.0)
+        self.trace = Trace(0.0, [], [])
+        self.ports: defaultdict[tuple[str, str], Port] = defaultdict(list)
+        self._issued: dict[Timed, Span] = {}
+        self._tails: dict[str, Span] = {}
+        self._followers: dict[Span, list[Callable[[float], None]]] = {}
+        self._routes: dict[Hashable, Route] = {}
+        self._turns: defaultdict[int, Iterator[int]] = defaultdict(count)
+        self._awaited: list[Span] = []
+        self._wake = self.env.event()
+        self._collectives, self._busy, self._since = 0, 0.0, 0.0
+
+    def perform(self, current: Pass, index: int) -> Events:
+        """Run a pass on the compute stream, and leave its trace in `trace`."""
+        now = self.env.now
+        trace = self.trace = Trace(now, [], [])
+        spans, memory = trace.spans, trace.memory
+        for op in current.operations if self.enters(current) else ():
+            if isinstance(op, Allocate):
+                memory += ((now, op, 1), (now, op, -1)) if op.transient else ((now, op, 1),)
+            elif isinstance(op, Free):
+                memory += [(now, allocation, -1) for allocation in op.allocations]
+            elif isinstance(op, Wait) or op.stream == COMPUTE:
+                if op.after and (unfinished := self._unfinished(op.after)):
+                    now = yield self._wake_after(unfinished)
+                if isinstance(op, Wait):
+                    continue
+                spans.append(span := Span(op))
+                if isinstance(op, Compute) and not isinstance(op.seconds, np.ndarray):
+                    now = yield from self._compute(span, op.seconds, now)
+                else:
+                    self._begin(span, (current, index, len(spans)), now)
+                    now = yield self._wake_after([span])
+            else:
+                spans.append(span := Span(op))
+                self._hand_over(span, (current, index, len(spans)), now)
+        trace.end = now
+
+    def enters(self, current: Pass) -> bool:
+        return current.ranks is None or bool(current.ranks[self.ranks[0]])
+
+    @property
+    def last_end(self) -> float:
+        """Of what it handed to side streams."""
+        return max((span.left for span in self._tails.values()), default=0.0)
+
+    def _compute(
+        self, span: Span, seconds: float, now: float
+    ) -> Generator[simpy.Event, Any, float]:
+        """Collectives that run beside it slow it down."""
+        env, busy = self.env, self._busy_until(now)
+        span.arrived = span.start = now
+        yield simpy.Timeout(env, in_ticks(seconds * self._pace()))
+        if overlap := self._busy_until(env.now) - busy:
+            yield simpy.Timeout(env, in_ticks(overlap * self.world.cluster.device.overlap_slowdown))
+        span.end = now = env.now
+        self._finish(span, now)
+        return now
+
+    def _hand_over(self, span: Span, place: Place, now: float) -> None:
+        op = span.operation
+        earlier = self._unfinished(op.after) if op.after else []
+        if (tail := self._tails.get(op.stream)) and tail.left == inf:
+            earlier.append(tail)
+        self._issued[op] = self._tails[op.stream] = span
+        if earlier:
+            self._begin_after(earlier, span, place, now)
+        else:
+            self._begin(span, place, now)
+
+    def _unfinished(self, operations: tuple[Timed, ...]) -> list[Span]:
+        issued = self._issued
+        return [span for op in operations if (span := issued.get(op)) and span.left == inf]
+
+    def _wake_after(self, spans: list[Span]) -> simpy.Event:
+        self._awaited, self._wake = spans, simpy.Event(self.env)
+        return self._wake
+
+    def _begin_after(self, earlier: list[Span], span: Span, place: Place, now: float) -> None:
+        for each in earlier:
+            if each.left == inf:
+                retry = partial(self._begin_after, earlier, span, place)
+                self._followers.setdefault(each, []).append(retry)
+                return
+        self._begin(span, place, now)
+
+    def _begin(self, span: Span, place: Place, now: float) -> None:
+        op, span.arrived = span.operation, now
+        if isinstance(op, Work):
+            self._work(op, span, place, now)
+            return
+        route = self._routes.get(op) or self._route(op)  # type: ignore[arg-type]
+        span.link, arrivals = route.link, [(self, span)]
+        if len(route.peers) > 1:
+            key = route.channel, next(route.turns) if route.turns else place[1:]
+            if not (arrivals := self._meet(key, span, route.peers, now)):
+                return
+        for _, each in arrivals:
+            each.start = now
+        for cohort in route.slowed:
+            cohort._count_collectives(now, +1)
+        on_end = partial(_end_transfer, arrivals, route.slowed)
+        Transfer(self.env, route.latency, route.seconds, route.ports, on_end)
+
+    def _meet(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
+        """All who came, once this is the last of them; until then nobody."""
+        span.met = peers
+        arrivals = self.world.meetings.setdefault(key, [])
+        arrivals.append((self, span))
+        if len(arrivals) < len(peers):
+            return []
+        del self.world.meetings[key]
+        late = tuple([c.number for c, each in arrivals if now in (each.arrived, each.end)])
+        for _, each in arrivals:
+            each.late = late
+        return arrivals
+
+    def _work(self, work: Work, span: Span, place: Place, now: float) -> None:
+        seconds = work.seconds
+        peers: tuple[int, ...] = (self.number,)
+        if isinstance(seconds, np.ndarray):
+            seconds, peers = float(seconds[self.ranks].max()), self._fellows(work, place[0])
+        if isinstance(work, Compute):
+            seconds *= self._pace()
+        span.start = now
+        timer = simpy.Timeout(self.env, in_ticks(seconds))
+        timer.callbacks.append(partial(self._end_work, span, place, peers))
+
+    def _end_work(self, span: Span, place: Place, peers: tuple[int, ...], _: simpy.Event) -> None:
+        now = span.end = self.env.now
+        key = "work", peers[0], place[1:]
+        for cohort, each in self._meet(key, span, peers, now) if peers[1:] else [(self, span)]:
+            cohort._finish(each, now)
+
+    def _fellows(self, work: Work, current: Pass) -> tuple[int, ...]:
+        """The cohorts that wait for each other after uneven work."""
+        world, stages = self.world, self.world.folding.pipeline_ranks
+        return tuple(
+            peer
+            for peer in world.folding.peers(work.together, self.number)
+            if stages[peer] == stages[self.number] and world.cohorts[peer].enters(current)
+        )
+
+    def _finish(self, span: Span, now: float) -> None:
+        span.left = now
+        for allocation in span.operation.releases:
+            self.trace.memory.append((now, allocation, -1))
+        for follower in self._followers.pop(span, ()):
+            follower(now)
+        if awaited := self._awaited:
+            while awaited and awaited[-1].left != inf:
+                awaited.pop()
+            if not awaited:
+                self._wake.succeed(now)
+
+    def _route(self, op: Collective) -> Route:
+        tag = op.name if isinstance(op, Message) else None
+        alike = op.op, op.bytes, op.turns, op.group, tag
+        if alike not in self._routes:
+            self._routes[alike] = self._new_route(op)
+        route = self._routes[op] = self._routes[alike]
+        return route
+
+    def _new_route(self, op: Collective) -> Route:
+        world = self.world
+        peers = world.folding.peers(op.group, self.number)
+        cost, slowed = cost_of(world.cost, op), [world.cohorts[peer] for peer in peers]
+        name: Hashable = op.group, peers[0]
+        ends = [(cohort, way) for cohort in slowed for way in ("out", "in")]
+        if isinstance(op, Message):
+            other = next(cohort for cohort in slowed if cohort is not self)
+            sender, receiver = (self, other) if op.op == "send" else (other, self)
+            name = op.name, sender.number, receiver.number
+            ends, slowed = [(sender, "out"), (receiver, "in")], []
+        elif op.group.size == 1:
+            ends, slowed = [], []
+        channel = world.channels.setdefault(name, len(world.channels))
+        crosses = world.folding.crosses_stages(op.group, self.number)
+        return Route(
+            peers,
+            in_ticks(cost.latency * op.turns),
+            cost.transfer * op.turns,
+            cost.link,
+            [cohort.ports[cost.link, way] for cohort, way in ends],
+            slowed,
+            channel,
+            self._turns[channel] if crosses else None,
+        )
+
+    def _pace(self) -> float:
+        if jitter := self.world.cluster.jitter:
+            return self.slowness * self._noise.lognormal(-(jitter**2) / 2, jitter)
+        return self.slowness
+
+    @cached_property
+    def _noise(self) -> np.random.Generator:
+        return np.random.default_rng([self.world.cluster.seed, int(self.ranks[0])])
+
+    def _busy_until(self, now: float) -> float:
+        """The seconds so far during which at least one collective ran."""
+        return self._busy + (now - self._since) if self._collectives else self._busy
+
+    def _count_collectives(self, now: float, change: int) -> None:
+        self._busy, self._since = self._busy_until(now), now
+        self._collectives += change
+
+
+def cost_of(cost: Callable[[str, int, RankGroup], Cost], op: Collective) -> Cost:
+    """Of one of its turns."""
+    name = "send" if op.op in ("recv", "shift") else op.op
+    return cost(name, op.bytes // op.turns, op.group)
+
+
+def _end_transfer(arrivals: Arrivals, slowed: list[Streams], now: float) -> None:
+    for cohort in slowed:
+        cohort._count_collectives(now, -1)
+    for cohort, span in arrivals:
+        span.end = now
+        cohort._finish(span, now)

@@ -1,0 +1,84 @@
+"""A cohort's spans, sorted into compute and transfers, and when its compute stands still."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zsim.engine.columns import span_columns
+from zsim.engine.records import CohortRecord, own_shares
+from zsim.hardware.cluster import Counts, Durations
+from zsim.program.operations import COMPUTE, Compute, Timed, Work
+
+Mask = NDArray[np.bool_]
+
+
+class Spans:
+    """Those of some of a cohort's passes, with a row for each time that one happened."""
+
+    def __init__(self, cohort: CohortRecord, passes: Sequence[int]) -> None:
+        self.cohort, self.columns = cohort, span_columns(cohort, passes)
+        numbers: dict[Timed, int] = {}
+        found = [numbers.setdefault(s.operation, len(numbers)) for s in self.columns.distinct]
+        self.operations = list(numbers)
+        self.operation: Counts = self.columns.each(found, np.int64)
+        """An index into `operations`."""
+
+    def where(self, holds: Sequence[bool]) -> Mask:
+        """The rows of some operations."""
+        return np.array(holds, dtype=bool)[self.operation]
+
+    @cached_property
+    def is_compute(self) -> Mask:
+        return self.where([isinstance(op, Compute) for op in self.operations])
+
+    @cached_property
+    def is_main_compute(self) -> Mask:
+        """On the compute stream."""
+        return self.is_compute & self.where([op.stream == COMPUTE for op in self.operations])
+
+    @cached_property
+    def links(self) -> list[str | None]:
+        """For each operation."""
+        found = {span.operation: span.link for span in self.columns.distinct}
+        return [getattr(op, "link", found[op]) for op in self.operations]
+
+    @cached_property
+    def shares(self) -> dict[int, Durations]:
+        """For each uneven operation, each rank's part of the time of the cohort's slowest."""
+        return {
+            number: own_shares(op.seconds, self.cohort.ranks)
+            for number, op in enumerate(self.operations)
+            if isinstance(op, Work) and isinstance(op.seconds, np.ndarray)
+        }
+
+    def seconds_by_rank(self, rows: Mask) -> Durations:
+        """How long each of the cohort's ranks spends in these rows, without waiting."""
+        seconds = (self.columns.end - self.columns.start)[rows]
+        totals = np.bincount(self.operation[rows], seconds, len(self.operations))
+        even = totals.sum() - totals[list(self.shares)].sum()
+        uneven = (totals[number] * share for number, share in self.shares.items())
+        return sum(uneven, np.full(len(self.cohort.ranks), even))
+
+    def own_ends(self, place: int) -> Durations:
+        """When the rank at `place` in the cohort finished each row."""
+        if not self.shares:
+            return self.columns.end
+        shares = np.ones(len(self.operations))
+        shares[list(self.shares)] = [share[place] for share in self.shares.values()]
+        start, end = self.columns.start, self.columns.end
+        return end - (end - start) * (1 - shares[self.operation])
+
+
+class Standstill:
+    """A clock that runs only while the compute stream does not compute."""
+
+    def __init__(self, starts: Durations, ends: Durations) -> None:
+        """From the stream's compute, in order."""
+        self._starts, self._ends = np.r_[0.0, starts], np.r_[0.0, ends]
+        self._readings = np.r_[0.0, np.cumsum(self._starts[1:] - self._ends[:-1])]
+
+    def at(self, times: Durations) -> Durations:
+        latest = np.searchsorted(self._starts, times, side="right") - 1
+        return self._readings[latest] + np.maximum(times - self._ends[latest], 0.0)
