@@ -15,7 +15,7 @@ def allocate_rounding(
         return
     waste = sum(_rounded(size) - size for size in blocks) + sum(map(_rounded, freed))
     if waste:
-        out.allocate("rounding of pinned blocks", Category.TEMPORARY, waste, "host")
+        out.allocate("rounding of pinned blocks", Category.COMMUNICATION, waste, "host")
 
 
 def _rounded(size: int) -> int:
