@@ -106,7 +106,7 @@ def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
 def _more_hardware(outcome: Outcome) -> Iterator[Change]:
     fit, ranks = outcome.verdict.worst, outcome.job.cluster.ranks
     if fit.space == "host":
-        yield {"cluster.host_memory": f"{-(-fit.point.bytes // GIB)} GiB"}
+        yield {"cluster.host_memory": f"{-(-(fit.point.bytes + fit.reserve) // GIB)} GiB"}
     else:
         freed = batch_moved_to_training(outcome.job)
         yield from (freed | {"cluster.ranks": ranks * factor} for factor in (2, 4, 8))
