@@ -27,6 +27,10 @@ def test_a_prefix_changes_nothing(prefix, read):
     assert read("".join(f"{prefix}{line.strip()}\n" for line in CLEAN.splitlines())) == read(CLEAN)
 
 
+def test_colours_change_nothing(read):
+    assert read(CLEAN.replace("float", "\x1b[32mfloat\x1b[0m")) == read(CLEAN)
+
+
 def listing(ranks, dots="# ...", op="all_reduce"):
     lines = nccl_log("new", op).splitlines()
     kept = [lines[2 + rank] if rank is not ... else dots for rank in ranks]

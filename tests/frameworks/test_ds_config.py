@@ -69,6 +69,11 @@ def test_a_feature_that_is_switched_off_is_no_news():
     assert not remarks_on({"compile": {"deepcompile": False}, "autotuning": {}}).warnings
 
 
+def test_an_empty_optimizer_type_names_none():
+    data = deepspeed({"parameters": 1000}, optimizer={"type": ""})
+    assert layout_of(data).job.settings.optimizer.name == "adamw"
+
+
 def test_another_kind_of_json_is_no_ds_config(saved):
     path = saved({"model_type": "llama"}, "config.json")
     with pytest.raises(zsim.ScenarioError, match="a ds_config is an object with keys such as"):

@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from support import SCENARIOS, inventory, scenario
+from support import SCENARIOS, inventory, layout_of, scenario
 
 import zsim
 
@@ -61,6 +61,28 @@ def test_blanks_around_a_value_count_only_in_a_name():
     assert (result.recompute, result.compile) == ("selective", True)
     model = {"params": [{"name": name, "shape": [4]} for name in ("a", "a ")]}
     assert [*zsim.simulate(scenario(model)).parameters.name] == ["a", "a "]
+
+
+@pytest.mark.parametrize(
+    ("key", "bare", "meant"),
+    [
+        ("cluster.device.peak_flops", 989, "989e12"),
+        ("cluster.device.memory", 80, "80 GiB"),
+        ("cluster.host_memory", "512", "512 GiB"),
+        ("cluster.inter_node.latency", 5, "5 us"),
+        ("training.activation_memory", 12, "12 GiB"),
+        ("sharding.options.bucket_size", 25, "25 MiB"),
+        ("checkpoint.time_between_failures", 8, "8 h"),
+    ],
+)
+def test_a_forgotten_unit_is_valid_with_a_warning(key, bare, meant):
+    def warnings(value):
+        found = layout_of(zsim.load(scenario(), {key: value})).job.remarks.warnings
+        return [warning for warning in found if warning.startswith(key)]
+
+    (warning,) = warnings(bare)
+    assert warning.endswith(f"did you mean {meant}?")
+    assert not warnings(meant)
 
 
 def test_json_with_tabs_keeps_its_lines(saved):

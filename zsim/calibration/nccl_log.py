@@ -11,6 +11,7 @@ _MEMBER = re.compile(
     r"#\s*Rank\s+(?P<rank>\d{1,9})\s+(?:Group\s+(?P<group>-?\d{1,9})\s)?.*?\bon\s+(?P<host>\S+)"
     r"\s+device\s+(?P<device>\d{1,9})\s*(?:\[.*?\])?\s*(?P<name>.*)"
 )
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _DOTS = re.compile(r"(^|[\s#:])(\.\.\.|\N{HORIZONTAL ELLIPSIS})")
 _ROW = re.compile(
     r"(?<![\d.,])(?P<bytes>\d{1,20})\s+\d+\s+[a-z]\w*(?:\s+(?P<reduction>[a-z]+))?"
@@ -22,7 +23,7 @@ _ROW = re.compile(
 def read_nccl_log(path: Path, text: str, ranks: int | None) -> Measurements:
     """Fits use the out-of-place time."""
     runs, device = [Run()], None
-    for line in text.splitlines():
+    for line in _COLOUR.sub("", text).splitlines():
         run, starts = runs[-1], line.partition("test starting:")[2].strip()
         if starts or ("nThread" in line and run.rows):
             runs.append(Run(starts))

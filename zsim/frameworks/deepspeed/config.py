@@ -154,7 +154,7 @@ def _automatic_dtype(stated: Mapping[str, Any]) -> str:
 def _optimizer(
     optimizer: OptimizerSection, config: DeepSpeedConfig, remarks: Remarks
 ) -> OptimizerSection:
-    name = config.optimizer.type and config.optimizer.type.strip().lower()
+    name = (config.optimizer.type or "").strip().lower() or None
     if name and name not in _OPTIMIZERS:
         name = "sgd-momentum" if name in _ONE_STATE_OPTIMIZERS else "adamw"
         name = optimizer.name if optimizer.stated("name") else name
