@@ -51,3 +51,24 @@ def test_activations_rise_through_forward_and_are_gone_between_steps():
     assert (plain.resting_bytes == none.resting_bytes).all()
     peaks = [ranks(recompute=r).steady_peak_bytes[0] for r in ("full", "selective", "none")]
     assert none.steady_peak_bytes[0] < peaks[0] < peaks[1] < peaks[2]
+
+
+@pytest.mark.parametrize(
+    ("sequence", "attention", "per_token_and_width"),
+    [
+        (False, "flash", 8 + 24 / 4),
+        (True, "flash", 32 / 4),
+        (True, "unfused", (32 + 2 * 16 * 2048 / 1024) / 4),
+    ],
+)
+def test_a_megatron_block_keeps_what_korthikanti_counts(sequence, attention, per_token_and_width):
+    """Table 2 of Korthikanti et al. 2022, for four tensor ranks and without dropout."""
+    job = scenario(
+        {"layers": 2, "hidden": 1024, "heads": 16, "vocab": 1024, "positions": 2048},
+        sharding="megatron",
+        parallel={"tensor": 4, "sequence": sequence},
+        training={"attention": attention},
+    )
+    rows = zsim.simulate(job).operators
+    kept = rows.saved_bytes[rows.module.str.startswith("model.layers")].sum()
+    assert kept == pytest.approx(2 * 2048 * 1024 * per_token_and_width, rel=0.01)
