@@ -1,7 +1,9 @@
 """Device presets: their names, capacities and notes."""
 
 import pytest
+from support import scenario
 
+import zsim
 from zsim.hardware.presets import SHEETS
 from zsim.scenario.cluster import ClusterSection
 from zsim.units import GIB
@@ -60,3 +62,12 @@ def test_every_relative_was_itself_measured_on_the_same_chip():
     for sheet in SHEETS.values():
         relative = SHEETS[sheet["relative"] or sheet["name"]]
         assert (relative["relative"], relative["chip"]) == ("", sheet["chip"])
+
+
+@pytest.mark.parametrize(
+    ("device", "said"),
+    [("h800", True), ("h100-80gb", False), ({"preset": "h800", "matmul_efficiency": 0.5}, False)],
+)
+def test_a_run_says_when_its_device_borrows_constants(device, said):
+    notes = zsim.simulate(scenario("gpt2", 2, {"device": device})).to_dict()["notes"]
+    assert any("measured on the h100-80gb" in note for note in notes) == said

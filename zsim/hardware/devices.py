@@ -91,6 +91,8 @@ class Device:
     fragmentation: float = 0.05
     unified_memory: bool = False
     """Whether device and host memory are one pool."""
+    fp8_needs_transposes: bool = True
+    """Whether fp8 products take one layout only, so that a transposed copy is kept too."""
     processors: int = 1
     """Streaming multiprocessors or compute units, each of which works on one tile at a time."""
     products: ProductCurve = ProductCurve()  # noqa: RUF009 - a named tuple is immutable

@@ -71,6 +71,7 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
         launch_seconds=chip["launch_seconds"],
         dispatch_seconds=run["dispatch_seconds"],
         overlap_slowdown=run["overlap_slowdown"],
+        fp8_needs_transposes=sheet["chip"] != "blackwell",
         processors=int(sheet["processors"]),
         products=ProductCurve(*(chip[field] for field in ProductCurve._fields)),
         attention=tuple(
