@@ -110,21 +110,6 @@ def without_duplicates(pairs: list[tuple[str, Any]], file: str | None) -> dict[s
     return content
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft with the same suffix, which takes the place of `path` once it is complete."""
-    draft = path.parent / f".{path.stem}.{os.getpid()}{path.suffix}"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield draft
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ScenarioError(f"cannot write it: {error.strerror}", file=str(path)) from None
-
-
 def was_read(path: Path) -> bool:
     """Whether `read_text` has read this file, under any name, since `forget_reads`."""
     return any(read.exists() and read.samefile(path) for read in _read)

@@ -1,17 +1,20 @@
 """The screen, the files and the plots."""
 
 import csv
+import io
 import json
 import subprocess
 import sys
+import warnings
 from itertools import pairwise
 
 import pytest
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from support import SCENARIOS, scenario
 
 import zsim
-from zsim.files import replacing
+from zsim.report.charts.catalogue import PLOTS
 
 NAMES = [
     "=cmd|' /C calc'!A0",
@@ -104,37 +107,35 @@ def test_a_reader_that_we_did_not_write_parses_the_trace(tmp_path):
 
 
 def test_plots_draw_on_the_axes_given():
-    result = zsim.simulate(
-        scenario("gpt2", 4, {"stragglers": {1: 1.5}, "device": {"memory": "6 GiB"}}, sharding="ddp")
-    )
-    timeline, memory, balance = Figure().subplots(3)
+    cluster = {"stragglers": {1: 1.5}, "device": {"memory": "6 GiB"}}
+    result = zsim.simulate(scenario("gpt2", 4, cluster, sharding="ddp"))
+    timeline, owners, memory, balance = Figure().subplots(4)
     assert result.plot_timeline(timeline) is timeline
+    assert result.plot_owners(owners) is owners
     assert result.plot_memory(memory) is memory
     assert result.plot_balance(balance) is balance
-    assert [t.get_text() for t in timeline.get_yticklabels()][::2] == [
-        "ranks 0, 2-3:  compute",
-        "rank 1:  compute",
-    ]
-    assert "waiting for other ranks" in [text.get_text() for text in timeline.get_legend().texts]
-    top = max(layer.get_paths()[0].vertices[:, 1].max() for layer in memory.collections)
+    assert "waiting for another rank" in [text.get_text() for text in timeline.get_legend().texts]
+    layers = [each for each in memory.collections if isinstance(each, PolyCollection)]
+    top = max(layer.get_paths()[0].vertices[:, 1].max() for layer in layers)
     assert top * 2**30 == pytest.approx(result.to_dict()["peak_bytes"])
-    assert [text.get_text().split("\n")[0] for text in memory.texts[:2]] == [
-        "steady peak",
-        "save peak",
-    ]
 
 
-@pytest.mark.parametrize("kind", ["timeline", "memory", "host-memory", "balance", "update-balance"])
+def test_a_name_that_the_font_lacks_is_spelt_out_without_a_warning(saved):
+    path = saved({"params": [{"name": "w", "shape": [100]}]}, "模型é.json")
+    axes = zsim.simulate(scenario(str(path))).plot_timeline(Figure().subplots())
+    with warnings.catch_warnings(action="error"):
+        axes.figure.savefig(io.BytesIO())
+    assert r"\u6a21\u578bé" in axes.get_title("left")
+
+
+def test_help_names_every_plot(cli):
+    named = cli("plot", "--help").out.replace(",", " ").replace(".", " ").split()
+    assert set(PLOTS) <= set(named)
+
+
+@pytest.mark.parametrize("kind", PLOTS)
 def test_each_plot_from_the_command_line(kind, cli, saved, tmp_path):
     path = saved(scenario(ranks=1, sharding="ddp", optimizer="sgd"))
     assert cli("plot", path, kind, "-o", tmp_path / "plot.svg").status == 0
     assert "<svg" in (tmp_path / "plot.svg").read_text()
     assert cli("plot", path, kind, "-o", tmp_path / "plot.bmp").status == 2
-
-
-def test_a_file_is_replaced_only_once_complete(saved):
-    path = saved("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
-        draft.write_text("half")
-        raise KeyboardInterrupt
-    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]

@@ -101,22 +101,32 @@ class Result:
         return pd.DataFrame([candidate.row() for candidate in candidates(self._outcome.layout)])
 
     def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
-        """The steady step, with a lane for each stream of each class of alike ranks."""
-        from zsim.report.plots.timeline import plot_timeline
+        """The steady step: for each class of alike ranks, compute and each communicator."""
+        return self._plot("timeline", ax)
 
-        return plot_timeline(self._outcome, ax or _pyplot_axes(3.5))
+    def plot_owners(self, ax: "Axes | None" = None) -> "Axes":
+        """The end of the step by rank: how long each updates, and which transfers are its own."""
+        return self._plot("owners", ax)
 
     def plot_memory(self, ax: "Axes | None" = None, *, host: bool = False) -> "Axes":
         """Memory through the run, on the worst rank or, for the `host`, the worst node."""
-        from zsim.report.plots.memory import plot_memory
-
-        return plot_memory(self._outcome, ax or _pyplot_axes(5), host)
+        return self._plot("host-memory" if host else "memory", ax)
 
     def plot_balance(self, ax: "Axes | None" = None, *, update: bool = False) -> "Axes":
         """Each rank's optimizer state, or its `update` time, under several strategies."""
-        from zsim.report.plots.balance import plot_balance
+        return self._plot("update-balance" if update else "balance", ax)
 
-        return plot_balance(self._outcome.layout, ax or _pyplot_axes(6.5), update)
+    def _plot(self, name: str, ax: "Axes | None") -> "Axes":
+        """New Axes come from pyplot, so that a notebook shows them and `plt.show()` works."""
+        from zsim.report.charts.catalogue import PLOTS
+        from zsim.report.plots.draw import draw, size_of
+
+        (chart,) = PLOTS[name](self._outcome)
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.figure(figsize=size_of(chart), layout="constrained").add_subplot()
+        return draw(chart, ax)
 
     def write(self, folder: str | PathLike[str], *, force: bool = False) -> list[Path]:
         """Write the report, tables, plots and trace, as `zsim run --out` does."""
@@ -135,10 +145,3 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The figures, balance, warnings and assumptions, as `zsim run --json` prints them."""
         return summary(self._outcome)
-
-
-def _pyplot_axes(height: float) -> "Axes":
-    """Through pyplot, so that a notebook shows it and `plt.show()` works."""
-    from matplotlib import pyplot
-
-    return pyplot.figure(figsize=(10, height), layout="constrained").add_subplot()

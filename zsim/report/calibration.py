@@ -6,6 +6,7 @@ import numpy as np
 from rich.console import Group, RenderableType
 
 from zsim.calibration.fit import Calibration
+from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, table
 from zsim.scenario.document import dump_document
 from zsim.units import MIB, format_bytes, format_seconds
@@ -19,7 +20,7 @@ def calibration_screen(calibration: Calibration) -> Group:
         before = calibration.typical_error("preset")
         poor = "; a poor fit, as when ranks wait for each other: prefer an nccl-tests log"
         errors = f"median error {error:.1%} for 1 MiB and up; the preset's is {before:.1%}"
-        lines.append(("Links", errors + poor * (error > _POOR)))
+        lines.append(("Links", errors + poor if error > _POOR else errors))
     if step := calibration.step:
         times = (
             f"{format_seconds(step['measured'])}; the preset gave {format_seconds(step['preset'])}"
@@ -28,12 +29,11 @@ def calibration_screen(calibration: Calibration) -> Group:
     lines += [("Note", note) for note in calibration.notes]
     parts: list[RenderableType] = [labelled(lines), ""]
     if calibration.residuals:
-        headers = ("collective", "ranks", "sizes", "from", "to", "median residual", "worst")
-        parts += [table(headers, _rows(calibration)), ""]
+        parts += [table(*residuals_table(calibration)), ""]
     return Group(*parts, dump_document({"cluster": calibration.cluster}).rstrip())
 
 
-def _rows(calibration: Calibration) -> list[list[str]]:
+def residuals_table(calibration: Calibration) -> Table:
     rows = []
     for (ranks, op), group in groupby(calibration.residuals, lambda r: (r["ranks"], r["op"])):
         own = list(group)
@@ -44,4 +44,4 @@ def _rows(calibration: Calibration) -> list[list[str]]:
         rows.append(
             [op, f"{ranks:,}", f"{len(own)}", *sizes, f"{np.median(errors):+.1%}", f"{worst:+.1%}"]
         )
-    return rows
+    return Table(("collective", "ranks", "sizes", "from", "to", "median residual", "worst"), rows)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from rich.console import Group
 
 from zsim.errors import counted
@@ -48,7 +49,7 @@ def _phase_row(phase: dict[str, Any]) -> list[str]:
         format_bytes(device["peak_bytes"]),
         f"rank {device['rank']}",
         format_bytes(host["peak_bytes"]),
-        f"node {host['node']}" * bool(host["peak_bytes"]),
+        f"node {host['node']}" if host["peak_bytes"] else "",
     ]
 
 
@@ -78,8 +79,9 @@ def _missing(study: CheckpointStudy) -> str:
         for group in study.saving.job.groups
     )
     names = [f"{name}: {count:,} elements" for name, count in missing.items()]
-    more = [f"and {len(names) - _MOST_NAMES:,} more; --json lists all"] * (len(names) > _MOST_NAMES)
-    return "\n".join(["; ".join(groups), *names[:_MOST_NAMES], *more])
+    if len(names) > _MOST_NAMES:
+        names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES:,} more; --json lists all"]
+    return "\n".join(["; ".join(groups), *names])
 
 
 def _intervals(study: CheckpointStudy) -> str:
@@ -101,7 +103,7 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
     job, group = resuming.job, resuming.layout.shard_group.size
     peak = sentences.peak_sentence(resuming.verdict.worst)
-    copies = f" in shard groups of {group}" * (1 < group < job.cluster.ranks)
+    copies = f" in shard groups of {group}" if 1 < group < job.cluster.ranks else ""
     moves = [
         f"{move['tensor']} [{move['start']}:{move['stop']}:{move['stride']}] "
         f"rank {move['old_rank']} to rank {move['new_rank']}"
@@ -113,7 +115,26 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
             f"at a global batch of {job.global_batch:,}: {allowed}",
             f"the new job: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",
-            f"{counted(len(study.moves), 'move')} into each shard group; --json lists all:",
+            f"{counted(len(study.moves), 'move')} into each shard group; --all-moves lists all:",
             *moves,
         ]
     )
+
+
+def moves_by_rank(moves: pd.DataFrame) -> pd.DataFrame:
+    """A row per rank of the new shard group: what it gets, and from how many old ranks."""
+    kept = moves["bytes"].where(moves["old_rank"] == moves["new_rank"], 0)
+    summary = (
+        moves.assign(kept=kept)
+        .groupby("new_rank")
+        .agg(
+            bytes=("bytes", "sum"),
+            bytes_from_same_rank=("kept", "sum"),
+            old_ranks=("old_rank", "nunique"),
+            first_old_rank=("old_rank", "min"),
+            last_old_rank=("old_rank", "max"),
+            tensors=("tensor", "nunique"),
+            moves=("bytes", "size"),
+        )
+    )
+    return summary.reset_index()

@@ -16,6 +16,8 @@ _STYLES = {
     "out-of-memory": "bold red",
 }
 _PIPED_WIDTH = 100
+_UNBROKEN = 16
+"""Characters of a word."""
 
 
 def console() -> Console:
@@ -28,7 +30,7 @@ def show(screen: RenderableType) -> None:
     """Print without the blanks that pad a table's lines."""
     terminal = console()
     with terminal.capture() as captured:
-        terminal.print(screen)
+        terminal.print(screen, crop=False)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
@@ -43,16 +45,22 @@ def opening(word: str, sentence: str) -> Text:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """The first `text_columns` are set left, and the figures right."""
+    """The first `text_columns` are set left, and the figures right.
+
+    It runs past the terminal's edge before it breaks a number or a short word.
+    """
+    cells = [[printable(cell) for cell in row] for row in rows]
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for index, header in enumerate(headers):
+        words = " ".join([header, *(row[index] for row in cells)]).split()
         grid.add_column(
             Text(printable(header)),
+            min_width=min(max(map(len, words), default=0), _UNBROKEN),
             justify="left" if index < text_columns else "right",
             overflow="fold",
         )
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
+    for row in cells:
+        grid.add_row(*map(Text, row))
     return grid
 
 

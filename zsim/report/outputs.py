@@ -1,71 +1,73 @@
 """The folders that `--out` writes."""
 
 import csv
-import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from zsim.calibration.fit import Calibration
 from zsim.progress import working
+from zsim.report.charts.calibration import calibration_charts
+from zsim.report.charts.catalogue import PLOTS, Plots, plots_of
+from zsim.report.charts.frontier import frontier_chart
+from zsim.report.charts.goodput import goodput_chart
+from zsim.report.charts.owners import owners_side_by_side
+from zsim.report.charts.runs import runs_charts
+from zsim.report.checkpoint import moves_by_rank
 from zsim.report.page.pages import plan_page, run_page, runs_page
-from zsim.report.plots.balance import plot_balance
-from zsim.report.plots.calibration import plot_calibration
-from zsim.report.plots.frontier import plot_frontier
-from zsim.report.plots.goodput import plot_goodput
-from zsim.report.plots.memory import plot_memory
-from zsim.report.plots.runs import plot_runs
-from zsim.report.plots.timeline import plot_timeline
+from zsim.report.plots.draw import draw_all
+from zsim.report.plots.style import image_bytes
+from zsim.report.runs import finished, ranked
 from zsim.report.trace import trace_of
-from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, rank_classes
+from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, sample_of
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
+from zsim.result.traffic import traffic
 from zsim.saving import save_folder
 from zsim.scenario.document import dump_document
+from zsim.simulation import simulate
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
-from zsim.study.partitions import candidates
 from zsim.study.planning.launch import launch_settings
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_MOST_OWNER_CHARTS = 6
 
 
 @working("writing the results")
 def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = False) -> list[Path]:
-    shown = candidates(outcome.layout)
-    sample = np.array([ranks[0] for ranks in rank_classes(outcome, MOST_CLASSES_IN_FILES)])
+    plots = plots_of(outcome)
+    sample = sample_of(outcome, MOST_CLASSES_IN_FILES).ranks
     texts = {
-        "report.html": run_page(outcome, advice, shown),
+        "report.html": run_page(outcome, advice, plots),
         "summary.json": json.dumps(summary(outcome) | advice.figures(), indent=1),
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
         "collectives.csv": csv_text(tables.collectives(outcome)),
         "memory.csv": csv_text(tables.memory(outcome)),
         "timeline.csv": csv_text(tables.timeline(outcome, sample)),
+        "traffic.csv": csv_text(traffic(outcome)),
         "trace.json": json.dumps(trace_of(outcome), separators=(",", ":")),
-    }
-    plots = {
-        "timeline.png": plot_timeline(outcome),
-        "memory.png": plot_memory(outcome),
-        "host-memory.png": plot_memory(outcome, host=True),
-        "balance.png": plot_balance(outcome.layout, shown=shown),
     }
     return save_folder(folder, texts | _images(plots), "run", force)
 
 
 @working("writing the results")
 def write_runs(runs: Sequence[tuple[Point, Row]], folder: Path, force: bool = False) -> list[Path]:
-    rows = [row for _, row in runs]
-    texts = {"report.html": runs_page(runs), "runs.csv": _runs_csv(rows)}
-    return save_folder(folder, texts | _images({"runs.png": plot_runs(rows)}), "compare", force)
+    best = {run.name for run in ranked(runs)[:_MOST_OWNER_CHARTS]}
+    shown = [run for run in finished(runs) if run.name in best]
+    owners = owners_side_by_side([(run.name, simulate(run.point.scenario)) for run in shown])
+    texts = {
+        "report.html": runs_page(runs, owners),
+        "runs.csv": _runs_csv([row for _, row in runs]),
+    }
+    plots = {"runs": runs_charts(ranked(runs)), "owners": owners}
+    return save_folder(folder, texts | _images(plots), "compare", force)
 
 
 @working("writing the results")
@@ -80,7 +82,7 @@ def write_plan(found: Search, folder: Path, force: bool = False) -> list[Path]:
             "plan.yaml": found.featured.scenario.text(folder),
             name: json.dumps(settings, indent=2, default=str) + "\n",
         }
-    plots = {"frontier.png": plot_frontier(found)}
+    plots = {"frontier": [frontier_chart(found)]}
     return save_folder(folder, texts | _images(plots), "plan", force)
 
 
@@ -89,21 +91,23 @@ def _runs_csv(rows: Sequence[Row]) -> str:
 
 
 @working("writing the results")
-def write_checkpoint(study: CheckpointStudy, folder: Path, force: bool = False) -> list[Path]:
+def write_checkpoint(
+    study: CheckpointStudy, folder: Path, force: bool = False, all_moves: bool = False
+) -> list[Path]:
     job = study.saving.job
     files = pd.DataFrame({f"{line}_bytes": sizes for line, sizes in study.files._asdict().items()})
     texts = {"files.csv": csv_text(files.reset_index(names="rank"))}
     if study.resuming:
+        texts["reshard.csv"] = csv_text(moves_by_rank(study.moves))
+    if all_moves:
         texts["moves.csv"] = csv_text(study.moves)
     if study.missing:
         texts["missing.csv"] = csv_text(
             pd.DataFrame([*study.missing.items()], columns=["tensor", "elements"])
         )
-    plots = {
-        "goodput.png": plot_goodput(study.risk, job.settings.checkpoint.interval, job.cluster.seed),
-        "memory.png": plot_memory(study.saving),
-        "host-memory.png": plot_memory(study.saving, host=True),
-    }
+    plots = {name: PLOTS[name](study.saving) for name in ("memory", "host-memory")}
+    interval = job.settings.checkpoint.interval
+    plots["goodput"] = [goodput_chart(study.risk, interval, job.cluster.seed)]
     return save_folder(folder, texts | _images(plots), "checkpoint", force)
 
 
@@ -112,22 +116,12 @@ def write_calibration(calibration: Calibration, folder: Path, force: bool = Fals
     texts = {"calibration.yaml": dump_document(calibration.document())}
     if calibration.residuals:
         texts["residuals.csv"] = csv_text(pd.DataFrame(calibration.residuals))
-    plots = {"fit.png": plot_calibration(calibration)}
+    plots = {"fit": calibration_charts(calibration)}
     return save_folder(folder, texts | _images(plots), "calibrate", force)
 
 
-def image_bytes(drawing: Axes | Figure, suffix: str) -> bytes:
-    """The whole figure in the format that the suffix names."""
-    figure = drawing.figure
-    if not isinstance(figure, Figure):
-        figure = figure.figure
-    undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(suffix)
-    figure.savefig(image := io.BytesIO(), format=suffix[1:], dpi=150, metadata=undated)
-    return image.getvalue()
-
-
-def _images(plots: Mapping[str, Axes | Figure]) -> dict[str, bytes]:
-    return {name: image_bytes(drawing, Path(name).suffix) for name, drawing in plots.items()}
+def _images(plots: Plots) -> dict[str, bytes]:
+    return {f"{name}.png": image_bytes(draw_all(own), ".png") for name, own in plots.items()}
 
 
 def csv_text(table: pd.DataFrame) -> str:

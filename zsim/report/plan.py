@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 
 from zsim.errors import counted
 from zsim.report import sentences
+from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, table
 from zsim.report.runs import value_text
 from zsim.result.summary import Row
@@ -27,8 +28,9 @@ def plan_answer(found: Search) -> tuple[str, str]:
         nearest = f"{_in_full(row)}, on {counted(row['ranks'], 'rank')}"
         return row["verdict"], f"no plan fits. The nearest is {nearest}: {sentence}"
     best = found.fitting[0][1]
-    unknown = " Activations are not counted: set training.activation_memory."
-    unknown *= best["verdict"] == "unknown"
+    unknown = ""
+    if best["verdict"] == "unknown":
+        unknown = " Activations are not counted: set training.activation_memory."
     return best["verdict"], (
         f"the fastest plan takes {format_seconds(best['step_time'])} a step on "
         f"{counted(best['ranks'], 'rank')}: {_in_full(best)}.{unknown}"
@@ -54,10 +56,12 @@ def plan_findings(found: Search) -> list[tuple[str, str]]:
     ]
 
 
-def plans_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+def plans_table(rows: list[Row]) -> Table:
     priced = bool(rows) and "cost_per_step" in rows[0]
     headers = ["layout", "recompute", "batch", "step", "tokens/s", "peak"]
-    return headers + ["per 1e9 tokens"] * priced, [
+    if priced:
+        headers.append("cost of a billion tokens")
+    cells = [
         [
             layout_name(row),
             value_text(row["recompute"]),
@@ -69,6 +73,7 @@ def plans_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         ]
         for row in rows
     ]
+    return Table(headers, cells)
 
 
 def layout_name(row: Row) -> str:

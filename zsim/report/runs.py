@@ -1,13 +1,106 @@
-"""Several runs as rows of text, for the terminal and the page alike."""
+"""Several runs in words and as a table, for the terminal and the page alike."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from rich.console import Group
+
+from zsim.errors import counted
+from zsim.report.charts.chart import Table
+from zsim.report.console import opening, table
 from zsim.result.summary import Row
+from zsim.study.sweep import Point
 from zsim.units import format_bytes, format_seconds
 
-_FIGURES = ("verdict", "step", "tokens/s", "steady peak", "save peak", "host peak")
+_FIGURES = (
+    "verdict",
+    "step",
+    "tokens/s",
+    "imbalance",
+    "steady peak",
+    "save time",
+    "save peak",
+    "host peak",
+)
+_VERDICTS = ("fits", "tight", "unknown", "out-of-memory")
+_VARY = "To compare, add scenarios or values, such as --vary training.micro_batch=1,2."
+
+
+class Run(NamedTuple):
+    """One that was simulated to its end."""
+
+    name: str
+    point: Point
+    row: Row
+
+    @property
+    def starts(self) -> bool:
+        """Whether memory lets it train, as far as is known."""
+        return bool(self.row["verdict"] != "out-of-memory")
+
+    @property
+    def is_launchable(self) -> bool:
+        return self.point.scenario.settings.sharding.framework != "generic"
+
+
+def finished(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
+    names = run_names([row for _, row in runs])
+    return [Run(name, *run) for name, run in zip(names, runs, strict=True) if not run[1]["error"]]
+
+
+def ranked(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
+    """By verdict, and then by tokens a second."""
+    return sorted(
+        finished(runs),
+        key=lambda run: (_VERDICTS.index(run.row["verdict"]), -run.row["tokens_per_second"]),
+    )
+
+
+def featured(runs: Sequence[tuple[Point, Row]]) -> Run:
+    """The first of those that start and can be launched; or that start; or the nearest miss."""
+    starting = [run for run in ranked(runs) if run.starts]
+    if not starting:
+        return max(finished(runs), key=lambda run: run.row["room_bytes"])
+    return next((run for run in starting if run.is_launchable), starting[0])
+
+
+def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
+    """A verdict's word, and a sentence that recommends only what fits and can be launched."""
+    best, done = featured(runs), ranked(runs)
+    row, verdicts = best.row, [run.row["verdict"] for run in done]
+    speed = f"{row['tokens_per_second']:,.0f} tokens/s, {format_seconds(row['step_time'])} a step"
+    if not best.starts:
+        short = f"{format_bytes(-row['room_bytes'])} short on the {row['worst_space']}"
+        speed = f"{short}, in {row['worst_phase']}"
+    if len(runs) == 1:
+        return row["verdict"], f"{best.name} is the only run: {speed}. {_VARY}"
+    if not best.starts:
+        return row["verdict"], f"no run fits. The nearest is {best.name}: {speed}."
+    counts = [f"{verdicts.count('fits')} of {counted(len(runs), 'run')} fit"]
+    counts += [f"{verdicts.count(word)} {word}" for word in _VERDICTS[1:] if word in verdicts]
+    which = "The fastest that fits" if row["verdict"] == "fits" else "The fastest that may fit"
+    generic = "generic is the textbook schedule, not software that you can launch"
+    if not best.is_launchable:
+        ending = f" But {generic}."
+    elif best.name != done[0].name:
+        ending = f" {done[0].name} does better, but {generic}."
+        which = f"{which} and can be launched"
+    else:
+        ending = ""
+    return row["verdict"], f"{', '.join(counts)}. {which} is {best.name}: {speed}.{ending}"
+
+
+def runs_screen(runs: Sequence[tuple[Point, Row]]) -> Group:
+    rows = [row for _, row in runs]
+    listed = table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1)
+    return Group(opening(*runs_answer(runs)), "", listed)
+
+
+def verdict_text(row: Row) -> str:
+    if row["verdict"] != "out-of-memory":
+        return str(row["verdict"])
+    return f"out-of-memory on the {row['worst_space']}, in {row['worst_phase']}"
 
 
 def label_keys(rows: Sequence[Row]) -> list[str]:
@@ -25,10 +118,10 @@ def run_names(rows: Sequence[Row]) -> list[str]:
     return [", ".join(part(key, row[key]) for key in keys) for row in rows]
 
 
-def runs_table(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+def runs_table(rows: Sequence[Row]) -> Table:
     keys = label_keys(rows)
     cells = [[*(value_text(row[key]) for key in keys), *_figures(row)] for row in rows]
-    return [*map(last_word, keys), *_FIGURES], cells
+    return Table([*map(last_word, keys), *_FIGURES], cells)
 
 
 def last_word(key: str) -> str:
@@ -42,10 +135,13 @@ def value_text(value: Any) -> str:
 def _figures(row: Row) -> list[str]:
     if row["error"]:
         return ["failed", *[""] * (len(_FIGURES) - 1)]
-    peaks = ("steady_peak_bytes", "checkpoint_peak_bytes", "node_host_peak_bytes")
     return [
         row["verdict"],
         format_seconds(row["step_time"]),
         f"{row['tokens_per_second']:,.0f}",
-        *(format_bytes(row[peak]) for peak in peaks),
+        f"{row['imbalance']:.2f}",
+        format_bytes(row["steady_peak_bytes"]),
+        format_seconds(row["save_time"]),
+        format_bytes(row["checkpoint_peak_bytes"]),
+        format_bytes(row["node_host_peak_bytes"]),
     ]

@@ -7,14 +7,16 @@ import numpy as np
 
 from zsim.errors import rank_list
 from zsim.model.tensors import elements_of
+from zsim.program.operations import STEP_PHASES
+from zsim.report.balance import balance_sentence
 from zsim.report.runs import value_text
+from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.result.alike import alike_ranks
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
 from zsim.study.advice import Advice
 from zsim.study.limits import Limit
-from zsim.study.partitions import Candidate
 from zsim.study.remedies import Remedy
 from zsim.units import GIB, format_bytes, format_seconds
 
@@ -26,11 +28,6 @@ RANK_HEADERS = (
     "save peak",
     "save, host",
 )
-PARTITION_LEGEND = (
-    "* in use. Bytes and update: the busiest rank over the mean. "
-    "Above bound: the most that a better map of whole tensors could gain."
-)
-ROLE_NAMES = {"wait": "waiting for other ranks"}
 _RANK_COLUMNS = (
     "owned_elements",
     "resting_bytes",
@@ -43,27 +40,45 @@ _MOST_HOLDINGS = 6
 
 
 def verdict_sentence(outcome: Outcome) -> str:
-    """What follows the verdict's word."""
+    """What follows the verdict's word. Where device and host are both short, it names both."""
     verdict = outcome.verdict
-    fit = verdict.worst
+    sentence, other = _room_sentence(verdict.worst), _other_space(outcome)
+    if _is_short(other):
+        trouble = "runs out" if other.first_overflow else "is tight"
+        return f"{sentence} The {other.space} {trouble} too: {_room_sentence(other)}"
+    if verdict.word == "unknown":
+        return f"{sentence} Activations are not counted: set training.activation_memory."
+    return sentence
+
+
+def _other_space(outcome: Outcome) -> Fit:
+    verdict = outcome.verdict
+    return verdict.host if verdict.worst is verdict.device else verdict.device
+
+
+def _is_short(fit: Fit) -> bool:
+    return fit.room < fit.margin
+
+
+def _room_sentence(fit: Fit) -> str:
     peak = peak_sentence(fit)
     if first := fit.first_overflow:
         same = (first.step, first.phase) == (fit.point.step, fit.point.phase)
-        start = "" if same else f" It first runs out in {_moment(first)}."
+        start = "" if same else f" It first runs out in {moment(first.step, first.phase)}."
         reserve = f" with the {format_bytes(fit.reserve)} reserve" if fit.reserve else ""
         return f"{peak}: {format_bytes(-fit.room)} too much{reserve}.{start}"
     room = f"{peak}; {format_bytes(fit.room)} is left after a {format_bytes(fit.reserve)} reserve"
-    if verdict.word == "tight":
+    if _is_short(fit):
         return f"{room}: less than the {format_bytes(fit.margin)} margin for fragmentation."
-    if verdict.word == "unknown":
-        return f"{room}. Activations are not counted: set training.activation_memory."
     return f"{room}."
 
 
 def holdings(point: HighPoint) -> str:
     shown, rest = point.holdings[:_MOST_HOLDINGS], point.holdings[_MOST_HOLDINGS:]
     parts = [f"{h.name} {format_bytes(h.bytes)}" for h in shown]
-    return ", ".join(parts + [f"other {format_bytes(sum(h.bytes for h in rest))}"] * bool(rest))
+    if rest:
+        parts.append(f"other {format_bytes(sum(h.bytes for h in rest))}")
+    return ", ".join(parts)
 
 
 def job_sentence(outcome: Outcome) -> str:
@@ -101,29 +116,37 @@ def stall_sentence(outcome: Outcome) -> str:
         for part in ("serialize", "transfer", "write")
         if (seconds := getattr(stall, part))
     )
-    behind = f", then writes for {format_seconds(stall.background_write)} behind the steps"
+    behind = ""
+    if stall.background_write:
+        behind = f", then writes for {format_seconds(stall.background_write)} behind the steps"
     return (
         f"{outcome.checkpoint_format.call} stops training for {format_seconds(stall.total)} "
-        f"({parts}){behind * bool(stall.background_write)}; the longest wait in a collective is "
+        f"({parts}){behind}; the longest wait in a collective is "
         f"{format_seconds(stall.longest_wait)}, and the timeout {format_seconds(timeout)}"
     )
 
 
 def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
     if not remedy:
-        return "no small change makes it fit; try `zsim plan`" * (outcome.verdict.worst.room < 0)
+        return (
+            "no small change makes it fit; try `zsim plan`"
+            if outcome.verdict.worst.room < 0
+            else ""
+        )
     flags = " ".join(
         f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
     )
-    rest = ", but a later phase does not" * (remedy.verdict == "out-of-memory")
+    rest = ", but a later phase does not" if remedy.verdict == "out-of-memory" else ""
     step = format_seconds(remedy.step_time)
     return f"{flags}\nsimulated: {remedy.phase} fits{rest}; a step takes {step}"
 
 
 def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
     """Labelled lines, in the order that a reader needs them."""
-    verdict = outcome.verdict
-    other = verdict.host if verdict.worst is verdict.device else verdict.device
+    verdict, other = outcome.verdict, _other_space(outcome)
+    elsewhere = peak_sentence(other) if other.point.bytes else ""
+    if _is_short(other):  # The verdict has named its peak.
+        elsewhere = f"at its peak: {holdings(other.point)}"
     step = (
         f"{format_seconds(outcome.step_time)} = {split_sentence(outcome)}\n"
         f"{outcome.tokens_per_second:,.0f} tokens/s, "
@@ -132,42 +155,16 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
     lines = [
         ("Peak", holdings(verdict.worst.point)),
         ("Fix", remedy_sentence(outcome, advice.remedy)),
-        (other.space.capitalize(), peak_sentence(other) if other.point.bytes else ""),
+        (other.space.capitalize(), elsewhere),
         ("Step", step),
+        ("Waiting", waiting_sentence(outcome)),
         ("Limit", _limits(outcome, advice.limits)),
+        ("Traffic", largest_sentence(outcome)),
         ("Save", stall_sentence(outcome)),
         ("Balance", balance_sentence(outcome)),
         ("Job", job_sentence(outcome)),
     ]
     return [(label, text) for label, text in lines if text]
-
-
-def balance_sentence(outcome: Outcome) -> str:
-    balance, ranks = outcome.balance, outcome.layout.ownership.ranks
-    if ranks == 1:
-        return "nothing is sharded, so every rank holds the whole state and nothing is saved"
-    parts = [
-        f"{outcome.layout.partition.name}: "
-        f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
-    ]
-    if outcome.job.settings.optimizer.name == "muon" and (loads := outcome.loads).update_imbalance:
-        parts.append(
-            f"the busiest has {loads.state_imbalance:.2f} x the mean bytes "
-            f"and {loads.update_imbalance:.2f} x the mean update time"
-        )
-    if outcome.layout.partition.name == "balanced" and outcome.loads.above_bound is not None:
-        parts.append(f"{outcome.loads.above_bound:.1%} above the lower bound for whole tensors")
-    if balance.limiting_tensor:
-        parts.append(f"{balance.limiting_tensor} alone is above the mean")
-    if balance.useful_ranks:
-        parts.append(f"more than {balance.useful_ranks:,} ranks do not help")
-    if empty := balance.empty_ranks:
-        parts.append(
-            f"nothing to update on {len(empty):,} of {ranks:,} ranks ({rank_list(empty, 2)})"
-        )
-    if balance.padding >= 5e-4:
-        parts.append(f"padding adds {balance.padding:.1%}")
-    return "; ".join(parts)
 
 
 def rank_rows(outcome: Outcome) -> list[list[str]]:
@@ -205,50 +202,19 @@ def _size(values: np.ndarray) -> str:
 
 
 def peak_sentence(fit: Fit) -> str:
-    memory = " of host memory" * (fit.space == "host")
+    memory = " of host memory" if fit.space == "host" else ""
     level = f"{format_bytes(fit.point.bytes)} of {format_bytes(fit.capacity)}{memory}"
-    return f"{fit.holder} peaks at {level} in {_moment(fit.point)}"
+    return f"{fit.holder} peaks at {level} in {moment(fit.point.step, fit.point.phase)}"
 
 
-def _moment(point: HighPoint) -> str:
-    return (
-        f"{point.phase} of step {point.step}"
-        if point.phase in ("forward", "backward", "update")
-        else point.phase
-    )
+def moment(step: int, phase: str) -> str:
+    return f"{phase} of step {step}" if phase in STEP_PHASES else phase
 
 
 def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
     if not limits:
         return ""
-    gains = (
-        f"{limit.cause} ({1 - limit.step_time_without / outcome.step_time:.0%})" for limit in limits
-    )
-    return f"{', '.join(gains)}: how much shorter the step is without each"
-
-
-def partition_table(shown: Sequence[Candidate]) -> tuple[list[str], list[list[str]]]:
-    headers = [
-        "partition",
-        "busiest",
-        "bytes",
-        "update",
-        "above bound",
-        "split",
-        "empty",
-        "padding",
-    ]
-    rows = [
-        [
-            name + " *" * is_own,
-            format_bytes(loads.state_bytes.max()),
-            f"{loads.state_imbalance:.2f}",
-            "" if loads.update_imbalance is None else f"{loads.update_imbalance:.2f}",
-            "" if loads.above_bound is None else f"{loads.above_bound:.1%}",
-            f"{balance.split_tensors:,}",
-            f"{len(balance.empty_ranks):,}",
-            f"{balance.padding:.2%}",
-        ]
-        for name, is_own, balance, loads in shown
-    ]
-    return headers, rows
+    gains = [f"{1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits]
+    sentence = f"{limits[0].cause}: the step would be {gains[0]} shorter if that cost no time"
+    others = [f"{limit.cause}, {gain}" for limit, gain in zip(limits, gains, strict=True)][1:]
+    return f"{sentence}. Next: {'; '.join(others)}" if others else sentence

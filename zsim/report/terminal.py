@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group
 
 from zsim.report import sentences
+from zsim.report.balance import PARTITION_LEGEND, partition_table
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
 from zsim.study.advice import Advice
@@ -33,4 +34,4 @@ def _short(key: str) -> str:
 
 
 def partition_screen(shown: Sequence[Candidate]) -> Group:
-    return Group(table(*sentences.partition_table(shown)), "", sentences.PARTITION_LEGEND)
+    return Group(table(*partition_table(shown)), "", PARTITION_LEGEND)

@@ -3,59 +3,76 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
+from zsim.report.traffic import Span, awaited
 from zsim.report.views.colours import CATEGORIES
-from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, Lane, lanes_of
-from zsim.report.views.levels import ledger_of, running_levels
+from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, class_name, lanes_of, sample_of
+from zsim.result import tables
 from zsim.result.outcome import Outcome
 
 Event = dict[str, Any]
 _MICROSECONDS = 1e6
+_DETAILS = {
+    "compute": ("name", "step", "phase", "critical"),
+    "wait": ("name", "step", "phase", "waits_for"),
+    "transfer": (
+        *("name", "step", "phase", "op", "bytes", "root", "group", "group_size", "axis", "link"),
+        *("tensors", "exposed", "critical"),
+    ),
+}
 
 
 def trace_of(outcome: Outcome) -> dict[str, Any]:
-    lanes = lanes_of(outcome, whole_run=True, most=MOST_CLASSES_IN_FILES).lanes
-    streams = list(dict.fromkeys(lane.stream for lane in lanes))
+    sample = sample_of(outcome, MOST_CLASSES_IN_FILES)
+    table = tables.timeline(outcome, sample.ranks)
     events: list[Event] = []
-    for lane in lanes:
-        place = {"pid": int(lane.ranks[0]), "tid": streams.index(lane.stream) + 1}
-        if lane.stream == streams[0]:
-            events.append({"ph": "M", "name": "process_name", **place, "args": {"name": lane.who}})
-            events += _memory_counters(outcome, place["pid"])
-        events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": lane.stream}})
-        events += _spans(lane, place)
-    return {"displayTimeUnit": "ms", "traceEvents": events}
+    for order, ranks in enumerate(sample.classes):
+        process = {"pid": int(ranks[0]), "tid": 0}
+        events += [
+            _label("process_name", process, name=class_name(outcome, ranks)),
+            _label("process_sort_index", process, sort_index=order),
+            *_memory_counters(outcome, process["pid"]),
+        ]
+        for number, lane in enumerate(lanes_of(table[table["rank"] == ranks[0]]), 1):
+            thread = process | {"tid": number}
+            events.append(_label("thread_name", thread, name=lane.name))
+            events += (_slice(span) | thread for span in lane.spans.to_dict("records"))
+    remarks = {"otherData": {"ranks": sample.remark}} if sample.left_out else {}
+    return {"displayTimeUnit": "ms", **remarks, "traceEvents": events}
 
 
-def _spans(lane: Lane, place: Event) -> Iterator[Event]:
-    for span in lane.spans.to_dict("records"):
-        # Both ends are rounded, so that neighbours never overlap.
-        start, end = (round(span[edge] * _MICROSECONDS, 3) for edge in ("start", "end"))
-        yield {
-            "ph": "X",
-            "name": f"wait: {span['name']}" if span["kind"] == "wait" else span["name"],
-            "cat": span["kind"],
-            "ts": start,
-            "dur": round(end - start, 3),
-            **place,
-            "args": {"step": span["step"], "phase": span["phase"]},
-        }
+def _label(kind: str, place: Event, **details: object) -> Event:
+    return {"ph": "M", "name": kind, **place, "args": details}
+
+
+def _slice(span: Span) -> Event:
+    # Both ends are rounded, so that neighbours never overlap.
+    start, end = (round(span[edge] * _MICROSECONDS, 3) for edge in ("start", "end"))
+    details = {key: span[key] for key in _DETAILS[span["kind"]]}
+    return {
+        "ph": "X",
+        "name": _title(span),
+        "cat": span["kind"],
+        "ts": start,
+        "dur": round(end - start, 3),
+        "args": {key: value for key, value in details.items() if pd.notna(value)},
+    }
+
+
+def _title(span: Span) -> str:
+    """Perfetto colours a slice by its name, so a collective is named for its operation."""
+    if span["kind"] == "wait":
+        return f"wait for {awaited(span)}"
+    return str(span["name"] if pd.isna(span["axis"]) else span["op"])
 
 
 def _memory_counters(outcome: Outcome, rank: int) -> Iterator[Event]:
     """Of the events at one instant, the highest and the last."""
-    ledger = ledger_of(outcome, rank)
-    levels = running_levels(ledger, rank)
-    used = [(i, category.value) for i, category in enumerate(CATEGORIES) if levels[:, i].any()]
-    times, totals = np.array([entry.time for entry in ledger.entries]), levels.sum(axis=1)
-    for same in np.split(np.arange(len(times)), np.flatnonzero(np.diff(times)) + 1):
-        for event in sorted({same[totals[same].argmax()], same[-1]}):
-            yield {
-                "ph": "C",
-                "name": "device bytes",
-                "ts": round(float(times[event]) * _MICROSECONDS, 3),
-                "pid": rank,
-                "tid": 0,
-                "args": {name: int(levels[event, column]) for column, name in used},
-            }
+    events = tables.levels(outcome, "device", rank)
+    used = [c.value for c in CATEGORIES if events[c.value].any()]
+    totals = events[used].sum(axis=1).groupby(events["time"])
+    shown = events.loc[sorted({*totals.idxmax(), *totals.tail(1).index})]
+    for time, levels in zip(shown["time"], shown[used].to_dict("records"), strict=True):
+        place = {"ts": round(time * _MICROSECONDS, 3), "pid": rank, "tid": 0}
+        yield {"ph": "C", "name": "device bytes", **place, "args": levels}

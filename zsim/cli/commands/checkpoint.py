@@ -6,6 +6,7 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Force, OutFolder, Overrides, ScenarioFile
+from zsim.errors import ScenarioError
 from zsim.progress import working
 
 
@@ -19,6 +20,9 @@ def checkpoint(
     ] = None,
     overrides: Overrides = None,
     out: OutFolder = None,
+    all_moves: Annotated[
+        bool, typer.Option("--all-moves", help="With --out, list each move too; this can be large.")
+    ] = False,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -27,6 +31,8 @@ def checkpoint(
     from zsim.report.console import show
     from zsim.study.checkpoints import study_checkpoint
 
+    if all_moves and not (out and (resume_on or partition)):
+        raise ScenarioError("--all-moves needs --out, and --resume-on or --partition")
     with working("simulating"):
         study = study_checkpoint(common.read_scenario(file, overrides), resume_on, partition)
     common.warn(study.saving.warnings)
@@ -34,7 +40,7 @@ def checkpoint(
     if out:
         from zsim.report.outputs import write_checkpoint
 
-        written = write_checkpoint(study, out, force)
+        written = write_checkpoint(study, out, force, all_moves)
     if as_json:
         common.print_json(study.figures())
     else:

@@ -21,8 +21,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Simulate several scenarios, or one with several values, side by side."""
-    from zsim.report.console import show, table
-    from zsim.report.runs import label_keys, run_names, runs_table
+    from zsim.report.console import show
+    from zsim.report.runs import run_names, runs_screen
     from zsim.scenario.loading import parse_axes
     from zsim.study.sweep import Runner, grid
 
@@ -45,7 +45,7 @@ def compare(
         if as_json:
             common.print_json({"runs": rows})
         else:
-            show(table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1))
+            show(runs_screen(runs))
     common.tell_written(written)
     if runner.interrupted:
         common.tell(f"interrupted: {len(rows)} of {len(points)} runs had finished")

@@ -8,7 +8,8 @@ import typer
 from zsim.cli.common import Force, Overrides, ScenarioFile, read_scenario, tell, warn
 from zsim.progress import working
 
-_KINDS = ("timeline", "memory", "host-memory", "balance", "update-balance")
+_KINDS = ("timeline", "owners", "memory", "host-memory", "balance", "update-balance")
+"""Those of the catalogue, which is too heavy to import for --help."""
 
 
 def plot(
@@ -22,26 +23,18 @@ def plot(
     overrides: Overrides = None,
 ) -> None:
     """Draw one plot of a scenario."""
-    from zsim.report.outputs import image_bytes
-    from zsim.report.plots.balance import plot_balance
-    from zsim.report.plots.memory import plot_memory
-    from zsim.report.plots.style import image_suffix
-    from zsim.report.plots.timeline import plot_timeline
+    from zsim.report.charts.catalogue import PLOTS
+    from zsim.report.plots.draw import draw_all
+    from zsim.report.plots.style import image_bytes, image_suffix
     from zsim.saving import save_file
     from zsim.schema import choose
     from zsim.simulation import simulate
 
-    kind = choose(kind, _KINDS, "plot")
+    kind = choose(kind, tuple(PLOTS), "plot")
     suffix = image_suffix(image := image or Path(f"{kind}.png"))
     with working("simulating"):
         outcome = simulate(read_scenario(file, overrides))
     warn(outcome.warnings)
     with working("drawing"):
-        if kind == "timeline":
-            axes = plot_timeline(outcome)
-        elif kind.endswith("memory"):
-            axes = plot_memory(outcome, host=kind == "host-memory")
-        else:
-            axes = plot_balance(outcome.layout, update=kind == "update-balance")
-        save_file(image, image_bytes(axes, suffix), force)
+        save_file(image, image_bytes(draw_all(PLOTS[kind](outcome)), suffix), force)
     tell(f"wrote {image}")

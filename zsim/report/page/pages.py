@@ -1,111 +1,93 @@
 """What each page says, in order: the answer first."""
 
-import base64
-import gzip
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
-from jinja2 import Environment, PackageLoader
-from plotly.offline import get_plotlyjs
-
-from zsim.report import sentences
-from zsim.report.page import charts
+from zsim.report import sentences, traffic
+from zsim.report.balance import PARTITION_LEGEND
+from zsim.report.charts.catalogue import Plots, plots_of
+from zsim.report.charts.chart import Chart, Table
+from zsim.report.charts.frontier import frontier_chart
+from zsim.report.charts.memory import peaks_chart
+from zsim.report.charts.runs import runs_charts
+from zsim.report.page.markup import Part, fragment, page
 from zsim.report.plan import plan_answer, plan_findings, plans_table
-from zsim.report.runs import run_names, runs_table
+from zsim.report.runs import featured, ranked, run_names, runs_answer, runs_table
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
 from zsim.simulation import simulate
 from zsim.study.advice import Advice, advice_on
-from zsim.study.partitions import Candidate, candidates
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
-from zsim.units import format_seconds
 
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
 _MOST_PLANS = 20
 _MOST_SCENARIO_CHARACTERS = 300_000
+_READING_A_TIMELINE = (
+    "A transfer is exposed while compute stands still for it. "
+    "The critical path is the chain of work that ends last. Point at a span, or tap it, for "
+    "its size and sender."
+)
 
 
-@dataclass(frozen=True)
-class Part:
-    heading: str = ""
-    caption: str = ""
-    lines: Sequence[tuple[str, str]] = ()
-    chart: charts.Chart | None = None
-    table: tuple[Sequence[str], Sequence[Sequence[str]]] | None = None
-    code: str = ""
-
-
-def run_page(outcome: Outcome, advice: Advice, shown: Sequence[Candidate]) -> str:
+def run_page(outcome: Outcome, advice: Advice, plots: Plots) -> str:
     answer = outcome.verdict.word, sentences.verdict_sentence(outcome)
-    return _page(sentences.short_job(outcome), answer, _run_parts(outcome, advice, shown))
+    return page(sentences.short_job(outcome), *answer, _run_parts(outcome, advice, plots))
 
 
-def runs_page(runs: Sequence[tuple[Point, Row]]) -> str:
-    """All runs, then the best one in full."""
-    rows = [row for _, row in runs]
-    named = list(zip(run_names(rows), runs, strict=True))
-    order = ("fits", "tight", "unknown", "out-of-memory")
-    name, (point, best) = min(
-        (each for each in named if not each[1][1]["error"]),
-        key=lambda each: (order.index(each[1][1]["verdict"]), -each[1][1]["tokens_per_second"]),
-    )
-    fitting = sum(row["verdict"] == "fits" for row in rows)
-    answer = (
-        f"{fitting} of {len(rows)} runs fit. The best is {name}: "
-        f"{format_seconds(best['step_time'])} a step, {best['tokens_per_second']:,.0f} tokens/s."
-    )
-    failures = [(each, row["error"]) for each, (_, row) in named if row["error"]]
-    first = Part("All runs", lines=failures, chart=charts.runs_chart(rows), table=runs_table(rows))
-    parts = [first, *_in_full(simulate(point.scenario), name)]
-    return _page(f"{len(rows)} runs", (best["verdict"], answer), parts)
+def runs_page(runs: Sequence[tuple[Point, Row]], owners: Sequence[Chart]) -> str:
+    """All runs, their `owners` side by side, and then the one that the answer names in full."""
+    rows, best = [row for _, row in runs], featured(runs)
+    named = zip(run_names(rows), rows, strict=True)
+    caption = "Imbalance is the elements that the busiest rank owns, over the mean."
+    parts = [
+        Part(
+            "All runs",
+            lines=[(name, row["error"]) for name, row in named if row["error"]],
+            charts=runs_charts(ranked(runs)),
+            tables=[(caption, runs_table(rows))],
+        )
+    ]
+    caption = "Who updates for how long, and whose transfers end the step, on one time scale."
+    if len(owners) < len(ranked(runs)):
+        caption += f" These are the best {len(owners)} runs."
+    parts.append(Part("Owners side by side", caption, charts=owners, side_by_side=True))
+    parts += _in_full(simulate(best.point.scenario), best.name)
+    return page("a comparison", *runs_answer(runs), parts)
 
 
 def plan_page(found: Search) -> str:
-    listed = plans_table([row for _, row in found.fitting[:_MOST_PLANS]]) if found.fitting else None
+    listed = plans_table([row for _, row in found.fitting[:_MOST_PLANS]])
+    tables = [("The fastest plans that fit", listed)] if found.fitting else []
     parts = [
         Part(lines=plan_findings(found)),
-        Part("Plans", chart=charts.frontier_chart(found), table=listed),
+        Part("Plans", charts=[frontier_chart(found)], tables=tables),
     ]
     name = "the fastest plan" if found.fitting else "the nearest miss"
-    return _page("plan", plan_answer(found), parts + _in_full(found.featured, name))
+    return page("plan", *plan_answer(found), parts + _in_full(found.featured, name))
 
 
 def run_fragment(outcome: Outcome) -> str:
-    """For a notebook: no script, and no style that could reach the rest of the page."""
-    lines = [
-        *sentences.findings(outcome, Advice([], None)),
-        *(("Warning", w) for w in outcome.warnings),
-    ]
-    return _TEMPLATES.get_template("fragment.html").render(
-        word=outcome.verdict.word, sentence=sentences.verdict_sentence(outcome), lines=lines
-    )
+    lines = _lines(outcome, Advice([], None))
+    return fragment(outcome.verdict.word, sentences.verdict_sentence(outcome), lines)
+
+
+def _lines(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
+    return [*sentences.findings(outcome, advice), *(("Warning", w) for w in outcome.warnings)]
 
 
 def _in_full(outcome: Outcome, name: str) -> list[Part]:
-    return _run_parts(outcome, advice_on(outcome), candidates(outcome.layout), f"In full: {name}")
+    return _run_parts(outcome, advice_on(outcome), plots_of(outcome), f"In full: {name}")
 
 
-def _run_parts(
-    outcome: Outcome, advice: Advice, shown: Sequence[Candidate], heading: str = ""
-) -> list[Part]:
+def _run_parts(outcome: Outcome, advice: Advice, plots: Plots, heading: str = "") -> list[Part]:
     remarks, verdict = outcome.job.remarks, outcome.verdict
-    lines = [*sentences.findings(outcome, advice), *(("Warning", w) for w in outcome.warnings)]
-    scales = "Each part of the run has its own time scale."
-    memory = [
-        Part(
-            name,
-            f"{sentences.capitalized(sentences.peak_sentence(fit))}. {scales}",
-            chart=charts.memory_chart(outcome, fit),
-        )
-        for name, fit in (("Device memory", verdict.device), ("Host memory", verdict.host))
-        if fit.point.bytes
+    transfers = [
+        ("The largest transfers of a step", traffic.largest_table(outcome)),
+        (
+            "The mean rank's traffic in a step, by operation and link",
+            traffic.traffic_table(outcome),
+        ),
     ]
+    memory = plots["memory"] + (plots["host-memory"] if verdict.host.point.bytes else [])
     assumed = [*(("Note", note) for note in remarks.notes), *remarks.assumptions.items()]
     scenario = outcome.scenario.text()
     if len(scenario) > _MOST_SCENARIO_CHARACTERS:
@@ -113,23 +95,23 @@ def _run_parts(
             f"{scenario[:_MOST_SCENARIO_CHARACTERS]}\n# Cut off here: too long for this page."
         )
     return [
-        Part(heading, lines=lines),
+        Part(heading, lines=_lines(outcome, advice)),
         Part(
             "Timeline",
-            "The steady step. Drag to zoom, double-click to reset, hover for a span.",
-            chart=charts.timeline_chart(outcome),
+            _READING_A_TIMELINE,
+            charts=plots["timeline"],
+            tables=[(caption, table) for caption, table in transfers if table.rows],
         ),
-        *memory,
+        Part("Owners", charts=plots["owners"]),
         Part(
-            "Memory by rank and phase",
-            chart=charts.phase_chart(outcome),
-            table=(sentences.RANK_HEADERS, sentences.rank_rows(outcome)),
+            "Memory",
+            charts=[*memory, peaks_chart(outcome)],
+            tables=[("Ranks", Table(sentences.RANK_HEADERS, sentences.rank_rows(outcome)))],
         ),
         Part(
             "Balance",
-            sentences.PARTITION_LEGEND,
-            chart=charts.balance_chart(shown),
-            table=sentences.partition_table(shown),
+            charts=plots["balance"],
+            tables=[(PARTITION_LEGEND, plots["balance"][0].table)],
         ),
         Part("Assumptions", "What the scenario left out, and zsim filled in.", lines=assumed),
         Part(
@@ -138,25 +120,3 @@ def _run_parts(
             code=scenario,
         ),
     ]
-
-
-def _page(title: str, answer: tuple[str, str], parts: list[Part]) -> str:
-    figures: list[Any] = [part.chart for part in parts if part.chart]
-    return _TEMPLATES.get_template("report.html").render(
-        title=title,
-        word=answer[0],
-        sentence=answer[1],
-        parts=parts,
-        library=_library(),
-        figures=_packed(json.dumps(figures)),
-    )
-
-
-@cache
-def _library() -> str:
-    return _packed(get_plotlyjs())
-
-
-def _packed(text: str) -> str:
-    """Plotly alone is nearly 5 MB unpacked."""
-    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()

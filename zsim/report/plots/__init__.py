@@ -1,1 +1,1 @@
-"""Static plots. Each draws on a matplotlib Axes and returns it."""
+"""Charts as images, drawn by matplotlib."""

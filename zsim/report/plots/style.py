@@ -1,20 +1,26 @@
 """What all plots share: the frame, labels and saving. It changes no matplotlib setting."""
 
+import io
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from textwrap import wrap
 
+from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.transforms import ScaledTranslation
 
 from zsim.errors import ScenarioError, suggestion
-from zsim.files import replacing
 from zsim.report.console import printable
 from zsim.report.views.colours import GREY, INK, MUTED
 
 SMALL = 9
 """Points, for ticks, legends and notes."""
+_MARGIN = 0.9
+"""Inches of a panel that its y axis takes."""
 IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -23,40 +29,65 @@ def new_figure(width: float = 10, height: float = 5) -> Figure:
     return Figure(figsize=(width, height), layout="constrained", facecolor="white")
 
 
-def new_axes(width: float = 10, height: float = 5) -> Axes:
-    return new_figure(width, height).add_subplot()
-
-
 def label(text: str, longest: int = 200) -> str:
-    """A user's text as matplotlib will show it: `$` starts no formula, and it stays on one line."""
+    """A user's text as matplotlib will show it: `$` starts no formula, and it stays on one line.
+
+    A character that no font of `font.family` has is spelt out, as Python would escape it.
+    """
+    known = _characters_in(tuple(rcParams["font.family"]))
     plain = printable(text).replace("\n", " ")
+    plain = "".join(c if ord(c) in known else ascii(c)[1:-1] for c in plain)
     if len(plain) > longest:
         kept = (longest - 1) // 2
         plain = f"{plain[:kept]}…{plain[-kept:]}"
     return plain.replace("$", r"\$")
 
 
-def dress(axes: Axes, title: str = "", subtitle: str = "", x: str = "", y: str = "") -> None:
-    """Give an Axes the house frame, its headings and its axis labels. All text goes via `label`."""
+@cache
+def _characters_in(families: tuple[str, ...]) -> frozenset[int]:
+    fonts = (get_font(findfont(FontProperties(family=[family]))) for family in families)
+    return frozenset(code for font in fonts for code in font.get_charmap())
+
+
+def dress(
+    axes: Axes,
+    title: str = "",
+    subtitle: str = "",
+    x: str = "",
+    y: str = "",
+    inches: float = 10,
+    lines: int = 0,
+) -> None:
+    """Give an Axes the house frame, its axis labels, and headings that wrap within `inches`.
+
+    The subtitle gets room for at least `lines`, so that neighbours' titles stand level.
+    """
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GREY)
     axes.tick_params(which="both", color=GREY, labelcolor=INK, labelsize=SMALL)
     axes.set_axisbelow(True)
     axes.set_xlabel(label(x), color=MUTED, fontsize=SMALL + 1)
     axes.set_ylabel(label(y), color=MUTED, fontsize=SMALL + 1)
-    axes.set_title(
-        label(title, 110), loc="left", color=INK, size=12, weight="bold", pad=24 if subtitle else 8
+    above = wrap(label(title), int((inches - _MARGIN) * 10))
+    below = subtitle_lines(subtitle, inches)
+    below += [""] * (lines - len(below))
+    room = 10 + 12.5 * len(below)
+    axes.set_title("\n".join(above), loc="left", color=INK, size=12, weight="bold", pad=room)
+    axes.annotate(
+        "\n".join(below),
+        (0, 1),
+        (0, 6),
+        xycoords="axes fraction",
+        textcoords="offset points",
+        va="bottom",
+        color=MUTED,
+        size=SMALL,
+        in_layout=False,
     )
-    if subtitle:
-        axes.annotate(
-            label(subtitle, 150),
-            (0, 1),
-            (0, 8),
-            xycoords="axes fraction",
-            textcoords="offset points",
-            color=MUTED,
-            size=SMALL,
-        )
+
+
+def subtitle_lines(subtitle: str, inches: float) -> list[str]:
+    return wrap(label(subtitle, 500), int((inches - _MARGIN) * 15))
 
 
 def legend_below(axes: Axes, handles: Sequence[Artist], columns: int = 6) -> None:
@@ -82,13 +113,16 @@ def image_suffix(path: Path) -> str:
     return suffix
 
 
-def save(drawing: Axes | Figure, path: Path) -> Path:
-    """Write the whole figure in the format that the suffix names."""
-    suffix = image_suffix(path)
+def image_bytes(drawing: Axes | Figure, suffix: str) -> bytes:
+    """The whole figure in the format that the suffix names."""
     figure = drawing.figure
     if not isinstance(figure, Figure):
         figure = figure.figure
     undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(suffix)
-    with replacing(path) as draft:
-        figure.savefig(draft, format=suffix[1:], dpi=150, metadata=undated)
-    return path
+    figure.savefig(image := io.BytesIO(), format=suffix[1:], dpi=150, metadata=undated)
+    return image.getvalue()
+
+
+def save(drawing: Axes | Figure, path: Path) -> None:
+    """For the manual's own images, which are always replaced."""
+    path.write_bytes(image_bytes(drawing, image_suffix(path)))

@@ -1,82 +1,103 @@
-"""The lanes of a timeline: one for each stream of each class of alike ranks."""
+"""The lanes of a timeline: for each class of alike ranks, its compute and each communicator."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from zsim.errors import ranks_named
-from zsim.hardware.cluster import Counts, Durations
-from zsim.program.operations import COMPUTE, STEP_PHASES, Work
+from zsim.errors import rank_list, ranks_named
+from zsim.hardware.cluster import Counts
+from zsim.program.operations import COMPUTE, STEP_PHASES
 from zsim.result import tables
-from zsim.result.alike import alike_ranks
+from zsim.result.alike import rank_classes
 from zsim.result.outcome import Outcome
-from zsim.result.timing import passages_of, step_window
+from zsim.result.timing import compute_seconds
 
 MOST_CLASSES_IN_FILES = 16
 """In trace.json and timeline.csv, which hold the same ranks."""
-_RESOLUTION = 1e-3
-"""Ranks are alike if their work differs by less than this part of the step."""
+_NOTICEABLE = 0.01
+"""Of the step."""
+TOUCHING = 1e-9
+"""Seconds: spans nearer than this have no gap between them."""
+
+
+class Sample(NamedTuple):
+    """The classes of alike ranks that a picture has room for. The first rank stands for each."""
+
+    classes: list[Counts]
+    """The busiest first."""
+    left_out: list[int]
+
+    @property
+    def ranks(self) -> Counts:
+        return np.array([ranks[0] for ranks in self.classes])
+
+    @property
+    def remark(self) -> str:
+        if not self.left_out:
+            return ""
+        return (
+            f"Not shown: {len(self.left_out):,} of the ranks ({rank_list(self.left_out, 3)}), "
+            "none of them busier than the first."
+        )
 
 
 class Lane(NamedTuple):
-    ranks: Counts
-    stream: str
+    name: str
     spans: pd.DataFrame
-    """Rows of the timeline table, with the `role` that decides their colour."""
-
-    @property
-    def who(self) -> str:
-        return ranks_named(self.ranks.tolist(), 2)
+    """Rows of the timeline table, in order. They do not overlap."""
 
 
-@dataclass(frozen=True)
-class Lanes:
-    lanes: list[Lane]
-    start: float
-    end: float
-    left_out: int
-    """Ranks whose load lies between those shown."""
+def sample_of(outcome: Outcome, most: int) -> Sample:
+    """The ranks that work longer than most do, and then as many others as there is room for."""
+    classes, seconds = rank_classes(outcome), compute_seconds(outcome)
+    usual = np.median(seconds) + _NOTICEABLE * outcome.step_time
+    busier = [index for index, ranks in enumerate(classes) if seconds[ranks[0]] > usual]
+    # Of equally large classes, the busiest rank's neighbours are the likeliest to wait for it.
+    by_size = sorted(
+        range(len(classes)),
+        key=lambda index: (-len(classes[index]), np.abs(classes[index] - classes[0][0]).min()),
+    )
+    kept = sorted([*dict.fromkeys([0, *busier[: most - 1], *by_size])][:most])
+    left_out = [ranks for index, ranks in enumerate(classes) if index not in kept]
+    return Sample(
+        [classes[index] for index in kept],
+        np.sort(np.concatenate(left_out)).tolist() if left_out else [],
+    )
 
 
-def rank_classes(outcome: Outcome, most: int) -> list[Counts]:
-    """The busiest classes of alike ranks and the least busy one, ordered by first rank."""
-    steady = set(passages_of(outcome.run, STEP_PHASES, outcome.steady_step))
-    classes: list[tuple[float, Counts]] = []
-    for cohort in outcome.run.cohorts:
-        busy = np.zeros(len(cohort.ranks))
-        for span in cohort.spans:
-            if span.passage in steady and isinstance(span.operation, Work):
-                busy += span.own_ends(cohort.ranks) - span.start
-        steps = np.round((busy - busy.min()) / (outcome.step_time * _RESOLUTION)).astype(np.int64)
-        classes += [(busy[seats].max(), cohort.ranks[seats]) for seats in alike_ranks([steps])]
-    classes.sort(key=lambda pair: -pair[0])
-    kept = classes if len(classes) <= most else [*classes[: most - 1], classes[-1]]
-    return sorted((ranks for _, ranks in kept), key=lambda ranks: ranks[0])
+def class_name(outcome: Outcome, ranks: Counts) -> str:
+    """Who they are, and for stragglers how slow."""
+    name = ranks_named(ranks.tolist(), 2)
+    factor = outcome.job.cluster.stragglers.get(int(ranks[0]))
+    return f"{name}: straggler, {factor:g} x as slow" if factor else name
 
 
-def lanes_of(outcome: Outcome, whole_run: bool = False, most: int = 6) -> Lanes:
-    """The steady step, or the whole run."""
-    classes = rank_classes(outcome, most)
-    table = tables.timeline(outcome, np.array([ranks[0] for ranks in classes]))
-    start, end = 0.0, outcome.run.end
-    if not whole_run:
-        start, end = step_window(outcome.run, outcome.steady_step)
-        table = table[(table["step"] == outcome.steady_step) & table["phase"].isin(STEP_PHASES)]
-    phase = table["phase"].where(table["phase"].isin(STEP_PHASES), "other compute")
-    table = table.assign(role=phase.where(table["kind"] == "compute", table["kind"]))
-    streams = sorted(set(table["stream"]), key=lambda stream: (stream != COMPUTE, stream))
-    lanes = [
-        Lane(ranks, stream, table[(table["rank"] == ranks[0]) & (table["stream"] == stream)])
-        for ranks in classes
-        for stream in streams
-    ]
-    return Lanes(lanes, start, end, outcome.job.cluster.ranks - sum(map(len, classes)))
+def steady_spans(
+    outcome: Outcome, ranks: Sequence[int] | Counts, phases: Sequence[str] = STEP_PHASES
+) -> pd.DataFrame:
+    """The steady step's rows of the timeline table, timed from the step's start."""
+    table = tables.timeline(outcome, np.asarray(ranks), phases)
+    start, _ = outcome.steady_window
+    return table.assign(
+        start=table["start"] - start,
+        end=table["end"] - start,
+        seconds=table["end"] - table["start"],
+    )
 
 
-def joined(spans: pd.DataFrame) -> tuple[Durations, Durations]:
-    """Starts and ends, with spans that touch made one, so that no seams show."""
-    starts, ends = spans["start"].to_numpy(), spans["end"].to_numpy()
-    apart = starts[1:] > ends[:-1] + 1e-9
-    return starts[np.r_[True, apart]], ends[np.r_[apart, True]]
+def lanes_of(spans: pd.DataFrame) -> list[Lane]:
+    """One rank's spans. A communicator that two streams use at once has a lane for each."""
+    groups = spans["axis"].astype(str) + " x" + spans["group_size"].astype(str)
+    names = groups.where(spans["axis"].notna(), spans["link"].fillna(COMPUTE))
+    lanes = []
+    for name, own in spans.groupby(names.to_numpy()):
+        ordered = own.sort_values("start", kind="stable")
+        starts, ends = ordered["start"].to_numpy(), ordered["end"].to_numpy()
+        if (starts[1:] < ends[:-1] - TOUCHING).any():
+            streams = ordered.groupby("stream")
+            lanes += [Lane(f"{name}, {stream}", part) for stream, part in streams]
+        else:
+            lanes.append(Lane(str(name), ordered))
+    return sorted(lanes, key=lambda lane: not lane.name.startswith(COMPUTE))

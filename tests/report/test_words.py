@@ -1,0 +1,87 @@
+"""What the screens claim: nothing that a reader would act on wrongly."""
+
+import csv
+
+import pytest
+from support import SCENARIOS, scenario
+
+import zsim
+
+
+def answer(finished):
+    """The screen's first paragraph, on one line."""
+    return " ".join(finished.out.split("\n\n")[0].split())
+
+
+def compare(cli, path, *axes):
+    return cli("compare", path, "--jobs", 1, *(word for axis in axes for word in ("--vary", axis)))
+
+
+def test_compare_names_no_best_when_nothing_fits(cli, saved):
+    path = saved(scenario("gpt2", 4, {"device": {"memory": "3 GiB"}}, sharding="ddp"))
+    said = answer(compare(cli, path, "training.micro_batch=8,4"))
+    assert said.startswith("out-of-memory: no run fits. The nearest is micro_batch 4: ")
+    assert "tokens/s" not in said
+
+
+def test_compare_recommends_neither_a_miss_nor_generic(cli, saved):
+    path = saved(scenario("gpt2", 4, {"device": {"memory": "16 GiB"}}))
+    axes = {"sharding.framework": ["generic", "torch-zero"], "training.micro_batch": [1, 64]}
+    runs = zsim.compare(path, vary=axes, jobs=1).sort_values("tokens_per_second")
+    assert runs.verdict.tolist() == ["fits", "fits", "out-of-memory", "out-of-memory"]
+    assert runs["sharding.framework"].iloc[1] == "generic"
+    shown = compare(cli, path, "sharding.framework=generic,torch-zero", "training.micro_batch=1,64")
+    assert "can be launched is torch-zero, micro_batch 1: " in answer(shown)
+    assert "generic, micro_batch 1 does better" in answer(shown)
+    assert "imbalance" in shown.out and "out-of-memory" in shown.out.split("\n\n")[1]
+
+
+def test_compare_says_that_generic_cannot_be_launched(cli, saved):
+    said = answer(compare(cli, saved(scenario()), "sharding.partition=greedy,slice"))
+    assert "not software that you can launch" in said
+
+
+def test_compare_of_one_run_hints_at_vary(cli, saved):
+    assert "--vary" in answer(compare(cli, saved(scenario())))
+
+
+def test_more_ranks_are_said_to_stop_helping_memory_only(cli):
+    demo = SCENARIOS / "llama-3-8b-zero.yaml"
+    at_16, at_32 = (zsim.simulate(zsim.load(demo, {"cluster.ranks": n})) for n in (16, 32))
+    assert at_32.ranks.moment_bytes.max() == at_16.ranks.moment_bytes.max()
+    said = " ".join(cli("run", demo).out.split())
+    assert "past 16 ranks the busiest rank's optimizer state stops shrinking" in said
+
+
+@pytest.mark.parametrize(
+    ("memory", "second"),
+    [(1.02, "The device is tight too: rank"), (0.99, "The host runs out too: node"), (2, None)],
+)
+def test_a_job_that_is_short_in_two_places_names_both(memory, second, cli, saved):
+    def job(**cluster):
+        return scenario("gpt2", 4, cluster, sharding="torch-zero")
+
+    peak = zsim.simulate(job()).to_dict()["peak_bytes"]
+    device = {"memory": int(peak * memory), "reserve": 0, "fragmentation": 0.05}
+    said = answer(cli("run", saved(job(device=device, host_memory="1 GiB"))))
+    assert said.startswith("out-of-memory: ")
+    assert second in said if second else " too: " not in said
+
+
+def test_a_reshard_is_summed_by_rank_unless_all_moves_are_asked_for(cli, saved, tmp_path):
+    path = saved(scenario(sharding="fsdp"))
+    arguments = ("checkpoint", path, "--resume-on", 2, "--out", tmp_path / "out")
+    assert cli(*arguments).status == 0
+    assert not (tmp_path / "out/moves.csv").exists()
+    with (tmp_path / "out/reshard.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    # Two ranks take over from four; an element is an fp32 weight and two fp32 moments.
+    half = zsim.simulate(path).parameters.elements.sum() * 12 // 2
+    figures = ("new_rank", "bytes", "bytes_from_same_rank", "first_old_rank", "last_old_rank")
+    assert [[int(row[key]) for key in figures] for row in rows] == [
+        [0, half, half // 2, 0, 1],
+        [1, half, 0, 2, 3],
+    ]
+    assert cli(*arguments, "--all-moves").status == 0
+    assert (tmp_path / "out/moves.csv").exists()
+    assert "--all-moves needs --out" in cli("checkpoint", path, "--all-moves").err

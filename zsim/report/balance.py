@@ -1,0 +1,76 @@
+"""How even an ownership map is, in words and as a table."""
+
+from collections.abc import Sequence
+
+from zsim.errors import rank_list
+from zsim.report.charts.chart import Table
+from zsim.result.outcome import Outcome
+from zsim.study.partitions import Candidate
+from zsim.units import format_bytes
+
+PARTITION_LEGEND = (
+    "* in use. State is the optimizer's. A ratio is the busiest rank over the mean. Above bound: "
+    "the most that a better map of whole tensors could gain. Idle ranks have nothing to update."
+)
+_NOTICEABLE_PADDING = 5e-4
+
+
+def balance_sentence(outcome: Outcome) -> str:
+    balance, ranks = outcome.balance, outcome.least_even_layout.ownership.ranks
+    if ranks == 1:
+        return "nothing is sharded, so every rank holds the whole state and nothing is saved"
+    parts = [
+        f"{outcome.least_even_layout.partition.name}: "
+        f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
+    ]
+    if outcome.job.settings.optimizer.name == "muon" and (loads := outcome.loads).update_imbalance:
+        parts.append(
+            f"the busiest has {loads.state_imbalance:.2f} x the mean bytes "
+            f"and {loads.update_imbalance:.2f} x the mean update time"
+        )
+    if (
+        outcome.least_even_layout.partition.name == "balanced"
+        and outcome.loads.above_bound is not None
+    ):
+        parts.append(f"{outcome.loads.above_bound:.1%} above the lower bound for whole tensors")
+    if balance.limiting_tensor:
+        parts.append(f"{balance.limiting_tensor} alone is above the mean")
+    if balance.useful_ranks:
+        parts.append(
+            f"past {balance.useful_ranks:,} ranks "
+            "the busiest rank's optimizer state stops shrinking"
+        )
+    if empty := balance.empty_ranks:
+        parts.append(
+            f"nothing to update on {len(empty):,} of {ranks:,} ranks ({rank_list(empty, 2)})"
+        )
+    if balance.padding >= _NOTICEABLE_PADDING:
+        parts.append(f"padding adds {balance.padding:.1%}")
+    return "; ".join(parts)
+
+
+def partition_table(shown: Sequence[Candidate]) -> Table:
+    headers = [
+        "partition",
+        "largest state",
+        "state ratio",
+        "update time ratio",
+        "above bound",
+        "tensors cut",
+        "idle ranks",
+        "padding",
+    ]
+    rows = [
+        [
+            f"{name} *" if is_own else name,
+            format_bytes(loads.state_bytes.max()),
+            f"{loads.state_imbalance:.2f}",
+            "" if loads.update_imbalance is None else f"{loads.update_imbalance:.2f}",
+            "" if loads.above_bound is None else f"{loads.above_bound:.1%}",
+            f"{balance.split_tensors:,}",
+            f"{len(balance.empty_ranks):,}",
+            f"{balance.padding:.2%}",
+        ]
+        for name, is_own, balance, loads in shown
+    ]
+    return Table(headers, rows)

@@ -1,0 +1,1 @@
+"""Each chart, described once as data. `plots` draws it with matplotlib, and `page` with Plotly."""

@@ -1,0 +1,27 @@
+"""The plots of one run, by the names that `zsim plot` takes."""
+
+from collections.abc import Callable
+
+from zsim.report.charts.balance import balance_chart
+from zsim.report.charts.chart import Chart
+from zsim.report.charts.memory import memory_chart
+from zsim.report.charts.owners import owners_chart
+from zsim.report.charts.timeline import timeline_chart
+from zsim.result.outcome import Outcome
+
+Plots = dict[str, list[Chart]]
+"""By name; the charts of one plot stand side by side."""
+
+PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
+    "timeline": lambda outcome: [timeline_chart(outcome)],
+    "owners": lambda outcome: [owners_chart(outcome)],
+    "memory": lambda outcome: [memory_chart(outcome, outcome.verdict.device)],
+    "host-memory": lambda outcome: [memory_chart(outcome, outcome.verdict.host)],
+    "balance": lambda outcome: [balance_chart(outcome.least_even_layout)],
+    "update-balance": lambda outcome: [balance_chart(outcome.least_even_layout, update=True)],
+}
+
+
+def plots_of(outcome: Outcome) -> Plots:
+    """Those that a run's folder and its page hold."""
+    return {name: plot(outcome) for name, plot in PLOTS.items() if name != "update-balance"}
