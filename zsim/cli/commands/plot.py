@@ -8,7 +8,16 @@ import typer
 from zsim.cli.common import Force, Overrides, ScenarioFile, read_scenario, tell, warn
 from zsim.progress import working
 
-_KINDS = ("timeline", "owners", "memory", "host-memory", "balance", "update-balance")
+_KINDS = (
+    "timeline",
+    "owners",
+    "pipeline",
+    "operators",
+    "memory",
+    "host-memory",
+    "balance",
+    "update-balance",
+)
 """Those of the catalogue, which is too heavy to import for --help."""
 
 

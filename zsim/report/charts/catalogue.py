@@ -5,8 +5,11 @@ from collections.abc import Callable
 from zsim.report.charts.balance import balance_chart
 from zsim.report.charts.chart import Chart
 from zsim.report.charts.memory import memory_chart
+from zsim.report.charts.operators import operator_charts
 from zsim.report.charts.owners import owners_chart
+from zsim.report.charts.pipeline import pipeline_chart
 from zsim.report.charts.timeline import timeline_chart
+from zsim.result import tables
 from zsim.result.outcome import Outcome
 
 Plots = dict[str, list[Chart]]
@@ -15,6 +18,8 @@ Plots = dict[str, list[Chart]]
 PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
     "timeline": lambda outcome: [timeline_chart(outcome)],
     "owners": lambda outcome: [owners_chart(outcome)],
+    "pipeline": lambda outcome: [pipeline_chart(outcome)],
+    "operators": lambda outcome: operator_charts(tables.operators(outcome)),
     "memory": lambda outcome: [memory_chart(outcome, outcome.verdict.device)],
     "host-memory": lambda outcome: [memory_chart(outcome, outcome.verdict.host)],
     "balance": lambda outcome: [balance_chart(outcome.least_even_layout)],
@@ -24,4 +29,5 @@ PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
 
 def plots_of(outcome: Outcome) -> Plots:
     """Those that a run's folder and its page hold."""
-    return {name: plot(outcome) for name, plot in PLOTS.items() if name != "update-balance"}
+    skipped = {"update-balance"} if len(outcome.layouts) > 1 else {"update-balance", "pipeline"}
+    return {name: plot(outcome) for name, plot in PLOTS.items() if name not in skipped}

@@ -99,10 +99,11 @@ def _run_parts(outcome: Outcome, advice: Advice, plots: Plots, heading: str = ""
         Part(
             "Timeline",
             _READING_A_TIMELINE,
-            charts=plots["timeline"],
+            charts=plots.get("pipeline", []) + plots["timeline"],
             tables=[(caption, table) for caption, table in transfers if table.rows],
         ),
         Part("Owners", charts=plots["owners"]),
+        Part("Operators", charts=plots["operators"], side_by_side=True),
         Part(
             "Memory",
             charts=[*memory, peaks_chart(outcome)],

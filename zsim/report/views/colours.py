@@ -40,6 +40,8 @@ OPERATIONS = {
     "shift": _SAND,
     "copy": OLIVE,
 }
+PASSES = {"F": SKY, "B": BLUE, "I": BLUE, "W": GREEN}
+"""In a pipeline's chart, where nothing else competes with them."""
 EXPOSED = VERMILION
 CATEGORIES = {
     Category.MASTER: _PINE,

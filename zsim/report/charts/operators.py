@@ -1,0 +1,83 @@
+"""Where one micro-batch's time goes, and what it keeps for backward, by operator."""
+
+import numpy as np
+import pandas as pd
+
+from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Mark, Table
+from zsim.report.charts.scales import time_unit
+from zsim.report.views.colours import COMPUTING, SKY
+from zsim.units import byte_unit, format_bytes, format_seconds
+
+_MOST_ROWS = 12
+_HALF_BAR = 0.2
+_SUMMED = ["forward_seconds", "backward_seconds", "saved_bytes"]
+
+
+def operator_charts(operators: pd.DataFrame) -> list[Chart]:
+    """Time and saved bytes, in the same rows: the same operator of every block shares one."""
+    rows = _rows(operators)
+    return [_time_chart(rows), _bytes_chart(rows)]
+
+
+def _rows(operators: pd.DataFrame) -> pd.DataFrame:
+    """Those with the largest share of either total, by time, and then the rest as one."""
+    module = operators["module"].str.replace(r"^.*?\.\d+(\.|$)", "", regex=True)
+    names = (module + " " + operators["name"]).str.strip()
+    rows = operators.groupby(names, sort=False)[_SUMMED].sum()
+    rows["seconds"] = rows["forward_seconds"] + rows["backward_seconds"]
+    shares = rows[["seconds", "saved_bytes"]] / rows[["seconds", "saved_bytes"]].sum()
+    order = shares.max(axis=1).sort_values(ascending=False).index
+    shown = rows.loc[order[:_MOST_ROWS]].sort_values("seconds", ascending=False)
+    if len(rest := order[_MOST_ROWS:]):
+        shown.loc[f"{len(rest):,} others"] = rows.loc[rest].sum()
+    return shown
+
+
+def _time_chart(rows: pd.DataFrame) -> Chart:
+    unit, scale = time_unit(rows["seconds"].max())
+    forward, both = rows["forward_seconds"] * scale, rows["seconds"] * scale
+    marks = [
+        _bars(phase, COMPUTING[phase], left, right, rows[f"{phase}_seconds"].map(format_seconds))
+        for phase, left, right in (("forward", 0 * both, forward), ("backward", forward, both))
+    ]
+    title = f"A micro-batch computes for {format_seconds(rows['seconds'].sum())}"
+    return _chart(title, f"time ({unit})", rows, marks, both, rows["seconds"].map(format_seconds))
+
+
+def _bytes_chart(rows: pd.DataFrame) -> Chart:
+    unit, size = byte_unit(rows["saved_bytes"].max())
+    saved, texts = rows["saved_bytes"] / size, rows["saved_bytes"].map(format_bytes)
+    marks = [_bars("saved for backward", SKY, 0 * saved, saved, texts)]
+    title = f"It saves {format_bytes(rows['saved_bytes'].sum())} for backward"
+    return _chart(title, unit, rows, marks, saved, texts)
+
+
+def _bars(name: str, colour: str, left: pd.Series, right: pd.Series, texts: pd.Series) -> Mark:
+    places = np.arange(len(texts))
+    tips = [f"{operator}\n{name}: {text}" for operator, text in texts.items()]
+    sides = left.to_numpy(), right.to_numpy(), places - _HALF_BAR, places + _HALF_BAR
+    return Boxes(name, colour, *sides, tips=tips)
+
+
+def _chart(
+    title: str, unit: str, rows: pd.DataFrame, marks: list[Mark], ends: pd.Series, texts: pd.Series
+) -> Chart:
+    shares = ends / (ends.sum() or 1)
+    headings = [
+        Heading(f"{texts[name]}, {shares[name]:.0%}: {name}", place - _HALF_BAR)
+        for place, name in enumerate(rows.index)
+    ]
+    cells = [
+        [name, format_seconds(forward), format_seconds(backward), format_bytes(saved)]
+        for name, forward, backward, saved in rows[_SUMMED].itertuples()
+    ]
+    return Chart(
+        title,
+        "on rank 0, each operator summed over the blocks",
+        Axis(unit, (0, 1.04 * ends.max() or 1)),
+        Axis(limits=(len(rows) - 0.6, -0.9), ticks=(), grid=False),
+        marks,
+        Table(("operator", "forward", "backward", "saved for backward"), cells),
+        height=0.2 + 0.36 * len(rows),
+        headings=headings,
+    )
