@@ -94,3 +94,11 @@ def test_recorded_steps(case):
     rank = result.ranks.iloc[0]
     peak = rank.steady_peak_bytes - rank.resting_bytes
     assert peak == pytest.approx(case["peak_with_gradients_bytes"], rel=0.02)
+
+
+def test_selective_recomputation_keeps_the_first_product_and_every_other_one():
+    training = {"sequence_length": S, "micro_batch": B, "recompute": "selective"}
+    rows = zsim.simulate(scenario(SIZES, training=training)).operators
+    kept = rows[(rows.kind == "matmul") & (rows.saved_bytes > 0)]
+    names = [module.rpartition(".")[2] for module in kept.module]
+    assert names == ["q_proj", "v_proj", "gate_proj", "down_proj"]
