@@ -7,7 +7,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/zsim run scenarios/llama-3-8b-zero.yaml --out out/demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q -n auto
+	$(VENV)/bin/pytest -q -n auto --dist worksteal
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -7,9 +8,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from zsim import progress
-from zsim.cli.app import main
+from zsim.cli.app import COLLECT_EVERY, main
 
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has its own test process already.
+gc.set_threshold(COLLECT_EVERY)
 settings.register_profile(
     "seeded",
     derandomize=True,

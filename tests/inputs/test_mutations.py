@@ -149,6 +149,16 @@ def as_model(path):
     run(scenario(str(path)))
 
 
+FITTED = set()
+
+
+def fit(path):
+    """Most mutations leave the measurements as they were, and a fit is slow."""
+    if repr(measured := read_measurements([path])) not in FITTED:
+        calibrate(measured)
+        FITTED.add(repr(measured))
+
+
 READERS = {
     "scenario.json": (EVERYTHING, run),
     "scenario.yaml": (
@@ -181,9 +191,9 @@ READERS = {
     "accelerate.yaml": (ACCELERATE, lambda path: compose(path.parent, "gpt2", accelerate=path)),
     "all_reduce.log": (
         nccl_log("new", sizes=[2**20, 2**26]).replace("node1", "node0"),
-        lambda path: calibrate(read_measurements([path])),
+        fit,
     ),
-    "trace.json": (profiler_trace("old"), lambda path: calibrate(read_measurements([path]))),
+    "trace.json": (profiler_trace("old"), fit),
 }
 
 

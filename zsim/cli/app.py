@@ -1,5 +1,6 @@
 """The `zsim` command. Commands import their work when called, so that `--help` is instant."""
 
+import gc
 import logging
 import pkgutil
 import sys
@@ -14,6 +15,9 @@ from zsim.cli.streams import OutputLost, guarded_streams
 from zsim.errors import DeadlockError, ScenarioError
 from zsim.files import forget_reads
 from zsim.progress import showing
+
+COLLECT_EVERY = 50_000
+"""Allocations. A program is millions of lasting objects, which Python's default rescans often."""
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -48,6 +52,7 @@ class _Warnings(logging.Handler):
 
 def main() -> None:
     logging.getLogger("zsim").handlers = [_Warnings()]
+    gc.set_threshold(COLLECT_EVERY)
     forget_reads()
     with guarded_streams(), showing():
         try:

@@ -20,14 +20,14 @@ _FLOPS = _Usual("FLOP/s", "e12", least=1e6)
 _HOP = _Usual("seconds", " us", most=0.1)
 _USUAL = {
     **{f"cluster.device.{key}": _MEMORY for key in ("memory", "reserve")},
-    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops")},
-    "cluster.device.launch_seconds": _HOP,
+    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops", "fp8_flops")},
+    **{f"cluster.device.{key}": _HOP for key in ("launch_seconds", "dispatch_seconds")},
     **{
         f"cluster.{link}.{key}": _HOP
         for link in ("intra_node", "inter_node")
-        for key in ("latency", "start_seconds")
+        for key in ("latency", "start_seconds", "fence_seconds")
     },
-    "cluster.host_memory": _MEMORY,
+    **{f"cluster.{key}": _MEMORY for key in ("host_memory", "host_reserve")},
     "training.activation_memory": _MEMORY._replace(least=200),
     "checkpoint.timeout": _Usual("seconds", " min", least=31),
     "checkpoint.interval": _Usual("seconds", " min or h", least=61),
