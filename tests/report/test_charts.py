@@ -132,7 +132,8 @@ def test_the_trace_says_what_moves_and_whose_it_is(tmp_path):
 
 def test_the_memory_chart_points_at_the_step_that_its_title_names():
     chart = chart_of(
-        "memory", outcome_of("gpt2", 4, {"device": {"memory": "6 GiB"}}, sharding="ddp")
+        "memory",
+        outcome_of("gpt2", 4, {"device": {"memory": "6 GiB", "reserve": "2 GiB"}}, sharding="ddp"),
     )
     (note,) = chart.notes
     _, under = min(chart.x.ticks, key=lambda tick: abs(tick[0] - note.x))
@@ -148,3 +149,32 @@ def test_runs_are_charted_by_speed_and_a_miss_looks_different():
     assert [heading.text.split()[-1] for heading in speed.headings] == ["2", "1", "64"]
     assert [mark.hatched for mark in speed.marks] == [False, False, True]
     assert "tokens/s (does not fit)" in speed.headings[-1].text
+
+
+def test_the_pipeline_chart_is_one_forward_one_backward():
+    job = outcome_of("gpt2", 2, parallel={"pipeline": 2}, training={"accumulation": 3})
+    chart = chart_of("pipeline", job)
+    passes = sorted(
+        (round(row), left, name[0])
+        for name in ("forward", "backward")
+        for left, _, row in zip(*boxes(chart, name), strict=True)
+    )
+    assert "".join(letter for *_, letter in passes) == "ffbfbb" + "fbfbfb"
+    assert [h.text for h in chart_of("timeline", job).headings] == [
+        "stage 0: rank 0",
+        "stage 1: rank 1",
+    ]
+
+
+def test_the_operator_charts_lose_no_time_and_no_bytes():
+    job = scenario("llama-3-8b", 8)
+    operators = zsim.simulate(job).operators
+    time, saved = PLOTS["operators"](simulate(zsim.load(job)))
+    assert len(time.headings) < len(operators)
+    assert time.x.title == "time (ms)" and saved.x.title == "GiB"
+    for chart, name, total in (
+        (time, "backward", operators.backward_seconds.sum() * 1e3),
+        (saved, "saved for backward", operators.saved_bytes.sum() / 2**30),
+    ):
+        left, right, _ = boxes(chart, name)
+        assert (right - left).sum() == pytest.approx(total)

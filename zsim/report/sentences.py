@@ -35,6 +35,7 @@ _RANK_COLUMNS = (
     "checkpoint_peak_bytes",
     "checkpoint_host_peak_bytes",
 )
+_MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_RANK_ROWS = 6
 _MOST_HOLDINGS = 6
 
@@ -82,20 +83,25 @@ def holdings(point: HighPoint) -> str:
 
 
 def job_sentence(outcome: Outcome) -> str:
-    job, layout, framework = outcome.job, outcome.layout, outcome.framework
+    job = outcome.job
     return (
         f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {job.precision.name}) "
         f"on {job.cluster.ranks:,} x {job.cluster.device.name}; "
-        f"{framework.name} stage {layout.stage}, following {framework.follows}"
+        f"{_layout(outcome)}, following {outcome.framework.follows}"
     )
 
 
 def short_job(outcome: Outcome) -> str:
-    job, layout = outcome.job, outcome.layout
+    job = outcome.job
     return (
-        f"{job.model.name} on {job.cluster.ranks:,} x {job.cluster.device.name}, "
-        f"{outcome.framework.name} stage {layout.stage}"
+        f"{job.model.name} on {job.cluster.ranks:,} x {job.cluster.device.name}, {_layout(outcome)}"
     )
+
+
+def _layout(outcome: Outcome) -> str:
+    sizes = {axis: outcome.job.mesh.size(axis) for axis in _MODEL_AXES}
+    degrees = [f"{axis} {size}" for axis, size in sizes.items() if size > 1]
+    return ", ".join([f"{outcome.framework.name} stage {outcome.layout.stage}", *degrees])
 
 
 def split_sentence(outcome: Outcome) -> str:
@@ -152,6 +158,9 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         f"{outcome.tokens_per_second:,.0f} tokens/s, "
         f"{outcome.flops_utilization:.1%} model FLOPs utilization"
     )
+    if len(by_axis := outcome.step_parts.exposed_by_axis) > 1:
+        shares = ", ".join(f"{axis} {format_seconds(seconds)}" for axis, seconds in by_axis.items())
+        step = f"{step}\nexposed, by axis or link: {shares}"
     lines = [
         ("Peak", holdings(verdict.worst.point)),
         ("Fix", remedy_sentence(outcome, advice.remedy)),

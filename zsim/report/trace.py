@@ -34,10 +34,15 @@ def trace_of(outcome: Outcome) -> dict[str, Any]:
             _label("process_sort_index", process, sort_index=order),
             *_memory_counters(outcome, process["pid"]),
         ]
-        for number, lane in enumerate(lanes_of(table[table["rank"] == ranks[0]]), 1):
+        threads = [
+            (f"{lane.name}: {stream}" if lane.spans["stream"].nunique() > 1 else lane.name, spans)
+            for lane in lanes_of(table[table["rank"] == ranks[0]])
+            for stream, spans in lane.spans.groupby("stream")
+        ]
+        for number, (name, spans) in enumerate(threads, 1):
             thread = process | {"tid": number}
-            events.append(_label("thread_name", thread, name=lane.name))
-            events += (_slice(span) | thread for span in lane.spans.to_dict("records"))
+            events.append(_label("thread_name", thread, name=name))
+            events += (_slice(span) | thread for span in spans.to_dict("records"))
     remarks = {"otherData": {"ranks": sample.remark}} if sample.left_out else {}
     return {"displayTimeUnit": "ms", **remarks, "traceEvents": events}
 

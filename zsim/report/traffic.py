@@ -157,14 +157,12 @@ def span_text(span: Span) -> str:
 
 
 def sender(span: Span) -> str:
-    if pd.isna(span["group_size"]):
+    if pd.isna(span["group"]):
         return "each rank"
-    everyone = f"all {span['group_size']:,} ranks"
     if pd.isna(span["root"]):
-        return everyone
-    return (
-        f"{everyone} to rank {span['root']}" if span["op"] == "reduce" else f"rank {span['root']}"
-    )
+        return f"ranks {span['group']}"
+    owner = f"rank {span['root']}"
+    return f"ranks {span['group']} to {owner}" if span["op"] == "reduce" else owner
 
 
 def awaited(span: Span) -> str:
@@ -177,7 +175,7 @@ def _cargo(span: Span) -> str:
 
 
 def _group(span: Span) -> str:
-    return "" if pd.isna(span["axis"]) else f"{span['axis']} group of ranks {span['group']}"
+    return "" if pd.isna(span["axis"]) else f"{span['axis']} group of {span['group_size']:,}"
 
 
 def _share(outcome: Outcome, seconds: float) -> str:

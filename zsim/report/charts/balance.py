@@ -43,7 +43,7 @@ def balance_chart(layout: Layout, update: bool = False) -> Chart:
         headings.append(Heading(caption, floor + busiest / top + 0.03, candidate.is_own))
     return Chart(
         f"{'Update time' if update else 'Optimizer state'} of each rank, by partition",
-        f"{layout.job.model.name} on {ranks:,} ranks, all on one scale{columns[0].remark}",
+        f"{layout.job.model.name} over a shard group of {ranks:,}, on one scale{columns[0].remark}",
         rank_axis(ranks),
         Axis(limits=(-_BAND * (len(shown) - 1), _BAND - 0.1), ticks=(), grid=False),
         marks + means,

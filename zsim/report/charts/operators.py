@@ -21,8 +21,8 @@ def operator_charts(operators: pd.DataFrame) -> list[Chart]:
 
 def _rows(operators: pd.DataFrame) -> pd.DataFrame:
     """Those with the largest share of either total, by time, and then the rest as one."""
-    module = operators["module"].str.replace(r"^.*?\.\d+(\.|$)", "", regex=True)
-    names = (module + " " + operators["name"]).str.strip()
+    module = operators["module"].str.replace(r"^.*?\*\.?", "", regex=True)  # Within its block.
+    names = (operators["name"] + " in " + module).where(module != "", operators["name"])
     rows = operators.groupby(names, sort=False)[_SUMMED].sum()
     rows["seconds"] = rows["forward_seconds"] + rows["backward_seconds"]
     shares = rows[["seconds", "saved_bytes"]] / rows[["seconds", "saved_bytes"]].sum()

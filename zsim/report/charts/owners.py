@@ -40,7 +40,7 @@ def _rows_of(outcome: Outcome) -> Columns:
 
 
 def _update_spans(outcome: Outcome) -> pd.DataFrame:
-    """From the start of the update, each in its `row`.
+    """From the start of the update on its pipeline rank, each in its `row`.
 
     A row of several ranks has the spans of the one that updates longest. A transfer with an owner
     stands only in the owner's row, and one that all ranks share stands in every row.
@@ -54,7 +54,8 @@ def _update_spans(outcome: Outcome) -> pd.DataFrame:
     row = np.searchsorted(rows.lasts, spans["rank"])
     owner = spans["root"].fillna(spans["rank"]).to_numpy(np.int64)
     is_own = (np.searchsorted(rows.lasts, owner) == row) | (spans["kind"] != "transfer")
-    origin = spans.loc[spans["kind"] != "wait", "start"].min()
+    stage = outcome.job.mesh.coordinates("pipeline")[spans["rank"]]
+    origin = spans["start"].where(spans["kind"] != "wait").groupby(stage).transform("min")
     spans = spans.assign(row=row, start=spans["start"] - origin, end=spans["end"] - origin)
     return pd.DataFrame(spans[is_own & (spans["end"] > 0)])
 

@@ -76,12 +76,21 @@ def _labels(spans: pd.DataFrame, scale: float, timed: bool) -> Iterator[Labels]:
     stretches = spans[is_new].assign(
         end=members["end"].max().to_numpy(), bytes=members["bytes"].sum().to_numpy()
     )
-    lengths = stretches["end"] - stretches["start"]
-    for role, own in stretches.loc[lengths.nlargest(_MOST_LABELS).index].groupby("role"):
+    for role, own in _apart(stretches).groupby("role"):
         left, right, rows = own["start"].to_numpy(), own["end"].to_numpy(), own["row"].to_numpy()
         texts = [_label(stretch, timed) for stretch in own.to_dict("records")]
         colour = PAPER if role == WAITING else _COLOURS[str(role)]
         yield Labels("", colour, left * scale, right * scale, rows, texts)
+
+
+def _apart(stretches: pd.DataFrame) -> pd.DataFrame:
+    """The longest, without any that would put its label over a longer one's."""
+    stretches = stretches.assign(start=stretches["start"].clip(lower=0))
+    longest = (stretches["end"] - stretches["start"]).nlargest(_MOST_LABELS).index
+    own = stretches.loc[longest]
+    row, start, end = (own[name].to_numpy()[:, None] for name in ("row", "start", "end"))
+    meets = (row == row.T) & (start < end.T - TOUCHING) & (end > start.T + TOUCHING)
+    return own[~np.tril(meets, -1).any(axis=1)]
 
 
 def _label(stretch: Span, timed: bool) -> str:

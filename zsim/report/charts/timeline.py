@@ -29,14 +29,14 @@ def timeline_chart(outcome: Outcome) -> Chart:
     placed, ticks, headings = [], [], []
     rows: list[list[str]] = []
     row = 0.0
-    for ranks in sample.classes:
+    stragglers, stages = outcome.job.cluster.stragglers, outcome.job.mesh.coordinates("pipeline")
+    for ranks in sorted(sample.classes, key=lambda r: -1 if r[0] in stragglers else stages[r[0]]):
         own, who = table[table["rank"] == ranks[0]], class_name(outcome, ranks)
-        is_slow = ranks[0] in outcome.job.cluster.stragglers
-        headings.append(Heading(who, row - 0.42, strong=is_slow))
+        headings.append(Heading(who, row - 0.42, strong=ranks[0] in stragglers))
         placed.append(_stalls(own).assign(row=row))
         for lane in lanes_of(own):
             placed.append(lane.spans.assign(row=row))
-            ticks.append((row, lane.name.replace(", ", ",\n")))
+            ticks.append((row, lane.name))
             rows += _totals(f"{who}, {lane.name}", lane.spans)
             row += 1
         row += _HEADING_ROWS
@@ -44,14 +44,18 @@ def timeline_chart(outcome: Outcome) -> Chart:
     marks: list[Mark] = [
         *span_marks(spans, scale),
         *_critical_path(spans, scale),
-        *_largest(spans, scale),
+        *_largest(spans[spans["rank"] == sample.ranks[0]], scale),
     ]
+    earliest = min(0.0, table.loc[table["kind"] != "wait", "start"].min())
     remarks = [sentences.split_sentence(outcome), waiting_sentence(outcome)]
     subtitle = " ".join(f"{sentences.capitalized(text)}." for text in remarks if text)
     return Chart(
         f"{sentences.short_job(outcome)}: {format_seconds(outcome.step_time)} a step",
         f"{subtitle} {sample.remark}".strip(),
-        Axis(f"time in step {outcome.steady_step} ({unit})", (0, outcome.step_time * scale)),
+        Axis(
+            f"time in step {outcome.steady_step} ({unit})",
+            (earliest * scale, outcome.step_time * scale),
+        ),
         Axis(limits=(row - _HEADING_ROWS - 0.3, -1.2), ticks=ticks, grid=False),
         marks,
         Table(("lane", "doing", "spans", "bytes", "time", "exposed", "on the critical path"), rows),
@@ -78,9 +82,7 @@ def _critical_path(spans: pd.DataFrame, scale: float) -> Iterator[Boxes]:
 
 
 def _largest(spans: pd.DataFrame, scale: float) -> Iterator[Dots]:
-    """Of the first class, as in the `Traffic` line."""
-    first = spans[spans["rank"] == spans["rank"].dropna().iloc[0]]
-    for span in by_size(first).head(1).to_dict("records"):
+    for span in by_size(spans).head(1).to_dict("records"):
         name = f"largest transfer: {format_bytes(span['bytes'])}, sent by {sender(span)}"
         middle = (span["start"] + span["end"]) / 2 * scale
         yield Dots(name, INK, [middle], [span["row"]], "diamond", tips=[span_text(span)])

@@ -87,7 +87,7 @@ def dress(
 
 
 def subtitle_lines(subtitle: str, inches: float) -> list[str]:
-    return wrap(label(subtitle, 500), int((inches - _MARGIN) * 15))
+    return wrap(label(subtitle, 500), int((inches - _MARGIN) * 14))
 
 
 def legend_below(axes: Axes, handles: Sequence[Artist], columns: int = 6) -> None:

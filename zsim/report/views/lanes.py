@@ -39,14 +39,14 @@ class Sample(NamedTuple):
             return ""
         return (
             f"Not shown: {len(self.left_out):,} of the ranks ({rank_list(self.left_out, 3)}), "
-            "none of them busier than the first."
+            "none of them the busiest."
         )
 
 
 class Lane(NamedTuple):
     name: str
     spans: pd.DataFrame
-    """Rows of the timeline table, in order. They do not overlap."""
+    """Rows of the timeline table, in order. Those of different streams may overlap."""
 
 
 def sample_of(outcome: Outcome, most: int) -> Sample:
@@ -70,8 +70,10 @@ def sample_of(outcome: Outcome, most: int) -> Sample:
 def class_name(outcome: Outcome, ranks: Counts) -> str:
     """Who they are, and for stragglers how slow."""
     name = ranks_named(ranks.tolist(), 2)
-    factor = outcome.job.cluster.stragglers.get(int(ranks[0]))
-    return f"{name}: straggler, {factor:g} x as slow" if factor else name
+    if factor := outcome.job.cluster.stragglers.get(int(ranks[0])):
+        return f"{name}: straggler, {factor:g} x as slow"
+    stages = outcome.job.mesh.coordinates("pipeline")
+    return f"stage {stages[ranks[0]]}: {name}" if stages.any() else name
 
 
 def steady_spans(
@@ -88,16 +90,8 @@ def steady_spans(
 
 
 def lanes_of(spans: pd.DataFrame) -> list[Lane]:
-    """One rank's spans. A communicator that two streams use at once has a lane for each."""
+    """One rank's spans: compute first, then each communicator, and copies by their link."""
     groups = spans["axis"].astype(str) + " x" + spans["group_size"].astype(str)
     names = groups.where(spans["axis"].notna(), spans["link"].fillna(COMPUTE))
-    lanes = []
-    for name, own in spans.groupby(names.to_numpy()):
-        ordered = own.sort_values("start", kind="stable")
-        starts, ends = ordered["start"].to_numpy(), ordered["end"].to_numpy()
-        if (starts[1:] < ends[:-1] - TOUCHING).any():
-            streams = ordered.groupby("stream")
-            lanes += [Lane(f"{name}, {stream}", part) for stream, part in streams]
-        else:
-            lanes.append(Lane(str(name), ordered))
-    return sorted(lanes, key=lambda lane: not lane.name.startswith(COMPUTE))
+    lanes = [Lane(str(name), own) for name, own in spans.groupby(names.to_numpy())]
+    return sorted(lanes, key=lambda lane: lane.name != COMPUTE)
