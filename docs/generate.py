@@ -18,9 +18,14 @@ from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.lora import Lora
 from zsim.model.readers.sources import Adapted
 from zsim.partition.choice import STRATEGIES
+from zsim.report.charts.catalogue import PLOTS
+from zsim.report.charts.owners import owners_side_by_side
+from zsim.report.plots.draw import draw_all
+from zsim.report.plots.style import image_bytes
 from zsim.scenario.optimizer import GroupSection
 from zsim.scenario.settings import Settings
 from zsim.schema import Section
+from zsim.simulation import simulate
 from zsim.units import format_bandwidth, parse_bandwidth
 from zsim.verification.faults import FAULTS
 
@@ -116,9 +121,19 @@ def pages() -> dict[str, dict[str, str]]:
     }
 
 
+def draw_images() -> None:
+    scenarios = DOCS.parent / "scenarios"
+    demo, job = (zsim.load(scenarios / name) for name in ("llama-3-8b-zero.yaml", "owners.yaml"))
+    maps = [
+        (name, simulate(job.replace({"sharding.partition": name})))
+        for name in ("greedy", "round-robin", "slice")
+    ]
+    plots = {name: PLOTS[name](simulate(demo)) for name in ("timeline", "memory")}
+    for name, charts in (plots | {"owners": owners_side_by_side(maps)}).items():
+        (DOCS / f"{name}.png").write_bytes(image_bytes(draw_all(charts), ".png"))
+
+
 if __name__ == "__main__":
     for page, blocks in pages().items():
         fill(page, blocks)
-    zsim.simulate(DOCS.parent / "scenarios/llama-3-8b-zero.yaml").plot_memory().figure.savefig(
-        DOCS / "memory.png", dpi=110
-    )
+    draw_images()

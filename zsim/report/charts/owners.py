@@ -111,7 +111,7 @@ def _subtitle(outcome: Outcome, rows: Columns, sent: pd.DataFrame) -> str:
     if sent["calls"].any():
         row = int(sent["bytes"].to_numpy().argmax())
         most, share = sent["bytes"][row], sent["bytes"][row] / sent["bytes"].sum()
-        parts.append(f"most is sent by {rows.names[row]}: {format_bytes(most)}, {share:.0%}")
+        parts.append(f"the largest sender is {rows.names[row]}: {format_bytes(most)}, {share:.0%}")
     if rows.lasts[0]:
         parts.append(
             f"a row has the slowest update of {rows.lasts[0] + 1:,} ranks, and all they send"
