@@ -15,7 +15,7 @@ from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
 from zsim.hardware.presets import LINKS
-from zsim.report.plots.style import dress, legend_below, new_figure, save
+from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
 from zsim.report.views import colours
 from zsim.units import MIB
 
@@ -103,7 +103,7 @@ def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
         axes.set(xlim=(measured.min() / 2, None), ylim=(measured.min() / 2, None))
         dress(axes, title, x=f"measured ({unit})", y=f"predicted ({unit})")
         legend_below(axes, axes.get_legend_handles_labels()[0], 3)
-    save(figure, DOCS / "accuracy.png")
+    (DOCS / "accuracy.png").write_bytes(image_bytes(figure, ".png"))
 
 
 def main() -> None:

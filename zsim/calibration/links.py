@@ -19,12 +19,9 @@ _CONSTANTS = (
     "half_rate_bytes",
     "switch_efficiency",
     "tree_efficiency",
-    "low_latency_efficiency",
-    "fence_seconds",
 )
 _FIRST_GUESS = {"start_seconds": 1e-5, "half_rate_bytes": 1e5}
-_SHARES = ("switch_efficiency", "tree_efficiency", "low_latency_efficiency")
-_CEILINGS = dict.fromkeys(_SHARES, 1.0) | {"half_rate_bytes": 64 * MIB}
+_CEILINGS = {"switch_efficiency": 1.0, "tree_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
 _SMALL_MESSAGE_WEIGHT = 0.02
 """Messages under 1 MiB use another protocol, and carry little of a step."""
 _PULL_TO_PRESET = 0.003
@@ -64,7 +61,8 @@ def with_link(cluster: Cluster, name: str, link: Link) -> Cluster:
 def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
     from scipy.optimize import least_squares  # Slow to import, and only a fit needs it.
 
-    preset: Link = getattr(cluster, name)
+    # On one cluster's log, a second protocol predicts the sizes left out no better than one curve.
+    preset: Link = replace(getattr(cluster, name), low_latency_efficiency=0.0, fence_seconds=0.0)
     guesses = {key: getattr(preset, key) or _FIRST_GUESS.get(key) for key in _CONSTANTS}
     free = {key: value for key, value in guesses.items() if value}
     start = np.log(list(free.values()))

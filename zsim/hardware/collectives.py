@@ -50,10 +50,11 @@ def collective_cost(cluster: Cluster, op: str, size: int, group: RankGroup) -> C
         return Cost(0.0, 0.0, "intra_node")
     shape = footprint(group, cluster.ranks, cluster.ranks_per_island)
     load = max(_card_load(cluster, op, shape), _uplink_load(cluster, op, group, shape))
+    has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
     costs = (
         _cost(cluster, shape, algorithm, size, load, bulk)
         for algorithm in _algorithms(op, shape, cluster)
-        for bulk in (True, False)
+        for bulk in ((True, False) if has_both else (True,))
     )
     return min(costs, key=lambda cost: cost.seconds)
 
