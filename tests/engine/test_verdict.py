@@ -47,7 +47,7 @@ def test_reserve_and_margin(memory, verdict, cli, saved):
     )
     run = cli("run", path, "--check")
     assert run.out.startswith(verdict)
-    assert (run.status, "warning" in run.err) == (
+    assert (run.status, "tight" in run.err) == (
         int(verdict == "out-of-memory"),
         verdict == "tight",
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, MemoryEvent, Moment, Run, Trace
 from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Allocate, Category, Size, Space
@@ -117,6 +118,7 @@ def higher(peak: Peak, level: Size, event: Size) -> Peak:
     return Peak(np.maximum(peak.bytes, level), np.where(level > peak.bytes, event, peak.event))
 
 
+@collector_paused()
 def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
     def size_of(allocation: Allocate) -> Size:
         size = allocation.bytes

@@ -6,6 +6,7 @@ import numpy as np
 
 from zsim.engine.deadlock import deadlock
 from zsim.engine.folding import Folding, fold_ranks
+from zsim.engine.garbage import collector_paused
 from zsim.engine.isolation import Listing, isolated_passes
 from zsim.engine.records import CohortRecord, Run
 from zsim.engine.replay import Replayer
@@ -22,6 +23,7 @@ Casts = list[tuple[int, ...]]
 """For each pass, the cohorts that replay it together; none where it is simulated in full."""
 
 
+@collector_paused()
 def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = True) -> Run:
     """Without `fold` every rank has a process, and without `replay` every pass is simulated.
 

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 
+from zsim.engine.garbage import collector_paused
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
 from zsim.model.breakdown import operator_rows
@@ -37,7 +38,9 @@ def parameters(outcome: Outcome) -> pd.DataFrame:
 
 def operators(outcome: Outcome) -> pd.DataFrame:
     job = outcome.layout.job
-    rows = operator_rows(job.model, job.workload, job.cluster.device)
+    own = {segment for chunk in job.chunks for segment in chunk.segments}
+    places = {place for place, segment in enumerate(job.model.segments) if segment in own}
+    rows = operator_rows(job.model, job.workload, job.cluster.device, places)
     return pd.DataFrame(rows).rename(columns={"calls": "count"})
 
 
@@ -113,6 +116,7 @@ def checked_rank(outcome: Outcome, rank: int) -> int:
     return int(rank)
 
 
+@collector_paused()
 def memory(outcome: Outcome) -> pd.DataFrame:
     table = pd.concat(_live_at_peaks(outcome))
     return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Span
 from zsim.errors import rank_list
 from zsim.hardware.cluster import Counts
@@ -51,6 +52,7 @@ def passes_of(
     return cohort.passes_in(phases, outcome.steady_step)
 
 
+@collector_paused()
 def timeline_table(outcome: Outcome, ranks: Counts, phases: Collection[str] | None) -> pd.DataFrame:
     """`ranks` ascend."""
     words, by_rank = Vocabulary(), dict[int, Columns]()

@@ -60,12 +60,12 @@ def judge(memory: Memory, knows_activations: bool, during: During = lambda _: Tr
     first_rank = memory.first_above(
         memory.ledgers("device"), device.memory - device.reserve, during
     )
-    first_node = memory.first_above([memory.nodes], cluster.host_memory, during)
+    first_node = memory.first_above([memory.nodes], cluster.host_memory - cluster.host_reserve, during)
     margin = round(rank.bytes * device.fragmentation)
     stages = cluster.mesh.coordinates("pipeline")
     stage = int(stages[rank.holder]) if stages.any() else None
     return Verdict(
         Fit("device", rank, device.memory, device.reserve, margin, first_rank, stage),
-        Fit("host", node, cluster.host_memory, first_overflow=first_node),
+        Fit("host", node, cluster.host_memory, cluster.host_reserve, first_overflow=first_node),
         knows_activations,
     )
