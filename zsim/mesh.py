@@ -131,14 +131,19 @@ class Mesh:
 
     ranks: int
     degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
+    _groups: dict[tuple[str, ...], RankGroup] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def size(self, axis: str) -> int:
         return self._dimensions[axis][0]
 
     def group(self, *axes: str) -> RankGroup:
         """The ranks that differ only along `axes`, which all belong to one grid."""
-        varied = [axis for axis in axes if self.size(axis) > 1] or axes[:1]
-        return _group_over([self._dimensions[axis] for axis in axes], "+".join(varied))
+        if axes not in self._groups:
+            varied = [axis for axis in axes if self.size(axis) > 1] or axes[:1]
+            self._groups[axes] = _group_over([self._dimensions[a] for a in axes], "+".join(varied))
+        return self._groups[axes]
 
     def coordinates(self, axis: str) -> Counts:
         """Each rank's place along an axis."""

@@ -40,14 +40,14 @@ def test_each_kind_of_state_is_its_own_line(precision, optimizer, lines):
 )
 def test_reserve_and_margin(memory, verdict, cli, saved):
     """The peak is 1000 bytes: 32 parameters of 8, activations, and one new gradient of 4."""
-    device = {"memory": memory, "reserve": 100, "fragmentation": 0.1}
+    device = {"memory": f"{memory} B", "reserve": "100 B", "fragmentation": 0.1}
     training = {"precision": "fp32", "activation_memory": 740}
     path = saved(
         scenario({"parameters": 32}, 1, {"device": device}, training=training, optimizer="sgd")
     )
     run = cli("run", path, "--check")
     assert run.out.startswith(verdict)
-    assert (run.status, "tight" in run.err) == (
+    assert (run.status, "warning" in run.err) == (
         int(verdict == "out-of-memory"),
         verdict == "tight",
     )

@@ -35,10 +35,9 @@ class Replayer:
         """An event that fires when `cohort` ends the pass, with its trace as the value."""
         env = self.env
         if len(cast) == 1:
-            key = id(current.operations), cohort
-            if key not in self._rehearsals:
-                self._rehearsals[key] = self._rehearse(current, {cohort: 0.0})
-            trace = self._rehearsals[key][cohort]
+            if not (traces := self._rehearsals.get(key := (id(current.operations), cohort))):
+                traces = self._rehearsals[key] = self._rehearse(current, {cohort: 0.0})
+            trace = traces[cohort]
             return simpy.Timeout(env, trace.end - trace.start, trace)
         waiting = self._waiting.setdefault((cast[0], index), {})
         waiting[cohort] = env.now, (ended := env.event())

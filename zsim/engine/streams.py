@@ -73,6 +73,7 @@ class Streams:
         self.world, self.env, self.number = world, world.env, number
         self.ranks = world.folding.ranks[number]
         self.slowness = world.cluster.stragglers.get(int(self.ranks[0]), 1.0)
+        self._alone: tuple[int, ...] = (number,)
         self.trace = Trace(0.0, [], [])
         self.ports: defaultdict[tuple[str, str], Port] = defaultdict(list)
         self._issued: dict[Timed, Span] = {}
@@ -174,7 +175,7 @@ class Streams:
         for cohort in route.slowed:
             cohort._count_collectives(now, +1)
         on_end = partial(_end_transfer, arrivals, route.slowed)
-        Transfer(self.env, route.latency, route.seconds, route.ports, on_end)
+        Transfer(self.env, now, route.latency, route.seconds, route.ports, on_end)
 
     def _meet(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
         """All who came, once this is the last of them; until then nobody."""
@@ -184,14 +185,16 @@ class Streams:
         if len(arrivals) < len(peers):
             return []
         del self.world.meetings[key]
-        late = tuple([c.number for c, each in arrivals if now in (each.arrived, each.end)])
+        late = self._alone
+        for cohort, each in arrivals[:-1]:
+            if now in (each.arrived, each.end):
+                late += cohort._alone
         for _, each in arrivals:
             each.late = late
         return arrivals
 
     def _work(self, work: Work, span: Span, place: Place, now: float) -> None:
-        seconds = work.seconds
-        peers: tuple[int, ...] = (self.number,)
+        seconds, peers = work.seconds, self._alone
         if isinstance(seconds, np.ndarray):
             seconds, peers = float(seconds[self.ranks].max()), self._fellows(work, place[0])
         if isinstance(work, Compute):
@@ -219,8 +222,9 @@ class Streams:
         span.left = now
         for allocation in span.operation.releases:
             self.trace.memory.append((now, allocation, -1))
-        for follower in self._followers.pop(span, ()):
-            follower(now)
+        if self._followers:
+            for follower in self._followers.pop(span, ()):
+                follower(now)
         if awaited := self._awaited:
             while awaited and awaited[-1].left != inf:
                 awaited.pop()
@@ -253,7 +257,7 @@ class Streams:
         return Route(
             peers,
             in_ticks(cost.latency * op.turns),
-            cost.transfer * op.turns,
+            in_ticks(cost.transfer * op.turns),
             cost.link,
             [cohort.ports[cost.link, way] for cohort, way in ends],
             slowed,
