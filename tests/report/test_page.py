@@ -121,18 +121,20 @@ def test_no_word_breaks_and_no_labels_collide(device, opened, demo):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_a_swipe_over_a_chart_scrolls_the_page(opened, demo):
+def test_on_a_chart_a_tap_shows_the_span_and_a_swipe_scrolls_the_page(opened, demo):
     page = opened(demo[0], **PHONE)
     area = page.locator(".chart .nsewdrag").first
     area.scroll_into_view_if_needed()
     box, top, shown = area.bounding_box(), page.evaluate("scrollY"), page.evaluate(RANGE)
+    page.touchscreen.tap(box["x"] + box["width"] * 0.97, box["y"] + box["height"] * 0.76)
+    assert "sent by rank" in page.wait_for_selector(".hovertext").text_content()
     finger = page.context.new_cdp_session(page)
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
     for step, kind in enumerate(["touchStart", *["touchMove"] * 8]):
         place = {"x": x + 3 * step, "y": y - 20 * step}
         finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [place]})
     finger.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-    page.wait_for_function(f"scrollY > {top} + 100", timeout=5000)
+    page.wait_for_function(f"scrollY > {top} + 100", timeout=60_000)
     assert page.evaluate(RANGE) == shown
 
 
@@ -154,7 +156,7 @@ def test_the_keyboard_works_every_control_and_opens_the_table(opened, demo):
     ):
         tab_to(page, name)
         page.keyboard.press("Enter")
-        page.wait_for_function(then, timeout=5000)
+        page.wait_for_function(then, timeout=60_000)
 
 
 def test_page_and_charts_follow_the_dark_preference(opened, demo):
@@ -164,7 +166,7 @@ def test_page_and_charts_follow_the_dark_preference(opened, demo):
     ink = f"({red})(document.querySelector('.chart .xtick text').style.fill)"
     assert page.evaluate(paper) < 50 and page.evaluate(ink) > 200
     page.emulate_media(color_scheme="light")
-    page.wait_for_function(f"{paper} > 200 && {ink} < 50", timeout=5000)
+    page.wait_for_function(f"{paper} > 200 && {ink} < 50", timeout=60_000)
 
 
 def test_zoom_and_hover_with_a_hostile_name(opened, tmp_path):

@@ -79,7 +79,7 @@ def largest_table(outcome: Outcome) -> Table:
         "slowest link",
         "time",
         "exposed",
-        "exposed, of the step",
+        "share of step",
     )
     return Table(headers, rows)
 
@@ -97,7 +97,7 @@ def traffic_table(outcome: Outcome) -> Table:
         for row in traffic(outcome).to_dict("records")
     ]
     return Table(
-        ("operation and slowest link", "calls", "bytes", "time", "exposed", "exposed, of the step"),
+        ("operation and slowest link", "calls", "bytes", "time", "exposed", "share of step"),
         rows,
     )
 

@@ -35,6 +35,8 @@ _GLYPHS = {
     "ring": "○",
 }
 _KEY = re.compile(r"\w[-_/=]\w|[a-z]\.[a-z]")
+_QUANTITY = re.compile(r"\S*\d (?:[KMGT]iB|B|GB/s|[mu]?s|min|h|d)\b\S*")
+_WORDS = re.compile(rf"{_QUANTITY.pattern}|\S+|\s+")
 _SHORT_KEY = 14
 """Characters that fit any cell."""
 _JOINT = re.compile(r"(?<=[a-z0-9][.=/])(?=[a-z])")
@@ -89,10 +91,10 @@ def _templates() -> Environment:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with each key or tensor name marked so that a line does not end inside it."""
+    """Escaped, with each key, tensor name or quantity marked so that a line does not end inside it."""
 
     def marked(word: str) -> Markup:
-        if not _KEY.search(word):
+        if not _KEY.search(word) and not _QUANTITY.match(word):
             return escape(word)
         if len(word) <= _SHORT_KEY:
             return Markup('<span class="key">{}</span>').format(word)
@@ -100,7 +102,7 @@ def _prose(text: str) -> Markup:
             Markup("<wbr>").join(_JOINT.split(word))
         )
 
-    return Markup().join(map(marked, re.split(r"(\s+)", text)))
+    return Markup().join(map(marked, _WORDS.findall(text)))
 
 
 def _themed(colour: str) -> str:

@@ -81,7 +81,10 @@ def _in_full(outcome: Outcome, name: str) -> list[Part]:
 def _run_parts(outcome: Outcome, advice: Advice, plots: Plots, heading: str = "") -> list[Part]:
     remarks, verdict = outcome.job.remarks, outcome.verdict
     transfers = [
-        ("The largest transfers of a step", traffic.largest_table(outcome)),
+        (
+            "The largest transfers of a step; the share is of their exposed time",
+            traffic.largest_table(outcome),
+        ),
         (
             "The mean rank's traffic in a step, by operation and link",
             traffic.traffic_table(outcome),
