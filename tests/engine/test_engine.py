@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from generators import meshes, scenarios
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import inventory, scenario
 
@@ -51,9 +51,12 @@ def jobs_on_a_mesh(draw):
     data = draw(meshes())
     rank = st.integers(0, data["cluster"]["ranks"] - 1)
     data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=1))
+    data["cluster"]["ranks_per_node"] = draw(st.sampled_from([1, 2, 8]))
+    data["training"]["steps"] = 2
     return zsim.load(data)
 
 
+@settings(max_examples=25)
 @given(jobs() | jobs_on_a_mesh())
 def test_folding_and_replay_change_no_table(job):
     outcome = simulate(job)

@@ -71,3 +71,12 @@ def test_every_relative_was_itself_measured_on_the_same_chip():
 def test_a_run_says_when_its_device_borrows_constants(device, said):
     notes = zsim.simulate(scenario("gpt2", 2, {"device": device})).to_dict()["notes"]
     assert any("measured on the h100-80gb" in note for note in notes) == said
+
+
+def test_the_system_needs_some_of_the_hosts_memory():
+    def verdict(**cluster):
+        data = scenario("gpt2", 2, cluster, sharding="torch-zero")
+        return zsim.simulate(data).verdict
+
+    assert verdict(host_memory="8 GiB", host_reserve=0) == "fits"
+    assert verdict(host_memory="8 GiB", host_reserve="7.9 GiB") == "out-of-memory"

@@ -13,7 +13,17 @@ Port = list["Transfer"]
 class Transfer:
     """Takes its `latency`, then moves bytes for `seconds`, or longer while it shares a port."""
 
-    __slots__ = ("ends", "env", "flows", "on_end", "ports", "remaining", "sharers", "since", "timer")
+    __slots__ = (
+        "ends",
+        "env",
+        "flows",
+        "on_end",
+        "ports",
+        "remaining",
+        "sharers",
+        "since",
+        "timer",
+    )
 
     def __init__(
         self,

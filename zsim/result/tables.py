@@ -38,8 +38,8 @@ def parameters(outcome: Outcome) -> pd.DataFrame:
 
 def operators(outcome: Outcome) -> pd.DataFrame:
     job = outcome.layout.job
-    own = {segment for chunk in job.chunks for segment in chunk.segments}
-    places = {place for place, segment in enumerate(job.model.segments) if segment in own}
+    own = {s.modules[0] for chunk in job.chunks for s in chunk.segments}
+    places = {place for place, s in enumerate(job.model.segments) if s.modules[0] in own}
     rows = operator_rows(job.model, job.workload, job.cluster.device, places)
     return pd.DataFrame(rows).rename(columns={"calls": "count"})
 
@@ -118,7 +118,11 @@ def checked_rank(outcome: Outcome, rank: int) -> int:
 
 @collector_paused()
 def memory(outcome: Outcome) -> pd.DataFrame:
-    table = pd.concat(_live_at_peaks(outcome))
+    labels, holders, sizes = zip(*_live_at_peaks(outcome), strict=True)
+    table = pd.DataFrame(labels, columns=["phase", "space", "category"])
+    table = table.take(np.repeat(np.arange(len(labels)), list(map(len, holders))))
+    table.insert(0, "rank", np.concatenate(holders))
+    table["bytes"] = np.concatenate(sizes)
     return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)
 
 
@@ -131,7 +135,7 @@ def _span_count(outcome: Outcome, of_ranks: Counts, phases: Collection[str] | No
     return int(counts @ spans)
 
 
-def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
+def _live_at_peaks(outcome: Outcome) -> Iterator[tuple[tuple[str, str, str], Counts, Size]]:
     for phase in outcome.run.phases:
         for space in get_args(Space):
             for ledger in outcome.memory.ledgers(space):
@@ -140,11 +144,8 @@ def _live_at_peaks(outcome: Outcome) -> Iterator[pd.DataFrame]:
                 for event, contents in ledger.contents(events.tolist()):
                     for (category, _), size in contents.items():
                         live[category] = live[category] + size * (events == event)
-                labels = {"rank": ledger.holders, "phase": phase, "space": space}
                 for category in (c for c in Category if c in live):
-                    yield pd.DataFrame(
-                        labels | {"category": category.value, "bytes": live[category]}
-                    )
+                    yield (phase, space, category.value), ledger.holders, live[category]
 
 
 def check_rows(rows: int, table: str) -> None:

@@ -1,8 +1,8 @@
 """The timeline and the collectives of any rank, laid out from its cohort's records."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Span
 from zsim.errors import rank_list
-from zsim.hardware.cluster import Counts
+from zsim.hardware.cluster import Counts, RankGroup
 from zsim.program.operations import STEP_PHASES, Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome
@@ -26,6 +26,7 @@ _ORDER = (
     *("group", "group_size", "axis", "link", "tensors", "waits_for", "exposed", "critical"),
 )
 _TEXTS = ("stream", "phase", "kind", "name", "op", "group", "axis", "link", "tensors")
+Members = Callable[[RankGroup], Counts]
 Columns = dict[str, NDArray[Any]]
 
 
@@ -170,10 +171,10 @@ class _CohortTimeline:
         roots = np.array([_root(op, rank, members) for op in spans.operations], dtype=np.int64)
         waiting = spans.columns.span[rows[waits]]
         awaited = np.full(len(spans.columns.distinct), _NONE)
-        known: dict[tuple[Timed, tuple[int, ...]], int] = {}
+        known: dict[tuple[object, tuple[int, ...]], int] = {}
         for number in np.unique(waiting).tolist():
             span = spans.columns.distinct[number]
-            if (key := (span.operation, span.late)) not in known:
+            if (key := (getattr(span.operation, "group", span.operation), span.late)) not in known:
                 known[key] = self._awaited(span, members)
             awaited[number] = known[key]
         waits_for = np.full(len(rows), _NONE)
@@ -186,15 +187,16 @@ class _CohortTimeline:
             "waits_for": waits_for,
         }
 
-    def _awaited(self, span: Span, members: Any) -> int:
+    def _awaited(self, span: Span, members: Members) -> int:
         """The lowest of the ranks that came last."""
         op, cohorts = span.operation, self.outcome.run.cohort_of_rank
-        peers = members(op.together if isinstance(op, Work) else getattr(op, "group", None))
+        peers = members(op.together if isinstance(op, Work) else cast(Collective, op).group)
         peers = peers[peers < len(cohorts)]
         late = peers[np.isin(cohorts[peers], span.late or (self.number,))]
         if isinstance(op, Work) and isinstance(op.seconds, np.ndarray):
-            longest = pd.Series(op.seconds[late]).groupby(cohorts[late]).transform("max")
-            late = late[op.seconds[late] == longest.to_numpy()]
+            longest = np.zeros(len(self.outcome.run.cohorts))
+            np.maximum.at(longest, cohorts[late], op.seconds[late])
+            late = late[op.seconds[late] == longest[cohorts[late]]]
         return int(late[0])
 
     def _critical(self) -> Mask:
@@ -226,7 +228,7 @@ def _bytes(op: Timed, rank: int) -> int:
     return op.bytes if isinstance(op.bytes, int) else int(op.bytes[rank])
 
 
-def _root(op: Timed, rank: int, members: Any) -> int:
+def _root(op: Timed, rank: int, members: Members) -> int:
     if isinstance(op, Message):
         return rank if op.op == "send" else int(members(op.group).sum()) - rank
     if isinstance(op, Collective) and op.root is not None:

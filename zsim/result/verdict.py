@@ -60,7 +60,9 @@ def judge(memory: Memory, knows_activations: bool, during: During = lambda _: Tr
     first_rank = memory.first_above(
         memory.ledgers("device"), device.memory - device.reserve, during
     )
-    first_node = memory.first_above([memory.nodes], cluster.host_memory - cluster.host_reserve, during)
+    first_node = memory.first_above(
+        [memory.nodes], cluster.host_memory - cluster.host_reserve, during
+    )
     margin = round(rank.bytes * device.fragmentation)
     stages = cluster.mesh.coordinates("pipeline")
     stage = int(stages[rank.holder]) if stages.any() else None
