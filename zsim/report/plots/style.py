@@ -121,8 +121,3 @@ def image_bytes(drawing: Axes | Figure, suffix: str) -> bytes:
     undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(suffix)
     figure.savefig(image := io.BytesIO(), format=suffix[1:], dpi=150, metadata=undated)
     return image.getvalue()
-
-
-def save(drawing: Axes | Figure, path: Path) -> None:
-    """For the manual's own images, which are always replaced."""
-    path.write_bytes(image_bytes(drawing, image_suffix(path)))
