@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import numpy as np
 import simpy
@@ -18,6 +19,41 @@ from zsim.partition.request import Request
 
 STEPS, BLOCKS = 3, 80
 SCENARIOS = DOCS.parent / "scenarios"
+
+SHARDINGS: dict[str, Any] = {name: name for name in FRAMEWORKS} | {
+    f"{name}, stage 3": {"framework": name, "stage": 3} for name in ("generic", "deepspeed")
+}
+_MESH = {"tensor": 8, "pipeline": 16, "virtual_stages": 8}
+_LLAMA = {
+    "model": "llama-3.1-405b",
+    "cluster": {"ranks": 16_384},
+    "training": {"sequence_length": 4096, "accumulation": 16},
+    "parallel": _MESH,
+    "sharding": "megatron",
+}
+LARGE_JOBS: dict[str, dict[str, Any]] = {
+    "Llama-3.1-405B on 16,384 ranks: tensor 8, pipeline 16 x 8 chunks, 16 micro-batches": _LLAMA,
+    "The same with one straggler": _LLAMA
+    | {"cluster": {"ranks": 16_384, "stragglers": {5000: 1.2}}},
+    "Llama-3.1-405B on 16,384 ranks: FSDP2, 64 micro-batches": _LLAMA
+    | {"training": {"sequence_length": 4096, "accumulation": 64}}
+    | {"parallel": {}, "sharding": "fsdp"},
+    "DeepSeek-V3 on 2,048 ranks: pipeline 16, expert 64, 120 micro-batches": {
+        "model": "deepseek-v3",
+        "cluster": {"ranks": 2048},
+        "training": {"sequence_length": 4096, "accumulation": 120},
+        "parallel": {"pipeline": 16, "expert": 64},
+        "sharding": {"framework": "megatron", "options": {"moe_token_dispatcher_type": "alltoall"}},
+    },
+    "Llama-3-70B on 64 ranks: FSDP2, 7,500 micro-batches": {
+        "model": "llama-3-70b",
+        "cluster": {"ranks": 64},
+        "training": {"accumulation": 7500},
+        "sharding": "fsdp",
+    },
+}
+_LONGEST_TIMELINE = 1000
+"""Micro-batches."""
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
@@ -52,6 +88,14 @@ def simulate(framework: str | dict[str, object], ranks: int) -> tuple[object, ..
     return result.step_time, result.verdict, result.ranks
 
 
+def simulate_large(name: str) -> tuple[object, ...]:
+    job = LARGE_JOBS[name]
+    result = zsim.simulate(job)
+    if job["training"]["accumulation"] > _LONGEST_TIMELINE:
+        return result.verdict, result.ranks
+    return result.ranks, result.timeline_of(job["cluster"]["ranks"] - 1)
+
+
 def in_new_process(*arguments: object) -> tuple[float, float]:
     """Wall seconds, and the most resident megabytes."""
     start = time.perf_counter()
@@ -64,16 +108,18 @@ def in_new_process(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1000
 
 
-def framework_rows() -> Iterator[Row]:
-    jobs = {name: name for name in FRAMEWORKS}
-    jobs |= {
-        f"{name}, stage 3": {"framework": name, "stage": 3} for name in ("generic", "deepspeed")
-    }
-    # A child starts with its parent's peak, so memory is measured while this process is small.
-    script = "from benchmarks.speed import simulate; simulate({!r}, 16384)"
-    megabytes = {name: in_new_process("-c", script.format(job))[1] for name, job in jobs.items()}
-    bare = best_seconds(lambda: process_per_rank(4096), 2)
-    for name, job in jobs.items():
+def megabytes_of(call: str) -> float:
+    return in_new_process("-c", f"from benchmarks import speed; speed.{call}")[1]
+
+
+def large_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
+    for name in LARGE_JOBS:
+        seconds = best_seconds(lambda name=name: simulate_large(name))
+        yield name, f"{seconds:.2f} s", f"{bare / seconds:.1f} x", f"{megabytes[name]:.0f} MB"
+
+
+def framework_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
+    for name, job in SHARDINGS.items():
         few, some, many = (
             best_seconds(lambda n=n, job=job: simulate(job, n)) for n in (64, 4096, 16_384)
         )
@@ -118,10 +164,16 @@ if __name__ == "__main__":
         "16,384 ranks over 64",
         "Memory at 16,384",
     )
+    # A child starts with its parent's peak, so memory is measured while this process is small.
+    sizes = {name: megabytes_of(f"simulate({job!r}, 16384)") for name, job in SHARDINGS.items()}
+    sizes |= {name: megabytes_of(f"simulate_large({name!r})") for name in LARGE_JOBS}
+    yardstick = best_seconds(lambda: process_per_rank(4096), 2)
+    large_headers = "Job", "Time", "Against a process per rank at 4,096", "Memory"
     fill(
         "speed.md",
         {
-            "frameworks": markdown_table(headers, framework_rows()),
+            "frameworks": markdown_table(headers, framework_rows(yardstick, sizes)),
+            "large": markdown_table(large_headers, large_rows(yardstick, sizes)),
             "tasks": markdown_table(("Task", "Time"), task_rows()),
         },
     )

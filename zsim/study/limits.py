@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zsim.engine.garbage import collector_paused
 from zsim.engine.run import run
 from zsim.errors import rank_list
 from zsim.hardware.cluster import Cluster
@@ -21,6 +22,7 @@ from zsim.program.operations import (
     Wait,
     Work,
 )
+from zsim.progress import working
 from zsim.result.outcome import Outcome
 from zsim.result.timing import step_window
 
@@ -33,6 +35,8 @@ class Limit(NamedTuple):
     step_time_without: float
 
 
+@collector_paused()
+@working("finding what limits the step")
 def limits_of(outcome: Outcome) -> list[Limit]:
     """Those that cost at least half a percent of the step, the largest first."""
     found = []
@@ -49,13 +53,8 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
     program = tuple(
         p for p in outcome.run.program if p.step <= outcome.steady_step and p.phase in phases
     )
-    work = {
-        op
-        for p in program
-        if p.step == outcome.steady_step
-        for op in p.operations
-        if isinstance(op, Work)
-    }
+    steady = {id(p.operations): p.operations for p in program if p.step == outcome.steady_step}
+    work = {op for operations in steady.values() for op in operations if isinstance(op, Work)}
     calm = replace(cluster, stragglers={}, jitter=0.0)
     yield (
         "compute",
@@ -92,12 +91,13 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
 def _retimed(program: Program, seconds: Callable[[Work], Time]) -> Program:
     """A copy in which each piece of work takes `seconds(work)`."""
     copies: dict[Operation | Timed, Operation] = {}
-    for operation in (op for passage in program for op in passage.operations):
+    lists = {id(each.operations): each.operations for each in program}
+    for operation in (op for operations in lists.values() for op in operations):
         if isinstance(operation, Timed | Wait) and operation not in copies:
             changes: dict[str, object] = {"after": tuple(copies[op] for op in operation.after)}
             if isinstance(operation, Work):
                 changes["seconds"] = seconds(operation)
             copies[operation] = replace(operation, **changes)  # type: ignore[arg-type]
-    return tuple(
-        replace(p, operations=[copies.get(op, op) for op in p.operations]) for p in program
-    )
+    # Passes that shared a list still do, so that they are still replayed.
+    retimed = {key: [copies.get(op, op) for op in own] for key, own in lists.items()}
+    return tuple(replace(each, operations=retimed[id(each.operations)]) for each in program)
