@@ -40,7 +40,7 @@ class Autograd:
     def __init__(self, job: Job, hooks: Hooks) -> None:
         self.job, self.hooks, self.out = job, hooks, hooks.out
         self._partial_gradients: dict[Tensor, Allocate] = {}
-        self._cached = 0
+        self._cached = self._passed_on = 0
         self._level = _EMPTY
         """Where the activations stand, from where the leg began."""
 
@@ -60,6 +60,19 @@ class Autograd:
         """Autocast forgets the copies that backward does not need."""
         self.out.adjust(_COPIES, Category.PARAMETER, -self._cached)
         self._cached = 0
+
+    def reference_forward(self, leg: Leg) -> None:
+        """Of a model that gets no gradient, and that the framework's hooks do not see."""
+        peak, passed_on = leg.footprint.forward_peak.bytes, leg.footprint.saved.bytes
+        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(peak, 0))
+        self.out.adjust(_TEMPORARIES, Category.ACTIVATION, passed_on)
+        self._passed_on += passed_on
+        for visit in leg.visits:
+            self._compute(f"{leg.segment.name} of the reference", visit, Effect.NONE)
+
+    def end_reference(self) -> None:
+        self.out.adjust(_TEMPORARIES, Category.ACTIVATION, -self._passed_on)
+        self._passed_on = 0
 
     def backward(self, leg: Leg, half: Half | None = None) -> None:
         """All of backward, or the `half` that makes the input's or the weights' gradients."""

@@ -85,7 +85,7 @@ class Ddp(TrainingLoop):
     def start(self) -> None:
         self.allocate_parameters()
         if self.options.init_sync:
-            size = elements_of(self.model.tensors) * self.precision.parameter_bytes
+            size = self.precision.weight_bytes(self.model.tensors)
             self.out.wait(
                 self.out.collective("initial parameters", "broadcast", size, self.world, root=0)
             )

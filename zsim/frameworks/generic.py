@@ -114,7 +114,7 @@ class ShardedState(TrainingLoop):
         return self.reduce_scatter(bucket, self.shares(bucket) * width, releases=releases)[-1]
 
     def shares(self, tensors: Tensors) -> int:
-        """Elements in a buffer that is dealt out to, or collected from, the owners."""
+        """Elements in a buffer that is dealt out to the owners."""
         ownership = self.layout_of(tensors).ownership
         if self.options.equal_shares:
             return int(ownership.stored(tensors).max()) * ownership.ranks
@@ -138,12 +138,15 @@ class ShardedState(TrainingLoop):
 
     def share_out(self, tensors: Tensors) -> list[Collective]:
         """Tensors of one layout."""
-        width = self.precision.parameter_bytes
-        if not self.broadcasts:
-            return [self.all_gather(tensors, self.shares(tensors) * width)]
-        owned = self.layout_of(tensors).ownership.owned(tensors)
-        owners = np.flatnonzero(owned).tolist()
-        return [self.broadcast(tensors, owned[owner] * width, owner) for owner in owners]
+        ownership, weight_bytes = self.layout_of(tensors).ownership, self.precision.weight_bytes
+        if self.broadcasts:
+            owned = weight_bytes(tensors, ownership.owned)
+            owners = np.flatnonzero(owned).tolist()
+            return [self.broadcast(tensors, owned[owner], owner) for owner in owners]
+        size = weight_bytes(tensors, ownership.padded_elements)
+        if self.options.equal_shares:
+            size = int(weight_bytes(tensors, ownership.stored).max()) * ownership.ranks
+        return [self.all_gather(tensors, size)]
 
 
 class ShardedGradients(ShardedState):
@@ -188,10 +191,7 @@ class ShardedParameters(ShardedGradients):
         """Whether backward follows its forward directly, so that prefetching can run into it."""
 
     def allocate_parameters(self) -> None:
-        def size(layout: Layout) -> Counts:
-            return layout.ownership.stored(self.model.tensors) * self.precision.parameter_bytes
-
-        self.allocate_shares("parameter shard", Category.PARAMETER, size)
+        self.allocate_shares("parameter shard", Category.PARAMETER, Layout.stored_parameter_bytes)
 
     def before_forward(self) -> None:
         legs = self.chunk.forward + (self.chunk.backward if self.turns_at_once else [])
@@ -208,7 +208,7 @@ class ShardedParameters(ShardedGradients):
         while self.upcoming and len(self.gathered) <= (1 if self.options.overlap else 0):
             parts = self.by_layout(self.upcoming.popleft().tensors)
             copied = (part for part in parts if self.layout_of(part).ownership.ranks > 1)
-            size = sum(map(self.padded_elements, copied)) * self.precision.parameter_bytes
+            size = sum(map(self.padded_bytes, copied))
             copy = self.out.allocate("gathered parameters", Category.PARAMETER, size)
             self.gathered.append((copy, [op for part in parts for op in self.share_out(part)]))
         self.out.wait(*self.gathered[0][1])

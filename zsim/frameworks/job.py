@@ -77,9 +77,10 @@ class Job:
         copies = min(self.data_group.size, self.mesh.size("expert_data"))
         return copies < self.cluster.ranks
 
-    @property
+    @cached_property
     def precision(self) -> Precision:
-        return self.workload.precision
+        """Of what is trained. It is the workload's unless adapters have a dtype of their own."""
+        return self.workload.precision.for_trained(self.whole.model.trainable[0].dtype)
 
     @property
     def global_batch(self) -> int:

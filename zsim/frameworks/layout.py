@@ -1,17 +1,19 @@
 """Where a job's state lives: the ownership map, and how the framework stores its shares."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
+from zsim.frameworks.moments import moment_of
 from zsim.hardware.cluster import Counts, RankGroup
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.optimizers import ParameterGroup
+from zsim.model.precision import Amount, sized
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.balance import round_robin_warnings
 from zsim.partition.choice import Partition, make_map
@@ -37,6 +39,9 @@ class Layout:
     state_space: Space = "device"
     master_is_parameter: bool = False
     """Whether the stored shard serves as both, with compute copies cast from it."""
+    optimizer_sees: Literal["tensors", "flat pieces", "flat groups"] = "tensors"
+    """What the optimizer is given: a rank's part of each tensor, with or without its shape, or
+    one vector for each group."""
     workers: dict[str, int] = field(default_factory=dict)
     """For a matrix that is sent whole to one rank for its update, that rank."""
     of_experts: bool = False
@@ -70,15 +75,23 @@ class Layout:
 
     @property
     def stored_width(self) -> int:
-        """Bytes per element of the parameters that a rank keeps between steps."""
+        """Bytes per element of the trained parameters that a rank keeps between steps."""
         return self.master_width * self.master_is_parameter or self.job.precision.parameter_bytes
 
-    def stored_parameter_bytes(self) -> Counts:
-        tensors = self.job.model.tensors
-        whole = np.full(self.ownership.ranks, elements_of(tensors))
-        return (
-            self.ownership.stored(tensors) if self.shards_parameters else whole
-        ) * self.stored_width
+    def stored_width_of(self, tensor: Tensor) -> float:
+        has_own_dtype = tensor.dtype and not tensor.trainable
+        return self.job.precision.width_of(tensor) if has_own_dtype else self.stored_width
+
+    def stored_bytes(self, tensors: Iterable[Tensor], count: Callable[[Tensors], Amount]) -> Amount:
+        """Of the elements that `count` gives, as they are kept between steps."""
+        return sized(tensors, self.stored_width_of, count)
+
+    def stored_parameter_bytes(self, tensors: Tensors | None = None) -> Counts:
+        """Of `tensors`, or of all."""
+        tensors = self.job.model.tensors if tensors is None else tensors
+        if self.shards_parameters:
+            return self.stored_bytes(tensors, self.ownership.stored)
+        return np.full(self.ownership.ranks, self.stored_bytes(tensors, elements_of))
 
     def state_elements(self, tensors: Tensors) -> Counts:
         return (
@@ -92,8 +105,8 @@ class Layout:
     def moment_bytes(self) -> Counts:
         total = np.zeros(self.ownership.ranks, dtype=np.int64)
         for group in self.job.groups:
-            total += self.state_elements(group.trainable) * len(group.rule.moments)
-        return total * self.job.precision.moment_bytes
+            total += moment_of(self, group).total * len(group.rule.moments)
+        return total
 
 
 def stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
@@ -191,7 +204,7 @@ def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:
 
 def state_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
     """Bytes of optimizer state. Plain SGD has none, and still has elements to update."""
-    moments = len(group.rule.moments) * job.precision.moment_bytes
+    moments = len(group.rule.moments) * group.moment_width(job.precision)
     return tensor.elements * max(job.precision.master_bytes + moments, 1)
 
 

@@ -12,8 +12,10 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.pipeline.exchanges import turns_of
 from zsim.frameworks.pipeline.messenger import Messenger
 from zsim.frameworks.pipeline.schedules import Kind
+from zsim.frameworks.reference import Reference
 from zsim.frameworks.route import Leg, Visit
 from zsim.frameworks.update import Updater
+from zsim.frameworks.weights import refresh_fp8_copies
 from zsim.mesh import RankGroup
 from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -32,6 +34,10 @@ class TrainingLoop(ABC):
     """
 
     warm_up_steps = 1
+    parameter_space: Space = "device"
+    """Where sharded parameters rest."""
+    wraps_reference_whole = False
+    """Whether a sharded reference model is gathered all at once."""
     passes_are_steady = False
     """Whether step 1's passes serve for every step, so that only its update is written again."""
     buckets: tuple[Tensors, ...] = ()
@@ -54,6 +60,7 @@ class TrainingLoop(ABC):
         self.gradients: dict[Tensor, Allocate] = {}
         """The `.grad` tensors that autograd made and that are still held."""
         self.autograd = Autograd(job, self)
+        self.reference = Reference(self)
         self._messenger = Messenger(job, self.out)
         self._schedule_passes: list[Pass] = []
         self._left_for_update: dict[Allocate, None] = {}
@@ -132,6 +139,10 @@ class TrainingLoop(ABC):
     def padded_elements(self, tensors: Tensors) -> int:
         return sum(layout.ownership.padded_elements(tensors) for layout in self.layouts)
 
+    def padded_bytes(self, tensors: Iterable[Tensor]) -> int:
+        """Of a buffer that holds these weights whole, as forward reads them."""
+        return self.precision.weight_bytes(tensors, self.padded_elements)
+
     def allocate_shares(
         self, name: str, category: Category, size: Callable[[Layout], Size], space: Space = "device"
     ) -> list[Allocate]:
@@ -159,6 +170,7 @@ class TrainingLoop(ABC):
             self._left_for_update = {a: None for a in self.out.live if a not in held}
         self.out.begin(self.step, "update")
         self.update()
+        refresh_fp8_copies(self.job, self.out)
         if self.step > self.warm_up_steps:
             self._steady_step = self.out.passes[first:]
 
@@ -168,7 +180,7 @@ class TrainingLoop(ABC):
 
     def allocate_parameters(self) -> None:
         """A whole copy on every rank."""
-        size = elements_of(self.model.tensors) * self.precision.parameter_bytes
+        size = self.precision.weight_bytes(self.model.tensors)
         self.out.allocate("parameters", Category.PARAMETER, size)
 
     def drop_gradients(self, tensors: Iterable[Tensor]) -> None:
@@ -268,6 +280,7 @@ class TrainingLoop(ABC):
             self.autograd.forward(leg)
             self.leave_segment(leg, backward=False)
         self.autograd.end_forward()
+        self.reference.forward()
 
     def _backward(self) -> None:
         self.before_backward()

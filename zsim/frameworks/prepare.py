@@ -3,15 +3,20 @@
 from dataclasses import replace
 
 from zsim.errors import ScenarioError
+from zsim.frameworks.caveats import notes_for
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import parse_options
 from zsim.frameworks.parallel.arrangement import arrange, warn_of_slow_layout
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.frameworks.weights import as_held
+from zsim.hardware.devices import Device
+from zsim.hardware.kernels import peak_flops
 from zsim.model.precision import Precision
 from zsim.model.readers.sources import load_model
-from zsim.model.tensors import elements_of
+from zsim.model.tensors import Model, elements_of
+from zsim.model.transforms.fp8 import fp8_weights
 from zsim.model.workload import Workload
 from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
@@ -45,6 +50,8 @@ def prepare(scenario: Scenario) -> Job:
     else:
         options = parse_options(framework.options, settings.sharding.options, remarks)
     training = settings.training
+    precision = training.precision or Precision.model_validate(framework.precision)
+    model = as_held(model, precision, framework.casting, remarks)
     longest = model.architecture and model.architecture.max_positions
     length = training.sequence_length or min(
         _USUAL_SEQUENCE_LENGTH, longest or _USUAL_SEQUENCE_LENGTH
@@ -53,19 +60,22 @@ def prepare(scenario: Scenario) -> Job:
     workload = Workload(
         sequence_length=length,
         micro_batch=training.micro_batch,
-        precision=training.precision or Precision.model_validate(framework.precision),
+        precision=precision,
         recompute=training.recompute,
         attention=training.attention,
         compile=training.compile,
         kernels=training.kernels or framework.kernels,
         loss=training.loss or framework.loss,
         document_length=training.document_length,
+        fp8=framework.fp8 if training.matmul_dtype else None,
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
     )
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), degrees=arranged.degrees)
     remarks.notes += cluster.device.notes
+    if workload.fp8:
+        _check_fp8(model, cluster.device)
     if not model.graphs:
         remarks.notes.append(
             "Nothing says what this model computes, so the step time assumes that every matrix "
@@ -75,7 +85,15 @@ def prepare(scenario: Scenario) -> Job:
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
     warn_of_slow_layout(job)
+    remarks.notes += notes_for(job, framework.caveats)
     return job
+
+
+def _check_fp8(model: Model, device: Device) -> None:
+    peak_flops("fp8", device)  # Refuses a device without it.
+    if not fp8_weights(model, "transformer-engine"):
+        message = "zsim knows no product of this model that could run in fp8; remove this key"
+        raise ScenarioError(message, "training.matmul_dtype")
 
 
 def list_defaults(layout: Layout) -> dict[str, str]:
@@ -96,7 +114,7 @@ def list_defaults(layout: Layout) -> dict[str, str]:
         "training.sequence_length": job.workload.sequence_length,
         "training.kernels": job.workload.kernels,
         "training.loss": job.workload.loss,
-        "training.precision": job.precision.name,
+        "training.precision": job.workload.precision.name,
         **{
             f"training.{key}": getattr(training, key)
             for key in ("micro_batch", "accumulation", "recompute", "attention", "compile")

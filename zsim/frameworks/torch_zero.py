@@ -56,7 +56,8 @@ class TorchZero(Ddp):
                 sent.append(self.broadcast(tensors, size, owner))
         else:
             for owner, share in sorted(self.shares.items()):
-                sent += [self.broadcast((t,), t.elements * width, owner, t.name) for t in share]
+                sizes = {t: self.precision.weight_bytes([t]) for t in share}
+                sent += [self.broadcast((t,), size, owner, t.name) for t, size in sizes.items()]
         self.out.wait(*sent[-1:])
 
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from zsim.frameworks.coupled import write_coupling
 from zsim.frameworks.layout import Layout
+from zsim.frameworks.moments import is_factored, moment_of
 from zsim.hardware.cluster import Counts, Durations, RankGroup
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.optimizers import ParameterGroup
+from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated
 from zsim.program.operations import Category, Effect
@@ -125,6 +127,8 @@ class _Share:
         for group in groups:
             if group.tensors[0] not in self.has_moments:
                 self._allocate_moments(group)
+            if group.rule.storage == "factors":
+                self._sum_columns(group)
             if group.rule.couples:
                 write_coupling(self.layout, self.out, group, self._elementwise_seconds(group) / 2)
         size = np.max([self._temporary_bytes(group) for group in groups], axis=0)
@@ -135,9 +139,21 @@ class _Share:
 
     def _allocate_moments(self, group: ParameterGroup) -> None:
         self.has_moments.update(group.tensors)
-        size = self.layout.state_elements(group.tensors) * self.job.precision.moment_bytes
+        resident, paged = moment_of(self.layout, group)
         for moment in group.rule.moments:
-            self.out.allocate(moment, Category(moment), size, self.layout.state_space)
+            self.out.allocate(moment, Category(moment), resident, self.layout.state_space)
+            if paged.any():
+                self.out.allocate(f"paged {moment}", Category(moment), paged, "host")
+
+    def _sum_columns(self, group: ParameterGroup) -> None:
+        """Adafactor on rows of a matrix needs the sums of its columns, and two over all of it."""
+        layout = self.layout
+        split = [t for t in group.tensors if self.ownership.is_split(t) and is_factored(layout, t)]
+        if split:
+            size, turns = sum(t.shape[-1] + 2 for t in split) * FP32, 3 * len(split)
+            self.out.wait(
+                self.out.collective("factors", "all_reduce", size, layout.shard_group, turns=turns)
+            )
 
     def _elementwise_seconds(self, group: ParameterGroup) -> Durations:
         cluster = self.job.cluster
@@ -166,13 +182,27 @@ class _Share:
     def _temporary_bytes(self, group: ParameterGroup) -> Counts:
         width = self.job.precision.moment_bytes
         size = np.zeros(self.ownership.ranks, dtype=np.int64)
-        if group.rule.couples == "matrix":
+        if group.rule.storage == "factors":
+            size = self._largest_given(group) * self._adafactor_width()
+        elif group.paged or group.rule.storage == "8 bits":
+            pass  # bitsandbytes updates in place.
+        elif group.rule.couples == "matrix":
             size = self.ownership.largest(group.tensors, whole=True) * _MATRIX_TEMPORARIES
         elif len(group.rule.moments) == 2 and self.settings.implementation == "foreach":
             size = self.layout.state_elements(group.tensors) * width
         elif len(group.rule.moments) == 2 and self.settings.implementation == "for-loop":
             size = self._for_loop_elements(group) * width
         return size
+
+    def _largest_given(self, group: ParameterGroup) -> Counts:
+        if self.layout.optimizer_sees == "flat groups":
+            return self.layout.state_elements(group.tensors)
+        return self.ownership.largest(group.tensors)
+
+    def _adafactor_width(self) -> int:
+        """Two fp32 tensors, and for 16-bit weights fp32 copies of them and of their gradient."""
+        is_wide = FP32 in (self.layout.master_width, self.job.precision.parameter_bytes)
+        return FP32 * (2 if is_wide else 4)
 
     def _for_loop_elements(self, group: ParameterGroup) -> Counts:
         """Adam's denominator and its square root, while the last tensor's is still held."""

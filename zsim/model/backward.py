@@ -94,7 +94,8 @@ class Backward:
         return tuple(self._again.get(value, value) for value in values)
 
     def _differentiate(self, node: Node, incoming: tuple[Value, ...]) -> None:
-        wanted, sums = _wanted(node), []
+        wanted = _wanted(node)
+        sums: list[tuple[Value, Value]] = []
         for value in self._current(value for gradient in wanted for value in gradient.needs):
             if value.remade_by:
                 self._run_again(value.remade_by, "input")
@@ -126,4 +127,4 @@ def _wanted(node: Node) -> list[Gradient]:
 
 
 def _like(value: Value) -> Value:
-    return Value(value.shape, value.dtype)
+    return Value(value.shape, value.gradient_dtype or value.dtype)

@@ -66,7 +66,7 @@ class _Plan:
 
     def piece_of(self, tensor: Tensor, prefix: str) -> Tensor:
         split, whole = self.split, list(tensor.shape)
-        names = [name.removeprefix(prefix) for name in (tensor.name, *tensor.aliases)]
+        names = [name.removeprefix(prefix) for name in tensor.names]
         name = next((name for name in names if name in self.cuts), names[0])
         cut = self.cuts.get(name)
         ranks = split.expert_tensor if tensor.is_expert else split.tensor
@@ -78,13 +78,16 @@ class _Plan:
             shape[cut] = -(-shape[cut] // ranks)
         if tensor.is_expert:
             shape[0] = -(-shape[0] // split.expert)
-        module = name.rpartition(".")[0].removesuffix(".lora_A").removesuffix(".lora_B")
+        module = name.rpartition(".")[0]
+        if tensor.is_adapter:  # Beside a split matrix, the whole factor meets a part of the other.
+            module = module.rpartition(".")[0]
+        partial = module in self.partial or (tensor.is_adapter and f"{module}.weight" in self.cuts)
         return replace(
             tensor,
             shape=tuple(shape),
             whole_shape=tuple(whole),
             cut=cut if ranks > 1 else None,
-            partial_gradient=cut is None and not tensor.is_expert and module in self.partial,
+            partial_gradient=ranks > 1 and cut is None and not tensor.is_expert and partial,
         )
 
 

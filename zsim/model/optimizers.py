@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from zsim.model.precision import FP32, Precision
 from zsim.model.tensors import Tensor, Tensors
 
 NEWTON_SCHULZ_STEPS = 5
@@ -13,6 +14,8 @@ class Rule(NamedTuple):
     moments: tuple[str, ...]
     couples: Literal["norm", "matrix"] | None = None
     """What an element's update needs from the rest of its tensor."""
+    storage: Literal["floats", "8 bits", "factors"] = "floats"
+    """Of the moments. Factors are one number for each row and each column of a matrix."""
 
 
 _ADAM_MOMENTS = ("first moment", "second moment")
@@ -20,6 +23,8 @@ _ADAM_MOMENTS = ("first moment", "second moment")
 RULES = {
     "adamw": Rule(_ADAM_MOMENTS),
     "adam": Rule(_ADAM_MOMENTS),
+    "adamw-8bit": Rule(_ADAM_MOMENTS, storage="8 bits"),
+    "adafactor": Rule(("second moment",), storage="factors"),
     "sgd": Rule(()),
     "sgd-momentum": Rule(("momentum",)),
     "lamb": Rule(_ADAM_MOMENTS, couples="norm"),
@@ -38,6 +43,7 @@ class ParameterGroup:
     betas: tuple[float, float]
     eps: float
     momentum: float
+    paged: bool = False
 
     @property
     def rule(self) -> Rule:
@@ -46,6 +52,11 @@ class ParameterGroup:
     @property
     def trainable(self) -> Tensors:
         return tuple(t for t in self.tensors if t.trainable)
+
+    def moment_width(self, precision: Precision) -> int:
+        """Bytes per element of one moment of a large matrix, but for scales and factors."""
+        floats = FP32 if self.paged else precision.moment_bytes
+        return {"floats": floats, "8 bits": 1, "factors": 0}[self.rule.storage]
 
 
 def orthogonalization_flops(tensor: Tensor) -> int:

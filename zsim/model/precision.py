@@ -1,14 +1,19 @@
 """The dtypes that each kind of state is stored in."""
 
-from typing import Annotated, Any, Self
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self, TypeVar, overload
 
 from pydantic import BeforeValidator
 
-from zsim.model.tensors import AS_PRODUCTS, Tensor
+from zsim.model.quantization import INT8, NF4, PACKED_WIDTHS
+from zsim.model.tensors import AS_PRODUCTS, Tensor, Tensors, elements_of
 from zsim.schema import Section, choose
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 FP32 = WIDTHS["fp32"]
+Amount = TypeVar("Amount")
+"""A number, or a vector of them over ranks."""
 _DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 PRECISIONS: dict[str, dict[str, str]] = {
@@ -27,6 +32,10 @@ def _spelling(value: object) -> str:
 
 
 Dtype = Annotated[str, BeforeValidator(lambda value: choose(_spelling(value), WIDTHS, "dtype"))]
+
+FrozenDtype = Annotated[
+    str, BeforeValidator(lambda value: choose(_spelling(value), (*WIDTHS, INT8, NF4), "dtype"))
+]
 
 
 class Precision(Section):
@@ -81,6 +90,35 @@ class Precision(Section):
         """The dtype in which forward finds `tensor`."""
         return self.compute if tensor.dtype == AS_PRODUCTS else tensor.dtype or self.parameter
 
+    def width_of(self, tensor: Tensor) -> float:
+        dtype = self.dtype_of(tensor)
+        return WIDTHS.get(dtype) or PACKED_WIDTHS[dtype]
+
+    @overload
+    def weight_bytes(self, tensors: Iterable[Tensor]) -> int: ...
+
+    @overload
+    def weight_bytes(
+        self, tensors: Iterable[Tensor], count: Callable[[Tensors], Amount]
+    ) -> Amount: ...
+
+    def weight_bytes(self, tensors: Iterable[Tensor], count: Any = elements_of) -> Any:
+        """Of `tensors` as forward reads them, or of the elements of them that `count` gives."""
+        return sized(tensors, self.width_of, count)
+
+    def for_trained(self, dtype: str | None) -> "Precision":
+        """Of trained tensors that have a `dtype` of their own, as adapters can.
+
+        PyTorch keeps their gradients and moments in it too. Products run as for the rest.
+        """
+        if dtype is None or dtype == self.parameter:
+            return self
+        master = None if dtype == "fp32" else self.master
+        moments = self.moments if master else dtype
+        return Precision(
+            parameter=dtype, gradient=dtype, master=master, moments=moments, autocast=self.compute
+        )
+
     @property
     def is_mixed_or_fp32(self) -> bool:
         """Neither autocast nor 16 bits without a master: what DeepSpeed and Megatron offer."""
@@ -110,3 +148,16 @@ class Precision(Section):
     @property
     def compute_bytes(self) -> int:
         return WIDTHS[self.compute]
+
+
+def sized(
+    tensors: Iterable[Tensor], width: Callable[[Tensor], float], count: Callable[[Tensors], Amount]
+) -> Amount:
+    """The bytes of the elements that `count` gives, at a `width` that may be half a byte."""
+    alike = defaultdict(list)
+    for tensor in tensors:
+        alike[tensor.dtype, tensor.trainable].append(tensor)
+    counter: Any = count
+    sizes = (-(-counter(tuple(some)) * round(8 * width(some[0])) // 8) for some in alike.values())
+    total: Amount = sum(sizes) if alike else count(())  # type: ignore[assignment]
+    return total

@@ -15,6 +15,7 @@ from zsim.model.operators.operator import STREAM, Operators
 from zsim.model.tape import Node, Shape, Tape, Value, Work
 from zsim.model.tensors import Graph, Model, Segment, block_of
 from zsim.model.transforms.autocast import autocast
+from zsim.model.transforms.fp8 import in_fp8
 from zsim.model.transforms.recompute import recomputed
 from zsim.model.workload import Recomputation, Workload
 
@@ -104,6 +105,7 @@ def _profile_graph(
 ) -> tuple[list[Profile], _Stream]:
     by_block = {segment.name: mode for segment, mode in zip(segments, modes, strict=True)}
     operators = autocast(graph.operators, workload.precision.autocast)
+    operators = in_fp8(operators, workload.fp8)
     operators = recomputed(operators, graph.prefix, by_block)
     tape = Tape(_parameters(graph, segments, workload), workload)
     source = Value(*stream)
@@ -132,7 +134,7 @@ def _parameters(graph: Graph, segments: Sequence[Segment], workload: Workload) -
     for tensor in {t: None for segment in segments for t in segment.tensors}:
         value = Value(tensor.shape, workload.precision.dtype_of(tensor), tensor.trainable)
         value.role = "parameter"
-        values |= {n.removeprefix(graph.prefix): value for n in (tensor.name, *tensor.aliases)}
+        values |= {n.removeprefix(graph.prefix): value for n in tensor.names}
     return values
 
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from zsim.hardware.kernels import Kernel, Product, Sweep
 from zsim.model.precision import WIDTHS
+from zsim.model.quantization import PACKED_WIDTHS
 from zsim.model.workload import Workload
 
 Shape = tuple[int, ...]
@@ -42,10 +43,13 @@ class Value:
     """Of a view, the value whose memory it shares."""
     remade_by: "Node | None" = None
     """Set where backward makes this value again rather than keep it."""
+    gradient_dtype: str | None = None
+    """Set where it is not the value's own."""
     bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.bytes = self.elements * ELEMENT_BYTES[self.dtype]
+        width = ELEMENT_BYTES.get(self.dtype) or PACKED_WIDTHS[self.dtype]
+        self.bytes = math.ceil(self.elements * width)
 
     @property
     def elements(self) -> int:
@@ -225,6 +229,7 @@ class Tape:
         same = shape == value.shape
         in_place = same and (forward is None or forward.op == "all_reduce")
         output = Value(shape, value.dtype, base=(value.base or value) if in_place else None)
+        output.gradient_dtype = value.gradient_dtype
         passes_on = same and (backward is None or backward.op == "all_reduce")
         gradient = Gradient((value,), (), (backward,) if backward else (), in_place=passes_on)
         name, work = (forward.op, (forward,)) if forward else ("local part", ())

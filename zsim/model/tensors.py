@@ -30,7 +30,11 @@ class Tensor:
     dtype: str | None = None
     """Set where it is not stored as the scenario's precision says."""
     is_expert: bool = False
-    """Whether its first dimension counts experts."""
+    """Whether its first dimension runs through the experts, one after the other."""
+    fuses: tuple[str, ...] = ()
+    """The names of the tensors that were joined to make it."""
+    is_adapter: bool = False
+    """Whether LoRA added it."""
     whole_shape: tuple[int, ...] = ()
     """Of one rank's piece, the shape of the tensor that it is cut from."""
     cut: int | None = None
@@ -44,6 +48,11 @@ class Tensor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "elements", math.prod(self.shape))
         object.__setattr__(self, "whole_shape", self.whole_shape or self.shape)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that it answers to."""
+        return self.name, *self.aliases, *self.fuses
 
 
 Tensors = tuple[Tensor, ...]
@@ -96,6 +105,10 @@ class Model:
     """What the reader had to assume."""
     warnings: tuple[str, ...] = ()
     """What the source may have meant otherwise."""
+    reference: Literal["copy", "adapters-off"] | None = None
+    """How DPO's frozen model, which also runs every micro-batch forward, is had."""
+    quantized_as: str | None = None
+    """The dtype that the source saves its linear layers in, if it packs them."""
 
     @cached_property
     def trainable(self) -> Tensors:
@@ -142,7 +155,7 @@ def matching(tensors: Tensors, patterns: Iterable[str], key: str) -> set[Tensor]
     """The tensors that have a name which matches a glob. Each glob must match something."""
     found: set[Tensor] = set()
     for pattern in patterns:
-        hits = {t for t in tensors if any(fnmatchcase(n, pattern) for n in (t.name, *t.aliases))}
+        hits = {t for t in tensors if any(fnmatchcase(n, pattern) for n in t.names)}
         if not hits:
             hint = suggestion(pattern, (t.name for t in tensors))
             raise ScenarioError(f"the pattern {pattern!r} matches no tensor; {hint}", key)

@@ -8,6 +8,7 @@ from zsim.model.split import Split
 from zsim.model.tensors import Model, Segment
 
 Recomputation = Literal["none", "attention", "selective", "full"]
+Fp8Library = Literal["transformer-engine", "torchao"]
 _MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "selective"}
 
 
@@ -24,6 +25,8 @@ class Workload:
     kernels: str = "eager"
     loss: str = "full"
     document_length: int | None = None
+    fp8: Fp8Library | None = None
+    """Set where products run in fp8."""
     split: Split = field(default_factory=Split)
     recomputed_blocks: frozenset[int] | None = None
     """If set, the numbers of the blocks that are recomputed in full, whatever `recompute` is."""

@@ -19,6 +19,8 @@ class CheckpointSection(Section):
     """The ranks that call save; the default is all."""
     only_target: bool = False
     """The target writes its own optimizer's state, and no other rank's."""
+    exclude_frozen_parameters: bool = False
+    """Save only what is trained, as Hugging Face's Trainer does with adapters."""
     timeout: _Span = 600
     """Of a collective. PyTorch gives NCCL ten minutes."""
     start: Annotated[str, one_of("start-up", "meta", "every-rank", "one-rank")] = "meta"

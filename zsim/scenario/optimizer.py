@@ -10,6 +10,7 @@ from zsim.model.optimizers import RULES, ParameterGroup
 from zsim.model.tensors import Model, Tensor, Tensors, matching
 from zsim.schema import Fraction, NonNegative, Patterns, Positive, Section, choose, one_of
 
+_PAGEABLE = ("adam", "adamw", "adamw-8bit")
 _Beta = Annotated[Fraction, Field(lt=1)]
 
 
@@ -19,7 +20,7 @@ class Hyperparameters(Section):
     lr: Positive = 1e-3
     """Learning rate."""
     weight_decay: NonNegative = 0.01
-    """Decoupled under adamw, lamb and muon."""
+    """Decoupled, but for adam and sgd."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     """Decay of Adam's two moments."""
     eps: Positive = 1e-8
@@ -48,6 +49,8 @@ class OptimizerSection(Hyperparameters):
         "fused"
     )
     """PyTorch's three, which differ in speed and temporaries."""
+    paged: bool = False
+    """bitsandbytes' paged `adamw` or `adamw-8bit`, whose moments can leave a full device."""
     clip_norm: Positive | None = None
     """The largest norm of the whole gradient."""
     groups: (
@@ -76,6 +79,8 @@ class OptimizerSection(Hyperparameters):
         groups = [
             part for group in self._split(everything, model) for part in _for_muon(group, model)
         ]
+        if self.paged:
+            groups = _paged(groups)
         if len({group.name for group in groups}) < len(groups):
             raise ScenarioError("each group needs its own name", "optimizer.groups")
         return tuple(group for group in groups if group.tensors)
@@ -97,6 +102,12 @@ class OptimizerSection(Hyperparameters):
         return [
             replace(everything, name=str(n), tensors=tuple(numbered[n])) for n in sorted(numbered)
         ]
+
+
+def _paged(groups: list[ParameterGroup]) -> list[ParameterGroup]:
+    if not any(group.optimizer in _PAGEABLE for group in groups):
+        raise ScenarioError(f"only {', '.join(_PAGEABLE)} can be paged", "optimizer.paged")
+    return [replace(group, paged=group.optimizer in _PAGEABLE) for group in groups]
 
 
 def _divide(tensors: Tensors, chosen: set[Tensor]) -> tuple[Tensors, Tensors]:

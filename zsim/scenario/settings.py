@@ -49,6 +49,8 @@ class TrainingSection(Section):
     """Norms, rotary positions and activations: `eager`, or `fused` as under `megatron`."""
     loss: Annotated[str, one_of("loss", "full", "in-place", "chunked", "fused")] | None = None
     """`full`, `in-place` (the default under `megatron`), `chunked`, or `fused` with the head."""
+    matmul_dtype: Annotated[str, one_of("dtype of products", "fp8")] | None = None
+    """`fp8`: Transformer Engine's products under `megatron`, and torchao's elsewhere."""
     document_length: Count | None = None
     """Of packed documents that attend only to themselves."""
     expert_imbalance: Annotated[Positive, Field(ge=1, le=1000)] = 1.0

@@ -7,7 +7,13 @@ from typing import Any
 import pandas as pd
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints.files import Files, missing_state, state_widths
+from zsim.frameworks.checkpoints.files import (
+    Files,
+    missing_state,
+    rounded,
+    saved_weights,
+    state_widths,
+)
 from zsim.frameworks.checkpoints.loading import bytes_read
 from zsim.frameworks.deepspeed.config import batch_moved_to_training
 from zsim.hardware.cluster import Counts
@@ -62,11 +68,12 @@ class CheckpointStudy:
         parts: list[pd.DataFrame] = []
         rows = 0
         widths = state_widths(old)
-        for tensor in old.job.model.tensors if old.shards_parameters else widths:
-            width = widths.get(tensor, 0) + old.stored_width * old.shards_parameters
+        for tensor in saved_weights(old) if old.shards_parameters else widths:
+            width = widths.get(tensor, 0) + old.stored_width_of(tensor) * old.shards_parameters
             moves = moves_between(old.ownership[tensor], new.ownership[tensor])
             check_rows(rows := rows + len(moves.start), "moves")
-            columns = {"tensor": tensor.name, **moves._asdict(), "bytes": moves.elements * width}
+            size = rounded(moves.elements * width)
+            columns = {"tensor": tensor.name, **moves._asdict(), "bytes": size}
             parts.append(pd.DataFrame(columns))
         return pd.concat(parts, ignore_index=True)
 

@@ -48,6 +48,7 @@ class Execution:
 def execute(real: Layout, fault: Fault, steps: int = 10, restore_after: int = 6) -> Execution:
     """The framework's own program first, then a save, and a restore on other ranks."""
     before, first_program = program_of(shrunk(real, max(restore_after, 1)))
+    _require_whole_for_adafactor(real, before)
     after, second_program = program_of(moved(before, steps - restore_after))
     for obstacle in filter(None, (need(before) for need in fault.needs)):
         raise ScenarioError(f"this fault cannot arise here: {obstacle}", "--inject")
@@ -62,6 +63,18 @@ def execute(real: Layout, fault: Fault, steps: int = 10, restore_after: int = 6)
             machine = fault.machine(problem, after, state, float(machine.loss_scale[0]))
             _train(execution, machine, second_program, reference)
     return execution
+
+
+def _require_whole_for_adafactor(*layouts: Layout) -> None:
+    for layout in layouts:
+        groups = (group for group in layout.job.groups if group.rule.storage == "factors")
+        for tensor in (tensor for group in groups for tensor in group.trainable):
+            if layout.ownership.is_split(tensor) or layout.optimizer_sees != "tensors":
+                raise ScenarioError(
+                    f"verify proves Adafactor on whole tensors only, and {tensor.name!r} is cut or "
+                    "flattened here; use ddp, or a whole-tensor partition such as balanced",
+                    "optimizer.name",
+                )
 
 
 def _train(execution: Execution, machine: Machine, program: Program, reference: Reference) -> None:

@@ -27,15 +27,24 @@ class ShardedOptimizer:
 
     def prepare(self, tensors: Tensors, gradient: Values, skipping: Values) -> None:
         for group, own in self._by_group(tuple(t for t in tensors if t not in self.prepared)):
-            places = self.network.places(own)
-            before = self.state[:, :, places]
-            step = before[3] + 1
-            self.change[:, places], moments = rules.direction(
-                group, before[0], gradient[:, places], before[1:3], step
-            )
-            after = np.stack([before[0], *moments, step])
-            self.state[:, :, places] = np.where(skipping[:, None], before, after)
+            one_by_one = group.rule.storage == "factors"
+            for some in [(t,) for t in own] if one_by_one else [own]:
+                self._advance(group, some, gradient, skipping)
             self.prepared.update(own)
+
+    def _advance(
+        self, group: ParameterGroup, tensors: Tensors, gradient: Values, skipping: Values
+    ) -> None:
+        places = self.network.places(tensors)
+        before = self.state[:, :, places]
+        step = before[3] + 1
+        given = group, before[0], gradient[:, places], before[1:3], step
+        if group.rule.storage == "factors":
+            self.change[:, places], moments = rules.adafactor(*given, tensors[0].shape)
+        else:
+            self.change[:, places], moments = rules.direction(*given)
+        after = np.stack([before[0], *moments, step])
+        self.state[:, :, places] = np.where(skipping[:, None], before, after)
 
     def sum_tensor_norms(self, collective: Collective) -> None:
         for tensor in collective.tensors:

@@ -41,9 +41,11 @@ class Reference:
     def _update_tensor(self, group: ParameterGroup, tensor: Tensor, gradient: Values) -> None:
         span = self.problem.spans[tensor]
         weights = self.master[span]
-        change, self.moments[:, span] = rules.direction(
-            group, weights, gradient, self.moments[:, span], self.steps
-        )
+        given = group, weights, gradient, self.moments[:, span], self.steps
+        if group.rule.storage == "factors":
+            change, self.moments[:, span] = rules.adafactor(*given, tensor.shape)
+        else:
+            change, self.moments[:, span] = rules.direction(*given)
         if group.rule.couples == "norm":
             change = change * rules.trust_ratio((weights**2).sum(), (change**2).sum())
         elif group.rule.couples == "matrix":

@@ -11,6 +11,7 @@ Values = NDArray[np.float64]
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
 _CLIP_EPSILON = 1e-6
+_SMALLEST_SQUARE, _FORGETTING = 1e-30, -0.8
 
 
 def direction(
@@ -37,6 +38,37 @@ def direction(
     change = first / (1 - beta1**step) / (np.sqrt(second / (1 - beta2**step)) + group.eps)
     decay = 0.0 if group.optimizer == "adam" else group.weight_decay
     return change + decay * weights, np.stack([first, second])
+
+
+def adafactor(
+    group: ParameterGroup,
+    weights: Values,
+    gradient: Values,
+    moments: Values,
+    step: Values,
+    shape: tuple[int, ...],
+) -> tuple[Values, Values]:
+    """As `direction`, for one tensor of `shape`, with the settings of Hugging Face's Trainer.
+
+    A matrix's `moments` repeat, for each element, its row's factor and its column's.
+    """
+    flat, axes = moments.shape, len(shape)
+    gradient, new = (
+        np.broadcast_to(v, flat[1:]).reshape(*flat[1:-1], *shape)
+        for v in (gradient, step**_FORGETTING)
+    )
+    squares, moments = gradient**2 + _SMALLEST_SQUARE, moments.reshape(*flat[:-1], *shape)
+    if axes < 2:
+        rows, columns = moments[0], (1 - new) * moments[1] + new * squares
+        estimate = columns
+    else:
+        rows = (1 - new) * moments[0] + new * squares.mean(axis=-1, keepdims=True)
+        columns = (1 - new) * moments[1] + new * squares.mean(axis=-2, keepdims=True)
+        estimate = rows / rows.mean(axis=-2, keepdims=True) * columns
+    change = gradient / np.sqrt(estimate)
+    size = np.sqrt((change**2).mean(axis=tuple(range(-axes, 0)), keepdims=True))
+    change = (change / np.maximum(size, 1)).reshape(flat[1:]) + group.weight_decay * weights
+    return change, np.stack([rows, columns]).reshape(flat)
 
 
 def trust_ratio(weight_squares: Values, direction_squares: Values) -> Values:

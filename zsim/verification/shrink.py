@@ -59,6 +59,8 @@ def moved(layout: Layout, steps: int) -> Job:
     job, settings = layout.job, layout.job.settings
     splits = any(map(layout.ownership.is_split, job.model.trainable))
     partition = Partition(strategy="round-robin" if splits else "tensor-slice")
+    if any(group.rule.storage == "factors" for group in job.groups):  # It needs whole tensors.
+        partition = Partition(strategy="greedy" if layout.partition.name == "snake" else "snake")
     sections = {
         "sharding": ShardingSection(partition=partition),
         "training": settings.training.model_copy(update={"steps": steps}),

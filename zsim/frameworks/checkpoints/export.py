@@ -1,7 +1,7 @@
 """Writing the full weights, for inference."""
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints.files import at_target, bytes_saved, under_every_name
+from zsim.frameworks.checkpoints.files import at_target, bytes_saved, under_every_name, whole_bytes
 from zsim.frameworks.checkpoints.formats import Format
 from zsim.frameworks.checkpoints.gathered import gather_and_write
 from zsim.frameworks.loop import TrainingLoop
@@ -25,17 +25,19 @@ def _gather(loop: TrainingLoop) -> None:
     """Module by module, where the parameters are sharded."""
     layout, model = loop.layout, loop.model
     tensors = under_every_name(model.tensors) if layout.master_is_parameter else model.tensors
-    size = elements_of(tensors) * layout.stored_width
-    largest = max(layout.ownership.padded_elements(module.tensors) for module in model.modules)
+    size = whole_bytes(layout, tensors)
+    largest = max(
+        layout.stored_bytes(m.tensors, layout.ownership.padded_elements) for m in model.modules
+    )
     travels, kept = size * layout.shards_parameters, at_target(layout, size)
-    gather_and_write(loop, travels, largest * layout.stored_width, len(model.modules), kept, kept)
+    gather_and_write(loop, travels, largest, len(model.modules), kept, kept)
 
 
 def _merge_files(loop: TrainingLoop, saved: Format) -> None:
     """One process on the target's node: zero_to_fp32, or one that loads the whole checkpoint."""
     out, layout, tensors = loop.out, loop.layout, loop.model.tensors
     held = read = bytes_saved(layout, saved.files(layout))
-    written = elements_of(tensors) * layout.stored_width
+    written = whole_bytes(layout, tensors)
     if saved.reads == "own file":
         held = read = written = elements_of(tensors) * FP32
         if layout.shards_parameters:

@@ -4,12 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.errors import ScenarioError
+from zsim.frameworks.caveats import remark_on_moments
 from zsim.frameworks.checkpoints.export import export
 from zsim.frameworks.checkpoints.files import Files, distributed_files, missing_state
 from zsim.frameworks.checkpoints.formats import Formats, format_of, mode_of
 from zsim.frameworks.checkpoints.loading import resume, start_up
 from zsim.frameworks.job import Job
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.weights import allocate_beside_weights
 from zsim.program.operations import Program
 
 _STEPS_BEHIND_A_WRITE = 2
@@ -19,8 +21,12 @@ def write_life(loop: TrainingLoop, formats: Formats) -> Program:
     job, out, settings = loop.job, loop.out, loop.job.settings.checkpoint
     saved, callers = format_of(loop.layout, formats), _callers(job)
     _remark(loop, formats)
+    if job.pipeline_rank == 0:
+        remark_on_moments(loop.layouts)
     out.begin(0, "init")
     start_up(loop)
+    allocate_beside_weights(job, out)
+    loop.reference.allocate()
     for _ in range(job.settings.training.steps):
         loop.write_step()
     out.begin(loop.step, "save", callers)

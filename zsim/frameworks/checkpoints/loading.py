@@ -1,5 +1,6 @@
 """Reading into the job: pretrained weights at start-up, and a checkpoint on resume."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from zsim.frameworks.checkpoints.files import (
     held_bytes,
     on_all_ranks,
     own_state_bytes,
+    rounded,
+    saved_weights,
     state_widths,
 )
 from zsim.frameworks.checkpoints.formats import Format
@@ -28,10 +31,10 @@ def start_up(loop: TrainingLoop) -> None:
     if settings.start == "meta":
         loop.start()
         return
-    elements, ranks = elements_of(loop.model.tensors), np.arange(cluster.ranks)
-    size = elements * (
-        WIDTHS[settings.start_dtype] if settings.start_dtype else layout.stored_width
-    )
+    tensors, ranks = loop.model.tensors, np.arange(cluster.ranks)
+    size = sent = layout.stored_bytes(tensors, elements_of)
+    if settings.start_dtype:
+        size = elements_of(tensors) * WIDTHS[settings.start_dtype]
     loads = (layout.data_group.position_of(ranks) == 0) | (settings.start == "every-rank")
     held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, "host")
     # A node reads the files once; its other ranks find them in the page cache.
@@ -40,8 +43,8 @@ def start_up(loop: TrainingLoop) -> None:
     if settings.start == "every-rank":
         out.copy("copy to device", layout.stored_parameter_bytes(), "pcie", releases=(held,))
         return
-    sent, tensors = elements * layout.stored_width, loop.model.tensors
-    largest = max(t.elements for t in tensors) * layout.stored_width * layout.shards_parameters
+    largest = round(max(t.elements * layout.stored_width_of(t) for t in tensors))
+    largest = largest if layout.shards_parameters else 0
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, largest)
     out.copy("copy to device", loads * sent, "pcie")
     fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
@@ -58,13 +61,16 @@ def bytes_read(layout: Layout, saved: Format) -> Counts:
         if layout.shards_parameters:
             return files.total
         return np.resize(own_state_bytes(layout) + (files.weights + files.frozen).sum(), ranks)
-    owned, tensors = layout.ownership.owned, layout.job.model.tensors
-    weights = owned(tensors) if layout.shards_parameters else elements_of(tensors)
-    widths = state_widths(layout)
-    state = sum(
-        owned(g.trainable) * widths[g.trainable[0]] for g in layout.job.groups if g.trainable
-    )
-    return on_all_ranks(layout, np.asarray(state + weights * layout.stored_width))
+    owned, tensors = layout.ownership.owned, saved_weights(layout)
+    total = layout.stored_parameter_bytes(tensors)
+    if layout.shards_parameters:
+        total = layout.stored_bytes(tensors, owned)
+    by_width = defaultdict(list)
+    for tensor, width in state_widths(layout).items():
+        by_width[width].append(tensor)
+    for width, alike in by_width.items():
+        total = total + rounded(owned(alike) * width)
+    return on_all_ranks(layout, total)
 
 
 def resume(loop: TrainingLoop, saved: Format) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zsim.frameworks.checkpoints.files import Files, held_bytes, under_every_name
+from zsim.frameworks.checkpoints.files import Files, held_bytes, saved_weights, under_every_name
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
@@ -68,8 +68,8 @@ def _agree(loop: TrainingLoop, name: str) -> None:
 def _clones(layout: Layout) -> Counts:
     """A shard that is only part of its padded storage is cloned for writing."""
     size = np.zeros(layout.ownership.ranks, dtype=np.int64)
-    for tensor in under_every_name(layout.job.model.tensors) if layout.shards_parameters else ():
+    for tensor in under_every_name(saved_weights(layout)) if layout.shards_parameters else ():
         if isinstance(cut := layout.ownership[tensor], Cut) and cut.padding and not cut.offset:
             last, elements = divmod(cut.elements, cut.chunk)
-            size[last] += elements * layout.stored_width
+            size[last] += round(elements * layout.stored_width_of(tensor))
     return size

@@ -26,5 +26,6 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.DEEPSPEED,
     conventions=lambda *_: Conventions(degrees=("context",), exchanges=("all-to-all",)),  # Ulysses
+    casting="at start-up",
     configure=configure,
 )

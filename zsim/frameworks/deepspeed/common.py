@@ -28,6 +28,7 @@ class DeepSpeedLoop(TrainingLoop):
             master_width=FP32 if stage and is_fp32 else precision.master_bytes,
             state_space="host" if stage and self.zero.offloads_optimizer else "device",
             master_is_parameter=stage == 3 and is_fp32 and not self.zero.offloads_optimizer,
+            optimizer_sees="flat groups" if stage else "tensors",
         )
         super().__init__(job, layout)
         self.width = precision.parameter_bytes

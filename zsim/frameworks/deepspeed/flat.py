@@ -46,9 +46,9 @@ class Flat(DeepSpeedLoop):
         )
 
     def start(self) -> None:
-        frozen = elements_of(self.model.frozen)
-        elements = self.ownership.padded_elements(self.model.trainable) + frozen
-        self.out.allocate("parameters", Category.PARAMETER, elements * self.width)
+        frozen = self.precision.weight_bytes(self.model.frozen)
+        size = self.padded_bytes(self.model.trainable) + frozen
+        self.out.allocate("parameters", Category.PARAMETER, size)
         self.updater.allocate_master()
 
     def gather_groups(self) -> None:

@@ -1,5 +1,6 @@
 """Stage 3: every tensor is cut, and gathered module by module."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ from zsim.frameworks.options import KEY
 from zsim.frameworks.route import Visit
 from zsim.hardware.cluster import RankGroup
 from zsim.model.precision import FP32
+from zsim.model.quantization import PACKED_WIDTHS
 from zsim.model.tensors import Module, Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
 
@@ -31,6 +33,7 @@ class ZeroThree(DeepSpeedLoop):
             key = f"{KEY}.zero_optimization.zero_hpz_partition_size"
             raise ScenarioError(f"must divide the {self.ranks} ranks", key)
         self.offloads_parameters = self.zero.offload_param.device != "none"
+        self.parameter_space = "host" if self.offloads_parameters else "device"
         self.padded = {t: self.ownership.padded_elements([t]) for t in self.model.tensors}
         self.persistent = self._persistent()
         self.moves = plan_moves(self.chunk, self.zero, set(self.persistent))
@@ -51,13 +54,11 @@ class ZeroThree(DeepSpeedLoop):
 
     def start(self) -> None:
         out, state_space = self.out, self.layout.state_space
-        shard = self.ownership.stored(self.model.tensors) * self.width
-        out.allocate(
-            "parameter shard",
-            Category.PARAMETER,
-            shard,
-            "host" if self.offloads_parameters else "device",
-        )
+        if any(t.dtype in PACKED_WIDTHS for t in self.model.frozen):  # It skips zero.Init.
+            size = self._bytes(self.model.tensors)
+            out.scratch("quantized model before it is cut", Category.PARAMETER, size)
+        shard = self.precision.weight_bytes(self.model.tensors, self.ownership.stored)
+        out.allocate("parameter shard", Category.PARAMETER, shard, self.parameter_space)
         width = self.precision.gradient_bytes + FP32 * self.offloads
         out.allocate(
             "gradient shard",
@@ -90,7 +91,7 @@ class ZeroThree(DeepSpeedLoop):
             # zero.Init pins each tensor's shard; trainable ones then move to the flat buffer.
             on_device = set(self.persistent)
             for tensor in (t for t in self.model.tensors if t not in on_device):
-                (freed if tensor.trainable else blocks).append(self._share([tensor]) * self.width)
+                (freed if tensor.trainable else blocks).append(self._bytes((tensor,)) // self.ranks)
         allocate_rounding(self.job, self.out, blocks, freed)
 
     def _share(self, tensors: Iterable[Tensor]) -> int:
@@ -232,4 +233,4 @@ class ZeroThree(DeepSpeedLoop):
         return self.all_gather(tensors, size, after=(upload,))
 
     def _bytes(self, tensors: Tensors) -> int:
-        return sum(self.padded[t] for t in tensors) * self.width
+        return math.ceil(sum(self.padded[t] * self.precision.width_of(t) for t in tensors))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from zsim.frameworks.caveats import Caveats, not_offered
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import Framework
@@ -17,6 +18,13 @@ from zsim.model.tensors import Model
 from zsim.partition.choice import Partition
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
+
+_CAVEATS: Caveats = {
+    **not_offered("FSDP2", "int8", "adafactor", "a paged optimizer"),
+    "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is a float, as is assumed.",
+    "adamw-8bit": "bitsandbytes' optimizers take no sharded tensors; torchao's AdamW8bit does, "
+    "with the same bytes.",
+}
 
 
 def _configure(
@@ -78,5 +86,7 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.FSDP,
     conventions=_conventions,
+    casting="when gathered",
+    caveats=_CAVEATS,
     configure=_configure,
 )

@@ -1,6 +1,7 @@
 """When FSDP2 gathers, frees and reduces its units."""
 
 from collections.abc import Hashable
+from functools import partial
 
 from zsim.frameworks.fsdp.units import Unit, Units, units_of
 from zsim.frameworks.job import Job
@@ -15,14 +16,15 @@ _ACTIVE_CHUNKS = 3  # PyTorch's max_active_stages.
 
 
 class Fsdp(TrainingLoop):
-    passes_are_steady = True
+    passes_are_steady = wraps_reference_whole = True
 
     def __init__(self, job: Job, *layouts: Layout) -> None:
         super().__init__(job, *layouts)
         self.units_of = {chunk: units_of(chunk, self.options) for chunk in job.chunks}
         self.stored_width = self.layout.stored_width
         self.reduce_width = WIDTHS[self.options.reduce_dtype or self.precision.gradient]
-        self.offloads = self.layout.state_space == "host"
+        self.parameter_space = self.layout.state_space
+        self.offloads = self.parameter_space == "host"
         self.ahead: list[Unit] = []
         self.last_flat: Allocate | None = None
         self.last_input: tuple[Collective, Allocate] | None = None
@@ -45,12 +47,15 @@ class Fsdp(TrainingLoop):
 
     def start(self) -> None:
         category = Category.MASTER if self.precision.master else Category.PARAMETER
-        space = self.layout.state_space
-        self.allocate_shares("parameter shard", category, Layout.stored_parameter_bytes, space)
+        self._allocate_shards("parameter shard", category, self.model.trainable)
+        if self.model.frozen:
+            self._allocate_shards("frozen parameter shard", Category.PARAMETER, self.model.frozen)
+
+    def _allocate_shards(self, name: str, category: Category, tensors: Tensors) -> None:
+        size = partial(Layout.stored_parameter_bytes, tensors=tensors)
+        self.allocate_shares(name, category, size, self.parameter_space)
 
     def variant(self) -> Hashable:
-        if self.kind == "F":
-            return None
         return self.micro_batch == 0, self.reduces_in_pass
 
     @property
@@ -98,8 +103,7 @@ class Fsdp(TrainingLoop):
     def gather(self, unit: Unit) -> None:
         if unit.whole or unit.gathering or not unit.tensors:
             return
-        width = self.precision.parameter_bytes
-        size = self.padded_elements(unit.tensors) * width
+        size = self.padded_bytes(unit.tensors)
         flat = self.out.allocate("all-gather buffer", Category.COMMUNICATION, size)
         gathers = []
         for tensors in self.by_layout(unit.tensors):
@@ -107,8 +111,7 @@ class Fsdp(TrainingLoop):
             if self.offloads:
                 shard = self._shard_bytes(tensors)
                 after = (self.out.copy("parameters to device", shard, "pcie", stream="to device"),)
-            size = self.padded_elements(tensors) * width
-            gathers.append(self.all_gather(tensors, size, after=after))
+            gathers.append(self.all_gather(tensors, self.padded_bytes(tensors), after=after))
         unit.gathering = gathers, flat
 
     def copy_out(self, unit: Unit, keeps_flat: bool) -> None:
@@ -190,8 +193,9 @@ class Fsdp(TrainingLoop):
         self.unfinished = []
 
     def _shard_bytes(self, tensors: Tensors) -> int:
-        ownership = self.layout_of(tensors).ownership
-        return ownership.padded_elements(tensors) // ownership.ranks * self.stored_width
+        layout = self.layout_of(tensors)
+        ownership = layout.ownership
+        return layout.stored_bytes(tensors, ownership.padded_elements) // ownership.ranks
 
     def _free_last_input(self) -> None:
         if self.last_input:

@@ -7,6 +7,7 @@ from typing import Any
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
+from zsim.frameworks.caveats import not_offered
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job, Remarks
@@ -106,6 +107,7 @@ def _distributed(job: Job) -> TrainingLoop:
         )
         width = job.precision.master_bytes
         stored: dict[str, Any] = {"pads_master": False, "pads_moments": False}
+        stored["optimizer_sees"] = "flat pieces"
         layouts.append(
             Layout(part, stage, partition, ownership, width, of_experts=of_experts, **stored)
         )
@@ -150,6 +152,9 @@ FRAMEWORK: Framework = Framework(
     loop=_loop,
     checkpoints=formats.MEGATRON,
     conventions=conventions_of,
+    fp8="transformer-engine",
+    casting="at start-up",
+    caveats=not_offered("Megatron", "nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"),
     kernels="fused",
     loss="in-place",
     configure=_configure,

@@ -35,9 +35,9 @@ class Unsharded(TrainingLoop):
 
     def start(self) -> None:
         padded = self.padded_elements(self.model.trainable)
-        frozen = elements_of(self.model.frozen)
+        frozen = self.precision.weight_bytes(self.model.frozen)
         self.out.allocate(
-            "parameters", Category.PARAMETER, (padded + frozen) * self.precision.parameter_bytes
+            "parameters", Category.PARAMETER, padded * self.precision.parameter_bytes + frozen
         )
         self.out.allocate(
             "gradient buffer", Category.GRADIENT, padded * self.precision.gradient_bytes

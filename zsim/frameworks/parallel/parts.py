@@ -6,6 +6,7 @@ from dataclasses import replace
 from zsim.frameworks.job import Job
 from zsim.frameworks.pipeline.chunks import Chunk
 from zsim.frameworks.pipeline.dealing import positions_of
+from zsim.frameworks.reference import reference_legs
 from zsim.frameworks.route import Leg, Route
 from zsim.model.local import local_model
 from zsim.model.tensors import Tensor
@@ -39,6 +40,7 @@ def _chunks(job: Job) -> list[Chunk]:
     tensors: list[list[Tensor]] = [[] for _ in places]
     for tensor in job.model.tensors:
         tensors[place_of.get(tensor, 0)].append(tensor)
+    twins = dict(zip(job.model.segments, reference_legs(job), strict=False))
     arriving = [0, *(legs[-1].output_bytes for legs in forward[:-1]), 0]
     return [
         Chunk(
@@ -48,6 +50,7 @@ def _chunks(job: Job) -> list[Chunk]:
             arriving[p],
             arriving[p + 1],
             p == places[-1],
+            [twins[leg.segment] for leg in forward[p] if twins],
         )
         for p in places
     ]

@@ -22,6 +22,8 @@ class Chunk:
     output_bytes: int
     """Of one micro-batch's activations, and of their gradient."""
     ends_model: bool
+    reference: list["Leg"]
+    """The forward of DPO's reference model, if there is one."""
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from zsim.hardware.kernels import Product, Sweep
-from zsim.model.operators.operator import Multiplying, Operator
+from zsim.model.operators.fp8 import fp8_product
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.operator import Multiplying, Operator, Operators
 from zsim.model.operators.pointwise import activate
 from zsim.model.tape import ELEMENT_BYTES, Exchange, Gradient, Tape, Value
 
@@ -43,6 +45,8 @@ class Experts(Multiplying):
     gated: bool = True
     transposed: bool = False
     """Whether each matrix is stored as inputs x outputs, as in gpt-oss."""
+    adapted: tuple[str, ...] = ()
+    """The matrices that have a LoRA adapter for each expert."""
 
     @property
     def inward(self) -> str:
@@ -59,7 +63,8 @@ class Experts(Multiplying):
 
     def cuts(self) -> dict[str, int]:
         inputs, outputs = (1, 2) if self.transposed else (2, 1)
-        return {self.inward: outputs, f"{self.inward}_bias": 1, "down_proj": inputs}
+        adapters = {f"{self.inward}.lora_B.weight": 0, "down_proj.lora_A.weight": 1}
+        return {self.inward: outputs, f"{self.inward}_bias": 1, "down_proj": inputs} | adapters
 
     def _send_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """Each row goes to its expert's ranks alone."""
@@ -112,12 +117,50 @@ class Experts(Multiplying):
         count, columns, inner = weight.shape
         if self.transposed:
             columns, inner = inner, columns
+        merges = name in self.adapted and tape.workload.split.style != "megatron"
+        if merges:
+            weight = self._merged(tape, weight, name)
         # Autocast has no rule for PyTorch's grouped product, so eager code runs it as stored.
         weight = tape.autocast(weight, self.dtype if tape.workload.fused else None)
         kernel = Product(-(-source.rows // count), columns, inner, weight.dtype, count, True)
-        output = tape.product("experts", tape.cast(source, weight.dtype), weight, kernel, bias)
+        source = tape.cast(source, weight.dtype)
+        if self.fp8:
+            output = fp8_product(tape, "experts", source, weight, kernel, bias)
+        else:
+            output = tape.product("experts", source, weight, kernel, bias)
+        if name in self.adapted and not merges:
+            output = tape.add(output, self._update(tape, source, name, kernel))
         output.shape = (source.rows, columns)
         return output
+
+    def _factors(self, tape: Tape, name: str, dtype: str) -> tuple[Value, Value]:
+        down, up = (self.parameter(tape, f"{name}.lora_{side}.weight") for side in "AB")
+        return tape.cast(down, dtype), tape.cast(up, dtype)
+
+    def _merged(self, tape: Tape, weight: Value, name: str) -> Value:
+        """PEFT adds the adapters to a copy of all the experts, which gets a whole gradient."""
+        down, up = self._factors(tape, name, weight.dtype)
+        (count, rows, columns), rank = weight.shape, up.width
+        kernel = Product(rows, columns, rank, weight.dtype, count)
+        gradients = (
+            Gradient((up,), (down,), (kernel._replace(columns=rank, inner=columns),)),
+            Gradient((down,), (up,), (kernel._replace(rows=rank, inner=rows),)),
+        )
+        work, merged = (Sweep(2 * weight.bytes), kernel), Value(weight.shape, weight.dtype)
+        return tape.record("merge adapters", (weight, down, up), (merged,), work, gradients)
+
+    def _update(self, tape: Tape, source: Value, name: str, kernel: Product) -> Value:
+        """On Megatron's layers the adapters are two more grouped products."""
+        down, up = self._factors(tape, name, source.dtype)
+        low_rank = tape.product("adapters", source, down, kernel._replace(columns=up.width))
+        return tape.product("adapters", low_rank, up, kernel._replace(inner=up.width))
+
+
+def inner_linears(operators: Operators) -> list[Linear]:
+    """All but the head and the routers, which are left alone where precision is lowered."""
+    logits = {op.inputs for op in operators if isinstance(op, Choose)}
+    linears = (op for op in operators if isinstance(op, Linear))
+    return [op for op in linears if not op.is_head and op.outputs not in logits]
 
 
 def _busiest(tape: Tape, rows: int) -> int:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from zsim.hardware.kernels import Product, Sweep
+from zsim.model.operators.fp8 import fp8_product
 from zsim.model.operators.operator import Cut, Multiplying, Operator
+from zsim.model.operators.quantized import quantized_linear
+from zsim.model.quantization import PACKED_WIDTHS
 from zsim.model.tape import Gradient, Tape, Value
 
 
@@ -57,7 +60,7 @@ class Linear(Multiplying):
         if self.in_fp32 and not tape.workload.fused:
             source, weight = tape.cast(source, "fp32"), tape.cast(weight, "fp32")
         columns = weight.shape[1] if self.transposed else weight.shape[0]
-        output = linear(tape, source, weight, columns, self.dtype, bias, self.kept)
+        output = linear(tape, source, weight, columns, self.dtype, bias, self.kept, self.fp8)
         if not self.adapted:
             return output
         tape.module, down = self.path("lora_A"), self.parameter(tape, "lora_A.weight")
@@ -81,10 +84,17 @@ def linear(
     dtype: str | None,
     bias: Value | None = None,
     kept: bool = False,
+    fp8: bool = False,
 ) -> Value:
     """Record one product with a weight, in `dtype` if autocast is on and else in the weight's."""
-    source, weight = tape.cast(source, dtype or weight.dtype), tape.autocast(weight, dtype)
+    if weight.dtype in PACKED_WIDTHS:
+        return quantized_linear(tape, source, weight, columns, bias, kept)
+    if not (fp8 and source.dtype == "fp8"):
+        source = tape.cast(source, dtype or weight.dtype)
+    weight = tape.autocast(weight, dtype)
     kernel = Product(source.rows, columns, weight.elements // max(columns, 1), weight.dtype)
+    if fp8:
+        return fp8_product(tape, "linear", source, weight, kernel, bias, kept)
     return tape.product("linear", source, weight, kernel, bias, kept=kept)
 
 

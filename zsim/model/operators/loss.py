@@ -29,7 +29,7 @@ class Loss(Multiplying):
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
             softmax = Value(logits.shape, "fp32")
             passes = 3 if workload.split.loss_fusion or workload.compile else 8
-            work = [Sweep(size + wide), Sweep(passes * wide), *totals]
+            work: list[Sweep | Exchange] = [Sweep(size + wide), Sweep(passes * wide), *totals]
             gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
             return _record(tape, inputs, work, gradient, kept=softmax)
         if workload.loss == "in-place":  # The gradient is written over the logits.

@@ -49,6 +49,8 @@ class Multiplying(Operator):
 
     dtype: str | None = None
     """What its operands are cast to."""
+    fp8: bool = False
+    """Whether they are then cast to fp8 as well."""
 
 
 Operators = tuple[Operator, ...]

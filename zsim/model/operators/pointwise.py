@@ -58,7 +58,7 @@ class Activation(Operator):
 @dataclass(frozen=True, kw_only=True)
 class Add(Operator):
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        return tape.add(*inputs[:2])
+        return tape.add(inputs[0], inputs[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class Scale(Operator):
     """The first input times the second, which has one number for each token."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        return tape.multiply(*inputs[:2])
+        return tape.multiply(inputs[0], inputs[1])
 
 
 @dataclass(frozen=True, kw_only=True)

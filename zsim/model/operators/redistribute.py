@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from zsim.model.operators.fp8 import cast_with_known_scale
 from zsim.model.operators.operator import Operator
 from zsim.model.tape import ELEMENT_BYTES, Exchange, Tape, Value
 
@@ -36,6 +37,8 @@ _COLLECTIVES: dict[tuple[Placement, Placement], tuple[str | None, str | None]] =
 class Redistribute(Operator):
     source: Placement
     target: Placement
+    fp8: bool = False
+    """Whether its all-gather, in forward or in backward, carries fp8."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (value,), split = inputs, tape.workload.split
@@ -44,13 +47,15 @@ class Redistribute(Operator):
             rows *= split.tensor
         if self.source is Placement.FEATURES:
             width *= split.tensor
-        size = rows * width * ELEMENT_BYTES[value.dtype]
+        elements = rows * width
         if self.target is Placement.TOKENS:
             rows = -(-rows // split.tensor)
         forward, backward = (
-            self._exchange(tape, op, size) if op else None
+            self._exchange(tape, op, elements, value.dtype) if op else None
             for op in _COLLECTIVES[self.source, self.target]
         )
+        if self.fp8 and self.source is Placement.TOKENS:
+            value = cast_with_known_scale(tape, value)
         feeds_product = self.target is Placement.SHARED and self.source is not Placement.FEATURES
         if backward and feeds_product and split.style == "megatron":
             backward = backward._replace(beside="previous", pieces=0)  # The weight's gradient.
@@ -61,7 +66,8 @@ class Redistribute(Operator):
             output.remade_by = replace(tape.nodes[-1], work=(again,))
         return output
 
-    def _exchange(self, tape: Tape, op: str, size: int) -> Exchange:
+    def _exchange(self, tape: Tape, op: str, elements: int, dtype: str) -> Exchange:
+        size = elements * ELEMENT_BYTES["fp8" if self.fp8 and op == "all_gather" else dtype]
         exchange, split = Exchange(op, size, ("tensor",), "activations"), tape.workload.split
         if not split.tensor_overlap or op == "all_reduce":
             return exchange

@@ -10,6 +10,7 @@ from zsim.errors import ScenarioError
 from zsim.model.families import FAMILIES
 from zsim.model.families.builder import Config, Description, from_description
 from zsim.model.readers import live
+from zsim.model.readers.quantized import read_quantization
 from zsim.model.tensors import Model
 from zsim.schema import Count, Fraction, Index, parse_value
 
@@ -63,11 +64,14 @@ def described_by(config: Config) -> Model | None:
 
 @lru_cache(maxsize=16)
 def _from_text(name: str, text: str) -> Model:
-    config, notes = json.loads(text), []
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, Mapping) else None
-        message = f"zsim does not model quantized weights ({method or 'method not named'})"
-        raise ScenarioError(f"{message}; name the unquantized model", "quantization_config")
+    config = json.loads(text)
+    dtype, notes = read_quantization(config)
+    model = _unquantized(name, {k: v for k, v in config.items() if k != "quantization_config"})
+    return replace(model, quantized_as=dtype, notes=(*model.notes, *notes))
+
+
+def _unquantized(name: str, config: Config) -> Model:
+    notes = []
     if (
         _family(config) not in FAMILIES
         and isinstance(inner := config.get("text_config"), Mapping)

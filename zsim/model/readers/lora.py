@@ -11,7 +11,7 @@ from zsim.schema import parse
 
 _UNMODELLED = (
     *("use_dora", "rank_pattern", "layers_to_transform", "layer_replication", "lora_bias"),
-    *("target_parameters", "exclude_modules", "trainable_token_indices"),
+    *("exclude_modules", "trainable_token_indices"),
 )
 
 
@@ -27,8 +27,11 @@ def read_adapter_config(path: Path) -> tuple[Lora, Any]:
         for key in (*_UNMODELLED, "bias"):
             if config.get(key) not in (None, "none", {}, []) and config[key] is not False:
                 raise ScenarioError("zsim does not model this setting", key)
-        if not config.get("target_modules"):
+        if not config.get("target_modules") and not config.get("target_parameters"):
             raise ScenarioError("this key is required", "target_modules")
         names = {"rank": "r", "targets": "target_modules", "modules_to_save": "modules_to_save"}
-        lora = parse(Lora, {ours: config.get(theirs) for ours, theirs in names.items()})
+        stated = {ours: config.get(theirs) for ours, theirs in names.items()}
+        if parameters := config.get("target_parameters"):
+            stated |= {"targets": stated["targets"] or (), "target_parameters": parameters}
+        lora = parse(Lora, stated)
     return lora, config.get("base_model_name_or_path")

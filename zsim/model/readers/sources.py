@@ -9,15 +9,17 @@ from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json, read_text
-from zsim.model.assembly import freeze, stored_as
-from zsim.model.precision import Dtype
+from zsim.model.assembly import freeze
+from zsim.model.precision import Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
+from zsim.model.quantization import NF4, NF4_DOUBLE, PACKED_WIDTHS
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import from_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.lora import read_adapter_config
 from zsim.model.readers.table import is_table, read_csv
 from zsim.model.tensors import AS_PRODUCTS, Model
+from zsim.model.transforms.frozen import frozen_as
 from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.schema import Patterns, Section, choose, parse
 from zsim.yaml_text import parse_yaml
@@ -33,8 +35,14 @@ class Adapted(Section):
     """Globs over tensor names that get no gradient."""
     lora: Any = None
     """LoRA's settings, or the path of an adapter_config.json."""
-    frozen_dtype: Dtype | None = None
-    """Of the frozen tensors; the default is the dtype that products run in."""
+    frozen_dtype: FrozenDtype | None = None
+    """`fp32`, `bf16`, `fp16`, `int8` or `nf4`; the default is the dtype that products run in."""
+    double_quantization: bool | None = None
+    """Whether nf4's scales are quantized too."""
+    unquantized_dtype: Dtype | None = None
+    """Of frozen tensors that are not quantized. `prepare_model_for_kbit_training` makes it fp32."""
+    reference: bool = False
+    """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
 
 def load_model(source: object, folder: Path) -> Model:
@@ -92,7 +100,27 @@ def _adapted(adapted: Adapted, folder: Path) -> Model:
     elif adapted.lora is not None:
         model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
     model = freeze(model, adapted.frozen, "model.frozen")
-    return stored_as(model, model.frozen, adapted.frozen_dtype or AS_PRODUCTS)
+    if adapted.frozen_dtype and not model.frozen:
+        raise ScenarioError("nothing is frozen; add `lora` or `frozen`", "model.frozen_dtype")
+    if adapted.reference and model.reference == "adapters-off":
+        raise ScenarioError("lora.reference_pass is the reference; remove one", "model.reference")
+    if adapted.reference:
+        model = replace(model, reference="copy")
+    return _with_frozen_dtypes(model, adapted)
+
+
+def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
+    dtype = adapted.frozen_dtype or model.quantized_as or AS_PRODUCTS
+    if adapted.double_quantization and dtype not in (NF4, NF4_DOUBLE):
+        raise ScenarioError("needs `frozen_dtype: nf4`", "model.double_quantization")
+    if adapted.unquantized_dtype and dtype not in PACKED_WIDTHS:
+        raise ScenarioError("needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
+    if dtype in (NF4, NF4_DOUBLE) and adapted.double_quantization is not None:
+        dtype = NF4_DOUBLE if adapted.double_quantization else NF4
+    stated = adapted.frozen_dtype, adapted.double_quantization, adapted.unquantized_dtype
+    if not model.frozen or (stated == (None,) * 3 and all(t.dtype for t in model.frozen)):
+        return model
+    return frozen_as(model, dtype, adapted.unquantized_dtype or AS_PRODUCTS)
 
 
 def _from_path(path: Path) -> Model:
@@ -107,9 +135,8 @@ def _from_path(path: Path) -> Model:
                 "names no base model; write {source: BASE, lora: FILE}", "base_model_name_or_path"
             )
         is_local = (folder / base / _CONFIG).exists()
-        return with_adapters(
-            _from_path(folder / base) if is_local else _from_hub(base), lora
-        )
+        model = with_adapters(_from_path(folder / base) if is_local else _from_hub(base), lora)
+        return _with_frozen_dtypes(model, Adapted(source=base))
     if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
         return _from_weights(path, folder)
     if is_table(path):

@@ -1,11 +1,13 @@
 """LoRA: the model is frozen, and chosen matrices gain a pair of small trainable ones."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.assembly import check_tensor_count, freeze, ready_order_of
+from zsim.model.operators.experts import Experts, inner_linears
 from zsim.model.operators.linear import Linear, Lookup
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.precision import Dtype
@@ -13,6 +15,10 @@ from zsim.model.tensors import Graph, Model, Module, Tensor, block_of
 from zsim.schema import Count, Patterns, Section
 
 _ALL_LINEAR = "all-linear"
+_OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
+_OLD_NAMES_IN_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+"""What a stack's matrices were called as linear layers, and are still called in recipes."""
+_ALWAYS_STACKED = ("gpt_oss",)
 
 
 class Lora(Section):
@@ -20,59 +26,135 @@ class Lora(Section):
     """The adapters' inner dimension."""
     targets: Patterns = (_ALL_LINEAR,)
     """Endings of module names, a regular expression for whole names, or `all-linear`."""
+    target_parameters: Patterns = ()
+    """The same for the names of stacked experts' matrices, such as `experts.down_proj`."""
     modules_to_save: Patterns = ()
     """Modules that get a full trainable copy."""
     dtype: Dtype | None = None
     """Of the adapters; the default is the scenario's precision. PEFT's own default is fp32."""
+    reference_pass: bool = False
+    """DPO: each micro-batch also runs forward with the adapters off."""
+
+
+class _Target(NamedTuple):
+    """A matrix that can be adapted, under one of its names."""
+
+    name: str
+    tensor: Tensor
+    is_linear: bool
+    """Whether `all-linear` takes it."""
+    parts: int = 1
+    """The targets that share the tensor. Its adapter has the rank of all of them together."""
 
 
 def with_adapters(base: Model, lora: Lora) -> Model:
     model = freeze(base, ["*"], "model.lora")
-    matrices = [m for m in model.modules if any(len(t.shape) == 2 for t in m.tensors)]
-    matrices = [m for m in matrices if m.kind != "experts"]
-    copied = _named(list(model.modules), lora.modules_to_save, "model.lora.modules_to_save")
-    targets = _named(matrices, lora.targets, "model.lora.targets") - copied
+    wholes = [_Target(m.name, m.tensors[0], False) for m in model.modules]
+    copied = {t.name for t in _named(wholes, lora.modules_to_save, "model.lora.modules_to_save")}
+    ranks = _ranks(model, lora)
     transposed = {
         graph.prefix + op.module
         for graph in model.graphs
         for op in graph.operators
-        if isinstance(op, Linear) and op.transposed
+        if isinstance(op, Linear | Experts) and op.transposed
     }
     modules: list[Module] = []
     added: dict[Tensor, list[Tensor]] = {}
+    adapted: set[str] = set()
     for module in model.modules:
         new: list[Module] = []
-        if module in copied:  # The copy is called in place of its original, which stays in memory.
+        if module.name in copied:  # The copy is called in place of its original, which stays.
             new = [_copy(module, lora.dtype)]
-            modules.append(replace(module, name=f"{module.name}.original", kind="embedding"))
-        else:
-            new = _adapter(module, lora, module.name in transposed) if module in targets else []
-            modules.append(module)
-        modules += new
+            module = replace(module, name=f"{module.name}.original", kind="embedding")
+        for tensor in module.tensors:
+            name = tensor.name if module.kind == "experts" else module.name
+            if rank := ranks.get(name):
+                flips = module.name in transposed or module.kind == "embedding"
+                new += _adapter(name, module, tensor, rank, flips, lora.dtype)
+                adapted.add(name)
+        # The adapters of experts are used before the experts are.
+        modules += [*new, module] if module.kind == "experts" else [module, *new]
         added.setdefault(module.tensors[-1], []).extend(t for m in new for t in m.tensors)
     tensors = tuple(each for t in model.tensors for each in (t, *added.get(t, ())))
     check_tensor_count(len(tensors), "model.lora")
-    graphs = _adapted_graphs(model, {m.name for m in targets}, {m.name for m in copied})
-    ready = ready_order_of(modules)
+    graphs, ready = _adapted_graphs(model, adapted, copied), ready_order_of(modules)
+    if lora.reference_pass:
+        model = replace(model, reference="adapters-off")
     return replace(model, tensors=tensors, modules=tuple(modules), ready_order=ready, graphs=graphs)
 
 
-def _adapted_graphs(model: Model, targets: set[str], copied: set[str]) -> tuple[Graph, ...]:
+def without_adapters(operators: Operators) -> Operators:
+    def plain(operator: Operator) -> Operator:
+        if isinstance(operator, Experts):
+            return replace(operator, adapted=())
+        if isinstance(operator, Linear | Lookup):
+            return replace(operator, adapted=False)
+        return operator
+
+    return tuple(map(plain, operators))
+
+
+def _ranks(model: Model, lora: Lora) -> dict[str, int]:
+    """Of each adapter, by the name of its module or of its stack of experts."""
+    stacks = [_Target(t.name, t, False) for t in model.tensors if t.is_expert and len(t.shape) == 3]
+    named = _named(stacks, lora.target_parameters, "model.lora.target_parameters")
+    ranks = {target.name: lora.rank for target in named}
+    chosen = _named(_targets(model), lora.targets, "model.lora.targets")
+    halves = [target.tensor for target in chosen if target.parts > 1]
+    for target in chosen:
+        if target.parts > 1 and halves.count(target.tensor) < target.parts:
+            message = f"{target.name} is a part of {target.tensor.name}; name its other part too"
+            raise ScenarioError(message, "model.lora.targets")
+        name = target.tensor.name if target.tensor.is_expert else target.name
+        ranks[name] = lora.rank * target.parts
+    return ranks
+
+
+def _targets(model: Model) -> list[_Target]:
+    """PEFT reaches experts and routers only in families where they once were linear layers."""
+    family = model.architecture and model.architecture.family
+    old_names = _OLD_NAMES_IN_MIXTRAL if family == "mixtral" else _OLD_NAMES
+    inner = {g.prefix + op.module for g in model.graphs for op in inner_linears(g.operators)}
+    targets: list[_Target] = []
+    for module in model.modules:
+        matrices = [t for t in module.tensors if len(t.shape) == (3 if t.is_expert else 2)]
+        if module.kind != "experts":
+            is_linear = module.kind == "linear" and bool(block_of(module.name))
+            if family in _ALWAYS_STACKED:
+                is_linear = module.name in inner
+            targets += (_Target(module.name, tensor, is_linear) for tensor in matrices[:1])
+        elif family not in _ALWAYS_STACKED:
+            for tensor in matrices:
+                leaf = tensor.name.rpartition(".")[2]
+                names = old_names.get(leaf, (leaf,))
+                targets += (_Target(f"{module.name}.{n}", tensor, True, len(names)) for n in names)
+    return targets
+
+
+def _adapted_graphs(model: Model, adapted: set[str], copied: set[str]) -> tuple[Graph, ...]:
     lists: dict[object, Operators] = {}
     graphs = []
     for graph in model.graphs:
-        names = {op.module: graph.prefix + op.module for op in graph.operators}
-        own_targets = tuple(name for name, whole in names.items() if whole in targets)
-        own_copies = tuple(name for name, whole in names.items() if whole in copied)
+        names = [name for op in graph.operators for name in _names_in(op)]
+        own_targets = tuple(name for name in names if graph.prefix + name in adapted)
+        own_copies = tuple(name for name in names if graph.prefix + name in copied)
         if (key := (id(graph.operators), own_targets, own_copies)) not in lists:
             lists[key] = tuple(_adapted(op, own_targets, own_copies) for op in graph.operators)
         graphs.append(graph._replace(operators=lists[key]))
     return tuple(graphs)
 
 
+def _names_in(operator: Operator) -> list[str]:
+    stacks = (operator.inward, "down_proj") if isinstance(operator, Experts) else ()
+    return [operator.module, *map(operator.path, stacks)]
+
+
 def _adapted(operator: Operator, targets: Collection[str], copied: Collection[str]) -> Operator:
     if operator.module in copied:
         return replace(operator, module=f"{operator.module}.modules_to_save")
+    if isinstance(operator, Experts):
+        stacks = (name for name in (operator.inward, "down_proj") if operator.path(name) in targets)
+        return replace(operator, adapted=tuple(stacks))
     if operator.module in targets and isinstance(operator, Linear | Lookup):
         return replace(operator, adapted=True)
     return operator
@@ -81,40 +163,52 @@ def _adapted(operator: Operator, targets: Collection[str], copied: Collection[st
 def _copy(module: Module, dtype: str | None) -> Module:
     name = f"{module.name}.modules_to_save"
     tensors = (
-        Tensor(f"{name}.{t.name.rpartition('.')[2]}", t.shape, dtype=dtype) for t in module.tensors
+        Tensor(
+            *(f"{name}.{t.name.rpartition('.')[2]}", t.shape),
+            dtype=dtype,
+            is_expert=t.is_expert,
+            is_adapter=True,
+        )
+        for t in module.tensors
     )
     return Module(name, module.kind, tuple(tensors))
 
 
-def _adapter(module: Module, lora: Lora, transposed: bool) -> list[Module]:
-    outputs, inputs = next(t.shape for t in module.tensors if len(t.shape) == 2)
-    if transposed or module.kind == "embedding":
-        outputs, inputs = inputs, outputs
-    down, up = f"{module.name}.lora_A", f"{module.name}.lora_B"
-    return [
-        Module(
-            down, module.kind, (Tensor(f"{down}.weight", (lora.rank, inputs), dtype=lora.dtype),)
-        ),
-        Module(up, "linear", (Tensor(f"{up}.weight", (outputs, lora.rank), dtype=lora.dtype),)),
-    ]
+def _adapter(
+    name: str, module: Module, matrix: Tensor, rank: int, flips: bool, dtype: str | None
+) -> list[Module]:
+    """None for a bias. The factors of a stack have each expert's rows in turn."""
+    if len(matrix.shape) < 2:
+        return []
+    experts = matrix.shape[0] if matrix.is_expert else 1
+    outputs, inputs = matrix.shape[:-3:-1] if flips else matrix.shape[-2:]
+    shapes = {"lora_A": (experts * rank, inputs), "lora_B": (experts * outputs, rank)}
+    factors = []
+    for side, shape in shapes.items():
+        tensor = Tensor(f"{name}.{side}.weight", shape, dtype=dtype, is_adapter=True)
+        kind = "linear" if (module.kind, side) == ("embedding", "lora_B") else module.kind
+        factors.append(
+            Module(f"{name}.{side}", kind, (replace(tensor, is_expert=matrix.is_expert),))
+        )
+    return factors
 
 
-def _named(modules: list[Module], patterns: tuple[str, ...], key: str) -> set[Module]:
-    found: set[Module] = set()
+def _named(targets: list[_Target], patterns: Iterable[str], key: str) -> list[_Target]:
+    found: dict[_Target, None] = {}
     for pattern in patterns:
-        if not (hits := [module for module in modules if _matches(module, pattern, key)]):
-            leaves = dict.fromkeys(module.name.rpartition(".")[2] for module in modules)
+        if not (hits := [target for target in targets if _matches(target, pattern, key)]):
+            leaves = dict.fromkeys(target.name.rpartition(".")[2] for target in targets)
             raise ScenarioError(
                 f"{pattern!r} matches no module; {suggestion(pattern, leaves)}", key
             )
-        found.update(hits)
-    return found
+        found |= dict.fromkeys(hits)
+    return list(found)
 
 
-def _matches(module: Module, pattern: str, key: str) -> bool:
+def _matches(target: _Target, pattern: str, key: str) -> bool:
     if pattern == _ALL_LINEAR:
-        return module.kind == "linear" and bool(block_of(module.name))
+        return target.is_linear
     try:
-        return f".{module.name}".endswith(f".{pattern}") or bool(re.fullmatch(pattern, module.name))
+        return f".{target.name}".endswith(f".{pattern}") or bool(re.fullmatch(pattern, target.name))
     except re.error as error:
         raise ScenarioError(f"{pattern!r} is no regular expression: {error}", key) from None

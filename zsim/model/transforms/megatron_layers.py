@@ -87,9 +87,8 @@ def _joined(name: str, parts: list[Module]) -> Module:
     def stacked(tensors: tuple[Tensor, ...]) -> Tensor:
         first, leaf = tensors[0], tensors[0].name.rpartition(".")[2]
         shape = (sum(t.shape[0] for t in tensors), *first.shape[1:])
-        return Tensor(
-            f"{name}.{leaf}", shape, first.trainable, tuple(t.name for t in tensors), first.dtype
-        )
+        fuses = tuple(t.name for t in tensors)
+        return Tensor(f"{name}.{leaf}", shape, first.trainable, dtype=first.dtype, fuses=fuses)
 
     return Module(
         name, "linear", tuple(map(stacked, zip(*(m.tensors for m in parts), strict=True)))

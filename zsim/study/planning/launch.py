@@ -18,7 +18,7 @@ def launch_settings(outcome: Outcome) -> tuple[str, dict[str, Any]]:
             "gradient_accumulation_steps": training.accumulation,
             "train_batch_size": job.global_batch,
         }
-    copies, precision = layout.replica_group.size, job.precision
+    copies, precision = layout.replica_group.size, job.workload.precision
     implied: dict[str, dict[str, Any]] = {
         "fsdp": {
             "mesh_shape": [copies, layout.shard_group.size],

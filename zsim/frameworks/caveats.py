@@ -1,0 +1,66 @@
+"""What a fine-tuning option means under the job's framework, where that is not plain."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from zsim.errors import counted
+from zsim.frameworks.job import Job
+from zsim.frameworks.layout import Layout
+from zsim.frameworks.moments import is_factored, moment_of
+from zsim.model.quantization import INT8, NF4, NF4_DOUBLE
+from zsim.units import format_bytes, format_seconds
+
+Feature = Literal["nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"]
+Caveats = Mapping[Feature, str]
+
+
+def not_offered(framework: str, *features: Feature) -> dict[Feature, str]:
+    return {
+        feature: f"{framework} does not offer {feature} by itself; it is simulated as stated."
+        for feature in features
+    }
+
+
+def notes_for(job: Job, caveats: Caveats) -> list[str]:
+    return [caveats[feature] for feature in _features(job) if feature in caveats]
+
+
+def remark_on_moments(layouts: Sequence[Layout]) -> None:
+    """Of one pipeline rank."""
+    job = layouts[0].job
+    flattened = [
+        tensor
+        for layout in layouts
+        for group in layout.job.groups
+        if group.rule.storage == "factors"
+        for tensor in group.trainable
+        if len(tensor.shape) > 1 and not is_factored(layout, tensor)
+    ]
+    if flattened:
+        job.remarks.warnings.append(
+            f"Adafactor is given flat pieces of {counted(len(flattened), 'tensor')}, so it factors "
+            "none of them: it keeps 4 bytes per element, and trains differently."
+        )
+    if job.settings.optimizer.paged and (paged := sum(map(_paged_bytes, layouts))):
+        both_ways = format_seconds(2 * paged / job.cluster.device.pcie_bandwidth)
+        job.remarks.notes.append(
+            f"{format_bytes(paged)} of moments per rank are paged, and counted on the host. The "
+            f"step time assumes room for them on the device; without it, add {both_ways} or more."
+        )
+
+
+def _features(job: Job) -> Iterator[Feature]:
+    dtypes, rules = {t.dtype for t in job.model.frozen}, {g.optimizer for g in job.groups}
+    used: dict[Feature, bool] = {
+        "nf4": not dtypes.isdisjoint((NF4, NF4_DOUBLE)),
+        "int8": INT8 in dtypes,
+        "adamw-8bit": "adamw-8bit" in rules,
+        "adafactor": "adafactor" in rules,
+        "a paged optimizer": job.settings.optimizer.paged,
+    }
+    return (feature for feature, is_used in used.items() if is_used)
+
+
+def _paged_bytes(layout: Layout) -> int:
+    groups = (group for group in layout.job.groups if group.paged)
+    return sum(int(moment_of(layout, g).paged.max()) * len(g.rule.moments) for g in groups)
