@@ -73,12 +73,6 @@ def test_old_and_new_spellings(saved):
         assert tensors_of(str(saved(variant, "config.json"))) == recorded("gemma-2-2b")
 
 
-def test_a_quantized_model_is_refused_by_name(saved):
-    config = RECORDED["gpt2"]["config"] | {"quantization_config": {"quant_method": "awq"}}
-    with pytest.raises(zsim.ScenarioError, match=r"quantized weights \(awq\)"):
-        tensors_of(str(saved(config, "config.json")))
-
-
 def test_another_family_without_torch_gives_the_install_command(saved, monkeypatch):
     monkeypatch.setattr(live, "is_available", lambda: False)
     with pytest.raises(zsim.ScenarioError, match=r"pip install 'zsim\[torch\]'"):

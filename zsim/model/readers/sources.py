@@ -100,8 +100,10 @@ def _adapted(adapted: Adapted, folder: Path) -> Model:
     elif adapted.lora is not None:
         model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
     model = freeze(model, adapted.frozen, "model.frozen")
+    if adapted.frozen_dtype in PACKED_WIDTHS and not model.frozen:
+        raise ScenarioError("quantized weights cannot be trained; add `lora`", "model.frozen_dtype")
     if adapted.frozen_dtype and not model.frozen:
-        raise ScenarioError("nothing is frozen; add `lora` or `frozen`", "model.frozen_dtype")
+        model = replace(model, notes=(*model.notes, "frozen_dtype has no effect: none is frozen."))
     if adapted.reference and model.reference == "adapters-off":
         raise ScenarioError("lora.reference_pass is the reference; remove one", "model.reference")
     if adapted.reference:
