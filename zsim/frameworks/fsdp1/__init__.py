@@ -1,0 +1,97 @@
+"""PyTorch's first FSDP (`FullyShardedDataParallel`), which shards flat parameters."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from zsim.errors import ScenarioError
+from zsim.frameworks.caveats import Caveats, not_offered
+from zsim.frameworks.ddp import PYTORCH
+from zsim.frameworks.framework import Framework
+from zsim.frameworks.fsdp1.flats import flats_of
+from zsim.frameworks.fsdp1.loop import Fsdp1
+from zsim.frameworks.fsdp1.options import Fsdp1Options
+from zsim.frameworks.fsdp1.saving import FORMATS
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.model.precision import Precision
+from zsim.model.tensors import Model
+from zsim.scenario.settings import Settings
+
+_ALIGNMENT_BYTES = 16
+_CAVEATS: Caveats = {
+    **not_offered("FSDP1", "int8"),
+    "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is the model's dtype, as is "
+    "assumed.",
+}
+
+
+def _configure(
+    settings: Settings, _: Model, __: Path, remarks: Remarks
+) -> tuple[Settings, Fsdp1Options]:
+    options = parse_options(Fsdp1Options, settings.sharding.options, remarks)
+    training, dtype = settings.training, options.param_dtype
+    stated = training.precision
+    if dtype and stated and stated.autocast == dtype:  # Autocast then finds nothing to cast.
+        training = training.model_copy(update={"precision": Precision.with_master(dtype)})
+    elif dtype and not (stated and stated.parameter == dtype):
+        precision = Precision.with_master(dtype)
+        training = agree(training, "precision", precision, "training", "param_dtype")
+    if options.cpu_offload and training.accumulation > 1 and not options.no_sync:
+        remarks.warnings.append(
+            "With cpu_offload FSDP1 accumulates gradients correctly only under no_sync."
+        )
+    return settings.model_copy(update={"training": training}), options
+
+
+def _loop(job: Job) -> Fsdp1:
+    options, stage, flats = job.options, stage_of(job, 3, [3]), flats_of(job)
+    partition = partition_of(job, "slice", fixed=True)
+    alignment = _ALIGNMENT_BYTES // job.precision.parameter_bytes if options.use_orig_params else 1
+    layout = Layout(
+        job,
+        stage,
+        partition,
+        map_of(job, partition, _shard_ranks(job), flats=flats.all, tensor_alignment=alignment),
+        job.precision.master_bytes,
+        pads_moments=not options.use_orig_params,
+        state_space="host" if options.cpu_offload else "device",
+        master_is_parameter=True,
+        optimizer_sees="flat pieces" if options.use_orig_params else "flat groups",
+    )
+    if coupled := next((group.optimizer for group in job.groups if group.rule.couples), None):
+        job.remarks.notes.append(
+            f"FSDP1 hands the optimizer flat pieces, and {coupled} needs whole tensors; it is "
+            "simulated with the collectives that would assemble them."
+        )
+    if len(job.groups) > 1 and not options.use_orig_params:
+        job.remarks.notes.append(
+            "Without use_orig_params a flat parameter cannot be divided among optimizer groups; "
+            "they are simulated as stated."
+        )
+    return Fsdp1(job, layout, flats)
+
+
+def _shard_ranks(job: Job) -> int:
+    strategy, sharding = job.options.sharding_strategy, job.settings.sharding
+    if strategy == "NO_SHARD":
+        if sharding.shard_group not in (None, 1):
+            message = f"is 1 under {KEY}.sharding_strategy NO_SHARD; remove one"
+            raise ScenarioError(message, "sharding.shard_group")
+        return 1
+    if "HYBRID" in strategy and not sharding.shard_group:  # PyTorch then shards inside a node.
+        sharding = sharding.model_copy(update={"shard_group": job.cluster.ranks_per_node})
+        job = replace(job, settings=job.settings.model_copy(update={"sharding": sharding}))
+    return shard_ranks(job, 3)
+
+
+FRAMEWORK = Framework(
+    name="fsdp1",
+    follows=f"FSDP1 of {PYTORCH}",
+    options=Fsdp1Options,
+    loop=_loop,
+    checkpoints=FORMATS,
+    configure=_configure,
+    casting="when gathered",
+    caveats=_CAVEATS,
+)

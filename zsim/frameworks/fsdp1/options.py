@@ -1,0 +1,59 @@
+"""The arguments of `FullyShardedDataParallel`."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from pydantic import BeforeValidator
+
+from zsim.frameworks.options import Options
+from zsim.model.precision import Dtype
+from zsim.schema import choose, one_of
+
+_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
+_BY_SPELLING = {name.lower().lstrip("_"): name for name in _STRATEGIES}
+
+
+def _strategy(value: object) -> str:
+    spelling = str(value).strip().removeprefix("ShardingStrategy.").lstrip("_")
+    return _BY_SPELLING[choose(spelling, _BY_SPELLING, "strategy")]
+
+
+def _offload(value: object) -> object:
+    return value.get("offload_params") if isinstance(value, Mapping) else value
+
+
+class Fsdp1Options(Options):
+    sharding_strategy: Annotated[str, BeforeValidator(_strategy)] = "FULL_SHARD"
+    """`FULL_SHARD`, `SHARD_GRAD_OP`, `NO_SHARD`, `HYBRID_SHARD` or `_HYBRID_SHARD_ZERO2`."""
+    use_orig_params: bool = False
+    """The optimizer sees each tensor's piece; tensors are aligned, and may be frozen singly."""
+    param_dtype: Dtype | None = None
+    """Of the gathered parameters; a 16-bit one means the precision with an fp32 master."""
+    reduce_dtype: Dtype | None = None
+    """Of the reduce-scatter; the default is the precision's gradient dtype."""
+    cpu_offload: Annotated[bool, BeforeValidator(_offload)] = False
+    """Shards, gradients and the update are on the host."""
+    no_sync: bool = False
+    """All micro-batches but the last keep whole gradients and reduce nothing, as under Trainer."""
+    backward_prefetch: Annotated[
+        str, one_of("prefetch", "backward_pre", "backward_post", "no_prefetch")
+    ] = "backward_pre"
+    """When backward gathers the next unit: before this one's gradients, after them, or last."""
+
+    ignored: ClassVar = {
+        "forward_prefetch": "the CPU's running ahead gathers the next unit anyway",
+        "buffer_dtype": "zsim's models list no buffers",
+        "sync_module_states": "start-up only; set checkpoint.start",
+        "device_id": "start-up only",
+    }
+    inert: ClassVar = {"limit_all_gathers": "at most two units are taken to be gathered at once"}
+    refused: ClassVar = {
+        "auto_wrap_policy": "other units than the blocks and the root",
+        "ignored_modules": "parameters left out of sharding",
+        "mixed_precision": "a policy object (give its param_dtype and reduce_dtype as options)",
+    }
+
+    @property
+    def keeps_parameters(self) -> bool:
+        """From a unit's forward to its backward."""
+        return self.sharding_strategy not in ("FULL_SHARD", "HYBRID_SHARD")
