@@ -206,6 +206,8 @@ class _Share:
 
     def _for_loop_elements(self, group: ParameterGroup) -> Counts:
         """Adam's denominator and its square root, while the last tensor's is still held."""
+        if self.layout.optimizer_sees == "flat groups":
+            return 2 * self.layout.state_elements(group.tensors)
         names = {t.name for t in group.tensors}
         peak, previous = np.zeros((2, self.ownership.ranks), dtype=np.int64)
         for name, placement in self.ownership.placements.items():

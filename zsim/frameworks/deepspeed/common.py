@@ -1,5 +1,6 @@
 """What DeepSpeed's stages share: the master copy, the gradient bucket and the piecewise update."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from zsim.frameworks.deepspeed.keys import Zero
@@ -8,7 +9,7 @@ from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks
 from zsim.frameworks.loop import TrainingLoop
 from zsim.model.precision import FP32, WIDTHS
 from zsim.model.tensors import Tensor, Tensors
-from zsim.program.operations import Category
+from zsim.program.operations import Allocate, Category
 
 _NORM_WIDTH = 8  # Each gradient is cast to float64 for its norm.
 
@@ -66,8 +67,13 @@ class DeepSpeedLoop(TrainingLoop):
         wanted = self.zero.compute_grad_norm or self.job.settings.optimizer.clip_norm
         self.updater.measure_shards(pieces if wanted else [], overflow)
 
-    def update_piece(self, tensors: Tensors, gradient_width: int) -> None:
-        """The optimizer sees one flat fp32 gradient, made from a flat copy in the stored dtype."""
+    def update_piece(
+        self, tensors: Tensors, gradient_width: int, used_up: Sequence[Allocate] = ()
+    ) -> None:
+        """The optimizer sees one flat fp32 gradient, made from a flat copy in the stored dtype.
+
+        The gradients that are `used_up` by that are freed before the optimizer runs.
+        """
         out, share = self.out, self.ownership.stored(tensors)
         flat = None
         if not self.offloads:
@@ -77,5 +83,6 @@ class DeepSpeedLoop(TrainingLoop):
             self.copy_on_device(
                 "flatten and cast gradients", int(share.max()) * (FP32 + gradient_width)
             )
+        out.free(*used_up)
         self.updater.apply(tensors)
         out.free(flat)

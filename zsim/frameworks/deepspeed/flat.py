@@ -242,8 +242,8 @@ class PartitionedGradients(Flat):
     def update(self) -> None:
         self.measure(self.groups, overflow=self.precision.parameter != "fp32")
         for tensors in self.groups:
-            self.update_piece(tensors, self.precision.gradient_bytes)
-        self.out.free(*self.kept)
+            used_up = self.kept if tensors is self.groups[-1] else ()
+            self.update_piece(tensors, self.precision.gradient_bytes, used_up)
         self.kept = []
         if self.offloads:
             self.out.copy(

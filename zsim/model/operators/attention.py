@@ -1,5 +1,6 @@
 """Attention: fused or with stored scores, on one rank or over the context axis."""
 
+import math
 from dataclasses import dataclass
 
 from zsim.hardware.kernels import Attention, Product, Sweep
@@ -104,9 +105,7 @@ class Attend(Multiplying):
         output = Value((rows, self.heads * self.value_dim), kernel.dtype)
         saved.append(Value((rows, self.heads), "fp32"))
         if (document := workload.document_length) and document < workload.sequence_length:
-            documents = round(workload.sequence_length / document)
-            length = max(1, kernel.queries // documents)
-            kernel = kernel._replace(batch=kernel.batch * documents, queries=length, keys=length)
+            kernel = _by_document(kernel, document, workload.sequence_length)
         forward, backward, buffers = _over_context(tape, kernel, keys.bytes, values.bytes)
         operands = queries, keys, values
         gradient = Gradient(operands, (*operands, output, *saved), backward, 2 * buffers)
@@ -162,6 +161,15 @@ class Attend(Multiplying):
         if self.wide_softmax:
             scores = tape.cast(scores, "fp32")
         return tape.pointwise("softmax", scores, "output", kind="attention")
+
+
+def _by_document(kernel: Attention, document: int, sequence: int) -> Attention:
+    """Equal sequences with as many pairs of tokens as the documents have, the last one cut short."""
+    whole, rest = divmod(sequence, document)
+    count = math.ceil(sequence / document)
+    typical = math.sqrt((whole * document**2 + rest**2) / count)
+    length = max(1, round(typical * kernel.queries / sequence))
+    return kernel._replace(batch=kernel.batch * count, queries=length, keys=length)
 
 
 def _repeated(tape: Tape, value: Value, kernel: Attention) -> Value:

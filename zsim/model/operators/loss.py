@@ -28,17 +28,21 @@ class Loss(Multiplying):
         if workload.loss == "in-place" and workload.split.style == "megatron":
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
             softmax = Value(logits.shape, "fp32")
-            passes = 3 if workload.split.loss_fusion or workload.compile else 8
+            passes = 4 if workload.split.loss_fusion or workload.compile else 8
             work: list[Sweep | Exchange] = [Sweep(size + wide), Sweep(passes * wide), *totals]
             gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
             return _record(tape, inputs, work, gradient, kept=softmax)
         if workload.loss == "in-place":  # The gradient is written over the logits.
             gradient = Gradient(inputs, (logits, labels), (Sweep(2 * size),), in_place=logits)
             return _record(tape, inputs, [Sweep(size), *totals], gradient)
-        if workload.loss == "chunked" or workload.compile:
-            scratch = 0 if workload.compile else 2 * wide // _CHUNKS
-            gradient = Gradient(inputs, (logits, labels), (Sweep(2 * size + 2 * scratch),), scratch)
-            return _record(tape, inputs, [Sweep(2 * size), *totals], gradient, scratch=scratch)
+        if workload.loss == "chunked":
+            # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
+            forward, backward = ([Sweep(n * size // _CHUNKS)] * _CHUNKS for n in (1, 2))
+            gradient = Gradient(inputs, (logits, labels), tuple(backward), size // _CHUNKS, logits)
+            return _record(tape, inputs, [*forward, *totals], gradient)
+        if workload.compile:
+            gradient = Gradient(inputs, (logits, labels), (Sweep(2 * size),))
+            return _record(tape, inputs, [Sweep(2 * size), *totals], gradient)
         source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
         softmax = tape.pointwise("log softmax", source, "output", kind="loss")
         gradient = Gradient((softmax,), (labels,), (Sweep(softmax.bytes),))
@@ -58,25 +62,32 @@ class HeadWithLoss(Multiplying):
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,), weight = inputs, self.parameter(tape, "weight")
         (vocab, hidden), rows = weight.shape, source.rows
-        dtype = self.dtype or weight.dtype
+        matrix = tape.autocast(weight, self.dtype)
+        dtype = matrix.dtype
         chunk = min(rows, 1 << (-(-rows // -(-vocab // hidden)) - 1).bit_length())
         logits = Value((chunk, vocab), dtype)
         work: list[Work] = [Product(chunk, vocab, hidden, dtype), Sweep(3 * logits.bytes)]
         work += _totals(tape, chunk) if self.is_split else []
         early = [Value(source.shape, source.dtype)]
-        later: list[Work] = [Product(chunk, hidden, vocab, dtype)]
-        if weight.needs_gradient:
+        later: list[Work] = [Product(chunk, hidden, vocab, dtype)] if source.needs_gradient else []
+        if weight.needs_gradient:  # Each chunk's product is added to it in place.
             early.append(Value(weight.shape, weight.dtype))
-            later += [Product(vocab, hidden, chunk, dtype), Sweep(3 * weight.bytes)]
+            later += [Product(vocab, hidden, chunk, dtype), Sweep(weight.bytes)]
         chunks, loss = -(-rows // chunk), Value((1,), "fp32")
         tape.record(
-            *("linear", (source, weight), (logits,), work * chunks), kind="matmul", kept=self.kept
+            *("linear", (source, matrix), (logits,), work * chunks), kind="matmul", kept=self.kept
         )
         gradient = Gradient((source, weight), (early[0],), in_place=early[0])
         # The head's own gradient is the one made here, so it must be gone when that is counted.
         handing_over = Value((1,), "fp32")
         tape.record(
-            *("early gradients", (source, logits), (loss, *early), later * chunks, (gradient,)),
+            *(
+                "early gradients",
+                (source, matrix, logits),
+                (loss, *early),
+                later * chunks,
+                (gradient,),
+            ),
             kind="loss",
         )
         release = Gradient((loss,), tuple(early[1:]), in_place=True)
@@ -98,7 +109,6 @@ def _record(
     work: list[Sweep | Exchange],
     gradient: Gradient,
     kept: Value | None = None,
-    scratch: int = 0,
 ) -> Value:
     outputs = [Value((1,), "fp32"), *([kept] if kept else [])]
-    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)
+    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss")

@@ -39,7 +39,9 @@ class Norm(Operator):
     ) -> Value:
         output = Value(source.shape, source.dtype)
         kept = [Value(statistics, "fp32") for _ in range(2 if self.style == "layer" else 1)]
-        gradient = Gradient((source, weight), (source, *kept), (Sweep(4 * source.bytes),))
+        in_place = self.style == "rms" and _runs_liger(tape)
+        backward = (Sweep(4 * source.bytes),)
+        gradient = Gradient((source, weight), (source, *kept), backward, in_place=in_place)
         work = (Sweep(2 * source.bytes),)
         return tape.record("norm", (source,), (output, *kept), work, (gradient,), kind="norm")
 
@@ -125,9 +127,12 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
     width = source.width // 2 if gated and len(inputs) == 1 else source.width
     if tape.workload.fused:
         output = Value((source.rows, width), source.dtype)
-        gradient = Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))
+        gradients = [Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))]
+        if len(inputs) == 2 and _runs_liger(tape):  # One kernel writes over both inputs.
+            first = gradients[0]._replace(of=inputs[:1], in_place=source)
+            gradients = [first, Gradient(inputs[1:], inputs, in_place=inputs[1])]
         work = (Sweep(bytes_of((*inputs, output))),)
-        return tape.record(function, inputs, (output,), work, (gradient,))
+        return tape.record(function, inputs, (output,), work, gradients)
     if not gated:
         return _eager(tape, function, source)
     gate, up = inputs if len(inputs) == 2 else slices(tape, source, (width, width))
@@ -135,6 +140,11 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
         gate, up = (tape.pointwise("clamp", half, "input") for half in (gate, up))
         return tape.multiply(_eager(tape, "quick_gelu", gate), tape.pointwise("add", up))
     return tape.multiply(_eager(tape, function, gate), up)
+
+
+def _runs_liger(tape: Tape) -> bool:
+    """Fused kernels on the model's own layers are taken to be Liger's."""
+    return tape.workload.kernels == "fused" and tape.workload.split.style != "megatron"
 
 
 def _eager(tape: Tape, function: str, source: Value) -> Value:
