@@ -42,6 +42,8 @@ class Layout:
     optimizer_sees: Literal["tensors", "flat pieces", "flat groups"] = "tensors"
     """What the optimizer is given: a rank's part of each tensor, with or without its shape, or
     one vector for each group."""
+    flats: tuple[Tensors, ...] = ()
+    """Set where a group is several such vectors: the tensors of each."""
     workers: dict[str, int] = field(default_factory=dict)
     """For a matrix that is sent whole to one rank for its update, that rank."""
     of_experts: bool = False
@@ -97,6 +99,12 @@ class Layout:
         return (
             self.ownership.stored(tensors) if self.pads_moments else self.ownership.owned(tensors)
         )
+
+    def flat_elements(self, tensors: Tensors) -> list[Counts]:
+        """Of each flat vector in which the optimizer is given some of one group's `tensors`."""
+        chosen = set(tensors)
+        flats = (tuple(t for t in flat if t in chosen) for flat in self.flats or (tensors,))
+        return [self.state_elements(flat) for flat in flats]
 
     def master_bytes(self) -> Counts:
         count = self.ownership.stored if self.pads_master else self.ownership.owned

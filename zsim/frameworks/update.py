@@ -196,7 +196,7 @@ class _Share:
 
     def _largest_given(self, group: ParameterGroup) -> Counts:
         if self.layout.optimizer_sees == "flat groups":
-            return self.layout.state_elements(group.tensors)
+            return np.asarray(np.max(self.layout.flat_elements(group.tensors), axis=0))
         return self.ownership.largest(group.tensors)
 
     def _adafactor_width(self) -> int:
@@ -206,10 +206,12 @@ class _Share:
 
     def _for_loop_elements(self, group: ParameterGroup) -> Counts:
         """Adam's denominator and its square root, while the last tensor's is still held."""
-        if self.layout.optimizer_sees == "flat groups":
-            return 2 * self.layout.state_elements(group.tensors)
-        names = {t.name for t in group.tensors}
         peak, previous = np.zeros((2, self.ownership.ranks), dtype=np.int64)
+        if self.layout.optimizer_sees == "flat groups":
+            for flat in self.layout.flat_elements(group.tensors):
+                peak, previous = np.maximum(peak, 2 * flat + previous), flat
+            return np.asarray(peak)
+        names = {t.name for t in group.tensors}
         for name, placement in self.ownership.placements.items():
             if name in names:
                 pieces = placement.pieces()

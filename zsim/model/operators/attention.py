@@ -164,7 +164,7 @@ class Attend(Multiplying):
 
 
 def _by_document(kernel: Attention, document: int, sequence: int) -> Attention:
-    """Equal sequences with as many pairs of tokens as the documents have, the last one cut short."""
+    """Equal sequences with as many pairs of tokens as the documents, whose last is cut short."""
     whole, rest = divmod(sequence, document)
     count = math.ceil(sequence / document)
     typical = math.sqrt((whole * document**2 + rest**2) / count)
