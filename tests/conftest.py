@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import sys
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pytest
@@ -11,6 +12,8 @@ from zsim import progress
 from zsim.cli.app import COLLECT_EVERY, main
 
 os.environ["MPLBACKEND"] = "Agg"
+_cache = TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has its own test process already.
 gc.set_threshold(COLLECT_EVERY)
 settings.register_profile(

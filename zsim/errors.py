@@ -27,6 +27,10 @@ class DeadlockError(ScenarioError):
         self.collective, self.absent = collective, tuple(absent)
 
 
+class Untraceable(ScenarioError):
+    """A forward whose cost a trace cannot tell."""
+
+
 class MissingExtra(ScenarioError):
     def __init__(self, what: str, extra: str = "") -> None:
         super().__init__(f"{what} needs an extra: pip install 'zsim[{extra}]'" if extra else what)

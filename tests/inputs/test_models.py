@@ -62,7 +62,8 @@ def test_a_tuned_variant_has_its_base_models_shapes(hub, name):
     assert preset_on_hub(hub) == name
 
 
-def test_old_and_new_spellings(saved):
+def test_old_and_new_spellings(saved, monkeypatch):
+    monkeypatch.setattr(live, "is_available", lambda: False)
     config = RECORDED["gemma-2-2b"]["config"]
     bare = {key: value for key, value in config.items() if key != "tie_word_embeddings"}
     for variant in (

@@ -10,11 +10,13 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import parse_options
 from zsim.frameworks.parallel.arrangement import arrange, warn_of_slow_layout
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.frameworks.traced import limits_of_trace, refuse_what_is_not_traced, sample_of
 from zsim.frameworks.weights import as_held
 from zsim.hardware.devices import Device
 from zsim.hardware.kernels import peak_flops
 from zsim.model.precision import Precision
 from zsim.model.readers.sources import load_model
+from zsim.model.sample import USUAL_SEQUENCE_LENGTH
 from zsim.model.tensors import Model, elements_of
 from zsim.model.transforms.fp8 import fp8_weights
 from zsim.model.workload import Workload
@@ -23,8 +25,6 @@ from zsim.scenario.loading import Scenario
 from zsim.scenario.settings import Settings
 from zsim.schema import choose
 from zsim.units import format_bandwidth, format_bytes
-
-_USUAL_SEQUENCE_LENGTH = 2048
 
 
 def framework_of(settings: Settings) -> Framework:
@@ -39,7 +39,7 @@ def prepare(scenario: Scenario) -> Job:
     if sharding.framework != framework.name:  # Spelt another way.
         scenario = scenario.replace({"sharding.framework": framework.name})
     settings = scenario.settings
-    model = load_model(settings.model, folder)
+    model = load_model(settings.model, folder, sample_of(settings))
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
     remarks = Remarks(
@@ -50,12 +50,17 @@ def prepare(scenario: Scenario) -> Job:
     else:
         options = parse_options(framework.options, settings.sharding.options, remarks)
     training = settings.training
+    if model.traced_with and sample_of(settings) != sample_of(scenario.settings):
+        model = load_model(settings.model, folder, sample_of(settings))  # As a ds_config has it.
+    refuse_what_is_not_traced(settings, model)
     precision = training.precision or Precision.model_validate(framework.precision)
     model = as_held(model, precision, framework.casting, remarks)
     longest = model.architecture and model.architecture.max_positions
     length = training.sequence_length or min(
-        _USUAL_SEQUENCE_LENGTH, longest or _USUAL_SEQUENCE_LENGTH
+        USUAL_SEQUENCE_LENGTH, longest or USUAL_SEQUENCE_LENGTH
     )
+    if model.traced_with:
+        length = model.traced_with.sequence_length or length
     arranged = arrange(settings, model, length, framework.conventions(settings, options), remarks)
     workload = Workload(
         sequence_length=length,
@@ -71,6 +76,7 @@ def prepare(scenario: Scenario) -> Job:
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
     )
+    remarks.warnings += limits_of_trace(model, workload)
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), degrees=arranged.degrees)
     remarks.notes += cluster.device.notes

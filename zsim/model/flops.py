@@ -26,9 +26,10 @@ def flops_of(work: Iterable[Work]) -> int:
 
 def flops_per_token(model: Model, sequence_length: int) -> float:
     """Of the whole model's forward and backward, with nothing recomputed or done twice."""
-    plain = Workload(sequence_length, 1, _ANY_PRECISION)
+    micro_batch = model.traced_with.micro_batch if model.traced_with else 1
+    plain = Workload(sequence_length, micro_batch, _ANY_PRECISION)
     total = sum(
         count * flops_of(work for line in profile.lines for work in (*line.forward, *line.backward))
         for profile, count in Counter(profiles_of(model, plain)).items()
     )
-    return total / sequence_length
+    return total / plain.tokens

@@ -28,7 +28,7 @@ def local_model(model: Model, workload: Workload) -> Model:
 def _local_model(model: Model, split: Split, fuses_loss: bool) -> Model:
     if model.graphs and fuses_loss:
         model = rewritten(model, fuse_loss)
-    if model.graphs and split.style == "megatron":
+    if model.graphs and split.style == "megatron" and not model.traced_with:
         model = megatron_layers(model)
     if max(split.tensor, split.expert, split.expert_tensor, split.vocab_multiple) > 1:
         model = _cut(model, split)

@@ -5,7 +5,7 @@ Nothing here knows a device. `timing` turns the work into seconds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from zsim.hardware.kernels import Product, Sweep
@@ -13,10 +13,10 @@ from zsim.model.backward import Backward, Step, forward_steps
 from zsim.model.liveness import Level, Liveness
 from zsim.model.operators.operator import STREAM, Operators
 from zsim.model.tape import Node, Shape, Tape, Value, Work
-from zsim.model.tensors import Graph, Model, Segment, block_of
+from zsim.model.tensors import Graph, Model, Segment
 from zsim.model.transforms.autocast import autocast
 from zsim.model.transforms.fp8 import in_fp8
-from zsim.model.transforms.recompute import recomputed
+from zsim.model.transforms.recompute import BlockOf, recomputed
 from zsim.model.workload import Recomputation, Workload
 
 
@@ -90,23 +90,25 @@ def profiles_of(model: Model, workload: Workload) -> tuple[Profile, ...]:
         weights = tuple((t.shape, t.trainable, t.dtype) for s in segments for t in s.tensors)
         key = id(graph.operators), weights, own_modes, stream
         if key not in known:
-            known[key] = _profile_graph(graph, segments, own_modes, stream, workload)
+            known[key] = _profile_graph(model, graph, segments, own_modes, stream, workload)
         found, stream = known[key]
         profiles += found
     return tuple(profiles)
 
 
 def _profile_graph(
+    model: Model,
     graph: Graph,
     segments: Sequence[Segment],
     modes: Sequence[Recomputation],
     stream: _Stream,
     workload: Workload,
 ) -> tuple[list[Profile], _Stream]:
+    block_of = cache(lambda module: model.block_of(graph.prefix + module))
     by_block = {segment.name: mode for segment, mode in zip(segments, modes, strict=True)}
     operators = autocast(graph.operators, workload.precision.autocast)
     operators = in_fp8(operators, workload.fp8)
-    operators = recomputed(operators, graph.prefix, by_block)
+    operators = recomputed(operators, block_of, by_block)
     tape = Tape(_parameters(graph, segments, workload), workload)
     source = Value(*stream)
     output = _run(operators, tape, source)
@@ -122,7 +124,7 @@ def _profile_graph(
         *([Step("input", first, handed_back, ())] if handed_back else []),
     ]
     profiles = [_empty(segment, mode) for segment, mode in zip(segments, modes, strict=True)]
-    tally = _Tally(profiles, _places(tape.nodes, graph.prefix, segments), Liveness(steps))
+    tally = _Tally(profiles, _places(tape.nodes, graph.prefix, segments, block_of), Liveness(steps))
     tally.add_up(turn=len(forward) + 2, cached=tape.cached)
     for profile in profiles:
         profile.output_bytes = profile.output_bytes or output.bytes
@@ -158,7 +160,7 @@ def _empty(segment: Segment, mode: Recomputation) -> Profile:
 
 
 def _places(
-    nodes: Sequence[Node], prefix: str, segments: Sequence[Segment]
+    nodes: Sequence[Node], prefix: str, segments: Sequence[Segment], block_of: BlockOf
 ) -> dict[Node, tuple[int, int]]:
     """Each node's segment and module: its own if it has parameters, or else the last one called."""
     ahead: dict[str | None, list[tuple[int, int]]] = {}
@@ -171,7 +173,7 @@ def _places(
     for node in nodes:
         if node.module != module_name:
             module_name, name = node.module, prefix + node.module
-            entered = ahead.get(block_of(name), ())
+            entered = ahead.get(block_of(node.module), ())
             if not any(number == place[0] for number, _ in entered):
                 place = next((p for p in entered if p > place), place)
             place = next((p for p in ahead.get(name, ()) if p >= place), place)

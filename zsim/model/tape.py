@@ -12,6 +12,7 @@ from zsim.model.workload import Workload
 
 Shape = tuple[int, ...]
 ELEMENT_BYTES = WIDTHS | {"fp8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
+ELEMENT_BYTES |= {"int16": 2, "complex128": 16}
 
 
 class Exchange(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from zsim.errors import ScenarioError, suggestion
@@ -13,6 +13,7 @@ from zsim.model.architecture import Architecture
 
 if TYPE_CHECKING:
     from zsim.model.operators.operator import Operators
+    from zsim.model.sample import Sample
 
 ModuleKind = Literal["embedding", "linear", "experts", "norm", "other"]
 AS_PRODUCTS = "as products"
@@ -43,6 +44,8 @@ class Tensor:
     """Whether each tensor rank holds all of it, and makes only a part of its gradient."""
     copy_of: "Tensor | None" = None
     """Of a tied head on another pipeline rank, the embedding."""
+    known_as: tuple[str, ...] = ()
+    """Its names in the model's operators, where a wrapper has given it others."""
     elements: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,7 +55,7 @@ class Tensor:
     @property
     def names(self) -> tuple[str, ...]:
         """All that it answers to."""
-        return self.name, *self.aliases, *self.fuses
+        return *self.known_as, self.name, *self.aliases, *self.fuses
 
 
 Tensors = tuple[Tensor, ...]
@@ -99,6 +102,10 @@ class Model:
     architecture: Architecture | None = None
     graphs: tuple[Graph, ...] = ()
     """What forward computes. Without them activations are unknown."""
+    blocks: frozenset[str] | None = None
+    """The modules that are blocks, where those are not simply the outermost numbered ones."""
+    traced_with: "Sample | None" = None
+    """What it was fed, if its operators come from a trace."""
     group_numbers: dict[str, int] = field(default_factory=dict)
     """The optimizer group of each tensor, where the source states one."""
     notes: tuple[str, ...] = ()
@@ -118,9 +125,17 @@ class Model:
     def frozen(self) -> Tensors:
         return tuple(t for t in self.tensors if not t.trainable)
 
+    def block_of(self, module: str) -> str | None:
+        if self.blocks is None:
+            return block_of(module)
+        outward = accumulate(module.split("."), lambda outer, name: f"{outer}.{name}")
+        return next((name for name in outward if name in self.blocks), None)
+
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        runs = [(b, tuple(run)) for b, run in groupby(self.modules, lambda m: block_of(m.name))]
+        runs = [
+            (b, tuple(run)) for b, run in groupby(self.modules, lambda m: self.block_of(m.name))
+        ]
         return tuple(
             Segment(block or ("head" if index else "input"), bool(block), modules)
             for index, (block, modules) in enumerate(runs)

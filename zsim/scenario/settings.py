@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.model.precision import Precision
+from zsim.model.sample import Inputs
 from zsim.partition.choice import Partition
 from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
@@ -37,6 +38,8 @@ class TrainingSection(Section):
     """Tokens per sequence; the default is 2048, or the model's maximum if that is less."""
     micro_batch: Count = 1
     """Sequences per rank in one forward and backward."""
+    inputs: Inputs = Inputs()
+    """What a traced model takes besides text."""
     accumulation: Count = 1
     """Micro-batches per optimizer step."""
     precision: Precision | None = None

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from zsim.errors import ScenarioError
+from zsim.errors import MissingExtra, ScenarioError
 from zsim.model.families import FAMILIES
 from zsim.model.families.builder import Config, Description, from_description
 from zsim.model.readers import live
 from zsim.model.readers.quantized import read_quantization
+from zsim.model.sample import Sample
 from zsim.model.tensors import Model
 from zsim.schema import Count, Fraction, Index, parse_value
 
@@ -52,9 +53,10 @@ _OFF_IF_NULL = (
 _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
 
 
-def from_config(name: str, config: Config) -> Model:
-    """A family that zsim describes needs no torch. Any other is built on the meta device."""
-    return _from_text(name, json.dumps(config, default=str))
+def from_config(name: str, config: Config, sample: Sample) -> Model:
+    """A family that zsim describes needs no torch. Any other is traced."""
+    is_traced = not _is_described(config) or _other_head(config)
+    return _from_text(name, json.dumps(config, default=str), sample if is_traced else Sample())
 
 
 def described_by(config: Config) -> Model | None:
@@ -63,37 +65,45 @@ def described_by(config: Config) -> Model | None:
 
 
 @lru_cache(maxsize=16)
-def _from_text(name: str, text: str) -> Model:
+def _from_text(name: str, text: str, sample: Sample) -> Model:
     config = json.loads(text)
     dtype, notes = read_quantization(config)
-    model = _unquantized(name, {k: v for k, v in config.items() if k != "quantization_config"})
+    model = _unquantized(
+        name, {k: v for k, v in config.items() if k != "quantization_config"}, sample
+    )
     return replace(model, quantized_as=dtype, notes=(*model.notes, *notes))
 
 
-def _unquantized(name: str, config: Config) -> Model:
-    notes = []
-    if (
-        _family(config) not in FAMILIES
-        and isinstance(inner := config.get("text_config"), Mapping)
-        and _family(inner) in FAMILIES
-    ):
-        tied = {k: config[k] for k in ("tie_word_embeddings",) if k in config}
-        config = tied | dict(inner) | {"architectures": None}
-        notes.append(
-            "Only the language model in text_config is counted; zsim.from_torch counts all."
-        )
-    if _family(config) not in FAMILIES or config.get("add_cross_attention"):
-        return live.built_on_meta(name, config)
-    classes = parse_value(
-        _KINDS["architectures"], config.get("architectures") or (), "architectures"
-    )
-    if classes and not classes[0].endswith(_DESCRIBED_HEADS):
-        if live.is_available():
-            return live.built_on_meta(name, config)
-        notes.append(
-            f"{classes[0]} is taken to have a language-model head; the torch extra builds its own."
-        )
-    return replace(from_description(name, _describe(config)), notes=tuple(notes))
+def _unquantized(name: str, config: Config, sample: Sample) -> Model:
+    if _is_described(config) and not _other_head(config):
+        return from_description(name, _describe(config))
+    text = config.get("text_config")
+    if isinstance(text, Mapping) and _is_described(text) and not _is_described(config):
+        tied = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        part, note = tied | dict(text), "Only the language model in text_config is counted"
+    elif _is_described(config):
+        part, note = dict(config), f"{_other_head(config)} is taken to have a language-model head"
+    else:
+        return live.traced(name, config, sample)
+    try:
+        return live.traced(name, config, sample)
+    except MissingExtra:
+        reason = "the whole is traced after pip install 'zsim[torch]'"
+    except ScenarioError as error:
+        if sample.inputs.given:
+            raise
+        reason = error.message
+    return replace(from_description(name, _describe(part)), notes=(f"{note}; {reason}.",))
+
+
+def _is_described(config: Config) -> bool:
+    return _family(config) in FAMILIES and not config.get("add_cross_attention")
+
+
+def _other_head(config: Config) -> str | None:
+    stated = config.get("architectures") or ()
+    classes = parse_value(_KINDS["architectures"], stated, "architectures")
+    return classes[0] if classes and not classes[0].endswith(_DESCRIBED_HEADS) else None
 
 
 def _family(config: Config) -> str:

@@ -8,13 +8,13 @@ from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import read_json
 from zsim.model.readers.config import from_config
 from zsim.model.readers.headers import from_headers
+from zsim.model.sample import Sample
 from zsim.model.tensors import Model
 
 PREFIX = "hf://"
 
 
-@cache
-def from_hub(address: str) -> Model:
+def from_hub(address: str, sample: Sample) -> Model:
     try:
         import huggingface_hub as hub
     except ImportError:
@@ -23,7 +23,7 @@ def from_hub(address: str) -> Model:
     name, version = repository.rpartition("/")[2], {"revision": revision or None}
     path = _fetched(address, hub.hf_hub_download, repository, "config.json", **version)
     try:
-        return from_config(name, read_json(Path(path), mapping=True))
+        return from_config(name, read_json(Path(path), mapping=True), sample)
     except MissingExtra:
         files = _fetched(
             address, hub.get_safetensors_metadata, repository, **version
@@ -32,6 +32,7 @@ def from_hub(address: str) -> Model:
         return from_headers(name, {key: {"dtype": t.dtype, "shape": t.shape} for key, t in tensors})
 
 
+@cache
 def _fetched(address: str, request: Any, *arguments: str, **options: Any) -> Any:
     try:
         return request(*arguments, **options)

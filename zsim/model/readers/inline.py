@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
 from zsim.model.architecture import Architecture
-from zsim.model.assembly import Row, assemble, ready_order_of, with_tensors
+from zsim.model.assembly import Row, assemble
 from zsim.model.families.builder import from_description
 from zsim.model.families.sizes import sized
 from zsim.model.readers.config import described_by
+from zsim.model.readers.wrapped import with_operators_of
+from zsim.model.sample import Sample
 from zsim.model.tensors import Model
-from zsim.schema import Count, Index, Section, readable_up_to
+from zsim.model.tracing.format import Trace
+from zsim.schema import Count, Index, Section, parse, readable_up_to
 
 VERSION = 1
 _ASSUMED_BLOCKS = 32
@@ -105,8 +108,10 @@ class Inventory(Section):
     """A row per parameter name, in module order."""
     ready_order: tuple[Index, ...] | None = None
     """The untied rows' indices, as their gradients arrive."""
+    trace: Any = None
+    """What forward computes, as `zsim.from_torch` writes it when given a sample."""
 
-    def build(self, name: str = "inventory") -> Model:
+    def build(self, name: str = "inventory", sample: Sample | None = None) -> Model:
         if not self.params:
             raise ScenarioError("list at least one tensor", "model.params")
         model = assemble(
@@ -114,8 +119,12 @@ class Inventory(Section):
         )
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
         model = replace(model, group_numbers=numbers)
-        if described := described_by(self.config or {}):
-            model = _with_operators_of(described, model)
+        if self.trace is not None:
+            model = _as_traced(model, parse(Trace, self.trace, "model.trace"), sample or Sample())
+            described = described_by(self.config or {})
+            model = replace(model, architecture=described and described.architecture)
+        elif self.config:
+            model = with_operators_of(self.config, model, sample or Sample())
         if self.ready_order is None:
             return model
         listed = set(self.ready_order)
@@ -128,24 +137,11 @@ class Inventory(Section):
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
 
 
-def _with_operators_of(described: Model, listed: Model) -> Model:
-    """The listed tensors, called as the described model calls those of the same names."""
-    own = {name: t for t in listed.tensors for name in (t.name, *t.aliases)}
-    shapes = {name: t.shape for t in described.tensors for name in (t.name, *t.aliases)}
-    if shapes != {name: t.shape for name, t in own.items()}:
-        note = "The tensors are not those of the config's model, so activations are unknown."
-        return replace(listed, architecture=described.architecture, notes=(note,))
-    experts = {t.name for t in described.tensors if t.is_expert}
-    listed = with_tensors(listed, {own[n]: replace(own[n], is_expert=True) for n in experts})
-    tensors = {module.name: module.tensors for module in listed.modules}
-    modules = tuple(replace(module, tensors=tensors[module.name]) for module in described.modules)
-    return replace(
-        listed,
-        modules=modules,
-        ready_order=ready_order_of(modules),
-        architecture=described.architecture,
-        graphs=described.graphs,
-    )
+def _as_traced(listed: Model, trace: Trace, sample: Sample) -> Model:
+    if given := sample.inputs.given:
+        message = "a stored trace has the inputs of its sample; leave this out"
+        raise ScenarioError(message, f"training.inputs.{given[0]}")
+    return trace.applied(listed, sample)
 
 
 class ParameterCount(Section):

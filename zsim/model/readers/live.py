@@ -1,13 +1,21 @@
-"""Models that exist as torch modules: the user's own, or one built on the meta device."""
+"""Models that exist as torch modules: the user's own, or one that is built to be traced."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from zsim.errors import MissingExtra, ScenarioError, suggestion
+from zsim.errors import MissingExtra, ScenarioError, Untraceable, suggestion
 from zsim.model.assembly import Row, assemble, check_tensor_count
 from zsim.model.families import FAMILIES
+from zsim.model.sample import Sample
 from zsim.model.tensors import Model
+from zsim.model.tracing.cache import remembered
+from zsim.model.tracing.format import Trace
+from zsim.progress import working
+from zsim.schema import parse
 
 # Through these a config can name code or weights to fetch.
 _FETCHING_KEYS = (
@@ -43,7 +51,8 @@ def rows_of(module: Any) -> list[tuple[Row, Any]]:
     return rows
 
 
-def built_on_meta(name: str, config: Mapping[str, Any]) -> Model:
+def traced(name: str, config: Mapping[str, Any], sample: Sample) -> Model:
+    """Any architecture that transformers has. Where tracing fails, its tensors and a warning."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
         raise ScenarioError(
@@ -53,32 +62,81 @@ def built_on_meta(name: str, config: Mapping[str, Any]) -> Model:
         hint = (
             "" if family in FAMILIES else f" (no built-in family; {suggestion(family, FAMILIES)})"
         )
-        raise MissingExtra(f"building this {family!r} model{hint}", "torch")
+        raise MissingExtra(f"tracing this {family!r} model{hint}", "torch")
+    text = json.dumps(config, sort_keys=True, default=str)
+    model, holds = _traced(text, sample._replace(micro_batch=min(sample.micro_batch, 2)))
+    if holds not in (None, sample.micro_batch):
+        model, _ = _traced(text, sample)
+    return _named(model, name)
+
+
+@lru_cache(maxsize=16)
+def _named(model: Model, name: str) -> Model:
+    """The same object each time, since what is worked out for a model is remembered by it."""
+    return replace(model, name=name)
+
+
+@lru_cache(maxsize=16)
+def _traced(text: str, sample: Sample) -> tuple[Model, int | None]:
+    """With the only micro-batch that it holds for, if there is one."""
+    key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
+    found = remembered(key, lambda: _trace(json.loads(text), sample))
+    listed = assemble("", [Row(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]])
+    if "trace" not in found:
+        warning = f"The model cannot be traced, so its activations are unknown: {found['failure']}."
+        if sample.inputs.given:
+            raise ScenarioError(f"cannot be traced: {found['failure']}", "training.inputs")
+        return replace(listed, warnings=(warning,)), None
+    trace = parse(Trace, found["trace"])
+    return trace.applied(listed, sample), trace.recordings[0].micro_batch
+
+
+def _trace(config: Mapping[str, Any], sample: Sample) -> dict[str, Any]:
+    with working("tracing"):
+        with working("importing torch"):
+            from zsim.model.tracing.capture import capture
+            from zsim.model.tracing.feeds import HuggingFaceBatch
+
+        with working(f"building {config['model_type']}"):
+            module = _built_on_meta(config, sample.unfused)
+        rows = [row for row, _ in rows_of(module)]
+        try:
+            trace = capture(module, HuggingFaceBatch(module, sample).feed(), sample.micro_batch)
+        except Untraceable as error:
+            return {"rows": rows, "failure": error.message}
+    return {"rows": rows, "trace": trace.model_dump(mode="json")}
+
+
+def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
     import torch
     import transformers
 
-    if family not in transformers.CONFIG_MAPPING:
-        remote = ", and zsim never runs a repository's own code" * ("auto_map" in config)
+    if (family := str(config["model_type"])) not in transformers.CONFIG_MAPPING:
+        remote = ", and zsim never runs a repository's own code" if "auto_map" in config else ""
         message = (
             f"transformers does not know {family!r}{remote}; use its safetensors or zsim.from_torch"
         )
         raise ScenarioError(message, "model_type")
-    for key, value in config.items():
-        if key.endswith(("num_layers", "_hidden_layers", "n_layer")) and isinstance(value, int):
-            check_tensor_count(value, key)
+    _check_layers(config)
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager" if unfused else None}
     try:
         settings = transformers.CONFIG_MAPPING[family].from_dict(_without_fetching(config))
         named = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
         with torch.device("meta"):
-            module = (
-                named(settings)
-                if named and is_model
-                else transformers.AutoModel.from_config(settings, trust_remote_code=False)
-            )
+            if named and is_model:
+                return named._from_config(settings, **options)
+            return transformers.AutoModel.from_config(settings, trust_remote_code=False, **options)
     except Exception as error:  # transformers raises many kinds for a bad config.
         raise ScenarioError(f"transformers cannot build it: {error!s:.300}") from None
-    return assemble(name, [row for row, _ in rows_of(module)])
+
+
+def _check_layers(config: Mapping[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            _check_layers(value)
+        elif key.endswith(("_layers", "n_layer")) and isinstance(value, int):
+            check_tensor_count(value, key)
 
 
 def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:

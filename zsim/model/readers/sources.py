@@ -18,12 +18,14 @@ from zsim.model.readers.config import from_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.lora import read_adapter_config
 from zsim.model.readers.table import is_table, read_csv
+from zsim.model.sample import Sample
 from zsim.model.tensors import AS_PRODUCTS, Model
 from zsim.model.transforms.frozen import frozen_as
 from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.schema import Patterns, Section, choose, parse
 from zsim.yaml_text import parse_yaml
 
+_ANY_SAMPLE = Sample()
 _YAML = (".yaml", ".yml")
 _CONFIG, _ADAPTER, _INDEX = "config.json", "adapter_config.json", ".safetensors.index.json"
 
@@ -45,29 +47,29 @@ class Adapted(Section):
     """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
 
-def load_model(source: object, folder: Path) -> Model:
-    """Paths in `source` are relative to `folder`."""
+def load_model(source: object, folder: Path, sample: Sample = _ANY_SAMPLE) -> Model:
+    """Paths in `source` are relative to `folder`. A model that is traced is fed `sample`."""
     if isinstance(source, str | Path):
-        return _named(str(source), folder)
+        return _named(str(source), folder, sample)
     if not isinstance(source, Mapping):
         raise ScenarioError("must be a preset, a path, sizes, an inventory or a count", "model")
     if "source" in source:
-        return _adapted(parse(Adapted, source, "model"), folder)
+        return _adapted(parse(Adapted, source, "model"), folder, sample)
     if "params" in source:
-        return parse(Inventory, source, "model").build()
+        return parse(Inventory, source, "model").build(sample=sample)
     if "parameters" in source:
         return parse(ParameterCount, source, "model").build()
     return parse(Sizes, source, "model").build()
 
 
-def _named(source: str, folder: Path) -> Model:
+def _named(source: str, folder: Path, sample: Sample) -> Model:
     if source.lower().startswith(hub.PREFIX):
-        return _from_hub(source[len(hub.PREFIX) :])
+        return _from_hub(source[len(hub.PREFIX) :], sample)
     path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
     is_preset = source in PRESETS and not os.path.exists(path / _CONFIG)  # noqa: PTH110
     if source and not is_preset and os.path.exists(path):  # noqa: PTH110 - never raises
         with naming(path):
-            return _from_path(path)
+            return _from_path(path, sample)
     if name := preset_on_hub(source):
         return _preset(name)
     if "/" in source or source.lower().endswith(
@@ -80,18 +82,18 @@ def _named(source: str, folder: Path) -> Model:
 
 @cache
 def _preset(name: str) -> Model:
-    model, note = from_config(name, PRESETS[name].config), PRESETS[name].note
+    model, note = from_config(name, PRESETS[name].config, _ANY_SAMPLE), PRESETS[name].note
     return replace(model, notes=(note,)) if note else model
 
 
-def _from_hub(repository: str) -> Model:
+def _from_hub(repository: str, sample: Sample) -> Model:
     """A preset needs no network."""
     name = preset_on_hub(repository)
-    return _preset(name) if name else hub.from_hub(hub.PREFIX + repository)
+    return _preset(name) if name else hub.from_hub(hub.PREFIX + repository, sample)
 
 
-def _adapted(adapted: Adapted, folder: Path) -> Model:
-    model = load_model(adapted.source, folder)
+def _adapted(adapted: Adapted, folder: Path, sample: Sample) -> Model:
+    model = load_model(adapted.source, folder, sample)
     if isinstance(adapted.lora, str):
         path = folder / adapted.lora
         model = with_adapters(
@@ -125,7 +127,7 @@ def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
     return frozen_as(model, dtype, adapted.unquantized_dtype or AS_PRODUCTS)
 
 
-def _from_path(path: Path) -> Model:
+def _from_path(path: Path, sample: Sample) -> Model:
     folder = path if path.is_dir() else path.parent
     if path.name == _ADAPTER or ((path / _ADAPTER).exists() and not (path / _CONFIG).exists()):
         lora, base = read_adapter_config(folder / _ADAPTER)
@@ -137,18 +139,20 @@ def _from_path(path: Path) -> Model:
                 "names no base model; write {source: BASE, lora: FILE}", "base_model_name_or_path"
             )
         is_local = (folder / base / _CONFIG).exists()
-        model = with_adapters(_from_path(folder / base) if is_local else _from_hub(base), lora)
+        model = with_adapters(
+            _from_path(folder / base, sample) if is_local else _from_hub(base, sample), lora
+        )
         return _with_frozen_dtypes(model, Adapted(source=base))
     if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
-        return _from_weights(path, folder)
+        return _from_weights(path, folder, sample)
     if is_table(path):
         return read_csv(path)
     content = _read_mapping(path)
     name = path.resolve().parent.name if path.stem in ("config", "params") else path.stem
     if "params" not in content:
-        return from_config(name, content)
+        return from_config(name, content, sample)
     known = {key: content[key] for key in Inventory.model_fields if key in content}
-    return parse(Inventory, known).build(name)
+    return parse(Inventory, known).build(name, sample)
 
 
 def _read_mapping(path: Path) -> Mapping[str, Any]:
@@ -160,12 +164,12 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def _from_weights(path: Path, folder: Path) -> Model:
+def _from_weights(path: Path, folder: Path, sample: Sample) -> Model:
     """Headers lack ties and order and include buffers, so a config.json beside them decides."""
     found = [*sorted(folder.glob(f"*{_INDEX}"))[:1], *sorted(folder.glob("*.safetensors"))]
     if (folder / _CONFIG).exists():
         try:
-            return _from_path(folder / _CONFIG)
+            return _from_path(folder / _CONFIG, sample)
         except MissingExtra:
             if not found:
                 raise

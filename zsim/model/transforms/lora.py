@@ -58,10 +58,11 @@ def with_adapters(base: Model, lora: Lora) -> Model:
         for op in graph.operators
         if isinstance(op, Linear | Experts) and op.transposed
     }
-    modules: list[Module] = []
     added: dict[Tensor, list[Tensor]] = {}
     adapted: set[str] = set()
-    for module in model.modules:
+    calls: dict[str, list[Module]] = {}
+    for module in {m.name: m for m in model.modules}.values():
+        called = module.name
         new: list[Module] = []
         if module.name in copied:  # The copy is called in place of its original, which stays.
             new = [_copy(module, lora.dtype)]
@@ -73,8 +74,9 @@ def with_adapters(base: Model, lora: Lora) -> Model:
                 new += _adapter(name, module, tensor, rank, flips, lora.dtype)
                 adapted.add(name)
         # The adapters of experts are used before the experts are.
-        modules += [*new, module] if module.kind == "experts" else [module, *new]
+        calls[called] = [*new, module] if module.kind == "experts" else [module, *new]
         added.setdefault(module.tensors[-1], []).extend(t for m in new for t in m.tensors)
+    modules = [each for module in model.modules for each in calls[module.name]]
     tensors = tuple(each for t in model.tensors for each in (t, *added.get(t, ())))
     check_tensor_count(len(tensors), "model.lora")
     graphs, ready = _adapted_graphs(model, adapted, copied), ready_order_of(modules)
@@ -120,7 +122,7 @@ def _targets(model: Model) -> list[_Target]:
         matrices = [t for t in module.tensors if len(t.shape) == (3 if t.is_expert else 2)]
         if module.kind != "experts":
             is_linear = module.kind == "linear" and bool(block_of(module.name))
-            if family in _ALWAYS_STACKED:
+            if family in _ALWAYS_STACKED or model.traced_with:
                 is_linear = module.name in inner
             targets += (_Target(module.name, tensor, is_linear) for tensor in matrices[:1])
         elif family not in _ALWAYS_STACKED:

@@ -1,0 +1,215 @@
+"""From a module and its inputs to a trace. Nothing is computed, and the module is unchanged."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib import import_module
+from sys import modules as imported
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from zsim.errors import Untraceable
+from zsim.model.tracing import passes
+from zsim.model.tracing.constants import Constants
+from zsim.model.tracing.derivatives import derivatives_of, is_differentiable, tensors_in
+from zsim.model.tracing.format import Call, Recording, Trace
+from zsim.model.tracing.log import TRACED_DTYPE, Log, output, view
+from zsim.model.tracing.recorder import Recorder
+from zsim.progress import tracking
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""Of forward, by place and by name. Of a tensor on the meta device only the shape is known."""
+_NO_LOSS = "Forward returns no loss, so the loss's own memory and time are not counted."
+
+
+class Feed(NamedTuple):
+    arguments: Callable[[int], Arguments]
+    """For a micro-batch of that many samples."""
+    sequence_length: int | None
+    """None if the model takes no tokens."""
+    notes: tuple[str, ...] = ()
+
+
+def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False) -> Trace:
+    """A trace that holds for `micro_batch`, `and_others` as far as the model allows.
+
+    That for two samples holds for any more, unless the model's calls change with them.
+    One sample is traced apart, since PyTorch then makes views where it would otherwise copy.
+    """
+    forward, found = _Forward(module, feed), dict[int | None, list[Call]]()
+    sizes = [1, 2, 3] if and_others else [2, 3] if micro_batch == 2 else [micro_batch]
+    with tracking(sizes, f"tracing {type(module).__name__}") as tracked:
+        for size in tracked:
+            # Batch norm, for one, may refuse a single sample.
+            with nullcontext() if size == micro_batch else suppress(Untraceable):
+                found[size] = forward.calls(size)
+        last = next(iter(found.values()), [])
+        if general := passes.for_any_micro_batch(found.get(2, ()), found.get(3, ())):
+            found = {size: calls for size, calls in found.items() if size == 1} | {None: general}
+        if micro_batch not in found and None not in found:
+            found[micro_batch] = last = forward.calls(micro_batch)
+    recordings = [Recording.of(calls, size) for size, calls in found.items()]
+    shapes = {name: p.shape for name, p in module.named_parameters(remove_duplicate=False)}
+    return Trace(
+        sequence_length=feed.sequence_length or passes.longest_attention(last),
+        blocks=_declared_blocks(module),
+        notes=(*feed.notes, *forward.notes, *_unused(module, last)),
+        recordings=tuple(recordings),
+    ).sealed(shapes)
+
+
+class _Forward:
+    def __init__(self, module: Any, feed: Feed) -> None:
+        self.module, self.feed = module, feed
+        self.notes: tuple[str, ...] = ()
+        self._derivatives: dict[object, dict[str, Any]] = {}
+
+    def calls(self, micro_batch: int) -> list[Call]:
+        arguments = self.feed.arguments(micro_batch)
+        try:
+            with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
+                return passes.finished(self._record(arguments))
+        except Untraceable:
+            raise
+        except Exception as error:  # The model's code may raise anything.
+            cause = (str(error).strip().splitlines() or [""])[0]
+            raise Untraceable(f"forward raised {type(error).__name__}: {cause:.200}") from error
+
+    def _record(self, arguments: Arguments) -> list[Call]:
+        parameters, buffers = _fake_state(self.module)
+        log, constants = Log(parameters), Constants()
+
+        def fed(real: Any) -> Any:
+            fake = torch.empty(real.shape, dtype=_traced_dtype(real))
+            log.add(view("input", [output(fake)]) | {"kind": "input"}, (), [fake])
+            if not real.is_meta:
+                constants.add(fake, real)
+            return fake
+
+        positional, named = tree_map_only(torch.Tensor, fed, arguments)
+        recorder = Recorder(log, constants)
+        with _training(self.module, log.modules), recorder.recording():
+            state = parameters | buffers
+            result = torch.func.functional_call(
+                self.module, state, positional, named, tie_weights=False
+            )
+        self._end(log, result)
+        for kind, function, given in recorder.underived:
+            if (key := _pattern(function, given, kind)) not in self._derivatives:
+                self._derivatives[key] = derivatives_of(function, given)
+            kind |= {name: found for name, found in self._derivatives[key].items() if found}
+        return log.calls
+
+    def _end(self, log: Log, result: Any) -> None:
+        """Backward starts from the loss, or from all that forward returns. Both live till now."""
+        returned = tensors_in(dict(result) if isinstance(result, Mapping) else result)
+        returned = [tensor for tensor in returned if is_differentiable(tensor)]
+        named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+        loss = named if named is not None else next((t for t in returned if not t.ndim), None)
+        if loss is None and not returned:
+            raise Untraceable("forward returns no floating-point tensor for backward to start from")
+        kind = view("outputs", [{"shape": [], "dtype": "fp32"}], [0])
+        if loss is None:
+            self.notes, kind["derivatives"] = (_NO_LOSS,), [{"of": list(range(len(returned)))}]
+        log.add(kind, returned if loss is None else [loss, *returned], [torch.empty(())])
+
+
+def _traced_dtype(tensor: Any) -> Any:
+    return TRACED_DTYPE if tensor.is_floating_point() else tensor.dtype
+
+
+def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Parameters and buffers by name. A buffer that is wider than the parameters stays so."""
+    narrowed = {parameter.dtype for parameter in module.parameters()}
+    fakes = {
+        id(t): torch.empty(
+            getattr(t, "ds_shape", t.shape),
+            dtype=_traced_dtype(t) if t.dtype in narrowed else t.dtype,
+        )
+        for t in (*module.parameters(), *module.buffers())
+    }
+    return (
+        {name: fakes[id(t)] for name, t in module.named_parameters(remove_duplicate=False)},
+        {name: fakes[id(t)] for name, t in module.named_buffers(remove_duplicate=False)},
+    )
+
+
+def _pattern(function: Any, arguments: Any, kind: Mapping[str, Any]) -> object:
+    """What a call's derivatives depend on: not its sizes, but which inputs are broadcast."""
+    size = torch.Size(kind["results"][0]["shape"]).numel()
+    tensors = tuple((t.dtype, t.numel() == size) for t in tensors_in(arguments))
+    settings = tuple(each for each in arguments[0] if isinstance(each, bool | float | None))
+    return function, tensors, settings, len(kind["results"])
+
+
+@contextmanager
+def _training(root: Any, running: list[str]) -> Iterator[None]:
+    """Keeps the names of the modules that are `running`. A part that is held in eval stays so."""
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as stack:
+        was_training = root.training
+        for name, module in root.named_modules():
+            enter = module.register_forward_pre_hook(lambda *_, name=name: running.append(name))
+            stack.enter_context(enter)
+            stack.enter_context(module.register_forward_hook(leave))
+            if not was_training:
+                stack.callback(setattr, module, "training", module.training)
+                module.training = True
+        yield
+
+
+@contextmanager
+def _values_unchecked() -> Iterator[None]:
+    """Lacking values, transformers would assume packed documents, and fail its own checks."""
+    with ExitStack() as stack:
+        if "transformers" in imported:
+            masks = import_module("transformers.masking_utils")
+            stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda _: None))
+            stack.enter_context(patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
+        yield
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What the libraries would log is about the fake run, or is in the error that follows."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _declared_blocks(root: Any) -> tuple[str, ...] | None:
+    """The outermost layers that transformers would checkpoint."""
+    if "transformers" not in imported:
+        return None
+    layer = import_module("transformers.modeling_layers").GradientCheckpointingLayer
+    names: list[str] = []
+    for name, module in root.named_modules():
+        if name and isinstance(module, layer) and not (names and name.startswith(f"{names[-1]}.")):
+            names.append(name)
+    return tuple(names) or None
+
+
+def _unused(module: Any, calls: Sequence[Call]) -> tuple[str, ...]:
+    reached = passes.modules_with_gradients(calls)
+    named = list(module.named_parameters(remove_duplicate=False))
+    used = {id(p) for name, p in named if name.rpartition(".")[0] in reached}
+    idle = {
+        name: p for name, p in module.named_parameters() if id(p) not in used and p.requires_grad
+    }
+    if not idle:
+        return ()
+    return (
+        f"The loss does not depend on {sum(p.numel() for p in idle.values()):,} parameters, such "
+        f"as {next(iter(idle))}. They count as trained unless they are frozen.",
+    )

@@ -1,0 +1,166 @@
+"""What forward is called with: a user's own sample, or a batch made up for a Hugging Face model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from zsim.errors import ScenarioError, Untraceable
+from zsim.model.sample import USUAL_SEQUENCE_LENGTH, Sample
+from zsim.model.tracing.capture import Arguments, Feed
+from zsim.model.tracing.derivatives import tensors_in
+
+_USUAL_SIDE, _USUAL_WAVEFORM = 224, 160_000
+_LABEL_PER_SAMPLE = (
+    *("ForSequenceClassification", "ForImageClassification", "ForAudioClassification"),
+    "ForVideoClassification",
+)
+_LABEL_PER_TOKEN = (
+    *("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForTokenClassification", "ForPreTraining"),
+    *("ForConditionalGeneration", "EncoderDecoderModel"),
+)
+"""transformers ends a class's name with its task."""
+_ORDINARY_TOKEN = 5
+
+
+def own_feed(sample: Any) -> tuple[Feed, int]:
+    """With the sample's own micro-batch: the first dimension of its first tensor."""
+    if isinstance(sample, Mapping):
+        given: Arguments = (), dict(sample)
+    else:
+        given = tuple(sample) if isinstance(sample, tuple | list) else (sample,), {}
+    tensors = [tensor for tensor in tensors_in(given) if tensor.ndim]
+    if not tensors or not len(tensors[0]):
+        message = "must be forward's input, batch first: a tensor, or a tuple or dict with one"
+        raise ScenarioError(message, "sample")
+    own = len(tensors[0])
+
+    def arguments(micro_batch: int) -> Any:
+        def resized(tensor: Any) -> Any:
+            is_batched = tensor.ndim and len(tensor) == own
+            shape = (micro_batch, *tensor.shape[1:]) if is_batched else tensor.shape
+            return torch.empty(shape, dtype=tensor.dtype, device="meta")
+
+        return tree_map_only(torch.Tensor, resized, given)
+
+    first = tensors[0]
+    takes_tokens = first.ndim == 2 and not first.is_floating_point()
+    return Feed(arguments, first.shape[1] if takes_tokens else None), own
+
+
+def _tokens(rows: int, length: int) -> Any:
+    return torch.full((rows, length), _ORDINARY_TOKEN)
+
+
+class HuggingFaceBatch:
+    """Full sequences with no padding, and the labels that the model's own loss takes."""
+
+    def __init__(self, model: Any, sample: Sample) -> None:
+        self.config, self.task = model.config, type(model).__name__
+        self.takes = inspect.signature(model.forward).parameters
+        self.main, self.inputs = model.main_input_name, sample.inputs
+        self.stated_length, self.assumed = sample.sequence_length, list[str]()
+        text = self.config.get_text_config()
+        limits = (
+            getattr(text, k, None) for k in ("max_target_positions", "max_position_embeddings")
+        )
+        longest = next((limit for limit in limits if limit and limit > 0), USUAL_SEQUENCE_LENGTH)
+        self.length = sample.sequence_length or min(longest, USUAL_SEQUENCE_LENGTH)
+        if self.task.endswith("ForSequenceClassification") and text.pad_token_id is None:
+            text.pad_token_id = 0  # A decoder needs one to find each sample's last token.
+        self.has_text = "input_ids" in self.takes and (
+            self.main == "input_ids" or not self.config.is_encoder_decoder
+        )
+        self.image, self.audio = self._image(), self._audio()
+        self.decoder_length = None
+        if self.config.is_encoder_decoder and "decoder_input_ids" in self.takes:
+            usual = self.length if self.has_text else min(self.length, longest)
+            self.decoder_length = self._stated("decoder_length", usual)
+        for key in self.inputs.given:
+            if getattr(self, key) is None:
+                raise ScenarioError(f"{self.task} takes no such input", f"training.inputs.{key}")
+
+    def feed(self) -> Feed:
+        if not (self.has_text or self.image or self.audio):
+            raise Untraceable(f"zsim cannot make up {self.main} for {self.task}")
+        notes = [f"training.inputs is taken to have {each}." for each in self.assumed]
+        if self.stated_length and not self.has_text:
+            notes.append(f"{self.task} reads no text, so sequence_length only counts its tokens.")
+        length = self.length if self.has_text else self.stated_length
+        return Feed(self._arguments, length, tuple(notes))
+
+    def _stated(self, key: str, usual: Any) -> Any:
+        if (stated := getattr(self.inputs, key)) is None:
+            self.assumed.append(f"{key}: {usual}")
+        return stated or usual
+
+    def _image(self) -> Any:
+        if "pixel_values" not in self.takes:
+            return None
+        vision = getattr(self.config, "vision_config", None) or getattr(
+            self.config, "encoder", self.config
+        )
+        size = getattr(vision, "image_size", None) or _USUAL_SIDE
+        sides = [size, size] if isinstance(size, int) else list(size)
+        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+        return self._stated("image", [*frames, getattr(vision, "num_channels", 3), *sides])
+
+    def _audio(self) -> Any:
+        if "input_values" in self.takes and not hasattr(self.config, "num_mel_bins"):
+            return self._stated("audio", [_USUAL_WAVEFORM])
+        if self.main == "input_features" and hasattr(self.config, "max_source_positions"):
+            frames = 2 * self.config.max_source_positions
+            return self._stated("audio", [self.config.num_mel_bins, frames])
+        takes_audio = self.takes.keys() & {"input_features", "input_values"}
+        return self.inputs.audio if takes_audio else None
+
+    def _arguments(self, rows: int) -> Arguments:
+        named: dict[str, Any] = {}
+        if self.has_text:
+            named["input_ids"] = _tokens(rows, self.length)
+        if self.image:
+            named |= self._pixels(rows)
+        if self.audio:
+            key = "input_features" if "input_features" in self.takes else "input_values"
+            named[key] = torch.empty(rows, *self.audio, device="meta")
+        named |= self._labels(rows)
+        if "return_loss" in self.takes:
+            named["return_loss"] = True
+        if "use_cache" in self.takes or hasattr(self.config.get_text_config(), "use_cache"):
+            named["use_cache"] = False
+        return (), dict(sorted(named.items()))
+
+    def _labels(self, rows: int) -> dict[str, Any]:
+        named = {}
+        if self.task.endswith(_LABEL_PER_SAMPLE):
+            named["labels"] = torch.zeros(rows, dtype=torch.long)
+        elif self.task.endswith(_LABEL_PER_TOKEN) and (self.has_text or self.decoder_length):
+            named["labels"] = _tokens(rows, self.decoder_length or self.length)
+        elif self.decoder_length:
+            named["decoder_input_ids"] = _tokens(rows, self.decoder_length)
+        for key in self.takes.keys() & {"next_sentence_label", "start_positions", "end_positions"}:
+            named[key] = torch.zeros(rows, dtype=torch.long)
+        return named
+
+    def _pixels(self, rows: int) -> dict[str, Any]:
+        if "image_grid_thw" not in self.takes:
+            return {"pixel_values": torch.empty(rows, *self.image, device="meta")}
+        # Qwen's processors cut an image into patches, and lay those of all samples end to end.
+        vision, (channels, height, width) = self.config.vision_config, self.image[-3:]
+        side, merged = vision.patch_size, vision.spatial_merge_size
+        grid = [max(1, round(each / side / merged)) * merged for each in (height, width)]
+        shape = rows * grid[0] * grid[1], channels * vision.temporal_patch_size * side * side
+        if (count := grid[0] * grid[1] // merged**2) > self.length:
+            message = f"is less than the {count:,} tokens of the image"
+            raise ScenarioError(message, "training.sequence_length")
+        ids = _tokens(rows, self.length)
+        ids[:, :count] = self.config.image_token_id
+        named = {
+            "input_ids": ids,
+            "mm_token_type_ids": (ids == self.config.image_token_id).int(),
+            "pixel_values": torch.empty(shape, device="meta"),
+            "image_grid_thw": torch.tensor([[1, *grid]] * rows),
+        }
+        return {key: value for key, value in named.items() if key in self.takes}

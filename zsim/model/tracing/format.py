@@ -1,0 +1,169 @@
+"""A trace as plain data, and the model that it describes. Nothing here needs torch."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count, groupby, islice
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from zsim.errors import ScenarioError
+from zsim.model.assembly import ready_order_of
+from zsim.model.operators import traced
+from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.loss import Loss
+from zsim.model.operators.operator import Operator, Operators
+from zsim.model.sample import Sample
+from zsim.model.tensors import Graph, Model, Module, ModuleKind, Tensor, Tensors
+from zsim.schema import Count, Section, readable_up_to
+
+VERSION = 1
+_OPERATORS: dict[str, type[Operator]] = {
+    "attention": traced.TracedAttend,
+    "buffer": traced.Buffer,
+    "cast": traced.Cast,
+    "convolution": traced.Convolution,
+    "generic": traced.Generic,
+    "linear": traced.TracedLinear,
+    "lookup": Lookup,
+    "loss": Loss,
+    "matmul": traced.Matmul,
+    "parameter": traced.Parameter,
+}
+_AGAIN = "make the inventory again with zsim.from_torch(module, sample=...)"
+
+
+class Call(NamedTuple):
+    """An operator while it is being traced. Values go by number."""
+
+    kind: dict[str, Any]
+    """A key of `_OPERATORS` under `operator`, and that operator's own fields."""
+    module: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Recording(Section):
+    micro_batch: Count | None = None
+    """The only size that it holds for; without one, any."""
+    kinds: tuple[dict[str, Any], ...]
+    """The distinct operators."""
+    modules: tuple[str, ...]
+    """Their modules' names."""
+    calls: tuple[tuple[int, ...], ...]
+    """A kind, a module and the inputs. Values are numbered as the calls make them."""
+
+    @classmethod
+    def of(cls, calls: Sequence[Call], micro_batch: int | None) -> "Recording":
+        kinds: dict[str, int] = {}
+        modules: dict[str, int] = {}
+        numbers = {value: n for n, value in enumerate(v for call in calls for v in call.outputs)}
+        rows = tuple(
+            (
+                kinds.setdefault(json.dumps(call.kind), len(kinds)),
+                modules.setdefault(call.module, len(modules)),
+                *(numbers[value] for value in call.inputs),
+            )
+            for call in calls
+        )
+        distinct = tuple(map(json.loads, kinds))
+        return cls(micro_batch=micro_batch, kinds=distinct, modules=tuple(modules), calls=rows)
+
+    def operators(self) -> Operators:
+        blank = {"module": "", "inputs": (), "outputs": ()}
+        kinds = [_reader(kind["operator"]).validate_python(kind | blank) for kind in self.kinds]
+        names = map(str, count())
+        return tuple(
+            replace(
+                kinds[kind],
+                module=self.modules[module],
+                inputs=tuple(map(str, inputs)),
+                outputs=tuple(islice(names, len(self.kinds[kind].get("results", [None])))),
+            )
+            for kind, module, *inputs in self.calls
+        )
+
+
+class Trace(Section):
+    version: Annotated[Count, readable_up_to(VERSION)] = VERSION
+    """The format's version."""
+    sequence_length: Count
+    """Tokens in one sample."""
+    blocks: tuple[str, ...] | None = None
+    """The modules that are recomputed and sharded as one, where the model says which."""
+    notes: tuple[str, ...] = ()
+    """What tracing had to assume."""
+    recordings: tuple[Recording, ...]
+    """The first that holds for the micro-batch is used."""
+    checksum: str = ""
+    """Of all the above, and of the parameters' names and shapes."""
+
+    def sealed(self, shapes: Mapping[str, Sequence[int]]) -> "Trace":
+        content = self.model_dump(exclude={"checksum"}, exclude_defaults=True), dict(shapes)
+        digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return self.model_copy(update={"checksum": f"sha256:{digest[:16]}"})
+
+    def applied(self, listed: Model, sample: Sample) -> Model:
+        """The model that computes this with the `listed` tensors."""
+        shapes = {name: t.shape for t in listed.tensors for name in (t.name, *t.aliases)}
+        if self.sealed(shapes).checksum != self.checksum:
+            message = f"the trace, or a parameter's name or shape, has been changed; {_AGAIN}"
+            raise ScenarioError(message, "model.trace")
+        if sample.sequence_length not in (None, self.sequence_length):
+            message = f"the stored trace holds for {self.sequence_length:,} only; {_AGAIN}"
+            raise ScenarioError(message, "training.sequence_length")
+        fitting = (r for r in self.recordings if r.micro_batch in (None, sample.micro_batch))
+        if (recording := next(fitting, None)) is None:
+            sizes = " and ".join(str(each.micro_batch) for each in self.recordings)
+            message = f"this model's calls change with it, so its trace holds for {sizes} only"
+            raise ScenarioError(f"{message}; {_AGAIN}", "training.micro_batch")
+        operators = recording.operators()
+        model = replace(listed, blocks=None if self.blocks is None else frozenset(self.blocks))
+        modules = _modules(model, operators)
+        model = replace(model, modules=modules)
+        return replace(
+            model,
+            ready_order=ready_order_of(modules),
+            graphs=(Graph("", operators, len(model.segments)),),
+            traced_with=sample._replace(sequence_length=self.sequence_length),
+            notes=(*listed.notes, *self.notes),
+        )
+
+
+@cache
+def _reader(operator: str) -> TypeAdapter[Operator]:
+    return TypeAdapter(_OPERATORS[operator])
+
+
+def _modules(model: Model, operators: Operators) -> tuple[Module, ...]:
+    """In call order, once for each call. Backward reaches last those that are never called."""
+    owned: dict[str, dict[Tensor, None]] = {}
+    for tensor in model.tensors:
+        for name in (tensor.name, *tensor.aliases):
+            owned.setdefault(name.rpartition(".")[0], {})[tensor] = None
+    users = [op for op in operators if isinstance(op, Linear | Lookup | traced.Parameter)]
+    by_name = {
+        op.module: Module(op.module, _kind(op, tuple(owned[op.module])), tuple(owned[op.module]))
+        for op in users
+    }
+    modules = [by_name[name] for name, _ in groupby(op.module for op in users)]
+    used = {tensor for module in modules for tensor in module.tensors}
+    for name, tensors in reversed(owned.items()):
+        if unused := tuple(tensor for tensor in tensors if tensor not in used):
+            modules.insert(_start_of_block(name, model, modules), Module(name, "other", unused))
+            used.update(unused)
+    return tuple(modules)
+
+
+def _start_of_block(name: str, model: Model, modules: Iterable[Module]) -> int:
+    block = model.block_of(name)
+    return next((i for i, m in enumerate(modules) if model.block_of(m.name) == block), 0)
+
+
+def _kind(user: Operator, tensors: Tensors) -> ModuleKind:
+    if isinstance(user, Linear | Lookup):
+        return "linear" if isinstance(user, Linear) else "embedding"
+    return "norm" if all(len(tensor.shape) < 2 for tensor in tensors) else "other"

@@ -1,0 +1,129 @@
+"""The calls of one forward so far, and the value that each fake tensor stands for."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+
+from zsim.model.operators.traced import AS_PARAMETERS
+from zsim.model.tracing.derivatives import is_differentiable, storage_of
+from zsim.model.tracing.format import Call
+
+TRACED_DTYPE = torch.bfloat16
+"""Parameters are traced in 16 bits, so that the model's own casts to fp32 show."""
+_DTYPES = {
+    TRACED_DTYPE: AS_PARAMETERS,
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.bool: "bool",
+}
+_BY_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+def dtype_name(tensor: Any) -> str:
+    """Of other dtypes only the width matters."""
+    return _DTYPES.get(tensor.dtype) or _BY_WIDTH[tensor.element_size()]
+
+
+def output(tensor: Any, like: Sequence[int] = (), shares: int | None = None) -> dict[str, Any]:
+    """The fields of an `Output`."""
+    fields: dict[str, Any] = {"shape": list(tensor.shape)}
+    if shares is not None:
+        return fields | {"like": [shares], "shares": shares}
+    return fields | ({"like": list(like)} if like else {"dtype": dtype_name(tensor)})
+
+
+def view(name: str, results: list[Any], passes_to: Sequence[int] = ()) -> dict[str, Any]:
+    """A `Generic` that runs no kernel, and passes its gradient on to some inputs."""
+    derivatives = [{"of": [place], "kernels": 0} for place in passes_to]
+    fields = {"name": name, "kind": "view", "results": results, "derivatives": derivatives}
+    return {"operator": "generic", **fields}
+
+
+class Log:
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self.calls: list[Call] = []
+        self.modules = [""]
+        """The names of those that are running, outermost first."""
+        self._parameters, self._numbers = parameters, count()
+        self._values: dict[int, tuple[int, int | None]] = {}
+        """For a tensor's `id`, its value, and the last write to its memory that this includes."""
+        self._writes: dict[int, int] = {}
+        self._detached: set[int] = set()
+        self._names: dict[int, list[str]] = {}
+        self._alive: list[Any] = []
+        for name, tensor in parameters.items():
+            self._names.setdefault(id(tensor), []).append(name)
+
+    def parameter(self, tensor: Any) -> tuple[str, str] | None:
+        """Its module and its name there. A tied one is the running module's, if that has it."""
+        places = [name.rpartition(".")[::2] for name in self._names.get(id(tensor), ())]
+        own = (place for place in places if place[0] == self.modules[-1])
+        return next(own, places[0] if places else None)
+
+    def dimensions(self, parameter: Any) -> int:
+        """Of the parameter itself, whichever view of it this is."""
+        return int(self._parameters[self._names[id(parameter)][0]].ndim)
+
+    def same(self, rearranged: Any, source: Any) -> None:
+        """Let a view of all of `source` stand for the same value."""
+        self._alive.append(rearranged)
+        if torch.is_grad_enabled() and id(source) in self._names:
+            self._names[id(rearranged)] = self._names[id(source)]
+        else:
+            self._bind(rearranged, self.read(source))
+
+    def add(self, kind: dict[str, Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
+        """A call on tensors. One that reads a parameter counts as that parameter's module's."""
+        owners = (place[0] for tensor in inputs if (place := self.parameter(tensor)))
+        values = [self.read(tensor) for tensor in inputs]
+        return self.add_values(kind, next(owners, self.modules[-1]), values, outputs)
+
+    def add_values(
+        self, kind: dict[str, Any], module: str, inputs: Sequence[int], outputs: Sequence[Any]
+    ) -> Call:
+        call = self._append(kind, module, inputs, len(outputs))
+        for tensor, value in zip(outputs, call.outputs, strict=True):
+            self._bind(tensor, value)
+        return call
+
+    def written(self, tensor: Any) -> None:
+        """Its value is now part of every other view of its memory."""
+        self._writes[storage_of(tensor)] = value = self._values[id(tensor)][0]
+        self._bind(tensor, value)
+
+    def read(self, tensor: Any) -> int:
+        """Its value, which under `no_grad` is cut off from what made it."""
+        value = self._current(tensor)
+        if torch.is_grad_enabled() or value in self._detached or not is_differentiable(tensor):
+            return value
+        kind = view("detach", [output(tensor, shares=0)])
+        return self._append(kind, self.modules[-1], [value]).outputs[0]
+
+    def _current(self, tensor: Any) -> int:
+        if place := self.parameter(tensor):
+            return self._append({"operator": "parameter", "name": place[1]}, place[0]).outputs[0]
+        if id(tensor) not in self._values:
+            buffer = {"operator": "buffer", "result": output(tensor)}
+            self.add_values(buffer, self.modules[-1], (), [tensor])
+        value, seen = self._values[id(tensor)]
+        if (write := self._writes.get(storage_of(tensor))) not in (None, seen):
+            kind = view("written in place", [output(tensor, shares=0)], (0, 1))
+            call = self.add_values(kind, self.modules[-1], [value, write or 0], [tensor])
+            self._detached.difference_update(call.outputs)
+            return call.outputs[0]
+        return value
+
+    def _append(
+        self, kind: dict[str, Any], module: str, inputs: Sequence[int] = (), outputs: int = 1
+    ) -> Call:
+        call = Call(kind, module, tuple(inputs), tuple(next(self._numbers) for _ in range(outputs)))
+        self.calls.append(call)
+        if not torch.is_grad_enabled() and kind["operator"] != "parameter":
+            self._detached.update(call.outputs)
+        return call
+
+    def _bind(self, tensor: Any, value: int) -> None:
+        self._alive.append(tensor)
+        self._values[id(tensor)] = value, self._writes.get(storage_of(tensor))
