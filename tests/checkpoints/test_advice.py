@@ -30,7 +30,10 @@ def test_a_smaller_micro_batch_is_tried_even_where_a_file_states_it(deepspeed):
 
 def test_offload_is_tried_when_nothing_else_is_left_to_shard():
     data = scenario("llama-3-8b", 1, sharding="fsdp")
-    assert zsim.checkpoint(data)["remedy"]["change"] == {"sharding.options.offload_policy": "cpu"}
+    remedy = zsim.checkpoint(data)["remedy"]
+    assert (remedy["same_numbers"] or remedy)["change"] == {
+        "sharding.options.offload_policy": "cpu"
+    }
 
 
 def test_resuming_onto_the_device_is_tried_before_more_host_memory():

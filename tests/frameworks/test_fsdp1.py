@@ -85,7 +85,7 @@ def test_frozen_tensors_in_a_trained_flat_are_reduced_as_zeros():
 
 
 def test_a_module_that_is_partly_frozen_needs_the_original_parameters():
-    with pytest.raises(zsim.ScenarioError, match="use_orig_params.*share a flat parameter"):
+    with pytest.raises(zsim.ScenarioError, match=r"use_orig_params.*share a flat parameter"):
         run({"source": "gpt2", "frozen": "*.bias"})
 
 

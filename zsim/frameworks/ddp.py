@@ -1,14 +1,15 @@
 """PyTorch's DistributedDataParallel: replicated state, and gradients all-reduced in buckets."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Self
 
 from zsim.frameworks.buckets import Countdown, closed_after
 from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.options import Options, Scale
+from zsim.frameworks.options import KEY, Options, Scale
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
 from zsim.schema import Positive
@@ -140,6 +141,12 @@ def _loop(job: Job) -> TrainingLoop:
     return Ddp(job, Layout(job, stage, partition, ownership, job.precision.master_bytes))
 
 
+def savings(layout: Layout) -> Iterator[Change]:
+    if not layout.job.options.gradient_as_bucket_view:
+        yield {f"{KEY}.gradient_as_bucket_view": True}
+    yield {"sharding": "fsdp"}
+
+
 FRAMEWORK = Framework(
     name="ddp",
     follows=PYTORCH,
@@ -147,4 +154,5 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.DDP,
     precision="bf16-autocast",
+    savings=savings,
 )

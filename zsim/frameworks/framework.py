@@ -1,6 +1,6 @@
 """What a framework module declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from zsim.frameworks.caveats import Caveats
 from zsim.frameworks.checkpoints.formats import Formats
 from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import Options
 from zsim.frameworks.parallel.conventions import Conventions
@@ -15,6 +16,9 @@ from zsim.frameworks.weights import Casting
 from zsim.model.tensors import Model
 from zsim.model.workload import Fp8Library
 from zsim.scenario.settings import Settings
+
+Change = dict[str, Any]
+"""New values for a scenario, by dotted key."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,5 +40,9 @@ class Framework:
     casting: Casting = "none"
     caveats: Caveats = field(default_factory=dict)
     """The note that each of some fine-tuning options earns."""
+    savings: Callable[[Layout], Iterable[Change]] = lambda _: ()
+    """Its own settings that could lower this job's peak, the mildest first."""
+    batch_in_training: Callable[[Job], Change] = lambda _: {}
+    """Where its options can state the batch too: the change after which `training` alone does."""
     configure: Callable[[Settings, Model, Path, Remarks], tuple[Settings, Any]] | None = None
     """For options that also decide other settings: gives those settings and the checked options."""

@@ -1,7 +1,7 @@
 """The textbook schedule of the ZeRO paper, on any partition."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import Countdown, closed_after
 from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
@@ -262,6 +262,10 @@ def _conventions(settings: Settings, _: GenericOptions) -> Conventions:
     return Conventions(degrees=DEGREES, tensor_style=style)
 
 
+def _savings(layout: Layout) -> Iterator[Change]:
+    yield from ({"sharding.stage": stage} for stage in range(layout.stage + 1, 4))
+
+
 FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
@@ -269,4 +273,5 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.GENERIC,
     conventions=_conventions,
+    savings=_savings,
 )

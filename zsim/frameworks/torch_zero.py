@@ -7,7 +7,7 @@ import numpy as np
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.ddp import PYTORCH, Ddp, DdpOptions, rebuilt_buckets
+from zsim.frameworks.ddp import PYTORCH, Ddp, DdpOptions, rebuilt_buckets, savings
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import (
@@ -152,4 +152,5 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.TORCH_ZERO,
     precision="bf16-autocast",
+    savings=savings,
 )

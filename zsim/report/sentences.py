@@ -139,6 +139,15 @@ def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
             if outcome.verdict.worst.room < 0
             else ""
         )
+    if not remedy.changes_numbers:
+        return _simulated(remedy)
+    caution = f"{' and '.join(remedy.changes_numbers)} changes the training's numbers"
+    if not remedy.same_numbers:
+        return f"{_simulated(remedy)}\n{caution}; nothing that keeps them was found to fit"
+    return f"{_simulated(remedy)}\n{caution}. To keep them:\n{_simulated(remedy.same_numbers)}"
+
+
+def _simulated(remedy: Remedy) -> str:
     flags = " ".join(
         f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
     )

@@ -14,7 +14,7 @@ class Advice(NamedTuple):
     def figures(self) -> dict[str, Any]:
         return {
             "limits": [limit._asdict() for limit in self.limits],
-            "remedy": self.remedy and self.remedy._asdict(),
+            "remedy": self.remedy and self.remedy.figures(),
         }
 
 

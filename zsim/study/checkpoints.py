@@ -15,7 +15,6 @@ from zsim.frameworks.checkpoints.files import (
     state_widths,
 )
 from zsim.frameworks.checkpoints.loading import bytes_read
-from zsim.frameworks.deepspeed.config import batch_moved_to_training
 from zsim.hardware.cluster import Counts
 from zsim.partition.reshard import moves_between
 from zsim.program.operations import STEP_PHASES
@@ -100,7 +99,7 @@ class CheckpointStudy:
                 f"{line}_bytes": sizes.tolist() for line, sizes in self.files._asdict().items()
             },
             "missing": self.missing,
-            "remedy": self.remedy and self.remedy._asdict(),
+            "remedy": self.remedy and self.remedy.figures(),
             "restart_time": self.risk.restart,
             "time_between_failures": self.risk.time_between_failures,
             "intervals": {name: self._interval(s) for name, s in intervals.items() if s},
@@ -148,7 +147,7 @@ def study_checkpoint(
     change: dict[str, Any] = dict.fromkeys(
         ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
     )
-    change |= {"cluster.ranks": ranks, **batch_moved_to_training(saving.job)}
+    change |= {"cluster.ranks": ranks, **saving.framework.batch_in_training(saving.job)}
     if group and (group == settings.cluster.ranks or ranks % group):
         change["sharding.shard_group"] = None
     if partition is not None:

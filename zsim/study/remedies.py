@@ -1,17 +1,19 @@
-"""The smallest change that makes a phase fit. Every change named here was simulated."""
+"""The change that makes a phase fit and costs the least time. Each one named was simulated."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.deepspeed.config import batch_moved_to_training
+from zsim.frameworks.framework import Change
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.simulation import simulate
-from zsim.units import GIB
+from zsim.study.changes import Option, more_hardware, options_for
 
-Change = dict[str, Any]
+_NEGLIGIBLE = 0.02
+"""A slowdown below this is none, so that the simpler change wins."""
+_MOST_PAIRS = 12
 
 
 class Remedy(NamedTuple):
@@ -20,10 +22,36 @@ class Remedy(NamedTuple):
     verdict: str
     """Of the whole changed job; another phase may still fail."""
     step_time: float
+    changes_numbers: list[str]
+    """The keys of `change` with which the training computes something else."""
+    same_numbers: "Remedy | None" = None
+    """If there are such keys, the best remedy that has none."""
+
+    def figures(self) -> dict[str, Any]:
+        return self._asdict() | {"same_numbers": self.same_numbers and self.same_numbers.figures()}
+
+
+class _Trial(NamedTuple):
+    options: tuple[Option, ...]
+    fits: bool
+    saved_bytes: int
+    slowdown: float
+    """Of a token."""
+    verdict: str
+    step_time: float
+
+    @property
+    def keys_that_change_numbers(self) -> list[str]:
+        return [key for option in self.options if option.changes_numbers for key in option.change]
+
+    @property
+    def cost(self) -> tuple[float, bool, int]:
+        noticeable = max(self.slowdown, 1 + _NEGLIGIBLE)
+        return noticeable, bool(self.keys_that_change_numbers), len(self.options)
 
 
 def remedy_for(outcome: Outcome) -> Remedy | None:
-    """Single changes from the mildest up, then the same ones piled up, then more hardware."""
+    """Single changes and pairs; failing those, more changes piled up, then more hardware."""
     if not (first := outcome.verdict.worst.first_overflow):
         return None
     phases: tuple[str, ...] = (first.phase,)
@@ -31,82 +59,102 @@ def remedy_for(outcome: Outcome) -> Remedy | None:
         phases = STEP_PHASES
     elif first.phase == "init" and outcome.verdict.worst.space == "device":
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
-    piled: Change = {}
-    piles = []
-    for change in _changes(outcome, first.phase):
-        with suppress(ScenarioError):
-            if found := _tried(outcome, change, phases):
-                return found
-            piled = piled | change
-            piles += [piled] * (piled != change)
-    hardware = list(_more_hardware(outcome))
-    for change in (*piles, *hardware, *(piled | more for more in hardware if piled)):
-        with suppress(ScenarioError):
-            if found := _tried(outcome, change, phases):
-                return found
-    return None
+    search, options = _Search(outcome, phases), options_for(outcome, first.phase)
+    best = search.best_of(options)
+    if best and not best.keys_that_change_numbers:
+        return search.remedy(best)
+    plain = [option for option in options if not option.changes_numbers]
+    same = search.best_of(plain) or search.piled_up(plain)
+    if best := best or same or search.piled_up(options):
+        other = search.remedy(same) if same and same is not best else None
+        return search.remedy(best)._replace(same_numbers=other)
+    hardware, pile = more_hardware(outcome), search.pile(plain)
+    found = search.first([*((more,) for more in hardware), *((*pile, more) for more in hardware)])
+    return found and search.remedy(found)
 
 
-def _tried(outcome: Outcome, change: Change, phases: tuple[str, ...]) -> Remedy | None:
-    changed = simulate(outcome.scenario.replace(change))
-    if changed.verdict_in(phases).word in ("out-of-memory", "tight"):
-        return None
-    name = phases[0] if len(phases) == 1 else "training"
-    return Remedy(name, change, changed.verdict.word, changed.step_time)
+class _Search:
+    def __init__(self, outcome: Outcome, phases: tuple[str, ...]) -> None:
+        self.outcome, self.phases = outcome, phases
+        fit = outcome.verdict_in(phases).worst
+        self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
+        self._trials: dict[str, _Trial | None] = {}
+
+    def best_of(self, options: Sequence[Option]) -> _Trial | None:
+        """Of single options, and of the likeliest pairs of those that do not suffice alone."""
+        singles = self._singles(options)
+        best = min((t for t in singles if t.fits), key=lambda t: t.cost, default=None)
+        pairs = [
+            (one.saved_bytes + other.saved_bytes < self.needed, one.slowdown * other.slowdown, both)
+            for one, other in combinations((t for t in singles if not t.fits), 2)
+            if not _clash(both := one.options + other.options)
+        ]
+        for _, slowdown, pair in sorted(pairs, key=lambda entry: entry[:2])[:_MOST_PAIRS]:
+            if best and best.cost[0] <= max(slowdown, 1 + _NEGLIGIBLE):
+                continue
+            if (
+                (trial := self._tried(pair))
+                and trial.fits
+                and not (best and best.cost <= trial.cost)
+            ):
+                best = trial
+        return best
+
+    def pile(self, options: Sequence[Option]) -> tuple[Option, ...]:
+        """All that save something and go together, preferring of two the one that saves more."""
+        piled: tuple[Option, ...] = ()
+        for trial in sorted(self._singles(options), key=lambda t: -t.saved_bytes):
+            if not _clash(more := piled + trial.options) and self._tried(more):
+                piled = more
+        return piled
+
+    def piled_up(self, options: Sequence[Option]) -> _Trial | None:
+        pile = self.pile(options)
+        return self.first(pile[:count] for count in range(2, len(pile) + 1))
+
+    def first(self, choices: Iterable[tuple[Option, ...]]) -> _Trial | None:
+        return next((t for t in map(self._tried, choices) if t and t.fits), None)
+
+    def remedy(self, trial: _Trial) -> Remedy:
+        name = self.phases[0] if len(self.phases) == 1 else "training"
+        change, keys = _merged(trial.options), trial.keys_that_change_numbers
+        return Remedy(name, change, trial.verdict, trial.step_time, keys)
+
+    def _singles(self, options: Sequence[Option]) -> list[_Trial]:
+        """Those that the framework accepts, and that do not raise the peak."""
+        trials = (self._tried((option,)) for option in options)
+        return [trial for trial in trials if trial and (trial.fits or trial.saved_bytes >= 0)]
+
+    def _tried(self, options: tuple[Option, ...]) -> _Trial | None:
+        change = _merged(options)
+        if (key := repr(sorted(change.items()))) not in self._trials:
+            self._trials[key] = self._simulated(options, change)
+        return self._trials[key]
+
+    def _simulated(self, options: tuple[Option, ...], change: Change) -> _Trial | None:
+        try:
+            changed = simulate(self.outcome.scenario.replace(change))
+        except ScenarioError:
+            return None
+        verdict = changed.verdict_in(self.phases)
+        peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
+        fits = verdict.word not in ("out-of-memory", "tight")
+        slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
+        return _Trial(
+            options, fits, self.peak - peak, slowdown, changed.verdict.word, changed.step_time
+        )
 
 
-def _changes(outcome: Outcome, phase: str) -> Iterator[Change]:
-    if phase == "init":
-        loads = outcome.job.settings.checkpoint.start
-        yield from ({"checkpoint.start": way} for way in ("one-rank", "meta") if loads != "meta")
-    other_ways = {"resume": ("host", "device"), "export": ("offline", "gather")}
-    yield from ({f"checkpoint.{phase}": way} for way in other_ways.get(phase, ()))
-    if phase in ("save", "resume", "export"):
-        yield {"checkpoint.mode": "sharded"}
-    else:
-        yield from _training_changes(outcome)
-        yield from _deeper_sharding(outcome)
+def _merged(options: Iterable[Option]) -> Change:
+    return {key: value for option in options for key, value in option.change.items()}
 
 
-def _training_changes(outcome: Outcome) -> Iterator[Change]:
-    settings = outcome.job.settings
-    training = settings.training
-    if settings.optimizer.implementation != "fused":
-        yield {"optimizer.implementation": "fused"}
-    if not getattr(outcome.job.options, "gradient_as_bucket_view", True):
-        yield {"sharding.options.gradient_as_bucket_view": True}
-    if training.attention != "flash":
-        yield {"training.attention": "flash"}
-    if outcome.layout.stage and outcome.layout.replica_group.size > 1:
-        yield {"sharding.shard_group": None}
-    if training.activation_memory is None:
-        batch = training.micro_batch * training.accumulation
-        for size in range(training.micro_batch - 1, 0, -1):
-            if training.micro_batch % size == 0:
-                smaller = {"training.micro_batch": size, "training.accumulation": batch // size}
-                yield batch_moved_to_training(outcome.job) | smaller
-        if training.recompute != "full":
-            yield {"training.recompute": "full"}
-
-
-def _deeper_sharding(outcome: Outcome) -> Iterator[Change]:
-    settings, framework = outcome.job.settings, outcome.framework.name
-    has_ds_config = framework == "deepspeed" and bool(settings.sharding.options)
-    if framework in ("generic", "deepspeed"):
-        key = "sharding.options.zero_optimization.stage" if has_ds_config else "sharding.stage"
-        yield from ({key: stage} for stage in range(outcome.layout.stage + 1, 4))
-    elif framework != "fsdp":
-        yield {"sharding": "fsdp"}
-    if framework == "fsdp":
-        yield {"sharding.options.offload_policy": "cpu"}
-    elif has_ds_config:
-        yield {"sharding.options.zero_optimization.offload_optimizer.device": "cpu"}
-
-
-def _more_hardware(outcome: Outcome) -> Iterator[Change]:
-    fit, ranks = outcome.verdict.worst, outcome.job.cluster.ranks
-    if fit.space == "host":
-        yield {"cluster.host_memory": f"{-(-(fit.point.bytes + fit.reserve) // GIB)} GiB"}
-    else:
-        freed = batch_moved_to_training(outcome.job)
-        yield from (freed | {"cluster.ranks": ranks * factor} for factor in (2, 4, 8))
+def _clash(options: Sequence[Option]) -> bool:
+    """Whether two of them set one key, or a key and a part of it, to different values."""
+    return any(
+        f"{longer}.".startswith(f"{shorter}.") and one.change[key] != other.change[other_key]
+        for one, other in combinations(options, 2)
+        for key in one.change
+        for other_key in other.change
+        for shorter, longer in [sorted((key, other_key), key=len)]
+    )

@@ -1,11 +1,13 @@
 """PyTorch's FSDP2 (`fully_shard`), alone or over DTensor's splits and its pipelines."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from zsim.frameworks.caveats import Caveats, not_offered
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.ddp import PYTORCH
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.fsdp.loops import Fsdp, PipelinedFsdp
 from zsim.frameworks.fsdp.options import FsdpOptions
 from zsim.frameworks.job import Job, Remarks
@@ -14,11 +16,12 @@ from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model
+from zsim.model.tensors import Model, elements_of
 from zsim.partition.choice import Partition
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
 
+_NOTICEABLE_PADDING = 0.1
 _CAVEATS: Caveats = {
     **not_offered("FSDP2", "int8", "adafactor", "a paged optimizer"),
     "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is a float, as is assumed.",
@@ -66,6 +69,8 @@ def _layout(holding: Holding, stage: int) -> Layout:
     if of_experts and any(t.shape[0] < ranks for t in job.model.tensors):
         # torchtitan then cuts within each expert, which gives shares of these sizes.
         partition = Partition(strategy="tensor-slice")
+    elif partition.name == "rows":
+        _warn_of_padding(job, ranks)
     return Layout(
         job,
         stage,
@@ -79,6 +84,35 @@ def _layout(holding: Holding, stage: int) -> Layout:
     )
 
 
+def _warn_of_padding(job: Job, ranks: int) -> None:
+    """Each tensor's rows are padded to a multiple of the ranks, which few rows make costly."""
+    padding = {
+        t: -t.shape[0] % ranks * math.prod(t.shape[1:]) for t in job.model.tensors if t.shape
+    }
+    share = sum(padding.values()) / max(elements_of(job.model.tensors), 1)
+    if share > _NOTICEABLE_PADDING:
+        worst = max(padding, key=padding.__getitem__)
+        remedy = "set parallel.expert, or shard" if worst.is_expert else "shard"
+        job.remarks.warnings.append(
+            f"FSDP2 pads each tensor's first dimension to a multiple of the {ranks:,} ranks, and "
+            f"{worst.name} has only {worst.shape[0]:,} rows: state and traffic are {1 + share:.1f} "
+            f"times the model's. To avoid it, {remedy} on another dimension, as fsdp1 and "
+            "generic's tensor-slice do."
+        )
+
+
+def _savings(layout: Layout) -> Iterator[Change]:
+    options = layout.job.options
+    if not options.requires_gradient_sync:
+        yield {f"{KEY}.requires_gradient_sync": True}
+    if options.reshard_after_forward is False:
+        yield {f"{KEY}.reshard_after_forward": True}
+    if options.wrap == "blocks":
+        yield {f"{KEY}.wrap": "blocks-and-ends"}
+    if options.offload_policy == "none":
+        yield {f"{KEY}.offload_policy": "cpu"}
+
+
 FRAMEWORK = Framework(
     name="fsdp",
     follows=f"FSDP2 of {PYTORCH}",
@@ -89,4 +123,5 @@ FRAMEWORK = Framework(
     casting="when gathered",
     caveats=_CAVEATS,
     configure=_configure,
+    savings=_savings,
 )

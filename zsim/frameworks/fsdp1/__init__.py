@@ -1,12 +1,13 @@
 """PyTorch's first FSDP (`FullyShardedDataParallel`), which shards flat parameters."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.caveats import Caveats, not_offered
 from zsim.frameworks.ddp import PYTORCH
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.fsdp1.flats import flats_of
 from zsim.frameworks.fsdp1.loop import Fsdp1
 from zsim.frameworks.fsdp1.options import Fsdp1Options
@@ -85,6 +86,16 @@ def _shard_ranks(job: Job) -> int:
     return shard_ranks(job, 3)
 
 
+def _savings(layout: Layout) -> Iterator[Change]:
+    options = layout.job.options
+    if options.no_sync:
+        yield {f"{KEY}.no_sync": False}
+    if options.keeps_parameters:
+        yield {f"{KEY}.sharding_strategy": "FULL_SHARD"}
+    if not options.cpu_offload:
+        yield {f"{KEY}.cpu_offload": True}
+
+
 FRAMEWORK = Framework(
     name="fsdp1",
     follows=f"FSDP1 of {PYTORCH}",
@@ -94,4 +105,5 @@ FRAMEWORK = Framework(
     configure=_configure,
     casting="when gathered",
     caveats=_CAVEATS,
+    savings=_savings,
 )

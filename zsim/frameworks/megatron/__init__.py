@@ -1,6 +1,7 @@
 """Megatron-Core: its optimizers, and the buckets of each chunk."""
 
 import math
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
 from zsim.frameworks.caveats import not_offered
 from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import (
     Layout,
@@ -145,6 +146,13 @@ def _loop(job: Job) -> TrainingLoop:
     return _distributed(job) if distributed else _whole_tensors(job, int(layer_wise))
 
 
+def _savings(layout: Layout) -> Iterator[Change]:
+    if not layout.stage:
+        yield {"sharding.stage": None, f"{KEY}.use_distributed_optimizer": True}
+    if not layout.job.splits_model:
+        yield {"sharding": "fsdp"}
+
+
 FRAMEWORK: Framework = Framework(
     name="megatron",
     follows="Megatron-Core 0.16.1",
@@ -158,4 +166,5 @@ FRAMEWORK: Framework = Framework(
     kernels="fused",
     loss="in-place",
     configure=_configure,
+    savings=_savings,
 )
