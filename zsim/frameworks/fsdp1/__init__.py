@@ -58,6 +58,7 @@ def _loop(job: Job) -> Fsdp1:
         pads_moments=not options.use_orig_params,
         state_space="host" if options.cpu_offload else "device",
         master_is_parameter=True,
+        flats=flats.all,
         optimizer_sees="flat pieces" if options.use_orig_params else "flat groups",
     )
     if coupled := next((group.optimizer for group in job.groups if group.rule.couples), None):
