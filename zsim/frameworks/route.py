@@ -65,9 +65,7 @@ class Route:
         self._mark_gradients()
 
     def _add(self, segment: Segment, profile: Profile, needs_backward: bool) -> None:
-        footprint = self._footprint(
-            profile, is_last_in_backward=needs_backward and not self.backward
-        )
+        footprint = self._footprint(profile, self._stated_share(segment) if needs_backward else 0)
         visits = self._visits("forward", segment, profile.forward)
         self.forward.append(Leg(segment, visits, footprint, profile.output_bytes))
         if needs_backward:
@@ -75,11 +73,16 @@ class Route:
             visits += reversed(self._visits("backward", segment, profile.backward))
             self.backward.append(Leg(segment, visits, footprint, profile.output_bytes))
 
-    def _footprint(self, profile: Profile, is_last_in_backward: bool) -> Footprint:
+    def _stated_share(self, segment: Segment) -> int:
+        """Stated activations last all of backward. A pipeline deals them with the blocks."""
+        if blocks := sum(self.job.pipeline.blocks):
+            return (self._stated or 0) // blocks if segment.is_block else 0
+        return 0 if self.backward else self._stated or 0
+
+    def _footprint(self, profile: Profile, stated: int) -> Footprint:
         levels = profile.forward_peak, profile.saved, profile.freed
         if self._stated is None:
             return Footprint(*levels, profile.cached, profile.held_for_weights)
-        stated = self._stated if is_last_in_backward else 0
         peak, saved, freed = (Level(stated, level.weight_copies) for level in levels)
         return Footprint(peak, saved, freed, profile.cached, 0)
 

@@ -9,7 +9,7 @@ from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.parallel.rules import Numbers, Rules, rounds_of
 from zsim.frameworks.pipeline import dealing
 from zsim.frameworks.pipeline.schedules import V_SHAPED, Pipeline
-from zsim.mesh import Degrees
+from zsim.mesh import Degrees, footprint
 from zsim.model.split import Split
 from zsim.model.tensors import Model
 from zsim.scenario.parallel import DEGREES, ParallelSection
@@ -79,12 +79,12 @@ def arrange(
 def warn_of_slow_layout(job: Job) -> None:
     cluster, pipeline, warnings = job.cluster, job.pipeline, job.remarks.warnings
     for axis in ("tensor", "expert_tensor"):
-        spread = cluster.footprint(job.mesh.group(axis))
-        if spread.nodes > 1:
+        group, island = job.mesh.group(axis), cluster.ranks_per_island
+        if group.size > 1 and (spread := footprint(group, cluster.ranks, island)).nodes > 1:
+            what = "nodes" if island == cluster.ranks_per_node else "NVLink domains"
             warnings.append(
-                f"A{'n' if axis == 'expert_tensor' else ''} {axis} group of {spread.ranks} spans "
-                f"{spread.nodes} nodes of {cluster.ranks_per_node} ranks, so every block waits "
-                f"for the network. Choose a parallel.{axis} that divides {cluster.ranks_per_node}."
+                f"parallel.{axis} {group.size} spans {spread.nodes} {what} of {island} ranks, so "
+                f"every block waits for the network. Choose a degree that divides {island}."
             )
             break
     if pipeline.micro_batches < pipeline.ranks:
@@ -117,7 +117,6 @@ def _check_offered(settings: Settings, model: Model, conventions: Conventions) -
 def _completed(
     parallel: ParallelSection, model: Model, conventions: Conventions, remarks: Remarks
 ) -> ParallelSection:
-    has_experts = model.architecture is not None and model.architecture.experts > 1
     defaults: dict[str, object] = {
         "sequence": True,
         "tensor_overlap": False,
@@ -134,16 +133,30 @@ def _completed(
                     remarks.assumptions[f"parallel.{name}"] = str(defaults[name]).lower()
             elif parallel.stated(name) and getattr(parallel, name) not in (False, 1):
                 remarks.notes.append(f"parallel.{name} has no effect while {degree} is 1.")
-    if not has_experts:  # The experts' grid then only renames the dense one's groups.
-        taken["expert_tensor"] = None
-        if parallel.expert_tensor not in (None, 1, parallel.tensor):
-            remarks.notes.append("parallel.expert_tensor has no effect: the model has no experts.")
-    elif not parallel.expert_tensor:
-        taken["expert_tensor"] = None if conventions.splits_experts else 1
-        if parallel.tensor > 1:
-            assumed = taken["expert_tensor"] or parallel.tensor
-            remarks.assumptions["parallel.expert_tensor"] = str(assumed)
+    taken["expert_tensor"] = _expert_tensor(parallel, model, conventions, remarks)
     return parallel.model_copy(update=taken)
+
+
+def _expert_tensor(
+    parallel: ParallelSection, model: Model, conventions: Conventions, remarks: Remarks
+) -> int | None:
+    """None follows `tensor`."""
+    stated = parallel.expert_tensor
+    if not model.architecture or model.architecture.experts == 1:
+        if stated not in (None, 1, parallel.tensor):
+            remarks.notes.append("parallel.expert_tensor has no effect: the model has no experts.")
+        return None  # The experts' grid then only renames the dense one's groups.
+    if not stated:
+        default = None if conventions.splits_experts else 1
+        if parallel.tensor > 1:
+            remarks.assumptions["parallel.expert_tensor"] = str(default or parallel.tensor)
+        return default
+    if conventions.splits_experts and parallel.expert == 1 and stated != parallel.tensor:
+        remarks.warnings.append(
+            "With expert 1, Megatron reduces experts with the dense weights: the wrong group, "
+            "unless expert_tensor equals tensor. Make them equal, or raise parallel.expert."
+        )
+    return stated
 
 
 def _pipeline(
