@@ -101,6 +101,24 @@ def test_every_rank_loads_the_model(start, gigabytes):
     assert phases_of(data)["init"]["host"]["peak_bytes"] == gigabytes * 10**9
 
 
+def test_without_zero_init_each_device_first_holds_the_whole_model():
+    sharding = {"framework": "deepspeed", "stage": 3}
+    data = scenario({"parameters": 70e9}, 64, sharding=sharding)
+    whole = phases_of(data | {"checkpoint": {"start": "every-device"}})["init"]
+    assert (whole["device"]["peak_bytes"], whole["verdict"]) == (140 * 10**9, "out-of-memory")
+    assert phases_of(data)["init"]["verdict"] == "fits"
+
+
+@pytest.mark.parametrize(("stage", "copies"), [(1, 1), (2, 2), (3, 1)])
+def test_deepspeed_saves_frozen_tensors_unless_told_not_to(stage, copies):
+    """`_save_checkpoint` has them in `module` below stage 3, and as fragments from stage 2 on."""
+    sharding = {"framework": "deepspeed", "stage": stage}
+    data = scenario(inventory(100, 40, frozen=[0]), 2, sharding=sharding)
+    assert sum(zsim.checkpoint(data)["files"]["frozen_bytes"]) == 100 * 2 * copies
+    excluded = data | {"checkpoint": {"exclude_frozen_parameters": True}}
+    assert sum(zsim.checkpoint(excluded)["files"]["frozen_bytes"]) == 0
+
+
 def test_saved_on_32_and_resumed_on_128():
     """DeepSpeed #3810 and #2898."""
     model = inventory(128 * 10)

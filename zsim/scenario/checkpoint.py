@@ -8,6 +8,7 @@ from zsim.model.precision import Dtype
 from zsim.schema import Index, Seconds, Section, one_of
 
 _Span = Annotated[Seconds, Field(gt=0)]
+_STARTS = ("meta", "every-rank", "one-rank", "every-device")
 
 
 class CheckpointSection(Section):
@@ -23,8 +24,8 @@ class CheckpointSection(Section):
     """Save only what is trained, as Hugging Face's Trainer does with adapters."""
     timeout: _Span = 600
     """Of a collective. PyTorch gives NCCL ten minutes."""
-    start: Annotated[str, one_of("start-up", "meta", "every-rank", "one-rank")] = "meta"
-    """Who loads the whole model into host memory at start-up: `meta` is no one."""
+    start: Annotated[str, one_of("start-up", *_STARTS)] = "meta"
+    """Who first holds the whole model: `every-rank`, `one-rank`, `every-device`; `meta` is none."""
     start_dtype: Dtype | None = None
     """Of that copy; the default is the dtype in which the parameters are stored."""
     resume: Annotated[str, one_of("way to resume", "none", "host", "device")] = "none"

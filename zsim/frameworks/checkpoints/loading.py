@@ -35,10 +35,15 @@ def start_up(loop: TrainingLoop) -> None:
     size = sent = layout.stored_bytes(tensors, elements_of)
     if settings.start_dtype:
         size = elements_of(tensors) * WIDTHS[settings.start_dtype]
-    loads = (layout.data_group.position_of(ranks) == 0) | (settings.start == "every-rank")
-    held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, "host")
+    loads = (layout.data_group.position_of(ranks) == 0) | (settings.start != "one-rank")
+    space: Space = "device" if settings.start == "every-device" else "host"
+    held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, space)
     # A node reads the files once; its other ranks find them in the page cache.
     out.copy("read", (loads & (ranks % cluster.ranks_per_node == 0)) * size, "storage")
+    if settings.start == "every-device":  # Each tensor is freed as it is cut.
+        out.copy("copy to device", size, "pcie", releases=(held,))
+        loop.start()
+        return
     loop.start()
     if settings.start == "every-rank":
         out.copy("copy to device", layout.stored_parameter_bytes(), "pcie", releases=(held,))
