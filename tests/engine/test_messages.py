@@ -110,7 +110,9 @@ def test_a_straggler_sets_the_pace_and_lies_on_the_critical_path(replay):
     for (cohort, _), spans in critical_spans(finished, 1).items():
         critical[cohort] += sum(span.operation.name == "layer" for span in spans)
     assert critical == [1, 1, 0, 5, 1, 1]
-    assert len({t for t in finished.cohorts[3].traces if t.rehearsal and t.spans}) == (1 if replay else 0)
+    assert len({t for t in finished.cohorts[3].traces if t.rehearsal and t.spans}) == (
+        1 if replay else 0
+    )
 
 
 def test_a_pass_beside_a_message_on_its_link_is_not_replayed():

@@ -4,6 +4,7 @@ import pytest
 from support import inventory, scenario
 
 import zsim
+from zsim.program.operations import STEP_PHASES
 from zsim.result import levels, tables
 
 SMALL = {"layers": 4, "hidden": 64, "heads": 4, "vocab": 128, "tied_embeddings": False}
@@ -87,3 +88,13 @@ def test_a_thinned_memory_curve_keeps_each_phase_s_peak(on_a_mesh, monkeypatch):
     fewer, found = peaks()
     assert fewer < rows
     assert found == expected
+
+
+def test_distinct_spans_stand_for_the_whole_step(on_a_mesh):
+    outcome, keys = on_a_mesh._outcome, ["kind", "name"]
+    few = tables.distinct_spans(outcome, [5])
+    every = tables.timeline(outcome, [5], STEP_PHASES).groupby(keys)["exposed"]
+    assert few["count"].max() > 1
+    assert few.groupby(keys)["count"].sum().to_dict() == every.size().to_dict()
+    exposed = few.assign(exposed=few["exposed"] * few["count"]).groupby(keys)["exposed"]
+    assert exposed.sum().to_dict() == pytest.approx(every.sum().to_dict())

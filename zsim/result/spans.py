@@ -1,6 +1,6 @@
 """A cohort's spans, sorted into compute and transfers, and when its compute stands still."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,15 +15,27 @@ Mask = NDArray[np.bool_]
 
 
 class Spans:
-    """Those of some of a cohort's passes, with a row for each time that one happened."""
+    """Those of some of a cohort's passes, as rows."""
 
-    def __init__(self, cohort: CohortRecord, passes: Sequence[int]) -> None:
-        self.cohort, self.columns = cohort, span_columns(cohort, passes)
+    def __init__(self, cohort: CohortRecord, passes: Mapping[int, int]) -> None:
+        """`passes` ascend, each with the number of passes that it stands for."""
+        self.cohort, self.columns = cohort, span_columns(cohort, list(passes))
+        self._passes = passes
         numbers: dict[Timed, int] = {}
         found = [numbers.setdefault(s.operation, len(numbers)) for s in self.columns.distinct]
         self.operations = list(numbers)
         self.operation: Counts = self.columns.each(found, np.int64)
         """An index into `operations`."""
+
+    @cached_property
+    def counts(self) -> Counts:
+        """How many times each row happened."""
+        rows = [len(self.cohort.traces[index].spans) for index in self._passes]
+        return np.repeat(np.array(list(self._passes.values()), dtype=np.int64), rows)
+
+    def totals(self, values: Durations | float) -> Durations:
+        """A column, summed for each operation."""
+        return np.bincount(self.operation, values * self.counts, len(self.operations)).astype(float)
 
     def where(self, holds: Sequence[bool]) -> Mask:
         """The rows of some operations."""
@@ -55,8 +67,7 @@ class Spans:
 
     def seconds_by_rank(self, rows: Mask) -> Durations:
         """How long each of the cohort's ranks spends in these rows, without waiting."""
-        seconds = (self.columns.end - self.columns.start)[rows]
-        totals = np.bincount(self.operation[rows], seconds, len(self.operations))
+        totals = self.totals(np.where(rows, self.columns.end - self.columns.start, 0.0))
         even = totals.sum() - totals[list(self.shares)].sum()
         uneven = (totals[number] * share for number, share in self.shares.items())
         return sum(uneven, np.full(len(self.cohort.ranks), even))
@@ -81,4 +92,5 @@ class Standstill:
 
     def at(self, times: Durations) -> Durations:
         latest = np.searchsorted(self._starts, times, side="right") - 1
-        return self._readings[latest] + np.maximum(times - self._ends[latest], 0.0)
+        since: Durations = np.maximum(times - self._ends[latest], 0.0)
+        return self._readings[latest] + since

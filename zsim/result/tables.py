@@ -1,14 +1,16 @@
 """An outcome as DataFrames."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 from typing import get_args
 
 import numpy as np
 import pandas as pd
 
+from zsim.engine.columns import without_repeats
 from zsim.engine.garbage import collector_paused
+from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
 from zsim.model.breakdown import operator_rows
@@ -16,7 +18,7 @@ from zsim.program.operations import STEP_PHASES, Category, Size, Space
 from zsim.result.levels import levels_table
 from zsim.result.memory import in_phases, peak_of
 from zsim.result.outcome import Outcome
-from zsim.result.timeline import collectives_table, passes_of, timeline_table
+from zsim.result.timeline import Choice, collectives_table, timeline_table
 
 MAX_ROWS = 30_000_000
 
@@ -76,9 +78,25 @@ def timeline(
     outcome: Outcome, of_ranks: Counts | None = None, steady_phases: Collection[str] | None = None
 ) -> pd.DataFrame:
     """Every span of every rank, or of `of_ranks` alone, or in some phases of the steady step."""
+
+    def choose(cohort: CohortRecord) -> Mapping[int, int]:
+        if steady_phases is None:
+            return _every_pass(cohort)
+        passes = cohort.passes_in({*steady_phases, *STEP_PHASES}, outcome.steady_step)
+        return {index: 1 if cohort.passes[index].phase in steady_phases else 0 for index in passes}
+
     chosen = np.arange(outcome.job.cluster.ranks) if of_ranks is None else np.unique(of_ranks)
-    check_rows(_span_count(outcome, chosen, steady_phases), "timeline")
-    return timeline_table(outcome, chosen, steady_phases)
+    check_rows(_span_count(outcome, chosen, choose), "timeline")
+    return timeline_table(outcome, chosen, choose, counted=False)
+
+
+def distinct_spans(outcome: Outcome, of_ranks: Counts) -> pd.DataFrame:
+    """The steady step's timeline, with a replayed pass only once and a `count` of its repeats."""
+
+    def choose(cohort: CohortRecord) -> Mapping[int, int]:
+        return without_repeats(cohort, cohort.passes_in(STEP_PHASES, outcome.steady_step))
+
+    return timeline_table(outcome, np.unique(of_ranks), choose, counted=True)
 
 
 def passes(outcome: Outcome) -> pd.DataFrame:
@@ -126,10 +144,14 @@ def memory(outcome: Outcome) -> pd.DataFrame:
     return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)
 
 
-def _span_count(outcome: Outcome, of_ranks: Counts, phases: Collection[str] | None = None) -> int:
+def _every_pass(cohort: CohortRecord) -> Mapping[int, int]:
+    return dict.fromkeys(range(len(cohort.passes)), 1)
+
+
+def _span_count(outcome: Outcome, of_ranks: Counts, choose: Choice = _every_pass) -> int:
     numbers, counts = np.unique(outcome.run.cohort_of_rank[of_ranks], return_counts=True)
     spans = [
-        sum(len(cohort.traces[index].spans) for index in passes_of(outcome, cohort, phases))
+        sum(len(cohort.traces[index].spans) for index, count in choose(cohort).items() if count)
         for cohort in (outcome.run.cohorts[number] for number in numbers)
     ]
     return int(counts @ spans)

@@ -1,6 +1,6 @@
 """The timeline and the collectives of any rank, laid out from its cohort's records."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zsim.engine.columns import span_columns
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Span
 from zsim.errors import rank_list
 from zsim.hardware.cluster import Counts, RankGroup
-from zsim.program.operations import STEP_PHASES, Collective, Compute, Copy, Message, Timed, Work
+from zsim.program.operations import Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome
 from zsim.result.spans import Mask, Spans, Standstill
@@ -44,25 +45,24 @@ class Vocabulary:
         return pd.Series(list(self._numbers), dtype="str").array
 
 
-def passes_of(
-    outcome: Outcome, cohort: CohortRecord, phases: Collection[str] | None
-) -> Sequence[int]:
-    """In some phases of the steady step, or else in the whole run."""
-    if phases is None:
-        return range(len(cohort.passes))
-    return cohort.passes_in(phases, outcome.steady_step)
+Choice = Callable[[CohortRecord], Mapping[int, int]]
+"""Some of a cohort's passes, each with the number of passes that it stands for.
+
+One that stands for none gives no rows, but its compute still decides what is exposed.
+"""
 
 
 @collector_paused()
-def timeline_table(outcome: Outcome, ranks: Counts, phases: Collection[str] | None) -> pd.DataFrame:
-    """`ranks` ascend."""
+def timeline_table(outcome: Outcome, ranks: Counts, choose: Choice, counted: bool) -> pd.DataFrame:
+    """`ranks` ascend. If `counted`, a column says how many spans each row stands for."""
     words, by_rank = Vocabulary(), dict[int, Columns]()
     cohorts = outcome.run.cohort_of_rank[ranks]
     for number in np.unique(cohorts).tolist():
-        by_rank.update(_CohortTimeline(outcome, number, words, phases).of(ranks[cohorts == number]))
+        timeline = _CohortTimeline(outcome, number, words, choose(outcome.run.cohorts[number]))
+        by_rank.update(timeline.of(ranks[cohorts == number]))
     parts, texts = [by_rank[rank] for rank in ranks.tolist()], words.texts()
     table: dict[str, Any] = {}
-    for name in _ORDER:
+    for name in (*_ORDER, "count") if counted else _ORDER:
         column = np.concatenate([part[name] for part in parts]) if parts[1:] else parts[0][name]
         if name in _NULLABLE:
             table[name] = pd.arrays.IntegerArray(column, column == _NONE)
@@ -74,7 +74,7 @@ def timeline_table(outcome: Outcome, ranks: Counts, phases: Collection[str] | No
 def collectives_table(outcome: Outcome, rank: int) -> pd.DataFrame:
     """In the order of issue. A `shift` is a send and a receive."""
     cohort = outcome.run.cohorts[outcome.run.cohort_of_rank[rank]]
-    columns = Spans(cohort, range(len(cohort.passes))).columns
+    columns = span_columns(cohort, range(len(cohort.passes)))
     labels, counts = [], []
     for span in columns.distinct:
         op, calls = span.operation, []
@@ -105,14 +105,12 @@ class _CohortTimeline:
     """A span gives up to three rows: a wait for the last to come, itself, and a wait after it."""
 
     def __init__(
-        self, outcome: Outcome, number: int, words: Vocabulary, phases: Collection[str] | None
+        self, outcome: Outcome, number: int, words: Vocabulary, passes: Mapping[int, int]
     ) -> None:
         self.outcome, self.number, self.words = outcome, number, words
         self.cohort = cohort = outcome.run.cohorts[number]
-        # Compute in other phases decides what is exposed, so it is laid out too.
-        around = passes_of(outcome, cohort, phases and {*phases, *STEP_PHASES})
-        self.spans = spans = Spans(cohort, around)
-        self.wanted = np.isin(spans.columns.index, passes_of(outcome, cohort, phases))
+        self.spans = spans = Spans(cohort, passes)
+        self.passes = passes
         labels = [_labels(op) for op in spans.operations]
         self.by_operation = {
             name: words.numbers([each[i] for each in labels])
@@ -143,7 +141,7 @@ class _CohortTimeline:
         own_end = spans.own_ends(place)
         starts = np.concatenate([columns.arrived, columns.start, own_end])
         ends = np.concatenate([columns.start, own_end, columns.left])
-        kept = np.flatnonzero((ends - starts > _SHORTEST) & np.tile(self.wanted, 3))
+        kept = np.flatnonzero((ends - starts > _SHORTEST) & np.tile(spans.counts > 0, 3))
         streams = self.stream_order[spans.operation[kept % len(own_end)]]
         kept = kept[np.lexsort((streams, starts[kept]))]
         part, rows = np.divmod(kept, len(own_end))
@@ -156,6 +154,7 @@ class _CohortTimeline:
             "step": np.array([each.step for each in self.cohort.passes])[index],
             "phase": words.numbers([each.phase for each in self.cohort.passes])[index],
             "kind": np.where(waits, wait, np.where(spans.is_compute[rows], compute, transfer)),
+            "count": spans.counts[rows],
             "start": start,
             "end": end,
             "exposed": still.at(end) - still.at(start),
@@ -204,7 +203,7 @@ class _CohortTimeline:
         critical = np.zeros(len(columns.span), dtype=bool)
         firsts = np.searchsorted(columns.index, np.arange(len(traces))).tolist()
         mask_of = cache(lambda trace, marked: np.array([s in marked for s in trace.spans]))
-        for index in self.cohort.passes_in(STEP_PHASES, self.outcome.steady_step):
+        for index in self.passes:
             trace = traces[index]
             if marked := self.outcome.critical_spans.get((self.number, index)):
                 critical[firsts[index] : firsts[index] + len(trace.spans)] = mask_of(trace, marked)

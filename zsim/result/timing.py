@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from zsim.engine.columns import without_repeats
 from zsim.engine.records import CohortRecord, Run
 from zsim.hardware.cluster import Durations
 from zsim.program.operations import STEP_PHASES, Collective
@@ -43,7 +44,7 @@ class CohortStep:
 
     def __init__(self, cohort: CohortRecord, step: int) -> None:
         passes = cohort.passes_in(STEP_PHASES, step)
-        self.spans, self.ranks = Spans(cohort, passes), cohort.ranks
+        self.spans, self.ranks = Spans(cohort, without_repeats(cohort, passes)), cohort.ranks
         self._end = cohort.edges[passes[-1] + 1]
 
     @cached_property
@@ -103,7 +104,7 @@ def split_step(run: Run, steps: Iterable[CohortStep], step_time: float) -> StepP
     for step in steps:
         spans, weight = step.spans, len(step.ranks) / len(run.cohort_of_rank)
         compute += weight * float(spans.seconds_by_rank(spans.is_main_compute).mean())
-        totals = np.bincount(spans.operation, step.exposed, len(spans.operations))
+        totals = spans.totals(step.exposed)
         for number in np.flatnonzero(totals).tolist():
             op = spans.operations[number]
             axis = op.group.axis if isinstance(op, Collective) else str(spans.links[number])

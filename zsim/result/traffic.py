@@ -15,8 +15,8 @@ def traffic(outcome: Outcome) -> pd.DataFrame:
     for step in outcome.cohort_steps:
         spans, weight = step.spans, len(step.ranks) / outcome.job.cluster.ranks
         calls, seconds, exposed = (
-            np.bincount(spans.operation, values, len(spans.operations)) * weight
-            for values in (None, spans.columns.end - spans.columns.start, step.exposed)
+            spans.totals(values) * weight
+            for values in (1.0, spans.columns.end - spans.columns.start, step.exposed)
         )
         for i, (op, link) in enumerate(zip(spans.operations, spans.links, strict=True)):
             if isinstance(op, Collective) and op.group.size > 1:
