@@ -57,6 +57,7 @@ def test_a_refusal_has_the_numbers_and_a_layout_that_works(data, numbers, neares
         (job(4, pipeline=2, schedule="gpipe"), "only 1f1b"),
         (job(4, tensor=2, options={"tensor_model_parallel_size": 4}), "is 2 here, but .* 4"),
         (job(4, pipeline=2, layers=[3, 4]), "8 blocks, and has 2 that add up to 7"),
+        (job(4, pipeline=2, layers=4), "must list the blocks of each chunk"),
         (job(4, pipeline=4, layers=[4, 0, 2, 2]), "only the first and the last"),
         (job(4, model={"parameters": 1e6}, tensor=2), "needs the model's architecture"),
     ],

@@ -2,10 +2,18 @@
 
 from typing import Annotated
 
+from pydantic import BeforeValidator
+
 from zsim.schema import Count, Index, Section, one_of
 
 SCHEDULES = ("1f1b", "gpipe", "zero-bubble", "zero-bubble-v", "dualpipe-v")
 DEGREES = ("tensor", "context", "pipeline", "expert", "expert_tensor")
+
+
+def _listed(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"must list the blocks of each chunk, as [7, 8, 8, 7], not {value!r:.60}")
+    return value
 
 
 class ParallelSection(Section):
@@ -27,7 +35,7 @@ class ParallelSection(Section):
     """Chunks of blocks per pipeline rank; the default is 1, or 2 in a V-shaped schedule."""
     schedule: Annotated[str, one_of("schedule", *SCHEDULES)] = "1f1b"
     """`1f1b` (interleaved over chunks), `gpipe`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`."""
-    layers: tuple[Index, ...] | None = None
+    layers: Annotated[tuple[Index, ...], BeforeValidator(_listed)] | None = None
     """Blocks per chunk, in model order; the default deals them evenly."""
     expert: Count = 1
     """Ranks that the experts are dealt over."""

@@ -49,16 +49,15 @@ class Rules:
     def enforce(self, numbers: Numbers) -> None:
         if not (fault := next(self.faults(numbers), None)):
             return
-        cures = [
-            f"{_key(name)}: {value}"
-            for name in fault.mended_by
-            if (value := self._nearest(numbers, name))
-        ]
-        advice = f"; the nearest that works is {', or '.join(cures[:2])}" if cures else ""
+        cures = {
+            _key(name): value for name in fault.mended_by if (value := self._nearest(numbers, name))
+        }
+        options = [f"{key}: {value}" for key, value in cures.items()]
+        advice = f"; the nearest that works is {', or '.join(options[:2])}" if cures else ""
         others = [other.message for other in self.faults(numbers) if other != fault]
         if others and not cures:
             advice = f"; also, {others[0]}"
-        raise ScenarioError(fault.message + advice, _key(fault.mended_by[0]))
+        raise ScenarioError(fault.message + advice, next(iter(cures), _key(fault.mended_by[0])))
 
     def faults(self, n: Numbers) -> Iterator[Fault]:
         yield from self._of_ranks(n)
@@ -89,8 +88,7 @@ class Rules:
                 product = " x ".join(f"{name} {degree}" for name, degree in used.items())
                 total = f" = {size}" if len(used) > 1 else ""
                 message = f"{product}{total} does not divide the {counted(n.ranks, 'rank')}"
-                first, *rest = used
-                yield Fault(message, (first, "ranks", *rest))
+                yield Fault(message, (*used, "ranks"))
         if n.pipeline > 1 and self.conventions.order[-1] != "pipeline" and len(set(copies)) > 1:
             yield Fault(
                 "where the pipeline is not last in `order`, experts and the rest need equal data "
