@@ -126,6 +126,20 @@ def test_a_pass_beside_a_message_on_its_link_is_not_replayed():
     assert [c.edges[2] for c in ran(cluster, writers).cohorts] == pytest.approx([2, 2])
 
 
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_message_that_ends_with_a_kernel_by_chance_is_not_critical(replay):
+    cluster, writers = pipeline(2)
+    for stage, out in enumerate(writers):
+        message = out.recv("x", GB, 0) if stage else out.send("x", GB, 1)
+        out.begin(1, "forward")
+        out.compute("one", 1.0)
+        out.compute("two", 1.0)
+        out.begin(1, "forward")
+        out.wait(message)
+    critical = critical_spans(ran(cluster, writers, replay=replay), 1).values()
+    assert {span.operation.name for spans in critical for span in spans} == {"one", "two"}
+
+
 def test_two_blocking_sends_are_a_deadlock_that_names_both():
     cluster, writers = pipeline(2)
     for stage, out in enumerate(writers):

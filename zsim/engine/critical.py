@@ -1,85 +1,103 @@
 """The critical path: the spans that follow each other without a gap up to a step's end."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 
-from zsim.engine.records import Run, Span, Trace
-from zsim.program.operations import STEP_PHASES
+from zsim.engine.records import CohortRecord, Run, Span, Trace
+from zsim.program.operations import STEP_PHASES, Message, Operation
 
-Instant = tuple[int, float]
-"""A cohort and a time."""
+Instant = tuple[int, float, bool]
+"""A cohort, a time, and whether only its messages are meant."""
+
+
+class _Walk:
+    """Goes back from instant to instant, and marks the spans that lead up to each."""
+
+    def __init__(self, run: Run, traces: Iterable[tuple[int, Trace]]) -> None:
+        self.run = run
+        self.marked: set[Span] = set()
+        self.seen: set[Instant] = set()
+        self._with_messages: dict[int, bool] = {}
+        self._ending: defaultdict[Instant, list[Span]] = defaultdict(list)
+        for cohort, trace in traces:
+            for span in trace.spans:
+                self._ending[self._instant(cohort, span.left, span)].append(span)
+
+    def back_from(self, first: Instant) -> list[Instant]:
+        """The instants that are newly reached."""
+        pending, reached = [first], []
+        while pending:
+            if (instant := pending.pop()) in self.seen:
+                continue
+            self.seen.add(instant)
+            reached.append(instant)
+            for span in self._ending.get(instant, ()):
+                pending += [self._instant(peer, span.left, span) for peer in span.met]
+                if span.end == span.left:
+                    self.marked.add(span)
+                    cohorts = span.met or instant[:1]
+                    pending += [self._instant(each, span.start, span) for each in cohorts]
+        return reached
+
+    def _instant(self, cohort: int, time: float, span: Span) -> Instant:
+        """Beside a pass that knows no message, a message meets its spans only by coincidence."""
+        if not isinstance(span.operation, Message) or span.operation.after:
+            return cohort, time, False
+        record = self.run.cohorts[cohort]
+        index = bisect_left(record.edges, time)
+        inside = index < len(record.edges) and record.edges[index] != time
+        return cohort, time, inside and not self._has_messages(record, index - 1)
+
+    def _has_messages(self, record: CohortRecord, index: int) -> bool:
+        operations = record.passes[index].operations
+        if id(operations) not in self._with_messages:
+            self._with_messages[id(operations)] = any(map(_touches_message, operations))
+        return self._with_messages[id(operations)]
 
 
 def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]]:
     """By cohort and pass. Where several paths are equally long, all of them."""
-    _, end = run.window(STEP_PHASES, step)
     own = [
         (number, index, cohort.traces[index])
         for number, cohort in enumerate(run.cohorts)
         for index in cohort.passes_in(STEP_PHASES, step)
     ]
-    spans = _by_end((number, trace) for number, _, trace in own if not trace.rehearsal)
+    walk = _Walk(run, ((number, trace) for number, _, trace in own if not trace.rehearsal))
     replays = {
-        (number, run.cohorts[number].edges[index + 1]): index
+        (number, run.cohorts[number].edges[index + 1], False): index
         for number, index, trace in own
         if trace.rehearsal and trace.end > trace.start
     }
-    through = cache(_through_rehearsal)
+    through = cache(lambda trace, cohort: _through_rehearsal(run, trace, cohort))
     found: dict[tuple[int, int], frozenset[Span]] = {}
-    marked: set[Span] = set()
-    seen: set[Instant] = set()
-    pending = [(number, end) for number in range(len(run.cohorts))]
+    _, end = run.window(STEP_PHASES, step)
+    pending: list[Instant] = [(number, end, False) for number in range(len(run.cohorts))]
     while pending:
-        for instant in _walk(spans, [pending.pop()], seen, marked):
+        for instant in walk.back_from(pending.pop()):
             if (last := replays.get(instant)) is not None:
                 inside, entered = through(run.cohorts[instant[0]].traces[last], instant[0])
                 for peer, more in inside.items():
                     earlier = found.get((peer, last))
                     found[peer, last] = earlier | more if earlier else more
-                pending += [(peer, run.cohorts[peer].edges[last]) for peer in entered]
+                pending += [(peer, run.cohorts[peer].edges[last], False) for peer in entered]
     for number, index, trace in own:
-        if not trace.rehearsal and not marked.isdisjoint(trace.spans):
-            found[number, index] = frozenset(marked.intersection(trace.spans))
+        if not trace.rehearsal and not walk.marked.isdisjoint(trace.spans):
+            found[number, index] = frozenset(walk.marked.intersection(trace.spans))
     return found
 
 
-def _by_end(traces: Iterable[tuple[int, Trace]]) -> dict[Instant, list[Span]]:
-    spans = defaultdict(list)
-    for cohort, trace in traces:
-        for span in trace.spans:
-            spans[cohort, span.left].append(span)
-    return spans
-
-
-def _through_rehearsal(trace: Trace, cohort: int) -> tuple[dict[int, frozenset[Span]], list[int]]:
+def _through_rehearsal(
+    run: Run, trace: Trace, cohort: int
+) -> tuple[dict[int, frozenset[Span]], list[int]]:
     """The path back from a cohort's end of a pass, and the cohorts at whose start it comes out."""
     traces = trace.rehearsal or {}
-    marked: set[Span] = set()
-    reached = set(_walk(_by_end(traces.items()), [(cohort, trace.end)], set(), marked))
-    inside = {number: frozenset(marked.intersection(t.spans)) for number, t in traces.items()}
-    return inside, [number for number, each in traces.items() if (number, each.start) in reached]
+    walk = _Walk(run, traces.items())
+    walk.back_from((cohort, trace.end, False))
+    inside = {number: frozenset(walk.marked.intersection(t.spans)) for number, t in traces.items()}
+    return inside, [number for number, t in traces.items() if (number, t.start, False) in walk.seen]
 
 
-def _walk(
-    spans: Mapping[Instant, Iterable[Span]],
-    pending: list[Instant],
-    seen: set[Instant],
-    marked: set[Span],
-) -> list[Instant]:
-    """Mark the spans that lead up to `pending`, and give the instants that are newly reached."""
-    reached = []
-    while pending:
-        if (instant := pending.pop()) in seen:
-            continue
-        seen.add(instant)
-        reached.append(instant)
-        for span in spans.get(instant, ()):
-            if span.end == span.left:
-                marked.add(span)
-                pending.append((instant[0], span.start))
-            for peer in span.met:
-                pending.append((peer, span.left))
-                if span.end == span.left:
-                    pending.append((peer, span.start))
-    return reached
+def _touches_message(operation: Operation) -> bool:
+    return any(isinstance(op, Message) for op in (operation, *getattr(operation, "after", ())))
