@@ -139,7 +139,7 @@ def test_the_memory_chart_points_at_the_step_that_its_title_names():
     _, under = min(chart.x.ticks, key=lambda tick: abs(tick[0] - note.x))
     assert chart.title.endswith(under.split("\n")[0])
     names = [mark.name for mark in chart.legend]
-    assert {"in forward", "in backward", "in update", "runtime's reserve 2.00 GiB"} <= set(names)
+    assert {"in forward", "in backward", "in update", "reserve 2.00 GiB"} <= set(names)
 
 
 def test_runs_are_charted_by_speed_and_a_miss_looks_different():

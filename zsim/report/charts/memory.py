@@ -140,7 +140,7 @@ def _capacity(fit: Fit, size: int, left: float, right: float) -> Iterator[Mark]:
         return
     height = fit.capacity / size
     if fit.reserve:
-        name, floor = f"runtime's reserve {format_bytes(fit.reserve)}", height - fit.reserve / size
+        name, floor = f"reserve {format_bytes(fit.reserve)}", height - fit.reserve / size
         yield Boxes(name, VERMILION, left, right, floor, height, hatched=True)
     yield Line(f"capacity {format_bytes(fit.capacity)}", VERMILION, [left, right], [height] * 2)
 

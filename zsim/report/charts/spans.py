@@ -14,7 +14,7 @@ from zsim.units import format_bytes, format_seconds
 WAITING, STALLED = "waiting for another rank", "exposed: compute stands still"
 _COLOURS = {WAITING: GREY} | COMPUTING | OPERATIONS | {STALLED: EXPOSED}
 """In the order of drawing: where a rank waits on one stream and works on another, work shows."""
-_HALF_LANE = 0.38
+HALF_LANE = 0.38
 _UNSEEN = 3e-4
 """Of the chart's width."""
 _MOST_LABELS = 300
@@ -45,7 +45,7 @@ def span_marks(spans: pd.DataFrame, scale: float, timed: bool = False) -> list[M
 
 def _boxes(role: str, spans: pd.DataFrame, scale: float) -> Boxes:
     rows, left = spans["row"].to_numpy(), spans["start"].to_numpy() * scale
-    half = _HALF_LANE / 3 if role == STALLED else _HALF_LANE
+    half = HALF_LANE / 3 if role == STALLED else HALF_LANE
     return Boxes(
         role,
         _COLOURS[role],

@@ -8,7 +8,7 @@ import pandas as pd
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Heading, Mark, Table
 from zsim.report.charts.scales import time_unit
-from zsim.report.charts.spans import STALLED, span_marks, with_roles
+from zsim.report.charts.spans import HALF_LANE, STALLED, span_marks, with_roles
 from zsim.report.traffic import by_size, sender, span_text, waiting_sentence
 from zsim.report.views.colours import INK
 from zsim.report.views.intervals import covered, without
@@ -85,7 +85,9 @@ def _largest(spans: pd.DataFrame, scale: float) -> Iterator[Dots]:
     for span in by_size(spans).head(1).to_dict("records"):
         name = f"largest transfer: {format_bytes(span['bytes'])}, sent by {sender(span)}"
         middle = (span["start"] + span["end"]) / 2 * scale
-        yield Dots(name, INK, [middle], [span["row"]], "diamond", tips=[span_text(span)])
+        yield Dots(
+            name, INK, [middle], [span["row"] - HALF_LANE], "diamond", tips=[span_text(span)]
+        )
 
 
 def _totals(lane: str, spans: pd.DataFrame) -> Iterator[list[str]]:
