@@ -34,11 +34,9 @@ def span_marks(spans: pd.DataFrame, scale: float, timed: bool = False) -> list[M
 
     Compute is labelled with its phase or, if `timed`, with how long it takes.
     """
-    thinned = _thinned(spans)
+    drawn = thinned(spans)
     boxes = [
-        _boxes(role, own, scale)
-        for role in _COLOURS
-        if len(own := thinned[thinned["role"] == role])
+        _boxes(role, own, scale) for role in _COLOURS if len(own := drawn[drawn["role"] == role])
     ]
     return [*boxes, *_labels(spans[spans["role"] != STALLED], scale, timed)]
 
@@ -101,7 +99,7 @@ def _label(stretch: Span, timed: bool) -> str:
     return format_seconds(stretch["end"] - stretch["start"]) if timed else str(stretch["phase"])
 
 
-def _thinned(spans: pd.DataFrame) -> pd.DataFrame:
+def thinned(spans: pd.DataFrame) -> pd.DataFrame:
     """Short spans of one row and role in one slot of time become one box of their total time."""
     spans = spans.reset_index(drop=True).assign(merged=1)
     if len(spans) <= _MOST_BOXES:

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Heading, Mark, Table
 from zsim.report.charts.scales import time_unit
-from zsim.report.charts.spans import HALF_LANE, STALLED, span_marks, with_roles
+from zsim.report.charts.spans import HALF_LANE, STALLED, span_marks, thinned, with_roles
 from zsim.report.traffic import by_size, sender, span_text, waiting_sentence
 from zsim.report.views.colours import INK
-from zsim.report.views.intervals import covered, without
+from zsim.report.views.intervals import Intervals, covered, without
 from zsim.report.views.lanes import class_name, lanes_of, sample_of, steady_spans
 from zsim.result.outcome import Outcome
 from zsim.units import format_bytes, format_seconds
@@ -69,16 +68,22 @@ def _stalls(spans: pd.DataFrame) -> pd.DataFrame:
     """Where one rank transfers and does not compute."""
     kind = spans["kind"]
     stalls = without(covered(spans[kind == "transfer"]), covered(spans[kind == "compute"]))
-    start, end = stalls.T
-    columns = {"start": start, "end": end, "seconds": end - start}
-    return pd.DataFrame(columns).assign(role=STALLED, critical=False)
+    return _as_spans(stalls).assign(role=STALLED, critical=False)
+
+
+def _as_spans(intervals: Intervals) -> pd.DataFrame:
+    start, end = intervals.T
+    return pd.DataFrame({"start": start, "end": end, "seconds": end - start})
 
 
 def _critical_path(spans: pd.DataFrame, scale: float) -> Iterator[Boxes]:
-    for _, own in spans[spans["critical"]].groupby("row"):
-        starts, ends = covered(own).T * scale
-        low, high = np.add(_UNDERLINE, own["row"].iloc[0])
-        yield Boxes("critical path", INK, starts, ends, low, high)
+    lanes = spans[spans["critical"]].groupby("row")
+    pieces = [_as_spans(covered(own)).assign(row=own["row"].iloc[0]) for _, own in lanes]
+    if pieces:
+        path = thinned(pd.concat(pieces).assign(role="critical path"))
+        start, seconds, row = path[["start", "seconds", "row"]].to_numpy().T
+        below = (row + depth for depth in _UNDERLINE)
+        yield Boxes("critical path", INK, start * scale, (start + seconds) * scale, *below)
 
 
 def _largest(spans: pd.DataFrame, scale: float) -> Iterator[Dots]:

@@ -91,7 +91,7 @@ def _templates() -> Environment:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with each key, tensor name or quantity marked so that a line does not end inside it."""
+    """Escaped, with each key, name or quantity marked so that no line ends inside it."""
 
     def marked(word: str) -> Markup:
         if not _KEY.search(word) and not _QUANTITY.match(word):
