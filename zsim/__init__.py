@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from zsim.errors import DeadlockError as DeadlockError
     from zsim.errors import ScenarioError as ScenarioError
     from zsim.scenario.loading import Scenario as Scenario
-    from zsim.scenario.loading import load as load
+    from zsim.starter.opening import load as load
 
 _HOMES = {
     "DeadlockError": "errors",
@@ -26,7 +26,7 @@ _HOMES = {
     "collective_time": "api.simulate",
     "compare": "api.sweeps",
     "from_torch": "api.inventory",
-    "load": "scenario.loading",
+    "load": "starter.opening",
     "plan": "api.sweeps",
     "simulate": "api.simulate",
     "verify": "api.checks",

@@ -13,7 +13,15 @@ from zsim.scenario.loading import Scenario
 
 def write_program(scenario: Scenario) -> tuple[Layout, Program]:
     with scenario.origin.locating():
-        return program_of(prepare(scenario))
+        return program_of(_job_of(scenario))
+
+
+def _job_of(scenario: Scenario) -> Job:
+    job, origin = prepare(scenario), scenario.origin
+    job.remarks.warnings += origin.warnings
+    job.remarks.notes += origin.notes
+    job.remarks.assumptions |= origin.assumed
+    return job
 
 
 def program_of(job: Job) -> tuple[Layout, Program]:
@@ -35,6 +43,6 @@ def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
 
 def simulate(scenario: Scenario, fold: bool = True) -> Outcome:
     with scenario.origin.locating():
-        job = prepare(scenario)
+        job = _job_of(scenario)
         layouts, program = layouts_and_program(job)
         return Outcome(scenario, layouts[0], run(program, job.cluster, fold), layouts)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from zsim.scenario.loading import ScenarioLike, load
+from zsim.scenario.loading import ScenarioLike
+from zsim.starter.opening import load
 from zsim.study.checkpoints import study_checkpoint
 from zsim.verification.proof import prove
 

@@ -9,8 +9,9 @@ from zsim.api.result import Result
 from zsim.hardware.collectives import OPS, collective_cost
 from zsim.scenario.calibration import with_calibration
 from zsim.scenario.cluster import ClusterSection
-from zsim.scenario.loading import ScenarioLike, load
+from zsim.scenario.loading import ScenarioLike
 from zsim.schema import Bytes, choose, parse, parse_value
+from zsim.starter.opening import load
 
 
 def simulate(scenario: ScenarioLike) -> Result:

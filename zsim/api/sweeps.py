@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from zsim.progress import showing
-from zsim.scenario.loading import ScenarioLike, load
+from zsim.scenario.loading import ScenarioLike
+from zsim.starter.opening import load
 from zsim.study.planning.search import search
 from zsim.study.sweep import Runner, grid
 

@@ -15,10 +15,17 @@ if TYPE_CHECKING:
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
-ScenarioFile = Annotated[Path, typer.Argument(metavar="FILE", help="A scenario, in YAML or JSON.")]
+ScenarioFile = Annotated[Path, typer.Argument(metavar="FILE", help="A scenario, or a job file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replace a value, by its dotted key."),
+]
+ModelName = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="A preset, a path, or hf://org/name.")
+]
+Ranks = Annotated[int | None, typer.Option("--ranks", min=1, help="How many GPUs.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", metavar="PRESET", help="Such as h100-80gb.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 OutFolder = Annotated[
@@ -39,10 +46,24 @@ Axes = Annotated[
 ]
 
 
-def read_scenario(file: Path, overrides: list[str] | None) -> "Scenario":
-    from zsim.scenario.loading import load, parse_overrides
+def read_scenario(
+    file: Path,
+    overrides: list[str] | None,
+    model: str | None = None,
+    ranks: int | None = None,
+    device: str | None = None,
+) -> "Scenario":
+    from zsim.scenario.loading import parse_overrides
+    from zsim.starter.opening import load
 
-    return load(file, parse_overrides(overrides or ()))
+    is_path = model is not None and os.path.exists(model)  # noqa: PTH110 - never raises
+    flags = {
+        "model": str(Path(str(model)).absolute()) if is_path else model,
+        "cluster.ranks": ranks,
+        "cluster.device": device,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load(file, given | parse_overrides(overrides or ()))
 
 
 def sweep_folder(out: Path, interrupted: bool) -> Path:

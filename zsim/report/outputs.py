@@ -29,9 +29,9 @@ from zsim.result.traffic import traffic
 from zsim.saving import save_folder
 from zsim.scenario.document import dump_document
 from zsim.simulation import simulate
+from zsim.starter.launch.settings import launch_settings
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
-from zsim.study.planning.launch import launch_settings
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
 
@@ -77,11 +77,8 @@ def write_plan(found: Search, folder: Path, force: bool = False) -> list[Path]:
         "plans.csv": _runs_csv([row for _, row in found.tried]),
     }
     if found.fitting:
-        name, settings = launch_settings(found.featured)
-        texts |= {
-            "plan.yaml": found.featured.scenario.text(folder),
-            name: json.dumps(settings, indent=2, default=str) + "\n",
-        }
+        scenario = found.featured.scenario
+        texts = launch_settings(scenario).files | texts | {"plan.yaml": scenario.text(folder)}
     plots = {"frontier": [frontier_chart(found)]}
     return save_folder(folder, texts | _images(plots), "plan", force)
 

@@ -1,7 +1,5 @@
 """A search for plans, in words."""
 
-import json
-
 from rich.console import Group, RenderableType
 
 from zsim.errors import counted
@@ -10,7 +8,7 @@ from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, table
 from zsim.report.runs import value_text
 from zsim.result.summary import Row
-from zsim.study.planning.launch import launch_settings
+from zsim.starter.launch.settings import launch_settings
 from zsim.study.planning.search import Search
 from zsim.units import MIB, format_bytes, format_seconds
 
@@ -47,10 +45,12 @@ def plan_findings(found: Search) -> list[tuple[str, str]]:
     outcome = found.featured
     if not found.fitting:
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
-    name, settings = launch_settings(outcome)
-    notes = [("Note", text) for text in (*outcome.job.remarks.notes, *outcome.warnings)]
+    launch = launch_settings(outcome.scenario)
+    notes = [
+        ("Note", text) for text in (*launch.notes, *outcome.job.remarks.notes, *outcome.warnings)
+    ]
     return [
-        ("Launch", f"{name}: {json.dumps(settings, default=str)}"),
+        *(("" if n else "Launch", line) for n, line in enumerate(launch.text.splitlines())),
         *notes,
         ("Search", searched),
     ]

@@ -41,6 +41,10 @@ class Origin:
     lines: Mapping[str, int] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
     """What paths in the scenario are relative to."""
+    assumed: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """These three are what the reader of a job file had to say."""
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -129,11 +133,12 @@ def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
-    lines = origin.lines
+    lines, assumed = origin.lines, origin.assumed
     for key, value in overrides.items():
         data = _with_value(data, key.split("."), value, key)
         lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
-    return Scenario(data, replace(origin, lines=lines))
+        assumed = {k: text for k, text in assumed.items() if not f"{k}.".startswith(f"{key}.")}
+    return Scenario(data, replace(origin, lines=lines, assumed=assumed))
 
 
 def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) -> dict[str, Any]:

@@ -1,81 +1,121 @@
 """Gathers flags and files into a scenario, and checks that it runs."""
 
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from zsim.calibration.fit import calibrate, read_measurements
 from zsim.errors import ScenarioError
+from zsim.files import naming
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
-from zsim.frameworks.deepspeed.reading import read_ds_config
 from zsim.frameworks.job import Job
 from zsim.hardware.presets import presets_like
 from zsim.model.precision import PRECISIONS
-from zsim.scenario.document import parse_document
 from zsim.scenario.loading import Scenario
 from zsim.simulation import write_program
-from zsim.starter.accelerate import read_accelerate
-from zsim.starter.draft import Draft
-from zsim.units import parse_count
+from zsim.starter.documents import JobFiles
+from zsim.starter.draft import Draft, Entry
+from zsim.starter.job_file import name_files, open_job, without_job_file
+from zsim.starter.ranks import put_size, size_of
+from zsim.starter.reading import Reading
+from zsim.starter.tools import ds_config, trainer_core
+from zsim.starter.tools.tool import Tool
 
 _FLAG = "read from the command line"
 _USUAL_RANKS = 8
 
 
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """What the command line supplies. It wins over every file."""
+
+    model: Any = None
+    ranks: int | None = None
+    device: str | None = None
+    deepspeed: Path | None = None
+    accelerate: Path | None = None
+
+    def draft(self) -> Draft:
+        draft, model = Draft(), self.model
+        with suppress(OSError, ValueError):
+            if isinstance(model, str) and model and Path(model).exists():
+                model = Path(model)
+        draft.put("model.source", model, _FLAG)
+        draft.put("cluster.device", self.device, _FLAG)
+        draft.put("cluster.ranks", self.ranks, _FLAG)
+        return draft
+
+
+def read_job(files: JobFiles, given: Given) -> tuple[Tool, Reading]:
+    tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed)
+    with naming(files.main):
+        tool.read(job)
+    return tool, job
+
+
+def assume_device(draft: Draft) -> None:
+    if not draft.get("cluster.device"):
+        draft.put("cluster.device", "h100-80gb", "assumed")
+        draft.notes.insert(0, "Which GPU is it? h100-80gb is assumed; --device names another.")
+
+
 def compose(
-    folder: Path,
-    model: str,
-    deepspeed: Path | None = None,
-    accelerate: Path | None = None,
-    nccl_log: Path | None = None,
-    device: str | None = None,
-    ranks: int | None = None,
+    folder: Path, given: Given, job_file: Path | None = None, nccl_log: Path | None = None
 ) -> tuple[str, list[str]]:
     """The text of a scenario that will lie in `folder`, and warnings about it."""
-    draft = Draft()
-    is_path = False
-    with suppress(OSError):
-        is_path = bool(model) and Path(model).exists()
-    draft.put("model", Path(model) if is_path else model, _FLAG)
-    draft.put("cluster.device", device, _FLAG)
-    draft.put("cluster.ranks", ranks, _FLAG)
-    named = read_accelerate(accelerate, draft) if accelerate else None
-    if ds_config := deepspeed or named:
-        _add_deepspeed(draft, ds_config)
+    if job_file:
+        draft = read_job(JobFiles(job_file), given)[1].draft
+        notes = _add_links(draft, nccl_log) if nccl_log else []
+    else:
+        draft, notes = _without_job_file(given, nccl_log)
+    assume_device(draft)
+    job = _job(draft, job_file)
+    _add_assumptions(draft, job)
+    return draft.text(folder), notes + draft.warnings + job.remarks.warnings
+
+
+def _without_job_file(given: Given, nccl_log: Path | None) -> tuple[Draft, list[str]]:
+    if given.model is None:
+        raise ScenarioError("give a job file with --from, or a model with --model")
+    job = without_job_file(draft := given.draft())
+    name_files(job, given.accelerate, given.deepspeed)
+    put_size(draft, size_of(job.launcher, job.accelerate))
+    config = ds_config.ds_config_of(job)
+    if config:
+        total, batch, steps = (config.keys.count(key) for key in BATCH_KEYS)
+        if total.value and batch.value and steps.value:
+            job.put(
+                "cluster.ranks", total.gives(total.value // (batch.value * steps.value) or None)
+            )
     notes = _add_links(draft, nccl_log) if nccl_log else []
-    draft.put("cluster.device", "h100-80gb", "assumed")
     draft.put("cluster.ranks", _USUAL_RANKS, "assumed")
+    if config or given.accelerate:
+        job.keys.tool = "Trainer"
+        arguments = trainer_core.usual_arguments(job)
+        if not (config and config.document and ds_config.leaves_batch_to_trainer(config.document)):
+            arguments = replace(arguments, batch=Entry(1, "assumed"))
+        trainer_core.put_arguments(job, arguments)
     draft.put("sharding.framework", "fsdp", "assumed; or ddp, torch-zero, deepspeed, megatron")
-    _add_assumptions(draft, _job(draft))
-    return draft.text(folder), notes + _job(draft).remarks.warnings
+    return draft, notes
 
 
-def _job(draft: Draft) -> Job:
-    data, _ = parse_document(draft.text(Path()))
+def _job(draft: Draft, job_file: Path | None) -> Job:
     try:
-        return write_program(Scenario(data))[0].job
+        return write_program(Scenario(draft.data(Path())))[0].job
     except ScenarioError as error:
-        if "ranks" in error.message:
+        error.file = error.file or (str(job_file) if job_file else None)
+        if entry := draft.entries.get(error.key or ""):
+            error.message += f" (it is {entry.origin})"
+        if "ranks" in error.message and error.key != "cluster.ranks":
             error.message += (
                 f" (the rank count is {draft.entries['cluster.ranks'].origin}; --ranks sets it)"
             )
         raise
 
 
-def _add_deepspeed(draft: Draft, path: Path) -> None:
-    draft.choose_framework("deepspeed", f"derived from {path.name}")
-    draft.entries = {k: e for k, e in draft.entries.items() if not k.startswith("sharding.options")}
-    draft.put("sharding.options", path, "read each time the scenario runs")
-    config = read_ds_config(path)
-    with suppress(ValueError, ZeroDivisionError):  # Unless all three are numbers.
-        total, micro_batch, accumulation = (parse_count(config.get(key)) for key in BATCH_KEYS)
-        draft.put(
-            "cluster.ranks",
-            total // (micro_batch * accumulation),
-            f"derived from the batch sizes in {path.name}",
-        )
-
-
 def _add_links(draft: Draft, path: Path) -> list[str]:
+    from zsim.calibration.fit import calibrate, read_measurements
+
     measured = read_measurements([path])
     if len(like := presets_like(measured.device or "")) == 1:
         draft.put("cluster.device", like[0], f"read from {path.name}")
@@ -102,8 +142,8 @@ def _add_assumptions(draft: Draft, job: Job) -> None:
         "training.recompute": training.recompute,
         "optimizer.name": job.settings.optimizer.name,
     }
-    if job.precision.name in PRECISIONS:
-        values["training.precision"] = job.precision.name
+    if job.workload.precision.name in PRECISIONS:
+        values["training.precision"] = job.workload.precision.name
     for key, value in values.items():
         if key in assumed:
             draft.put(key, value, "assumed")

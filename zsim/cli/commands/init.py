@@ -10,12 +10,15 @@ from zsim.progress import working
 
 
 def init(
-    model: Annotated[str, Option(metavar="MODEL", help="A preset, a path, or hf://org/name.")],
+    job_file: Annotated[
+        Path | None, Option("--from", metavar="FILE", help="A recipe, config or launch script.")
+    ] = None,
+    model: common.ModelName = None,
     deepspeed: Annotated[Path | None, Option(metavar="FILE", help="A ds_config.json.")] = None,
     accelerate: Annotated[Path | None, Option(metavar="FILE", help="An accelerate config.")] = None,
     nccl_log: Annotated[Path | None, Option(metavar="FILE", help="Output of nccl-tests.")] = None,
-    device: Annotated[str | None, Option(metavar="PRESET", help="Such as h100-80gb.")] = None,
-    ranks: Annotated[int | None, Option(min=1, help="How many GPUs.")] = None,
+    device: common.DeviceName = None,
+    ranks: common.Ranks = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="Where to write it.")
     ] = Path("run.yaml"),
@@ -23,12 +26,13 @@ def init(
 ) -> None:
     """Write a scenario from the files you already have."""
     from zsim.saving import save_for_editing
-    from zsim.starter.compose import compose
+    from zsim.starter.compose import Given, compose
 
+    given = Given(
+        model=model, ranks=ranks, device=device, deepspeed=deepspeed, accelerate=accelerate
+    )
     with working("reading"):
-        text, warnings = compose(
-            output.parent, model, deepspeed, accelerate, nccl_log, device, ranks
-        )
+        text, warnings = compose(output.parent, given, job_file, nccl_log)
     save_for_editing(output, text, force)
     common.warn(warnings)
     print(text, end="")

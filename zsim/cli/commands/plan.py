@@ -12,6 +12,9 @@ from zsim.progress import working
 
 def plan(
     file: ScenarioFile,
+    model: common.ModelName = None,
+    ranks: common.Ranks = None,
+    device: common.DeviceName = None,
     axes: Axes = None,
     pins: Annotated[
         list[str] | None, Option("--pin", metavar="KEY", help="Keep the scenario's value here.")
@@ -38,7 +41,8 @@ def plan(
     from zsim.study.planning.space import AXES
     from zsim.study.sweep import Runner
 
-    scenario, runner = common.read_scenario(file, overrides), Runner(jobs, scheduler)
+    scenario = common.read_scenario(file, overrides, model, ranks, device)
+    runner = Runner(jobs, scheduler)
     held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]
     with working("planning"):
         found = search(

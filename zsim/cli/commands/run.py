@@ -7,9 +7,12 @@ import typer
 from zsim.cli.common import (
     CHECK_FAILED,
     AsJson,
+    DeviceName,
     Force,
+    ModelName,
     OutFolder,
     Overrides,
+    Ranks,
     ScenarioFile,
     print_json,
     read_scenario,
@@ -21,6 +24,9 @@ from zsim.progress import working
 
 def run(
     file: ScenarioFile,
+    model: ModelName = None,
+    ranks: Ranks = None,
+    device: DeviceName = None,
     overrides: Overrides = None,
     out: OutFolder = None,
     force: Force = False,
@@ -37,7 +43,7 @@ def run(
     from zsim.study.advice import advice_on
 
     with working("simulating"):
-        outcome = simulate(read_scenario(file, overrides))
+        outcome = simulate(read_scenario(file, overrides, model, ranks, device))
     with working("looking for limits and remedies"):
         advice = advice_on(outcome)
     warn(outcome.warnings)

@@ -1,0 +1,1 @@
+"""Writes a plan back as launch settings."""

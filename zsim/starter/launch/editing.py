@@ -1,0 +1,74 @@
+"""A document's text with its edits made, and everything else as the user wrote it."""
+
+import io
+import json
+from collections.abc import Callable, MutableMapping
+from difflib import SequenceMatcher
+from typing import Any
+
+import hjson
+import tomlkit
+from ruamel.yaml import YAML
+from ruamel.yaml.util import load_yaml_guess_indent
+
+from zsim.starter.documents import Document, KeyPath
+from zsim.starter.launch.script_editing import edited_script
+
+Edits = dict[KeyPath, Any]
+_NEVER_WRAP = 1 << 20
+
+
+def before_and_after(document: Document) -> tuple[str, str]:
+    """The first is the document's own text, unless writing it again moves its lines."""
+    if document.syntax == "script":
+        return document.text, edited_script(document)
+    render = _RENDERERS[document.syntax]
+    own, plain = document.text.splitlines(), render(document.text, {}).splitlines()
+    changed = render(document.text, document.edits).splitlines()
+    # Lines that no edit touched keep the user's spelling, such as `True` or `null`.
+    if document.syntax == "yaml" and len(own) == len(plain):
+        for a, b, size in SequenceMatcher(
+            None, plain, changed, autojunk=False
+        ).get_matching_blocks():
+            changed[b : b + size] = own[a : a + size]
+        plain = own
+    return "".join(f"{line}\n" for line in plain), "".join(f"{line}\n" for line in changed)
+
+
+def _apply(data: MutableMapping[str, Any], edits: Edits) -> None:
+    for (*sections, last), value in edits.items():
+        branch: Any = data
+        for name in sections:
+            if not isinstance(branch.get(name), MutableMapping):
+                if value is None:
+                    break
+                branch[name] = {}
+            branch = branch[name]
+        else:
+            if value is None:
+                branch.pop(last, None)
+            else:
+                branch[last] = value
+
+
+def _yaml(text: str, edits: Edits) -> str:
+    _, indent, offset = load_yaml_guess_indent(text)
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, _NEVER_WRAP
+    yaml.indent(sequence=max(indent or 2, (offset or 0) + 2), offset=offset or 0)
+    _apply(data := yaml.load(text), edits)
+    yaml.dump(data, written := io.StringIO())
+    return written.getvalue()
+
+
+def _toml(text: str, edits: Edits) -> str:
+    _apply(data := tomlkit.parse(text), edits)
+    return tomlkit.dumps(data)
+
+
+def _json(text: str, edits: Edits) -> str:
+    _apply(data := hjson.loads(text), edits)
+    return json.dumps(data, indent=2)
+
+
+_RENDERERS: dict[str, Callable[[str, Edits], str]] = {"yaml": _yaml, "toml": _toml, "json": _json}

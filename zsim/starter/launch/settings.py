@@ -1,0 +1,216 @@
+"""A plan in the user's own job files, or else in new ones, checked by reading them back."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import unified_diff
+from pathlib import Path
+from typing import Any
+
+from zsim.errors import ScenarioError, counted
+from zsim.frameworks.job import Job
+from zsim.frameworks.prepare import prepare
+from zsim.scenario.loading import Origin, Scenario
+from zsim.scenario.parallel import DEGREES
+from zsim.starter.compose import Given, read_job
+from zsim.starter.documents import JobFiles
+from zsim.starter.draft import Draft
+from zsim.starter.job_file import TOOLS, is_job_file, open_job
+from zsim.starter.launch.editing import before_and_after
+from zsim.starter.launch.plan import Plan, Values, base_model, values_of
+from zsim.starter.launchers import variable_keys
+from zsim.starter.reading import Reading
+from zsim.starter.tools.tool import Tool
+
+_KEYWORDS = "keyword_arguments.json"
+
+
+@dataclass(frozen=True)
+class Launch:
+    tool: str
+    files: dict[str, str]
+    """Whole texts by name, the job file first."""
+    text: str
+    """What to copy: the changed lines of the user's files, or else the new files."""
+    notes: list[str] = field(default_factory=list)
+    differences: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """Where the files do not say what was planned: by key, the plan's value and theirs."""
+
+    @property
+    def exact(self) -> bool:
+        return not self.differences
+
+
+def tool_of(scenario: Scenario) -> Tool | None:
+    """Of the job file that the scenario was read from, if it was."""
+    path = _job_file(scenario)
+    return open_job(JobFiles(path), Draft())[0] if path else None
+
+
+def launch_settings(scenario: Scenario) -> Launch:
+    """Nothing is saved. Recomputation that a format lacks is rounded up, so the job still fits."""
+    with scenario.origin.locating():
+        job = prepare(scenario)
+    plan, path = Plan(job, values_of(job), {}), _job_file(scenario)
+    if path:
+        tool, reading, before = _read(JobFiles(path), scenario, job)
+        if _can_launch(tool, plan):
+            return _written(tool, reading, replace(plan, before=before), scenario)
+    launches = [
+        _new(tool, plan, scenario) for tool in TOOLS if tool.blank and _can_launch(tool, plan)
+    ]
+    keywords = {} if plan["sharding.framework"] == "deepspeed" else {_KEYWORDS: _keywords(job)}
+    if not launches:
+        note = (
+            f"No job file that zsim knows can start this plan, so these are the arguments of "
+            f"{plan['sharding.framework']} itself; plan.yaml has the rest."
+        )
+        return Launch(plan["sharding.framework"], keywords, _listing(keywords), [note])
+    best = min(launches, key=lambda launch: len(launch.differences))
+    notes = [f"Your tool cannot start this plan, so it is written for {best.tool}."] if path else []
+    notes.append("Add your data, learning rate and output folder.")
+    return replace(best, files=best.files | keywords, notes=notes + best.notes)
+
+
+def _job_file(scenario: Scenario) -> Path | None:
+    path = scenario.origin.file and scenario.origin.folder / scenario.origin.file
+    return path if path and path.is_file() and is_job_file(path) else None
+
+
+def _can_launch(tool: Tool, plan: Plan) -> bool:
+    used = {name for name in DEGREES if (plan[f"parallel.{name}"] or 1) > 1}
+    framework = plan["sharding.framework"]
+    if framework == "generic" and plan.job.settings.sharding.stage == 0:
+        framework = "ddp"
+    return framework in tool.frameworks and used <= {*tool.degrees}
+
+
+def _read(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool, Reading, Values]:
+    """What the files leave open, the plan supplies."""
+    model, ranks = base_model(job), job.cluster.ranks
+    if isinstance(model, str) and (job.folder / model).exists():
+        model = job.folder / model
+    for given in (Given(), Given(ranks=ranks), Given(model=model)):
+        with suppress(ScenarioError):
+            return _read_with(given, files, scenario)
+    return _read_with(Given(model=model, ranks=ranks), files, scenario)
+
+
+def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool, Reading, Values]:
+    tool, reading = read_job(JobFiles(files.main, files.replaced), given)
+    data = reading.draft.data(scenario.origin.folder)
+    size = {k: v for k, v in data["cluster"].items() if k.startswith("ranks") and not given.ranks}
+    data["cluster"] = {**scenario.data["cluster"], **size, "stragglers": None}
+    read = Scenario(data, Origin(folder=scenario.origin.folder))
+    return tool, reading, values_of(prepare(read))
+
+
+def _new(tool: Tool, plan: Plan, scenario: Scenario) -> Launch:
+    name, text = tool.blank or ("", "")
+    reading = open_job(JobFiles(Path(name), {name: text}), Draft(), tool=tool)[1]
+    return _written(tool, reading, plan, scenario)
+
+
+def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> Launch:
+    notes = _resize(reading, plan)
+    tool.write(reading, plan)
+    texts: dict[str, tuple[str, str]] = {}
+    for document in reversed(reading.files.documents):
+        if document.edits and document.named_at and document.named_at[2] != document.name:
+            parent, key, _ = document.named_at
+            parent.edits.setdefault(key, document.name)
+        if document.edits:
+            texts[document.name] = before_and_after(document)
+        elif document.path:
+            texts[document.name] = document.text, document.text
+    texts = dict(reversed(texts.items()))
+    files = {name: after for name, (_, after) in texts.items()}
+    changed = {name: after for name, (before, after) in texts.items() if before != after}
+    if plan.before and changed.keys() - {reading.files.main.name}:
+        notes.append("Changed files go by their bare names, so launch the job from their folder.")
+    try:
+        read = _read(JobFiles(reading.files.main, changed), scenario, plan.job)[2]
+        differences = _differences(plan.values, read)
+        notes += _said(differences, tool)
+    except ScenarioError as error:
+        differences = {error.key or "file": (None, None)}
+        notes.append(f"These settings could not be read back, so check them by hand: {error}")
+    text = _changes(texts) if plan.before else _listing(files)
+    return Launch(reading.keys.tool if plan.before else tool.name, files, text, notes, differences)
+
+
+def _resize(reading: Reading, plan: Plan) -> list[str]:
+    ranks, per_node = plan["cluster.ranks"], plan["cluster.ranks_per_node"]
+    nodes, launcher = plan.job.cluster.nodes, reading.launcher
+    if plan.changes("cluster."):
+        variables = variable_keys(launcher.variables, launcher.keys.home)
+        for keys, sizes in (
+            (launcher.keys, {"nnodes": nodes, "nproc_per_node": per_node}),
+            (launcher.keys, {"num_nodes": nodes, "num_gpus": per_node}),
+            (reading.accelerate, {"num_machines": nodes, "num_processes": ranks}),
+            (
+                variables,
+                {} if launcher.keys.stated else {"NNODES": nodes, "NPROC_PER_NODE": per_node},
+            ),
+        ):
+            for name in filter(keys.has, sizes):
+                keys.set(sizes[name], name)
+    more = (
+        " Give each node its rank and the first node's address."
+        if nodes > 1 and not plan.before
+        else ""
+    )
+    return [f"Launch it on {counted(nodes, 'node')} of {counted(per_node, 'GPU')}.{more}"]
+
+
+def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
+    return {
+        k: (planned.get(k), read.get(k)) for k in planned | read if planned.get(k) != read.get(k)
+    }
+
+
+def _said(differences: dict[str, tuple[Any, Any]], tool: Tool) -> list[str]:
+    listed = "; ".join(
+        f"{key} is {json.dumps(theirs)}, not {json.dumps(ours)}"
+        for key, (ours, theirs) in differences.items()
+    )
+    return (
+        [f"{tool.name} has no setting for all of the plan. As written, {listed}."] if listed else []
+    )
+
+
+def _changes(texts: dict[str, tuple[str, str]]) -> str:
+    lines = []
+    for name, (before, after) in texts.items():
+        changed = list(unified_diff(before.splitlines(), after.splitlines(), n=0))[2:]
+        if before.strip() == "{}":
+            changed = [f"+{line}" for line in after.splitlines()]
+        lines += [f"# {name}", *(c for c in changed if not c.startswith("@@"))] if changed else []
+    return "\n".join(lines or ["# Your job file says this already."]) + "\n"
+
+
+def _listing(files: dict[str, str]) -> str:
+    return "\n".join(f"# {name}\n{text}" for name, text in files.items())
+
+
+def _keywords(job: Job) -> str:
+    """The framework's own arguments, for a script that calls it directly."""
+    sharding, precision, sharers = (
+        job.settings.sharding,
+        job.workload.precision,
+        job.data_group.size,
+    )
+    group = min(sharding.shard_group or sharers, sharers)
+    implied: dict[str, dict[str, Any]] = {
+        "fsdp": {
+            "mesh_shape": [sharers // group, group],
+            "param_dtype": precision.parameter,
+            "reduce_dtype": precision.gradient,
+        },
+        "megatron": {
+            "num_distributed_optimizer_instances": sharers // group,
+            "grad_reduce_in_fp32": precision.gradient == "fp32",
+        },
+    }
+    arguments = implied.get(sharding.framework, {}) | dict(sharding.options)
+    return json.dumps(arguments, indent=2, default=str) + "\n"
