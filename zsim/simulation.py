@@ -1,5 +1,6 @@
 """The road from a scenario to its outcome."""
 
+from zsim.engine.garbage import collector_paused
 from zsim.engine.run import check_size, run
 from zsim.frameworks.checkpoints.life import write_life
 from zsim.frameworks.job import Job
@@ -33,7 +34,7 @@ def program_of(job: Job) -> tuple[Layout, Program]:
 def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
     """What the job's framework writes, for each pipeline rank in turn."""
     training, framework = job.settings.training, framework_of(job.settings)
-    check_size(training.steps * training.accumulation * 2 * len(job.model.segments))
+    check_size(training.steps * training.accumulation * 2 * job.pipeline.length)
     loops = [framework.loop(part) for part in parts_of(job)]
     job.remarks.assumptions = list_defaults(loops[0].layout) | job.remarks.assumptions
     program = tuple(each for loop in loops for each in write_life(loop, framework.checkpoints))
@@ -41,6 +42,7 @@ def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
     return tuple(layout for loop in loops for layout in loop.layouts), program
 
 
+@collector_paused()
 def simulate(scenario: Scenario, fold: bool = True) -> Outcome:
     with scenario.origin.locating():
         job = _job_of(scenario)

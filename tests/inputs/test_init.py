@@ -24,7 +24,7 @@ def started(cli, saved, tmp_path):
 def test_every_value_says_where_it_came_from_and_nothing_is_overwritten(cli, tmp_path):
     path = tmp_path / "run.yaml"
     assert cli("init", "--model", "gpt2", "--ranks", 4, "-o", path).status == 0
-    values = [line for line in path.read_text().splitlines()[2:] if not line.endswith(":")]
+    values = [line for line in path.read_text().splitlines()[2:] if not re.search("^#|:$", line)]
     assert all(re.search("# (read|derived|assumed)", line) for line in values)
     assert len(zsim.simulate(path).ranks) == 4
     assert "--force" in cli("init", "--model", "gpt2", "-o", path).err
@@ -45,9 +45,9 @@ def test_multi_gpu_is_ddp_under_autocast(started):
     [
         ({"fsdp_version": 2, "fsdp_reshard_after_forward": True}, 16, None),
         ({"fsdp_version": 2, "fsdp_reshard_after_forward": False}, 16, False),
-        ({"fsdp_sharding_strategy": "HYBRID_SHARD"}, 4, None),
-        ({"fsdp_sharding_strategy": 5}, 4, False),
-        ({"fsdp_reshard_after_forward": "NO_SHARD"}, 1, None),
+        ({"fsdp_sharding_strategy": "HYBRID_SHARD"}, 4, "FULL_SHARD"),
+        ({"fsdp_sharding_strategy": 5}, 4, "SHARD_GRAD_OP"),
+        ({"fsdp_version": 1, "fsdp_reshard_after_forward": "NO_SHARD"}, 1, "FULL_SHARD"),
     ],
 )
 def test_fsdp_strategies(config, group, reshards, started):
@@ -57,7 +57,8 @@ def test_fsdp_strategies(config, group, reshards, started):
             "fsdp_config": config | {"fsdp_activation_checkpointing": True},
         }
     )
-    assert (layout.shard_group.size, layout.job.options.reshard_after_forward) == (group, reshards)
+    option = "reshard_after_forward" if config.get("fsdp_version") == 2 else "sharding_strategy"
+    assert (layout.shard_group.size, getattr(layout.job.options, option)) == (group, reshards)
     assert layout.job.workload.recompute == "full"
 
 
@@ -66,10 +67,10 @@ def test_fsdp_strategies(config, group, reshards, started):
     [
         ({"distributed_type": "MEGATRON_LM"}, "distributed_type"),
         ({"zero_optimization": {"stage": 2}}, "use --deepspeed"),
-        ({"mixed_precision": "fp8"}, "mixed_precision"),
+        ({"distributed_type": "NO", "mixed_precision": "fp4"}, "mixed_precision"),
         (
             {"distributed_type": "FSDP", "parallelism_config": {"parallelism_config_tp_size": 2}},
-            "data parallelism only",
+            "fsdp1 has no tensor parallelism",
         ),
         (
             {

@@ -10,14 +10,12 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.deepspeed.reading import is_auto, read_ds_config, stated_ds_config, usual_name
 from zsim.model.optimizers import RULES
-from zsim.model.tensors import elements_of
 from zsim.starter.documents import Document
 from zsim.starter.draft import Entry
 from zsim.starter.keys import Keys, Stated, flattened, named_document
 from zsim.starter.launch.plan import Plan
 from zsim.starter.reading import Reading
 from zsim.starter.tools.accelerate import distributed_type, leave_sharding_to_trainer
-from zsim.units import format_bytes
 
 TOTAL, MICRO_BATCH, ACCUMULATION = BATCH_KEYS
 CLIPPING = "gradient_clipping"
@@ -125,13 +123,7 @@ def _put_start(job: Reading, stage: int) -> None:
     at_once = job.accelerate.switch("zero3_init_flag", default=None)
     if at_once.value is None or stage != 3:
         return
-    job.put("checkpoint.start", at_once.gives("meta" if at_once.value else "every-rank"))
-    if not at_once.value:
-        job.draft.warnings.append(
-            "Without zero3_init_flag each device first holds the whole model, "
-            f"{format_bytes(2 * elements_of(job.model.tensors))} in 16 bits; zsim counts that copy "
-            "on the host only."
-        )
+    job.put("checkpoint.start", at_once.gives("meta" if at_once.value else "every-device"))
 
 
 def write_ds_config(job: Reading, plan: Plan, batch: int) -> None:
