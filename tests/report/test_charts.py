@@ -17,6 +17,7 @@ from zsim.report.charts.runs import runs_charts
 from zsim.report.page.figures import figure_of
 from zsim.report.plots.draw import draw
 from zsim.report.runs import ranked
+from zsim.report.trace import trace_of
 from zsim.simulation import simulate
 from zsim.study.sweep import Runner, grid
 
@@ -90,15 +91,17 @@ def test_merging_a_crowded_chart_keeps_each_operation_s_time(monkeypatch):
         assert seconds_in(merged, name, outcome) == pytest.approx(seconds_in(whole, name, outcome))
 
 
-def test_the_slowest_rank_comes_first_and_no_rank_is_dropped_in_silence(tmp_path):
+def test_the_slowest_rank_comes_first_and_no_rank_is_dropped_in_silence(caplog):
     stragglers = {rank: 1 + rank / 20 for rank in range(2, 22)}
     job = scenario("gpt2", 32, {"stragglers": stragglers}, sharding="ddp")
-    chart = chart_of("timeline", simulate(zsim.load(job)))
+    chart = chart_of("timeline", outcome := simulate(zsim.load(job)))
     assert chart.headings[0].text == "rank 21: straggler, 2.05 x as slow"
     assert [heading.strong for heading in chart.headings] == [True] * 7 + [False]
     assert chart.headings[-1].text == "ranks 0-1, 22-31"
     assert "Not shown: 13 of the ranks (2-14)" in chart.subtitle
     assert "The other 31 ranks wait for rank 21" in chart.subtitle
+    assert "Not shown: 5 of the ranks (2-6)" in trace_of(outcome)["otherData"]["ranks"]
+    assert "timeline.csv: Not shown: 5 of the ranks" in caplog.text
 
 
 def test_owners_broadcast_their_own_tensors_and_the_others_wait_for_the_largest():

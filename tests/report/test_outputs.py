@@ -129,8 +129,8 @@ def test_a_name_that_the_font_lacks_is_spelt_out_without_a_warning(saved):
 
 
 def test_help_names_every_plot(cli):
-    named = cli("plot", "--help").out.replace(",", " ").replace(".", " ").split()
-    assert set(PLOTS) <= set(named)
+    unwrapped = "".join(cli("plot", "--help").out.split())
+    assert f"Oneof{','.join(PLOTS)}." in unwrapped
 
 
 @pytest.mark.parametrize("kind", PLOTS)

@@ -63,7 +63,7 @@ def test_a_job_that_is_short_in_two_places_names_both(memory, second, cli, saved
 
     peak = zsim.simulate(job()).to_dict()["peak_bytes"]
     device = {"memory": int(peak * memory), "reserve": 0, "fragmentation": 0.05}
-    said = answer(cli("run", saved(job(device=device, host_memory="1 GiB"))))
+    said = answer(cli("run", saved(job(device=device, host_memory="1 GiB", host_reserve=0))))
     assert said.startswith("out-of-memory: ")
     assert second in said if second else " too: " not in said
 

@@ -1,5 +1,6 @@
 """The run in Chrome's trace format, for Perfetto: a process for each class of alike ranks."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,8 @@ _DETAILS = {
 
 def trace_of(outcome: Outcome) -> dict[str, Any]:
     sample = sample_of(outcome, MOST_CLASSES_IN_FILES)
+    if sample.left_out:
+        logging.getLogger("zsim").warning("trace.json and timeline.csv: %s", sample.remark)
     table = tables.timeline(outcome, sample.ranks)
     events: list[Event] = []
     for order, ranks in enumerate(sample.classes):

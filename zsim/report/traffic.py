@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from zsim.hardware.cluster import Counts
 from zsim.report.charts.chart import Table
-from zsim.report.views.lanes import sample_of, steady_spans
+from zsim.report.views.lanes import sample_of
+from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.traffic import traffic
 from zsim.units import format_bytes, format_seconds
@@ -33,7 +36,13 @@ def by_size(spans: pd.DataFrame) -> pd.DataFrame:
 
 def largest_transfers(outcome: Outcome) -> pd.DataFrame:
     """Of the busiest rank."""
-    return by_size(steady_spans(outcome, sample_of(outcome, 1).ranks))
+    return by_size(_distinct_spans(outcome, sample_of(outcome, 1).ranks))
+
+
+def _distinct_spans(outcome: Outcome, ranks: Counts) -> pd.DataFrame:
+    """The steady step's, with those of a repeated pass once, and their `count`."""
+    spans = tables.distinct_spans(outcome, ranks)
+    return spans.assign(seconds=spans["end"] - spans["start"])
 
 
 def largest_sentence(outcome: Outcome) -> str:
@@ -41,7 +50,7 @@ def largest_sentence(outcome: Outcome) -> str:
     if transfers.empty:
         return ""
     first = transfers.head(1).to_dict("records")[0]
-    equals = int((transfers["bytes"] == first["bytes"]).sum())
+    equals = int(transfers.loc[transfers["bytes"] == first["bytes"], "count"].sum())
     rivals = f" (the costliest of {equals:,} that size)" if equals > 1 else ""
     sentence = (
         f"the largest transfer{rivals} is {format_bytes(first['bytes'])}: {first['op']} of "
@@ -114,9 +123,11 @@ def waiting_sentence(outcome: Outcome) -> str:
     if bubble > waiting / 2:
         return f"{cost}; {format_seconds(bubble)} of that is the pipeline's bubble"
     sample = sample_of(outcome, _MOST_CLASSES)
-    spans = steady_spans(outcome, sample.ranks)
+    spans = _distinct_spans(outcome, sample.ranks)
     sizes = spans["rank"].map({ranks[0]: len(ranks) for ranks in sample.classes})
-    waited = (spans["seconds"] * sizes).groupby(spans["waits_for"]).sum().nlargest(1)
+    waited = (
+        (spans["seconds"] * spans["count"] * sizes).groupby(spans["waits_for"]).sum().nlargest(1)
+    )
     return f"{cost}, most of all for rank {waited.index[0]}" if len(waited) else cost
 
 
@@ -128,7 +139,7 @@ def _straggler_sentence(outcome: Outcome, slowest: int) -> str:
         else "the other rank waits"
     )
     sentence = f"{others} for rank {slowest}, a straggler {cluster.stragglers[slowest]:g} x as slow"
-    spans = steady_spans(outcome, [slowest])
+    spans = _distinct_spans(outcome, np.array([slowest]))
     groups = spans.loc[(spans["group_size"] < cluster.ranks).fillna(False), "group"].unique()
     if not len(groups):
         return sentence

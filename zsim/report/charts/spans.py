@@ -88,7 +88,7 @@ def _apart(stretches: pd.DataFrame) -> pd.DataFrame:
     own = stretches.loc[longest]
     row, start, end = (own[name].to_numpy()[:, None] for name in ("row", "start", "end"))
     meets = (row == row.T) & (start < end.T - TOUCHING) & (end > start.T + TOUCHING)
-    return own[~np.tril(meets, -1).any(axis=1)]
+    return own.iloc[np.flatnonzero(~np.tril(meets, -1).any(axis=1))]
 
 
 def _label(stretch: Span, timed: bool) -> str:
