@@ -6,6 +6,7 @@ from zsim.partition.choice import STRATEGIES
 from zsim.scenario.parallel import SCHEDULES
 
 SHARDING_STRATEGIES = [name for name in STRATEGIES if name != "replicated"]
+_ONE_BLOCK = {"layers": 1, "hidden": 8, "heads": 2, "vocab": 16}
 _SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3)
 
 
@@ -29,6 +30,31 @@ def inventories(draw, most=9):
 
 def _some(**choices):
     return st.fixed_dictionaries({}, optional=choices)
+
+
+@st.composite
+def tuned(draw, source):
+    """`source` with adapters, a reference model or both, in any dtypes."""
+    model = {"source": source, "reference": True}
+    if draw(st.integers(0, 3)):
+        model["reference"] = draw(st.booleans())
+        model["frozen_dtype"] = draw(st.sampled_from(["nf4", "int8", "bf16", "fp32"]))
+        model["lora"] = {"rank": 2, "dtype": draw(st.sampled_from([None, "fp32", "bf16"]))}
+        model["lora"]["targets"] = draw(st.sampled_from(["all-linear", "v_proj"]))
+        model["lora"]["reference_pass"] = not model["reference"] and draw(st.booleans())
+    if model.get("frozen_dtype") == "nf4":
+        model["double_quantization"] = draw(st.booleans())
+    return model
+
+
+def _kernels(model):
+    is_quantized = model.get("frozen_dtype") in ("nf4", "int8")
+    return _some(
+        kernels=st.sampled_from(["eager", "fused"]),
+        loss=st.sampled_from(["full", "in-place", "chunked", "fused"]),
+        matmul_dtype=st.just(None if is_quantized else "fp8"),
+        document_length=st.integers(1, 20),
+    )
 
 
 def _divisors(ranks):
@@ -85,6 +111,11 @@ def _options(framework, ranks):
             wrap=st.sampled_from(["blocks", "blocks-and-ends"]),
             **_flags("reshard_after_forward", "requires_gradient_sync"),
         ),
+        "fsdp1": _some(
+            sharding_strategy=st.sampled_from(["FULL_SHARD", "SHARD_GRAD_OP"]),
+            backward_prefetch=st.sampled_from(["backward_pre", "backward_post", "no_prefetch"]),
+            **_flags("use_orig_params", "cpu_offload", "no_sync"),
+        ),
         "deepspeed": st.fixed_dictionaries(
             {"zero_optimization": zero},
             optional={"data_types": st.just({"grad_accum_dtype": "fp32"})},
@@ -99,23 +130,31 @@ def _options(framework, ranks):
 @st.composite
 def scenarios(draw, framework, strategy=None):
     ranks = draw(st.sampled_from([4, 2, 3, 6, 1, 5, 7, 8, 9]))
-    rules = ["adamw", "adam", "sgd", "sgd-momentum", "lamb"] + ["muon"] * (framework != "megatron")
+    rules = ["adamw", "adam", "sgd", "sgd-momentum", "lamb", "adamw-8bit"]
+    rules += ["muon"] if framework != "megatron" else []
+    rules += ["adafactor"] if framework in ("ddp", "torch-zero") else []  # Tensors stay whole.
+    rule, model = draw(st.sampled_from(rules)), draw(inventories() | tuned(_ONE_BLOCK))
+    kernels = draw(_kernels(model)) if "source" in model else {}
     if framework == "generic":
         sharding = draw(generic_shardings(ranks, strategy))
     else:
         sharding = {"framework": framework, "options": draw(_options(framework, ranks))}
-    if framework in ("torch-zero", "fsdp", "megatron"):
+    if framework in ("torch-zero", "fsdp", "fsdp1", "megatron"):
         sharding["shard_group"] = draw(_divisors(ranks))
+    if framework == "fsdp1" and any("tied_to" in row for row in model.get("params", ())):
+        sharding["options"]["use_orig_params"] = True  # The root may mix frozen and trained.
     return {
-        "model": draw(inventories()),
+        "model": model,
         "cluster": {"ranks": ranks, "ranks_per_node": draw(st.integers(1, 4))},
         "training": {
             "accumulation": draw(st.integers(1, 4)),
             "precision": draw(st.sampled_from(["bf16-master", "fp16-master", "fp32"])),
             "recompute": draw(st.sampled_from(["none", "full", 0.5])),
+            **kernels,
         },
         "optimizer": {
-            "name": draw(st.sampled_from(rules)),
+            "name": rule,
+            "paged": rule.startswith("adam") and draw(st.booleans()),
             "clip_norm": draw(st.sampled_from([1.0, None])),
             "gather": draw(st.sampled_from(["all-gather", "all-to-all"])),
         },
@@ -147,6 +186,7 @@ def meshes(draw):
         flags = _flags("align_grad_reduce", "align_param_gather", "overlap_p2p_comm")
         sharding["options"] |= draw(_some(**flags))
     rules = ["adamw"] if framework == "megatron" else ["adamw", "muon", "lamb"]
+    model = draw(st.just(model) | tuned(model))
     return {
         "model": model,
         "cluster": {"ranks": tensor * context * data * pipeline},
@@ -155,6 +195,7 @@ def meshes(draw):
             "sequence_length": 16,
             "accumulation": pipeline * draw(st.integers(2, 3)),
             "recompute": draw(st.sampled_from(["none", "full"])),
+            **draw(_kernels(model)),
         },
         "optimizer": {
             "name": draw(st.sampled_from(rules)),
