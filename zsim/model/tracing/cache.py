@@ -17,7 +17,7 @@ from zsim.saving import save_for_editing
 
 
 def remembered(key: object, make: Callable[[], Any]) -> Any:
-    """`make()`, which gives JSON. A cache that is damaged or cannot be written only costs time."""
+    """`make()`, which gives JSON. A cache that is cut off or cannot be written only costs time."""
     digest = hashlib.sha256(json.dumps([key, _makers()], sort_keys=True).encode()).hexdigest()
     path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
     with suppress(OSError, ValueError):

@@ -133,6 +133,8 @@ def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         )
         for t in (*module.parameters(), *module.buffers())
     }
+    for parameter in module.parameters():  # What is frozen is left to the scenario.
+        fakes[id(parameter)].requires_grad_()
     return (
         {name: fakes[id(t)] for name, t in module.named_parameters(remove_duplicate=False)},
         {name: fakes[id(t)] for name, t in module.named_buffers(remove_duplicate=False)},

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import finalize
 
 import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -34,6 +35,9 @@ def derivatives_of(function: Any, arguments: Any) -> dict[str, Any]:
     for place, tensor in enumerate(tensors_in(arguments)):
         try:
             tried = is_differentiable(tensor) and _try(function, arguments, place)
+        except DynamicOutputShapeException:  # Backward picks by a mask, which forward saved.
+            masks = (n for n, each in enumerate(tensors_in(arguments)) if each.dtype == torch.bool)
+            tried = Derivative((place,), tuple(masks)), [0]
         except RuntimeError as error:
             if not _NO_DERIVATIVE.search(str(error)):
                 raise

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -22,6 +23,7 @@ from zsim.model.tracing.products import RECORDERS, REWRITES
 aten = torch.ops.aten
 MOST_CALLS = 200_000
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 _NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _MULTIPLIES = re.compile(
     r"mm$|mv$|matmul|linear$|conv(olution|_)|attention|rnn|lstm|gru|fft|dist|ctc|_det|"
@@ -57,7 +59,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def recording(self) -> Iterator[None]:
         apply = vars(Function)["apply"].__func__
         watched = classmethod(lambda *given, **named: self._function(apply, *given, **named))
-        with patch.object(Function, "apply", watched), torch._C._AutoDispatchBelowAutograd(), self:
+        with (
+            patch.object(Function, "apply", watched),
+            patch.object(torch, "tensor", partial(_literal, torch.tensor)),
+            torch._C._AutoDispatchBelowAutograd(),
+            torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING),
+            self,
+        ):
             yield
 
     def __torch_dispatch__(
@@ -72,6 +80,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             raise Untraceable(f"forward makes more than {MOST_CALLS:,} calls")
         if not (self._in_function or torch._C._is_fwd_grad_enabled()):
             self._refuse("runs under inference_mode, or in an autograd.Function that is hidden")
+        result = self._dispatch(function, positional, named)
+        # Models branch on `requires_grad`, which nothing passes on below autograd.
+        passes_on = torch.is_grad_enabled() and function is not aten.detach.default
+        if passes_on and any(tensor.requires_grad for tensor in tensors_in(arguments)):
+            for tensor in filter(is_differentiable, tensors_in(result)):
+                tensor.requires_grad_()
+        return result
+
+    def _dispatch(self, function: Any, positional: Any, named: Any) -> Any:
         if function in RECORDERS:
             result = RECORDERS[function](self.log, *positional, **named)
             if result is not NotImplemented:
@@ -82,7 +99,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), _COMPOSITE):
             with self:
                 return function._op_dk(_COMPOSITE, *positional, **named)
-        return self._generic(function, arguments)
+        return self._generic(function, (positional, named))
 
     def _generic(self, function: Any, arguments: Any) -> Any:
         name, inputs = function._opname, tensors_in(arguments)
@@ -125,7 +142,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._widened_from |= dict.fromkeys(call.outputs, began[0])
             if writes and shared[0] is not None:
                 log.written(outputs[0])
-            if torch.is_grad_enabled() and name != "detach":
+            if (
+                torch.is_grad_enabled()
+                and name != "detach"
+                and any(map(is_differentiable, outputs))
+            ):
                 self.underived.append((kind, function, arguments))
 
     def _cast(self, source: Any, result: Any) -> None:
@@ -187,6 +208,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _refuse(self, reason: str) -> Any:
         raise Untraceable(f"{self.log.modules[-1] or 'forward'} {reason}")
+
+
+def _literal(make: Any, data: Any, **options: Any) -> Any:
+    """`torch.tensor`, which would read the tensors in a list straight from their memory."""
+    if isinstance(data, list | tuple):
+        data = tree_map_only(torch.Tensor, lambda tensor: tensor.item(), data)
+    return make(data, **options)
 
 
 def _is_mask(index: Any) -> bool:
