@@ -16,7 +16,7 @@ from zsim.starter.launchers import (
     variable_keys,
 )
 from zsim.starter.reading import Reading
-from zsim.starter.shell.script import Command, follow
+from zsim.starter.shell.script import Command, Script, follow
 from zsim.starter.shell.unknown import is_unknown, shown
 from zsim.units import MIB
 
@@ -32,7 +32,8 @@ def open_script(script: Document, files: JobFiles, draft: Draft) -> Reading:
         raise ScenarioError("the limit for a script is 1 MiB")
 
     def sourced(name: str) -> str | None:
-        path = files.find(name)
+        if not (path := files.find(name)) and "activate" not in name and "conda" not in name:
+            draft.notes.append(f"Does {shown(name)} set anything that matters? It was not found.")
         return read_text(path, _MOST_SCRIPT_BYTES) if path else None
 
     slurm = slurm_settings(script)
@@ -50,15 +51,28 @@ def open_script(script: Document, files: JobFiles, draft: Draft) -> Reading:
         draft.notes.append(
             f"The script has {len(likely)} launches; that on line {script.command.line} is read."
         )
-    for command in script.script.commands:
+    _remark_on(script.script, draft)
+    _add_config(job, script, script.command)
+    return job
+
+
+def _remark_on(script: Script, draft: Draft) -> None:
+    for command in script.commands:
         if command.words[0].startswith("--"):
             draft.warnings.append(
                 f"The shell ends the command before line {command.line}, so "
                 f"{shown(command.words[0])} and what follows are lost. Look for a comment, "
                 "a missing backslash, or a blank after one."
             )
-    _add_config(job, script, script.command)
-    return job
+    if script.fault:
+        draft.warnings.append(
+            f"Part of the script could not be parsed, from line {script.fault} on; check the values."
+        )
+    if script.guesses:
+        draft.notes.append(
+            "Is the script started with arguments or variables? Its conditions are decided as "
+            f"without any, from line {script.guesses[0]} on."
+        )
 
 
 def _launch(command: Command, script: Document, files: JobFiles, draft: Draft) -> Reading | None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, MutableMapping
 from difflib import SequenceMatcher
 from typing import Any
@@ -72,3 +73,25 @@ def _json(text: str, edits: Edits) -> str:
 
 
 _RENDERERS: dict[str, Callable[[str, Edits], str]] = {"yaml": _yaml, "toml": _toml, "json": _json}
+
+
+def changed_lines(texts: dict[str, tuple[str, str]]) -> str:
+    """By file, the lines that go and come, each run under the section that it stands in."""
+    shown: list[str] = []
+    for name, (before, after) in texts.items():
+        old, new = [] if before.strip() == "{}" else before.splitlines(), after.splitlines()
+        lines: list[str] = []
+        for kind, a, a_end, b, b_end in SequenceMatcher(None, old, new, False).get_opcodes():
+            if kind != "equal":
+                heading = _heading(new[:b], [*new[b:b_end], *old[a:a_end]][0])
+                lines += (f" {line}" for line in heading if f" {line}" not in lines)
+                lines += [*(f"-{x}" for x in old[a:a_end]), *(f"+{x}" for x in new[b:b_end])]
+        shown += [f"# {name}", *lines] if lines else []
+    return "\n".join(shown or ["# Your job file says this already."]) + "\n"
+
+
+def _heading(above: list[str], line: str) -> list[str]:
+    """The TOML table, or the key of the YAML or JSON mapping, that holds `line`."""
+    depth = len(line) - len(line.lstrip())
+    pattern = rf"\[[\w.]+\]\s*$| {{0,{depth - 1}}}\S+:( {{)?$" if depth else r"\[[\w.]+\]\s*$"
+    return [each for each in above if re.match(pattern, each)][-1:] if line.strip() else []

@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from difflib import unified_diff
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from zsim.starter.compose import Given, read_job
 from zsim.starter.documents import JobFiles
 from zsim.starter.draft import Draft
 from zsim.starter.job_file import TOOLS, is_job_file, open_job
-from zsim.starter.launch.editing import before_and_after
+from zsim.starter.launch.editing import before_and_after, changed_lines
 from zsim.starter.launch.plan import Plan, Values, base_model, values_of
 from zsim.starter.launchers import variable_keys
 from zsim.starter.reading import Reading
@@ -68,7 +67,7 @@ def launch_settings(scenario: Scenario) -> Launch:
         return Launch(plan["sharding.framework"], keywords, _listing(keywords), [note])
     best = min(launches, key=lambda launch: len(launch.differences))
     notes = [f"Your tool cannot start this plan, so it is written for {best.tool}."] if path else []
-    notes.append("Add your data, learning rate and output folder.")
+    notes.append("Add your data, tokenizer, learning rate and output folder.")
     return replace(best, files=best.files | keywords, notes=notes + best.notes)
 
 
@@ -135,7 +134,7 @@ def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> La
     except ScenarioError as error:
         differences = {error.key or "file": (None, None)}
         notes.append(f"These settings could not be read back, so check them by hand: {error}")
-    text = _changes(texts) if plan.before else _listing(files)
+    text = changed_lines(texts) if plan.before else _listing(files)
     return Launch(reading.keys.tool if plan.before else tool.name, files, text, notes, differences)
 
 
@@ -177,16 +176,6 @@ def _said(differences: dict[str, tuple[Any, Any]], tool: Tool) -> list[str]:
     return (
         [f"{tool.name} has no setting for all of the plan. As written, {listed}."] if listed else []
     )
-
-
-def _changes(texts: dict[str, tuple[str, str]]) -> str:
-    lines = []
-    for name, (before, after) in texts.items():
-        changed = list(unified_diff(before.splitlines(), after.splitlines(), n=0))[2:]
-        if before.strip() == "{}":
-            changed = [f"+{line}" for line in after.splitlines()]
-        lines += [f"# {name}", *(c for c in changed if not c.startswith("@@"))] if changed else []
-    return "\n".join(lines or ["# Your job file says this already."]) + "\n"
 
 
 def _listing(files: dict[str, str]) -> str:

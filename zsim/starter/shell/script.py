@@ -14,11 +14,11 @@ from zsim.errors import ScenarioError
 from zsim.starter.shell.arithmetic import Variables, calculate
 from zsim.starter.shell.conditions import FALSE, TRUE, UNDECIDED, Truth, decide, tokens_of
 from zsim.starter.shell.merging import merged
-from zsim.starter.shell.syntax import parse_shell, parts_of, source_of
+from zsim.starter.shell.syntax import first_fault, parse_shell, parts_of, source_of
 from zsim.starter.shell.unknown import computed, first_unknown, without_unset
 from zsim.starter.shell.words import Words, check_length
 
-_MOST_STEPS = 50_000
+_MOST_STEPS = 20_000
 _SHELLS = ("bash", "sh", "/bin/bash", "/bin/sh")
 _SUCCEEDING = (":", "true", "echo", "printf", "cd", "mkdir", "set", "conda", "module", "ulimit")
 Branch = Callable[[], object]
@@ -39,6 +39,10 @@ class Script:
     """The here-documents that it saves, by path."""
     reached: list[range] = field(default_factory=list)
     """The bytes of the words and assignments that count: no comment, no branch not taken."""
+    guesses: list[int] = field(default_factory=list)
+    """Lines of the conditions that arguments or the environment could turn."""
+    fault: int | None = None
+    """The first line that could not be parsed."""
 
 
 class _Exit(Exception):
@@ -51,8 +55,10 @@ class _Return(Exception):
 
 def follow(text: str, variables: Variables, sourced: Callable[[str], str | None]) -> Script:
     """`sourced` gives the text of a file that the script includes, if it is there."""
-    reader = _Reader({"#": [computed("$#")], **variables}, sourced)
+    reader = _Reader(dict(variables), sourced)
     root = parse_shell(text)
+    if root.has_error:
+        reader.script.fault = first_fault(root)
     try:
         with suppress(_Exit, _Return):
             reader.run(root)
@@ -64,7 +70,7 @@ def follow(text: str, variables: Variables, sourced: Callable[[str], str | None]
 class _Reader:
     def __init__(self, variables: Variables, sourced: Callable[[str], str | None]) -> None:
         self.variables, self.sourced, self.script = variables, sourced, Script()
-        self.words = Words(variables, self._output)
+        self.words = Words(variables)
         self.functions: dict[str, tuple[Node, bool]] = {}
         self.steps, self.line, self.is_own_text = 0, 1, True
 
@@ -74,9 +80,6 @@ class _Reader:
             raise ScenarioError(f"the limit for a script is {_MOST_STEPS:,} statements")
         if self.is_own_text:
             self.line = node.start_point.row + 1
-        if node.type == "ERROR" and self.is_own_text:
-            message = f"not a shell script that zsim can follow, at {source_of(node)!r:.40}"
-            raise ScenarioError(message, line=self.line)
         handler: Callable[[Node], Truth | None] = getattr(self, f"_{node.type}", self._each_part)
         return handler(node) or TRUE
 
@@ -186,6 +189,8 @@ class _Reader:
                 branch()
                 ends.append(dict(self.variables))
             if ends and truth.is_guess:
+                if branch is first and line not in self.script.guesses:
+                    self.script.guesses.append(line)
                 break
         if not ends:
             raise _Exit
@@ -198,16 +203,12 @@ class _Reader:
     def _redirected_statement(self, node: Node) -> Truth:
         body, *redirects = parts_of(node)
         redirects += [part for each in redirects for part in parts_of(each)]
-        targets = [r.children_by_field_name("destination") for r in redirects]
-        targets = [target for target in targets if target]
-        document = next((r for r in redirects if r.type == "heredoc_body"), None)
-        if document and targets:
-            text = source_of(document)
-            start = next(source_of(r) for r in redirects if r.type == "heredoc_start")
-            if re.fullmatch(r"\w+", start):  # A quoted delimiter turns expansion off.
-                escaped = text.replace('"', '\\"')
-                text = self.words.text(parse_shell(f'x="{escaped}"').children[0].children[-1])
-            self.script.written[self.words.text(targets[0][0])] = text
+        targets = [t for r in redirects if (t := r.children_by_field_name("destination"))]
+        if (text := self.words.here_document(node)) is not None:
+            if targets:
+                self.script.written[self.words.text(targets[0][0])] = text
+            elif source_of(body).startswith("read "):
+                self.variables[source_of(body).split()[-1]] = [text]
         if body.type == "command":  # Words after a redirection's file are still arguments.
             return self._command(body, [word for target in targets for word in target[1:]])
         return self.run(body)
@@ -224,10 +225,10 @@ class _Reader:
 
     def _start(self, words: list[str], end: int | None) -> Truth:
         match words:
-            case ["exit", *_]:
-                raise _Exit
-            case ["return", *_]:
-                raise _Return
+            case ["exit" | "return" as name, *_]:
+                raise _Exit if name == "exit" else _Return
+            case ["shift"]:
+                self._set_arguments(self.variables.get("@", [])[1:])
             case ["false"]:
                 return FALSE
             case ["test", *rest]:
@@ -264,21 +265,12 @@ class _Reader:
             self.is_own_text = was_own
 
     def _call(self, name: str, arguments: list[str]) -> None:
-        given = {str(n): [word] for n, word in enumerate(arguments, 1)} | {"@": arguments}
-        outer = {key: self.variables[key] for key in given if key in self.variables}
-        self.variables.update(given)
+        outer = self.variables.get("@", [])
+        self._set_arguments(arguments)
         self._run_elsewhere(*self.functions[name])
-        self._restore({k: v for k, v in self.variables.items() if k not in given} | outer)
+        self._set_arguments(outer)
 
-    def _output(self, node: Node) -> str:
-        """Of `$(...)`: arithmetic and `echo` are followed, and anything else is unknown."""
-        parts = parts_of(node)
-        if not parts:
-            return ""
-        stages = parts_of(parts[0]) if parts[0].type == "pipeline" else parts
-        match [self.words.split(parts_of(s)) if s.type == "command" else [] for s in stages]:
-            case [["expr", *terms]] | [["echo", *terms], ["bc"]]:
-                return calculate(" ".join(terms).replace("^", "**"), self.variables)
-            case [["echo", *terms]]:
-                return " ".join(terms)
-        return computed(source_of(node))
+    def _set_arguments(self, arguments: list[str]) -> None:
+        self._restore({name: value for name, value in self.variables.items() if not name.isdigit()})
+        self.variables.update({str(n): [word] for n, word in enumerate(arguments, 1)})
+        self.variables["@"] = arguments

@@ -1,5 +1,7 @@
 """bash's grammar, from tree-sitter."""
 
+import re
+
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
@@ -7,7 +9,16 @@ _BASH = Language(tree_sitter_bash.language())
 
 
 def parse_shell(text: str) -> Node:
-    return Parser(_BASH).parse(text.encode()).root_node
+    # A comment between backticks is an idiom of long commands, and the grammar misreads it.
+    blanked = re.sub(rb"(?<=\s)` *#[^`\n]*`", lambda found: b" " * len(found[0]), text.encode())
+    return Parser(_BASH).parse(blanked).root_node
+
+
+def first_fault(node: Node) -> int:
+    """The line of the first thing in `node` that the grammar could not place."""
+    while not node.is_error and (faulty := [c for c in node.children if c.has_error]):
+        node = faulty[0]
+    return node.start_point.row + 1
 
 
 def source_of(node: Node, start: int | None = None, end: int | None = None) -> str:

@@ -1,7 +1,7 @@
 """Quotes, variables and word splitting."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from tree_sitter import Node
 
 from zsim.errors import ScenarioError
 from zsim.starter.shell.arithmetic import Variables, calculate
-from zsim.starter.shell.syntax import parts_of, source_of
+from zsim.starter.shell.syntax import parse_shell, parts_of, source_of
 from zsim.starter.shell.unknown import computed, first_unknown, unset, without_unset
 
 _NEXT_ITEM = "\ue004"
@@ -25,8 +25,8 @@ class _Piece(NamedTuple):
 
 
 class Words:
-    def __init__(self, variables: Variables, output_of: Callable[[Node], str]) -> None:
-        self.variables, self.output_of = variables, output_of
+    def __init__(self, variables: Variables) -> None:
+        self.variables = variables
 
     def split(self, nodes: Sequence[Node]) -> list[str]:
         """The arguments that these words of a command or an array become."""
@@ -82,7 +82,7 @@ class Words:
 
     def _expanded(self, node: Node) -> str:
         if node.type == "command_substitution":
-            return self.output_of(node)
+            return self._output(node)
         if node.type == "arithmetic_expansion":
             return self.calculated(node)
         if not (parts := parts_of(node)):
@@ -100,6 +100,32 @@ class Words:
             return self._defaulted(name, value, signs[0].type, operands[0])
         changed = None if first_unknown(value) else _transformed(value, signs[0].type, operands)
         return computed(source_of(node)) if changed is None else changed
+
+    def _output(self, node: Node) -> str:
+        """Of `$(...)`: arithmetic and `echo` are followed, and anything else is unknown."""
+        parts = parts_of(node)
+        if not parts:
+            return ""
+        if source_of(parts[0]).startswith("cat") and (text := self.here_document(parts[0])):
+            return text.rstrip("\n")
+        stages = parts_of(parts[0]) if parts[0].type == "pipeline" else parts
+        match [self.split(parts_of(s)) if s.type == "command" else [] for s in stages]:
+            case [["expr", *terms]] | [["echo", *terms], ["bc"]]:
+                return calculate(" ".join(terms).replace("^", "**"), self.variables)
+            case [["echo", *terms]]:
+                return " ".join(terms)
+        return computed(source_of(node))
+
+    def here_document(self, statement: Node) -> str | None:
+        """The text of a statement's `<<EOF`, expanded unless its delimiter is quoted."""
+        parts = {
+            part.type: source_of(part) for each in parts_of(statement) for part in parts_of(each)
+        }
+        text = parts.get("heredoc_body")
+        if text is None or not re.fullmatch(r"\w+", parts.get("heredoc_start", "")):
+            return text
+        escaped = text.replace('"', '\\"')
+        return self.text(parse_shell(f'x="{escaped}"').children[0].children[-1])
 
     def calculated(self, node: Node) -> str:
         """Of `$((...))`, `$[...]` or `((...))`."""
@@ -160,4 +186,6 @@ def _transformed(value: str, sign: str, operands: list[str]) -> str | None:
         return value[: found[-1] if sign == "%" else found[0]]
     if sign in ("/", "//") and pattern and not {*pattern} & {*"*?["}:
         return value.replace(pattern, "".join(operands[1:]), 1 if sign == "/" else -1)
+    if sign == ":" and all(operand.isdigit() for operand in operands):
+        return value[int(pattern) :][: int(operands[1]) if operands[1:] else None]
     return {",,": value.lower(), "^^": value.upper()}.get(sign)

@@ -59,6 +59,10 @@ def put_sizes(job: Reading) -> str:
         "experts_per_token": keys.count("moe_router_topk", default=2) if experts.value else experts,
         "positions": _positions(job),
     }
+    if keys.number("hidden_dropout", default=0.1).value:
+        job.draft.notes.append(
+            "Dropout's masks are not counted; Megatron-LM has them unless --hidden-dropout is 0."
+        )
     usual = {"kv_channels": str(hidden.value // heads.value), "moe_layer_freq": "1"}
     beyond = {
         name: what
@@ -149,6 +153,8 @@ def size_flags(plan: Plan) -> dict[str, Any]:
         if is_learned
         else max(length, a.max_positions or 0),
         "position_embedding_type": "learned_absolute" if is_learned else "rope",
+        "attention_dropout": "0",
+        "hidden_dropout": "0",
         "swiglu": a.gated_mlp,
         "normalization": "RMSNorm" if a.gated_mlp else "LayerNorm",
         "disable_bias_linear": not all(len(module.tensors) > 1 for module in linear),
