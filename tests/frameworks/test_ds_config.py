@@ -128,3 +128,13 @@ def test_a_plan_keeps_every_key_that_it_did_not_search():
         assert options["_comment"] == "ours"
         assert options["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"]
         assert options["zero_optimization"]["overlap_comm"] is False
+
+
+def test_auto_takes_trainers_defaults_unless_the_scenario_says():
+    options = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}}
+    own = {"model": "gpt2", "cluster": {"ranks": 2}}
+    own["sharding"] = {"framework": "deepspeed", "options": options}
+    job = layout_of(own).job
+    assert (job.workload.micro_batch, job.precision.name) == (8, "fp32")
+    job = layout_of(own | {"training": {"micro_batch": 2, "precision": "bf16-master"}}).job
+    assert (job.workload.micro_batch, job.precision.name) == (2, "bf16-master")

@@ -66,7 +66,7 @@ def _remark_on(script: Script, draft: Draft) -> None:
             )
     if script.fault:
         draft.warnings.append(
-            f"Part of the script could not be parsed, from line {script.fault} on; check the values."
+            f"Line {script.fault} or a later one could not be parsed, so check the values."
         )
     if script.guesses:
         draft.notes.append(

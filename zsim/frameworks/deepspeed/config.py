@@ -16,6 +16,8 @@ from zsim.scenario.settings import Settings, TrainingSection
 
 _SOURCE = "the ds_config"
 _USUAL_CLIP_NORM = 1.0  # DeepSpeed's default, and Trainer's too.
+_TRAINERS_BATCH = 8
+_HALVES = ("bf16", "bfloat16", "fp16")
 _STAGE_THREE_KEYS = {
     *STAGE_THREE_SIZES,
     "offload_param",
@@ -59,6 +61,9 @@ def configure(
     _warn_of_offloads(zero, remarks)
     data_ranks = max(1, settings.cluster.ranks // settings.parallel.context)
     training = _batch_sizes(settings.training, config, data_ranks)
+    if is_auto(stated.get("train_micro_batch_size_per_gpu")) and not training.stated("micro_batch"):
+        training = training.model_copy(update={"micro_batch": _TRAINERS_BATCH})
+        remarks.assumptions["training.micro_batch"] = f"{_TRAINERS_BATCH} (as Trainer fills it)"
     training = training.model_copy(
         update={"precision": _precision(training.precision, config, stated, remarks)}
     )
@@ -137,18 +142,20 @@ def _precision(
             f"DeepSpeed does not offer {own.name} by itself; it is simulated as stated."
         )
     if not own:
-        own = Precision.with_master(enabled[0] if enabled else _automatic_dtype(stated))
+        own = Precision.with_master(enabled[0] if enabled else "fp32" if stated else "bf16")
+        if not enabled and any(_leaves_to_trainer(stated, name) for name in _HALVES):
+            remarks.warnings.append(
+                'Trainer makes "auto" fp32 unless it is given bf16 or fp16. If it is, set '
+                "training.precision to bf16-master or fp16-master."
+            )
         if not enabled:
             remarks.assumptions["training.precision"] = own.name
     wide = config.data_types.grad_accum_dtype
     return own.model_copy(update={"gradient": wide}) if wide else own
 
 
-def _automatic_dtype(stated: Mapping[str, Any]) -> str:
-    for key, dtype in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
-        if isinstance(stated.get(key), Mapping) and is_auto(stated[key].get("enabled")):
-            return dtype
-    return "fp32" if stated else "bf16"
+def _leaves_to_trainer(stated: Mapping[str, Any], name: str) -> bool:
+    return isinstance(stated.get(name), Mapping) and is_auto(stated[name].get("enabled"))
 
 
 def _optimizer(
