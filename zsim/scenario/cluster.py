@@ -163,9 +163,11 @@ class StorageSection(Section):
 
 class ClusterSection(Section):
     ranks: Count
-    """Data-parallel ranks, one per device."""
+    """All the devices, each of which is one rank."""
     device: DeviceSection = DeviceSection()
     """A preset's name, or a preset with some values replaced."""
+    price: Positive | None = None
+    """Of one device for an hour, in any currency."""
     calibration: str | None = None
     """A file from `zsim calibrate`, whose values the other keys replace."""
     ranks_per_node: Count | None = None

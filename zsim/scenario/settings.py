@@ -42,6 +42,8 @@ class TrainingSection(Section):
     """What a traced model takes besides text."""
     accumulation: Count = 1
     """Micro-batches per optimizer step."""
+    tokens: Positive | None = None
+    """Of the whole run, which gives its days and GPU-hours."""
     precision: Precision | None = None
     """A preset's name or the dtypes; the default is the framework's usual one."""
     recompute: Annotated[str | float, BeforeValidator(_recompute)] = "none"
