@@ -37,7 +37,7 @@ def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
     check_size(training.steps * training.accumulation * 2 * job.pipeline.length)
     loops = [framework.loop(part) for part in parts_of(job)]
     job.remarks.assumptions = list_defaults(loops[0].layout) | job.remarks.assumptions
-    program = tuple(each for loop in loops for each in write_life(loop, framework.checkpoints))
+    program = write_life(loops, framework.checkpoints)
     job.remarks.drop_repeats()
     return tuple(layout for loop in loops for layout in loop.layouts), program
 

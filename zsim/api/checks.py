@@ -1,5 +1,6 @@
 """`zsim verify` and `zsim checkpoint`, giving what their `--json` prints."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from zsim.scenario.loading import ScenarioLike
@@ -14,7 +15,10 @@ def verify(scenario: ScenarioLike, inject: str | None = None) -> dict[str, Any]:
 
 
 def checkpoint(
-    scenario: ScenarioLike, resume_on: int | None = None, partition: Any = None
+    scenario: ScenarioLike,
+    resume_on: int | None = None,
+    partition: Any = None,
+    parallel: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Simulate a save and a resume, on other ranks or under another partition if asked."""
-    return study_checkpoint(load(scenario), resume_on, partition).figures()
+    """Simulate a save and a resume, on other ranks, partition or keys of `parallel` if asked."""
+    return study_checkpoint(load(scenario), resume_on, partition, parallel).figures()

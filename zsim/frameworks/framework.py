@@ -1,6 +1,6 @@
 """What a framework module declares."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ class Framework:
     checkpoints: Formats
     conventions: Callable[[Settings, Any], Conventions] = lambda *_: Conventions()
     """On a mesh, given the settings and the checked options."""
+    options_behind: Callable[[Job, Collection[str]], list[str]] = lambda *_: []
+    """The keys of a job's options that state some fields of `parallel` a second time."""
     precision: str = "bf16-master"
     kernels: str = "eager"
     loss: str = "full"

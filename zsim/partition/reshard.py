@@ -1,12 +1,14 @@
 """Where each element goes when state moves from one map to another."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Counts
-from zsim.partition.placement import Dealt, Placement, Replicated, Whole
+from zsim.partition.placement import Dealt, Placement, Ranges, Replicated, Whole
 
 
 class Moves(NamedTuple):
@@ -21,6 +23,50 @@ class Moves(NamedTuple):
     @property
     def elements(self) -> Counts:
         return -((self.start - self.stop) // self.stride)
+
+
+class Box(NamedTuple):
+    """The elements `low:high` of an array of `shape`, which starts at `offset` in a placement."""
+
+    offset: int
+    shape: tuple[int, ...]
+    low: tuple[int, ...]
+    high: tuple[int, ...]
+
+    def before(self, places: Counts) -> Counts:
+        """How many of the box's elements lie before each of some places."""
+        rest = np.clip(places - self.offset, 0, math.prod(self.shape))
+        if not self.shape:
+            return rest
+        count, inside = 0 * rest, np.ones(len(rest), dtype=bool)
+        sizes = [high - low for low, high in zip(self.low, self.high, strict=True)]
+        for axis, (low, size) in enumerate(zip(self.low, sizes, strict=True)):
+            index, rest = np.divmod(rest, math.prod(self.shape[axis + 1 :]))
+            count += np.where(inside, np.clip(index - low, 0, size), 0) * math.prod(
+                sizes[axis + 1 :]
+            )
+            inside &= (low <= index) & (index < low + size)
+        return count
+
+
+def within(placement: Placement, box: Box) -> Placement:
+    """Who owns the box's elements, flattened in their own order."""
+    elements = math.prod(high - low for low, high in zip(box.low, box.high, strict=True))
+    if elements == placement.elements:
+        return placement
+    if isinstance(placement, Whole | Replicated):
+        return replace(placement, elements=elements)
+    if isinstance(placement, Dealt):
+        if any(box.low[1:]) or box.high[1:] != box.shape[1:]:
+            raise ScenarioError(
+                "round-robin-scalar would have a move per row on another tensor degree; use slice",
+                "sharding.partition",
+            )
+        start = box.offset + box.low[0] * math.prod(box.shape[1:])
+        return Dealt(elements, (placement.first + start) % placement.ranks, placement.ranks)
+    pieces = placement.pieces()
+    ranges = np.c_[box.before(pieces.start), box.before(pieces.stop), pieces.rank]
+    return Ranges(elements, tuple(map(tuple, ranges[ranges[:, 0] < ranges[:, 1]].tolist())))
 
 
 def moves_between(old: Placement, new: Placement) -> Moves:

@@ -1,5 +1,6 @@
 """The screen that `zsim checkpoint` prints."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from zsim.hardware.cluster import Counts
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
+from zsim.scenario.parallel import DEGREES
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.units import format_bytes, format_seconds
 
@@ -73,10 +75,13 @@ def _files(study: CheckpointStudy) -> str:
 def _missing(study: CheckpointStudy) -> str:
     if not (missing := study.missing):
         return ""
+    held = defaultdict(list)
+    for group in (group for layout in study.saving.layouts for group in layout.job.groups):
+        held[group.name] += group.trainable
     groups = (
-        f"group {group.name} keeps {sum(t.name not in missing for t in group.trainable):,} "
-        f"of {len(group.trainable):,} tensors"
-        for group in study.saving.job.groups
+        f"group {name} keeps {sum(t.name not in missing for t in tensors):,} "
+        f"of {len(tensors):,} tensors"
+        for name, tensors in held.items()
     )
     names = [f"{name}: {count:,} elements" for name, count in missing.items()]
     if len(names) > _MOST_NAMES:
@@ -103,26 +108,31 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
     job, group = resuming.job, resuming.layout.shard_group.size
     peak = sentences.peak_sentence(resuming.verdict.worst)
-    copies = f" in shard groups of {group}" if 1 < group < job.cluster.ranks else ""
+    copies = f" in shard groups of {group}" if 1 < group < job.data_group.size else ""
+    axes = [f"{axis} {size}" for axis in DEGREES if (size := job.mesh.size(axis)) > 1]
+    mesh = f" with {', '.join(axes)}" if axes else ""
+    into = "the first shard group of each part of the model" if axes else "each shard group"
     moves = [
-        f"{move['tensor']} [{move['start']}:{move['stop']}:{move['stride']}] "
+        f"{move['tensor']}{move.get('region', '')} "
+        f"[{move['start']}:{move['stop']}:{move['stride']}] "
         f"rank {move['old_rank']} to rank {move['new_rank']}"
         for move in study.moves.head(_MOST_MOVES).to_dict("records")
     ]
     return "\n".join(
         [
-            f"to {counted(job.cluster.ranks, 'rank')}{copies} ({resuming.layout.partition.name}), "
+            f"to {counted(job.cluster.ranks, 'rank')}{mesh}{copies} "
+            f"({resuming.layout.partition.name}), "
             f"at a global batch of {job.global_batch:,}: {allowed}",
             f"the new job: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",
-            f"{counted(len(study.moves), 'move')} into each shard group; --all-moves lists all:",
+            f"{counted(len(study.moves), 'move')} into {into}; --all-moves lists all:",
             *moves,
         ]
     )
 
 
 def moves_by_rank(moves: pd.DataFrame) -> pd.DataFrame:
-    """A row per rank of the new shard group: what it gets, and from how many old ranks."""
+    """A row per new rank that the moves name: what it gets, and from how many old ranks."""
     kept = moves["bytes"].where(moves["old_rank"] == moves["new_rank"], 0)
     summary = (
         moves.assign(kept=kept)

@@ -22,6 +22,8 @@ class CheckpointSection(Section):
     """The target writes its own optimizer's state, and no other rank's."""
     exclude_frozen_parameters: bool = False
     """Save only what is trained, as Hugging Face's Trainer does with adapters."""
+    staging: Annotated[str, one_of("kind of memory", "pageable", "pinned")] | None = None
+    """Of an `async` save: new `pageable` memory (PyTorch's default), or `pinned` (Megatron's)."""
     timeout: _Span = 600
     """Of a collective. PyTorch gives NCCL ten minutes."""
     start: Annotated[str, one_of("start-up", *_STARTS)] = "meta"

@@ -1,28 +1,26 @@
 """One checkpoint's whole life: its files, its phases, a move to other ranks, and its interval."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints.files import (
-    Files,
-    missing_state,
-    rounded,
-    saved_weights,
-    state_widths,
-)
+from zsim.frameworks.checkpoints.files import Files, missing_state, rounded
 from zsim.frameworks.checkpoints.loading import bytes_read
+from zsim.frameworks.checkpoints.moves import blocks_between
 from zsim.hardware.cluster import Counts
-from zsim.partition.reshard import moves_between
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.result.summary import fit_figures
 from zsim.result.tables import check_rows
 from zsim.result.timing import phase_seconds
 from zsim.scenario.loading import Scenario
+from zsim.scenario.parallel import DEGREES, ParallelSection
+from zsim.schema import parse
 from zsim.simulation import simulate
 from zsim.study.goodput import Risk, risk_of
 from zsim.study.remedies import Remedy, remedy_for
@@ -32,11 +30,11 @@ from zsim.study.remedies import Remedy, remedy_for
 class CheckpointStudy:
     saving: Outcome
     resuming: Outcome | None
-    """The job that loads it on other ranks, or under another strategy."""
+    """The job that loads it on other ranks, on another mesh, or under another strategy."""
 
     @cached_property
     def files(self) -> Files:
-        return self.saving.checkpoint_format.files(self.saving.layout)
+        return self.saving.checkpoint_format.of(self.saving.layouts).files
 
     @cached_property
     def risk(self) -> Risk:
@@ -48,39 +46,47 @@ class CheckpointStudy:
 
     @cached_property
     def missing(self) -> dict[str, int]:
-        return missing_state(self.saving.layout)
+        return missing_state(*self.saving.layouts)
 
     @property
     def obstacle(self) -> str | None:
         """Why the format does not allow the move."""
         if self.missing:
             return "the checkpoint is incomplete"
-        old, new = self.saving.layout, (self.resuming or self.saving).layout
-        return (
-            None if old.ownership == new.ownership else self.saving.checkpoint_format.bound_to_ranks
-        )
+        old, new = self.saving, self.resuming or self.saving
+        return old.checkpoint_format.obstacle(old.layouts, new.layouts)
 
     @cached_property
     def moves(self) -> pd.DataFrame:
-        """Between the two jobs' first shard groups. Any other group repeats them."""
-        old, new = self.saving.layout, (self.resuming or self.saving).layout
-        parts: list[pd.DataFrame] = []
-        rows = 0
-        widths = state_widths(old)
-        for tensor in saved_weights(old) if old.shards_parameters else widths:
-            width = widths.get(tensor, 0) + old.stored_width_of(tensor) * old.shards_parameters
-            moves = moves_between(old.ownership[tensor], new.ownership[tensor])
-            check_rows(rows := rows + len(moves.start), "moves")
-            size = rounded(moves.elements * width)
-            columns = {"tensor": tensor.name, **moves._asdict(), "bytes": size}
-            parts.append(pd.DataFrame(columns))
-        return pd.concat(parts, ignore_index=True)
+        """Into the first shard group of each data group. On a mesh, ranges are within `region`."""
+        old, new = self.saving, self.resuming or self.saving
+        blocks, rows = [], 0
+        for block in blocks_between(old.layouts, new.layouts):
+            check_rows(rows := rows + len(block.moves.start), "moves")
+            blocks.append(block)
+        counts = [len(block.moves.start) for block in blocks]
+        names, regions, moves, widths = zip(*blocks, strict=True)
+        start, stop, strides, old_rank, new_rank = zip(*moves, strict=True)
+        columns = {
+            "tensor": np.repeat(np.array(names, dtype=object), counts),
+            "start": np.concatenate(start),
+            "stop": np.concatenate(stop),
+            "stride": np.repeat(strides, counts),
+            "old_rank": np.concatenate(old_rank),
+            "new_rank": np.concatenate(new_rank),
+            "bytes": rounded(
+                np.concatenate([m.elements for m in moves]) * np.repeat(widths, counts)
+            ),
+        }
+        if old.job.splits_model or new.job.splits_model:
+            columns["region"] = np.repeat(np.array(regions, dtype=object), counts)
+        return pd.DataFrame(columns)
 
     @cached_property
     def reads(self) -> Counts:
         """Bytes that each rank of the resuming job reads."""
         outcome = self.resuming or self.saving
-        return bytes_read(outcome.layout, outcome.checkpoint_format)
+        return bytes_read(outcome.checkpoint_format, outcome.checkpoint_format.of(outcome.layouts))
 
     def phases(self) -> list[dict[str, Any]]:
         names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
@@ -117,6 +123,7 @@ class CheckpointStudy:
     def _reshard(self, resuming: Outcome) -> dict[str, Any]:
         return {
             "ranks": resuming.job.cluster.ranks,
+            "parallel": {axis: resuming.job.mesh.size(axis) for axis in (*DEGREES, "data")},
             "partition": resuming.layout.partition.name,
             "allowed": not self.obstacle,
             "obstacle": self.obstacle,
@@ -129,30 +136,55 @@ class CheckpointStudy:
 
 
 def study_checkpoint(
-    scenario: Scenario, resume_on: int | None = None, partition: Any = None
+    scenario: Scenario,
+    resume_on: int | None = None,
+    partition: Any = None,
+    parallel: Mapping[str, Any] | None = None,
 ) -> CheckpointStudy:
-    """A resume through the host is always simulated, unless the scenario names another way."""
+    """A resume through the host is always simulated, unless the scenario names another way.
+
+    `parallel` has the keys of that section which the new job changes.
+    """
     settings = scenario.settings
+    if parallel is not None:
+        parse(ParallelSection, parallel, "parallel")
     if not settings.checkpoint.stated("resume"):
         scenario = scenario.replace({"checkpoint.resume": "host"})
     saving = simulate(scenario)
-    if resume_on is None and partition is None:
+    if resume_on is None and partition is None and not parallel:
         return CheckpointStudy(saving, None)
     if settings.checkpoint.stated("resume") and settings.checkpoint.resume == "none":
         raise ScenarioError("must be host or device to resume on other ranks", "checkpoint.resume")
-    ranks, group = (
-        settings.cluster.ranks if resume_on is None else resume_on,
-        settings.sharding.shard_group,
-    )
     change: dict[str, Any] = dict.fromkeys(
         ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
     )
-    change |= {"cluster.ranks": ranks, **saving.framework.batch_in_training(saving.job)}
-    if group and (group == settings.cluster.ranks or ranks % group):
-        change["sharding.shard_group"] = None
+    change["cluster.ranks"] = settings.cluster.ranks if resume_on is None else resume_on
+    change |= saving.framework.batch_in_training(saving.job) | _to_mesh(saving, parallel or {})
     if partition is not None:
         change["sharding.partition"] = partition
-    return CheckpointStudy(saving, simulate(scenario.replace(change)))
+    moved = scenario.replace(change)
+    if group := settings.sharding.shard_group:
+        new = moved.settings.parallel
+        tensor, pipeline = (
+            getattr(new, axis) if new.stated(axis) else saving.job.mesh.size(axis)
+            for axis in ("tensor", "pipeline")
+        )
+        along_data = moved.settings.cluster.ranks // (tensor * pipeline)
+        if group == saving.job.data_group.size or along_data % group:
+            moved = moved.replace({"sharding.shard_group": None})
+    return CheckpointStudy(saving, simulate(moved))
+
+
+def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides for `parallel`. What only made sense for the old pipeline is dropped."""
+    dropped: tuple[str, ...] = ()
+    if parallel.keys() & {"pipeline", "virtual_stages", "schedule"}:
+        dropped = ("layers",)
+    if parallel.get("pipeline") == 1:
+        dropped += ("virtual_stages", "schedule")
+    keys = dict.fromkeys(dropped) | dict(parallel)
+    restated = dict.fromkeys(saving.framework.options_behind(saving.job, keys))
+    return restated | {f"parallel.{key}": value for key, value in keys.items()}
 
 
 def _phase(outcome: Outcome, name: str) -> dict[str, Any]:

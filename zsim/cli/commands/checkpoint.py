@@ -18,6 +18,13 @@ def checkpoint(
     partition: Annotated[
         str | None, typer.Option(metavar="NAME", help="Resume under this strategy.")
     ] = None,
+    parallel: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Resume with this key of `parallel` changed, such as tensor=4; may be repeated.",
+        ),
+    ] = None,
     overrides: Overrides = None,
     out: OutFolder = None,
     all_moves: Annotated[
@@ -29,12 +36,14 @@ def checkpoint(
     """Simulate a save and a resume, and find how often to save."""
     from zsim.report.checkpoint import checkpoint_screen
     from zsim.report.console import show
+    from zsim.scenario.loading import parse_overrides
     from zsim.study.checkpoints import study_checkpoint
 
-    if all_moves and not (out and (resume_on or partition)):
-        raise ScenarioError("--all-moves needs --out, and --resume-on or --partition")
+    if all_moves and not (out and (resume_on or partition or parallel)):
+        raise ScenarioError("--all-moves needs --out, and --resume-on, --parallel or --partition")
     with working("simulating"):
-        study = study_checkpoint(common.read_scenario(file, overrides), resume_on, partition)
+        scenario, mesh = common.read_scenario(file, overrides), parse_overrides(parallel or ())
+        study = study_checkpoint(scenario, resume_on, partition, mesh)
     common.warn(study.saving.warnings)
     written = []
     if out:

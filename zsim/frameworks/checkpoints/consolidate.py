@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.checkpoints.files import Files, own_state_bytes
+from zsim.frameworks.checkpoints.files import Saved, own_state_bytes
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Category, Space
@@ -40,7 +40,7 @@ class Levels(NamedTuple):
     target: Counts
 
 
-def consolidate(loop: TrainingLoop, files: Files) -> None:
+def consolidate(loop: TrainingLoop, saved: Saved) -> None:
     out, cluster, group = loop.out, loop.job.cluster, loop.layout.shard_group
     shards, unified = own_state_bytes(loop.layout), cluster.device.unified_memory
     target = loop.job.settings.checkpoint.target_rank % group.size
@@ -67,8 +67,8 @@ def consolidate(loop: TrainingLoop, files: Files) -> None:
         out.free(*held)
     whole = (np.arange(group.size) == target) * (shards.sum() - unified * shards[target])
     kept = out.allocate("consolidated state", Category.CHECKPOINT, whole, "host")
-    out.copy("copy to host", files.total, "pcie")
-    out.copy("write", files.total, "storage", releases=(kept,))
+    out.copy("copy to host", saved.files.total, "pcie")
+    out.copy("write", saved.files.total, "storage", releases=(kept,))
 
 
 def _levels(shards: Counts, target: int, copies: Copies, unified: bool) -> Levels:

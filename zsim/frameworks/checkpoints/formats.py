@@ -1,13 +1,13 @@
 """The ways in which each framework saves. The first is its usual one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints import files, gathered, sharded
+from zsim.frameworks.checkpoints import files, gathered, obstacles, sharded
 from zsim.frameworks.checkpoints.consolidate import consolidate
-from zsim.frameworks.checkpoints.files import Files
+from zsim.frameworks.checkpoints.files import Files, Saved
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.program.operations import Copy
@@ -18,13 +18,17 @@ from zsim.schema import choose
 class Format:
     call: str
     """What the user's script calls."""
-    save: Callable[[TrainingLoop, Files], Copy | None]
+    save: Callable[[TrainingLoop, Saved], Copy | None]
     """Gives the write, if it goes on behind the following steps."""
     files: Callable[[Layout], Files]
-    reads: Literal["everything", "own file", "own ranges"]
-    """What a rank loads to resume."""
-    bound_to_ranks: str | None = None
-    """Why it cannot be resumed on another rank count or map."""
+    """Of one layout's tensors."""
+    reads: Literal["everything", "own file", "own ranges", "data group's state", "scattered state"]
+    """What a rank loads to resume. One rank of each data group loads `scattered state`."""
+    obstacle: obstacles.Obstacle = obstacles.none
+    note: str = ""
+
+    def of(self, layouts: Sequence[Layout]) -> Saved:
+        return Saved(layouts, files.summed(map(self.files, layouts)))
 
 
 Formats = Mapping[str, Format]
@@ -32,9 +36,7 @@ Formats = Mapping[str, Format]
 DISTRIBUTED = Format(
     "distributed checkpoint", sharded.save_distributed, files.distributed_files, "own ranges"
 )
-ASYNC = Format(
-    "async distributed checkpoint", sharded.save_async, files.distributed_files, "own ranges"
-)
+ASYNC = replace(DISTRIBUTED, call="async distributed checkpoint", save=sharded.save_async)
 GATHERED = Format("gathered full state dict", gathered.save_gathered, files.one_file, "everything")
 ONLY_TARGET = Format(
     "torch.save of one rank's own state", sharded.save_alone, files.targets_own_file, "everything"
@@ -46,13 +48,22 @@ _PER_RANK = Format(
     sharded.save_deepspeed,
     files.deepspeed_files,
     "own file",
-    "each file holds one rank's flat slices; convert it with ds_to_universal first",
+    obstacles.another_map,
 )
-_FIRST_HOST = Format(
-    "gathered on one host", gathered.save_on_first_host, files.one_file, "own ranges"
+_BUCKETS = replace(DISTRIBUTED, files=files.bucket_files, obstacle=obstacles.other_buffers)
+_GATHERED_BUCKETS = Format(
+    "gathered on one host",
+    gathered.save_through_first_device,
+    files.gathered_bucket_files,
+    "scattered state",
+    obstacles.other_buffers,
 )
 _EVERY_HOST = Format(
-    "gathered on every host", gathered.save_on_every_host, files.distributed_files, "own ranges"
+    "gathered on every host",
+    gathered.save_on_every_host,
+    files.model_space_files,
+    "data group's state",
+    obstacles.other_owners,
 )
 
 GENERIC: Formats = {"sharded": DISTRIBUTED, "consolidated": GATHERED, "async": ASYNC}
@@ -61,14 +72,25 @@ TORCH_ZERO: Formats = {"consolidated": _CONSOLIDATED}
 FSDP: Formats = GENERIC
 DEEPSPEED: Formats = {"sharded": _PER_RANK}
 MEGATRON: Formats = {
-    "sharded": DISTRIBUTED,
-    "consolidated": _FIRST_HOST,
-    "async": ASYNC,
-    "dp_reshardable": DISTRIBUTED,
-    "fully_sharded_model_space": DISTRIBUTED,
-    "dp_zero_gather_scatter": _FIRST_HOST,
+    "sharded": _BUCKETS,
+    "consolidated": _GATHERED_BUCKETS,
+    "async": replace(_BUCKETS, call=ASYNC.call, save=sharded.save_async_own_files),
+    "dp_reshardable": _BUCKETS,
+    "fully_sharded_model_space": replace(
+        DISTRIBUTED,
+        files=files.model_space_files,
+        obstacle=obstacles.other_owners,
+        note="Megatron-Core 0.16.1 refuses the flattened ranges of fully_sharded_model_space; it "
+        "is simulated as it was meant to work.",
+    ),
+    "dp_zero_gather_scatter": _GATHERED_BUCKETS,
     "fully_reshardable": _EVERY_HOST,
-    "fully_reshardable_mem_efficient": _FIRST_HOST,
+    "fully_reshardable_mem_efficient": replace(
+        _EVERY_HOST,
+        call=_GATHERED_BUCKETS.call,
+        save=gathered.save_on_first_host,
+        files=files.gathered_model_space_files,
+    ),
 }
 
 

@@ -1,41 +1,48 @@
 """Reading into the job: pretrained weights at start-up, and a checkpoint on resume."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from zsim.frameworks.checkpoints.files import (
-    bytes_saved,
+    Saved,
+    at_each_target,
     held_bytes,
-    on_all_ranks,
     own_state_bytes,
     rounded,
     saved_weights,
+    state_bytes,
     state_widths,
+    without_copies,
 )
 from zsim.frameworks.checkpoints.formats import Format
+from zsim.frameworks.checkpoints.gathered import on_every_rank
+from zsim.frameworks.checkpoints.pieces import Holders, holders_of, whole_elements
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.model.precision import WIDTHS
-from zsim.model.tensors import elements_of
+from zsim.model.tensors import Tensors
 from zsim.program.operations import Category, Space
 
 _MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)
+_WHO_READS_THE_STATE = {"data group's state": on_every_rank, "scattered state": at_each_target}
 
 
-def start_up(loop: TrainingLoop) -> None:
-    out, layout, cluster = loop.out, loop.layout, loop.job.cluster
-    settings = loop.job.settings.checkpoint
+def start_up(loop: TrainingLoop, layouts: Sequence[Layout]) -> None:
+    """A loader holds the whole model, whichever part of it the rank will compute with."""
+    out, cluster, settings = loop.out, loop.job.cluster, loop.job.settings.checkpoint
     if settings.start == "meta":
         loop.start()
         return
-    tensors, ranks = loop.model.tensors, np.arange(cluster.ranks)
-    size = sent = layout.stored_bytes(tensors, elements_of)
+    layout, ranks = loop.layout, np.arange(cluster.ranks)
+    tensors = without_copies(t for each in layouts for t in each.job.model.tensors)
+    size = sent = layout.stored_bytes(tensors, _whole_elements)
     if settings.start_dtype:
-        size = elements_of(tensors) * WIDTHS[settings.start_dtype]
-    loads = (layout.data_group.position_of(ranks) == 0) | (settings.start != "one-rank")
+        size = _whole_elements(tensors) * WIDTHS[settings.start_dtype]
+    loads = (ranks == 0) | (settings.start != "one-rank")
     space: Space = "device" if settings.start == "every-device" else "host"
     held = out.allocate("loaded model", Category.CHECKPOINT, loads * size, space)
     # A node reads the files once; its other ranks find them in the page cache.
@@ -46,55 +53,82 @@ def start_up(loop: TrainingLoop) -> None:
         return
     loop.start()
     if settings.start == "every-rank":
-        out.copy("copy to device", layout.stored_parameter_bytes(), "pcie", releases=(held,))
+        own = np.sum([each.per_rank(each.stored_parameter_bytes()) for each in loop.layouts], 0)
+        out.copy("copy to device", own, "pcie", releases=(held,))
         return
-    largest = round(max(t.elements * layout.stored_width_of(t) for t in tensors))
-    largest = largest if layout.shards_parameters else 0
-    buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, largest)
+    largest = round(max(whole_elements(t) * layout.stored_width_of(t) for t in tensors))
+    in_place = not (layout.shards_parameters or loop.job.splits_model)
+    buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, 0 if in_place else largest)
     out.copy("copy to device", loads * sent, "pcie")
     fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
-    out.wait(out.collective("loaded model", "broadcast", sent, layout.data_group, **fields))
+    out.wait(out.collective("loaded model", "broadcast", sent, loop.world, **fields))
 
 
-def bytes_read(layout: Layout, saved: Format) -> Counts:
+def bytes_read(chosen: Format, saved: Saved) -> Counts:
     """By each rank, to resume."""
-    ranks = layout.job.cluster.ranks
-    if saved.reads == "everything":
-        return np.full(ranks, bytes_saved(layout, saved.files(layout)))
-    if saved.reads == "own file":
-        files = saved.files(layout)
-        if layout.shards_parameters:
+    files, first = saved.files, saved.layouts[0]
+    if chosen.reads == "everything":
+        return np.full(first.job.cluster.ranks, files.size)
+    if chosen.reads == "own file":
+        if first.shards_parameters:
             return files.total
-        return np.resize(own_state_bytes(layout) + (files.weights + files.frozen).sum(), ranks)
-    owned, tensors = layout.ownership.owned, saved_weights(layout)
-    total = layout.stored_parameter_bytes(tensors)
-    if layout.shards_parameters:
-        total = layout.stored_bytes(tensors, owned)
-    by_width = defaultdict(list)
-    for tensor, width in state_widths(layout).items():
-        by_width[width].append(tensor)
-    for width, alike in by_width.items():
-        total = total + rounded(owned(alike) * width)
-    return on_all_ranks(layout, total)
+        return first.per_rank(own_state_bytes(first) + (files.weights + files.frozen).sum())
+    total, readers = 0 * files.total, _WHO_READS_THE_STATE.get(chosen.reads)
+    for layout in saved.layouts:
+        for holders in holders_of(layout, once=False):
+            own = _own_weights(holders) + (0 if readers else _own_state(holders))
+            total += holders.spread(own, layout.shard_group)
+        if readers:
+            total += readers(layout, state_bytes(layout))
+    return total
 
 
-def resume(loop: TrainingLoop, saved: Format) -> None:
+def resume(loop: TrainingLoop, chosen: Format, read: Counts) -> None:
     """A new job, built as this one was, loads the checkpoint."""
-    out, layout = loop.out, loop.layout
-    through_host = loop.job.settings.checkpoint.resume == "host"
-    staged = read = np.sum([bytes_read(each, saved) for each in loop.layouts], axis=0)
-    moments = [allocation for allocation in out.live if allocation.category in _MOMENTS]
-    if saved.reads == "own ranges":  # The state is made first, and filled tensor by tensor.
-        whole = not layout.shards_parameters
-        widest = max(layout.stored_width, loop.precision.moment_bytes)
-        staged, moments = layout.ownership.largest(loop.model.tensors, whole) * widest, []
+    out, through_host = loop.out, loop.job.settings.checkpoint.resume == "host"
+    staged, moments = read, [each for each in out.live if each.category in _MOMENTS]
+    if chosen.reads not in ("everything", "own file"):  # The state is made first, then filled.
+        staged, moments = np.max([_largest_item(loop, each) for each in loop.layouts], axis=0), []
+    if readers := _WHO_READS_THE_STATE.get(chosen.reads):  # Megatron always does so on the host.
+        whole = np.sum([readers(each, state_bytes(each)) for each in loop.layouts], axis=0)
+        staged, through_host = np.maximum(staged, whole), True
     out.free(*moments)
     space: Space = "host" if through_host else "device"
     held = out.allocate("loaded checkpoint", Category.CHECKPOINT, staged, space)
     out.copy("read", read, "storage")
+    for layout in loop.layouts if chosen.reads == "scattered state" else ():
+        # A scatter takes as long as a broadcast: all of it leaves the one rank.
+        size, group = state_bytes(layout), layout.shard_group
+        out.wait(out.collective("scattered state", "broadcast", size, group, root=0))
     if not through_host:  # The loaded moments are already where they belong.
         out.copy("copy to device", read, "pcie", releases=(held,))
     for moment in moments:
         out.again(moment)
     if through_host:
         out.copy("copy to device", held_bytes(loop.layouts), "pcie", releases=(held,))
+
+
+def _whole_elements(tensors: Tensors) -> int:
+    return sum(map(whole_elements, tensors))
+
+
+def _largest_item(loop: TrainingLoop, layout: Layout) -> Counts:
+    widest = max(layout.stored_width, loop.precision.moment_bytes)
+    largest = layout.ownership.largest(layout.job.model.tensors, not layout.shards_parameters)
+    return layout.per_rank(largest * widest)
+
+
+def _own_weights(holders: Holders) -> Counts:
+    layout, tensors = holders.layout, saved_weights(holders.layout)
+    if layout.shards_parameters:
+        return layout.stored_bytes(tensors, holders.owned)
+    size = layout.stored_bytes(tensors, lambda some: sum(map(holders.elements, some)))
+    return np.full(layout.ownership.ranks, size)
+
+
+def _own_state(holders: Holders) -> Counts:
+    by_width = defaultdict(list)
+    for tensor, width in state_widths(holders.layout).items():
+        by_width[width].append(tensor)
+    sizes = (rounded(holders.owned(alike) * width) for width, alike in by_width.items())
+    return sum(sizes, np.zeros(holders.layout.ownership.ranks, dtype=np.int64))

@@ -23,7 +23,7 @@ from zsim.frameworks.layout import (
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Unsharded
 from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
-from zsim.frameworks.megatron.parallelism import conventions_of, parallel_of
+from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
 from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.model.precision import Precision
 from zsim.model.tensors import Model, Tensors
@@ -160,6 +160,7 @@ FRAMEWORK: Framework = Framework(
     loop=_loop,
     checkpoints=formats.MEGATRON,
     conventions=conventions_of,
+    options_behind=options_behind,
     fp8="transformer-engine",
     casting="at start-up",
     caveats=not_offered("Megatron", "nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"),

@@ -1,7 +1,9 @@
 """Megatron's own names for a layout, read into the scenario's `parallel` section."""
 
+from collections.abc import Collection
+
 from zsim.errors import ScenarioError
-from zsim.frameworks.job import Remarks
+from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.megatron.options import AXES, MegatronOptions
 from zsim.frameworks.options import KEY, agree
 from zsim.frameworks.parallel.conventions import Conventions
@@ -50,6 +52,14 @@ def parallel_of(
     elif uneven:
         remarks.notes.append(f"{uneven[0]} has no effect without a pipeline.")
     return parallel
+
+
+def options_behind(job: Job, fields: Collection[str]) -> list[str]:
+    """The keys of the job's own options that state some `fields` of `parallel` a second time."""
+    field_of = _SAME_AS | {"cp_comm_type": "context_exchange"}
+    field_of |= dict.fromkeys((_FIRST, _LAST, _EMBEDDING, _LOSS), "layers")
+    stated = (option for option in field_of if job.options.stated(option))
+    return [f"{KEY}.{option}" for option in stated if field_of[option] in fields]
 
 
 def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
