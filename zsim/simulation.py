@@ -12,6 +12,11 @@ from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
 
 
+def write_layouts(scenario: Scenario) -> tuple[Layout, ...]:
+    with scenario.origin.locating():
+        return layouts_and_program(_job_of(scenario))[0]
+
+
 def write_program(scenario: Scenario) -> tuple[Layout, Program]:
     with scenario.origin.locating():
         return program_of(_job_of(scenario))

@@ -9,6 +9,7 @@ from rich.console import Group
 
 from zsim.errors import counted
 from zsim.hardware.cluster import Counts
+from zsim.model.tensors import Tensor
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
@@ -75,7 +76,7 @@ def _files(study: CheckpointStudy) -> str:
 def _missing(study: CheckpointStudy) -> str:
     if not (missing := study.missing):
         return ""
-    held = defaultdict(list)
+    held: defaultdict[str, list[Tensor]] = defaultdict(list)
     for group in (group for layout in study.saving.layouts for group in layout.job.groups):
         held[group.name] += group.trainable
     groups = (

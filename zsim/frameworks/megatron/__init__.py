@@ -44,6 +44,10 @@ def _configure(
         training = training.model_copy(
             update={"precision": precision.model_copy(update={"gradient": "fp32"})}
         )
+    elif precision.gradient == "bf16" and not options.stated("grad_reduce_in_fp32"):
+        remarks.assumptions[f"{KEY}.grad_reduce_in_fp32"] = (
+            "false (as Megatron-Core; Megatron-LM's --bf16 turns it on)"
+        )
     if not precision.is_mixed_or_fp32:
         remarks.notes.append(
             f"Megatron does not offer {precision.name} by itself; it is simulated as stated."
