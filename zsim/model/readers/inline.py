@@ -122,7 +122,7 @@ class Inventory(Section):
         if self.trace is not None:
             model = _as_traced(model, parse(Trace, self.trace, "model.trace"), sample or Sample())
             described = described_by(self.config or {})
-            model = replace(model, architecture=described and described.architecture)
+            model = replace(model, architecture=described.architecture if described else None)
         elif self.config:
             model = with_operators_of(self.config, model, sample or Sample())
         if self.ready_order is None:
