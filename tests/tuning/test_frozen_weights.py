@@ -167,6 +167,7 @@ def test_adapters_are_cut_with_the_matrices_that_they_adapt():
             {"frozen_dtype": "nf4", "double_quantization": True},
         ),
         ({"quant_method": "awq", "bits": 4}, {"frozen_dtype": "nf4"}),
+        ({"quant_method": "gptq", "bits": "4", "load_in_8bit": "false"}, {"frozen_dtype": "nf4"}),
         ({"quant_method": "fp8", "fmt": "e4m3"}, {}),
     ],
 )

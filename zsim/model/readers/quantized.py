@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zsim.model.quantization import INT8, NF4, NF4_DOUBLE
+from zsim.schema import Positive, parse_value
 
 _FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
 """Formats that have no backward, so that they are widened for training."""
@@ -16,17 +17,22 @@ def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]
     if not stated:
         return None, []
     stated = stated if isinstance(stated, Mapping) else {}
-    method = str(stated.get("quant_method") or "an unnamed method").lower()
+    method = str(stated.get("quant_method") or "an unnamed method").strip().lower()
+
+    def read(kind: Any, *spellings: str) -> Any:
+        key = next((key for key in spellings if stated.get(key) is not None), None)
+        return key and parse_value(kind, stated[key], f"quantization_config.{key}")
+
     trained = "A tensor that is trained is taken as unquantized."
-    if stated.get("load_in_8bit") or stated.get("_load_in_8bit"):
+    if read(bool, "load_in_8bit", "_load_in_8bit"):
         return INT8, [f"Frozen linear layers are int8, as the config says. {trained}"]
-    if stated.get("load_in_4bit") or stated.get("_load_in_4bit"):
-        dtype = NF4_DOUBLE if stated.get("bnb_4bit_use_double_quant") else NF4
+    if read(bool, "load_in_4bit", "_load_in_4bit"):
+        dtype = NF4_DOUBLE if read(bool, "bnb_4bit_use_double_quant") else NF4
         return dtype, [f"Frozen linear layers have 4 bits, as the config says. {trained}"]
-    bits = stated.get("bits") or stated.get("w_bit")
-    if method not in _FLOATS and isinstance(bits, int) and bits in _BY_BITS:
+    bits = read(Positive, "bits", "w_bit")
+    if method not in _FLOATS and bits in _BY_BITS:
         return _BY_BITS[bits], [
-            f"Frozen linear layers have {bits} bits by {method}, which zsim takes as "
+            f"Frozen linear layers have {bits:g} bits by {method}, which zsim takes as "
             f"{_BY_BITS[bits]}: its scales and kernels differ. {trained}"
         ]
     return None, [
