@@ -14,7 +14,7 @@ from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
 from zsim.result.traffic import traffic
 from zsim.study.advice import advice_on
-from zsim.study.partitions import candidates
+from zsim.study.partitions import job_candidates
 from zsim.units import format_seconds
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Result:
     @cached_property
     def partitions(self) -> pd.DataFrame:
         """The balance of the map in use, and of other strategies on the same job."""
-        return pd.DataFrame([candidate.row() for candidate in candidates(self._outcome.layout)])
+        return pd.DataFrame([each.row() for each in job_candidates(self._outcome.layouts)])
 
     def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
         """The steady step: for each class of alike ranks, compute and each communicator."""

@@ -12,6 +12,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.moments import moment_of
 from zsim.hardware.cluster import Counts, RankGroup
 from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
+from zsim.model.local import local_model
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.precision import Amount, sized
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -194,6 +195,7 @@ def map_of(job: Job, partition: Partition, ranks: int, **request: Any) -> Owners
     group_of = {tensor: group for group in job.groups for tensor in group.tensors}
     request["weight"] = lambda tensor: state_weight(job, group_of[tensor], tensor)
     request["update_weight"] = lambda tensor: update_weight(job, group_of[tensor], tensor)
+    request["elsewhere"] = lambda: _names_elsewhere(job)
     groups = {group.name: group.tensors for group in job.groups}
     asked = Request(
         ranks=ranks, tensors=job.model.tensors, groups=tuple(groups.values()), **request
@@ -201,6 +203,11 @@ def map_of(job: Job, partition: Partition, ranks: int, **request: Any) -> Owners
     ownership = make_map(partition, asked, groups, job.folder)
     job.remarks.warnings.extend(round_robin_warnings(partition, ownership, job.model))
     return ownership
+
+
+def _names_elsewhere(job: Job) -> set[str]:
+    everything = local_model(job.whole.model, job.workload).tensors if job.splits_model else ()
+    return {t.name for t in everything} - {t.name for t in job.model.tensors}
 
 
 def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:

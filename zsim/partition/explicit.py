@@ -18,6 +18,10 @@ def checked(owners: Mapping[str, Owners], request: Request, key: str) -> Placeme
     if not isinstance(owners, Mapping):
         raise ScenarioError("must give a mapping from tensor names to owners", key)
     tensors = {t.name: t for t in request.tensors}
+    fused_into = {name: t.name for t in request.tensors for name in t.fuses}
+    for name in owners:
+        if name in fused_into and name not in tensors:
+            raise ScenarioError(f"{name!r} is part of {fused_into[name]!r} here; place that", key)
     for name in owners:
         if name not in tensors:
             raise ScenarioError(f"unknown tensor {name!r}; {suggestion(str(name), tensors)}", key)

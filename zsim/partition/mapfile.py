@@ -1,6 +1,7 @@
-"""A map as a JSON file, by canonical tensor name."""
+"""A job's maps as a JSON file, by canonical tensor name."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,33 +13,66 @@ from zsim.partition.placement import Dealt, Placement, Replicated, Whole
 from zsim.partition.request import Placements, Request
 from zsim.schema import Count, Section, parse, readable_up_to
 
-VERSION = 1
+VERSION = 2
+"""Version 1 is one map, and is still written where a job has only one."""
 
 
-class MapFile(Section):
-    version: Annotated[Count, readable_up_to(VERSION)]
+class _Map(Section):
     ranks: Count
     tensors: dict[str, Any]
 
 
-def map_text(ownership: OwnershipMap) -> str:
+class _OneMap(_Map):
+    version: Annotated[Count, readable_up_to(VERSION)]
+
+
+class _SeveralMaps(Section):
+    version: Annotated[Count, readable_up_to(VERSION)]
+    maps: list[_Map]
+
+
+def map_text(maps: Sequence[OwnershipMap]) -> str:
     """A line per tensor. Padding belongs to a framework's buffers and is left out."""
+    if len(maps) == 1:
+        return f'{{"version": 1, {_fields(maps[0])}}}\n'
+    entries = ",\n".join(f"{{{_fields(ownership)}}}" for ownership in maps)
+    return f'{{"version": {VERSION}, "maps": [\n{entries}\n]}}\n'
+
+
+def read_map(path: Path, request: Request) -> Placements:
+    """The request's own tensors, from whichever of the file's maps names them."""
+    data = read_json(path)
+    with naming(path):
+        owners, elsewhere = {}, request.elsewhere()
+        for key, stored in _maps(data).items():
+            own = {name: at for name, at in stored.tensors.items() if name not in elsewhere}
+            if own and stored.ranks != request.ranks:
+                raise ScenarioError(
+                    f"the map is for {stored.ranks} ranks and the shard group has {request.ranks}",
+                    f"{key}ranks",
+                )
+            if twice := [name for name in own if name in owners]:
+                raise ScenarioError(f"{twice[0]!r} is in an earlier map too", f"{key}tensors")
+            owners |= own
+        return checked(owners, request, "maps" if "maps" in data else "tensors")
+
+
+def _maps(data: Any) -> dict[str, _Map]:
+    """By the start of their keys."""
+    if not (isinstance(data, dict) and "maps" in data):
+        return {"": parse(_OneMap, data)}
+    stored = parse(_SeveralMaps, data)
+    if stored.version < VERSION:
+        raise ScenarioError(f"must be {VERSION} in a file with several maps", "version")
+    return {f"maps.{index}.": each for index, each in enumerate(stored.maps)}
+
+
+def _fields(ownership: OwnershipMap) -> str:
     lines = ",\n".join(
         f"  {json.dumps(name)}: {json.dumps(_owners(placement))}"
         for name, placement in ownership.placements.items()
     )
-    head = f'"version": {VERSION}, "ranks": {ownership.ranks}'
-    return f'{{{head}, "tensors": {{\n{lines}\n}}}}\n'
-
-
-def read_map(path: Path, request: Request) -> Placements:
-    data = read_json(path)
-    with naming(path):
-        stored = parse(MapFile, data)
-        if stored.ranks != request.ranks:
-            message = f"the map is for {stored.ranks} ranks and the shard group has {request.ranks}"
-            raise ScenarioError(message, "ranks")
-        return checked(stored.tensors, request, "tensors")
+    return f'"ranks": {ownership.ranks}, "tensors": {{\n{lines}\n}}'
 
 
 def _owners(placement: Placement) -> object:

@@ -18,6 +18,8 @@ class Request:
     """The buffers that `slice` cuts. They hold exactly the tensors that need an owner."""
     buckets: tuple[Tensors, ...]
     """The same tensors as `flats`, by gradient bucket."""
+    elsewhere: Callable[[], Collection[str]] = frozenset
+    """Gives the names of the job's other tensors, which other stages or groups hold."""
     tensor_alignment: int = 1
     """In a flat buffer, each tensor starts on a multiple of this."""
     flat_multiple: int = 1

@@ -12,6 +12,10 @@ PARTITION_LEGEND = (
     "* in use. State is the optimizer's. A ratio is the busiest rank over the mean. Above bound: "
     "the most that a better map of whole tensors could gain. Idle ranks have nothing to update."
 )
+MESH_LEGEND = (
+    "All ranks of the mesh count, with their experts, so unequal stages raise every ratio. "
+    "Above bound is that of the shard group where it is highest."
+)
 _NOTICEABLE_PADDING = 5e-4
 
 
@@ -23,6 +27,11 @@ def balance_sentence(outcome: Outcome) -> str:
         f"{outcome.least_even_layout.partition.name}: "
         f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
     ]
+    if len(outcome.layouts) > 1:
+        layout = outcome.least_even_layout
+        whose = "experts" if layout.of_experts else "dense tensors"
+        stage = f" of stage {layout.pipeline_rank}" if outcome.job.pipeline.ranks > 1 else ""
+        parts[0] += f" of its shard group, the least even (the {whose}{stage})"
     if outcome.job.settings.optimizer.name == "muon" and (loads := outcome.loads).update_imbalance:
         parts.append(
             f"the busiest has {loads.state_imbalance:.2f} x the mean bytes "

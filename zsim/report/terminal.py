@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group
 
 from zsim.report import sentences
-from zsim.report.balance import PARTITION_LEGEND, partition_table
+from zsim.report.balance import MESH_LEGEND, PARTITION_LEGEND, partition_table
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
 from zsim.study.advice import Advice
@@ -33,5 +33,6 @@ def _short(key: str) -> str:
     return key if rest in ("name", "mode") else rest
 
 
-def partition_screen(shown: Sequence[Candidate]) -> Group:
-    return Group(table(*partition_table(shown)), "", PARTITION_LEGEND)
+def partition_screen(shown: Sequence[Candidate], on_mesh: bool) -> Group:
+    legend = f"{PARTITION_LEGEND} {MESH_LEGEND}" if on_mesh else PARTITION_LEGEND
+    return Group(table(*partition_table(shown)), "", legend)

@@ -28,17 +28,18 @@ def partition(
     from zsim.report.console import show
     from zsim.report.terminal import partition_screen
     from zsim.saving import save_file
-    from zsim.simulation import write_program
-    from zsim.study.partitions import USUAL_STRATEGIES, candidates
+    from zsim.simulation import write_layouts
+    from zsim.study.partitions import USUAL_STRATEGIES, job_candidates
 
     with working("partitioning"):
-        layout, _ = write_program(common.read_scenario(file, overrides))
-        shown = candidates(layout, strategies or USUAL_STRATEGIES)
-    common.warn(layout.job.remarks.warnings)
+        layouts = write_layouts(common.read_scenario(file, overrides))
+        shown = job_candidates(layouts, strategies or USUAL_STRATEGIES)
+    job = layouts[0].job
+    common.warn(job.remarks.warnings)
     if export:
-        save_file(export, map_text(layout.ownership), force)
+        save_file(export, map_text([layout.ownership for layout in layouts]), force)
     if as_json:
         common.print_json({"partitions": [candidate.row() for candidate in shown]})
     else:
-        show(partition_screen(shown))
+        show(partition_screen(shown, job.splits_model))
     common.tell_written([export] if export else [])
