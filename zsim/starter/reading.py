@@ -77,6 +77,7 @@ class Reading:
             questions.append(f"How many GPUs ({why_no_ranks})? Give --ranks.")
         if questions:
             raise ScenarioError(" ".join(questions), file=str(self.files.main))
+        self.model  # noqa: B018 - a name that the Hub does not answer for is reported here
 
     @cached_property
     def model(self) -> Model:
