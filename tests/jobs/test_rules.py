@@ -68,6 +68,15 @@ def values(scenario):
 
 RULES = [
     (
+        "#SBATCH --nodes=2 --ntasks-per-node=8\npip install deepspeed accelerate trl\n"
+        f'C="python -u {TRAINER} --seed 1"\nsrun -l --container-workdir /opt/megatron sh -c "$C"',
+        {"ranks": 16, "ranks_per_node": 8},
+    ),
+    (
+        AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: [q_proj, c_attn]",
+        {"targets": ["q_proj"]},
+    ),
+    (
         EIGHT,
         {
             "micro_batch": 8,

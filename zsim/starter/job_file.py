@@ -95,7 +95,7 @@ def name_files(job: Reading, accelerate: Path | None, deepspeed: Path | None) ->
         job.keys.stated["deepspeed"] = [Stated(deepspeed.absolute(), given, ("--deepspeed",))]
     if job.launcher.name != "accelerate":
         flags = Keys(flags.home)
-        if job.launcher.name in ("trl", "axolotl"):  # They pass these on to accelerate.
+        if job.launcher.name in ("trl", "axolotl", ""):  # They pass these on to accelerate.
             flags.stated = {
                 k: v for k, v in job.keys.stated.items() if k in ("num_processes", "num_machines")
             }

@@ -22,8 +22,8 @@ from zsim.units import MIB
 
 TRAINER_KEYS = ("model_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps")
 MEGATRON_KEYS = ("micro_batch_size", "num_layers", "tensor_model_parallel_size")
+_BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
 _CONFIG_FLAGS = ("config", "job.config_file", "config_file", "recipe")
-_TRAINING_COMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "kto", "orpo", "grpo", "rloo", "reward")
 _MOST_SCRIPT_BYTES = MIB
 
 
@@ -42,7 +42,9 @@ def open_script(script: Document, files: JobFiles, draft: Draft) -> Reading:
     launches = [
         (c, job) for c in script.script.commands if (job := _launch(c, script, files, draft))
     ]
-    likely = [(c, job) for c, job in launches if _is_training(job)]
+    configured = [(c, job) for c, job in launches if _has_settings(job)]
+    batched = [(c, job) for c, job in configured if job.keys.has(*_BATCH_FLAGS)]
+    likely = batched or [(c, j) for c, j in configured if j.launcher.name != "python"] or configured
     if not (likely or launches):
         raise ScenarioError("this script starts no training program that zsim knows")
     script.command, job = (likely or launches)[0]
@@ -80,8 +82,6 @@ def _launch(command: Command, script: Document, files: JobFiles, draft: Draft) -
     if not (parts := split_command(command.words, script)) or not parts[2]:
         return None
     name, flags, (program, *arguments) = parts
-    if name == program and (not arguments or arguments[0] not in _TRAINING_COMMANDS):
-        return None
     named = [program, arguments[0]] if name == program else [shown(program)]
     keys = Keys.of_flags(arguments, script)
     for index, word in enumerate(arguments):
@@ -102,11 +102,9 @@ def _launch(command: Command, script: Document, files: JobFiles, draft: Draft) -
     return Reading(files, keys, named, launcher, Keys(script), draft)
 
 
-def _is_training(job: Reading) -> bool:
-    is_tool = job.launcher.name not in ("python", "srun")
-    if job.program[0].endswith("preprocess"):
-        return False
-    return is_tool or job.keys.has(*TRAINER_KEYS[1:], *MEGATRON_KEYS, *_CONFIG_FLAGS)
+def _has_settings(job: Reading) -> bool:
+    has_keys = job.keys.has(*TRAINER_KEYS, *MEGATRON_KEYS, *_CONFIG_FLAGS, "model")
+    return has_keys and not job.program[0].endswith("preprocess")
 
 
 def _add_config(job: Reading, script: Document, command: Command) -> None:

@@ -20,6 +20,7 @@ _LAUNCHERS = {
 }
 _TOOLS = ("trl", "llamafactory-cli", "lmf", "axolotl", "megatron", "swift")
 """Commands that start their own launcher."""
+_TRAINING_COMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "kto", "orpo", "grpo", "rloo", "reward")
 _BARE_FLAGS = {
     *("standalone", "no_python", "use_env", "run_path", "no_local_rank", "no_ssh_check", "no_ssh"),
     *("multi_gpu", "use_deepspeed", "use_fsdp", "use_parallelism_config", "same_network", "debug"),
@@ -49,10 +50,11 @@ def split_command(words: list[str], script: Document) -> tuple[str, Keys, list[s
     """The launcher's name and flags, and the program with its arguments."""
     names = [PurePosixPath(shown(word)).name for word in words]
     for index, name in enumerate(names):
-        if name in _LAUNCHERS:
+        following = "".join(words[index + 1 : index + 2])
+        if name in _LAUNCHERS and (name != "accelerate" or following == "launch"):
             flags, rest = _leading_flags(words[index + (2 if name == "accelerate" else 1) :])
             return _LAUNCHERS[name], Keys.of_flags(flags, script), rest
-        if name in _TOOLS and names[index - 1] not in ("-n", "--name", "-p", "-J"):
+        if name in _TOOLS and following in _TRAINING_COMMANDS:
             return name, Keys(script), [name, *words[index + 1 :]]
         if name.endswith((".py", ".sh")) or (names[index - 1] == "-m" and "." in name):
             if {*names[:index]} & {"srun", "mpirun"}:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -72,6 +73,8 @@ class _Reader:
         self.variables, self.sourced, self.script = variables, sourced, Script()
         self.words = Words(variables)
         self.functions: dict[str, tuple[Node, bool]] = {}
+        self.wrapper: list[str] = []
+        """What starts the current shell, such as the `srun` of `srun bash -c`."""
         self.steps, self.line, self.is_own_text = 0, 1, True
 
     def run(self, node: Node) -> Truth:
@@ -246,11 +249,14 @@ class _Reader:
         return TRUE
 
     def _external(self, words: list[str], end: int | None) -> Truth:
-        for shell, flag, text in zip(words, words[1:], words[2:], strict=False):
+        outer = self.wrapper
+        for index, (shell, flag) in enumerate(pairwise(words[:-1])):
             if shell in _SHELLS and re.fullmatch(r"-\w*c", flag):
-                self._run_text(text)
+                self.wrapper = outer + words[:index]
+                self._run_text(words[index + 2])
+                self.wrapper = outer
                 return UNDECIDED
-        self.script.commands.append(Command(words, dict(self.variables), self.line, end))
+        self.script.commands.append(Command(outer + words, dict(self.variables), self.line, end))
         return UNDECIDED
 
     def _run_text(self, text: str) -> None:

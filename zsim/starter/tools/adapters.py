@@ -1,7 +1,10 @@
 """LoRA, quantized weights and the reference model of preference training."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from zsim.errors import ScenarioError
+from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.starter.draft import Entry
 from zsim.starter.reading import Reading
 
@@ -12,12 +15,25 @@ def put_lora(job: Reading, rank: Entry, targets: Entry, saved: Entry) -> None:
     job.put("model.lora.rank", rank)
     if any(name in ("all", "all-linear", "all_linear") for name in targets.value):
         targets = targets.gives(["all-linear"])
-    job.put("model.lora.targets", targets)
+    job.put("model.lora.targets", _matching(job, targets))
     job.put("model.lora.modules_to_save", saved._replace(value=saved.value or None))
     parameters = job.keys.words("lora_target_parameters", "target_parameters")
     job.put("model.lora.target_parameters", parameters._replace(value=parameters.value or None))
     job.draft.put("checkpoint.exclude_frozen_parameters", True, "derived: only adapters are saved")
     job.warn_of(dict.fromkeys(("use_dora", "peft_use_dora"), "DoRA"))
+
+
+def _matching(job: Reading, targets: Entry) -> Entry:
+    """PEFT passes over a name that matches nothing, as long as another does."""
+    leaves, kept = {module.name.rpartition(".")[2] for module in job.model.modules}, []
+    for name in targets.value:
+        with suppress(ScenarioError):
+            if name not in leaves and len(targets.value) > 1:
+                with_adapters(job.model, Lora(rank=1, targets=(name,)))
+            kept.append(name)
+    if kept and (lost := [name for name in targets.value if name not in kept]):
+        job.draft.notes.append(f"No module is called {', '.join(lost)}, so it has no adapter.")
+    return targets._replace(value=kept or targets.value)
 
 
 def usual_targets(job: Reading) -> Sequence[str]:

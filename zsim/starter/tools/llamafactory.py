@@ -67,7 +67,8 @@ def _put_tuning(job: Reading) -> None:
     if kind.value == "freeze":
         _put_frozen_blocks(job)
     nested = keys.switch("double_quantization", default=True)
-    adapters.put_quantization(job, keys.count("quantization_bit"), nested)
+    if keys.is_on("quantization_bit"):
+        adapters.put_quantization(job, keys.count("quantization_bit"), nested)
 
 
 def _put_frozen_blocks(job: Reading) -> None:
