@@ -20,7 +20,7 @@ from zsim.frameworks.update import has_replicated
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated, Whole
-from zsim.program.operations import Allocate, Category, Collective
+from zsim.program.operations import Allocate, Category, Collective, Effect
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
 from zsim.schema import Capacity, one_of
@@ -55,6 +55,8 @@ class ShardedState(TrainingLoop):
     def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
         super().__init__(job, *layouts)
         self.buckets, self.countdown = buckets, Countdown(buckets)
+        self.tied_buckets = [bucket for bucket in buckets if bucket[0] in job.tied]
+        """A tied embedding's copies have different owners, so they are summed before they go."""
         self.in_flight: deque[Collective] = deque()
         stage, replicates = self.layout.stage, any(map(has_replicated, layouts))
         self.all_reduces = self.options.gradient_sync == "all-reduce" or (
@@ -88,20 +90,23 @@ class ShardedState(TrainingLoop):
         self.countdown = Countdown(self.buckets, in_order=False)
 
     def gradient_ready(self, tensor: Tensor) -> None:
-        if self.reduces_in_pass:
+        if self.reduces_in_pass and tensor not in self.job.tied:
             self.in_flight.extend(map(self.reduce, self.countdown.completed_by(tensor)))
 
     def after_pass(self) -> None:
         if self.is_last_pass:
             self.begin()
             self.finish_reductions()
+            self.sum_tied_gradients(self.precision.gradient_bytes, Effect.LOCAL_COPIES)
+            self.in_flight.extend(map(self.reduce, self.tied_buckets))
+            self.drain()
             self.sum_over_tensor_group(self.model.trainable, self.precision.gradient_bytes)
-            self.sum_tied_gradients(self.precision.gradient_bytes)
 
     def finish_reductions(self) -> None:
         if not self.options.overlap:
-            self.in_flight.extend(map(self.reduce, self.buckets))
-        self.drain()
+            self.in_flight.extend(
+                self.reduce(b) for b in self.buckets if b not in self.tied_buckets
+            )
 
     def drain(self) -> None:
         self.out.wait(*self.in_flight)
@@ -161,10 +166,10 @@ class ShardedGradients(ShardedState):
         self.allocate_shares("gradient shard", Category.GRADIENT, size)
 
     def variant(self) -> Hashable:
-        return None
+        return bool(self.job.tied) and self.micro_batch == 0  # Their gradient then stays.
 
     def gradient_ready(self, tensor: Tensor) -> None:
-        for bucket in self.countdown.completed_by(tensor):
+        for bucket in () if tensor in self.job.tied else self.countdown.completed_by(tensor):
             self.in_flight.append(self.reduce(bucket))
             # Without a bound, a slow link would let whole gradients pile up.
             if len(self.in_flight) > (_BUCKETS_IN_FLIGHT if self.options.overlap else 0):
@@ -240,7 +245,9 @@ def _laid_out(holding: Holding, stage: int) -> tuple[Layout, tuple[Tensors, ...]
     buckets: tuple[Tensors, ...] = ()
     for chunk in reversed(job.chunks):
         trainable = set(chunk.trainable)
-        buckets += closed_after((t for t in model.ready_order if t in trainable), cap)
+        ready = [t for t in model.ready_order if t in trainable]
+        buckets += closed_after((t for t in ready if t not in job.tied), cap)
+        buckets += tuple((t,) for t in ready if t in job.tied)
     request = {"buckets": buckets}
     if stage == 3:
         request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(job)}

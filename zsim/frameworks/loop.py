@@ -235,19 +235,21 @@ class TrainingLoop(ABC):
             name, "broadcast", size, self.layout_of(tensors).shard_group, **fields
         )
 
-    def sum_over_tensor_group(self, tensors: Tensors, width: float) -> None:
+    def sum_over_tensor_group(
+        self, tensors: Tensors, width: float, effect: Effect = Effect.COPIES
+    ) -> None:
         """The gradients of those weights that each of its ranks holds whole, for its own tokens."""
         if partial := tuple(t for t in tensors if t.partial_gradient and t.trainable):
             size, group = round(elements_of(partial) * width), self.job.mesh.group("tensor")
-            self._sum_copies("gradients of unsplit weights", partial, size, group)
+            self._sum_copies("gradients of unsplit weights", partial, size, group, effect)
 
-    def sum_tied_gradients(self, width: float) -> None:
+    def sum_tied_gradients(self, width: float, effect: Effect = Effect.COPIES) -> None:
         """Of an embedding that both ends of the pipeline hold a copy of."""
         pipeline = self.job.pipeline
         ends = self.job.mesh.group("pipeline").only(0, pipeline.rank_at(pipeline.length - 1))
         if tied := self.job.tied[:1]:
             size = round(elements_of(tied) * width)
-            self._sum_copies("gradients of the tied embedding", self.job.tied, size, ends)
+            self._sum_copies("gradients of the tied embedding", self.job.tied, size, ends, effect)
 
     def copy_on_device(self, name: str, size: int) -> None:
         self.out.compute(name, streaming_seconds(2 * size, self.job.cluster.device))
@@ -269,8 +271,10 @@ class TrainingLoop(ABC):
             self._messenger.write(after, self.step, phase)
             self.after_pass()
 
-    def _sum_copies(self, name: str, tensors: Tensors, size: int, group: RankGroup) -> None:
-        fields: dict[str, Any] = {"effect": Effect.COPIES, "tensors": tensors}
+    def _sum_copies(
+        self, name: str, tensors: Tensors, size: int, group: RankGroup, effect: Effect
+    ) -> None:
+        fields: dict[str, Any] = {"effect": effect, "tensors": tensors}
         self.out.wait(self.out.collective(name, "all_reduce", size, group, **fields))
 
     def _forward(self) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from zsim.frameworks.coupled import write_coupling
+from zsim.frameworks.coupled import is_coupled, largest_matrix, write_coupling
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.moments import is_factored, moment_of
 from zsim.hardware.cluster import Counts, Durations, RankGroup
@@ -18,6 +19,7 @@ from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer
 
 SCALAR_BYTES = 4
+NORM_NAME = "gradient norm"
 _MATRIX_TEMPORARIES = 3 * 2  # Three 16-bit matrices in one Newton-Schulz iteration.
 
 
@@ -46,16 +48,11 @@ class Updater:
 
         With `always` they agree on the norm even where nothing is clipped.
         """
-        mesh = self.job.mesh
         wants_norm = bool(self.settings.clip_norm) or (always and self.job.splits_model)
         if not (wants_norm or self.must_measure):
             return
         self._measure(Effect.MEASURE_WHOLE)
-        groups = [mesh.group("tensor", "pipeline")]
-        if mesh.group("expert_data") != self.job.data_group or mesh.size("expert") > 1:
-            groups.append(mesh.group("expert_tensor", "expert", "pipeline"))
-        norms = [self._trainable] if wants_norm else []
-        self._agree(norms, self.job.precision.scales_loss, [g for g in groups if g.size > 1])
+        self._agree_along_model(wants_norm, self.job.precision.scales_loss)
 
     def measure_shards(
         self,
@@ -74,6 +71,9 @@ class Updater:
         if norms or overflow:
             self._measure(Effect.MEASURE_OWNED)
         dense, axes = self.layouts[0], map(self.job.mesh.group, ("tensor", "pipeline"))
+        if not dense.stage and self.job.splits_model:  # Each rank owns all that it holds.
+            self._agree_along_model(bool(norms), overflow)
+            return
         groups = [dense.shard_group, *(group for group in axes if group.size > 1)]
         if at_once and dense.replica_group.size == 1:
             groups = [self.job.cluster.world]
@@ -90,14 +90,36 @@ class Updater:
                     share.update(own)
 
     def _agree(self, norms: Sequence[Tensors], overflow: bool, groups: list[RankGroup]) -> None:
-        calls = [("overflow", Effect.OVERFLOW, self._trainable)] if overflow else []
-        for name, effect, tensors in calls + [("gradient norm", Effect.NORM, ts) for ts in norms]:
+        for group in groups if overflow else ():
+            self._sum("overflow", Effect.OVERFLOW, self._trainable, group)
+        for tensors in norms:
             for group in groups:
-                self.out.wait(
-                    self.out.collective(
-                        name, "all_reduce", SCALAR_BYTES, group, effect=effect, tensors=tensors
-                    )
-                )
+                self._sum(NORM_NAME, Effect.NORM, tensors, group)
+
+    def _agree_along_model(self, norm: bool, overflow: bool) -> None:
+        """Experts that lie on a grid of their own have their norm summed over that."""
+        mesh, trainable = self.job.mesh, self._trainable
+        sums = [(NORM_NAME, trainable, mesh.group("tensor", "pipeline"))]
+        if mesh.group("expert_data") != self.job.data_group or mesh.size("expert") > 1:
+            dense, experts = (
+                tuple(t for t in trainable if t.is_expert is e) for e in (False, True)
+            )
+            sums = [
+                (NORM_NAME, dense, mesh.group("tensor", "pipeline")),
+                (
+                    f"experts' {NORM_NAME}",
+                    experts,
+                    mesh.group("expert_tensor", "expert", "pipeline"),
+                ),
+            ]
+        sums = [(name, tensors, group) for name, tensors, group in sums if group.size > 1]
+        self._agree([], overflow, [group for *_, group in sums])
+        for name, tensors, group in sums if norm else ():
+            self._sum(name, Effect.NORM, tensors, group)
+
+    def _sum(self, name: str, effect: Effect, tensors: Tensors, group: RankGroup) -> None:
+        fields: dict[str, Any] = {"effect": effect, "tensors": tensors}
+        self.out.wait(self.out.collective(name, "all_reduce", SCALAR_BYTES, group, **fields))
 
     def _measure(self, effect: Effect) -> None:
         # One read for the norm, then a read and a write to scale.
@@ -170,7 +192,7 @@ class _Share:
         seconds = self._elementwise_seconds(group)
         if not group.rule.couples:
             return seconds
-        whole = [t for t in group.tensors if not self.ownership.is_split(t)]
+        whole = [t for t in group.tensors if not is_coupled(self.layout, group, t)]
         if len(whole) < len(group.tensors):
             seconds /= 2  # The other half went before the coupling's collectives.
         for tensor in whole if group.rule.couples == "matrix" else ():
@@ -187,7 +209,7 @@ class _Share:
         elif group.paged or group.rule.storage == "8 bits":
             pass  # bitsandbytes updates in place.
         elif group.rule.couples == "matrix":
-            size = self.ownership.largest(group.tensors, whole=True) * _MATRIX_TEMPORARIES
+            size = largest_matrix(self.layout, group, group.tensors) * _MATRIX_TEMPORARIES
         elif len(group.rule.moments) == 2 and self.settings.implementation == "foreach":
             size = self.layout.state_elements(group.tensors) * width
         elif len(group.rule.moments) == 2 and self.settings.implementation == "for-loop":

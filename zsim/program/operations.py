@@ -51,19 +51,31 @@ class Effect(Enum):
     FORWARD = auto()
     """Reads the parameters."""
     BACKWARD = auto()
-    """Reads the parameters, and adds this micro-batch to the local gradient of `gradients`."""
+    """Reads the parameters, and adds this micro-batch to the local gradient of `gradients`.
+
+    A `W` pass reads none: it works on what its `I` pass kept.
+    """
+    ACTIVATIONS = auto()
+    """A message with the oldest output of a forward pass that has not yet gone to `chunk`."""
+    ACTIVATION_GRADIENTS = auto()
+    """The same for a backward pass."""
     PARTIAL_GRADIENT = auto()
     """Sums local gradients over the group in place; a reduce-scatter keeps the owned part."""
     GRADIENT = auto()
     """As PARTIAL_GRADIENT, then adds the sum to the settled gradient and clears the local one."""
     COPIES = auto()
     """Sums the settled gradients of a weight that several ranks of the group hold whole."""
+    LOCAL_COPIES = auto()
+    """As COPIES, for the local gradients, before they are reduced."""
     MEASURE_OWNED = auto()
-    """Takes each settled gradient's squared norm and overflow flag over the owned elements."""
+    """Takes each settled gradient's squared norm and overflow flag over the owned elements.
+
+    Of a weight's copies along the tensor axis or at a pipeline's ends, only the first has a norm.
+    """
     MEASURE_WHOLE = auto()
     """The same over all elements, where every rank has the whole settled gradient."""
     NORM = auto()
-    """Sums the squared norms over the group."""
+    """Sums the squared norms over the group. A later call of the same name goes on from there."""
     OVERFLOW = auto()
     """Raises the overflow flag on all of the group if one rank has it raised."""
     PREPARE = auto()
@@ -72,6 +84,8 @@ class Effect(Enum):
     """Sums the squared norms of each tensor's owned weights and direction over the group."""
     DIRECTION = auto()
     """Assembles directions: on all ranks by all-gather, on the tensor's worker by all-to-all."""
+    PIECES = auto()
+    """Joins the assembled directions of ranks that each compute with a piece of the matrix."""
     ORTHOGONALIZE = auto()
     """Orthogonalizes the directions that this rank has assembled."""
     RESULT = auto()
@@ -162,6 +176,8 @@ class Message(Collective):
 
     peer: int
     """A pipeline rank."""
+    chunk: int = 0
+    """Whose input it is, by position in the model."""
 
 
 @dataclass(eq=False, slots=True)

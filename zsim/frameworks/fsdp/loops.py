@@ -10,7 +10,7 @@ from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.route import Leg
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors, elements_of
-from zsim.program.operations import Allocate, Category, Collective, Timed
+from zsim.program.operations import Allocate, Category, Collective, Effect, Timed
 
 _ACTIVE_CHUNKS = 3  # PyTorch's max_active_stages.
 
@@ -165,7 +165,7 @@ class Fsdp(TrainingLoop):
                 self._shard_bytes(tensors),
             )
             for tensor in (t for t in tensors if t.partial_gradient):
-                self.sum_over_tensor_group((tensor,), self.held_width)
+                self.sum_over_tensor_group((tensor,), self.held_width, Effect.LOCAL_COPIES)
             self._free_last_input()
             flat = out.allocate("reduce-scatter buffer", Category.COMMUNICATION, size)
             self.copy_on_device(

@@ -9,13 +9,14 @@ from zsim.frameworks.pipeline.dealing import positions_of
 from zsim.frameworks.reference import reference_legs
 from zsim.frameworks.route import Leg, Route
 from zsim.model.local import local_model
-from zsim.model.tensors import Tensor
+from zsim.model.optimizers import ParameterGroup
+from zsim.model.tensors import Model, Tensor
 
 
 def parts_of(whole: Job) -> list[Job]:
     """One job per pipeline rank, whose model is what a single one of its ranks computes with."""
     model, pipeline = local_model(whole.model, whole.workload), whole.pipeline
-    groups = whole.groups if model is whole.model else whole.settings.optimizer.build(model)
+    groups = whole.groups if model is whole.model else _groups(whole, model)
     local = replace(whole, model=model, groups=groups, part_of=whole)
     chunks, parts = _chunks(local), []
     for rank in range(pipeline.ranks):
@@ -23,6 +24,22 @@ def parts_of(whole: Job) -> list[Job]:
         part = local.only({tensor for chunk in own for tensor in chunk.tensors})
         parts.append(replace(part, pipeline_rank=rank, chunks=own))
     return parts
+
+
+def _groups(whole: Job, model: Model) -> tuple[ParameterGroup, ...]:
+    """Both copies of a tied weight are in the group that it would be in without a pipeline."""
+    workload = replace(whole.workload, split=replace(whole.workload.split, untied=False))
+    groups = whole.settings.optimizer.build(local_model(whole.model, workload))
+    group_of = {t.name: group.name for group in groups for t in group.tensors}
+    return tuple(
+        replace(
+            group,
+            tensors=tuple(
+                t for t in model.tensors if group_of[(t.copy_of or t).name] == group.name
+            ),
+        )
+        for group in groups
+    )
 
 
 def _chunks(job: Job) -> list[Chunk]:

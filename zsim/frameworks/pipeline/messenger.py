@@ -2,7 +2,7 @@
 
 from zsim.frameworks.job import Job
 from zsim.frameworks.pipeline.exchanges import Exchange, Message
-from zsim.program.operations import Collective, Pass
+from zsim.program.operations import Collective, Effect, Pass
 from zsim.program.writer import Writer
 
 
@@ -35,7 +35,13 @@ class Messenger:
         chunk, peer = self.job.chunks[own // pipeline.ranks], pipeline.rank_at(other)
         size = chunk.output_bytes if own < other else chunk.input_bytes
         what = "activations" if is_forward else "gradients"
+        effect = Effect.ACTIVATIONS if is_forward else Effect.ACTIVATION_GRADIENTS
         post, way = (self.out.send, "to") if sends else (self.out.recv, "from")
         self._operations[message] = post(
-            f"{what} for chunk {target}", size, peer, f"{what} {way} stage {peer}"
+            f"{what} for chunk {target}",
+            size,
+            peer,
+            f"{what} {way} stage {peer}",
+            effect=effect,
+            chunk=target,
         )
