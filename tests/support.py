@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 import zsim
-from zsim.simulation import write_program
+from zsim.frameworks.prepare import prepare
+from zsim.simulation import layouts_and_program, write_program
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -65,3 +66,8 @@ def calls_of(result):
 
 def layout_of(data):
     return write_program(zsim.load(data))[0]
+
+
+def written(data):
+    """Every stage's layouts, and the program."""
+    return layouts_and_program(prepare(zsim.load(data)))

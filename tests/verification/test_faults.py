@@ -1,17 +1,18 @@
 import json
+from itertools import takewhile
 
 import numpy as np
 import pytest
-from support import SCENARIOS, inventory, scenario, steady_collectives
+from support import SCENARIOS, inventory, scenario, steady_collectives, written
 
 import zsim
-from zsim.simulation import write_program
 from zsim.verification import snapshot
 from zsim.verification.execution import execute
 from zsim.verification.faults import FAULTS
 from zsim.verification.machine import Machine
-from zsim.verification.order import steps_of
+from zsim.verification.order import Order
 from zsim.verification.problem import Problem
+from zsim.verification.stage import Stage
 
 EVERYTHING_ON = SCENARIOS / "gpt2-verify.yaml"
 FIRST_STEP_AT_FAULT = {
@@ -30,7 +31,7 @@ FIRST_STEP_AT_FAULT = {
 
 
 @pytest.mark.parametrize("sharding", ["generic", "torch-zero", "fsdp", "deepspeed", "megatron"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FIRST_STEP_AT_FAULT)
 def test_each_fault_is_caught_in_the_step_where_it_first_acts(cli, fault, sharding):
     run = cli("verify", EVERYTHING_ON, "--inject", fault, "--set", f"sharding={sharding}", "--json")
     assert run.status == 1
@@ -63,15 +64,15 @@ def test_a_fault_that_cannot_arise_says_why(cli, fault, change, reason):
 
 
 def test_lost_moments_hide_behind_a_restore_before_the_first_step():
-    layout, _ = write_program(zsim.load(EVERYTHING_ON))
-    assert execute(layout, FAULTS["lost-moments"], steps=1, restore_after=0).difference is None
-    assert execute(layout, FAULTS["lost-moments"], steps=2, restore_after=1).difference.step == 2
+    layouts, _ = written(EVERYTHING_ON)
+    assert execute(layouts, FAULTS["lost-moments"], steps=1, restore_after=0).difference is None
+    assert execute(layouts, FAULTS["lost-moments"], steps=2, restore_after=1).difference.step == 2
 
 
 def machine_for(data):
-    layout, program = write_program(zsim.load(data))
-    problem = Problem(layout.job)
-    return Machine(problem, layout, snapshot.fresh_state(problem), 1.0), program
+    layouts, program = written(data)
+    problem = Problem(layouts[0].job)
+    return Machine([Stage(problem, layouts, snapshot.fresh_state(problem), 1.0)]), program
 
 
 def test_a_checkpoint_without_one_owner_is_refused_with_what_is_missing():
@@ -79,7 +80,7 @@ def test_a_checkpoint_without_one_owner_is_refused_with_what_is_missing():
     pieces = [piece for piece in snapshot.save(machine) if piece.rank != 1]
     missing = r"p0\.weight elements 4-5; p1\.weight elements 0-1$"
     with pytest.raises(zsim.ScenarioError, match=missing):
-        snapshot.load(machine.problem, pieces)
+        snapshot.load(machine.stages[0].problem, pieces)
 
 
 def test_local_norms_are_half_the_true_one_on_four_ranks():
@@ -88,9 +89,9 @@ def test_local_norms_are_half_the_true_one_on_four_ranks():
     calls = steady_collectives(zsim.simulate(data), smallest=0)
     assert list(calls.op) == ["reduce_scatter", "all_reduce", "all_gather"]
     machine, program = machine_for(data)
-    events = dict(steps_of(program, late=False))[1]
-    measured = next(i for i, op in enumerate(events) if getattr(op, "op", "") == "all_reduce")
-    machine.begin_step(machine.problem.data(1, 4))
-    machine.run(events[:measured])
-    squares = machine.squares.sum(axis=1)
+    (stage,) = machine.stages
+    events = Order(program, stage.network.job.mesh, late=False).happenings(1)
+    stage.begin_step(stage.problem.batch(1, 4))
+    machine.run(takewhile(lambda event: getattr(event[0], "op", "") != "all_reduce", events))
+    squares = stage.squares.sum(axis=1)
     np.testing.assert_allclose(np.sqrt(squares / squares.sum()), 0.5, rtol=0.02)

@@ -6,14 +6,13 @@ import pytest
 from generators import SHARDING_STRATEGIES, scenarios
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import inventory, scenario
+from support import inventory, scenario, written
 
 import zsim
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Ranges
 from zsim.program.operations import Effect, Wait
-from zsim.simulation import write_program
 from zsim.verification import audit as rules
 from zsim.verification.audit import audit
 from zsim.verification.execution import execute
@@ -89,30 +88,30 @@ def test_a_deleted_operation_fails_both_checks(effect, optimizer, rule):
         return without(program, lambda op: getattr(op, "effect", None) is effect)
 
     data = scenario(optimizer=optimizer, sharding={"partition": "rows"})
-    layout, program = write_program(zsim.load(data))
-    assert [finding.rule for finding in audit(layout, delete(layout, program))] == [rule]
-    assert execute(layout, Fault(rewrite=delete)).difference.step in (2, 3)
+    layouts, program = written(data)
+    assert [finding.rule for finding in audit(layouts, delete(layouts, program))] == [rule]
+    assert execute(layouts, Fault(rewrite=delete)).difference.step in (2, 3)
 
 
 def test_a_deleted_wait_is_a_race_that_both_checks_see():
     def delete(_, program):
         return without(program, lambda op: isinstance(op, Wait))
 
-    layout, program = write_program(zsim.load(scenario()))
-    (finding,) = audit(layout, delete(layout, program))
+    layouts, program = written(scenario())
+    (finding,) = audit(layouts, delete(layouts, program))
     assert "runs late" in finding.detail
-    assert execute(layout, Fault(rewrite=delete)).difference.step == 2
+    assert execute(layouts, Fault(rewrite=delete)).difference.step == 2
 
 
 @pytest.mark.parametrize("ranges", [((0, 3, 0), (4, 8, 1)), ((0, 5, 0), (4, 8, 1)), ((0, 8, 7),)])
 def test_the_audit_finds_a_gap_an_overlap_and_a_stray_owner(ranges):
-    layout, program = write_program(zsim.load(scenario(inventory(8), ranks=2)))
-    broken = replace(layout, ownership=OwnershipMap(2, {"p0.weight": Ranges(8, ranges)}))
-    assert [finding.rule for finding in audit(broken, program)] == [rules.OWNER]
+    layouts, program = written(scenario(inventory(8), ranks=2))
+    broken = replace(layouts[0], ownership=OwnershipMap(2, {"p0.weight": Ranges(8, ranges)}))
+    assert [finding.rule for finding in audit((broken,), program)] == [rules.OWNER]
 
 
 def test_the_audit_names_ranks_that_skip_a_collective():
     data = scenario(sharding="torch-zero", checkpoint={"callers": [0]})
-    (finding,) = audit(*write_program(zsim.load(data)))
+    (finding,) = audit(*written(data))
     assert finding.rule == rules.ORDER
     assert "ranks 1-3 never join" in finding.detail

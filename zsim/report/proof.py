@@ -6,8 +6,8 @@ from rich.console import Group
 
 from zsim.errors import counted
 from zsim.frameworks.layout import Layout
-from zsim.model.tensors import elements_of
 from zsim.report.console import labelled, opening
+from zsim.scenario.parallel import DEGREES
 from zsim.verification.audit import RULES
 from zsim.verification.execution import TOLERANCE, Difference
 from zsim.verification.faults import FAULTS
@@ -15,8 +15,10 @@ from zsim.verification.proof import Proof
 
 
 def proof_screen(proof: Proof) -> Group:
-    run, job = proof.execution, proof.layout.job
+    run, job = proof.execution, proof.layout.job.whole
     word, answer = "verified", "the sharded update equals the unsharded one."
+    if run.problem.blocks:
+        answer = "the sharded update equals the unsharded one, with Muon working piece by piece."
     if proof.findings:
         word, answer = "failed", f"{proof.findings[0].detail}."
     elif run.difference:
@@ -28,19 +30,28 @@ def proof_screen(proof: Proof) -> Group:
     if run.difference:
         outcome = f"they first differ in step {run.difference.step}"
     trained = (
-        f"{elements_of(run.before.job.model.tensors):,} elements in float64: "
+        f"{run.problem.size:,} elements in float64: "
         f"{run.restored_after} steps {_where(run.before)}, "
         f"a save, and the rest {_where(run.after)}\n"
         f"{outcome}; the tolerance is {TOLERANCE:.0e}"
     )
     lines = [("Fault", f"{proof.fault}: {FAULTS[proof.fault].description}")] if proof.fault else []
     lines += [("Audit", "\n".join([audited, *(checks or (f"holds: {rule}" for rule in RULES))]))]
-    return Group(opening(word, answer), "", labelled([*lines, ("Execution", trained)]))
+    lines += [("Execution", trained)]
+    if proof.limits:
+        lines += [("Not checked", "\n".join(proof.limits))]
+    return Group(opening(word, answer), "", labelled(lines))
 
 
 def _where(layout: Layout) -> str:
     framework, ranks = layout.job.settings.sharding.framework, layout.job.cluster.ranks
-    return f"on {counted(ranks, 'rank')} ({framework}, {layout.partition.name})"
+    size = layout.job.mesh.size
+    axes = [axis for axis in DEGREES if size(axis) > 1]
+    if not any(t.is_expert for t in layout.job.whole.model.tensors):
+        axes = [axis for axis in axes if axis != "expert_tensor"]
+    mesh = " x ".join(f"{axis} {size(axis)}" for axis in [*axes, "data"])
+    details = [framework, layout.partition.name, *([mesh] if axes else [])]
+    return f"on {counted(ranks, 'rank')} ({', '.join(details)})"
 
 
 def _difference(found: Difference) -> str:

@@ -1,5 +1,6 @@
 """Checks the real map and program at full size, following each tensor without its values."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,10 +9,12 @@ import numpy as np
 from zsim.errors import counted, rank_list
 from zsim.frameworks.checkpoints.files import missing_state
 from zsim.frameworks.layout import Layout
+from zsim.mesh import Mesh
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Replicated
 from zsim.program.operations import Collective, Program
-from zsim.verification.order import steps_of
+from zsim.verification.order import Deadlock, Order
+from zsim.verification.pieces import Layouts, by_stage
 from zsim.verification.tracker import GRADIENT, NORM, ONCE, PARAMETER, Tracker, Violation
 
 OWNER = "each element has one owner in a shard group"
@@ -25,20 +28,16 @@ class Finding(NamedTuple):
     detail: str
 
 
-def audit(layout: Layout, program: Program) -> list[Finding]:
+def audit(layouts: Layouts, program: Program) -> list[Finding]:
     """The first breach of each kind that can be judged; empty if all RULES hold."""
-    findings = [*_ownership_faults(layout)][:1]
+    findings = [fault for layout in layouts for fault in _ownership_faults(layout)][:1]
     if not findings:
-        findings += [*_flow_faults(layout, program)][:1]
-        if missing := missing_state(layout):
-            names = ", ".join([*missing][:3]) + ", ..." * (len(missing) > 3)
-            findings.append(
-                Finding(
-                    SAVED,
-                    f"the checkpoint lacks state of {counted(len(missing), 'tensor')}: {names}",
-                )
-            )
-    return findings + [*_absences(layout, program)][:1]
+        findings += [*_flow_faults(layouts, program)][:1]
+        if missing := [name for layout in layouts for name in missing_state(layout)]:
+            names = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
+            count = counted(len(missing), "tensor")
+            findings.append(Finding(SAVED, f"the checkpoint lacks state of {count}: {names}"))
+    return findings + [*_absences(layouts[0].job.mesh, program)][:1]
 
 
 def _ownership_faults(layout: Layout) -> Iterator[Finding]:
@@ -67,32 +66,46 @@ def _coverage_fault(tensor: Tensor, placement: Placement, ranks: int) -> str | N
     return None if covered else "its ranges leave a gap or overlap"
 
 
-def _flow_faults(layout: Layout, program: Program) -> Iterator[Finding]:
+def _flow_faults(layouts: Layouts, program: Program) -> Iterator[Finding]:
+    mesh = layouts[0].job.mesh
+    tied = [_cut_of(layout.ownership[t]) for layout in layouts for t in layout.job.tied]
     for late in (False, True):
-        tracker = Tracker(layout)
-        for step, events in steps_of(program, late):
+        trackers = [Tracker(own, len(set(tied)) < 2) for own in by_stage(layouts)]
+        order, stage = Order(program, mesh, late), 0
+        race = ", if a collective that nothing waits for runs late" if late else ""
+        for step in order.steps:
             try:
-                for event in events:
-                    tracker.follow(event)
-                if step:
-                    tracker.end_step()
+                for happening in order.happenings(step):
+                    for stage, event in happening.items():
+                        trackers[stage].follow(event)
+                for stage in range(len(trackers) if step else 0):
+                    trackers[stage].end_step()
             except Violation as violation:
-                race = ", if a collective that nothing waits for runs late" * late
-                yield Finding(violation.rule, f"step {step}: {violation.detail}{race}")
+                where = f"step {step}, stage {stage}" if len(trackers) > 1 else f"step {step}"
+                yield Finding(violation.rule, f"{where}: {violation.detail}{race}")
+                return
+            except Deadlock as deadlock:
+                yield Finding(ORDER, f"step {step}: {deadlock}")
                 return
 
 
-def _absences(layout: Layout, program: Program) -> Iterator[Finding]:
-    """All ranks run one list of operations, so only a skipped passage breaks the order."""
-    ranks = np.arange(layout.job.cluster.ranks)
-    for passage in program:
-        calls = {op.group: op for op in passage.operations[::-1] if isinstance(op, Collective)}
+def _cut_of(placement: Placement) -> tuple[bytes, ...]:
+    """Equal for placements that give each element the same owner."""
+    return tuple(np.asarray(each).tobytes() for each in placement.pieces())
+
+
+def _absences(mesh: Mesh, program: Program) -> Iterator[Finding]:
+    """A stage's ranks run one list of operations, so only a skipped pass breaks their order."""
+    ranks = np.arange(mesh.ranks)
+    for each in {(id(p.operations), id(p.ranks)): p for p in program}.values():
+        calls = {op.group: op for op in each.operations[::-1] if isinstance(op, Collective)}
         for group, call in calls.items():
-            name = f"{call.op} '{call.name}' in {passage.phase}"
-            if len(ranks) % (group.size * group.stride):
+            name = f"{call.op} '{call.name}' in {each.phase}"
+            if mesh.ranks % math.prod(group.dimensions[-1]):
                 yield Finding(ORDER, f"the groups of {name} do not tile the ranks")
-            elif passage.ranks is not None:
+            elif each.ranks is not None:
                 tiles = group.tile_of(ranks)
-                absent = ranks[np.isin(tiles, tiles[passage.ranks]) & ~passage.ranks]
+                here = mesh.coordinates("pipeline") == each.pipeline_rank
+                absent = ranks[np.isin(tiles, tiles[each.ranks]) & ~each.ranks & here]
                 if len(absent):
                     yield Finding(ORDER, f"ranks {rank_list(absent.tolist())} never join {name}")

@@ -1,12 +1,17 @@
 """Mistakes that sharded optimizers really have. Each changes the sharded run and nothing else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zsim.frameworks.layout import Layout
-from zsim.model.tensors import Tensors
+from zsim.frameworks.update import NORM_NAME
+from zsim.mesh import Mesh
+from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Replicated
 from zsim.program.operations import (
     COMPUTE,
@@ -16,31 +21,40 @@ from zsim.program.operations import (
     Pass,
     Program,
     Timed,
+    Wait,
 )
-from zsim.verification import snapshot
-from zsim.verification.machine import Machine
+from zsim.verification import pieces, snapshot
 from zsim.verification.network import Network
+from zsim.verification.pieces import Layouts
 from zsim.verification.problem import Places, Problem
 from zsim.verification.rules import Values
 from zsim.verification.snapshot import Piece
+from zsim.verification.stage import Stage
 
-Need = Callable[[Layout], str | None]
+Need = Callable[[Layouts], str | None]
 """Why the fault cannot arise, if it cannot."""
+Rewrite = Callable[[Layouts, Program], Program]
+Load = Callable[[Problem, list[Piece], Layouts], Values]
 
 
 @dataclass(frozen=True)
 class Fault:
     description: str = ""
     needs: tuple[Need, ...] = ()
-    rewrite: Callable[[Layout, Program], Program] = lambda _, program: program
-    machine: type[Machine] = Machine
-    load: Callable[[Problem, list[Piece], Layout], Values] = lambda p, saved, _: snapshot.load(
-        p, saved
-    )
+    rewrite: Rewrite = lambda _, program: program
+    stage: type[Stage] = Stage
+    load: Load = lambda problem, saved, _: snapshot.load(problem, saved)
 
 
 def _need(holds: Callable[[Layout], object], otherwise: str) -> Need:
-    return lambda layout: None if holds(layout) else otherwise
+    """It must hold for one layout."""
+    return lambda layouts: None if any(map(holds, layouts)) else otherwise
+
+
+def _need_tensor(holds: Callable[[Tensor, Mesh], object], otherwise: str) -> Need:
+    return _need(
+        lambda x: any(holds(t, x.job.mesh) for t in x.job.model.trainable if t.elements), otherwise
+    )
 
 
 def _several_owners(layout: Layout) -> bool:
@@ -49,18 +63,44 @@ def _several_owners(layout: Layout) -> bool:
     return len({rank for p in sharded for rank in p.pieces().rank.tolist()}) > 1
 
 
-_SHARDS = _need(_several_owners, "the state is not divided between ranks")
+def _divided(layout: Layout) -> bool:
+    """Whether, by this layout, some rank lacks a part of the state."""
+    trainable = layout.job.model.trainable
+    has_pieces = any(t.shape != t.whole_shape for t in trainable)
+    is_later_stage = layout.pipeline_rank > 0 and any(not t.copy_of for t in trainable)
+    return _several_owners(layout) or has_pieces or is_later_stage
+
+
+_DIVIDED = _need(_divided, "the state is not divided between ranks")
+_SHARDS = _need(_several_owners, "the state is not divided between ranks that hold one weight")
 _CLIPS = _need(
     lambda x: x.job.settings.optimizer.clip_norm, "nothing is clipped; set optimizer.clip_norm"
 )
 _SCALES = _need(
     lambda x: x.job.precision.scales_loss, "only fp16 overflows; set training.precision"
 )
-_TIES = _need(
-    lambda x: any(t.aliases for t in x.job.model.trainable), "no trainable tensor is tied"
+_TIES = _need_tensor(lambda t, _: t.aliases or t.copy_of, "no trainable tensor is tied")
+_TWO_NAMES = _need_tensor(lambda t, _: t.aliases, "a pipeline gives each name its own copy")
+_TWO_COPIES = _need_tensor(lambda t, _: t.copy_of, "there is one stage; set parallel.pipeline")
+_TENSOR_AXIS = _need(
+    lambda x: x.job.mesh.size("tensor") * x.job.mesh.size("expert_tensor") > 1,
+    "there is one tensor rank; set parallel.tensor",
+)
+_UNSPLIT = _need_tensor(
+    lambda t, mesh: t.cut is None and mesh.size(pieces.cutting_axis(t)) > 1,
+    "every trainable tensor is split",
+)
+_PARTIAL = _need_tensor(
+    lambda t, _: t.partial_gradient,
+    "each tensor rank makes the whole gradient of an unsplit weight; set parallel.sequence",
+)
+_EXPERTS = _need_tensor(lambda t, _: t.is_expert, "no experts are trained")
+_EXPERT_GROUP = _need(
+    lambda x: x.job.mesh.group("expert_data") != x.job.data_group,
+    "experts have the same data group as the rest; set parallel.expert",
 )
 _GROUPS = _need(
-    lambda x: sum(any(t.elements for t in g.trainable) for g in x.job.groups) > 1,
+    lambda x: sum(any(t.elements for t in g.trainable) for g in x.job.whole.groups) > 1,
     "there is one parameter group; set optimizer.groups",
 )
 _MOMENTS = _need(lambda x: x.moment_bytes().any(), "this optimizer keeps no moments")
@@ -70,15 +110,33 @@ _ACCUMULATES = _need(
 )
 
 
-def _deciding_locally(skipped: Effect) -> Callable[[Layout, Program], Program]:
-    def rewritten(layout: Layout, operation: Operation) -> Iterator[Operation]:
-        if not isinstance(operation, Timed):
-            yield operation
-        elif operation.effect is Effect.MEASURE_WHOLE:
+def _changing(change: Callable[[Layouts, Timed], Iterable[Timed]]) -> Rewrite:
+    """Each operation gives way to what `change` makes of it. Waits then wait for that."""
+
+    def rewrite(layouts: Layouts, program: Program) -> Program:
+        @cache
+        def changed(operation: Operation) -> tuple[Operation, ...]:
+            if not isinstance(operation, Timed | Wait):
+                return (operation,)
+            after = tuple(new for old in operation.after for new in changed(old))
+            relinked: Any = replace(operation, after=after)  # type: ignore[arg-type]
+            return (relinked,) if isinstance(relinked, Wait) else tuple(change(layouts, relinked))  # type: ignore[arg-type]
+
+        lists = {id(p.operations): p.operations for p in program}
+        new = {key: [each for op in ops for each in changed(op)] for key, ops in lists.items()}
+        return tuple(replace(p, operations=new[id(p.operations)]) for p in program)
+
+    return rewrite
+
+
+def _deciding_locally(skipped: Effect) -> Rewrite:
+    def change(layouts: Layouts, operation: Timed) -> Iterator[Timed]:
+        if operation.effect is Effect.MEASURE_WHOLE and operation.tensors:
             yield replace(operation, effect=Effect.MEASURE_OWNED)
+            layout = next(x for x in layouts if operation.tensors[0] in x.ownership)
             kept = Effect.OVERFLOW if skipped is Effect.NORM else Effect.NORM
             yield Collective(
-                name="decision",
+                name=NORM_NAME,
                 op="all_reduce",
                 bytes=4,
                 group=layout.shard_group,
@@ -89,56 +147,93 @@ def _deciding_locally(skipped: Effect) -> Callable[[Layout, Program], Program]:
         elif operation.effect is not skipped:
             yield operation
 
-    return lambda layout, program: tuple(
-        replace(p, operations=[new for op in p.operations for new in rewritten(layout, op)])
+    return _changing(change)
+
+
+def _not_summing_copies(axis: str) -> Rewrite:
+    def change(_: Layouts, operation: Timed) -> Iterator[Timed]:
+        sums = operation.effect in (Effect.COPIES, Effect.LOCAL_COPIES)
+        if not (sums and isinstance(operation, Collective) and operation.group.axis == axis):
+            yield operation
+
+    return _changing(change)
+
+
+def _experts_with_the_rest(layouts: Layouts, operation: Timed) -> Iterator[Timed]:
+    of_experts = any(t.is_expert for t in operation.tensors)
+    if of_experts and operation.effect is Effect.PARTIAL_GRADIENT:
+        yield replace(operation, effect=Effect.NONE)
+    elif of_experts and operation.effect is Effect.GRADIENT and isinstance(operation, Collective):
+        yield replace(operation, group=layouts[0].data_group)
+    else:
+        yield operation
+
+
+def _never_sharing(_: Layouts, program: Program) -> Program:
+    def kept(operations: list[Operation]) -> list[Operation]:
+        return [op for op in operations if getattr(op, "effect", None) is not Effect.PARAMETER]
+
+    return tuple(
+        replace(p, operations=kept(p.operations)) if p.step > 1 or p.phase == "update" else p
         for p in program
     )
 
 
-def _never_sharing(_: Layout, program: Program) -> Program:
-    def kept(each: Pass) -> list[Operation]:
-        return [
-            op for op in each.operations if getattr(op, "effect", None) is not Effect.PARAMETER
-        ]
-
-    return tuple(
-        replace(p, operations=kept(p)) if p.step > 1 or p.phase == "update" else p for p in program
-    )
-
-
-def _updating_every_micro_batch(_: Layout, program: Program) -> Program:
-    updates = {p.step: p for p in program if p.phase == "update"}
-    return tuple(
-        each
+def _updating_every_micro_batch(layouts: Layouts, program: Program) -> Program:
+    """Stages finish a micro-batch at different times, so the extra updates ask no other rank."""
+    last = layouts[0].job.pipeline.micro_batches - 1
+    updates = {
+        (p.pipeline_rank, p.step): replace(
+            p,
+            operations=[
+                op
+                for op in p.operations
+                if getattr(op, "effect", None) not in (Effect.NORM, Effect.OVERFLOW)
+            ],
+        )
         for p in program
-        if p.phase != "update"
-        for each in ((p, updates[p.step]) if p.label and p.label.kind == "B" else (p,))
-    )
+        if p.phase == "update"
+    }
+
+    def with_update(each: Pass) -> Iterator[Pass]:
+        yield each
+        if (label := each.label) and label.kind in ("B", "W") and label.micro_batch < last:
+            yield updates[each.pipeline_rank, each.step]
+
+    return tuple(new for each in program for new in with_update(each))
 
 
-class _TiedTwice(Machine):
+class _TiedTwice(Stage):
     def update(self, tensors: Tensors) -> None:
         self.optimizer.update(tuple(t for t in tensors if t.aliases), *self.decided_gradient())
         super().update(tensors)
 
 
-class _WrongGroup(Machine):
+class _WrongGroup(Stage):
     def update(self, tensors: Tensors) -> None:
-        groups = [group for group in self.problem.job.groups if group.trainable]
+        groups = [group for group in self.problem.groups if group.trainable]
+        other = {group.name: groups[i - 1] for i, group in enumerate(groups)}
         self.optimizer.groups = tuple(
-            replace(group, lr=groups[i - 1].lr, weight_decay=groups[i - 1].weight_decay)
-            for i, group in enumerate(groups)
+            replace(group, lr=other[group.name].lr, weight_decay=other[group.name].weight_decay)
+            for group in self.optimizer.groups
+            if group.trainable
         )
         super().update(tensors)
 
 
-class _StaleReferences(Machine):
+class _StaleReferences(Stage):
     def write_back(self, places: Places) -> None:
         """The optimizer's tensors are no longer the model's."""
 
 
-def _losing(rows: slice) -> Callable[[Problem, list[Piece], Layout], Values]:
-    def load(problem: Problem, saved: list[Piece], _: Layout) -> Values:
+class _ReplicatedNorm(Stage):
+    def in_norm(self) -> NDArray[np.bool_]:
+        counted: NDArray[np.bool_] = self.network.counted.any(axis=0, keepdims=True)
+        return counted
+
+
+def _losing(rows: slice) -> Load:
+    def load(problem: Problem, saved: list[Piece], _: Layouts) -> Values:
         state = snapshot.load(problem, saved)
         state[rows] = 0
         return state
@@ -146,13 +241,14 @@ def _losing(rows: slice) -> Callable[[Problem, list[Piece], Layout], Values]:
     return load
 
 
-def _first_file_only(problem: Problem, saved: list[Piece], _: Layout) -> Values:
+def _first_file_only(problem: Problem, saved: list[Piece], _: Layouts) -> Values:
     return snapshot.load(problem, [p for p in saved if p.rank == saved[0].rank], strict=False)
 
 
-def _by_position(problem: Problem, saved: list[Piece], target: Layout) -> Values:
+def _by_position(problem: Problem, saved: list[Piece], target: Layouts) -> Values:
     """The old ranks' elements, in order, go to the new ranks' elements, in order."""
-    places = np.nonzero(Network(problem, target).owned)[1]
+    network = Network(problem, target)
+    places = network.in_whole[network.owned & network.counted]
     state = snapshot.fresh_state(problem)
     state[:, places] = np.hstack([piece.state for piece in saved])[:, : len(places)]
     return state
@@ -161,29 +257,51 @@ def _by_position(problem: Problem, saved: list[Piece], target: Layout) -> Values
 FAULTS = {
     "local-clip": Fault(
         "each rank clips by the norm of its own shard",
-        (_CLIPS, _SHARDS),
+        (_CLIPS, _DIVIDED),
         _deciding_locally(Effect.NORM),
     ),
     "local-overflow": Fault(
         "only the rank that sees an overflow skips the step",
-        (_SCALES, _SHARDS),
+        (_SCALES, _DIVIDED),
         _deciding_locally(Effect.OVERFLOW),
     ),
-    "tied-twice": Fault("a tied tensor is updated once per name", (_TIES,), machine=_TiedTwice),
+    "tied-twice": Fault(
+        "a tied tensor is updated once per name", (_TIES, _TWO_NAMES), stage=_TiedTwice
+    ),
     "stale-parameters": Fault("owners never send their new parameters", (_SHARDS,), _never_sharing),
     "wrong-group": Fault(
-        "a tensor gets another group's hyperparameters", (_GROUPS,), machine=_WrongGroup
+        "a tensor gets another group's hyperparameters", (_GROUPS,), stage=_WrongGroup
     ),
     "lost-moments": Fault("a restore zeroes the moments", (_MOMENTS,), load=_losing(slice(1, 3))),
     "lost-step-counter": Fault("a restore zeroes the step counters", load=_losing(slice(3, 4))),
     "owner-only-checkpoint": Fault(
-        "one rank's state is saved, and loaded without a check", (_SHARDS,), load=_first_file_only
+        "one rank's state is saved, and loaded without a check", (_DIVIDED,), load=_first_file_only
     ),
     "positional-map": Fault("state is restored by position, not by name", load=_by_position),
     "extra-update": Fault(
         "the optimizer steps after every micro-batch", (_ACCUMULATES,), _updating_every_micro_batch
     ),
     "stale-references": Fault(
-        "the optimizer holds the tensors from before wrapping", machine=_StaleReferences
+        "the optimizer holds the tensors from before wrapping", stage=_StaleReferences
+    ),
+    "replicated-norm": Fault(
+        "the norm counts an unsplit tensor once per tensor rank",
+        (_CLIPS, _TENSOR_AXIS, _UNSPLIT),
+        stage=_ReplicatedNorm,
+    ),
+    "unsummed-partial": Fault(
+        "an unsplit weight's partial gradients are not summed over the tensor group",
+        (_TENSOR_AXIS, _PARTIAL),
+        _not_summing_copies("tensor"),
+    ),
+    "unsummed-tied": Fault(
+        "a tied embedding's gradients are not summed across stages",
+        (_TIES, _TWO_COPIES),
+        _not_summing_copies("pipeline"),
+    ),
+    "wrong-expert-group": Fault(
+        "experts' gradients are reduced over the data group of the dense weights",
+        (_EXPERTS, _EXPERT_GROUP),
+        _changing(_experts_with_the_rest),
     ),
 }

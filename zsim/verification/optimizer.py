@@ -1,5 +1,6 @@
-"""The optimizers of all ranks, each holding the state of its own elements alone."""
+"""The optimizers of a stage's ranks, each holding the state of its own elements alone."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Collective
 from zsim.verification import rules
 from zsim.verification.network import Network
-from zsim.verification.problem import Problem
+from zsim.verification.problem import Places, Problem
 from zsim.verification.rules import Values
 
 QUANTITIES = ("master", "first moment", "second moment", "step counter")
@@ -18,12 +19,15 @@ QUANTITIES = ("master", "first moment", "second moment", "step counter")
 
 class ShardedOptimizer:
     def __init__(self, problem: Problem, network: Network, state: Values) -> None:
-        self.problem, self.network, self.groups = problem, network, problem.job.groups
-        self.state = np.where(network.owned, state[:, None], np.nan)
+        self.problem, self.network = problem, network
+        self.groups = problem.with_rates(g for layout in network.layouts for g in layout.job.groups)
+        self.state = np.where(network.owned, state[:, network.in_whole], np.nan)
         self.change = np.full(network.owned.shape, np.nan)
         self.prepared: set[Tensor] = set()
         self.orthogonal: set[Tensor] = set()
         self.squares: dict[Tensor, Values] = {}
+        self.joined: dict[Tensor, Values] = {}
+        """Directions of whole tensors, where a rank computes with a piece."""
 
     def prepare(self, tensors: Tensors, gradient: Values, skipping: Values) -> None:
         for group, own in self._by_group(tuple(t for t in tensors if t not in self.prepared)):
@@ -48,7 +52,8 @@ class ShardedOptimizer:
 
     def sum_tensor_norms(self, collective: Collective) -> None:
         for tensor in collective.tensors:
-            self.squares[tensor] = self.network.sum(self._own_squares(tensor), collective.group)
+            own = self.squares.get(tensor, self._own_squares(tensor))
+            self.squares[tensor] = self.network.sum(own, collective.group)
 
     def assemble(self, collective: Collective) -> None:
         for tensor in collective.tensors:
@@ -57,16 +62,30 @@ class ShardedOptimizer:
             gets = self._is_worker(tensor) if collective.op == "all_to_all" else True
             self.change[:, places] = np.where(gets, whole, self.change[:, places])
 
+    def join_pieces(self, collective: Collective) -> None:
+        tiles, tile_of = self.network.members(collective.group)
+        for tensor in collective.tensors:
+            whole = np.full((len(tiles), math.prod(tensor.whole_shape)), np.nan)
+            pieces = self.change[:, self.network.spans[tensor]]
+            whole[tile_of[:, None], self._in_whole(tensor)] = pieces
+            self.joined[tensor] = whole[tile_of]
+
     def orthogonalize(self, tensors: Tensors) -> None:
+        ranks = len(self.network.ranks)
         for tensor in tensors:
-            span, ranks = self.problem.spans[tensor], self.network.ranks
-            matrices = rules.orthogonalized(self.change[:, span].reshape(ranks, *tensor.shape))
-            self.change[:, span] = matrices.reshape(ranks, tensor.elements)
+            change = self.change[:, self.network.spans[tensor]]
+            if (whole := self.joined.pop(tensor, None)) is None:
+                matrices = rules.orthogonalized(change.reshape(ranks, *tensor.shape))
+                change[:] = matrices.reshape(change.shape)
+            else:
+                matrices = rules.orthogonalized(whole.reshape(ranks, *tensor.whole_shape))
+                own = self._in_whole(tensor)
+                change[:] = np.take_along_axis(matrices.reshape(whole.shape), own, axis=1)
         self.orthogonal.update(tensors)
 
     def return_results(self, collective: Collective) -> None:
         for tensor in collective.tensors:
-            span = self.problem.spans[tensor]
+            span = self.network.spans[tensor]
             results = np.where(self._is_worker(tensor), self.change[:, span], 0.0)
             self.change[:, span] = self.network.sum(results, collective.group)
 
@@ -89,17 +108,21 @@ class ShardedOptimizer:
     def _trust(self, tensors: Tensors) -> None:
         for tensor in tensors:
             squares = self.squares.pop(tensor, self._own_squares(tensor))
-            self.change[:, self.problem.spans[tensor]] *= rules.trust_ratio(*squares.T)[:, None]
+            self.change[:, self.network.spans[tensor]] *= rules.trust_ratio(*squares.T)[:, None]
 
     def _own_squares(self, tensor: Tensor) -> Values:
-        span = self.problem.spans[tensor]
+        span = self.network.spans[tensor]
         values = np.stack([self.state[0][:, span], self.change[:, span]], axis=1)
         squares: Values = (values**2).sum(axis=2, where=self.network.owned[:, None, span])
         return squares
 
+    def _in_whole(self, tensor: Tensor) -> Places:
+        start: int = self.problem.named[tensor.name].start
+        return self.network.in_whole[:, self.network.spans[tensor]] - start
+
     def _is_worker(self, tensor: Tensor) -> Values:
-        layout = self.network.layout
-        seats = np.arange(self.network.ranks) % layout.shard_group.size
+        layout = self.network.layout_of[tensor]
+        seats = self.network.positions(layout.shard_group)
         is_worker: Values = (seats == layout.workers[tensor.name])[:, None]
         return is_worker
 

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from zsim.errors import ScenarioError
 from zsim.frameworks.layout import Layout
+from zsim.frameworks.prepare import prepare
 from zsim.frameworks.weights import scales_of
 from zsim.scenario.loading import Scenario
 from zsim.schema import choose
-from zsim.simulation import write_program
+from zsim.simulation import layouts_and_program
 from zsim.verification.audit import Finding, audit
 from zsim.verification.execution import TOLERANCE, Execution, execute
 from zsim.verification.faults import FAULTS, Fault
@@ -29,7 +29,7 @@ class Proof:
     @property
     def limits(self) -> list[str]:
         """What the scenario has, and the run on real numbers does not."""
-        job = self.layout.job
+        job = self.layout.job.whole
         lacking = {
             "the rounding of moments to 8 bits, which depends on where a shard begins": any(
                 group.rule.storage == "8 bits" for group in job.groups
@@ -37,6 +37,11 @@ class Proof:
             "the rounding of quantized weights": bool(scales_of(job.model.frozen)),
             "the rounding of products in fp8": bool(job.workload.fp8),
             "the reference model": bool(job.model.reference),
+            "the collectives inside a layer": any(
+                job.mesh.size(axis) > 1 for axis in ("tensor", "context", "expert", "expert_tensor")
+            ),
+            "Muon on whole matrices: each rank orthogonalizes its own piece, and so does the "
+            "reference; optimizer.gather joins them": bool(self.execution.problem.blocks),
         }
         return [what for what, is_used in lacking.items() if is_used]
 
@@ -59,8 +64,7 @@ class Proof:
 
 def prove(scenario: Scenario, inject: str | None = None) -> Proof:
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
-    layout, program = write_program(scenario)
-    if layout.job.splits_model or layout.job.mesh.size("context") > 1:
-        raise ScenarioError("verify runs data-parallel jobs only; remove this section", "parallel")
-    execution = execute(layout, FAULTS[fault] if fault else Fault())
-    return Proof(layout, audit(layout, program), execution, fault)
+    with scenario.origin.locating():
+        layouts, program = layouts_and_program(prepare(scenario))
+    execution = execute(layouts, FAULTS[fault] if fault else Fault())
+    return Proof(layouts[0], audit(layouts, program), execution, fault)

@@ -5,7 +5,7 @@ import numpy as np
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Tensor
 from zsim.verification import rules
-from zsim.verification.problem import FIRST_LOSS_SCALE, Problem
+from zsim.verification.problem import FIRST_LOSS_SCALE, Batch, Problem
 from zsim.verification.rules import Values
 
 
@@ -21,9 +21,20 @@ class Reference:
     def parameters(self) -> Values:
         return self.problem.compute_copy(self.master)
 
-    def train(self, data: Values) -> None:
-        parameters = self.parameters
-        self.update(self.problem.gradient(data, parameters, parameters).mean(axis=(0, 1)))
+    def train(self, batch: Batch) -> None:
+        problem, parameters = self.problem, self.parameters
+        segments = [problem.places(segment.tensors) for segment in problem.model.segments]
+        activations = [batch.inputs]
+        for places in segments:
+            activations.append(problem.forward(activations[-1], parameters[places].sum()))
+        flowing = problem.loss_gradient(activations.pop())
+        uses, signal = np.zeros((2, problem.size))
+        for places in reversed(segments):
+            flowing, own = problem.backward(activations.pop(), flowing)
+            uses[places] += 1
+            signal[places] += own.mean()
+        data = batch.data.mean(axis=(0, 1))
+        self.update(problem.gradient(data, parameters, parameters, uses, signal))
 
     def update(self, gradient: Values) -> None:
         problem = self.problem
@@ -34,7 +45,7 @@ class Reference:
                 return
         self.steps = self.steps + 1
         gradient = gradient * rules.clip_factor(squares, problem.clip_norm)
-        for group in problem.job.groups:
+        for group in problem.groups:
             for tensor in group.trainable:
                 self._update_tensor(group, tensor, gradient[problem.spans[tensor]])
 
@@ -49,6 +60,16 @@ class Reference:
         if group.rule.couples == "norm":
             change = change * rules.trust_ratio((weights**2).sum(), (change**2).sum())
         elif group.rule.couples == "matrix":
-            change = rules.orthogonalized(change.reshape(tensor.shape)).ravel()
+            block = self.problem.blocks.get(tensor.name, tensor.shape)
+            change = _orthogonalized(change.reshape(tensor.shape), *block[-2:]).ravel()
             change = change + group.weight_decay * weights
         self.master[span] = weights - group.lr * rules.rate_factor(self.steps) * change
+
+
+def _orthogonalized(matrices: Values, rows: int, columns: int) -> Values:
+    """Each block of that many rows and columns by itself."""
+    *stack, height, width = matrices.shape
+    if (rows, columns) == (height, width):
+        return rules.orthogonalized(matrices)
+    blocks = matrices.reshape(*stack, height // rows, rows, width // columns, columns)
+    return rules.orthogonalized(blocks.swapaxes(-2, -3)).swapaxes(-2, -3)

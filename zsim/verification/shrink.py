@@ -8,79 +8,101 @@ import numpy as np
 
 from zsim.frameworks.generic import GenericOptions
 from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.layout import Layout
 from zsim.frameworks.options import Scale
 from zsim.frameworks.pipeline.schedules import Pipeline
+from zsim.mesh import Degrees, Mesh
 from zsim.model.assembly import with_tensors
+from zsim.model.local import local_model
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import STRATEGIES, Partition
 from zsim.partition.explicit import EVERY_RANK, Owners
 from zsim.partition.placement import Placement, Replicated
 from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.settings import ShardingSection
-
-_KEPT_RANKS = 9
-_MOST_MICRO_BATCHES = 4
-"""The first, the second, one repeat of it, and the last: all that a loop can tell apart."""
+from zsim.verification.pieces import Layouts
+from zsim.verification.small_mesh import Grid, small_grid, small_pipeline
 
 
-def shrunk(layout: Layout, steps: int) -> Job:
-    job, settings = layout.job, layout.job.settings
-    small = {t: replace(t, shape=tuple(map(_dimension, t.shape))) for t in job.model.tensors}
-    # Each group gets a rate of its own, so that mixing them up always shows.
-    groups = tuple(
-        replace(group, tensors=tuple(small[t] for t in group.tensors), lr=group.lr * (1 + i / 4))
-        for i, group in enumerate(job.groups)
+def shrunk(layouts: Layouts, steps: int) -> Job:
+    job = layouts[0].job.whole
+    settings, pipeline = job.settings, small_pipeline(job.pipeline)
+    grid = small_grid(Grid(job.mesh, layouts[0].replica_group.size), pipeline.ranks)
+    degrees = grid.mesh.degrees
+    small = {t: replace(t, shape=_shape(t, degrees), whole_shape=()) for t in job.model.tensors}
+    model = with_tensors(job.model, small)
+    job = replace(
+        _on(job, grid.mesh, pipeline), model=model, groups=settings.optimizer.build(model)
     )
-    shard, copies = layout.shard_group.size, layout.replica_group.size
-    if shard * copies > _KEPT_RANKS:
-        copies = min(copies, 2 if shard > 1 else 8)
-        shard = min(shard, 8 // copies)
-    sharding = {"partition": _partition(layout, small), "shard_group": shard}
-    accumulation = min(settings.training.accumulation, _MOST_MICRO_BATCHES)
-    training = {"steps": steps, "accumulation": accumulation, "activation_memory": 0}
+    real = {t.name: t for layout in layouts for t in layout.job.model.tensors}
+    pieces = {real[t.name]: t for t in local_model(model, job.workload).tensors}
+    sharding = {"partition": _partition(layouts), "shard_group": grid.data_ranks // grid.copies}
+    training = {"steps": steps, "accumulation": pipeline.micro_batches, "activation_memory": 0}
     sections = {
         "sharding": settings.sharding.model_copy(update=sharding),
         "training": settings.training.model_copy(update=training),
         "checkpoint": CheckpointSection(),
     }
+    scale = _scale(pieces, job.precision.gradient_bytes, grid.data_ranks)
     return replace(
-        _on_ranks(job, shard * copies),
-        settings=settings.model_copy(update=sections),
-        options=job.options.shrunk(_scale(small, job.precision.gradient_bytes, shard * copies)),
-        model=with_tensors(job.model, small),
-        groups=groups,
-        pipeline=Pipeline(accumulation),
+        job, settings=settings.model_copy(update=sections), options=job.options.shrunk(scale)
     )
 
 
-def moved(layout: Layout, steps: int) -> Job:
-    """The same small job on another rank count, under another strategy."""
-    job, settings = layout.job, layout.job.settings
-    splits = any(map(layout.ownership.is_split, job.model.trainable))
+def moved(layouts: Layouts, steps: int, keeps_pieces: bool) -> Job:
+    """The same small job on another rank count, under another strategy.
+
+    It has no mesh or, if it `keeps_pieces`, only the axes that divide tensors.
+    """
+    job = layouts[0].job.whole
+    settings = job.settings
+    splits = any(x.ownership.is_split(t) for x in layouts for t in x.job.model.trainable)
     partition = Partition(strategy="round-robin" if splits else "tensor-slice")
-    if any(group.rule.storage == "factors" for group in job.groups):  # It needs whole tensors.
-        partition = Partition(strategy="greedy" if layout.partition.name == "snake" else "snake")
+    if keeps_pieces or any(group.rule.storage == "factors" for group in job.groups):
+        # These need whole tensors.
+        name = layouts[0].partition.name
+        partition = Partition(strategy="greedy" if name == "snake" else "snake")
+    gather = "none" if keeps_pieces else "all-gather"
     sections = {
         "sharding": ShardingSection(partition=partition),
         "training": settings.training.model_copy(update={"steps": steps}),
-        "optimizer": settings.optimizer.model_copy(update={"gather": "all-gather"}),
+        "optimizer": settings.optimizer.model_copy(update={"gather": gather}),
     }
-    ranks = 5 if job.cluster.ranks == 3 else 3
+    degrees = job.mesh.degrees._replace(context=1, pipeline=1) if keeps_pieces else Degrees()
+    unit = math.lcm(degrees.tensor, degrees.expert * degrees.expert_tensor)
+    ranks = unit * (5 if job.cluster.ranks == 3 * unit else 3)
     return replace(
-        _on_ranks(job, ranks),
+        _on(job, Mesh(ranks, degrees), Pipeline(job.pipeline.micro_batches)),
         settings=settings.model_copy(update=sections),
         options=GenericOptions(),
     )
 
 
-def _on_ranks(job: Job, ranks: int) -> Job:
-    cluster = replace(job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={})
-    return replace(job, cluster=cluster, remarks=Remarks(), part_of=None)
+def _on(job: Job, mesh: Mesh, pipeline: Pipeline) -> Job:
+    ranks, degrees = mesh.ranks, mesh.degrees
+    cluster = replace(
+        job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={}, degrees=degrees
+    )
+    split = replace(
+        job.workload.split,
+        tensor=degrees.tensor,
+        sequence=job.workload.split.sequence and degrees.tensor > 1,
+        context=degrees.context,
+        expert=degrees.expert,
+        expert_tensor=degrees.expert_tensor,
+        vocab_multiple=1,
+        untied=pipeline.ranks > 1,
+    )
+    workload = replace(job.workload, split=split)
+    return replace(job, cluster=cluster, workload=workload, pipeline=pipeline, remarks=Remarks())
 
 
-def _dimension(size: int) -> int:
-    return min(size, 1 + round(math.log2(size + 1) / 2))
+def _shape(tensor: Tensor, degrees: Degrees) -> tuple[int, ...]:
+    """Every dimension divides by the ranks that may cut it."""
+    units = [math.lcm(degrees.tensor, degrees.expert_tensor)] * len(tensor.shape)
+    if tensor.is_expert:
+        units[0] = degrees.expert * degrees.expert_tensor
+    sizes = (min(size, 1 + round(math.log2(size + 1) / 2)) for size in tensor.shape)
+    return tuple(size + -size % unit for size, unit in zip(sizes, units, strict=True))
 
 
 def _scale(small: Mapping[Tensor, Tensor], width: int, ranks: int) -> Scale:
@@ -93,15 +115,15 @@ def _scale(small: Mapping[Tensor, Tensor], width: int, ranks: int) -> Scale:
     return Scale(lambda count: max(1, int(np.interp(count, real, rising))), width, ranks)
 
 
-def _partition(layout: Layout, small: Mapping[Tensor, Tensor]) -> Partition:
+def _partition(layouts: Layouts) -> Partition:
     """A function or a file speaks of the real sizes, so its map is scaled down instead."""
-    stated = layout.job.settings.sharding.partition
+    stated = layouts[0].job.settings.sharding.partition
     if all(p.strategy in (None, *STRATEGIES) for p in (stated, *stated.groups.values())):
         return stated
-    real = {small[t]: layout.ownership[t] for t in small if t in layout.ownership}
+    real = {name: at for layout in layouts for name, at in layout.ownership.placements.items()}
 
     def scaled_map(tensors: Tensors, ranks: int) -> dict[str, Owners]:
-        return {t.name: _scaled_owners(real[t], t.elements, ranks) for t in tensors}
+        return {t.name: _scaled_owners(real[t.name], t.elements, ranks) for t in tensors}
 
     return Partition(strategy=scaled_map)
 

@@ -1,13 +1,17 @@
-"""Where each tensor's gradient and value are during a step, for the audit."""
+"""Where each of a stage's gradients and values is during a step, for the audit."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from zsim.errors import rank_list
-from zsim.frameworks.layout import Layout
-from zsim.hardware.cluster import RankGroup
+from zsim.frameworks.coupled import joining_group
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Replicated
-from zsim.program.operations import Collective, Compute, Effect, Free, Timed
+from zsim.program.operations import Collective, Compute, Effect, Free, Label, Timed
+from zsim.verification import pieces
+from zsim.verification.order import Event
+from zsim.verification.pieces import Layouts
+from zsim.verification.reach import Groups, sums_exactly, times_counted
 
 ONCE = "each element is updated once in a step"
 GRADIENT = "a gradient is synchronized before its update"
@@ -15,8 +19,9 @@ NORM = "the global norm and the overflow decision come before any update"
 PARAMETER = "an updated value reaches every replica before its next use"
 
 Owners = frozenset[int]
-"""Stands for the part of a tensor that these ranks own."""
+"""Stands for the part of a tensor that these ranks of its shard group own."""
 _NONE: Owners = frozenset()
+_COPIES = {"tensor": "over the tensor group", "pipeline": "with its tied copy"}
 
 
 class Violation(Exception):
@@ -30,42 +35,52 @@ class Progress:
 
     micro_batches: int = 0
     unsent: Owners = _NONE
-    summed_over: list[RankGroup] = field(default_factory=list)
+    local_lacks: frozenset[str] = frozenset()
+    settled_lacks: frozenset[str] = frozenset()
+    """The axes along which the local and the settled gradient's copies are still to be summed."""
     only_on_owners: bool = False
     done: set[Effect] = field(default_factory=set)
+    over: defaultdict[Effect, Groups] = field(default_factory=lambda: defaultdict(tuple))
+    """The groups of its collectives so far."""
 
 
 class Tracker:
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.job = layout, layout.job
-        ownership, tensors = layout.ownership, layout.job.model.tensors
-        distinct = {
-            p: frozenset(p.pieces().rank.tolist() if p.elements else ())
-            for p in set(ownership.placements.values())
-        }
-        self.owners = {t: distinct[ownership[t]] if t in ownership else _NONE for t in tensors}
-        self.elsewhere = {
-            t: self.owners[t]
-            if t in ownership and ownership.ranks > 1 and not isinstance(ownership[t], Replicated)
-            else _NONE
-            for t in tensors
-        }
-        """The parts that some rank can only get from another."""
-        self.stale = {t: self.elsewhere[t] if layout.shards_parameters else _NONE for t in tensors}
+    def __init__(self, layouts: Layouts, tied_alike: bool) -> None:
+        """`tied_alike`: whether both copies of a tied embedding have the same owners."""
+        self.job, self.tied_alike = layouts[0].job, tied_alike
+        self.layout_of = {t: layout for layout in layouts for t in layout.job.model.tensors}
+        self.owners, self.elsewhere = (dict.fromkeys(self.layout_of, _NONE) for _ in range(2))
+        """Each tensor's parts, and those that some rank can only get from another."""
+        for layout in layouts:
+            ownership = layout.ownership
+            distinct = {
+                p: frozenset(p.pieces().rank.tolist() if p.elements else ())
+                for p in set(ownership.placements.values())
+            }
+            for tensor in (t for t in layout.job.model.tensors if t in ownership):
+                self.owners[tensor] = distinct[ownership[tensor]]
+                if ownership.ranks > 1 and not isinstance(ownership[tensor], Replicated):
+                    self.elsewhere[tensor] = self.owners[tensor]
+        self.stale = self.elsewhere.copy() if layouts[0].shards_parameters else {}
         self.cached: set[Tensor] = set()
-        self.couples = {t: group.rule.couples for group in self.job.groups for t in group.tensors}
-        self.progress = {t: Progress() for t in self.job.model.trainable}
-        self.decided = False
+        self.group_of = {t: g for x in layouts for g in x.job.groups for t in g.tensors}
+        self.copies = {t: _axes_with_copies(t, layouts) for t in self.layout_of if t.trainable}
+        self.progress = {t: Progress() for t in self.copies}
+        self.decided, self.reads = False, True
 
-    def follow(self, event: Timed | Free) -> None:
-        if isinstance(event, Free):
-            self.cached.update(t for t in event.drops if not self.stale[t])
+    def follow(self, event: Event) -> None:
+        if isinstance(event, Label):
+            self.reads = event.kind != "W"
+        elif isinstance(event, Free):
+            self.cached.update(t for t in event.drops if not self.stale.get(t))
             self.stale |= {t: self.elsewhere[t] for t in event.drops}
+        elif not isinstance(event, Timed) or event.effect is Effect.NONE:
+            return
         elif event.effect in (Effect.FORWARD, Effect.BACKWARD):
             self._read(event)
         elif event.effect in (Effect.PARAMETER, Effect.CACHED_PARAMETER):
             self._deliver(event)
-        elif event.effect is not Effect.NONE:
+        else:
             for tensor in event.tensors:
                 self._advance(event, tensor, self.progress[tensor])
 
@@ -77,94 +92,129 @@ class Tracker:
         self.decided = False
 
     def _read(self, event: Timed) -> None:
-        for tensor in event.tensors:
-            if stale := self.stale[tensor]:
-                owners = rank_list(sorted(stale))
-                raise Violation(PARAMETER, f"{tensor.name} is read before ranks {owners} send it")
+        if self.reads and (tensor := next(filter(self.stale.get, event.tensors), None)):
+            owners = rank_list(sorted(self.stale[tensor]))
+            raise Violation(PARAMETER, f"{tensor.name} is read before ranks {owners} send it")
         for tensor in event.gradients if isinstance(event, Compute) else ():
-            self.progress[tensor].micro_batches += 1
-            self.progress[tensor].unsent = self.owners[tensor]
+            progress = self.progress[tensor]
+            progress.micro_batches += 1
+            progress.unsent, progress.local_lacks = self.owners[tensor], self.copies[tensor]
 
     def _deliver(self, event: Timed) -> None:
         assert isinstance(event, Collective)
-        for tensor in event.tensors:
+        for tensor in filter(self.stale.get, event.tensors):
             if event.effect is Effect.CACHED_PARAMETER:
                 self.stale[tensor] = _NONE if tensor in self.cached else self.stale[tensor]
-            elif event.group == self.layout.shard_group:
+            elif event.group == self.layout_of[tensor].shard_group:
                 self.stale[tensor] = _without(self.stale[tensor], event)
 
     def _advance(self, event: Timed, tensor: Tensor, progress: Progress) -> None:
         effect = event.effect
-        if effect in (Effect.PARTIAL_GRADIENT, Effect.GRADIENT):
-            assert isinstance(event, Collective)
-            self._reduce(event, tensor, progress)
-        elif effect in (Effect.MEASURE_OWNED, Effect.MEASURE_WHOLE):
+        if isinstance(event, Collective):
+            if effect in (Effect.PARTIAL_GRADIENT, Effect.GRADIENT):
+                self._reduce(event, tensor, progress)
+            elif effect in (Effect.COPIES, Effect.LOCAL_COPIES):
+                self._sum_copies(event, tensor, progress)
+            elif progress.done:  # Otherwise it comes before there is anything to send.
+                progress.over[effect] += (event.group,)
+            return
+        if effect in (Effect.MEASURE_OWNED, Effect.MEASURE_WHOLE):
             self._check_gradient(tensor, progress, "measured")
             if effect is Effect.MEASURE_WHOLE and progress.only_on_owners:
                 raise Violation(NORM, f"{tensor.name} is measured whole, and only owners have it")
         elif effect in (Effect.PREPARE, Effect.UPDATE):
             self._check_gradient(tensor, progress, "updated")
             self._check_decisions(tensor)
-        elif isinstance(event, Collective):
-            measured = (
-                effect not in (Effect.NORM, Effect.OVERFLOW)
-                or Effect.MEASURE_OWNED in progress.done
-            )
-            if event.group != self.layout.shard_group or not measured:
-                return
         if effect is Effect.UPDATE:
             self._update(tensor, progress)
         progress.done.add(effect)
 
     def _reduce(self, event: Collective, tensor: Tensor, progress: Progress) -> None:
         progress.only_on_owners |= event.op != "all_reduce" and event.group.size > 1
+        progress.over[Effect.GRADIENT] += (event.group,)
         if event.effect is Effect.PARTIAL_GRADIENT:
-            progress.summed_over.append(event.group)
             return
-        reach = 1
-        for group in sorted([*progress.summed_over, event.group], key=lambda g: (g.stride, g.size)):
-            reach = reach * group.size if group.stride == reach or group.size == 1 else 0
-        if reach != self.job.cluster.ranks:
-            raise Violation(GRADIENT, f"{tensor.name} is not summed over every rank exactly once")
-        progress.unsent, progress.summed_over = _without(progress.unsent, event), []
+        groups, holders = progress.over.pop(Effect.GRADIENT), pieces.holders(tensor, self.job.mesh)
+        if not sums_exactly(self.job.mesh, self.job.pipeline_rank, groups, holders):
+            ranks = (
+                "every rank that holds the same piece" if self.job.splits_model else "every rank"
+            )
+            raise Violation(GRADIENT, f"{tensor.name} is not summed over {ranks} exactly once")
+        progress.unsent = _without(progress.unsent, event)
+        progress.settled_lacks |= progress.local_lacks
+
+    def _sum_copies(self, event: Collective, tensor: Tensor, progress: Progress) -> None:
+        axis, is_local = event.group.axis, event.effect is Effect.LOCAL_COPIES
+        if axis not in (progress.local_lacks if is_local else progress.settled_lacks):
+            raise Violation(GRADIENT, f"{tensor.name} is summed along the {axis} axis out of turn")
+        if is_local:
+            progress.local_lacks -= {axis}
+        elif axis == "pipeline" and progress.only_on_owners and not self.tied_alike:
+            detail = f"{tensor.name} is summed with its tied copy, which other ranks own"
+            raise Violation(GRADIENT, detail)
+        else:
+            progress.settled_lacks -= {axis}
 
     def _check_gradient(self, tensor: Tensor, progress: Progress, action: str) -> None:
-        accumulation = self.job.settings.training.accumulation
+        accumulation = self.job.pipeline.micro_batches
         if progress.micro_batches != accumulation:
             count = f"{progress.micro_batches} of {accumulation} micro-batches"
             raise Violation(ONCE, f"{tensor.name} is {action} after {count}")
+        early = f"{tensor.name} is {action} before its gradient is summed"
         if progress.unsent and self.job.cluster.ranks > 1:
-            raise Violation(GRADIENT, f"{tensor.name} is {action} before its gradient is summed")
+            raise Violation(GRADIENT, early)
+        if progress.settled_lacks:
+            raise Violation(GRADIENT, f"{early} {_COPIES[min(progress.settled_lacks)]}")
 
     def _check_decisions(self, updated: Tensor) -> None:
         if self.decided:
             return
-        clips, scales = self.job.settings.optimizer.clip_norm, self.job.precision.scales_loss
-        needs = [(Effect.NORM, "norm")] * bool(clips) + [
-            (Effect.OVERFLOW, "overflow check")
-        ] * scales
-        alone = self.layout.shard_group.size == 1
+        needs = {Effect.NORM: "norm"} if self.job.settings.optimizer.clip_norm else {}
+        if self.job.precision.scales_loss:
+            needs[Effect.OVERFLOW] = "overflow check"
         for tensor, progress in self.progress.items():
-            for effect, what in needs:
-                local = Effect.MEASURE_OWNED if alone else effect
-                if not progress.done & {Effect.MEASURE_WHOLE, local}:
+            for effect, what in needs.items():
+                least, most = self._times_measured(tensor, progress, effect)
+                if not least:
                     detail = f"{updated.name} is updated before the {what} covers {tensor.name}"
                     raise Violation(NORM, detail)
+                if most > 1 and effect is Effect.NORM:
+                    raise Violation(NORM, f"the norm counts {tensor.name} {most} times")
         self.decided = True
+
+    def _times_measured(self, tensor: Tensor, progress: Progress, by: Effect) -> tuple[int, int]:
+        mesh = self.job.mesh
+        parts: Groups = mesh.group("pipeline"), pieces.layer_group(tensor, mesh)
+        if Effect.MEASURE_OWNED in progress.done:
+            parts += (self.layout_of[tensor].shard_group,)
+        elif Effect.MEASURE_WHOLE not in progress.done:
+            return 0, 0
+        return times_counted(mesh, self.job.pipeline_rank, progress.over[by], parts)
 
     def _update(self, tensor: Tensor, progress: Progress) -> None:
         if Effect.UPDATE in progress.done:
             raise Violation(ONCE, f"{tensor.name} is updated twice")
-        if self.couples[tensor] and self.layout.ownership.is_split(tensor):
-            needed = {Effect.DIRECTION, Effect.ORTHOGONALIZE}
-            if self.couples[tensor] == "norm":
-                needed = {Effect.TENSOR_NORMS}
-            elif tensor.name in self.layout.workers:
-                needed.add(Effect.RESULT)
-            if not needed <= progress.done:
-                raise Violation(GRADIENT, f"{tensor.name} is updated from one rank's part alone")
+        if self.group_of[tensor].rule.couples and not self._is_assembled(tensor, progress):
+            raise Violation(GRADIENT, f"{tensor.name} is updated from one rank's part alone")
         self.stale[tensor] = self.elsewhere[tensor]
         self.cached.discard(tensor)
+
+    def _is_assembled(self, tensor: Tensor, progress: Progress) -> bool:
+        layout, group, over = self.layout_of[tensor], self.group_of[tensor], progress.over
+        joining = joining_group(layout, group, tensor)
+        shard = (layout.shard_group,) if layout.ownership.is_split(tensor) else ()
+        others = (joining,) if joining.size > 1 else ()
+        if group.rule.couples == "norm":
+            return over[Effect.TENSOR_NORMS] == shard + others
+        returned = shard if tensor.name in layout.workers else ()
+        found = over[Effect.DIRECTION], over[Effect.PIECES], over[Effect.RESULT]
+        is_orthogonal = Effect.ORTHOGONALIZE in progress.done or not shard + others
+        return is_orthogonal and found == (shard, others, returned)
+
+
+def _axes_with_copies(tensor: Tensor, layouts: Layouts) -> frozenset[str]:
+    has = {"tensor": tensor.partial_gradient, "pipeline": tensor in layouts[0].job.tied}
+    return frozenset(axis for axis, has_copies in has.items() if has_copies)
 
 
 def _without(parts: Owners, carried: Collective) -> Owners:

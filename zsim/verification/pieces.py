@@ -1,0 +1,54 @@
+"""What a mesh makes of a tensor: whose piece is which, and whose tokens reach it."""
+
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zsim.frameworks.layout import Layout
+from zsim.mesh import Counts, Mesh, RankGroup
+from zsim.model.tensors import Tensor
+
+Layouts = tuple[Layout, ...]
+"""Stage by stage, the dense tensors' before the experts'."""
+
+
+def by_stage(layouts: Layouts) -> list[Layouts]:
+    return [tuple(own) for _, own in groupby(layouts, lambda layout: layout.pipeline_rank)]
+
+
+def original(tensor: Tensor) -> Tensor:
+    return tensor.copy_of or tensor
+
+
+def cutting_axis(tensor: Tensor) -> str:
+    return "expert_tensor" if tensor.is_expert else "tensor"
+
+
+def layer_group(tensor: Tensor, mesh: Mesh) -> RankGroup:
+    """The ranks that hold the whole tensor between them, and work on each other's tokens."""
+    return mesh.group("expert_tensor", "expert") if tensor.is_expert else mesh.group("tensor")
+
+
+def holders(tensor: Tensor, mesh: Mesh) -> RankGroup:
+    """The ranks that hold the same piece for other tokens."""
+    return mesh.group("expert_data") if tensor.is_expert else mesh.group("data", "context")
+
+
+def is_first_copy(tensor: Tensor, mesh: Mesh, ranks: Counts) -> NDArray[np.bool_]:
+    """Per rank: no earlier rank of its layer group has the same piece."""
+    return (mesh.coordinates(cutting_axis(tensor))[ranks] == 0) | (tensor.cut is not None)
+
+
+def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
+    """A row per rank: where its piece lies in the flattened tensor. Dimensions must divide."""
+    whole = np.arange(np.prod(tensor.whole_shape, dtype=int)).reshape(tensor.whole_shape)
+    first = whole[(*map(slice, tensor.shape), ...)].ravel()
+    strides = np.array(whole.strides) // whole.itemsize
+    offsets = np.zeros_like(ranks)
+    if tensor.is_expert:
+        rows = tensor.whole_shape[0] // mesh.size("expert")
+        offsets += mesh.coordinates("expert")[ranks] * rows * strides[0]
+    if (cut := tensor.cut) is not None:
+        offsets += mesh.coordinates(cutting_axis(tensor))[ranks] * tensor.shape[cut] * strides[cut]
+    return offsets[:, None] + first
