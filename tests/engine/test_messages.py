@@ -115,15 +115,22 @@ def test_a_straggler_sets_the_pace_and_lies_on_the_critical_path(replay):
     )
 
 
-def test_a_pass_beside_a_message_on_its_link_is_not_replayed():
+@pytest.mark.parametrize(("beside", "seconds"), [("message", 1), ("collective", 2)])
+def test_an_earlier_collective_slows_a_pass_and_a_message_does_not(beside, seconds):
     cluster, writers = pipeline(2, tensor=2)
+    group = cluster.mesh.group("tensor")
     for stage, out in enumerate(writers):
-        message = out.recv("x", GB, 0) if stage else out.send("x", GB, 1)
+        if beside == "message":
+            earlier = out.recv("x", GB, 0) if stage else out.send("x", GB, 1)
+        else:
+            earlier = out.collective("x", "broadcast", GB, group, root=0)
         out.begin(1, "forward")
-        out.collective("sum", "broadcast", GB, cluster.mesh.group("tensor"), COMPUTE, root=0)
+        out.collective("y", "broadcast", GB, group, COMPUTE, root=0)
         out.begin(1, "forward")
-        out.wait(message)
-    assert [c.edges[2] for c in ran(cluster, writers).cohorts] == pytest.approx([2, 2])
+        out.wait(earlier)
+    for cohort in ran(cluster, writers).cohorts:
+        assert cohort.edges[2] == pytest.approx(seconds)
+        assert bool(cohort.traces[1].rehearsal) == (beside == "message")
 
 
 @pytest.mark.parametrize("replay", [True, False])

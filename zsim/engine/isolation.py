@@ -1,6 +1,6 @@
 """Finds the passes that nothing outside them can touch, by reading the program alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -59,9 +59,7 @@ class Listing:
         return tuple(flying)
 
 
-def isolated_passes(
-    passes: Iterable[Pass], listings: dict[int, Listing], link_of: Callable[[Collective], str]
-) -> list[bool]:
+def isolated_passes(passes: Iterable[Pass], listings: dict[int, Listing]) -> list[bool]:
     """For each pass of a pipeline rank, whether it waits for all it starts and meets nothing else.
 
     `listings` is by the identity of each list of operations.
@@ -74,7 +72,7 @@ def isolated_passes(
         if key not in known:
             listing = listings[key[1]]
             after = listing.leaves(flying)
-            known[key] = after, after == flying and _passes_by(flying, listing, link_of)
+            known[key] = after, after == flying and _passes_by(flying, listing)
         after, alone = known[key]
         # Ranks that skip a pass skip its waits too.
         flying = after if each.ranks is None else tuple(dict.fromkeys(flying + after))
@@ -97,14 +95,12 @@ def _settle(flying: dict[Timed, None], awaited: Timed) -> None:
             followed.update(op.after)
 
 
-def _passes_by(flying: InFlight, listing: Listing, link_of: Callable[[Collective], str]) -> bool:
-    """A collective slows any compute. A message matters only to those on its link."""
-    for op in flying:
-        if op.releases or op.stream in listing.streams or op in listing.awaited:
-            return False
-        if isinstance(op, Message):
-            if any(c.group.size > 1 and link_of(c) == link_of(op) for c in listing.collectives):
-                return False
-        elif isinstance(op, Collective):
-            return False
-    return True
+def _passes_by(flying: InFlight, listing: Listing) -> bool:
+    """A collective slows compute and other collectives. Messages and copies slow neither."""
+    return not any(
+        (isinstance(op, Collective) and not isinstance(op, Message))
+        or op.releases
+        or op.stream in listing.streams
+        or op in listing.awaited
+        for op in flying
+    )

@@ -7,7 +7,7 @@ import simpy
 from zsim.engine.clock import in_ticks
 
 Port = list["Transfer"]
-"""The transfers under way in one direction of a cohort's end of a link."""
+"""A cohort's collectives, its sends or its receives that are under way on one link."""
 
 
 class Transfer:

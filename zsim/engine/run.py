@@ -10,7 +10,7 @@ from zsim.engine.garbage import collector_paused
 from zsim.engine.isolation import Listing, isolated_passes
 from zsim.engine.records import CohortRecord, Run
 from zsim.engine.replay import Replayer
-from zsim.engine.streams import Events, Streams, World, cost_of
+from zsim.engine.streams import Events, Streams, World
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
@@ -45,7 +45,7 @@ def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = Tr
     world = World(cluster, folding, cache(partial(collective_cost, cluster)))
     replayer = Replayer(world)
     isolated = [
-        isolated_passes(passes, listings, lambda op: cost_of(world.cost, op).link)
+        isolated_passes(passes, listings)
         if replay and not cluster.jitter
         else [False] * len(passes)
         for passes in stages

@@ -242,14 +242,16 @@ class Streams:
     def _new_route(self, op: Collective) -> Route:
         world = self.world
         peers = world.folding.peers(op.group, self.number)
-        cost, slowed = cost_of(world.cost, op), [world.cohorts[peer] for peer in peers]
+        kind = "send" if op.op in ("recv", "shift") else op.op
+        cost = world.cost(kind, op.bytes // op.turns, op.group)
+        slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
-        ends = [(cohort, way) for cohort in slowed for way in ("out", "in")]
+        ends = [(cohort, "collectives") for cohort in slowed]
         if isinstance(op, Message):
             other = next(cohort for cohort in slowed if cohort is not self)
             sender, receiver = (self, other) if op.op == "send" else (other, self)
             name = op.name, sender.number, receiver.number
-            ends, slowed = [(sender, "out"), (receiver, "in")], []
+            ends, slowed = [(sender, "sends"), (receiver, "receives")], []
         elif op.group.size == 1:
             ends, slowed = [], []
         channel = world.channels.setdefault(name, len(world.channels))
@@ -281,12 +283,6 @@ class Streams:
     def _count_collectives(self, now: float, change: int) -> None:
         self._busy, self._since = self._busy_until(now), now
         self._collectives += change
-
-
-def cost_of(cost: Callable[[str, int, RankGroup], Cost], op: Collective) -> Cost:
-    """Of one of its turns."""
-    name = "send" if op.op in ("recv", "shift") else op.op
-    return cost(name, op.bytes // op.turns, op.group)
 
 
 def _end_transfer(arrivals: Arrivals, slowed: list[Streams], now: float) -> None:
