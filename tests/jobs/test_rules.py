@@ -68,6 +68,11 @@ def values(scenario):
 
 RULES = [
     (
+        f"{GPT} --num-layers 28 --ffn-hidden-size 3072 --kv-channels 128 --vocab-size 151936",
+        {"model": "qwen3-0.6b"},
+    ),
+    (f"{GPT} --tokenizer-type HuggingFaceTokenizer --tokenizer-model {MODEL}", {"vocab": 151936}),
+    (
         "#SBATCH --nodes=2 --ntasks-per-node=8\npip install deepspeed accelerate trl\n"
         f'C="python -u {TRAINER} --seed 1"\nsrun -l --container-workdir /opt/megatron sh -c "$C"',
         {"ranks": 16, "ranks_per_node": 8},
@@ -441,3 +446,12 @@ def test_a_name_stays_one_word_in_a_new_script(saved):
     folder = saved(config, "it's; $(x) `y`/config.json").parent
     scenario = zsim.load({"model": str(folder), "cluster": {"ranks": 2}, "sharding": "fsdp"})
     assert str(folder) in shlex.split(launch_settings(scenario).files["train.sh"])
+
+
+def test_a_plan_is_never_saved_over_the_job_file(cli, saved, tmp_path):
+    text = "model_name_or_path: gpt2\nmax_length: 64\nper_device_train_batch_size: 1\n"
+    job = saved(text, "job.yaml")
+    pins = ("--pin", "sharding.framework", "--pin", "training.recompute", "--jobs", 1)
+    run = cli("plan", job, "--ranks", 2, *pins, "--out", tmp_path)
+    assert (run.status, job.read_text()) == (2, text)
+    assert "job.yaml" in run.err

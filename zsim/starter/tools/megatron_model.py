@@ -1,10 +1,11 @@
 """The model that Megatron-LM's flags describe."""
 
+from pathlib import Path
 from typing import Any
 
 from zsim.model.architecture import Architecture
 from zsim.model.presets import PRESETS, preset_on_hub
-from zsim.model.readers.config import from_config
+from zsim.model.readers.sources import load_model
 from zsim.starter.draft import Entry
 from zsim.starter.launch.plan import Plan
 from zsim.starter.reading import Reading
@@ -107,7 +108,7 @@ def _positions(job: Reading) -> Entry:
 
 
 def _architecture(preset: str) -> Architecture:
-    architecture = from_config(preset, PRESETS[preset].config).architecture
+    architecture = load_model(preset, Path()).architecture
     if architecture is None:
         raise LookupError(preset)
     return architecture
