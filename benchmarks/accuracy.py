@@ -1,46 +1,46 @@
-"""Writes the figures and the plot of docs/accuracy.md: `python -m benchmarks.accuracy`."""
+"""Writes the figures and the plot of docs/accuracy.md: `python -m benchmarks.accuracy`.
 
+It also refits sustained.json and errors.json in zsim/hardware/data.
+"""
+
+import json
 from collections.abc import Callable
-from itertools import cycle
-from typing import Any
+from itertools import combinations, cycle
 
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
 
 import zsim
-from benchmarks import link_fit, measurements
-from benchmarks.solver import spread
+from benchmarks import link_fit, measurements, run_fit
+from benchmarks.fit import FITTED, stored
+from benchmarks.solver import left_out, spread
 from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
 from zsim.hardware.presets import LINKS
 from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
-from zsim.report.views import colours
+from zsim.report.views.colours import INK, SERIES
+from zsim.result.error import NETWORK_BOUND
 from zsim.units import MIB
 
 SPREAD = ("Median error", "90th percentile")
-
-
-def by_source(table: pd.DataFrame, column: str = "source") -> list[tuple[str, pd.DataFrame]]:
-    return [*table.groupby(column), ("**all**", table)]
-
-
-def answer(scenario: zsim.Scenario | dict[str, Any]) -> tuple[float, str]:
-    result = zsim.simulate(scenario)
-    return result.step_time, result.verdict
+VERDICTS = ("fits", "tight", "out-of-memory")
+SAME_JOB = ["family", "device", "gpus", "sequence_length", "layers", "hidden"]
+_MOST_CALIBRATED = 5
+"""Runs of one family."""
 
 
 def calibrated_errors(family: pd.DataFrame) -> list[float]:
     """The family's other runs on the same device, after calibrating on its middle one."""
-    runs = list(family.itertuples())
+    runs = list(family.itertuples())[:_MOST_CALIBRATED]
     anchor = runs.pop(len(runs) // 2)
-    fitted = calibrate(
-        Measurements(), zsim.load(measurements.scenario_of(anchor)), anchor.step_time_s
-    )
+    scenario = zsim.load(measurements.scenario_of(anchor))
+    fitted = calibrate(Measurements(), scenario, anchor.step_time_s)
     device = {"cluster.device": fitted.cluster["device"]}
     return [
-        answer(zsim.load(measurements.scenario_of(run), device))[0] / run.step_time_s - 1
+        zsim.simulate(zsim.load(measurements.scenario_of(run), device)).step_time / run.step_time_s
+        - 1
         for run in runs
     ]
 
@@ -67,39 +67,99 @@ def held_out_errors(log: pd.DataFrame) -> list[float]:
 
 def pooled(
     work: Callable[[pd.DataFrame], list[float]], groups: list[pd.DataFrame], name: str
-) -> list[Row]:
-    """`work` on each group, with the errors joined by the group's `name` column."""
-    errors = {}
-    for group, found in zip(groups, Parallel(-1)(map(delayed(work), groups)), strict=True):
-        errors.setdefault(group[name].iloc[0], []).extend(found)
-    errors["**all**"] = [error for found in errors.values() for error in found]
-    return [(key, len(found), *spread(found)) for key, found in errors.items()]
+) -> pd.DataFrame:
+    """`work` on each group: an `error` a row, with the group's `name` column as its `source`."""
+    found = zip(groups, Parallel(-1)(map(delayed(work), groups)), strict=True)
+    rows = [(group[name].iloc[0], error) for group, errors in found for error in errors]
+    return pd.DataFrame(rows, columns=["source", "error"])
+
+
+def by_source(rows: pd.DataFrame, column: str = "error") -> list[Row]:
+    groups = [*rows.groupby("source"), ("**all**", rows)]
+    return [(source, len(own), *spread(own[column])) for source, own in groups]
+
+
+def factors(rows: pd.DataFrame, column: str, share: float) -> list[float]:
+    """The central `share` of measured over predicted, where every source weighs the same."""
+    weights = 1 / rows.groupby("source").source.transform("size")
+    ends = [(1 - share) / 2, (1 + share) / 2]
+    found = np.quantile(1 / (1 + rows[column]), ends, weights=weights, method="inverted_cdf")
+    return np.round(found, 3).tolist()
+
+
+def tie_factor(timed: pd.DataFrame) -> float:
+    """The median error in the ratio of two layouts of one job, over the sources that have some."""
+    pairs = [
+        (own.source.iloc[0], abs(np.log((1 + one) / (1 + other))))
+        for _, own in timed.groupby(SAME_JOB)
+        for one, other in combinations(own.left_out, 2)
+    ]
+    return round(float(np.exp(pd.DataFrame(pairs).groupby(0)[1].median().median())), 3)
+
+
+def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, list[float]]:
+    bands = {
+        "usual": factors(timed, "left_out", 0.8),
+        "network-bound": factors(timed[timed.exposed > NETWORK_BOUND], "left_out", 0.8),
+        "unfamiliar": factors(timed, "left_out", 0.95),
+        "calibrated": factors(calibrated, "error", 0.8),
+    }
+    (low, high), (usual_low, usual_high) = bands["network-bound"], bands["usual"]
+    bands["network-bound"] = [min(low, usual_low), max(high, usual_high)]
+    measured = {"chips": sorted(set(timed.chip)), "ranks": int(timed.gpus.max())}
+    measured["length"] = int(timed.sequence_length.max())
+    errors = {"factors": bands, "tie": tie_factor(timed), "measured": measured}
+    (FITTED / "errors.json").write_text(json.dumps(errors, indent=1) + "\n")
+    return bands
+
+
+def steps_table(timed: pd.DataFrame) -> str:
+    sizes = timed[["error", "left_out", "baseline"]].abs().groupby(timed.source).median()
+    counts = timed.groupby("source").size()
+    rows = [(source, counts[source], *own) for source, own in sizes.iterrows()]
+    rows += [
+        ("**median source**", "", *sizes.median()),
+        ("**90th percentile**", "", *sizes.quantile(0.9)),
+    ]
+    return markdown_table(
+        ("Source", "Runs", "In the fit", "Left out", "Constant utilization, left out"),
+        [(name, count, *(f"{size:.1%}" for size in own)) for name, count, *own in rows],
+    )
+
+
+def peaks_table(timed: pd.DataFrame) -> str:
+    rows = timed.dropna(subset="peak_alloc_gib")
+    rows = rows.assign(error=rows.peak_gib / rows.peak_alloc_gib - 1)
+    kinds = rows.source + ", " + rows.kernels + np.where(rows.lora_rank.isna(), "", ", adapters")
+    return markdown_table(("Runs", "Peaks", *SPREAD), by_source(rows.assign(source=kinds)))
+
+
+def verdicts_table(runs: pd.DataFrame) -> str:
+    names = {"ok": "ran", "oom": "ran out of memory"}
+    return markdown_table(
+        ("The real run", *VERDICTS),
+        [
+            (names[s], *((own.verdict == w).sum() for w in VERDICTS))
+            for s, own in runs.groupby("status")
+        ],
+    )
 
 
 def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
-    figure = new_figure(11, 5.6)
+    figure = new_figure(11, 6.4)
     panels = (
-        ("Step time", timed, timed.step_time_s, "s"),
-        ("Collectives of 1 MiB and up", rows, rows.time_us, "us"),
+        ("Step time, each source left out", timed, timed.step_time_s, timed.left_out, "s"),
+        ("Collectives of 1 MiB and up", rows, rows.time_us, rows.error, "us"),
     )
-    for axes, (title, table, measured, unit) in zip(figure.subplots(1, 2), panels, strict=True):
-        palette = cycle(
-            (
-                colours.BLUE,
-                colours.ORANGE,
-                colours.SKY,
-                colours.GREEN,
-                colours.VERMILION,
-                colours.PURPLE,
-                colours.MUTED,
-            )
-        )
-        for (source, own), colour, marker in zip(
-            table.groupby("source"), palette, cycle("os^DvP*")
-        ):
+    for axes, (title, table, measured, errors, unit) in zip(
+        figure.subplots(1, 2), panels, strict=True
+    ):
+        markers = (marker for marker in cycle("os^D") for _ in SERIES)
+        for (source, own), colour, marker in zip(table.groupby("source"), cycle(SERIES), markers):
             x = measured[own.index]
-            axes.loglog(x, x * (1 + own.error), marker, color=colour, ms=4, alpha=0.7, label=source)
-        axes.axline((1, 1), (10, 10), color=colours.INK, linewidth=0.8)
+            y = x * (1 + errors[own.index])
+            axes.loglog(x, y, marker, color=colour, ms=4, alpha=0.7, label=source)
+        axes.axline((1, 1), (10, 10), color=INK, linewidth=0.8)
         axes.set(xlim=(measured.min() / 2, None), ylim=(measured.min() / 2, None))
         dress(axes, title, x=f"measured ({unit})", y=f"predicted ({unit})")
         legend_below(axes, axes.get_legend_handles_labels()[0], 3)
@@ -107,45 +167,31 @@ def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    runs, every_row = measurements.training_runs(), measurements.collectives()
-    answers = Parallel(-1)(
-        delayed(answer)(measurements.scenario_of(run)) for run in runs.itertuples()
-    )
-    runs["error"], runs["verdict"] = (
-        [a[0] for a in answers] / runs.step_time_s - 1,
-        [a[1] for a in answers],
-    )
+    runs = run_fit.simulated(measurements.training_runs())
     timed = runs.query("status == 'ok'").copy()
+    timed["error"] = run_fit.errors(timed, stored("sustained", run_fit.fit(timed)))
+    timed["left_out"] = left_out(timed, "source", run_fit.fit, run_fit.errors)
+    timed["baseline"] = run_fit.constant_utilization(timed)
+    families = [own for _, own in timed.groupby(["family", "device"]) if len(own) > 2]
+    calibrated = pooled(calibrated_errors, families, "source")
+    bands = store_errors(timed, calibrated)
+
     rows = link_fit.timings().query(f"size_bytes >= {MIB}").copy()
     rows["error"] = link_fit.errors(rows, LINKS)
-    words = ("fits", "tight", "out-of-memory")
-    families = [g for _, g in timed.groupby(["family", "device"]) if len(g) > 1]
-    every_row = every_row[~every_row.op.isin(["send", "all_to_all"])]
-    logs = [
-        g for _, g in every_row.groupby(["family", "gpu", "ranks", "gpus_per_node"]) if len(g) > 5
-    ]
+    every_row = measurements.collectives().query("op not in ('send', 'all_to_all')")
+    logs = every_row.groupby(["family", "gpu", "ranks", "gpus_per_node"])
+    links = pooled(held_out_errors, [log for _, log in logs if len(log) > 5], "family")
     draw(timed, rows)
+    ranges = [(band, f"{low - 1:+.0%}", f"{high - 1:+.0%}") for band, (low, high) in bands.items()]
     blocks = {
-        "steps": markdown_table(
-            ("Source", "Runs", *SPREAD),
-            [(s, len(own), *spread(own.error)) for s, own in by_source(timed)],
-        ),
-        "verdicts": markdown_table(
-            ("The real run", *words),
-            [
-                (
-                    {"ok": "ran", "oom": "ran out of memory"}[s],
-                    *((own.verdict == w).sum() for w in words),
-                )
-                for s, own in runs.groupby("status")
-            ],
-        ),
+        "steps": steps_table(timed),
+        "ranges": markdown_table(("Job", "From", "To"), ranges),
+        "peaks": peaks_table(timed),
+        "verdicts": verdicts_table(runs),
         "calibrated steps": markdown_table(
-            ("Family", "Other runs", *SPREAD), pooled(calibrated_errors, families, "family")
+            ("Source", "Other runs", *SPREAD), by_source(calibrated)
         ),
-        "calibrated links": markdown_table(
-            ("Source", "Timings", *SPREAD), pooled(held_out_errors, logs, "family")
-        ),
+        "calibrated links": markdown_table(("Source", "Timings", *SPREAD), by_source(links)),
     }
     fill("accuracy.md", blocks)
 

@@ -16,7 +16,14 @@ from benchmarks.solver import Constants, Key, Prior, Values, by_owner, series_we
 from zsim.hardware.kernels import Attention, Kernel, Product, Sweep, kernel_seconds
 from zsim.hardware.presets import IMPLEMENTATIONS, SHEETS, USUAL_ATTENTION, device_of
 
-BURST = {"every chip": {"sustained_clock": 1.0, "dispatch_seconds": 0.0, "overlap_slowdown": 0.0}}
+BURST = {
+    "every chip": {
+        "sustained_clock": 1.0,
+        "dispatch_seconds": 0.0,
+        "overlap_slowdown": 0.0,
+        "flash1_rate": 0.5,
+    }
+}
 SHARED = {
     "launch_seconds": Prior(3e-6),
     "memory_efficiency": Prior(0.8, 1),
@@ -157,8 +164,6 @@ def _completed(values: Values) -> Constants:
         if "flash2" not in own and "cudnn" in own:
             own["flash2"] = own["cudnn"] * flash2_share
         own.setdefault("flash2", own["matmul_efficiency"] * USUAL_ATTENTION_SHARE)
-        # FlashAttention-2's paper reports twice the rate of its forerunner.
-        own.setdefault("flash1", own["flash2"] / 2)
         own.setdefault("cudnn", own.get("flash3", own["flash2"]))
         own.setdefault("flash3", own["cudnn"])
     return constants

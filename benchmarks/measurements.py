@@ -7,51 +7,99 @@ import pandas as pd
 
 DATA = Path(__file__).parent / "data"
 _SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "gated_mlp", "tied_embeddings")
-# "some_layers" does not state its fraction.
-_RECOMPUTE = {"selective_op": "selective", "every_2nd_layer": 0.5, "some_layers": 0.5}
+_DEGREES = ("tensor", "pipeline", "virtual_stages", "context", "expert")
+_STAGES = {"ddp": 0, "zero1": 1, "zero2": 2}
 
-
-def _table(name: str) -> pd.DataFrame:
-    table = pd.read_csv(DATA / name)
-    return table.assign(device=table.gpu.str.lower())
+Section = dict[str, Any]
 
 
 def training_runs() -> pd.DataFrame:
-    return _table("training_runs.csv")
+    return pd.read_csv(DATA / "training_runs.csv").fillna({"details": ""})
 
 
 def collectives() -> pd.DataFrame:
-    return _table("collectives.csv")
+    table = pd.read_csv(DATA / "collectives.csv")
+    return table.assign(device=table.gpu.str.lower())
 
 
-def cluster_of(run: Any) -> dict[str, Any]:
+def scenario_of(run: Any) -> Section:
+    details = set(run.details.split())
     cluster = {"device": run.device, "ranks": run.gpus, "ranks_per_node": run.gpus_per_node}
     if pd.notna(run.inter_gbps_per_node):
         cluster["inter_node"] = {"bandwidth": f"{run.inter_gbps_per_node} Gbit/s"}
-    return cluster
-
-
-def scenario_of(run: Any) -> dict[str, Any]:
-    precision = {"parameter": run.precision, "gradient": run.precision, "master": "fp32"}
-    sharding = {"stage": 0}
-    if run.strategy == "zero1":
-        sharding = {"stage": 1, "shard_group": run.shard_group}
-    elif run.strategy != "ddp":
-        options = {"reshard_after_forward": run.strategy != "fsdp_shard_grad_op"}
-        sharding = {"framework": "fsdp", "shard_group": run.shard_group, "options": options}
     return {
-        "model": {key: getattr(run, key) for key in _SIZES},
-        "cluster": cluster_of(run),
-        "training": {
-            "steps": 2,
-            "sequence_length": run.seq_len,
-            "micro_batch": run.micro_batch,
-            "accumulation": run.grad_accum,
-            "recompute": _RECOMPUTE.get(run.act_ckpt, run.act_ckpt),
-            "attention": run.attention,
-            "compile": bool(run.compile),
-            "precision": precision | ({"gradient": "fp32"} if run.fp32_gradients else {}),
+        "model": _model(run),
+        "cluster": cluster,
+        "training": _training(run, details),
+        "optimizer": {
+            "clip_norm": 1.0,
+            "implementation": "foreach" if "trainer" in details else "fused",
         },
-        "optimizer": {"clip_norm": 1.0},
-        "sharding": sharding,
+        "parallel": _parallel(run, details),
+        "sharding": {"framework": run.framework} | _sharding(run, details),
+    }
+
+
+def _model(run: Any) -> Any:
+    model: Any = {key: getattr(run, key) for key in _SIZES}
+    if pd.notna(run.experts):
+        model |= {"experts": run.experts, "experts_per_token": run.experts_per_token}
+    if pd.notna(run.preset):
+        model = run.preset
+    if pd.isna(run.lora_rank):
+        return model
+    targets = [f"{target}_proj" for target in run.lora_targets.split()]
+    adapted = {"source": model, "lora": {"rank": run.lora_rank, "targets": targets}}
+    return adapted | ({"frozen_dtype": "nf4"} if "nf4" in run.details.split() else {})
+
+
+def _training(run: Any, details: set[str]) -> Section:
+    precision = run.precision
+    if "fp32-gradients" in details and run.framework == "generic":
+        precision = {"parameter": precision[:4], "gradient": "fp32", "master": "fp32"}
+    keys = ("sequence_length", "micro_batch", "accumulation", "recompute", "attention", "kernels")
+    return {key: getattr(run, key) for key in (*keys, "loss")} | {
+        "steps": 2,
+        "precision": precision,
+        "compile": "compile" in details,
+        "matmul_dtype": "fp8" if "fp8" in details else None,
+    }
+
+
+def _parallel(run: Any, details: set[str]) -> Section:
+    parallel = {key: getattr(run, key) for key in _DEGREES}
+    if run.tensor > 1:
+        parallel |= {"sequence": "sequence" in details, "tensor_overlap": "tp-overlap" in details}
+    if run.expert > 1:
+        parallel["expert_tensor"] = run.expert_tensor
+    return parallel | ({"context_exchange": "all-to-all"} if "ulysses" in details else {})
+
+
+def _sharding(run: Any, details: set[str]) -> Section:
+    stage, keeps = _STAGES.get(run.strategy, 3), run.strategy == "shard-grad-op"
+    group = {"shard_group": run.shard_group}
+    if run.framework == "fsdp1":
+        strategy = "SHARD_GRAD_OP" if keeps else "FULL_SHARD"
+        return group | {"options": {"sharding_strategy": strategy, "no_sync": "trainer" in details}}
+    if run.framework == "fsdp":
+        wide = "fp32" if "fp32-reduce" in details else None
+        return group | {"options": {"reshard_after_forward": not keeps, "reduce_dtype": wide}}
+    if run.framework == "deepspeed":
+        offload = {"device": "cpu" if "offload" in details else "none"}
+        zero = {"stage": stage, "offload_optimizer": offload}
+        return {"options": {run.precision[:4]: {"enabled": True}, "zero_optimization": zero}}
+    if run.framework == "megatron":
+        return {"options": _megatron_options(details, stage)}
+    return {"stage": stage} | (group if stage else {})
+
+
+def _megatron_options(details: set[str], stage: int) -> Section:
+    return {
+        "use_distributed_optimizer": stage == 1,
+        "grad_reduce_in_fp32": "fp32-gradients" in details,
+        "overlap_grad_reduce": "dp-overlap" in details,
+        "overlap_param_gather": "dp-overlap" in details and stage == 1,
+        "overlap_p2p_comm": "p2p-overlap" in details,
+        "make_vocab_size_divisible_by": 128,
+        "moe_token_dispatcher_type": "alltoall",
     }

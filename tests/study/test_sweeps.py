@@ -65,5 +65,6 @@ def test_all_frameworks_side_by_side(cli):
         "--jobs",
         1,
     )
-    assert [line.split()[0] for line in run.out.splitlines()[1:]] == list(FRAMEWORKS)
+    rows = run.out.split("\n\n")[1].splitlines()[1:]
+    assert [line.split()[0] for line in rows] == list(FRAMEWORKS)
     assert "failed" not in run.out

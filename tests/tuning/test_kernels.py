@@ -30,7 +30,7 @@ def most_activations(result):
     ("loss", "sharding", "saved", "peak"),
     [
         ("full", "generic", 4, 12),  # The fp32 log-softmax, its gradient, and its input's.
-        ("in-place", "generic", 2, 2),
+        ("in-place", "generic", 4, 6),  # transformers upcasts the logits before any loss.
         ("in-place", "megatron", 4, 6),
         ("chunked", "generic", 2, 2 + 2 / 8),
     ],

@@ -60,7 +60,7 @@ def test_it_costs_one_more_forward():
 
 def test_its_logits_come_on_top_of_the_policys_activations():
     sizes, tokens = SIZES | {"vocab": 100_000, "hidden": 16}, 2048
-    job = scenario({"source": sizes, "reference": True}, 1, training={"loss": "in-place"})
+    job = scenario({"source": sizes, "reference": True}, 1, training={"loss": "chunked"})
     rows = zsim.simulate(job).memory.query("phase == 'forward' and category == 'activation'")
     assert rows.bytes.sum() == pytest.approx(2 * (2 * tokens * 100_000), rel=0.1)
 

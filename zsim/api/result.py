@@ -33,6 +33,12 @@ class Result:
         return self._outcome.step_time
 
     @property
+    def step_time_range(self) -> tuple[float, float]:
+        """Seconds between which four real runs in five are expected to lie."""
+        low, high, _ = self._outcome.step_time_range
+        return low, high
+
+    @property
     def verdict(self) -> str:
         """`fits`, `tight`, `out-of-memory` or `unknown`, over every step and phase."""
         return self._outcome.verdict.word

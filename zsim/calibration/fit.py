@@ -105,7 +105,8 @@ def calibrate(
     if scenario and step_time:
         step = {"measured": step_time, "preset": simulate(scenario).step_time}
         linked = scenario.replace({f"cluster.{key}": value for key, value in section.items()})
-        section["device"] |= {k: round(v, 5) for k, v in fit_compute(linked, step_time).items()}
+        fitted = fit_compute(linked, step_time)
+        section["device"] |= {name: float(f"{value:.5g}") for name, value in fitted.items()}
     if scenario and (keys := _overriding_keys(scenario, section)):
         notes.append(f"Remove {', '.join(keys)} from the scenario, or it wins over the fit.")
     residuals = [

@@ -71,6 +71,8 @@ class Ddp(TrainingLoop):
         self.buckets = rebuilt_buckets(job)
         self.learns_order = not _looks_for_unused(job)
         """Whether step 1 uses one bucket, and step 2 rebuilds them in the order it saw."""
+        self.is_wrapped = job.cluster.ranks > 1
+        """A script on one device runs without DDP, and so without its buckets."""
         self.countdown = Countdown(())
         self.reductions: dict[Tensors, Collective] = {}
         if self.precision.master:
@@ -91,7 +93,8 @@ class Ddp(TrainingLoop):
                 self.out.collective("initial parameters", "broadcast", size, self.world, root=0)
             )
         category = Category.GRADIENT if self.accumulates_in_place else Category.COMMUNICATION
-        self.out.allocate("gradient buckets", category, self.gradient_bytes)
+        if self.is_wrapped or self.accumulates_in_place:
+            self.out.allocate("gradient buckets", category, self.gradient_bytes)
         self.updater.allocate_master()
 
     def before_forward(self) -> None:
@@ -121,7 +124,7 @@ class Ddp(TrainingLoop):
             size = len(self.model.trainable) * _INT32
             last = self.out.collective("used tensors", "all_reduce", size, self.world)
         self.out.wait(last)
-        if not self.accumulates_in_place:
+        if self.is_wrapped and not self.accumulates_in_place:
             self.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
 
     def update(self) -> None:

@@ -33,8 +33,9 @@ _DATA = files(__package__) / "data"
 SHEETS = {
     row["name"]: row for row in csv.DictReader((_DATA / "devices.csv").read_text().splitlines())
 }
-KERNELS, SUSTAINED, LINKS = (
-    json.loads((_DATA / f"{name}.json").read_text()) for name in ("kernels", "sustained", "links")
+KERNELS, SUSTAINED, LINKS, ERRORS = (
+    json.loads((_DATA / f"{name}.json").read_text())
+    for name in ("kernels", "sustained", "links", "errors")
 )
 
 
@@ -54,6 +55,7 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
     sheet = SHEETS[name]
     chip = {**kernels["every chip"], **kernels[sheet["chip"]]}
     run = {**sustained["every chip"], **sustained.get(sheet["chip"], {})}
+    chip["flash1"] = chip["flash2"] * run["flash1_rate"]
     clock = run["sustained_clock"] * _share_of_relative(sheet)
     usual = USUAL_ATTENTION[sheet["chip"]]
     return Device(

@@ -9,6 +9,7 @@ from rich.console import Group
 from zsim.errors import counted
 from zsim.report.charts.chart import Table
 from zsim.report.console import opening, table
+from zsim.result.error import is_tie
 from zsim.result.summary import Row
 from zsim.study.sweep import Point
 from zsim.units import format_bytes, format_seconds
@@ -70,6 +71,7 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
     best, done = featured(runs), ranked(runs)
     row, verdicts = best.row, [run.row["verdict"] for run in done]
     speed = f"{row['tokens_per_second']:,.0f} tokens/s, {format_seconds(row['step_time'])} a step"
+    speed = f"{speed} (likely {range_text(*row['step_time_range'])})"
     if not best.starts:
         short = f"{format_bytes(-row['room_bytes'])} short on the {row['worst_space']}"
         speed = f"{short}, in {row['worst_phase']}"
@@ -88,13 +90,27 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
         which = f"{which} and can be launched"
     else:
         ending = ""
+    if tied := [run.name for run in done if run.name != best.name and _ties(run.row, row)]:
+        others = f" and {len(tied) - 3:,} more" if len(tied) > 3 else ""
+        ending += f" It ties with {'; '.join(tied[:3])}{others}: zsim cannot tell them apart."
     return row["verdict"], f"{', '.join(counts)}. {which} is {best.name}: {speed}.{ending}"
+
+
+def _ties(row: Row, best: Row) -> bool:
+    speeds = row["tokens_per_second"], best["tokens_per_second"]
+    return bool(row["verdict"] == best["verdict"]) and is_tie(*speeds)
 
 
 def runs_screen(runs: Sequence[tuple[Point, Row]]) -> Group:
     rows = [row for _, row in runs]
     listed = table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1)
     return Group(opening(*runs_answer(runs)), "", listed)
+
+
+def range_text(low: float, high: float) -> str:
+    """To two digits, which is all that a range has."""
+    low_text, high_text = (format_seconds(float(f"{end:.2g}")) for end in (low, high))
+    return f"{low_text.removesuffix(high_text[high_text.index(' ') :])} to {high_text}"
 
 
 def verdict_text(row: Row) -> str:

@@ -9,7 +9,7 @@ from zsim.errors import rank_list
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
 from zsim.report.balance import balance_sentence
-from zsim.report.runs import value_text
+from zsim.report.runs import range_text, value_text
 from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.result.alike import alike_ranks
 from zsim.result.memory import HighPoint
@@ -83,9 +83,9 @@ def holdings(point: HighPoint) -> str:
 
 
 def job_sentence(outcome: Outcome) -> str:
-    job = outcome.job
+    job, precision = outcome.job, outcome.job.workload.precision
     return (
-        f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {job.precision.name}) "
+        f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {precision.name}) "
         f"on {job.cluster.ranks:,} x {job.cluster.device.name}; "
         f"{_layout(outcome)}, following {outcome.framework.follows}"
     )
@@ -109,6 +109,11 @@ def split_sentence(outcome: Outcome) -> str:
         f"{part.replace('_', ' ')} {format_seconds(seconds)}"
         for part, seconds in outcome.step_split._asdict().items()
     )
+
+
+def range_sentence(outcome: Outcome) -> str:
+    low, high, reason = outcome.step_time_range
+    return f"four real steps in five should take {range_text(low, high)} ({reason})"
 
 
 def capitalized(sentence: str) -> str:
@@ -175,6 +180,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         ("Fix", remedy_sentence(outcome, advice.remedy)),
         (other.space.capitalize(), elsewhere),
         ("Step", step),
+        ("Range", range_sentence(outcome)),
         ("Waiting", waiting_sentence(outcome)),
         ("Limit", _limits(outcome, advice.limits)),
         ("Traffic", largest_sentence(outcome)),

@@ -19,6 +19,7 @@ from zsim.model.flops import flops_per_token
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
+from zsim.result.error import StepRange, step_range
 from zsim.result.memory import Memory, in_phases
 from zsim.result.stall import Stall, stall_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
@@ -61,6 +62,10 @@ class Outcome:
     @property
     def step_time(self) -> float:
         return self.steady_window[1] - self.steady_window[0]
+
+    @cached_property
+    def step_time_range(self) -> StepRange:
+        return step_range(self)
 
     @cached_property
     def cohort_steps(self) -> list[CohortStep]:

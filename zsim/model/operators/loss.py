@@ -25,16 +25,15 @@ class Loss(Multiplying):
         labels = tape.source("labels", (logits.rows,), "int64")
         totals = _totals(tape, logits.rows) if self.is_split else []
         wide, size = logits.elements * FP32, logits.bytes
-        if workload.loss == "in-place" and workload.split.style == "megatron":
+        if workload.loss == "in-place":
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
             softmax = Value(logits.shape, "fp32")
-            passes = 4 if workload.split.loss_fusion or workload.compile else 8
+            passes = 1
+            if workload.split.style == "megatron":  # Its own is a chain of operators.
+                passes = 4 if workload.split.loss_fusion or workload.compile else 8
             work: list[Sweep | Exchange] = [Sweep(size + wide), Sweep(passes * wide), *totals]
             gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
             return _record(tape, inputs, work, gradient, kept=softmax)
-        if workload.loss == "in-place":  # The gradient is written over the logits.
-            gradient = Gradient(inputs, (logits, labels), (Sweep(2 * size),), in_place=logits)
-            return _record(tape, inputs, [Sweep(size), *totals], gradient)
         if workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
             forward, backward = ([Sweep(n * size // _CHUNKS)] * _CHUNKS for n in (1, 2))
