@@ -21,3 +21,12 @@ def test_version_one(inventory):
 def test_a_version_one_calibration():
     cluster = {"calibration": str(V1 / "calibration.yaml"), "ranks": 2}
     assert zsim.collective_time(cluster, "broadcast", 10**9) == pytest.approx(11e-6 + 1 / 50)
+
+
+def test_a_version_two_map():
+    job = {
+        "model": {"params": [{"name": f"blocks.{i}.weight", "shape": [4, 4]} for i in range(2)]},
+        "cluster": {"ranks": 2},
+        "sharding": {"partition": str(DATA / "formats/map-v2.json")},
+    }
+    assert list(zsim.simulate(job).ranks.owned_elements) == [11, 5 + 16]

@@ -8,12 +8,12 @@ import pandas as pd
 from rich.console import Group
 
 from zsim.errors import counted
+from zsim.frameworks.checkpoints.obstacles import degrees_of
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Tensor
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
-from zsim.scenario.parallel import DEGREES
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.units import format_bytes, format_seconds
 
@@ -110,7 +110,7 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     job, group = resuming.job, resuming.layout.shard_group.size
     peak = sentences.peak_sentence(resuming.verdict.worst)
     copies = f" in shard groups of {group}" if 1 < group < job.data_group.size else ""
-    axes = [f"{axis} {size}" for axis in DEGREES if (size := job.mesh.size(axis)) > 1]
+    axes = [f"{axis} {size}" for axis, size in degrees_of(job).items() if size > 1]
     mesh = f" with {', '.join(axes)}" if axes else ""
     into = "the first shard group of each part of the model" if axes else "each shard group"
     moves = [

@@ -12,6 +12,7 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints.files import Files, missing_state, rounded
 from zsim.frameworks.checkpoints.loading import bytes_read
 from zsim.frameworks.checkpoints.moves import blocks_between
+from zsim.frameworks.checkpoints.obstacles import degrees_of
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
@@ -19,7 +20,7 @@ from zsim.result.summary import fit_figures
 from zsim.result.tables import check_rows
 from zsim.result.timing import phase_seconds
 from zsim.scenario.loading import Scenario
-from zsim.scenario.parallel import DEGREES, ParallelSection
+from zsim.scenario.parallel import ParallelSection
 from zsim.schema import parse
 from zsim.simulation import simulate
 from zsim.study.goodput import Risk, risk_of
@@ -123,7 +124,7 @@ class CheckpointStudy:
     def _reshard(self, resuming: Outcome) -> dict[str, Any]:
         return {
             "ranks": resuming.job.cluster.ranks,
-            "parallel": {axis: resuming.job.mesh.size(axis) for axis in (*DEGREES, "data")},
+            "parallel": degrees_of(resuming.job) | {"data": resuming.job.mesh.size("data")},
             "partition": resuming.layout.partition.name,
             "allowed": not self.obstacle,
             "obstacle": self.obstacle,

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
+from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
+from zsim.scenario.parallel import DEGREES
 
 Obstacle = Callable[[Sequence[Layout], Sequence[Layout]], str | None]
 """Given the layouts of the job that saves, and of the one that resumes."""
 
-_MODEL_AXES = ("tensor", "pipeline", "expert", "expert_tensor")
+_EXPERT_DEGREES = ("expert", "expert_tensor")
+
+
+def degrees_of(job: Job) -> dict[str, int]:
+    """Those of experts are 1 in a model that has none."""
+    degrees = {axis: job.mesh.size(axis) for axis in DEGREES}
+    has_experts = any(t.is_expert for t in job.whole.model.tensors)
+    return degrees if has_experts else degrees | dict.fromkeys(_EXPERT_DEGREES, 1)
 
 
 def none(old: Sequence[Layout], new: Sequence[Layout]) -> None:
@@ -25,11 +34,11 @@ def other_buffers(old: Sequence[Layout], new: Sequence[Layout]) -> str | None:
     if old[0].optimizer_sees != "flat pieces":
         return other_owners(old, new)
     before, after = old[0].job, new[0].job
-    axes = _MODEL_AXES if any(t.is_expert for t in before.whole.model.tensors) else _MODEL_AXES[:2]
+    was, now = degrees_of(before), degrees_of(after)
     changes = [
-        f"{axis} from {before.mesh.size(axis)} to {after.mesh.size(axis)}"
-        for axis in axes
-        if before.mesh.size(axis) != after.mesh.size(axis)
+        f"{axis} from {was[axis]} to {now[axis]}"
+        for axis in DEGREES
+        if axis != "context" and was[axis] != now[axis]
     ]
     if not changes and before.pipeline.blocks != after.pipeline.blocks:
         changes = ["the blocks in each chunk"]
