@@ -201,4 +201,4 @@ def test_a_deep_pipeline_on_many_ranks(cli, tmp_path):
     (file := tmp_path / "deep.json").write_text(json.dumps(data))
     run = cli("verify", file)
     assert run.status == 0
-    assert "tensor 2 x pipeline 4 x data 2" in " ".join(run.out.split())
+    assert "tensor 2 x data 2 x pipeline 4" in " ".join(run.out.split())

@@ -6,8 +6,8 @@ from rich.console import Group
 
 from zsim.errors import counted
 from zsim.frameworks.layout import Layout
+from zsim.mesh import DENSE_AXES
 from zsim.report.console import labelled, opening
-from zsim.scenario.parallel import DEGREES
 from zsim.verification.audit import RULES
 from zsim.verification.execution import TOLERANCE, Difference
 from zsim.verification.faults import FAULTS
@@ -45,12 +45,11 @@ def proof_screen(proof: Proof) -> Group:
 
 def _where(layout: Layout) -> str:
     framework, ranks = layout.job.settings.sharding.framework, layout.job.cluster.ranks
-    size = layout.job.mesh.size
-    axes = [axis for axis in DEGREES if size(axis) > 1]
-    if not any(t.is_expert for t in layout.job.whole.model.tensors):
-        axes = [axis for axis in axes if axis != "expert_tensor"]
-    mesh = " x ".join(f"{axis} {size(axis)}" for axis in [*axes, "data"])
-    details = [framework, layout.partition.name, *([mesh] if axes else [])]
+    size, details = layout.job.mesh.size, [framework, layout.partition.name]
+    if size("data") < ranks:
+        details.append(" x ".join(f"{axis} {size(axis)}" for axis in DENSE_AXES if size(axis) > 1))
+    if size("expert") > 1:
+        details.append(f"experts dealt over {size('expert')}")
     return f"on {counted(ranks, 'rank')} ({', '.join(details)})"
 
 

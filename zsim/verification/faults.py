@@ -115,15 +115,19 @@ def _changing(change: Callable[[Layouts, Timed], Iterable[Timed]]) -> Rewrite:
 
     def rewrite(layouts: Layouts, program: Program) -> Program:
         @cache
-        def changed(operation: Operation) -> tuple[Operation, ...]:
-            if not isinstance(operation, Timed | Wait):
-                return (operation,)
-            after = tuple(new for old in operation.after for new in changed(old))
-            relinked: Any = replace(operation, after=after)  # type: ignore[arg-type]
-            return (relinked,) if isinstance(relinked, Wait) else tuple(change(layouts, relinked))  # type: ignore[arg-type]
+        def changed(operation: Timed) -> tuple[Timed, ...]:
+            return tuple(change(layouts, replace(operation, after=all_changed(operation.after))))
+
+        def all_changed(operations: Iterable[Timed]) -> tuple[Timed, ...]:
+            return tuple(new for old in operations for new in changed(old))
+
+        def replacing(operation: Operation) -> Iterable[Any]:
+            if isinstance(operation, Wait):
+                return [Wait(all_changed(operation.after))]
+            return changed(operation) if isinstance(operation, Timed) else [operation]
 
         lists = {id(p.operations): p.operations for p in program}
-        new = {key: [each for op in ops for each in changed(op)] for key, ops in lists.items()}
+        new = {key: [each for op in ops for each in replacing(op)] for key, ops in lists.items()}
         return tuple(replace(p, operations=new[id(p.operations)]) for p in program)
 
     return rewrite
@@ -228,8 +232,7 @@ class _StaleReferences(Stage):
 
 class _ReplicatedNorm(Stage):
     def in_norm(self) -> NDArray[np.bool_]:
-        counted: NDArray[np.bool_] = self.network.counted.any(axis=0, keepdims=True)
-        return counted
+        return np.asarray(self.network.counted.any(axis=0, keepdims=True))
 
 
 def _losing(rows: slice) -> Load:

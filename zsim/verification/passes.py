@@ -26,8 +26,9 @@ class Passes:
         """By micro-batch, the parameters as each direction read them."""
         self.data, self.signal = np.zeros((2, *shape))
         self.shares, self.uses = np.zeros((2, network.size))
-        for group, places in network.sources.items():
-            self.shares[places] = group.size
+        self._source_of = np.zeros(network.size, dtype=np.intp)
+        for number, (group, places) in enumerate(network.sources.items()):
+            self.shares[places], self._source_of[places] = group.size, number
             for pooled, data in zip(self.data, batch.data, strict=True):
                 mean = network.sum(data, group) / group.size
                 pooled[:, places] = np.take_along_axis(mean, network.in_whole[:, places], axis=1)
@@ -118,7 +119,6 @@ class Passes:
 
     def _spread_signal(self) -> None:
         _, micro_batch, chunk = self.label
-        network, signal = self.network, np.zeros(self.network.owned.shape)
         *inputs, output = self._kept.pop((micro_batch, chunk), None) or [self._missing()]
         is_last = self._position == self.job.pipeline.length - 1
         flowing = (
@@ -128,12 +128,16 @@ class Passes:
         )
         for segment, activation in zip(self._segments[::-1], inputs[::-1], strict=False):
             flowing, own = self.problem.backward(activation, flowing)
-            signal[:, network.places(segment.tensors)] += own[:, None]
-        self._entering = flowing
-        for group, places in network.sources.items():
-            self.signal[micro_batch][:, places] += (
-                network.sum(signal[:, places], group) / group.size
+            self.signal[micro_batch][:, self.network.places(segment.tensors)] += self._pooled(
+                own, segment
             )
+        self._entering = flowing
+
+    def _pooled(self, values: Values, segment: Segment) -> Values:
+        """For each of the segment's elements, the mean over the shares that reach it."""
+        network = self.network
+        means = np.column_stack([network.sum(values, g) / g.size for g in network.sources])
+        return means[:, self._source_of[network.places(segment.tensors)]]
 
 
 def _dense_and_experts(tensors: Tensors) -> list[Tensors]:

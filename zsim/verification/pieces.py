@@ -37,13 +37,13 @@ def holders(tensor: Tensor, mesh: Mesh) -> RankGroup:
 
 def is_first_copy(tensor: Tensor, mesh: Mesh, ranks: Counts) -> NDArray[np.bool_]:
     """Per rank: no earlier rank of its layer group has the same piece."""
-    return (mesh.coordinates(cutting_axis(tensor))[ranks] == 0) | (tensor.cut is not None)
+    return np.logical_or(mesh.coordinates(cutting_axis(tensor))[ranks] == 0, tensor.cut is not None)
 
 
 def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
     """A row per rank: where its piece lies in the flattened tensor. Dimensions must divide."""
     whole = np.arange(np.prod(tensor.whole_shape, dtype=int)).reshape(tensor.whole_shape)
-    first = whole[(*map(slice, tensor.shape), ...)].ravel()
+    first = np.ravel(whole[tuple(map(slice, tensor.shape))])
     strides = np.array(whole.strides) // whole.itemsize
     offsets = np.zeros_like(ranks)
     if tensor.is_expert:
