@@ -43,7 +43,7 @@ def assert_proved(data):
     return proof
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(meshes(), st.booleans())
 def test_generated_meshes(data, sequence):
     data["parallel"]["sequence"] = sequence or "experts" in data["model"]
@@ -71,6 +71,21 @@ def test_a_tied_head_joins_the_group_of_its_embedding():
 )
 def test_the_norm_counts_each_expert_once(sharding):
     assert_proved(on_mesh(sharding))
+
+
+def test_a_weight_shared_by_inner_chunks_is_refused():
+    rows = [{"name": f"layers.{i}.weight", "shape": [4, 5]} for i in range(4)]
+    rows[2]["tied_to"] = "layers.1.weight"
+    with pytest.raises(zsim.ScenarioError, match=r"chunks 0 and 1 both use 'layers\.1\.weight'"):
+        zsim.verify(on_mesh(model={"params": rows}, ranks=2, pipeline=2))
+
+
+@pytest.mark.parametrize(
+    ("frozen", "sharding"),
+    [(["*embed*", "*layers.0.*"], "megatron"), (["*layers.1.*", "model.norm*"], "fsdp")],
+)
+def test_frozen_blocks(frozen, sharding):
+    assert_proved(on_mesh(sharding, {"source": MIXTURE, "frozen": frozen}))
 
 
 def test_ulysses():

@@ -1,8 +1,9 @@
 """Each pipeline rank's part of a job."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
 from zsim.frameworks.pipeline.chunks import Chunk
 from zsim.frameworks.pipeline.dealing import positions_of
@@ -10,7 +11,7 @@ from zsim.frameworks.reference import reference_legs
 from zsim.frameworks.route import Leg, Route
 from zsim.model.local import local_model
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.tensors import Model, Tensor
+from zsim.model.tensors import Model, Segment, Tensor
 
 
 def parts_of(whole: Job) -> list[Job]:
@@ -42,6 +43,20 @@ def _groups(whole: Job, model: Model) -> tuple[ParameterGroup, ...]:
     )
 
 
+def _places(positions: Mapping[Segment, int]) -> dict[Tensor, int]:
+    """Each tensor's chunk."""
+    places: dict[Tensor, int] = {}
+    for segment, position in positions.items():
+        for tensor in segment.tensors:
+            if places.setdefault(tensor, position) != position:
+                raise ScenarioError(
+                    f"chunks {places[tensor]} and {position} both use {tensor.name!r}, and a "
+                    "pipeline can share a weight only between the model's two ends",
+                    "parallel.pipeline",
+                )
+    return places
+
+
 def _chunks(job: Job) -> list[Chunk]:
     route, positions = Route(job), positions_of(job.model, job.pipeline.blocks)
     places = range(job.pipeline.length)
@@ -53,7 +68,7 @@ def _chunks(job: Job) -> list[Chunk]:
         return lists
 
     forward, backward = dealt(route.forward), dealt(route.backward)
-    place_of = {t: position for segment, position in positions.items() for t in segment.tensors}
+    place_of = _places(positions)
     tensors: list[list[Tensor]] = [[] for _ in places]
     for tensor in job.model.tensors:
         tensors[place_of.get(tensor, 0)].append(tensor)
