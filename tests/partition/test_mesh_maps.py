@@ -90,3 +90,17 @@ def test_a_spoilt_file_is_refused(exported, spoil, words):
     path.write_text(json.dumps(stored))
     with pytest.raises(zsim.ScenarioError, match=words):
         zsim.simulate(job(str(path)))
+
+
+def test_muon_pays_for_the_whole_of_a_matrix_that_is_cut():
+    """One block of h = 1024: qkv is 3h x h, the output h x h, and two are 4h x h."""
+    h, model = 1024, {"layers": 1, "hidden": 1024, "heads": 4, "vocab": 64}
+    data = job("greedy", model, {"tensor": 2}, 2)
+    data["optimizer"] = {"name": "muon", "gather": "all-gather"}
+    data["cluster"]["device"] = {"peak_flops": 1e12, "matmul_efficiency": 1}
+    result = zsim.simulate(data)
+    gathers = result.collectives.query("step == 2 and phase == 'update' and op == 'all_gather'")
+    assert gathers.query("axis == 'tensor'").bytes.sum() == 2 * 12 * h**2
+    spans = result.timeline_of(0).query("step == 2 and name == 'orthogonalize'")
+    flops = sum(5 * (4 * long * h**2 + 2 * h**3) for long in (3 * h, h, 4 * h, 4 * h))
+    assert (spans.end - spans.start).sum() == pytest.approx(flops / 1e12)

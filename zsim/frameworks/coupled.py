@@ -1,12 +1,11 @@
 """Update rules that need a whole tensor, on a map or a mesh that divides it."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.layout import Layout
+from zsim.frameworks.layout import Layout, joined
 from zsim.hardware.cluster import Counts, Durations, RankGroup
 from zsim.model.compute import orthogonalization_seconds
 from zsim.model.optimizers import ParameterGroup
@@ -51,8 +50,8 @@ def is_coupled(layout: Layout, group: ParameterGroup, tensor: Tensor) -> bool:
 
 def largest_matrix(layout: Layout, group: ParameterGroup, matrices: Tensors) -> Counts:
     """Per rank, the elements of the largest that it orthogonalizes."""
-    joined = _by_joining_group(layout, group, matrices).items()
-    sizes = [layout.ownership.largest(some, whole=True) * ranks.size for ranks, some in joined]
+    by_ranks = _by_joining_group(layout, group, matrices).items()
+    sizes = [layout.ownership.largest(some, whole=True) * ranks.size for ranks, some in by_ranks]
     return np.asarray(np.max(sizes, axis=0))
 
 
@@ -113,8 +112,7 @@ def _call(
 
 def _seconds(layout: Layout, matrix: Tensor) -> float:
     """To orthogonalize it with its pieces joined. Each of their ranks does all of it."""
-    joined = replace(matrix, shape=matrix.shape[:-2] + matrix.whole_shape[-2:])
-    return orthogonalization_seconds(joined, layout.job.cluster.device)
+    return orthogonalization_seconds(joined(matrix), layout.job.cluster.device)
 
 
 def _gather_on_every_owner(

@@ -1,7 +1,7 @@
 """Where a job's state lives: the ownership map, and how the framework stores its shares."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -223,9 +223,15 @@ def state_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
     return tensor.elements * max(job.precision.master_bytes + moments, 1)
 
 
+def joined(matrix: Tensor) -> Tensor:
+    """With the pieces of the other tensor ranks."""
+    return replace(matrix, shape=matrix.shape[:-2] + matrix.whole_shape[-2:])
+
+
 def update_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
     """Nanoseconds to update the tensor whole."""
     device, implementation = job.cluster.device, job.settings.optimizer.implementation
     traffic, launches = update_cost(group, implementation, job.precision, device)
-    matrix = orthogonalization_seconds(tensor, device) if group.rule.couples == "matrix" else 0.0
+    given = tensor if job.settings.optimizer.gather == "none" else joined(tensor)
+    matrix = orthogonalization_seconds(given, device) if group.rule.couples == "matrix" else 0.0
     return round(1e9 * (streaming_seconds(traffic * tensor.elements, device) + launches + matrix))
