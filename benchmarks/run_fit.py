@@ -21,7 +21,8 @@ EVERY_CHIP = "every chip"
 PRIORS = {
     "sustained_clock": Prior(0.9, highest=1.1),
     "dispatch_seconds": Prior(1e-5),
-    "overlap_slowdown": Prior(0.1),
+    # NCCL takes at most 32 of a device's processors.
+    "overlap_slowdown": Prior(0.1, highest=0.25),
     # FlashAttention-2's paper reports twice the rate of its forerunner.
     "flash1_rate": Prior(0.5, highest=1.0),
 }
@@ -87,7 +88,8 @@ def errors(runs: pd.DataFrame, constants: Constants) -> np.ndarray:
 def fit(runs: pd.DataFrame) -> Constants:
     """Every source weighs the same on each chip, however many runs it has."""
     weights = runs.groupby(["source", "chip"]).source.transform("size").to_numpy() ** -0.5
-    chips = sorted(set(runs.chip))
+    # With one source, a chip's own clock would be that source's constant.
+    chips = [chip for chip, sources in runs.groupby("chip").source.nunique().items() if sources > 1]
     priors = {(EVERY_CHIP, name): prior for name, prior in PRIORS.items()}
     priors |= {(chip, "sustained_clock"): PRIORS["sustained_clock"] for chip in chips}
 
