@@ -34,8 +34,8 @@ _MOVES = {
 }
 _PULL = 0.04
 """A prior's weight, where a source on one chip weighs 1."""
-_CHIP_PULL = 0.5
-"""That of the common clock on one chip's."""
+_CHIP_PULL = 1.0
+"""That of the common clock on a chip's own, so that every chip has one vote on it."""
 
 
 def simulated(runs: pd.DataFrame) -> pd.DataFrame:
