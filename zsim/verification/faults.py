@@ -1,29 +1,19 @@
 """Mistakes that sharded optimizers really have. Each changes the sharded run and nothing else."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.update import NORM_NAME
 from zsim.mesh import Mesh
 from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Replicated
 from zsim.program.operations import (
-    COMPUTE,
-    Collective,
     Effect,
-    Operation,
-    Pass,
-    Program,
-    Timed,
-    Wait,
 )
-from zsim.verification import pieces, snapshot
+from zsim.verification import pieces, rewrites, snapshot
 from zsim.verification.network import Network
 from zsim.verification.pieces import Layouts
 from zsim.verification.problem import Places, Problem
@@ -33,7 +23,6 @@ from zsim.verification.stage import Stage
 
 Need = Callable[[Layouts], str | None]
 """Why the fault cannot arise, if it cannot."""
-Rewrite = Callable[[Layouts, Program], Program]
 Load = Callable[[Problem, list[Piece], Layouts], Values]
 
 
@@ -41,7 +30,7 @@ Load = Callable[[Problem, list[Piece], Layouts], Values]
 class Fault:
     description: str = ""
     needs: tuple[Need, ...] = ()
-    rewrite: Rewrite = lambda _, program: program
+    rewrite: rewrites.Rewrite = lambda _, program: program
     stage: type[Stage] = Stage
     load: Load = lambda problem, saved, _: snapshot.load(problem, saved)
 
@@ -110,103 +99,6 @@ _ACCUMULATES = _need(
 )
 
 
-def _changing(change: Callable[[Layouts, Timed], Iterable[Timed]]) -> Rewrite:
-    """Each operation gives way to what `change` makes of it. Waits then wait for that."""
-
-    def rewrite(layouts: Layouts, program: Program) -> Program:
-        @cache
-        def changed(operation: Timed) -> tuple[Timed, ...]:
-            return tuple(change(layouts, replace(operation, after=all_changed(operation.after))))
-
-        def all_changed(operations: Iterable[Timed]) -> tuple[Timed, ...]:
-            return tuple(new for old in operations for new in changed(old))
-
-        def replacing(operation: Operation) -> Iterable[Any]:
-            if isinstance(operation, Wait):
-                return [Wait(all_changed(operation.after))]
-            return changed(operation) if isinstance(operation, Timed) else [operation]
-
-        lists = {id(p.operations): p.operations for p in program}
-        new = {key: [each for op in ops for each in replacing(op)] for key, ops in lists.items()}
-        return tuple(replace(p, operations=new[id(p.operations)]) for p in program)
-
-    return rewrite
-
-
-def _deciding_locally(skipped: Effect) -> Rewrite:
-    def change(layouts: Layouts, operation: Timed) -> Iterator[Timed]:
-        if operation.effect is Effect.MEASURE_WHOLE and operation.tensors:
-            yield replace(operation, effect=Effect.MEASURE_OWNED)
-            layout = next(x for x in layouts if operation.tensors[0] in x.ownership)
-            kept = Effect.OVERFLOW if skipped is Effect.NORM else Effect.NORM
-            yield Collective(
-                name=NORM_NAME,
-                op="all_reduce",
-                bytes=4,
-                group=layout.shard_group,
-                stream=COMPUTE,
-                effect=kept,
-                tensors=operation.tensors,
-            )
-        elif operation.effect is not skipped:
-            yield operation
-
-    return _changing(change)
-
-
-def _not_summing_copies(axis: str) -> Rewrite:
-    def change(_: Layouts, operation: Timed) -> Iterator[Timed]:
-        sums = operation.effect in (Effect.COPIES, Effect.LOCAL_COPIES)
-        if not (sums and isinstance(operation, Collective) and operation.group.axis == axis):
-            yield operation
-
-    return _changing(change)
-
-
-def _experts_with_the_rest(layouts: Layouts, operation: Timed) -> Iterator[Timed]:
-    of_experts = any(t.is_expert for t in operation.tensors)
-    if of_experts and operation.effect is Effect.PARTIAL_GRADIENT:
-        yield replace(operation, effect=Effect.NONE)
-    elif of_experts and operation.effect is Effect.GRADIENT and isinstance(operation, Collective):
-        yield replace(operation, group=layouts[0].data_group)
-    else:
-        yield operation
-
-
-def _never_sharing(_: Layouts, program: Program) -> Program:
-    def kept(operations: list[Operation]) -> list[Operation]:
-        return [op for op in operations if getattr(op, "effect", None) is not Effect.PARAMETER]
-
-    return tuple(
-        replace(p, operations=kept(p.operations)) if p.step > 1 or p.phase == "update" else p
-        for p in program
-    )
-
-
-def _updating_every_micro_batch(layouts: Layouts, program: Program) -> Program:
-    """Stages finish a micro-batch at different times, so the extra updates ask no other rank."""
-    last = layouts[0].job.pipeline.micro_batches - 1
-    updates = {
-        (p.pipeline_rank, p.step): replace(
-            p,
-            operations=[
-                op
-                for op in p.operations
-                if getattr(op, "effect", None) not in (Effect.NORM, Effect.OVERFLOW)
-            ],
-        )
-        for p in program
-        if p.phase == "update"
-    }
-
-    def with_update(each: Pass) -> Iterator[Pass]:
-        yield each
-        if (label := each.label) and label.kind in ("B", "W") and label.micro_batch < last:
-            yield updates[each.pipeline_rank, each.step]
-
-    return tuple(new for each in program for new in with_update(each))
-
-
 class _TiedTwice(Stage):
     def update(self, tensors: Tensors) -> None:
         self.optimizer.update(tuple(t for t in tensors if t.aliases), *self.decided_gradient())
@@ -261,17 +153,19 @@ FAULTS = {
     "local-clip": Fault(
         "each rank clips by the norm of its own shard",
         (_CLIPS, _DIVIDED),
-        _deciding_locally(Effect.NORM),
+        rewrites.deciding_locally(Effect.NORM),
     ),
     "local-overflow": Fault(
         "only the rank that sees an overflow skips the step",
         (_SCALES, _DIVIDED),
-        _deciding_locally(Effect.OVERFLOW),
+        rewrites.deciding_locally(Effect.OVERFLOW),
     ),
     "tied-twice": Fault(
         "a tied tensor is updated once per name", (_TIES, _TWO_NAMES), stage=_TiedTwice
     ),
-    "stale-parameters": Fault("owners never send their new parameters", (_SHARDS,), _never_sharing),
+    "stale-parameters": Fault(
+        "owners never send their new parameters", (_SHARDS,), rewrites.never_sharing
+    ),
     "wrong-group": Fault(
         "a tensor gets another group's hyperparameters", (_GROUPS,), stage=_WrongGroup
     ),
@@ -282,7 +176,9 @@ FAULTS = {
     ),
     "positional-map": Fault("state is restored by position, not by name", load=_by_position),
     "extra-update": Fault(
-        "the optimizer steps after every micro-batch", (_ACCUMULATES,), _updating_every_micro_batch
+        "the optimizer steps after every micro-batch",
+        (_ACCUMULATES,),
+        rewrites.updating_every_micro_batch,
     ),
     "stale-references": Fault(
         "the optimizer holds the tensors from before wrapping", stage=_StaleReferences
@@ -295,16 +191,16 @@ FAULTS = {
     "unsummed-partial": Fault(
         "an unsplit weight's partial gradients are not summed over the tensor group",
         (_TENSOR_AXIS, _PARTIAL),
-        _not_summing_copies("tensor"),
+        rewrites.not_summing_copies("tensor"),
     ),
     "unsummed-tied": Fault(
         "a tied embedding's gradients are not summed across stages",
         (_TIES, _TWO_COPIES),
-        _not_summing_copies("pipeline"),
+        rewrites.not_summing_copies("pipeline"),
     ),
     "wrong-expert-group": Fault(
         "experts' gradients are reduced over the data group of the dense weights",
         (_EXPERTS, _EXPERT_GROUP),
-        _changing(_experts_with_the_rest),
+        rewrites.changing(rewrites.experts_with_the_rest),
     ),
 }

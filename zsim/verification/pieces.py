@@ -37,7 +37,8 @@ def holders(tensor: Tensor, mesh: Mesh) -> RankGroup:
 
 def is_first_copy(tensor: Tensor, mesh: Mesh, ranks: Counts) -> NDArray[np.bool_]:
     """Per rank: no earlier rank of its layer group has the same piece."""
-    return np.logical_or(mesh.coordinates(cutting_axis(tensor))[ranks] == 0, tensor.cut is not None)
+    is_first = mesh.coordinates(cutting_axis(tensor))[ranks] == 0
+    return np.asarray(is_first | (tensor.cut is not None))
 
 
 def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
@@ -51,4 +52,4 @@ def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
         offsets += mesh.coordinates("expert")[ranks] * rows * strides[0]
     if (cut := tensor.cut) is not None:
         offsets += mesh.coordinates(cutting_axis(tensor))[ranks] * tensor.shape[cut] * strides[cut]
-    return offsets[:, None] + first
+    return np.asarray(offsets[:, None] + first)
