@@ -22,6 +22,7 @@ from zsim.result.traffic import traffic
 from zsim.scenario.cluster import ClusterSection
 from zsim.simulation import simulate
 
+POOLS = ("activations", "autocast copies of weights", "temporaries of the running layer")
 IDEAL = {
     "efficiency": 1,
     "start_seconds": 0,
@@ -83,7 +84,7 @@ def test_everything_allocated_is_accounted_for(job):
         live = Counter()
         for _, allocation, sign in (event for trace in cohort.traces for event in trace.memory):
             live[allocation] += sign
-            is_pool = allocation.name in ("activations", "autocast copies of weights")
+            is_pool = allocation.name in POOLS
             assert is_pool or live[allocation] in (0, 1)
     assert (outcome.memory.resting(3) == outcome.memory.resting(4)).all()
     by_phase = (

@@ -4,8 +4,13 @@ Sums of whole ticks are exact in a float for two hours. So a pass takes the same
 starts, and events that should be simultaneous are.
 """
 
+from typing import TypeVar
+
+from zsim.hardware.cluster import Durations
+
+Seconds = TypeVar("Seconds", float, Durations)
 _LAST_BIT_IS_A_TICK = 2.0**12
 
 
-def in_ticks(seconds: float) -> float:
+def in_ticks(seconds: Seconds) -> Seconds:
     return seconds + _LAST_BIT_IS_A_TICK - _LAST_BIT_IS_A_TICK

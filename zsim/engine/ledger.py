@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from zsim.engine.garbage import collector_paused
-from zsim.engine.records import CohortRecord, MemoryEvent, Moment, Run, Trace
+from zsim.engine.records import CohortRecord, Moment, Run, Trace
 from zsim.hardware.cluster import Cluster, Counts
 from zsim.program.operations import Allocate, Category, Size, Space
 
@@ -61,10 +62,8 @@ class Profile:
         return totals
 
 
-class Stretch(NamedTuple):
-    moment: Moment
-    start: float
-    profile: Profile
+Stretch = tuple[Moment, float, Profile]
+"""A profile, and when it starts."""
 
 
 class Ledger:
@@ -105,10 +104,10 @@ class Ledger:
         done = 0
         for event in sorted(set(events)):
             number, count = divmod(event, _EVENTS)
-            for profile, times in Counter(s.profile for s in self.stretches[done:number]).items():
+            for profile, times in Counter(map(itemgetter(2), self.stretches[done:number])).items():
                 live = _plus(live, profile.totals, times)
             done = number
-            yield event, _plus(live, self.stretches[number].profile.totals_of(count))
+            yield event, _plus(live, self.stretches[number][2].totals_of(count))
 
 
 def higher(peak: Peak, level: Size, event: Size) -> Peak:
@@ -127,6 +126,7 @@ def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
     return Ledger(cohort.ranks, _stretches(cohort, space, size_of))
 
 
+@collector_paused()
 def node_ledger(run: Run, cluster: Cluster, space: Space) -> Ledger:
     """The sum over each node's ranks at every moment, which is less than the sum of their peaks."""
     own = [_stretches(cohort, space, _on_nodes(cohort.ranks, cluster)) for cohort in run.cohorts]
@@ -154,26 +154,22 @@ def _stretches(
 ) -> list[Stretch]:
     """Its passes, but for those that change nothing and show nothing new."""
 
-    def profile_of(start: float, events: list[MemoryEvent]) -> Profile:
-        changes = [(time, a, sign * size_of(a)) for time, a, sign in events if a.space == space]
-        return Profile(start, changes) if changes else idle
-
-    idle, stretches = Profile(0.0, ()), []
     profiles: dict[Trace, Profile] = {}
-    shown: set[Moment] = set()
-    for each, trace, start in zip(cohort.passes, cohort.traces, cohort.edges, strict=False):
-        profile = profiles.get(trace) if trace.memory else idle
-        if profile is None:
-            profile = profiles[trace] = profile_of(trace.start, trace.memory)
-        moment = each.step, each.phase
-        if profile is not idle:
-            shown = {moment}
-        elif moment in shown:
-            continue
-        else:
-            shown.add(moment)
-        stretches.append(Stretch(moment, start, profile))
-    return stretches
+    for trace in set(filter(attrgetter("memory"), cohort.traces)):
+        changes = [
+            (time, a, sign * size_of(a)) for time, a, sign in trace.memory if a.space == space
+        ]
+        if changes:
+            profiles[trace] = Profile(trace.start, changes)
+    changing = np.fromiter(map(profiles.__contains__, cohort.traces), bool, len(cohort.traces))
+    # From one change to the next, the first pass of each moment shows that level in it.
+    levels = changing.cumsum() * len(cohort.moments) + cohort.moment_of_pass
+    kept = np.sort(np.unique(levels, return_index=True)[1])
+    moments, edges, traces, idle = cohort.moments, cohort.edges, cohort.traces, Profile(0.0, ())
+    return [
+        (moments[moment], edges[index], profiles.get(traces[index], idle))
+        for index, moment in zip(kept.tolist(), cohort.moment_of_pass[kept].tolist(), strict=True)
+    ]
 
 
 def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
@@ -191,7 +187,7 @@ def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
     for moment, found in groupby(events, lambda event: event[2]):
         own = list(found)
         changes = [(time, a, change) for time, _, _, a, change in own if a]
-        merged.append(Stretch(moment, own[0][0], Profile(own[0][0], changes)))
+        merged.append((moment, own[0][0], Profile(own[0][0], changes)))
     return merged
 
 

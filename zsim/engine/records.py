@@ -1,9 +1,12 @@
 """What a run leaves behind: for each cohort of alike ranks, a trace of each of its passes."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 
@@ -33,6 +36,8 @@ class Span:
     """The cohorts that took part, if there were several."""
     late: tuple[int, ...] = ()
     """Those of them that came last."""
+    pace: float = 1.0
+    """Of uneven work: what each rank's seconds were multiplied by."""
 
 
 @dataclass(eq=False, slots=True)
@@ -62,20 +67,26 @@ class CohortRecord:
         return self.edges[index] - self.traces[index].start
 
     def passes_in(self, phases: Iterable[str], step: int | None = None) -> list[int]:
-        found = (
-            indices
-            for moment, indices in self.moments.items()
-            if moment[1] in phases and step in (None, moment[0])
-        )
-        return sorted(index for indices in found for index in indices)
+        chosen = np.array([m[1] in phases and step in (None, m[0]) for m in self.moments])
+        indices: list[int] = np.flatnonzero(chosen[self.moment_of_pass]).tolist()
+        return indices
+
+    @property
+    def moments(self) -> list[Moment]:
+        """In the order in which they begin."""
+        return self._numbered_moments[0]
+
+    @property
+    def moment_of_pass(self) -> Counts:
+        """An index into `moments`."""
+        return self._numbered_moments[1]
 
     @cached_property
-    def moments(self) -> dict[Moment, list[int]]:
-        """The passes of each."""
-        moments: dict[Moment, list[int]] = {}
-        for index, each in enumerate(self.passes):
-            moments.setdefault((each.step, each.phase), []).append(index)
-        return moments
+    def _numbered_moments(self) -> tuple[list[Moment], Counts]:
+        numbers: defaultdict[Moment, int] = defaultdict(count().__next__)
+        own = map(numbers.__getitem__, map(attrgetter("step", "phase"), self.passes))
+        found = np.fromiter(own, np.int64, len(self.passes))
+        return list(numbers), found
 
 
 @dataclass(frozen=True)

@@ -198,9 +198,9 @@ class Streams:
         if isinstance(seconds, np.ndarray):
             seconds, peers = float(seconds[self.ranks].max()), self._fellows(work, place[0])
         if isinstance(work, Compute):
-            seconds *= self._pace()
+            span.pace = self._pace()
         span.start = now
-        timer = simpy.Timeout(self.env, in_ticks(seconds))
+        timer = simpy.Timeout(self.env, in_ticks(seconds * span.pace))
         timer.callbacks.append(partial(self._end_work, span, place, peers))
 
     def _end_work(self, span: Span, place: Place, peers: tuple[int, ...], _: simpy.Event) -> None:

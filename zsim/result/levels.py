@@ -19,7 +19,7 @@ def levels_table(memory: Memory, space: str, holder: int) -> pd.DataFrame:
     on_device = memory.ledgers("device")[memory.run.cohort_of_rank[holder]]
     ledger = on_device if space == "device" else memory.nodes
     place = int(np.searchsorted(ledger.holders, holder))
-    in_full = sum(len(stretch.profile.changes) for stretch in ledger.stretches) <= MOST_EVENTS
+    in_full = sum(len(profile.changes) for _, _, profile in ledger.stretches) <= MOST_EVENTS
 
     @cache
     def course(profile: Profile) -> tuple[Durations, Counts]:
@@ -34,8 +34,8 @@ def levels_table(memory: Memory, space: str, holder: int) -> pd.DataFrame:
         kept = sorted({0, share_of(profile.peak.event, place), len(events)})
         return times[kept], np.diff(changes.cumsum(axis=0)[kept], axis=0, prepend=0)
 
-    times, changes = zip(*(course(stretch.profile) for stretch in ledger.stretches), strict=True)
-    openings = [(stretch.start, *stretch.moment) for stretch in ledger.stretches]
+    times, changes = zip(*(course(profile) for _, _, profile in ledger.stretches), strict=True)
+    openings = [(start, *moment) for moment, start, _ in ledger.stretches]
     table = pd.DataFrame(openings, columns=["time", "step", "phase"])
     table = table.loc[table.index.repeat(list(map(len, times)))].reset_index(drop=True)
     table["time"] += np.concatenate(times)

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from zsim.engine.clock import in_ticks
 from zsim.engine.columns import span_columns
 from zsim.engine.records import CohortRecord, own_shares
 from zsim.hardware.cluster import Counts, Durations
@@ -76,10 +78,14 @@ class Spans:
         """When the rank at `place` in the cohort finished each row."""
         if not self.shares:
             return self.columns.end
-        shares = np.ones(len(self.operations))
-        shares[list(self.shares)] = [share[place] for share in self.shares.values()]
-        start, end = self.columns.start, self.columns.end
-        return end - (end - start) * (1 - shares[self.operation])
+        rank, seconds = self.cohort.ranks[place], np.full(len(self.operations), np.nan)
+        for number, share in self.shares.items():
+            if share[place] < 1:
+                seconds[number] = np.asarray(cast(Work, self.operations[number]).seconds)[rank]
+        paces = self.columns.each([span.pace for span in self.columns.distinct])
+        own = self.columns.start + in_ticks(seconds[self.operation] * paces)
+        ends: Durations = np.fmin(own, self.columns.end)
+        return ends
 
 
 class Standstill:

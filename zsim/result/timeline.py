@@ -149,7 +149,7 @@ class _CohortTimeline:
         main, operation, index = spans.is_main_compute, spans.operation[rows], columns.index[rows]
         still = Standstill(columns.start[main], own_end[main])
         wait, compute, transfer = words.numbers(["wait", "compute", "transfer"])
-        last = columns.left[rows] - end <= _SHORTEST
+        last = columns.left[rows] == end
         shared = {name: values[operation] for name, values in self.by_operation.items()} | {
             "step": np.array([each.step for each in self.cohort.passes])[index],
             "phase": words.numbers([each.phase for each in self.cohort.passes])[index],
