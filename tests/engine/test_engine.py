@@ -22,6 +22,7 @@ from zsim.result.traffic import traffic
 from zsim.scenario.cluster import ClusterSection
 from zsim.simulation import simulate
 
+OVERLAPPED = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
 POOLS = ("activations", "autocast copies of weights", "temporaries of the running layer")
 IDEAL = {
     "efficiency": 1,
@@ -60,8 +61,32 @@ def jobs_on_a_mesh(draw):
 @settings(max_examples=25)
 @given(jobs() | jobs_on_a_mesh())
 def test_folding_and_replay_change_no_table(job):
-    outcome = simulate(job)
-    plain = replace(outcome, run=run(outcome.run.program, outcome.job.cluster, False, False))
+    assert_same_as_plain(simulate(job), fold=False)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks", "sharding"),
+    [
+        ("1f1b", 1, "megatron"),
+        ("1f1b", 2, "megatron"),
+        ("1f1b", 2, {"framework": "megatron", "options": OVERLAPPED}),
+        ("zero-bubble", 1, "generic"),
+        ("dualpipe-v", 2, "generic"),
+    ],
+)
+def test_skipping_the_steady_state_changes_no_table(schedule, chunks, sharding):
+    model = {"layers": 3 * chunks, "hidden": 16, "heads": 4, "vocab": 32}
+    parallel = {"pipeline": 3, "virtual_stages": chunks, "schedule": schedule}
+    training = {"sequence_length": 16, "accumulation": 48, "steps": 2}
+    job = scenario(model, 6, parallel=parallel, training=training, sharding=sharding)
+    outcome = simulate(zsim.load(job))
+    exchanges = [trace for trace in outcome.run.cohorts[0].traces if not trace.rehearsal]
+    assert len(set(exchanges)) < len(exchanges)
+    assert_same_as_plain(outcome, fold=True)
+
+
+def assert_same_as_plain(outcome, fold):
+    plain = replace(outcome, run=run(outcome.run.program, outcome.job.cluster, fold, replay=False))
     assert outcome.run.end == plain.run.end
     assert outcome.verdict.device == plain.verdict.device
     assert outcome.stall == pytest.approx(plain.stall)

@@ -44,22 +44,23 @@ class SpanColumns:
         return self._times([span.left for span in self.distinct])
 
     def _times(self, times: list[float]) -> Durations:
-        return np.add(np.array(times, dtype=float)[self.span], self.shift, dtype=float)
+        shifted: Durations = np.array(times, dtype=float)[self.span] + self.shift
+        return shifted
 
 
 def without_repeats(cohort: CohortRecord, passes: Sequence[int]) -> dict[int, int]:
     """Passes, and how many each stands for: one replay stands for all that nothing overlaps."""
-    traces, edges = cohort.traces, np.array(cohort.edges)
-    live = [(s.arrived, s.left) for i in passes if not traces[i].rehearsal for s in traces[i].spans]
-    starts, ends = np.array([(-1.0, -1.0), *sorted(live)]).T
-    indices = np.array(passes, dtype=np.int64)
+    traces, edges, indices = cohort.traces, np.array(cohort.edges), np.array(passes, dtype=np.int64)
+    live = span_columns(cohort, [index for index in passes if not traces[index].rehearsal])
+    order = np.argsort(live.arrived)
+    starts, ends = np.r_[-1.0, live.arrived[order]], np.r_[-1.0, live.left[order]]
     reach = np.maximum.accumulate(ends)[starts.searchsorted(edges[indices + 1]) - 1]
     firsts: dict[tuple[Trace, str], int] = {}
-    counts: dict[int, int] = {}
-    for index, is_alone in zip(passes, (reach <= edges[indices]).tolist(), strict=True):
-        like = traces[index], cohort.passes[index].phase
-        first = firsts.setdefault(like, index) if is_alone else index
-        counts[first] = counts.get(first, 0) + 1
+    counts = dict.fromkeys(passes, 1)
+    for index in indices[reach <= edges[indices]].tolist():
+        first = firsts.setdefault((traces[index], cohort.passes[index].phase), index)
+        if first != index and traces[index].rehearsal:
+            counts[first] += counts.pop(index)
     return counts
 
 

@@ -15,15 +15,18 @@ Instant = tuple[int, float, bool]
 class _Walk:
     """Goes back from instant to instant, and marks the spans that lead up to each."""
 
-    def __init__(self, run: Run, traces: Iterable[tuple[int, Trace]]) -> None:
+    def __init__(self, run: Run, traces: Iterable[tuple[int, int, Trace, float]]) -> None:
+        """Each trace with its cohort, its pass and its shift in time."""
         self.run = run
-        self.marked: set[Span] = set()
+        self.marked: defaultdict[tuple[int, int], set[Span]] = defaultdict(set)
         self.seen: set[Instant] = set()
         self._with_messages: dict[int, bool] = {}
-        self._ending: defaultdict[Instant, list[Span]] = defaultdict(list)
-        for cohort, trace in traces:
+        self._ending: defaultdict[Instant, list[tuple[int, Span, float]]] = defaultdict(list)
+        for cohort, index, trace, shift in traces:
             for span in trace.spans:
-                self._ending[self._instant(cohort, span.left, span)].append(span)
+                self._ending[self._instant(cohort, span.left + shift, span)].append(
+                    (index, span, shift)
+                )
 
     def back_from(self, first: Instant) -> list[Instant]:
         """The instants that are newly reached."""
@@ -33,12 +36,12 @@ class _Walk:
                 continue
             self.seen.add(instant)
             reached.append(instant)
-            for span in self._ending.get(instant, ()):
-                pending += [self._instant(peer, span.left, span) for peer in span.met]
+            for index, span, shift in self._ending.get(instant, ()):
+                pending += [self._instant(peer, span.left + shift, span) for peer in span.met]
                 if span.end == span.left:
-                    self.marked.add(span)
+                    self.marked[instant[0], index].add(span)
                     cohorts = span.met or instant[:1]
-                    pending += [self._instant(each, span.start, span) for each in cohorts]
+                    pending += [self._instant(each, span.start + shift, span) for each in cohorts]
         return reached
 
     def _instant(self, cohort: int, time: float, span: Span) -> Instant:
@@ -64,7 +67,9 @@ def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]
         for number, cohort in enumerate(run.cohorts)
         for index in cohort.passes_in(STEP_PHASES, step)
     ]
-    walk = _Walk(run, ((number, trace) for number, _, trace in own if not trace.rehearsal))
+    walk = _Walk(
+        run, ((n, i, trace, run.cohorts[n].shift(i)) for n, i, trace in own if not trace.rehearsal)
+    )
     replays = {
         (number, run.cohorts[number].edges[index + 1], False): index
         for number, index, trace in own
@@ -82,10 +87,7 @@ def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]
                     earlier = found.get((peer, last))
                     found[peer, last] = earlier | more if earlier else more
                 pending += [(peer, run.cohorts[peer].edges[last], False) for peer in entered]
-    for number, index, trace in own:
-        if not trace.rehearsal and not walk.marked.isdisjoint(trace.spans):
-            found[number, index] = frozenset(walk.marked.intersection(trace.spans))
-    return found
+    return found | {place: frozenset(spans) for place, spans in walk.marked.items()}
 
 
 def _through_rehearsal(
@@ -93,9 +95,9 @@ def _through_rehearsal(
 ) -> tuple[dict[int, frozenset[Span]], list[int]]:
     """The path back from a cohort's end of a pass, and the cohorts at whose start it comes out."""
     traces = trace.rehearsal or {}
-    walk = _Walk(run, traces.items())
+    walk = _Walk(run, ((number, 0, each, 0.0) for number, each in traces.items()))
     walk.back_from((cohort, trace.end, False))
-    inside = {number: frozenset(walk.marked.intersection(t.spans)) for number, t in traces.items()}
+    inside = {number: frozenset(spans) for (number, _), spans in walk.marked.items()}
     return inside, [number for number, t in traces.items() if (number, t.start, False) in walk.seen]
 
 

@@ -64,19 +64,22 @@ def isolated_passes(passes: Iterable[Pass], listings: dict[int, Listing]) -> lis
 
     `listings` is by the identity of each list of operations.
     """
-    known: dict[tuple[InFlight, int], tuple[InFlight, bool]] = {}
+    known: dict[tuple[int, int, bool], tuple[InFlight, bool]] = {}
+    # Equal sets in flight are one object, so that a pass is looked up by identities alone.
     flying: InFlight = ()
+    distinct = {flying: flying}
     isolated = []
     for each in passes:
-        key = flying, id(each.operations)
-        if key not in known:
+        key = id(flying), id(each.operations), each.ranks is None
+        if not (found := known.get(key)):
             listing = listings[key[1]]
             after = listing.leaves(flying)
-            known[key] = after, after == flying and _passes_by(flying, listing)
-        after, alone = known[key]
-        # Ranks that skip a pass skip its waits too.
-        flying = after if each.ranks is None else tuple(dict.fromkeys(flying + after))
-        isolated.append(alone and each.ranks is None)
+            alone = each.ranks is None and after == flying and _passes_by(flying, listing)
+            if each.ranks is not None:  # Ranks that skip a pass skip its waits too.
+                after = tuple(dict.fromkeys(flying + after))
+            found = known[key] = distinct.setdefault(after, after), alone
+        flying, alone = found
+        isolated.append(alone)
     return isolated
 
 

@@ -48,6 +48,9 @@ class Transfer:
                 if each.flows >= now:
                     simpy.Timeout(env, each.flows - now).callbacks.append(each._reshare)
 
+    def state(self, now: float) -> tuple[float, ...]:
+        return self.remaining, self.sharers, self.flows - now, self.since - now, self.ends - now
+
     def _neighbours(self) -> dict["Transfer", None]:
         return {transfer: None for port in self.ports for transfer in port}
 

@@ -42,7 +42,7 @@ class Span:
 
 @dataclass(eq=False, slots=True)
 class Trace:
-    """What a cohort did in one pass. All replays of a pass share one, each shifted in time."""
+    """What a cohort did in one pass. All repeats of a pass share one, each shifted in time."""
 
     start: float
     spans: list[Span]

@@ -1,9 +1,13 @@
 """Runs a program on a cluster."""
 
+from collections import defaultdict
 from functools import cache, partial
+from itertools import count
+from operator import attrgetter
 
 import numpy as np
 
+from zsim.engine.cycles import Course, Cycles
 from zsim.engine.deadlock import deadlock
 from zsim.engine.folding import Folding, fold_ranks
 from zsim.engine.garbage import collector_paused
@@ -19,8 +23,6 @@ from zsim.progress import Task, working
 
 MAX_OPERATIONS = 10_000_000
 """Over all cohorts. A replayed pass counts as one."""
-Casts = list[tuple[int, ...]]
-"""For each pass, the cohorts that replay it together; none where it is simulated in full."""
 
 
 @collector_paused()
@@ -50,20 +52,23 @@ def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = Tr
         else [False] * len(passes)
         for passes in stages
     ]
+    courses, size = [], 0
+    for streams, record in zip(world.cohorts, records, strict=True):
+        course, operations = _plan(streams, record, listings, isolated, replayer)
+        check_size(size := size + operations)
+        courses.append(course)
+    has_cycles = replay and not cluster.jitter and len(courses) == len(stages) > 1
+    cycles = Cycles(courses) if has_cycles else None
     with working("simulating", sum(len(record.passes) for record in records)) as task:
-        size = 0
-        for streams, record in zip(world.cohorts, records, strict=True):
-            own = [listings[id(each.operations)] for each in record.passes]
-            casts, operations = _casts(
-                replayer, streams.number, own, isolated[record.pipeline_rank]
+        for course in courses:
+            world.env.process(
+                _live(course, replayer, cycles if course is courses[0] else None, task)
             )
-            check_size(size := size + operations)
-            world.env.process(_live(streams, record, casts, replayer, task))
         world.env.run()
+    # The clock may have run on to a timer that a change in bandwidth made obsolete.
+    ends = [max(c.record.edges[-1], c.streams.last_end) + c.fill_in() for c in courses]
     if world.meetings:
         raise deadlock(world, records)
-    # The clock may have run on to a timer that a change in bandwidth made obsolete.
-    ends = [record.edges[-1] for record in records] + [s.last_end for s in world.cohorts]
     return Run(program, tuple(records), cohorts, max(ends))
 
 
@@ -76,27 +81,40 @@ def check_size(operations: int) -> None:
         )
 
 
-def _casts(
-    replayer: Replayer, cohort: int, listings: list[Listing], isolated: list[bool]
-) -> tuple[Casts, int]:
+def _plan(
+    streams: Streams,
+    record: CohortRecord,
+    listings: dict[int, Listing],
+    isolated: list[list[bool]],
+    replayer: Replayer,
+) -> tuple[Course, int]:
     """Also how many operations the cohort will simulate."""
-    pairs = list(zip(listings, isolated, strict=True))
-    of = {each: replayer.cast_of(each, cohort) for each, alone in set(pairs) if alone}
-    casts = [of[each] if alone else () for each, alone in pairs]
-    live = sum(1 if cast else each.size for each, cast in zip(listings, casts, strict=True))
-    return casts, live + sum(each.size for each, cast in of.items() if cast)
+    numbers: defaultdict[tuple[int, bool, int], int] = defaultdict(count().__next__)
+    lists, masks = (
+        map(id, map(attrgetter(name), record.passes)) for name in ("operations", "ranks")
+    )
+    keys = zip(lists, isolated[record.pipeline_rank], masks, strict=True)
+    kinds = np.fromiter(map(numbers.__getitem__, keys), np.int64)
+    casts, operations = [], 0
+    for (key, alone, _), times in zip(numbers, np.bincount(kinds).tolist(), strict=True):
+        casts.append(replayer.cast_of(listings[key], streams.number) if alone else ())
+        operations += listings[key].size + times if casts[-1] else listings[key].size * times
+    return Course(streams, record, [casts[kind] for kind in kinds.tolist()], kinds), operations
 
 
-def _live(
-    streams: Streams, record: CohortRecord, casts: Casts, replayer: Replayer, task: Task
-) -> Events:
+def _live(course: Course, replayer: Replayer, cycles: Cycles | None, task: Task) -> Events:
     """The SimPy process of a cohort."""
-    for index, (current, cast) in enumerate(zip(record.passes, casts, strict=True)):
-        if cast:
+    streams, record, casts = course.streams, course.record, course.casts
+    while (index := course.position) < len(casts):
+        current = record.passes[index]
+        if cast := casts[index]:
+            if cycles and current.label and (current.label.kind, current.label.chunk) == ("F", 0):
+                task.done += cycles.look(streams.env.now)
             trace = yield replayer.replay(current, index, streams.number, cast)
         else:
             yield from streams.perform(current, index)
             trace = streams.trace
         record.traces.append(trace)
         record.edges.append(streams.env.now)
+        course.position += 1
         task.done += 1

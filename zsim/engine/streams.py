@@ -114,6 +114,11 @@ class Streams:
     def enters(self, current: Pass) -> bool:
         return current.ranks is None or bool(current.ranks[self.ranks[0]])
 
+    def in_flight(self) -> list[Span]:
+        """The last of each stream, those that others follow, and those that compute waits for."""
+        spans = (*self._tails.values(), *self._followers, *self._awaited)
+        return [span for span in spans if span.left == inf]
+
     @property
     def last_end(self) -> float:
         """Of what it handed to side streams."""

@@ -98,5 +98,5 @@ class Standstill:
 
     def at(self, times: Durations) -> Durations:
         latest = np.searchsorted(self._starts, times, side="right") - 1
-        since: Durations = np.maximum(times - self._ends[latest], 0.0)
-        return self._readings[latest] + since
+        readings: Durations = self._readings[latest] + np.maximum(times - self._ends[latest], 0.0)
+        return readings

@@ -1,0 +1,126 @@
+"""Skips the repeats of a pipeline's steady state.
+
+If every pipeline rank is as it was some micro-batches ago, and the same passes lie ahead, the same
+things must happen again. The run goes on from the last such cycle, and the records are filled in.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from zsim.engine.records import CohortRecord
+from zsim.engine.streams import Streams
+from zsim.hardware.cluster import Counts
+from zsim.program.operations import Message
+
+_LOOK_AHEAD = 8
+"""Passes for each pipeline rank: enough to tell apart the micro-batches of an interleaved group."""
+
+
+class Skip(NamedTuple):
+    """The passes of the record from `first` until `last` happen `times` more."""
+
+    first: int
+    last: int
+    times: int
+
+
+@dataclass(eq=False)
+class Course:
+    """A cohort on its way through its passes."""
+
+    streams: Streams
+    record: CohortRecord
+    casts: list[tuple[int, ...]]
+    """For each pass, the cohorts that replay it together; none where it is simulated in full."""
+    kinds: Counts
+    """Equal for passes with the same operations that are run in the same way."""
+    position: int = 0
+    skips: list[Skip] = field(default_factory=list)
+
+    def state(self, now: float) -> Hashable:
+        """All that decides its future; None unless nothing but messages and a replay run."""
+        if self.position == len(self.casts):
+            return None
+        issued = [] if self.casts[self.position] else self.streams.trace.spans
+        flying = self.streams.in_flight()
+        operations = (span.operation for span in (*issued, *flying))
+        if not all(isinstance(op, Message) and not (op.after or op.releases) for op in operations):
+            return None
+        ports = self.streams.ports.values()
+        return (
+            *(self.kinds[self.position], now - self.record.edges[-1], len(issued)),
+            *((span.operation, span.arrived - now, span.start - now) for span in flying),
+            *(transfer.state(now) for port in ports for transfer in port),
+        )
+
+    def cycles_ahead(self, since: int, length: int) -> int:
+        """How often the passes that began at `since` go on repeating; negative if they stopped."""
+        breaks = np.flatnonzero(self.kinds[since + length :] != self.kinds[since:-length])
+        end = since + length + int(breaks[0]) if len(breaks) else len(self.kinds)
+        return (end - 1 - self.position) // length
+
+    def fill_in(self) -> float:
+        """Put the skipped passes into the record, and give the seconds that they add."""
+        record, added = self.record, 0.0
+        for first, last, times in reversed(self.skips):
+            edges = np.array(record.edges)
+            seconds = edges[last] - edges[first]
+            repeats = edges[first:last] + seconds * np.arange(1, times + 1)[:, None]
+            record.edges[last:] = np.r_[repeats.ravel(), edges[last:] + seconds * times].tolist()
+            record.traces[last:last] = record.traces[first:last] * times
+            added += float(seconds) * times
+        return added
+
+
+class Cycles:
+    """Watches a pipeline that has one cohort for each pipeline rank."""
+
+    def __init__(self, courses: list[Course]) -> None:
+        self.courses = courses
+        self._seen: dict[Hashable, list[list[int]]] = {}
+        """For each state, the positions at which the cohorts were in it."""
+
+    def look(self, now: float) -> int:
+        """Skip what can be skipped from here, and say how many passes that was."""
+        courses, leader = self.courses, self.courses[0]
+        states = [course.state(now) for course in courses]
+        if None in states:
+            return 0
+        ahead = leader.kinds[leader.position :][: _LOOK_AHEAD * len(courses)].tobytes()
+        visits = self._seen.setdefault((ahead, *states), [])
+        visits.append([course.position for course in courses])
+        if len(visits) < 3:
+            return 0
+        cycles = [
+            (course, since, until - since)
+            for course, since, until in zip(courses, *visits[:2], strict=True)
+        ]
+        times = min(c.cycles_ahead(since, length) if length else -1 for c, since, length in cycles)
+        if times <= 0:
+            del visits[0]
+            return 0
+        skips = [_skip(course, since, length, times) for course, since, length in cycles]
+        if not all(map(_is_complete, courses, skips)):
+            return 0
+        for (course, _, length), skip in zip(cycles, skips, strict=True):
+            course.skips.append(skip)
+            course.position += length * times
+        self._seen.clear()
+        return times * sum(length for _, _, length in cycles)
+
+
+def _skip(course: Course, since: int, length: int, times: int) -> Skip:
+    """The pass at `since` was under way when the cycle began, so the one after it is first."""
+    first = since + 1 - (course.position - len(course.record.traces))
+    return Skip(first, first + length, times)
+
+
+def _is_complete(course: Course, skip: Skip) -> bool:
+    """A send that is still waiting might end otherwise, once the cycles are over."""
+    traces = course.record.traces
+    spans = (span for trace in traces[skip.first : skip.last] for span in trace.spans)
+    return skip.last <= len(traces) and all(span.left != inf for span in spans)
