@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from itertools import groupby
+from textwrap import wrap
 from typing import get_args
 
 from pydantic import BeforeValidator
@@ -29,6 +30,7 @@ from zsim.simulation import simulate
 from zsim.units import format_bandwidth, parse_bandwidth
 from zsim.verification.faults import FAULTS
 
+_NAMES_WIDTH = 110
 PRESETS = ("gpt2", "qwen2.5-0.5b", "llama-3-8b", "llama-3-70b", "mixtral-8x7b")
 
 
@@ -76,14 +78,17 @@ def option_rows(options: type[Options], prefix: str = "") -> Iterator[Row]:
         ("refused", options.refused),
     ):
         for reason, same in groupby(reasons, reasons.get):
-            yield ", ".join(f"`{prefix}{name}`" for name in same), status, reason
+            names = ", ".join(f"`{prefix}{name}`" for name in same)
+            yield from ((some.rstrip(","), status, reason) for some in wrap(names, _NAMES_WIDTH))
 
 
 def options_table() -> str:
-    rows = []
-    for name, framework in FRAMEWORKS.items():
-        rows += [(f"**{name}**", "follows", framework.follows), *option_rows(framework.options)]
-    return markdown_table(("Option", "Status", "Meaning or reason"), rows)
+    headers = ("Option", "Status", "Meaning or reason")
+    return "\n\n".join(
+        f"### Options of `{name}`\n\nFollowing {framework.follows}.\n\n"
+        + markdown_table(headers, option_rows(framework.options))
+        for name, framework in FRAMEWORKS.items()
+    )
 
 
 def imbalance_table() -> str:

@@ -31,7 +31,7 @@ def test_examples_and_links(page, cli, saved, tmp_path, monkeypatch):
             run = cli(*shlex.split(line, comments=True))
             assert run.status == line.endswith("# exits 1"), run.err
     for target in re.findall(r"\]\(([^)]+)\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+        assert (page.parent / target.partition("#")[0]).exists(), target
 
 
 def test_generated_tables_are_current():
