@@ -43,7 +43,8 @@ def read_map(path: Path, request: Request) -> Placements:
     """The request's own tensors, from whichever of the file's maps names them."""
     data = read_json(path)
     with naming(path):
-        owners, elsewhere = {}, request.elsewhere()
+        owners: dict[str, Any] = {}
+        elsewhere = request.elsewhere()
         for key, stored in _maps(data).items():
             own = {name: at for name, at in stored.tensors.items() if name not in elsewhere}
             if own and stored.ranks != request.ranks:
