@@ -8,6 +8,7 @@ import pandas as pd
 from zsim.progress import showing
 from zsim.scenario.loading import ScenarioLike
 from zsim.starter.opening import load
+from zsim.study.planning.question import Question
 from zsim.study.planning.search import search
 from zsim.study.sweep import Runner, grid
 
@@ -31,21 +32,21 @@ def plan(
     pin: Sequence[str] = (),
     global_batch: int | None = None,
     fewest: bool = False,
-    price: float | None = None,
+    price: float | Mapping[str, float] | None = None,
+    days: float | None = None,
     exhaustive: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> pd.DataFrame:
     """Every plan that was simulated: those that fit first, by speed, then the nearest misses.
 
-    The `scenario` column can be given to `simulate`.
+    With `days`, those that finish in time come first, by cost, on any number of ranks of each
+    device that `price` names. The `scenario` column can be given to `simulate`.
     """
     runner, pin = Runner(jobs, scheduler), [pin] if isinstance(pin, str) else pin
     with showing():
-        found = search(
-            load(scenario), runner, vary or {}, pin, global_batch, fewest, price, exhaustive
-        )
-    misses = sorted(found.misses, key=lambda p: -p[1]["room_bytes"])
+        question = Question(vary or {}, pin, global_batch, fewest, price, days, exhaustive)
+        found = search(load(scenario), runner, question)
     return pd.DataFrame(
-        [row | {"scenario": point.scenario} for point, row in found.fitting + misses]
+        [row | {"scenario": point.scenario} for point, row in found.fitting + found.misses]
     )

@@ -10,6 +10,7 @@ from zsim.frameworks.checkpoints.formats import Formats
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.offers import Offer
 from zsim.frameworks.options import Options
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.weights import Casting
@@ -30,6 +31,10 @@ class Framework:
     loop: Callable[[Job], TrainingLoop]
     """Is given each pipeline rank's part of the job."""
     checkpoints: Formats
+    offer: Offer
+    """What a search for plans may choose."""
+    launchable: bool = True
+    """Whether it is software that can run a job, and not only a schedule on paper."""
     conventions: Callable[[Settings, Any], Conventions] = lambda *_: Conventions()
     """On a mesh, given the settings and the checked options."""
     options_behind: Callable[[Job, Collection[str]], list[str]] = lambda *_: []

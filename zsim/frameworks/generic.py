@@ -13,6 +13,7 @@ from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.offers import Habits, Offer
 from zsim.frameworks.options import KEY, Options, Scale
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.route import Leg
@@ -273,6 +274,16 @@ def _savings(layout: Layout) -> Iterator[Change]:
     yield from ({"sharding.stage": stage} for stage in range(layout.stage + 1, 4))
 
 
+OFFER = Offer(
+    stages=(0, 1, 2, 3),
+    options=lambda choice, *_: {"bucket_size": choice.bucket_size},
+    habits=lambda *_: Habits(state_on_device=True),
+    partitions=("slice", "balanced", "hybrid"),
+    hybrid=True,
+    schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
+    unasked=False,
+)
+
 FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
@@ -281,4 +292,6 @@ FRAMEWORK = Framework(
     checkpoints=formats.GENERIC,
     conventions=_conventions,
     savings=_savings,
+    offer=OFFER,
+    launchable=False,
 )

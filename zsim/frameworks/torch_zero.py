@@ -7,7 +7,7 @@ import numpy as np
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.ddp import PYTORCH, Ddp, DdpOptions, rebuilt_buckets, savings
+from zsim.frameworks.ddp import PYTORCH, Ddp, DdpOptions, offered, rebuilt_buckets, savings
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import (
@@ -19,6 +19,7 @@ from zsim.frameworks.layout import (
     stage_of,
 )
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated
 from zsim.frameworks.options import KEY
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import Partition
@@ -145,6 +146,17 @@ def _loop(job: Job) -> TrainingLoop:
     return (OverlappedZero if overlaps else TorchZero)(job, layout)
 
 
+def _offered(choice: Choice, shape: Shape, job: Job) -> Stated:
+    return offered(choice, shape, job) | {"parameters_as_bucket_view": True}
+
+
+OFFER = Offer(
+    stages=(1,),
+    options=_offered,
+    habits=lambda *_: Habits(state_on_device=True),
+    partitions=("greedy", "balanced"),
+)
+
 FRAMEWORK = Framework(
     name="torch-zero",
     follows=PYTORCH,
@@ -153,4 +165,5 @@ FRAMEWORK = Framework(
     checkpoints=formats.TORCH_ZERO,
     precision="bf16-autocast",
     savings=savings,
+    offer=OFFER,
 )

@@ -17,6 +17,7 @@ from zsim.progress import tracking
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
+from zsim.study.whole_run import whole_run_of
 
 MOST_POINTS = 100_000
 _FEW = 3
@@ -106,14 +107,20 @@ def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> li
     return points
 
 
+def refusal(point: Point, cause: str) -> Row:
+    return {**point.labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
+
+
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
-        figures = headline(outcome) | {"warnings": outcome.warnings, "error": None}
+        whole = whole_run_of(outcome)
+        figures = headline(outcome) | (whole.figures() if whole else {})
+        return index, {**point.labels, **figures, "warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.
-        cause = str(error) if isinstance(error, ScenarioError) else repr(error)
-        figures = {"step_time": None, "verdict": None, "warnings": [], "error": cause}
-    return index, {**point.labels, **figures}
+        return index, refusal(
+            point, str(error) if isinstance(error, ScenarioError) else repr(error)
+        )
 
 
 def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Row]]:

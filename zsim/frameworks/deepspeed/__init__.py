@@ -6,6 +6,7 @@ from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.deepspeed.config import batch_moved_to_training, configure
 from zsim.frameworks.deepspeed.flat import Bf16Optimizer, PartitionedGradients, Unsharded, ZeroOne
 from zsim.frameworks.deepspeed.keys import DeepSpeedConfig
+from zsim.frameworks.deepspeed.offer import OFFER
 from zsim.frameworks.deepspeed.stage3 import ZeroThree
 from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
@@ -47,4 +48,5 @@ FRAMEWORK = Framework(
     configure=configure,
     savings=_savings,
     batch_in_training=batch_moved_to_training,
+    offer=OFFER,
 )

@@ -13,6 +13,7 @@ from zsim.frameworks.fsdp.options import FsdpOptions
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated, own_options
 from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.model.precision import Precision
@@ -113,6 +114,36 @@ def _savings(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.offload_policy": "cpu"}
 
 
+def _offered(choice: Choice, _: Shape, job: Job) -> Stated:
+    own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy"))
+    return own | ({"reshard_after_forward": False} if choice.variant else {})
+
+
+def _habits(choice: Choice, shape: Shape, job: Job) -> Habits:
+    if shape.pipeline > 1:
+        return Habits(state_on_device=True, whole_gradients="once made", whole_weights=True)
+    gathers = 1 if choice.variant else 2
+    keeps = job.settings.sharding.framework == "fsdp" and not job.options.requires_gradient_sync
+    return Habits(
+        state_on_device=True,
+        whole_gradients="once made" if keeps else None,
+        whole_weights=bool(choice.variant),
+        gathers=gathers,
+        copies=gathers if keeps else gathers + 1,
+    )
+
+
+OFFER = Offer(
+    stages=(3,),
+    options=_offered,
+    habits=_habits,
+    buckets=(),
+    hybrid=True,
+    variants=("", "no reshard"),
+    schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
+    most_chunks=2,
+)
+
 FRAMEWORK = Framework(
     name="fsdp",
     follows=f"FSDP2 of {PYTORCH}",
@@ -124,4 +155,5 @@ FRAMEWORK = Framework(
     caveats=_CAVEATS,
     configure=_configure,
     savings=_savings,
+    offer=OFFER,
 )

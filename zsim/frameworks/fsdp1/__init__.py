@@ -14,6 +14,7 @@ from zsim.frameworks.fsdp1.options import Fsdp1Options
 from zsim.frameworks.fsdp1.saving import FORMATS
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
+from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated, own_options
 from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.model.precision import Precision
 from zsim.model.tensors import Model
@@ -97,6 +98,21 @@ def _savings(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.cpu_offload": True}
 
 
+def _offered(choice: Choice, _: Shape, job: Job) -> Stated:
+    strategy = "SHARD_GRAD_OP" if choice.variant else "FULL_SHARD"
+    return own_options(job, "fsdp1", ("cpu_offload",)) | {"sharding_strategy": strategy}
+
+
+OFFER = Offer(
+    stages=(3,),
+    options=_offered,
+    habits=lambda *_: Habits(state_on_device=True),
+    buckets=(),
+    hybrid=True,
+    variants=("", "no reshard"),
+    unasked=False,  # FSDP2 replaces it.
+)
+
 FRAMEWORK = Framework(
     name="fsdp1",
     follows=f"FSDP1 of {PYTORCH}",
@@ -107,4 +123,5 @@ FRAMEWORK = Framework(
     casting="when gathered",
     caveats=_CAVEATS,
     savings=_savings,
+    offer=OFFER,
 )

@@ -22,6 +22,7 @@ from zsim.frameworks.layout import (
 )
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Unsharded
+from zsim.frameworks.megatron.offer import OFFER
 from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
 from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
 from zsim.frameworks.options import KEY, agree, parse_options
@@ -172,4 +173,5 @@ FRAMEWORK: Framework = Framework(
     loss="in-place",
     configure=_configure,
     savings=_savings,
+    offer=OFFER,
 )

@@ -25,6 +25,8 @@ _SAME_AS = {
 _EXCHANGES = {"p2p": "ring", "a2a": "all-to-all", "all_gather": "all-gather", None: None}
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 _EMBEDDING, _LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+LAYOUT_OPTIONS = (*_SAME_AS, "cp_comm_type", _FIRST, _LAST, _EMBEDDING, _LOSS)
+"""Those that say what the section `parallel` does."""
 
 
 def parallel_of(

@@ -2,170 +2,308 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.deepspeed.config import batch_moved_to_training
+from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
+from zsim.frameworks.offers import Choice, Shape
+from zsim.frameworks.parallel.conventions import Conventions
+from zsim.frameworks.parallel.rules import Numbers, Rules
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.hardware.cluster import Cluster
 from zsim.scenario.loading import Scenario
-from zsim.study.planning.offers import OFFERS, Choice
+from zsim.scenario.parallel import ParallelSection
+from zsim.starter.tools.tool import Tool
+from zsim.study.planning.shapes import blocks_of, shape_of, shapes
 from zsim.study.sweep import Point, check_points
 
-AXES = {
+LAYOUT_AXES = {
     "sharding.framework": "framework",
     "sharding.stage": "stage",
     "sharding.partition": "partition",
     "sharding.shard_group": "shard_group",
     "bucket_size": "bucket_size",
+}
+SHAPE_AXES = {f"parallel.{name}": name for name in Shape._fields}
+AXES = {
+    **LAYOUT_AXES,
+    **SHAPE_AXES,
     "training.micro_batch": "micro_batch",
     "training.recompute": "recompute",
+    "training.loss": "loss",
     "checkpoint.mode": "checkpoint",
 }
 """The keys that are searched, and their columns."""
-LAYOUT_AXES = tuple(AXES)[:5]
 AS_GIVEN = "as given"
-Family = list[list[Point]]
-"""One layout and micro-batch: by rising recomputation, the ways to save."""
-_RECOMPUTE_SHARES = {"none": 0.0, "selective": 0.45, "full": 1.0}
+_SAVES = ("sharded", "consolidated", "async")
+_MOST_MICRO_BATCH = 64
+_MOST_TOKENS_ON_A_MESH = 32_768
+"""Of a micro-batch on one context rank."""
 
 
-@dataclass(frozen=True)
+class Family(NamedTuple):
+    """Plans that differ only in their recomputation and their way to save."""
+
+    space: "Space"
+    choice: Choice
+    shape: Shape
+    micro_batch: int
+    loss: str
+    extras: int
+    """Which of the space's combinations of other keys."""
+
+    @property
+    def accumulation(self) -> int:
+        return self.space.sequences_each(self.shape) // self.micro_batch
+
+    @property
+    def is_given(self) -> bool:
+        return self.choice.variant == AS_GIVEN
+
+
+@dataclass(frozen=True, eq=False)
 class Space:
+    """On one cluster."""
+
     base: Scenario
     job: Job
-    """Of `base`."""
-    ranks: int
+    """Of the scenario as the user gave it, on this device."""
+    cluster: Cluster
+    """The one that is planned for, which may be larger or smaller than the job's."""
     global_batch: int
     axes: Mapping[str, Sequence[Any]]
     """The user's values, in place of the usual ones. Any other dotted key is searched too."""
     given: Choice | None = None
     """The scenario's own layout, which competes with its own options."""
+    tool: Tool | None = None
+    """Of the user's job file."""
 
+    @property
+    def ranks(self) -> int:
+        return self.cluster.ranks
+
+    @cached_property
+    def extras(self) -> list[dict[str, Any]]:
+        others = {key: values for key, values in self.axes.items() if key not in AXES}
+        return [dict(zip(others, values, strict=True)) for values in product(*others.values())]
+
+    @cached_property
     def families(self) -> list[Family]:
-        extras = {key: values for key, values in self.axes.items() if key not in AXES}
-        families, count = [], 0
-        for choice in self._choices():
-            sharding, modes = self._sharding(choice), self._modes(choice.framework)
-            for size, values in product(self._micro_batches(), product(*extras.values())):
-                others = dict(zip(extras, values, strict=True))
-                point = partial(self._point, choice, sharding, others, size)
-                families.append([[point(r, mode) for mode in modes] for r in self._recomputations])
-                check_points(count := count + sum(map(len, families[-1])))
+        families: list[Family] = []
+        for name, shape, choices in self._layouts():
+            kinds = product(choices, self._micro_batches(name, shape), self._losses(name, shape))
+            for (choice, size, loss), extras in product(kinds, range(len(self.extras))):
+                families.append(Family(self, choice, shape, size, loss, extras))
+            check_points(len(families))
         return families
+
+    def sequences_each(self, shape: Shape) -> int:
+        """Of one data rank in a step; 0 if the global batch does not divide."""
+        each, left = divmod(self.global_batch, self.ranks // shape.replica)
+        return 0 if left else each
 
     def check(self) -> None:
         """Refuses a value that no plan can have, instead of leaving it out in silence."""
-        if self.global_batch % self.ranks:
+        layouts = [(shape, choice) for _, shape, choices in self._layouts() for choice in choices]
+        for key in ("sharding.stage", "sharding.shard_group"):
+            offered = {getattr(choice, AXES[key]) for _, choice in layouts}
+            if unused := set(self.axes.get(key, ())) - offered:
+                raise ScenarioError(f"no framework in this search offers {min(unused)} here", key)
+        batches = {self.sequences_each(shape) for shape, _ in layouts}
+        if batches == {0}:
             message = f"{self.global_batch} sequences do not divide between {self.ranks} ranks"
             raise ScenarioError(message, "--global-batch")
-        each, choices = self.global_batch // self.ranks, list(self._choices())
         for size in self.axes.get("training.micro_batch", ()):
-            if each % size:
-                raise ScenarioError(
-                    f"{size} does not divide a rank's batch of {each}", "training.micro_batch"
-                )
-        for key in ("sharding.stage", "sharding.shard_group"):
-            if unused := set(self.axes.get(key, ())) - {getattr(c, AXES[key]) for c in choices}:
-                raise ScenarioError(f"no framework in this search offers {min(unused)} here", key)
-
-    def _choices(self) -> Iterator[Choice]:
-        real = [name for name in OFFERS if name != "generic"]
-        if given := self.given:
-            values = {
-                key: getattr(given, AXES[key], None) for key in LAYOUT_AXES if key in self.axes
-            }
-            yield from [given] * all(value in self.axes[key] for key, value in values.items())
-        for name in self.axes.get("sharding.framework", real):
-            offer = OFFERS[name]
-            stages = [s for s in offer.stages if s in self.axes.get("sharding.stage", offer.stages)]
-            partitions = self.axes.get("sharding.partition", offer.partitions)
-            buckets = self.axes.get("bucket_size", offer.buckets) if offer.buckets else [None]
-            for stage, partition, size, variant in product(
-                stages, partitions, buckets, offer.variants
+            if batches and all(each % size for each in batches - {0}):
+                message = f"{size} does not divide a rank's batch of {min(batches - {0})}"
+                raise ScenarioError(message, "training.micro_batch")
+        for key, column in SHAPE_AXES.items():
+            taken = {getattr(family.shape, column) for family in self.families}
+            if (
+                unused := set(self.axes.get(key, ()))
+                - taken
+                - {shape_of(self.job).schedule or "1f1b"}
             ):
-                for group in self._groups(stage, offer.hybrid):
-                    yield Choice(name, stage, partition, group, size, variant)
+                message = f"no plan in this search can have {min(unused)}; `zsim run` says why"
+                raise ScenarioError(message, key)
 
-    def _groups(self, stage: int, hybrid: bool) -> list[int]:
-        natural = self.ranks if stage else 1
-        node = self.job.cluster.ranks_per_node
-        smaller = [
-            node * 4**n for n in range(8) if hybrid and stage and 1 < node * 4**n < self.ranks
-        ]
+    def recomputations(self, family: Family) -> Sequence[Any]:
+        name, own = family.choice.framework, self.job.workload.recompute
+        usual = FRAMEWORKS[name].offer.recomputations
+        if self.tool and self.can_launch(name, family.shape) and self.tool.recomputations:
+            usual = self.tool.recomputations
+        if family.is_given and own not in usual:
+            usual = (*usual, own)
+        return self.axes.get("training.recompute", usual if self._estimates_activations else [own])
+
+    def ways_to_save(self, family: Family, cheapest_first: bool = False) -> list[Any]:
+        """The framework's usual one first, unless the saves' time counts."""
+        own = [mode for mode in FRAMEWORKS[family.choice.framework].checkpoints if mode in _SAVES]
+        usual = sorted(own, key=_SAVES.index) if cheapest_first else own
+        return [mode or own[0] for mode in self.axes.get("checkpoint.mode", usual)]
+
+    def can_launch(self, framework: str, shape: Shape) -> bool:
+        """Whether the user's tool can, if there is one."""
+        tool = self.tool
+        return not tool or (framework in tool.frameworks and shape.degrees <= {*tool.degrees})
+
+    def is_own(self, family: Family) -> bool:
+        """Whether it keeps the user's framework."""
+        name = family.choice.framework
+        is_named = self.given and name == self.given.framework and FRAMEWORKS[name].launchable
+        return bool(is_named) and (family.is_given or self.can_launch(name, family.shape))
+
+    def point(self, family: Family, recompute: Any, mode: Any) -> Point:
+        choice, extras = family.choice, self.extras[family.extras]
+        training = {
+            "micro_batch": family.micro_batch,
+            "accumulation": family.accumulation,
+            "recompute": recompute,
+            "loss": family.loss,
+        }
+        overrides = {
+            "cluster.ranks": self.ranks,
+            **self._layout(family),
+            **{f"training.{key}": value for key, value in training.items()},
+            "checkpoint.mode": mode,
+        }
+        if family.loss == self._usual_loss(choice.framework):
+            del overrides["training.loss"]
+        labels = {"ranks": self.ranks, **choice._asdict(), **family.shape._asdict(), **training}
+        labels |= {
+            "checkpoint": mode,
+            "device": self.cluster.device.name,
+            "own_framework": self.is_own(family),
+        }
+        return Point(self.base, overrides | extras, labels | extras)
+
+    def conventions(self, name: str) -> Conventions:
+        """Of a framework, under its default options."""
+        framework = FRAMEWORKS[name]
+        return framework.conventions(self.job.settings, framework.options.model_construct())
+
+    def parallel(self, name: str, shape: Shape) -> dict[str, Any]:
+        """The section. What is not searched stays, where it has an effect."""
+        own, section = self.job.settings.parallel, {n: getattr(shape, n) for n in shape.degrees}
+        stays = self.job.settings.sharding.framework == name
+        if shape.tensor > 1 and stays:
+            section |= {"sequence": own.sequence, "tensor_overlap": own.tensor_overlap or None}
+        if shape.context > 1 and stays and own.stated("context_exchange"):
+            section["context_exchange"] = own.context_exchange
+        if shape.pipeline > 1:
+            chunks = shape.virtual_stages if shape.virtual_stages > 1 else None
+            section |= {"schedule": shape.schedule, "virtual_stages": chunks}
+        if shape.expert > 1:
+            section["expert_tensor"] = 1
+        fields = ParallelSection.model_fields
+        return {key: section[key] for key in fields if section.get(key) is not None}
+
+    def _layout(self, family: Family) -> dict[str, Any]:
+        choice, shape, name = family.choice, family.shape, family.choice.framework
+        if family.is_given:
+            is_all = choice.shard_group == self._sharers(shape)
+            moved = FRAMEWORKS[name].batch_in_training(self.job)
+            return moved | ({"sharding.shard_group": None} if is_all else {})
+        keys = ("framework", "stage", "partition", "shard_group")
+        section = {key: value for key in keys if (value := getattr(choice, key)) is not None}
+        section["options"] = FRAMEWORKS[name].offer.options(choice, shape, self.job)
+        return {"sharding": section, "parallel": self.parallel(name, shape) or None}
+
+    def _layouts(self) -> Iterator[tuple[str, Shape, list[Choice]]]:
+        if (given := self.given) and self.ranks % (own := shape_of(self.job)).replica == 0:
+            values = given._asdict() | own._asdict() | {"schedule": own.schedule or "1f1b"}
+            if given.shard_group == self.job.data_group.size:
+                given = given._replace(shard_group=self._sharers(own))
+            asked = (key for key in (*LAYOUT_AXES, *SHAPE_AXES) if key in self.axes)
+            if all(values[AXES[key]] in self.axes[key] for key in asked):
+                yield given.framework, own, [given]
+        usual = [name for name, framework in FRAMEWORKS.items() if self._is_usual(framework)]
+        for name in self.axes.get("sharding.framework", usual):
+            offer, degrees = FRAMEWORKS[name].offer, self.conventions(name).degrees
+            for shape in shapes(self.job, self.cluster, offer, degrees, self.axes):
+                yield name, shape, list(self._choices(name, shape))
+
+    def _is_usual(self, framework: Framework) -> bool:
+        is_named = framework.name == self.job.settings.sharding.framework
+        return framework.launchable and (framework.offer.unasked or is_named)
+
+    def _choices(self, name: str, shape: Shape) -> Iterator[Choice]:
+        offer = FRAMEWORKS[name].offer
+        stages = [s for s in offer.stages if s in self.axes.get("sharding.stage", offer.stages)]
+        partitions = self.axes.get("sharding.partition", offer.partitions)
+        usual = offer.buckets[-1:] if shape.degrees else offer.buckets
+        buckets = self.axes.get("bucket_size", usual) if offer.buckets else [None]
+        variants = offer.variants[:1] if shape.pipeline > 1 else offer.variants
+        for stage, partition, size, variant in product(stages, partitions, buckets, variants):
+            for group in self._groups(stage, offer.hybrid, shape):
+                yield Choice(name, stage, partition, group, size, variant)
+
+    def _sharers(self, shape: Shape) -> int:
+        """Ranks along data and context."""
+        return self.ranks // (shape.tensor * shape.pipeline)
+
+    def _groups(self, stage: int, hybrid: bool, shape: Shape) -> list[int]:
+        sharers, node = self._sharers(shape), self.cluster.ranks_per_node
+        natural, splits = sharers if stage else 1, hybrid and stage > 0
+        smaller = [node * 4**n for n in range(8) if 1 < node * 4**n < sharers and not shape.degrees]
         wanted = self.axes.get("sharding.shard_group", [natural, *smaller])
-        return [g for g in wanted if not self.ranks % g and (g == natural or (hybrid and stage))]
+        return [g for g in wanted if not sharers % g and (g == natural or splits)]
 
-    def _micro_batches(self) -> list[int]:
-        each, training = self.global_batch // self.ranks, self.job.settings.training
+    def _micro_batches(self, name: str, shape: Shape) -> list[int]:
+        each, own = self.sequences_each(shape), self.job.settings.training.micro_batch
+        length, most = self.job.workload.sequence_length, _MOST_MICRO_BATCH
+        if shape.degrees:
+            most = min(most, max(1, _MOST_TOKENS_ON_A_MESH * shape.context // length))
         usual = [
-            n
-            for n in range(min(each, 64), 0, -1)
-            if n == each or n % 4 == 0 or n < 4 or n == training.micro_batch
+            n for n in range(min(each, most), 0, -1) if n in (each, own) or n % 4 == 0 or n < 4
         ]
-        usual = usual if self._estimates_activations else [training.micro_batch]
-        wanted = self.axes.get("training.micro_batch", usual)
-        return [size for size in wanted if each % size == 0]
-
-    @cached_property
-    def _recomputations(self) -> list[Any]:
-        usual = ["none", "selective", 0.5, "full"]
-        usual = usual if self._estimates_activations else [self.job.workload.recompute]
-        checked = (
-            self.base.replace({"training.recompute": value}).settings.training.recompute
-            for value in self.axes.get("training.recompute", usual)
+        wanted = self.axes.get(
+            "training.micro_batch", usual if self._estimates_activations else [own]
         )
-        return sorted(checked, key=lambda value: _RECOMPUTE_SHARES.get(str(value), value))
+        sizes = [size for size in wanted if each and each % size == 0]
+        if not shape.degrees:
+            return sizes
+        conventions, section = self.conventions(name), self.parallel(name, shape)
+        if shape.schedule and shape.schedule not in conventions.schedules:
+            return []
+        parallel = ParallelSection(**{"context_exchange": conventions.exchanges[0], **section})
+        rules = Rules(conventions, parallel, self.job.model.architecture, blocks_of(self.job))
+        numbers = Numbers(
+            self.ranks,
+            shape.tensor,
+            shape.context,
+            shape.pipeline,
+            shape.virtual_stages,
+            shape.expert,
+            parallel.expert_tensor or (None if conventions.splits_experts else 1),
+            each,
+            length,
+        )
+        return [n for n in sizes if not any(rules.faults(numbers._replace(accumulation=each // n)))]
 
-    def _modes(self, framework: str) -> Sequence[Any]:
-        own = [
-            m
-            for m in FRAMEWORKS[framework].checkpoints
-            if m in ("sharded", "consolidated", "async")
-        ]
-        return [mode or own[0] for mode in self.axes.get("checkpoint.mode", own)]
+    def _usual_loss(self, name: str) -> str:
+        return self.job.settings.training.loss or FRAMEWORKS[name].loss
+
+    def _losses(self, name: str, shape: Shape) -> Sequence[str]:
+        model, usual = self.job.model, [self._usual_loss(name)]
+        can_fuse = FRAMEWORKS[name].offer.fuses_loss and shape.degrees <= {"context"}
+        if self.tool and self.can_launch(name, shape):
+            can_fuse = can_fuse and "fused" in self.tool.losses
+        elif shape.degrees:  # No tool that zsim writes for has both.
+            can_fuse = False
+        if (
+            can_fuse
+            and self._estimates_activations
+            and model.architecture
+            and not model.traced_with
+        ):
+            usual = list(dict.fromkeys([*usual, "fused"]))
+        return self.axes.get("training.loss", usual)
 
     @property
     def _estimates_activations(self) -> bool:
         """Otherwise zsim cannot tell what another micro-batch or recomputation would save."""
-        return (
-            bool(self.job.model.graphs)
-            and self.job.settings.training.activation_memory is None
-        )
-
-    def _sharding(self, choice: Choice) -> dict[str, Any]:
-        """The overrides that give this layout."""
-        if choice is self.given:
-            return batch_moved_to_training(self.job)
-        return {"sharding": OFFERS[choice.framework].section(choice, self.job)}
-
-    def _point(
-        self,
-        choice: Choice,
-        sharding: dict[str, Any],
-        extras: dict[str, Any],
-        size: int,
-        recompute: Any,
-        mode: Any,
-    ) -> Point:
-        accumulation = self.global_batch // self.ranks // size
-        overrides = {
-            "cluster.ranks": self.ranks,
-            **sharding,
-            "training.micro_batch": size,
-            "training.accumulation": accumulation,
-            "training.recompute": recompute,
-            "checkpoint.mode": mode,
-        }
-        labels = {
-            "ranks": self.ranks,
-            **choice._asdict(),
-            "micro_batch": size,
-            "accumulation": accumulation,
-        }
-        if choice is self.given and choice.shard_group == self.job.cluster.ranks:
-            labels["shard_group"], overrides["sharding.shard_group"] = self.ranks, None
-        labels |= {"recompute": recompute, "checkpoint": mode}
-        return Point(self.base, overrides | extras, labels | extras)
+        return bool(self.job.model.graphs) and self.job.settings.training.activation_memory is None

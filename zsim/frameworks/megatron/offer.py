@@ -1,0 +1,46 @@
+"""What Megatron offers a search for plans."""
+
+from zsim.frameworks.job import Job
+from zsim.frameworks.megatron.parallelism import LAYOUT_OPTIONS
+from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Shape, Stated, own_options
+from zsim.units import MIB
+
+_OF_INTERLEAVING = ("overlap_p2p_comm", "align_param_gather")
+_SEARCHED = (
+    *LAYOUT_OPTIONS,
+    *_OF_INTERLEAVING,
+    "batch_p2p_comm",
+    "microbatch_group_size_per_vp_stage",
+    "num_distributed_optimizer_instances",
+    "order",
+    "recompute_method",
+    "recompute_num_layers",
+)
+
+
+def _options(choice: Choice, shape: Shape, job: Job) -> Stated:
+    slices = choice.partition in (None, "bucket-slice") and job.settings.optimizer.name != "muon"
+    options = own_options(job, "megatron", _SEARCHED) | {
+        "overlap_grad_reduce": True,
+        "bucket_size": (choice.bucket_size or 0) // GRADIENT_BYTES,
+        "use_distributed_optimizer": slices,
+        "overlap_param_gather": slices,
+    }
+    if shape.tensor > 1:
+        options["cross_entropy_loss_fusion"] = True
+    if shape.virtual_stages > 1:
+        options |= dict.fromkeys(_OF_INTERLEAVING, True)
+    if shape.expert > 1:
+        options["moe_token_dispatcher_type"] = "alltoall"
+    return options
+
+
+OFFER = Offer(
+    stages=(1,),
+    options=_options,
+    habits=lambda *_: Habits(state_on_device=True, whole_gradients="always"),
+    buckets=(100 * MIB, 400 * MIB),
+    hybrid=True,
+    recomputations=("none", "attention", 0.5, "full"),
+    fuses_loss=False,
+)

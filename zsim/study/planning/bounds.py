@@ -1,0 +1,232 @@
+"""Figures that a plan's simulation cannot come in under, so that most plans need none."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.offers import Habits, Shape
+from zsim.frameworks.parallel.arrangement import arrange
+from zsim.frameworks.pipeline.dealing import positions_of
+from zsim.frameworks.pipeline.schedules import Action, Pipeline
+from zsim.frameworks.prepare import prepare
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.hardware.collectives import collective_cost
+from zsim.mesh import RankGroup
+from zsim.model.compute import streaming_seconds
+from zsim.model.local import local_model
+from zsim.model.profile import Profile, profiles_of
+from zsim.model.tensors import Model
+from zsim.scenario.parallel import ParallelSection
+from zsim.study.planning.costs import Column, State, Work, state_of, work_of
+from zsim.study.planning.space import Family
+
+_JITTER_DEVIATIONS = 4
+
+
+class Floor(NamedTuple):
+    step_time: float
+    peak_bytes: float
+    may_fit: bool
+
+
+class _Probe(NamedTuple):
+    """One micro-batch of the plans that differ only in their pipeline and their sharding."""
+
+    job: Job
+    model: Model
+    work: Work
+    state: State
+
+
+class _Deal(NamedTuple):
+    pipeline: Pipeline
+    chunk_of: NDArray[np.int64]
+    """For each segment, its chunk's place in model order."""
+    rank_of: NDArray[np.int64]
+    """For each chunk."""
+
+    def by_chunk(self, column: Column) -> Column:
+        return np.bincount(self.chunk_of, column, self.pipeline.length).astype(float)
+
+    def by_rank(self, column: Column) -> Column:
+        return np.bincount(self.rank_of[self.chunk_of], column, self.pipeline.ranks).astype(float)
+
+
+class Bounds:
+    """Remembers what plans share. A plan that cannot be prepared raises ScenarioError."""
+
+    def __init__(self) -> None:
+        self._probes: dict[Hashable, _Probe] = {}
+        self._profiles: dict[Hashable, tuple[Model, tuple[Profile, ...]]] = {}
+        self._states: dict[Hashable, State] = {}
+        self._deals: dict[Hashable, _Deal] = {}
+
+    def of_plan(self, family: Family, recompute: Any) -> Floor:
+        probe = self._probe(family, recompute)
+        deal, habits = self._deal(family, probe), _habits(family)
+        peak = max(_peak(family, probe, deal, habits, r) for r in {0, deal.pipeline.ranks - 1})
+        return _floor(probe.job, _step_time(family, probe, deal, habits), peak)
+
+    def of_family(self, family: Family) -> Floor:
+        """Under any recomputation: it only adds time, and it leaves the state as it is."""
+        is_free = len(own := family.space.recomputations(family)) > 1
+        probe = self._probe(family, "none" if is_free else own[0])
+        deal, habits = self._deal(family, probe), _habits(family)
+        peak = deal.by_rank(_resting(family, probe, habits)).max()
+        return _floor(probe.job, _step_time(family, probe, deal, habits), peak)
+
+    def _probe(self, family: Family, recompute: Any) -> _Probe:
+        space, shape, name = family.space, family.shape, family.choice.framework
+        flat = Shape(tensor=shape.tensor, context=shape.context, expert=shape.expert)
+        key = space, name, family.is_given, flat, *family[3:], recompute
+        if key not in self._probes:
+            point = space.point(family, recompute, None)
+            section = {} if family.is_given else {"parallel": space.parallel(name, flat)}
+            job = prepare(
+                space.base.replace({**point.overrides, **section, **space.extras[family.extras]})
+            )
+            if (alike := (job.model, job.workload)) not in self._profiles:
+                local = local_model(job.model, job.workload)
+                self._profiles[alike] = local, profiles_of(local, job.workload)
+            local, profiles = self._profiles[alike]
+            if (
+                held := (space, name, family.is_given, flat._replace(context=1), family.extras)
+            ) not in self._states:
+                self._states[held] = state_of(job, local)
+            self._probes[key] = _Probe(
+                job, local, work_of(job, local, profiles), self._states[held]
+            )
+        return self._probes[key]
+
+    def _deal(self, family: Family, probe: _Probe) -> _Deal:
+        space, shape, job, name = family.space, family.shape, probe.job, family.choice.framework
+        key = space, name, family.is_given, shape[1:4], family.accumulation, family.extras
+        if key not in self._deals:
+            pipeline = job.pipeline if family.is_given else Pipeline(family.accumulation)
+            if shape.pipeline > 1 and not family.is_given:
+                training = job.settings.training.model_copy(
+                    update={"accumulation": family.accumulation}
+                )
+                parallel = ParallelSection(**space.parallel(name, shape))
+                settings = job.settings.model_copy(
+                    update={"parallel": parallel, "training": training}
+                )
+                conventions, tokens = space.conventions(name), job.workload.sequence_length
+                pipeline = arrange(settings, job.model, tokens, conventions, Remarks()).pipeline
+            chunks = np.array(list(positions_of(probe.model, pipeline.blocks).values()))
+            ranks = np.array([pipeline.rank_at(place) for place in range(pipeline.length)])
+            self._deals[key] = _Deal(pipeline, chunks, ranks)
+        return self._deals[key]
+
+
+def _habits(family: Family) -> Habits:
+    """Nothing is promised of options that the framework's offer did not write."""
+    space = family.space
+    if family.is_given or any(key.startswith("sharding") for key in space.extras[family.extras]):
+        return Habits()
+    return FRAMEWORKS[family.choice.framework].offer.habits(family.choice, family.shape, space.job)
+
+
+def _floor(job: Job, step_time: float, peak: float) -> Floor:
+    cluster, device = job.cluster, job.cluster.device
+    pace = min([1.0, *cluster.stragglers.values()]) * max(
+        0, 1 - _JITTER_DEVIATIONS * cluster.jitter
+    )
+    may_fit = peak * (1 + device.fragmentation) <= device.memory - device.reserve + 1
+    return Floor(float(step_time * pace), float(peak), bool(may_fit))
+
+
+def _share(family: Family, probe: _Probe) -> Column:
+    """Of each segment's sharded state, what the mean rank has."""
+    shape, experts, group = family.shape, probe.state.experts, family.choice.shard_group
+    if not family.choice.stage:
+        return np.ones_like(experts)
+    holders = group * shape.tensor / (shape.expert * probe.job.workload.split.expert_tensor)
+    return (1 - experts) / group + experts / holders
+
+
+def _step_time(family: Family, probe: _Probe, deal: _Deal, habits: Habits) -> float:
+    """A rank's own passes and update, after the way in to it and before the way back out."""
+    job, work, state, pipeline = probe.job, probe.work, probe.state, deal.pipeline
+    device, precision, batches = job.cluster.device, job.precision, pipeline.micro_batches
+    added = state.trained * 0.0
+    if habits.whole_gradients:
+        is_buffer = habits.whole_gradients == "always"
+        width = precision.gradient_bytes if is_buffer else precision.parameter_bytes
+        moved = (batches if is_buffer else batches - 1) * (precision.parameter_bytes + 2 * width)
+        added = state.trained * streaming_seconds(moved, device)
+    copied = state.dense_weights * streaming_seconds(2 * batches * habits.copies, device)
+    passes = deal.by_rank(batches * (work.forward + work.backward) + added + copied)
+    update = deal.by_rank(state.update * _share(family, probe) * habits.state_on_device)
+    if pipeline.ranks == 1:
+        return float(max(passes[0], _gathering(family, probe, habits)) + update[0])
+    splits = pipeline.schedule not in ("1f1b", "gpipe")
+    way = deal.by_chunk(work.forward + (work.input_half if splits else work.backward))
+    around = np.r_[0.0, np.cumsum(way[: pipeline.ranks - 1])]
+    # Weight gradients that a schedule puts off can fill the way out, and the next way in.
+    urgent = deal.by_rank(batches * (work.forward + work.input_half)) if splits else passes
+    return float(max((around + urgent).max() + update[0], (passes + update).max()))
+
+
+def _gathering(family: Family, probe: _Probe, habits: Habits) -> float:
+    """Seconds that a step's all-gathers take in a row."""
+    sizes, counts = np.unique(probe.state.dense_weights, return_counts=True)
+    cluster = probe.job.cluster
+    if not habits.gathers:
+        return 0.0
+    group: RankGroup = probe.job.data_group.split(family.choice.shard_group)[0]
+    each = [
+        collective_cost(cluster, "all_gather", int(n), group).seconds if n else 0 for n in sizes
+    ]
+    return float(counts @ each) * habits.gathers * family.accumulation
+
+
+def _resting(family: Family, probe: _Probe, habits: Habits) -> Column:
+    """For each segment, the bytes that are there all through a steady step."""
+    state, share = probe.state, _share(family, probe)
+    if not habits.state_on_device:
+        return state.weights * 0.0
+    if family.choice.stage == 3:  # The master copy may be the only one.
+        return (np.maximum(state.weights, state.master) + state.moments) * share
+    width = probe.job.precision.gradient_bytes if habits.whole_gradients == "always" else 0
+    return state.weights + state.trained * width + (state.master + state.moments) * share
+
+
+def _peak(family: Family, probe: _Probe, deal: _Deal, habits: Habits, rank: int) -> float:
+    """The highest level that the rank's first passes are sure to reach."""
+    work, state, pipeline = probe.work, probe.state, deal.pipeline
+    places = [pipeline.position(rank, chunk) for chunk in range(pipeline.chunks)]
+    width = probe.job.precision.parameter_bytes if habits.whole_gradients == "once made" else 0
+    whole = state.dense_weights if habits.whole_weights else state.weights * 0.0
+    saved, held, gradients, gathered = (
+        deal.by_chunk(column)[places].tolist()
+        for column in (work.saved, work.held_for_weights, state.trained * width, whole)
+    )
+    ends = np.searchsorted(deal.chunk_of, places, "right") - 1
+    rise = {
+        "F": (work.forward_peak - work.saved)[ends].tolist(),
+        "B": work.backward_peak[ends].tolist(),
+    }
+    level = peak = float(deal.by_rank(_resting(family, probe, habits))[rank])
+    for kind, batch, chunk in _first_actions(pipeline, rank):
+        if kind == "F":
+            level += saved[chunk] + (0 if batch else gathered[chunk])
+            peak = max(peak, level + rise["F"][chunk])
+            continue
+        if kind != "W":
+            peak = max(peak, level + rise["B"][chunk])
+        if batch == pipeline.micro_batches - 1:  # What is whole may be let go from here on.
+            break
+        level -= {"B": saved[chunk], "I": saved[chunk] - held[chunk], "W": held[chunk]}[kind]
+        level += gradients[chunk] if kind != "I" and not batch else 0
+    return peak
+
+
+@lru_cache(maxsize=1024)
+def _first_actions(pipeline: Pipeline, rank: int) -> list[Action]:
+    """The warm-up, and a few rounds after it."""
+    return pipeline.actions(rank)[: 6 * pipeline.length]
