@@ -207,8 +207,26 @@ def test_4096_ranks_stay_small_and_fit_a_phone(opened, tmp_path):
 @pytest.mark.parametrize("command", ["compare", "plan"])
 def test_other_pages_end_with_the_scenario_of_their_best_run(command, opened, cli, saved, tmp_path):
     vary = ("--vary", "sharding.framework=ddp,fsdp")
+    vary += ("--pin", "parallel", "--top", 1) if command == "plan" else ()
     cli(command, saved(scenario()), *vary, "--jobs", 1, "--out", tmp_path)
     page = opened(tmp_path, **PHONE)
-    again = zsim.simulate(saved(page.inner_text("pre"), "again.yaml"))
+    again = zsim.simulate(saved(page.locator("pre").last.inner_text(), "again.yaml"))
     assert f"{again.to_dict()['tokens_per_second']:,.0f} tokens/s" in page.inner_text("body")
+    assert page.evaluate(BEYOND_THE_EDGE) == []
+
+
+def test_any_plan_is_picked_and_copied_by_keyboard_on_a_phone(opened, cli, saved, tmp_path):
+    path = saved(scenario(cluster={"price": 2.5}, training={"tokens": 1e9}))
+    asked = ("plan", path, "--vary", "sharding.framework=fsdp", "--pin", "parallel", "--top", 2)
+    cli(*asked, "--jobs", 1, "--pick", 2, "--out", tmp_path)
+    page = opened(tmp_path, **PHONE, permissions=["clipboard-read", "clipboard-write"])
+    assert "on 4 x h100-80gb" in page.inner_text("header")
+    assert "2.5 for one h100-80gb for an hour" in page.inner_text(".picker caption")
+    page.get_by_role("radio", name="plan 1 winner").focus()
+    page.keyboard.press("ArrowDown")
+    assert page.locator(".picked:visible h3").inner_text().startswith("Plan 2,")
+    tab_to(page, "Copy plan.yaml")
+    page.keyboard.press("Enter")
+    page.get_by_text("Copied.").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == (tmp_path / "plan.yaml").read_text()
     assert page.evaluate(BEYOND_THE_EDGE) == []

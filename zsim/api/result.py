@@ -15,6 +15,7 @@ from zsim.result.summary import summary
 from zsim.result.traffic import traffic
 from zsim.study.advice import advice_on
 from zsim.study.partitions import job_candidates
+from zsim.study.whole_run import whole_run_figures
 from zsim.units import format_seconds
 
 if TYPE_CHECKING:
@@ -150,4 +151,4 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, balance, warnings and assumptions, as `zsim run --json` prints them."""
-        return summary(self._outcome)
+        return summary(self._outcome) | whole_run_figures(self._outcome)

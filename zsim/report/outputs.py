@@ -34,6 +34,7 @@ from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
+from zsim.study.whole_run import whole_run_figures
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MOST_OWNER_CHARTS = 6
@@ -45,7 +46,9 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
     sample = sample_of(outcome, MOST_CLASSES_IN_FILES).ranks
     texts = {
         "report.html": run_page(outcome, advice, plots),
-        "summary.json": json.dumps(summary(outcome) | advice.figures(), indent=1),
+        "summary.json": json.dumps(
+            summary(outcome) | whole_run_figures(outcome) | advice.figures(), indent=1
+        ),
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
         "collectives.csv": csv_text(tables.collectives(outcome)),
@@ -71,13 +74,14 @@ def write_runs(runs: Sequence[tuple[Point, Row]], folder: Path, force: bool = Fa
 
 
 @working("writing the results")
-def write_plan(found: Search, folder: Path, force: bool = False) -> list[Path]:
+def write_plan(found: Search, folder: Path, force: bool = False, pick: int = 1) -> list[Path]:
+    """With the launch settings of plan number `pick`."""
     texts = {
         "report.html": plan_page(found),
         "plans.csv": _runs_csv([row for _, row in found.tried]),
     }
     if found.fitting:
-        scenario = found.featured.scenario
+        scenario = found.pick(pick)
         texts = launch_settings(scenario).files | texts | {"plan.yaml": scenario.text(folder)}
     plots = {"frontier": [frontier_chart(found)]}
     return save_folder(folder, texts | _images(plots), "plan", force)

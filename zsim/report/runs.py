@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rich.console import Group
 
 from zsim.errors import counted
+from zsim.frameworks.prepare import framework_of
 from zsim.report.charts.chart import Table
 from zsim.report.console import opening, table
 from zsim.result.error import is_tie
@@ -42,7 +43,7 @@ class Run(NamedTuple):
 
     @property
     def is_launchable(self) -> bool:
-        return self.point.scenario.settings.sharding.framework != "generic"
+        return framework_of(self.point.scenario.settings).launchable
 
 
 def finished(runs: Sequence[tuple[Point, Row]]) -> list[Run]:

@@ -11,6 +11,7 @@ from zsim.program.operations import STEP_PHASES
 from zsim.report.balance import balance_sentence
 from zsim.report.runs import range_text, value_text
 from zsim.report.traffic import largest_sentence, waiting_sentence
+from zsim.report.whole_run import whole_run_sentence
 from zsim.result.alike import alike_ranks
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
@@ -181,6 +182,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         (other.space.capitalize(), elsewhere),
         ("Step", step),
         ("Range", range_sentence(outcome)),
+        ("Run", whole_run_sentence(outcome)),
         ("Waiting", waiting_sentence(outcome)),
         ("Limit", _limits(outcome, advice.limits)),
         ("Traffic", largest_sentence(outcome)),

@@ -17,7 +17,7 @@ from zsim.progress import tracking
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
-from zsim.study.whole_run import whole_run_of
+from zsim.study.whole_run import whole_run_figures
 
 MOST_POINTS = 100_000
 _FEW = 3
@@ -114,8 +114,7 @@ def refusal(point: Point, cause: str) -> Row:
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
-        whole = whole_run_of(outcome)
-        figures = headline(outcome) | (whole.figures() if whole else {})
+        figures = headline(outcome) | whole_run_figures(outcome)
         return index, {**point.labels, **figures, "warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.
         return index, refusal(

@@ -40,16 +40,22 @@ class WholeRun(NamedTuple):
         return figures | {"goodput": self.goodput}
 
 
+def whole_run_figures(outcome: Outcome) -> dict[str, Any]:
+    whole = whole_run_of(outcome)
+    return whole.figures() if whole else {}
+
+
 def whole_run_of(outcome: Outcome) -> WholeRun | None:
     """None without `training.tokens`, or where failures leave the run no progress at all."""
-    job, risk = outcome.job, risk_of(outcome)
+    job = outcome.job
     if not (tokens := job.settings.training.tokens):
         return None
+    risk = risk_of(outcome)
     steps = math.ceil(tokens / (job.global_batch * job.workload.sequence_length))
     interval = job.settings.checkpoint.interval or max(risk.best_interval, outcome.step_time)
     if (goodput := risk.expected_goodput(interval)) < 1e-9:
         return None
-    seconds = Estimate(outcome.step_time, *outcome.step_time_range).times(steps / goodput)
+    seconds = Estimate(outcome.step_time, *outcome.step_time_range[:2]).times(steps / goodput)
     gpu_hours, price = seconds.times(job.cluster.ranks / HOUR), job.settings.cluster.price
     return WholeRun(
         steps,

@@ -1,5 +1,6 @@
 """`zsim plan`."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -23,8 +24,18 @@ def plan(
         int | None, Option(min=1, help="Sequences per step. Default: the scenario's.")
     ] = None,
     fewest: Annotated[bool, Option("--fewest", help="Use the fewest GPUs that fit.")] = False,
-    price: Annotated[str | None, Option(metavar="NUMBER", help="Of one GPU for an hour.")] = None,
+    price: Annotated[
+        str | None,
+        Option(
+            metavar="NUMBER", help="Of one GPU for an hour; with --days, also DEVICE=NUMBER,..."
+        ),
+    ] = None,
+    days: Annotated[
+        str | None,
+        Option(metavar="NUMBER", help="Find the cheapest cluster that finishes in time."),
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many plans to print.")] = 8,
+    pick: Annotated[int, Option(min=1, help="The plan to give launch settings for.")] = 1,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
     overrides: Overrides = None,
     out: OutFolder = None,
@@ -37,6 +48,8 @@ def plan(
     from zsim.report.console import show
     from zsim.report.plan import plan_screen
     from zsim.scenario.loading import parse_axes, parse_overrides
+    from zsim.starter.launch.settings import launch_settings
+    from zsim.study.planning.question import Question
     from zsim.study.planning.search import search
     from zsim.study.planning.space import AXES
     from zsim.study.sweep import Runner
@@ -44,22 +57,23 @@ def plan(
     scenario = common.read_scenario(file, overrides, model, ranks, device)
     runner = Runner(jobs, scheduler)
     held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]
+    varied = parse_axes(axes or ())
+    question = Question(varied, held, global_batch, fewest, price, days, exhaustive, top)
     with working("planning"):
-        found = search(
-            scenario, runner, parse_axes(axes or ()), held, global_batch, fewest, price, exhaustive
-        )
+        found = search(scenario, runner, question)
+    launch = launch_settings(found.pick(pick)) if found.fitting else None
     written = []
     try:
         if out:
             from zsim.report.outputs import write_plan
 
-            written = write_plan(found, common.sweep_folder(out, runner.interrupted), force)
+            written = write_plan(found, common.sweep_folder(out, runner.interrupted), force, pick)
     finally:  # A folder that cannot be written must not cost the answer too.
         if as_json:
-            common.print_json(found.figures())
+            common.print_json(found.figures() | {"launch": launch and asdict(launch)})
         else:
             with working("simulating the best plan"):
-                screen = plan_screen(found, top)
+                screen = plan_screen(found, top, pick)
             show(screen)
     common.tell_written(written)
     if runner.interrupted:

@@ -41,6 +41,7 @@ def run(
     from zsim.result.summary import summary
     from zsim.simulation import simulate
     from zsim.study.advice import advice_on
+    from zsim.study.whole_run import whole_run_figures
 
     with working("simulating"):
         outcome = simulate(read_scenario(file, overrides, model, ranks, device))
@@ -53,7 +54,7 @@ def run(
 
         written = write_run(outcome, advice, out, force)
     if as_json:
-        print_json(summary(outcome) | advice.figures())
+        print_json(summary(outcome) | whole_run_figures(outcome) | advice.figures())
     else:
         show(run_screen(outcome, advice))
     tell_written(written)

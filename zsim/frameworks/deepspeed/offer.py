@@ -41,7 +41,9 @@ def _habits(_: Choice, __: Shape, job: Job) -> Habits:
     if job.settings.sharding.framework != "deepspeed":
         return Habits(state_on_device=True)
     zero = job.options.zero_optimization
-    return Habits(state_on_device=not (zero.offloads_optimizer or zero.offloads_parameters))
+    return Habits(
+        state_on_device=not zero.offloads_optimizer and zero.offload_param.device == "none"
+    )
 
 
 OFFER = Offer(stages=(1, 2, 3), options=_options, habits=_habits, buckets=(100 * MIB, 1000 * MIB))

@@ -4,9 +4,10 @@ import base64
 import gzip
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader
 from markupsafe import Markup, escape
@@ -42,6 +43,22 @@ _SHORT_KEY = 14
 _JOINT = re.compile(r"(?<=[a-z0-9][.=/])(?=[a-z])")
 
 
+class Pick(NamedTuple):
+    """What a reader gets for choosing a row."""
+
+    heading: str
+    notes: Sequence[str]
+    texts: Mapping[str, str]
+    """By name. Each has a button that copies it."""
+
+
+class Picker(NamedTuple):
+    caption: str
+    table: Table
+    picks: Sequence[Pick]
+    """One for each row."""
+
+
 @dataclass(frozen=True)
 class Part:
     heading: str = ""
@@ -51,6 +68,7 @@ class Part:
     side_by_side: bool = False
     tables: Sequence[tuple[str, Table]] = ()
     """Each under its caption."""
+    picker: Picker | None = None
     code: str = ""
 
 

@@ -9,12 +9,21 @@ from zsim.report.charts.chart import Chart, Table
 from zsim.report.charts.frontier import frontier_chart
 from zsim.report.charts.memory import peaks_chart
 from zsim.report.charts.runs import runs_charts
-from zsim.report.page.markup import Part, fragment, page
-from zsim.report.plan import plan_answer, plan_findings, plans_table
+from zsim.report.page.markup import Part, Pick, Picker, fragment, page
+from zsim.report.plan import (
+    listed,
+    numbered_table,
+    plan_answer,
+    plan_findings,
+    plan_name,
+    plan_subject,
+    price_sentence,
+)
 from zsim.report.runs import featured, ranked, run_names, runs_answer, runs_table
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
 from zsim.simulation import simulate
+from zsim.starter.launch.settings import launch_settings
 from zsim.study.advice import Advice, advice_on
 from zsim.study.planning.search import Search
 from zsim.study.sweep import Point
@@ -55,14 +64,26 @@ def runs_page(runs: Sequence[tuple[Point, Row]], owners: Sequence[Chart]) -> str
 
 
 def plan_page(found: Search) -> str:
-    listed = plans_table([row for _, row in found.fitting[:_MOST_PLANS]])
-    tables = [("The fastest plans that fit", listed)] if found.fitting else []
-    parts = [
-        Part(lines=plan_findings(found)),
-        Part("Plans", charts=[frontier_chart(found)], tables=tables),
-    ]
-    name = "the fastest plan" if found.fitting else "the nearest miss"
-    return page("plan", *plan_answer(found), parts + _in_full(found.featured, name))
+    parts = [Part(lines=plan_findings(found))]
+    if found.fitting:
+        numbers = listed(found, _MOST_PLANS)
+        caption = "Choose a plan, and its launch settings follow below."
+        if price := price_sentence(found):
+            caption += f" Costs are at {price}."
+        picks = [_pick(found, number) for number in numbers]
+        parts.append(Part("Plans", picker=Picker(caption, numbered_table(found, numbers), picks)))
+    parts.append(Part("Time and memory", charts=[frontier_chart(found)]))
+    name = "the winner" if found.fitting else "the nearest miss"
+    return page(plan_subject(found), *plan_answer(found), parts + _in_full(found.featured, name))
+
+
+def _pick(found: Search, number: int) -> Pick:
+    launch = launch_settings(scenario := found.pick(number))
+    is_whole = all(text in launch.text for text in launch.files.values())
+    changes = {} if is_whole else {"the changed lines": launch.text}
+    texts = changes | launch.files | {"plan.yaml": scenario.text()[:_MOST_SCENARIO_CHARACTERS]}
+    name = plan_name(found.fitting[number - 1][1])
+    return Pick(f"Plan {number}, for {launch.tool}: {name}", launch.notes, texts)
 
 
 def run_fragment(outcome: Outcome) -> str:

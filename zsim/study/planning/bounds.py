@@ -1,25 +1,26 @@
 """Figures that a plan's simulation cannot come in under, so that most plans need none."""
 
 from collections.abc import Hashable
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.offers import Habits, Shape
+from zsim.frameworks.offers import Habits
 from zsim.frameworks.parallel.arrangement import arrange
 from zsim.frameworks.pipeline.dealing import positions_of
 from zsim.frameworks.pipeline.schedules import Action, Pipeline
 from zsim.frameworks.prepare import prepare
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.hardware.collectives import collective_cost
-from zsim.mesh import RankGroup
 from zsim.model.compute import streaming_seconds
 from zsim.model.local import local_model
 from zsim.model.profile import Profile, profiles_of
 from zsim.model.tensors import Model
+from zsim.model.workload import Workload
 from zsim.scenario.parallel import ParallelSection
 from zsim.study.planning.costs import Column, State, Work, state_of, work_of
 from zsim.study.planning.space import Family
@@ -61,7 +62,7 @@ class Bounds:
 
     def __init__(self) -> None:
         self._probes: dict[Hashable, _Probe] = {}
-        self._profiles: dict[Hashable, tuple[Model, tuple[Profile, ...]]] = {}
+        self._profiled = cache(_profiled)
         self._states: dict[Hashable, State] = {}
         self._deals: dict[Hashable, _Deal] = {}
 
@@ -80,47 +81,50 @@ class Bounds:
         return _floor(probe.job, _step_time(family, probe, deal, habits), peak)
 
     def _probe(self, family: Family, recompute: Any) -> _Probe:
-        space, shape, name = family.space, family.shape, family.choice.framework
-        flat = Shape(tensor=shape.tensor, context=shape.context, expert=shape.expert)
-        key = space, name, family.is_given, flat, *family[3:], recompute
+        space, name = family.space, family.choice.framework
+        flat = family.shape._replace(pipeline=1, virtual_stages=1, schedule=None)
+        stack = space, name, family.is_given, family.extras
+        key = stack, flat, family.micro_batch, family.loss, recompute
         if key not in self._probes:
-            point = space.point(family, recompute, None)
-            section = {} if family.is_given else {"parallel": space.parallel(name, flat)}
-            job = prepare(
-                space.base.replace({**point.overrides, **section, **space.extras[family.extras]})
-            )
-            if (alike := (job.model, job.workload)) not in self._profiles:
-                local = local_model(job.model, job.workload)
-                self._profiles[alike] = local, profiles_of(local, job.workload)
-            local, profiles = self._profiles[alike]
-            if (
-                held := (space, name, family.is_given, flat._replace(context=1), family.extras)
-            ) not in self._states:
-                self._states[held] = state_of(job, local)
-            self._probes[key] = _Probe(
-                job, local, work_of(job, local, profiles), self._states[held]
-            )
+            overrides = dict(space.point(family, recompute, None).overrides)
+            if not family.is_given:
+                overrides["parallel"] = space.parallel(name, flat)
+            job = prepare(space.base.replace(overrides))
+            local, profiles = self._profiled(job.model, job.workload)
+            if (weights := (stack, flat.tensor, flat.expert, family.loss)) not in self._states:
+                self._states[weights] = state_of(job, local)
+            work = work_of(job, local, profiles)
+            self._probes[key] = _Probe(job, local, work, self._states[weights])
         return self._probes[key]
 
     def _deal(self, family: Family, probe: _Probe) -> _Deal:
-        space, shape, job, name = family.space, family.shape, probe.job, family.choice.framework
-        key = space, name, family.is_given, shape[1:4], family.accumulation, family.extras
-        if key not in self._deals:
-            pipeline = job.pipeline if family.is_given else Pipeline(family.accumulation)
-            if shape.pipeline > 1 and not family.is_given:
-                training = job.settings.training.model_copy(
-                    update={"accumulation": family.accumulation}
-                )
-                parallel = ParallelSection(**space.parallel(name, shape))
-                settings = job.settings.model_copy(
-                    update={"parallel": parallel, "training": training}
-                )
-                conventions, tokens = space.conventions(name), job.workload.sequence_length
-                pipeline = arrange(settings, job.model, tokens, conventions, Remarks()).pipeline
+        shape = family.shape._replace(tensor=1, context=1, expert=1)
+        stack = family.space, family.choice.framework, family.is_given, family.extras
+        if (key := (stack, shape, family.accumulation)) not in self._deals:
+            pipeline = _pipeline(family, probe.job)
             chunks = np.array(list(positions_of(probe.model, pipeline.blocks).values()))
             ranks = np.array([pipeline.rank_at(place) for place in range(pipeline.length)])
             self._deals[key] = _Deal(pipeline, chunks, ranks)
         return self._deals[key]
+
+
+def _profiled(model: Model, workload: Workload) -> tuple[Model, tuple[Profile, ...]]:
+    """The local model does not depend on the context degree, so all degrees share one."""
+    split = replace(workload.split, context=1, context_exchange="ring")
+    local = local_model(model, replace(workload, split=split))
+    return local, profiles_of(local, workload)
+
+
+def _pipeline(family: Family, job: Job) -> Pipeline:
+    space, name = family.space, family.choice.framework
+    if family.shape.pipeline == 1 or family.is_given:
+        return replace(job.pipeline, micro_batches=family.accumulation)
+    sections = {
+        "parallel": ParallelSection(**space.parallel(name, family.shape)),
+        "training": job.settings.training.model_copy(update={"accumulation": family.accumulation}),
+    }
+    settings, tokens = job.settings.model_copy(update=sections), job.workload.sequence_length
+    return arrange(settings, job.model, tokens, space.conventions(name), Remarks()).pipeline
 
 
 def _habits(family: Family) -> Habits:
@@ -174,11 +178,11 @@ def _step_time(family: Family, probe: _Probe, deal: _Deal, habits: Habits) -> fl
 
 def _gathering(family: Family, probe: _Probe, habits: Habits) -> float:
     """Seconds that a step's all-gathers take in a row."""
-    sizes, counts = np.unique(probe.state.dense_weights, return_counts=True)
-    cluster = probe.job.cluster
     if not habits.gathers:
         return 0.0
-    group: RankGroup = probe.job.data_group.split(family.choice.shard_group)[0]
+    sizes, counts = np.unique(probe.state.dense_weights, return_counts=True)
+    cluster = probe.job.cluster
+    group = probe.job.data_group.split(family.choice.shard_group)[0]
     each = [
         collective_cost(cluster, "all_gather", int(n), group).seconds if n else 0 for n in sizes
     ]

@@ -12,7 +12,7 @@ from zsim.hardware.collectives import collective_cost
 from zsim.model.compute import streaming_seconds, update_cost
 from zsim.model.profile import Call, Profile
 from zsim.model.tape import Exchange
-from zsim.model.tensors import Model
+from zsim.model.tensors import Model, Tensor
 from zsim.model.timing import clock_of
 
 Column = NDArray[np.float64]
@@ -102,7 +102,8 @@ def _seconds(
 def state_of(job: Job, model: Model) -> State:
     """A tied weight counts where it is first used. Paged moments may leave the device."""
     precision, device, optimizer = job.precision, job.cluster.device, job.settings.optimizer
-    moments, traffic = {}, {}
+    moments: dict[Tensor, int] = {}
+    traffic: dict[Tensor, int] = {}
     for group in optimizer.build(model):
         width = 0 if group.paged else len(group.rule.moments) * group.moment_width(precision)
         touched, _ = update_cost(group, optimizer.implementation, precision, device)

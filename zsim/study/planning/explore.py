@@ -10,7 +10,7 @@ from zsim.errors import ScenarioError
 from zsim.progress import tracking
 from zsim.result.summary import Row
 from zsim.study.planning.bounds import Bounds, Floor
-from zsim.study.planning.goals import Goal, fits
+from zsim.study.planning.goals import Fastest, Goal, fits
 from zsim.study.planning.space import Family
 from zsim.study.sweep import Point, Runner, check_points, refusal
 
@@ -26,6 +26,10 @@ class Plan(NamedTuple):
     recompute: Any
 
 
+Least = Callable[[Family, Floor], float]
+Queue = list[tuple[float, int, Family | Plan]]
+
+
 class Explorer:
     """A plan is simulated once, however many questions it answers."""
 
@@ -35,6 +39,7 @@ class Explorer:
         self._rows: dict[Plan, list[Row]] = {}
         self._floors: dict[Family | Plan, Floor | None] = {}
         self._hopeless: set[object] = set()
+        self._order = count()
 
     @property
     def has_answer(self) -> bool:
@@ -46,7 +51,7 @@ class Explorer:
         self._simulate(plans, every_save=True)
 
     def best_of(self, families: Sequence[Family], wanted: int = 1) -> None:
-        """Finds the best of these, and goes on until `wanted` of them are answers, if any can be."""
+        """Finds the best of these, and goes on until `wanted` of them are answers."""
         among = set(families)
 
         def scores() -> list[float]:
@@ -70,41 +75,41 @@ class Explorer:
             return min(map(self.goal.shortfall, rows), default=math.inf)
 
         self._descend(families, self.goal.least_shortfall, limit)
+        if not self._rows:  # A goal may rank only the plans that fit in memory.
+            self._descend(families, Fastest().least_shortfall, limit)
 
     def _descend(
-        self,
-        families: Sequence[Family],
-        least: Callable[[Family, Floor], float],
-        limit: Callable[[], float],
+        self, families: Sequence[Family], least: Least, limit: Callable[[], float]
     ) -> None:
-        order = count()
-        queue: list[tuple[float, int, Family | Plan]] = []
-
-        def enqueue(item: Family | Plan, family: Family) -> None:
-            floor = self._floor(item)
-            if floor and (bound := least(family, floor)) < math.inf:
-                heapq.heappush(queue, (bound, next(order), item))
-
-        def promising(most: float) -> Iterator[Plan]:
-            while queue and queue[0][0] <= most + abs(most) * _ROUNDING:
-                item = heapq.heappop(queue)[2]
-                if isinstance(item, Family):
-                    for recompute in item.space.recomputations(item):
-                        enqueue(Plan(item, recompute), item)
-                elif item not in self._rows and _state_of(item.family) not in self._hopeless:
-                    yield item
-
+        """Until every plan that is left has a bound above the `limit`."""
+        queue: Queue = []
         try:
             with tracking(families, "bounding the plans") as tracked:
                 for family in tracked:
-                    enqueue(family, family)
-            # Rounds grow, so that a long search fills many workers and a short one wastes little.
-            while not self.runner.interrupted and (
-                plans := list(islice(promising(limit()), max(_LEAST_ROUND, len(self._rows) // 3)))
-            ):
+                    self._enqueue(queue, family, least)
+            while not self.runner.interrupted:
+                # Rounds grow, so that a long search fills many workers and a short one wastes none.
+                size = max(_LEAST_ROUND, len(self._rows) // 3)
+                if not (plans := list(islice(self._promising(queue, least, limit()), size))):
+                    break
                 self._simulate(plans)
         except KeyboardInterrupt:
             self.runner.interrupted = True
+
+    def _enqueue(self, queue: Queue, item: Family | Plan, least: Least) -> None:
+        family, floor = item if isinstance(item, Family) else item.family, self._floor(item)
+        if floor and (bound := least(family, floor)) < math.inf:
+            heapq.heappush(queue, (bound, next(self._order), item))
+
+    def _promising(self, queue: Queue, least: Least, most: float) -> Iterator[Plan]:
+        """A family's plans get their own, higher bounds only once its turn has come."""
+        while queue and queue[0][0] <= most + _ROUNDING:
+            item = heapq.heappop(queue)[2]
+            if isinstance(item, Family):
+                for recompute in item.space.recomputations(item):
+                    self._enqueue(queue, Plan(item, recompute), least)
+            elif item not in self._rows and _state_of(item.family) not in self._hopeless:
+                yield item
 
     def _floor(self, item: Family | Plan) -> Floor | None:
         """None for a plan that is refused. Each cause is recorded once."""

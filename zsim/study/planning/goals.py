@@ -55,7 +55,7 @@ class Cheapest:
 
     def score(self, row: Row) -> float:
         in_time = self.shortfall(row) <= self.days
-        return row.get("cost", row["gpu_hours"]) if in_time else math.inf
+        return float(row["cost" if "cost" in row else "gpu_hours"]) if in_time else math.inf
 
     def least(self, family: Family, floor: Floor) -> float:
         if (days := self.least_shortfall(family, floor)) > self.days:

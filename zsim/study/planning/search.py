@@ -30,6 +30,8 @@ class Search:
     global_batch: int
     considered: int
     """Plans in the space, simulated or not."""
+    own_framework: str | None
+    """The user's, with their tool, where the search covers it."""
 
     @cached_property
     def fitting(self) -> Tried:
@@ -43,9 +45,14 @@ class Search:
         return sorted(rest, key=lambda pair: (self.goal.shortfall(pair[1]), -pair[1]["room_bytes"]))
 
     @property
-    def best_own(self) -> tuple[Point, Row] | None:
-        """Within the user's own framework."""
-        return next((pair for pair in self.fitting if pair[1]["own_framework"]), None)
+    def best_own_number(self) -> int | None:
+        """Of the best plan within the user's own framework. Plans are numbered from 1."""
+        return next((n for n, (_, row) in enumerate(self.fitting, 1) if row["own_framework"]), None)
+
+    def pick(self, number: int) -> Scenario:
+        if number > len(self.fitting):
+            raise ScenarioError(f"the plans are numbered 1 to {len(self.fitting)}", "--pick")
+        return self.fitting[number - 1][0].scenario
 
     @cached_property
     def featured(self) -> Outcome:
@@ -62,9 +69,10 @@ class Search:
 
     def figures(self) -> dict[str, Any]:
         """These keys are the public JSON."""
+        own = self.best_own_number
         return {
             "runs": [row for _, row in self.fitting],
-            "best_in_own_framework": self.best_own and self.best_own[1],
+            "best_in_own_framework": own and self.fitting[own - 1][1],
             "nearest_miss": None if self.fitting else self.misses[0][1],
             "global_batch": self.global_batch,
             "considered": self.considered,
@@ -79,7 +87,7 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     if deadline:
         spaces = [each for space in spaces for each in resized(space)]
     else:
-        spaces = [_fewest_ranks(spaces[0], runner, explorer)] if question.fewest else spaces
+        spaces = [_fewest_ranks(spaces[0], explorer)] if question.fewest else spaces
         spaces[0].check()
     families = [family for space in spaces for family in space.families]
     if question.exhaustive:
@@ -100,7 +108,10 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
         key=lambda p: (round(goal.score(p[1]), 9), round(p[1]["step_time"], 9), p[1]["peak_bytes"])
     )
     considered = sum(len(family.space.recomputations(family)) for family in families)
-    return Search(tried, refused, goal, spaces[0].global_batch, considered)
+    own = next((family for family in families if family.space.is_own(family)), None)
+    tool = f" under {own.space.tool.name}" if own and own.space.tool else ""
+    name = own.choice.framework + tool if own else None
+    return Search(tried, refused, goal, spaces[0].global_batch, considered, name)
 
 
 def _explore(explorer: Explorer, families: Sequence[Family], listed: int) -> None:
@@ -111,12 +122,12 @@ def _explore(explorer: Explorer, families: Sequence[Family], listed: int) -> Non
         explorer.nearest_miss(families)
 
 
-def _fewest_ranks(space: Space, runner: Runner, explorer: Explorer) -> Space:
+def _fewest_ranks(space: Space, explorer: Explorer) -> Space:
     """If no size fits, the largest that has plans."""
     found = space
     for smaller in (each for each in resized(space) if each.families):
         explorer.best_of((found := smaller).families)
-        if explorer.has_answer or runner.interrupted:
+        if explorer.has_answer or explorer.runner.interrupted:
             break
     return found
 

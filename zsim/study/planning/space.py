@@ -170,8 +170,8 @@ class Space:
             **{f"training.{key}": value for key, value in training.items()},
             "checkpoint.mode": mode,
         }
-        if family.loss == self._usual_loss(choice.framework):
-            del overrides["training.loss"]
+        if family.loss == FRAMEWORKS[choice.framework].loss:
+            overrides["training.loss"] = None
         labels = {"ranks": self.ranks, **choice._asdict(), **family.shape._asdict(), **training}
         labels |= {
             "checkpoint": mode,
@@ -284,16 +284,15 @@ class Space:
         )
         return [n for n in sizes if not any(rules.faults(numbers._replace(accumulation=each // n)))]
 
-    def _usual_loss(self, name: str) -> str:
-        return self.job.settings.training.loss or FRAMEWORKS[name].loss
-
     def _losses(self, name: str, shape: Shape) -> Sequence[str]:
-        model, usual = self.job.model, [self._usual_loss(name)]
-        can_fuse = FRAMEWORKS[name].offer.fuses_loss and shape.degrees <= {"context"}
+        """The user's own, where the stack has it, and the fused one. Or else the framework's."""
+        model, settings, framework = self.job.model, self.job.settings, FRAMEWORKS[name]
         if self.tool and self.can_launch(name, shape):
-            can_fuse = can_fuse and "fused" in self.tool.losses
-        elif shape.degrees:  # No tool that zsim writes for has both.
-            can_fuse = False
+            can_fuse = "fused" in self.tool.losses
+        else:
+            can_fuse = framework.offer.fuses_loss and not shape.degrees
+        stays = can_fuse or (name == settings.sharding.framework and self.can_launch(name, shape))
+        usual = [(stays and settings.training.loss) or framework.loss]
         if (
             can_fuse
             and self._estimates_activations

@@ -1,0 +1,39 @@
+"""A whole run's days and cost, in words."""
+
+from collections.abc import Sequence
+
+from zsim.result.outcome import Outcome
+from zsim.study.whole_run import whole_run_of
+from zsim.units import format_seconds
+
+
+def amount(value: float, digits: int = 3) -> str:
+    """Rounded, and never with an exponent above one."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if rounded >= 10 ** (digits - 1) else f"{rounded:g}"
+
+
+def with_range(value: float, ends: Sequence[float], unit: str = "") -> str:
+    return f"{amount(value)}{unit} ({amount(ends[0], 2)} to {amount(ends[1], 2)})"
+
+
+def whole_run_sentence(outcome: Outcome) -> str:
+    """Empty unless the scenario has the run's tokens or a price."""
+    job, whole = outcome.job, whole_run_of(outcome)
+    tokens, price = job.settings.training.tokens, job.settings.cluster.price
+    if not tokens and price:
+        cost = amount(price * job.cluster.ranks / 3600 * 1e9 / outcome.tokens_per_second)
+        return f"a billion tokens cost {cost} at {price:g} a GPU-hour; set training.tokens for more"
+    if not whole:
+        return "failures come faster than saves, so the run never ends" if tokens else ""
+    days = with_range(whole.days.value, whole.days[1:], " days")
+    hours = with_range(whole.gpu_hours.value, whole.gpu_hours[1:], " GPU-hours")
+    cost = with_range(whole.cost.value, whole.cost[1:]) if whole.cost else ""
+    return (
+        ("if it fitted, " if outcome.verdict.word == "out-of-memory" else "")
+        + f"{whole.steps:,} steps take {days} and {hours}"
+        + (f", and cost {cost} at {price:g} a GPU-hour" if cost else "")
+        + f"\n{1 - whole.goodput:.1%} of that goes to a save every "
+        f"{format_seconds(whole.save_interval)} and to {amount(whole.failures, 2)} expected "
+        "failures with their restarts"
+    )
