@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 from support import inventory, scenario
 
@@ -104,3 +105,10 @@ def test_muon_pays_for_the_whole_of_a_matrix_that_is_cut():
     spans = result.timeline_of(0).query("step == 2 and name == 'orthogonalize'")
     flops = sum(5 * (4 * long * h**2 + 2 * h**3) for long in (3 * h, h, 4 * h, 4 * h))
     assert (spans.end - spans.start).sum() == pytest.approx(flops / 1e12)
+
+
+def test_the_files_of_a_run_say_that_they_follow_one_rank_of_each_kind(cli, saved, tmp_path):
+    run = cli("run", saved(job("slice")), "--out", tmp_path / "out")
+    followed = pd.read_csv(tmp_path / "out/timeline.csv")["rank"].nunique()
+    assert 2 <= followed < 16
+    assert f"one rank of each kind: {followed} of 16" in run.err

@@ -60,6 +60,18 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
     return save_folder(folder, texts | _images(plots), "run", force)
 
 
+def remark_on_sample(outcome: Outcome) -> str:
+    """Which ranks the files of `write_run` follow, if not all."""
+    sample, ranks = sample_of(outcome, MOST_CLASSES_IN_FILES), outcome.job.cluster.ranks
+    if len(sample.ranks) == ranks:
+        return ""
+    rest = f", and none like {len(sample.left_out):,} others" if sample.left_out else ""
+    return (
+        f"timeline.csv and trace.json hold one rank of each kind: {len(sample.ranks)} of "
+        f"{ranks:,}{rest}; collectives.csv is rank 0's"
+    )
+
+
 @working("writing the results")
 def write_runs(runs: Sequence[tuple[Point, Row]], folder: Path, force: bool = False) -> list[Path]:
     best = {run.name for run in ranked(runs)[:_MOST_OWNER_CHARTS]}

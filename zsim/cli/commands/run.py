@@ -16,6 +16,7 @@ from zsim.cli.common import (
     ScenarioFile,
     print_json,
     read_scenario,
+    tell,
     tell_written,
     warn,
 )
@@ -50,7 +51,7 @@ def run(
     warn(outcome.warnings)
     written = []
     if out:
-        from zsim.report.outputs import write_run
+        from zsim.report.outputs import remark_on_sample, write_run
 
         written = write_run(outcome, advice, out, force)
     if as_json:
@@ -58,6 +59,8 @@ def run(
     else:
         show(run_screen(outcome, advice))
     tell_written(written)
+    if out and (remark := remark_on_sample(outcome)):
+        tell(remark)
     if check and outcome.verdict.word == "tight":
         warn(["It fits only if the allocator fragments less than the margin."])
     elif check and outcome.verdict.word != "fits":
