@@ -17,7 +17,7 @@ from zsim.report.charts.runs import runs_charts
 from zsim.report.page.figures import figure_of
 from zsim.report.plots.draw import draw
 from zsim.report.runs import ranked
-from zsim.report.trace import trace_of
+from zsim.report.views.excerpt import excerpt_of
 from zsim.simulation import simulate
 from zsim.study.sweep import Runner, grid
 
@@ -91,7 +91,7 @@ def test_merging_a_crowded_chart_keeps_each_operation_s_time(monkeypatch):
         assert seconds_in(merged, name, outcome) == pytest.approx(seconds_in(whole, name, outcome))
 
 
-def test_the_slowest_rank_comes_first_and_no_rank_is_dropped_in_silence(caplog):
+def test_the_slowest_rank_comes_first_and_no_rank_is_dropped_in_silence():
     stragglers = {rank: 1 + rank / 20 for rank in range(2, 22)}
     job = scenario("gpt2", 32, {"stragglers": stragglers}, sharding="ddp")
     chart = chart_of("timeline", outcome := simulate(zsim.load(job)))
@@ -100,8 +100,17 @@ def test_the_slowest_rank_comes_first_and_no_rank_is_dropped_in_silence(caplog):
     assert chart.headings[-1].text == "ranks 0-1, 22-31"
     assert "Not shown: 13 of the ranks (2-14)" in chart.subtitle
     assert "The other 31 ranks wait for rank 21" in chart.subtitle
-    assert "Not shown: 5 of the ranks (2-6)" in trace_of(outcome)["otherData"]["ranks"]
-    assert "timeline.csv: Not shown: 5 of the ranks" in caplog.text
+    assert "Not shown: 5 of the ranks (2-6)" in excerpt_of(outcome).remark
+
+
+def test_the_pipeline_plot_marks_each_ranks_second_chunk():
+    parallel = {"pipeline": 2, "schedule": "zero-bubble-v"}
+    job = scenario("gpt2", 2, parallel=parallel, training={"accumulation": 4})
+    chart = chart_of("pipeline", simulate(zsim.load(job)))
+    (second,) = (mark for mark in chart.marks if "second chunk" in mark.name)
+    passes = zsim.simulate(job).passes
+    assert len(second.left) == len(passes) // 2
+    assert "zero-bubble-v" in chart.subtitle
 
 
 def test_owners_broadcast_their_own_tensors_and_the_others_wait_for_the_largest():

@@ -8,6 +8,7 @@ import sys
 import warnings
 from itertools import pairwise
 
+import pandas as pd
 import pytest
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
@@ -15,6 +16,8 @@ from support import SCENARIOS, scenario
 
 import zsim
 from zsim.report.charts.catalogue import PLOTS
+from zsim.report.views import excerpt
+from zsim.simulation import simulate
 
 NAMES = [
     "=cmd|' /C calc'!A0",
@@ -112,6 +115,7 @@ def test_plots_draw_on_the_axes_given():
     timeline, owners, memory, balance = Figure().subplots(4)
     assert result.plot_timeline(timeline) is timeline
     assert result.plot_owners(owners) is owners
+    assert "no pipeline" in result.plot_pipeline(Figure().add_subplot()).get_title("left")
     assert result.plot_memory(memory) is memory
     assert result.plot_balance(balance) is balance
     assert "waiting for another rank" in [text.get_text() for text in timeline.get_legend().texts]
@@ -139,3 +143,24 @@ def test_each_plot_from_the_command_line(kind, cli, saved, tmp_path):
     assert cli("plot", path, kind, "-o", tmp_path / "plot.svg").status == 0
     assert "<svg" in (tmp_path / "plot.svg").read_text()
     assert cli("plot", path, kind, "-o", tmp_path / "plot.bmp").status == 2
+
+
+def test_files_past_the_limit_hold_the_steady_step_of_fewer_ranks(tmp_path, monkeypatch, caplog):
+    job = scenario("gpt2", 8, parallel={"pipeline": 4}, training={"accumulation": 4})
+    result = zsim.simulate(job)
+    spans = result.timeline.query("kind != 'wait' and phase in ('forward', 'backward', 'update')")
+    steady = spans.step.max()
+    most = (spans.step == steady).sum() // 3  # Under three of the eight ranks.
+    monkeypatch.setattr(excerpt, "MOST_SPANS", most)
+    result.write(tmp_path)
+    written = pd.read_csv(tmp_path / "timeline.csv")
+    assert set(written.step) == {steady} and written["rank"].nunique() == 2
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    events = pd.DataFrame(trace["traceEvents"])
+    assert (events.ph == "X").sum() == len(written)
+    assert events.ts.min() == pytest.approx(written.start.min() * 1e6, rel=0.01)
+    said = trace["otherData"]["ranks"]
+    assert f"only step {steady}" in said and "2 of 8" in said and said in caplog.text
+
+    monkeypatch.setattr(excerpt, "MOST_SPANS", most // 10)
+    assert "only the update" in excerpt.excerpt_of(simulate(zsim.load(job))).remark

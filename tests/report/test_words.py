@@ -32,8 +32,33 @@ def test_compare_recommends_neither_a_miss_nor_generic(cli, saved):
     assert runs["sharding.framework"].iloc[1] == "generic"
     shown = compare(cli, path, "sharding.framework=generic,torch-zero", "training.micro_batch=1,64")
     assert "can be launched is torch-zero, micro_batch 1: " in answer(shown)
-    assert "generic, micro_batch 1 does better" in answer(shown)
+    assert "generic, micro_batch 1 is faster" in answer(shown)
     assert "imbalance" in shown.out and "out-of-memory" in shown.out.split("\n\n")[1]
+
+
+def test_compare_does_not_call_a_slower_run_better_for_fitting(cli, saved):
+    tight = scenario("gpt2", 4, sharding="ddp")
+    peak = zsim.simulate(tight).to_dict()["peak_bytes"]
+    tight["cluster"]["device"] = {"memory": peak + 1, "reserve": 0}
+    slower = scenario("qwen2.5-0.5b", 4)
+    runs = zsim.compare(tight, slower, jobs=1)
+    assert runs.verdict.tolist() == ["tight", "fits"]
+    assert runs.tokens_per_second[1] < runs.tokens_per_second[0]
+    said = answer(cli("compare", saved(tight, "a.yaml"), saved(slower, "b.yaml"), "--jobs", 1))
+    assert f"fits at {runs.tokens_per_second[1]:,.0f} tokens/s, but generic" in said
+    assert "faster" not in said and "better" not in said
+
+
+def test_a_split_model_is_not_called_whole_on_every_rank(cli, saved):
+    said = cli("run", saved(scenario(parallel={"tensor": 4}))).out
+    assert "the mesh splits the model" in said and "nothing is saved" not in said
+
+
+def test_many_kinds_of_rank_are_listed_by_pipeline_stage(cli, saved):
+    job = scenario("gpt2", 16, parallel={"pipeline": 4}, training={"accumulation": 4})
+    shown = cli("run", saved(job | {"sharding": {"stage": 1, "partition": "greedy"}})).out
+    rows = shown.partition("owned elements")[2].split("\n\n")[0].splitlines()[1:]
+    assert [row.split()[0] for row in rows] == ["0-3", "4-7", "8-11", "12-15"]
 
 
 def test_compare_says_that_generic_cannot_be_launched(cli, saved):

@@ -111,6 +111,10 @@ class Result:
         """The steady step: for each class of alike ranks, compute and each communicator."""
         return self._plot("timeline", ax)
 
+    def plot_pipeline(self, ax: "Axes | None" = None) -> "Axes":
+        """The steady step's passes by pipeline rank, numbered by micro-batch."""
+        return self._plot("pipeline", ax)
+
     def plot_owners(self, ax: "Axes | None" = None) -> "Axes":
         """The end of the step by rank: how long each updates, and which transfers are its own."""
         return self._plot("owners", ax)

@@ -21,6 +21,8 @@ _NOTICEABLE_PADDING = 5e-4
 
 def balance_sentence(outcome: Outcome) -> str:
     balance, ranks = outcome.balance, outcome.least_even_layout.ownership.ranks
+    if ranks == 1 and outcome.job.mesh.size("tensor") * len(outcome.layouts) > 1:
+        return "the mesh splits the model, and each rank holds the whole state of its own part"
     if ranks == 1:
         return "nothing is sharded, so every rank holds the whole state and nothing is saved"
     parts = [

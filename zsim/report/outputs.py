@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from zsim.report.plots.draw import draw_all
 from zsim.report.plots.style import image_bytes
 from zsim.report.runs import finished, ranked
 from zsim.report.trace import trace_of
-from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, sample_of
+from zsim.report.views.excerpt import excerpt_of
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
@@ -43,7 +44,9 @@ _MOST_OWNER_CHARTS = 6
 @working("writing the results")
 def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = False) -> list[Path]:
     plots = plots_of(outcome)
-    sample = sample_of(outcome, MOST_CLASSES_IN_FILES).ranks
+    excerpt = excerpt_of(outcome)
+    if excerpt.loses_something:
+        logging.getLogger("zsim").warning("%s", excerpt.remark)
     texts = {
         "report.html": run_page(outcome, advice, plots),
         "summary.json": json.dumps(
@@ -53,23 +56,13 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
         "parameters.csv": csv_text(tables.parameters(outcome)),
         "collectives.csv": csv_text(tables.collectives(outcome)),
         "memory.csv": csv_text(tables.memory(outcome)),
-        "timeline.csv": csv_text(tables.timeline(outcome, sample)),
+        "timeline.csv": csv_text(
+            tables.timeline(outcome, excerpt.sample.ranks, excerpt.steady_phases)
+        ),
         "traffic.csv": csv_text(traffic(outcome)),
-        "trace.json": json.dumps(trace_of(outcome), separators=(",", ":")),
+        "trace.json": json.dumps(trace_of(outcome, excerpt), separators=(",", ":")),
     }
     return save_folder(folder, texts | _images(plots), "run", force)
-
-
-def remark_on_sample(outcome: Outcome) -> str:
-    """Which ranks the files of `write_run` follow, if not all."""
-    sample, ranks = sample_of(outcome, MOST_CLASSES_IN_FILES), outcome.job.cluster.ranks
-    if len(sample.ranks) == ranks:
-        return ""
-    rest = f", and none like {len(sample.left_out):,} others" if sample.left_out else ""
-    return (
-        f"timeline.csv and trace.json hold one rank of each kind: {len(sample.ranks)} of "
-        f"{ranks:,}{rest}; collectives.csv is rank 0's"
-    )
 
 
 @working("writing the results")

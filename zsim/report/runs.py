@@ -87,7 +87,7 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
     if not best.is_launchable:
         ending = f" But {generic}."
     elif best.name != done[0].name:
-        ending = f" {done[0].name} does better, but {generic}."
+        ending = f" {done[0].name} {_advantage(done[0].row, row)}, but {generic}."
         which = f"{which} and can be launched"
     else:
         ending = ""
@@ -95,6 +95,14 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
         others = f" and {len(tied) - 3:,} more" if len(tied) > 3 else ""
         ending += f" It ties with {'; '.join(tied[:3])}{others}: zsim cannot tell them apart."
     return row["verdict"], f"{', '.join(counts)}. {which} is {best.name}: {speed}.{ending}"
+
+
+def _advantage(row: Row, best: Row) -> str:
+    """Why a run is ranked ahead of the one that is recommended."""
+    if row["verdict"] == best["verdict"]:
+        return "is faster" if row["tokens_per_second"] > best["tokens_per_second"] else "is as fast"
+    room = "fits" if row["verdict"] == "fits" else "is known to fit, though tightly,"
+    return f"{room} at {row['tokens_per_second']:,.0f} tokens/s"
 
 
 def _ties(row: Row, best: Row) -> bool:

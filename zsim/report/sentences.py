@@ -194,12 +194,17 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
 
 
 def rank_rows(outcome: Outcome) -> list[list[str]]:
-    """Ranks with equal figures share a row. Of too many rows, the middle ones become one."""
+    """Ranks with equal figures share a row; failing room, a pipeline stage's do.
+
+    Of still too many rows, the middle ones become one.
+    """
     columns = [outcome.rank_columns[name] for name in _RANK_COLUMNS]
     rows = alike_ranks(columns)
+    if len(rows) > _MOST_RANK_ROWS and outcome.job.pipeline.ranks > 1:
+        rows = alike_ranks([outcome.job.mesh.coordinates("pipeline")])
     if len(rows) > _MOST_RANK_ROWS:
         highest = np.maximum(columns[2], columns[3])
-        rows.sort(key=lambda ranks: -highest[ranks[0]])
+        rows.sort(key=lambda ranks: -highest[ranks].max())
         middle = np.sort(np.concatenate(rows[_MOST_RANK_ROWS - 2 : -1]))
         rows = [*rows[: _MOST_RANK_ROWS - 2], middle, rows[-1]]
     return [

@@ -1,6 +1,5 @@
 """The run in Chrome's trace format, for Perfetto: a process for each class of alike ranks."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,8 @@ import pandas as pd
 
 from zsim.report.traffic import Span, awaited
 from zsim.report.views.colours import CATEGORIES
-from zsim.report.views.lanes import MOST_CLASSES_IN_FILES, class_name, lanes_of, sample_of
+from zsim.report.views.excerpt import Excerpt
+from zsim.report.views.lanes import class_name, lanes_of
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 
@@ -24,18 +24,16 @@ _DETAILS = {
 }
 
 
-def trace_of(outcome: Outcome) -> dict[str, Any]:
-    sample = sample_of(outcome, MOST_CLASSES_IN_FILES)
-    if sample.left_out:
-        logging.getLogger("zsim").warning("trace.json and timeline.csv: %s", sample.remark)
-    table = tables.timeline(outcome, sample.ranks)
+def trace_of(outcome: Outcome, excerpt: Excerpt) -> dict[str, Any]:
+    sample = excerpt.sample
+    table = tables.timeline(outcome, sample.ranks, excerpt.steady_phases)
     events: list[Event] = []
     for order, ranks in enumerate(sample.classes):
         process = {"pid": int(ranks[0]), "tid": 0}
         events += [
             _label("process_name", process, name=class_name(outcome, ranks)),
             _label("process_sort_index", process, sort_index=order),
-            *_memory_counters(outcome, process["pid"]),
+            *_memory_counters(outcome, process["pid"], excerpt.steady_phases),
         ]
         threads = [
             (f"{lane.name}: {stream}" if lane.spans["stream"].nunique() > 1 else lane.name, spans)
@@ -46,7 +44,7 @@ def trace_of(outcome: Outcome) -> dict[str, Any]:
             thread = process | {"tid": number}
             events.append(_label("thread_name", thread, name=name))
             events += (_slice(span) | thread for span in spans.to_dict("records"))
-    remarks = {"otherData": {"ranks": sample.remark}} if sample.left_out else {}
+    remarks = {"otherData": {"ranks": excerpt.remark}} if excerpt.remark else {}
     return {"displayTimeUnit": "ms", **remarks, "traceEvents": events}
 
 
@@ -75,9 +73,15 @@ def _title(span: Span) -> str:
     return str(span["name"] if pd.isna(span["axis"]) else span["op"])
 
 
-def _memory_counters(outcome: Outcome, rank: int) -> Iterator[Event]:
+def _memory_counters(
+    outcome: Outcome, rank: int, steady_phases: tuple[str, ...] | None
+) -> Iterator[Event]:
     """Of the events at one instant, the highest and the last."""
     events = tables.levels(outcome, "device", rank)
+    if steady_phases:
+        events = events[
+            events["phase"].isin(steady_phases) & (events["step"] == outcome.steady_step)
+        ]
     used = [c.value for c in CATEGORIES if events[c.value].any()]
     totals = events[used].sum(axis=1).groupby(events["time"])
     shown = events.loc[sorted({*totals.idxmax(), *totals.tail(1).index})]

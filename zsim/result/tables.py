@@ -70,7 +70,7 @@ def ownership(outcome: Outcome) -> pd.DataFrame:
 
 
 def collectives(outcome: Outcome, rank: int = 0) -> pd.DataFrame:
-    check_rows(_span_count(outcome, np.array([checked_rank(outcome, rank)])), "collectives")
+    check_rows(span_count(outcome, np.array([checked_rank(outcome, rank)])), "collectives")
     return collectives_table(outcome, rank)
 
 
@@ -78,16 +78,9 @@ def timeline(
     outcome: Outcome, of_ranks: Counts | None = None, steady_phases: Collection[str] | None = None
 ) -> pd.DataFrame:
     """Every span of every rank, or of `of_ranks` alone, or in some phases of the steady step."""
-
-    def choose(cohort: CohortRecord) -> Mapping[int, int]:
-        if steady_phases is None:
-            return _every_pass(cohort)
-        passes = cohort.passes_in({*steady_phases, *STEP_PHASES}, outcome.steady_step)
-        return {index: 1 if cohort.passes[index].phase in steady_phases else 0 for index in passes}
-
     chosen = np.arange(outcome.job.cluster.ranks) if of_ranks is None else np.unique(of_ranks)
-    check_rows(_span_count(outcome, chosen, choose), "timeline")
-    return timeline_table(outcome, chosen, choose, counted=False)
+    check_rows(span_count(outcome, chosen, steady_phases), "timeline")
+    return timeline_table(outcome, chosen, _passes_of(outcome, steady_phases), counted=False)
 
 
 def distinct_spans(outcome: Outcome, of_ranks: Counts) -> pd.DataFrame:
@@ -144,11 +137,21 @@ def memory(outcome: Outcome) -> pd.DataFrame:
     return table[table["bytes"] > 0].sort_values("rank", kind="stable", ignore_index=True)
 
 
-def _every_pass(cohort: CohortRecord) -> Mapping[int, int]:
-    return dict.fromkeys(range(len(cohort.passes)), 1)
+def _passes_of(outcome: Outcome, steady_phases: Collection[str] | None) -> Choice:
+    def choose(cohort: CohortRecord) -> Mapping[int, int]:
+        if steady_phases is None:
+            return dict.fromkeys(range(len(cohort.passes)), 1)
+        passes = cohort.passes_in({*steady_phases, *STEP_PHASES}, outcome.steady_step)
+        return {index: 1 if cohort.passes[index].phase in steady_phases else 0 for index in passes}
+
+    return choose
 
 
-def _span_count(outcome: Outcome, of_ranks: Counts, choose: Choice = _every_pass) -> int:
+def span_count(
+    outcome: Outcome, of_ranks: Counts, steady_phases: Collection[str] | None = None
+) -> int:
+    """The rows that `timeline` would have, but for the waits."""
+    choose = _passes_of(outcome, steady_phases)
     numbers, counts = np.unique(outcome.run.cohort_of_rank[of_ranks], return_counts=True)
     spans = [
         sum(len(cohort.traces[index].spans) for index, count in choose(cohort).items() if count)

@@ -39,6 +39,7 @@ def run(
     """Simulate a scenario, and print its verdict, step time and peaks."""
     from zsim.report.console import show
     from zsim.report.terminal import run_screen
+    from zsim.report.views.excerpt import excerpt_of
     from zsim.result.summary import summary
     from zsim.simulation import simulate
     from zsim.study.advice import advice_on
@@ -51,7 +52,7 @@ def run(
     warn(outcome.warnings)
     written = []
     if out:
-        from zsim.report.outputs import remark_on_sample, write_run
+        from zsim.report.outputs import write_run
 
         written = write_run(outcome, advice, out, force)
     if as_json:
@@ -59,8 +60,8 @@ def run(
     else:
         show(run_screen(outcome, advice))
     tell_written(written)
-    if out and (remark := remark_on_sample(outcome)):
-        tell(remark)
+    if out and (excerpt := excerpt_of(outcome)).remark and not excerpt.loses_something:
+        tell(excerpt.remark)
     if check and outcome.verdict.word == "tight":
         warn(["It fits only if the allocator fragments less than the margin."])
     elif check and outcome.verdict.word != "fits":

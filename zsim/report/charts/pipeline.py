@@ -6,13 +6,15 @@ import pandas as pd
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Labels, Mark, Table
 from zsim.report.charts.scales import time_unit
-from zsim.report.views.colours import PASSES
+from zsim.report.views.colours import INK, PASSES
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.units import format_seconds
 
 _NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 _HALF_ROW = 0.4
+_DRAWN = 0.96
+"""A sliver is left off, so that passes of one kind can be told apart."""
 _MOST_DETAILS = 5000
 """Passes that get a label and a tip; more are too narrow to read or point at."""
 
@@ -31,16 +33,27 @@ def pipeline_chart(outcome: Outcome) -> Chart:
         left, rows = own["start"].to_numpy() * scale, own["pipeline_rank"].to_numpy()
         right = left + own["seconds"].to_numpy() * scale
         tips = _tips(own, name) if len(passes) <= _MOST_DETAILS else []
-        # A sliver is left off, so that passes of one kind can be told apart.
-        sides = left, right - 0.04 * (right - left), rows - _HALF_ROW, rows + _HALF_ROW
+        sides = left, left + _DRAWN * (right - left), rows - _HALF_ROW, rows + _HALF_ROW
         marks.append(Boxes(name, PASSES[kind], *sides, tips=tips))
         if tips:
             texts = own["micro_batch"].astype(str).tolist()
             marks.append(Labels("", PASSES[kind], left, right, rows, texts))
+    if len(second := passes[passes["chunk"] % 2 == 1]):
+        left, rows = second["start"].to_numpy() * scale, second["pipeline_rank"].to_numpy()
+        right = left + _DRAWN * second["seconds"].to_numpy() * scale
+        name = (
+            "a rank's second chunk" if passes["chunk"].max() == 1 else "every other chunk"
+        )
+        marks.append(Boxes(name, INK, left, right, rows + _HALF_ROW - 0.08, rows + _HALF_ROW))
+    schedule = f", {outcome.job.settings.parallel.schedule}" if stages > 1 else ""
+    numbers = (
+        " A number, where it has room, is a micro-batch." if len(passes) <= _MOST_DETAILS else ""
+    )
     ticks = [(stage, str(stage)) for stage in range(0, stages, int(np.ceil(stages / 16)))]
+    title = f"The pipeline's bubble is {bubble / outcome.step_time:.1%} of the step"
     return Chart(
-        f"The pipeline's bubble is {bubble / outcome.step_time:.1%} of the step",
-        f"{sentences.short_job(outcome)}. A number is a micro-batch.",
+        title if stages > 1 else "The job has no pipeline, and so no bubble",
+        f"{sentences.short_job(outcome)}{schedule}.{numbers}",
         Axis(f"time in step {outcome.steady_step} ({unit})", (0, (end - origin) * scale)),
         Axis("pipeline rank", (stages - 0.4, -0.6), ticks, grid=False),
         marks,

@@ -14,8 +14,6 @@ from zsim.result.alike import rank_classes
 from zsim.result.outcome import Outcome
 from zsim.result.timing import compute_seconds
 
-MOST_CLASSES_IN_FILES = 16
-"""In trace.json and timeline.csv, which hold the same ranks."""
 _NOTICEABLE = 0.01
 """Of the step."""
 TOUCHING = 1e-9
