@@ -63,7 +63,7 @@ class TrainingSection(Section):
     compile: bool = False
     """Whether torch.compile fuses the elementwise work."""
     activation_memory: Bytes | None = None
-    """Replaces the estimate with one allocation per micro-batch."""
+    """Replaces the estimate with one allocation per micro-batch. Sweeps scale it by tokens."""
 
 
 class ShardingSection(Section):

@@ -17,6 +17,7 @@ from zsim.progress import tracking
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
+from zsim.study.stated_activations import varied
 from zsim.study.whole_run import whole_run_figures
 
 MOST_POINTS = 100_000
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 
     @property
     def scenario(self) -> Scenario:
-        return self.base.replace(self.overrides)
+        return varied(self.base, self.overrides)
 
 
 @dataclass
