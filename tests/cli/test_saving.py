@@ -19,7 +19,7 @@ from zsim.study import sweep
 
 ONE_PLAN = [
     *("--pin", "sharding.framework", "--pin", "sharding.stage", "--pin", "training.recompute"),
-    *("--pin", "checkpoint.mode", "--jobs", 1),
+    *("--pin", "checkpoint.mode", "--pin", "parallel", "--top", 1, "--jobs", 1),
 ]
 OLD, NEW = {"a": "old", "b": "old", "gone": "old"}, {"a": "new", "b": "new" * 999, "c": "new"}
 

@@ -16,6 +16,7 @@ SMALL_SPACE = {
     "bucket_size": ["50 MiB"],
     "sharding.stage": [1, 3],
     "training.micro_batch": [1, 3],
+    "training.loss": ["full"],
     "training.recompute": ["none", "full"],
     "parallel.pipeline": [1],
     "parallel.tensor": [1, 2],
@@ -27,14 +28,15 @@ def job(memory, ranks=4, **cluster):
     return scenario(MODEL, ranks, {"device": device} | cluster, training={"accumulation": 6})
 
 
-@pytest.mark.parametrize("memory", [2, 3.5, 6])
+@pytest.mark.parametrize("memory", [2.5, 6])
 def test_the_search_finds_the_exhaustive_winner(memory):
     quick, full = (
         zsim.plan(job(memory), vary=SMALL_SPACE, exhaustive=e, jobs=1) for e in (False, True)
     )
     assert len(quick) < len(full)
     assert quick.verdict[0] == "fits"
-    assert quick.step_time[0] == full.query("verdict == 'fits'").step_time.min()
+    fastest = sorted(full.query("verdict == 'fits'").step_time)[:8]
+    assert list(quick.step_time[: len(fastest)]) == pytest.approx(fastest, rel=1e-9)
     assert set(quick.eval("ranks / tensor * micro_batch * accumulation")) == {24}
     assert zsim.simulate(quick.scenario[0]).step_time == quick.step_time[0]
 
@@ -95,6 +97,8 @@ def test_if_nothing_fits_the_nearest_miss_is_explained(cli, saved, tmp_path):
         saved(job(0.5)),
         "--vary",
         "sharding.framework=ddp,fsdp",
+        "--pin",
+        "parallel",
         "--jobs",
         1,
         "--out",
@@ -306,3 +310,13 @@ def test_a_whole_run_counts_its_saves_failures_and_restarts(cli, saved):
     assert found["cost_range"] == pytest.approx(ends)
     assert "1,000,000 steps take" in cli("run", path).out
     assert "days" not in json.loads(cli("run", saved(scenario()), "--json").out)
+
+
+def test_a_dask_cluster_finds_the_same_plan():
+    distributed = pytest.importorskip("distributed", reason="needs pip install 'zsim[cluster]'")
+    asked = {"vary": {"sharding.framework": ["ddp"], "training.loss": ["full"]}}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
+        remote = zsim.plan(scenario(), scheduler=cluster.scheduler_address, **asked)
+        assert cluster.scheduler.n_tasks == len(remote)
+    assert remote.step_time[0] == zsim.plan(scenario(), jobs=1, **asked).step_time[0]

@@ -89,14 +89,16 @@ def plan_findings(found: Search) -> Lines:
         f"{found.global_batch:,} sequences; {len(found.tried):,} were simulated, and "
         f"{sum(fits(row) for _, row in found.tried):,} of those fit in every phase"
     )
+    if 0 < found.certain < len(found.fitting):
+        searched += f". A skipped plan could rank after plan {found.certain}, but not before"
     if found.refused:
-        searched += f"; {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"
+        searched += f". {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"
     if not found.fitting:
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
     tied = len(tied_rows(found))
     lines = [
         ("Yours", _own_sentence(found)),
-        ("Ties", f"zsim cannot tell the winner from {counted(tied, 'other plan')}" if tied else ""),
+        ("Ties", f"zsim cannot tell the winner from {tied:,} of those simulated" if tied else ""),
         ("Run", whole_run_sentence(outcome)),
         ("Price", price_sentence(found) if isinstance(found.goal, Cheapest) else ""),
         *(("Warning", text) for text in outcome.warnings),

@@ -15,7 +15,7 @@ from zsim.study.planning.space import Family
 from zsim.study.sweep import Point, Runner, check_points, refusal
 
 _OUTSIDE_TRAINING = ("init", "save", "resume", "export")
-_LEAST_ROUND = 3
+_LEAST_ROUND, _LEAST_ROUND_ON_A_CLUSTER = 3, 24
 _ROUNDING = 1e-6
 _MOST_MISSES = 12
 """Simulated to find the nearest, where the bounds say that nothing fits."""
@@ -51,7 +51,7 @@ class Explorer:
         self._simulate(plans, every_save=True)
 
     def best_of(self, families: Sequence[Family], wanted: int = 1) -> None:
-        """Finds the best of these, and goes on until `wanted` of them are answers."""
+        """Goes on until the `wanted` best of these are known."""
         among = set(families)
 
         def scores() -> list[float]:
@@ -60,7 +60,7 @@ class Explorer:
 
         def limit() -> float:
             known = scores()
-            return known[0] if len(known) >= wanted else math.inf
+            return known[wanted - 1] if len(known) >= wanted else math.inf
 
         self._descend(families, self.goal.least, limit)
 
@@ -83,13 +83,14 @@ class Explorer:
     ) -> None:
         """Until every plan that is left has a bound above the `limit`."""
         queue: Queue = []
+        fewest = _LEAST_ROUND_ON_A_CLUSTER if self.runner.scheduler else _LEAST_ROUND
         try:
             with tracking(families, "bounding the plans") as tracked:
                 for family in tracked:
                     self._enqueue(queue, family, least)
             while not self.runner.interrupted:
                 # Rounds grow, so that a long search fills many workers and a short one wastes none.
-                size = max(_LEAST_ROUND, len(self._rows) // 3)
+                size = max(fewest, len(self._rows) // 3)
                 if not (plans := list(islice(self._promising(queue, least, limit()), size))):
                     break
                 self._simulate(plans)

@@ -45,7 +45,7 @@ class Question:
     days: float | str | None = None
     exhaustive: bool = False
     listed: int = 8
-    """Plans that fit, which the search goes on for once it has the winner."""
+    """How many of the best plans are wanted."""
 
     @property
     def deadline(self) -> float | None:

@@ -32,6 +32,8 @@ class Search:
     """Plans in the space, simulated or not."""
     own_framework: str | None
     """The user's, with their tool, where the search covers it."""
+    certain: int
+    """How many of the first plans no skipped one could beat."""
 
     @cached_property
     def fitting(self) -> Tried:
@@ -111,7 +113,8 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     own = next((family for family in families if family.space.is_own(family)), None)
     tool = f" under {own.space.tool.name}" if own and own.space.tool else ""
     name = own.choice.framework + tool if own else None
-    return Search(tried, refused, goal, spaces[0].global_batch, considered, name)
+    certain = 0 if runner.interrupted else considered if question.exhaustive else question.listed
+    return Search(tried, refused, goal, spaces[0].global_batch, considered, name, certain)
 
 
 def _explore(explorer: Explorer, families: Sequence[Family], listed: int) -> None:
