@@ -316,7 +316,7 @@ def test_a_dask_cluster_finds_the_same_plan():
     distributed = pytest.importorskip("distributed", reason="needs pip install 'zsim[cluster]'")
     asked = {"vary": {"sharding.framework": ["ddp"], "training.loss": ["full"]}}
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
+    with distributed.LocalCluster(n_workers=1, protocol="tcp", **local) as cluster:
         remote = zsim.plan(scenario(), scheduler=cluster.scheduler_address, **asked)
         assert cluster.scheduler.n_tasks == len(remote)
     assert remote.step_time[0] == zsim.plan(scenario(), jobs=1, **asked).step_time[0]
