@@ -92,3 +92,8 @@ def test_a_trace_with_a_number_too_long_to_read(cli, saved):
     run = cli("calibrate", saved('{"traceEvents": [' + "1" * 5000 + "]}", "trace.json"))
     assert run.status == 2
     assert "trace.json: nested too deeply, or a number is too long" in run.err
+
+
+def test_a_scenario_given_as_a_measurement_is_pointed_to_its_flag(cli, saved):
+    run = cli("calibrate", saved(scenario()), "--step-time", "1s")
+    assert run.status == 2 and "with --scenario" in run.err

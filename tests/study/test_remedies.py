@@ -6,6 +6,7 @@ from support import scenario
 import zsim
 from zsim.simulation import simulate
 from zsim.study.changes import options_for
+from zsim.study.limits import limits_of
 from zsim.study.remedies import remedy_for
 
 SMALL = {"layers": 2, "hidden": 512, "heads": 8, "vocab": 100_000, "gated_mlp": True}
@@ -62,3 +63,23 @@ def test_fsdp_names_the_padding_of_stacked_experts(ranks, warns):
     job = scenario(SMALL | {"experts": 8, "experts_per_token": 2}, ranks, sharding="fsdp")
     said = [w for w in zsim.simulate(job).to_dict()["warnings"] if "set parallel.expert" in w]
     assert bool(said) == warns
+
+
+def test_a_pile_of_changes_keeps_the_global_batch_and_needs_each_of_them():
+    training = {"sequence_length": 32768, "micro_batch": 2}
+    outcome = outcome_of("0.3 GiB", SMALL | {"vocab": 256}, 8, sharding="fsdp", training=training)
+    change = remedy_for(outcome).change
+    changed = simulate(outcome.scenario.replace(change))
+    assert change["training.accumulation"] > 2 and changed.verdict.word == "fits"
+    assert changed.tokens_per_second * changed.step_time == pytest.approx(8 * 2 * 32768)
+    for key in change.keys() - {"training.accumulation"}:
+        fewer = {other: value for other, value in change.items() if other != key}
+        assert simulate(outcome.scenario.replace(fewer)).verdict.word != "fits", key
+
+
+def test_of_changes_that_all_gain_time_the_fastest_is_offered():
+    """Eight experts' rows are padded to 64 ranks, unless the experts get an axis."""
+    job = scenario("mixtral-8x7b", 64, sharding="fsdp", training={"recompute": "full"})
+    outcome = simulate(zsim.load(job))
+    assert remedy_for(outcome).change == {"parallel.expert": 8}
+    assert "inside and between nodes at once" in limits_of(outcome)[0].cause

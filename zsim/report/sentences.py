@@ -174,7 +174,10 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         f"{outcome.flops_utilization:.1%} model FLOPs utilization"
     )
     if len(by_axis := outcome.step_parts.exposed_by_axis) > 1:
-        shares = ", ".join(f"{axis} {format_seconds(seconds)}" for axis, seconds in by_axis.items())
+        shares = ", ".join(
+            f"{'whole mesh' if axis == 'all' else axis} {format_seconds(seconds)}"
+            for axis, seconds in by_axis.items()
+        )
         step = f"{step}\nexposed, by axis or link: {shares}"
     lines = [
         ("Peak", holdings(verdict.worst.point)),

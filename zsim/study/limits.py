@@ -28,6 +28,7 @@ from zsim.result.timing import step_window
 
 _FREE_LINK = Link(1e30, latency=0.0)
 _NOTICEABLE = 0.005
+_UNEXPLAINED = 0.1
 
 
 class Limit(NamedTuple):
@@ -39,15 +40,16 @@ class Limit(NamedTuple):
 @working("finding what limits the step")
 def limits_of(outcome: Outcome) -> list[Limit]:
     """Those that cost at least half a percent of the step, the largest first."""
-    found = []
-    for cause, program, cluster in _suspects(outcome):
+    found: list[Limit] = []
+    for cause, program, cluster in _suspects(outcome, found):
         start, end = step_window(run(program, cluster), outcome.steady_step)
         if end - start < outcome.step_time * (1 - _NOTICEABLE):
             found.append(Limit(cause, end - start))
     return sorted(found, key=lambda limit: limit.step_time_without)
 
 
-def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
+def _suspects(outcome: Outcome, found: list[Limit]) -> Iterator[tuple[str, Program, Cluster]]:
+    """`found` has the limits among those given so far."""
     cluster = outcome.job.cluster
     phases = ("init", *STEP_PHASES)
     program = tuple(
@@ -65,6 +67,15 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
         yield "the link between nodes", program, replace(cluster, inter_node=_FREE_LINK)
     if cluster.ranks_per_node > 1:
         yield "the link inside nodes", program, replace(cluster, intra_node=_FREE_LINK)
+    gained = sum(outcome.step_time - f.step_time_without for f in found if f.cause != "compute")
+    unexplained = outcome.step_split.exposed_communication - gained
+    # A collective over both links waits for the slower, so freeing only one may gain nothing.
+    if (
+        min(cluster.nodes, cluster.ranks_per_node) > 1
+        and unexplained > _UNEXPLAINED * outcome.step_time
+    ):
+        free = replace(cluster, intra_node=_FREE_LINK, inter_node=_FREE_LINK)
+        yield "the network, inside and between nodes at once", program, free
     if any(isinstance(op, Copy) for op in work):
         yield (
             "PCIe",
@@ -79,8 +90,9 @@ def _suspects(outcome: Outcome) -> Iterator[tuple[str, Program, Cluster]]:
             cluster,
         )
     if cluster.stragglers:
+        who = "stragglers" if len(cluster.stragglers) > 1 else "straggler"
         yield (
-            f"straggler {rank_list(sorted(cluster.stragglers))}",
+            f"{who} {rank_list(sorted(cluster.stragglers))}",
             program,
             replace(cluster, stragglers={}),
         )

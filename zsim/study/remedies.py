@@ -1,6 +1,8 @@
 """The change that makes a phase fit and costs the least time. Each one named was simulated."""
 
+import math
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from zsim.study.changes import Option, more_hardware, options_for
 _NEGLIGIBLE = 0.02
 """A slowdown below this is none, so that the simpler change wins."""
 _MOST_PAIRS = 12
+_ACCUMULATION = "training.accumulation"
+"""Several options multiply it, each to keep the global batch."""
 
 
 class Remedy(NamedTuple):
@@ -45,9 +49,9 @@ class _Trial(NamedTuple):
         return [key for option in self.options if option.changes_numbers for key in option.change]
 
     @property
-    def cost(self) -> tuple[float, bool, int]:
+    def cost(self) -> tuple[float, bool, int, float]:
         noticeable = max(self.slowdown, 1 + _NEGLIGIBLE)
-        return noticeable, bool(self.keys_that_change_numbers), len(self.options)
+        return noticeable, bool(self.keys_that_change_numbers), len(self.options), self.slowdown
 
 
 def remedy_for(outcome: Outcome) -> Remedy | None:
@@ -109,15 +113,22 @@ class _Search:
         return piled
 
     def piled_up(self, options: Sequence[Option]) -> _Trial | None:
+        """The pile without each change that it fits without, the slowest going first."""
         pile = self.pile(options)
-        return self.first(pile[:count] for count in range(2, len(pile) + 1))
+        if not (best := self.first(pile[:count] for count in range(len(pile), 1, -1))):
+            return None
+        for single in sorted(
+            self._singles(best.options), key=lambda t: (-t.slowdown, t.saved_bytes)
+        ):
+            best = self.first([tuple(o for o in best.options if o not in single.options)]) or best
+        return best
 
     def first(self, choices: Iterable[tuple[Option, ...]]) -> _Trial | None:
         return next((t for t in map(self._tried, choices) if t and t.fits), None)
 
     def remedy(self, trial: _Trial) -> Remedy:
         name = self.phases[0] if len(self.phases) == 1 else "training"
-        change, keys = _merged(trial.options), trial.keys_that_change_numbers
+        change, keys = self._merged(trial.options), trial.keys_that_change_numbers
         return Remedy(name, change, trial.verdict, trial.step_time, keys)
 
     def _singles(self, options: Sequence[Option]) -> list[_Trial]:
@@ -126,7 +137,7 @@ class _Search:
         return [trial for trial in trials if trial and (trial.fits or trial.saved_bytes >= 0)]
 
     def _tried(self, options: tuple[Option, ...]) -> _Trial | None:
-        change = _merged(options)
+        change = self._merged(options)
         if (key := repr(sorted(change.items()))) not in self._trials:
             self._trials[key] = self._simulated(options, change)
         return self._trials[key]
@@ -144,9 +155,13 @@ class _Search:
             options, fits, self.peak - peak, slowdown, changed.verdict.word, changed.step_time
         )
 
-
-def _merged(options: Iterable[Option]) -> Change:
-    return {key: value for option in options for key, value in option.change.items()}
+    def _merged(self, options: Sequence[Option]) -> Change:
+        change = {key: value for option in options for key, value in option.change.items()}
+        if _ACCUMULATION in change:
+            now = self.outcome.job.settings.training.accumulation
+            factors = (Fraction(option.change.get(_ACCUMULATION, now), now) for option in options)
+            change[_ACCUMULATION] = int(now * math.prod(factors))
+        return change
 
 
 def _clash(options: Sequence[Option]) -> bool:
@@ -154,7 +169,7 @@ def _clash(options: Sequence[Option]) -> bool:
     return any(
         f"{longer}.".startswith(f"{shorter}.") and one.change[key] != other.change[other_key]
         for one, other in combinations(options, 2)
-        for key in one.change
+        for key in one.change.keys() - {_ACCUMULATION}
         for other_key in other.change
         for shorter, longer in [sorted((key, other_key), key=len)]
     )

@@ -37,6 +37,9 @@ def calibrate(
 
     if overrides and not scenario:
         raise ScenarioError("changes a --scenario; without one, use --device", "--set")
+    if named := [file for file in files or () if file.suffix in (".yaml", ".yml")]:
+        message = "FILE is for measurements; give the job that was timed with --scenario"
+        raise ScenarioError(message, file=str(named[0]))
     with working("fitting"):
         calibration = fit.calibrate(
             fit.read_measurements(files or (), ranks),

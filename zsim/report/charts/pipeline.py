@@ -41,9 +41,7 @@ def pipeline_chart(outcome: Outcome) -> Chart:
     if len(second := passes[passes["chunk"] % 2 == 1]):
         left, rows = second["start"].to_numpy() * scale, second["pipeline_rank"].to_numpy()
         right = left + _DRAWN * second["seconds"].to_numpy() * scale
-        name = (
-            "a rank's second chunk" if passes["chunk"].max() == 1 else "every other chunk"
-        )
+        name = "a rank's second chunk" if passes["chunk"].max() == 1 else "every other chunk"
         marks.append(Boxes(name, INK, left, right, rows + _HALF_ROW - 0.08, rows + _HALF_ROW))
     schedule = f", {outcome.job.settings.parallel.schedule}" if stages > 1 else ""
     numbers = (

@@ -25,7 +25,7 @@ WIDTH = 10
 _PANEL_WIDTH = 4.4
 _FRAME_HEIGHT = 1.9
 _CHARACTERS_PER_INCH = 14
-_HAIRLINE = 0.02
+_HAIRLINE = 0.01
 """Of the marks' extent: no label fits so narrow a box, so none is made and measured."""
 _MARKERS = {
     "circle": "o",
@@ -162,7 +162,7 @@ class _BoxLabel(Text):
 
     def draw(self, renderer: RendererBase) -> None:
         (left, _), (right, _) = self.get_transform().transform(self.ends)
-        if right - left > self.get_window_extent(renderer).width + 4:
+        if right - left > self.get_window_extent(renderer).width + 2:
             super().draw(renderer)
 
 
