@@ -20,6 +20,7 @@ from zsim.report.runs import ranked
 from zsim.report.views.excerpt import excerpt_of
 from zsim.simulation import simulate
 from zsim.study.sweep import Runner, grid
+from zsim.units import format_seconds
 
 MILLION = 10**6
 
@@ -190,3 +191,15 @@ def test_the_operator_charts_lose_no_time_and_no_bytes():
     ):
         left, right, _ = boxes(chart, name)
         assert (right - left).sum() == pytest.approx(total)
+
+
+def test_the_owners_plot_does_not_count_the_bubble_as_the_update():
+    """The last stage is ready first, and waits for the first stage's gradient norm."""
+    job = scenario("gpt2", 4, parallel={"pipeline": 4}, optimizer={"clip_norm": 1.0})
+    job["training"] = {"accumulation": 4, "micro_batch": 16}
+    outcome, result = simulate(zsim.load(job)), zsim.simulate(job)
+    update = result.timeline.query("step == step.max() and phase == 'update'")
+    seconds = (update.end - update.start).groupby([update.kind == "wait", update["rank"]]).sum()
+    assert seconds[True].max() > 2 * seconds[False].max()
+    chart = chart_of("owners", outcome)
+    assert format_seconds(seconds[False].max()) in chart.title

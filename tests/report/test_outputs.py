@@ -155,6 +155,7 @@ def test_files_past_the_limit_hold_the_steady_step_of_fewer_ranks(tmp_path, monk
     result.write(tmp_path)
     written = pd.read_csv(tmp_path / "timeline.csv")
     assert set(written.step) == {steady} and written["rank"].nunique() == 2
+    assert set(pd.read_csv(tmp_path / "collectives.csv").step) == {steady}
     trace = json.loads((tmp_path / "trace.json").read_text())
     events = pd.DataFrame(trace["traceEvents"])
     assert (events.ph == "X").sum() == len(written)

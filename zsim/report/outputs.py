@@ -54,7 +54,9 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
         ),
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
-        "collectives.csv": csv_text(tables.collectives(outcome)),
+        "collectives.csv": csv_text(
+            excerpt.within(tables.collectives(outcome), outcome.steady_step)
+        ),
         "memory.csv": csv_text(tables.memory(outcome)),
         "timeline.csv": csv_text(
             tables.timeline(outcome, excerpt.sample.ranks, excerpt.steady_phases)

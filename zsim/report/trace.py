@@ -33,7 +33,7 @@ def trace_of(outcome: Outcome, excerpt: Excerpt) -> dict[str, Any]:
         events += [
             _label("process_name", process, name=class_name(outcome, ranks)),
             _label("process_sort_index", process, sort_index=order),
-            *_memory_counters(outcome, process["pid"], excerpt.steady_phases),
+            *_memory_counters(outcome, process["pid"], excerpt),
         ]
         threads = [
             (f"{lane.name}: {stream}" if lane.spans["stream"].nunique() > 1 else lane.name, spans)
@@ -73,15 +73,9 @@ def _title(span: Span) -> str:
     return str(span["name"] if pd.isna(span["axis"]) else span["op"])
 
 
-def _memory_counters(
-    outcome: Outcome, rank: int, steady_phases: tuple[str, ...] | None
-) -> Iterator[Event]:
+def _memory_counters(outcome: Outcome, rank: int, excerpt: Excerpt) -> Iterator[Event]:
     """Of the events at one instant, the highest and the last."""
-    events = tables.levels(outcome, "device", rank)
-    if steady_phases:
-        events = events[
-            events["phase"].isin(steady_phases) & (events["step"] == outcome.steady_step)
-        ]
+    events = excerpt.within(tables.levels(outcome, "device", rank), outcome.steady_step)
     used = [c.value for c in CATEGORIES if events[c.value].any()]
     totals = events[used].sum(axis=1).groupby(events["time"])
     shown = events.loc[sorted({*totals.idxmax(), *totals.tail(1).index})]

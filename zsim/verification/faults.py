@@ -86,7 +86,7 @@ _PARTIAL = _need_tensor(
 _EXPERTS = _need_tensor(lambda t, _: t.is_expert, "no experts are trained")
 _EXPERT_GROUP = _need(
     lambda x: x.job.mesh.group("expert_data") != x.job.data_group,
-    "experts have the same data group as the rest; set parallel.expert",
+    "experts have the same data group as the rest; change parallel.expert",
 )
 _GROUPS = _need(
     lambda x: sum(any(t.elements for t in g.trainable) for g in x.job.whole.groups) > 1,

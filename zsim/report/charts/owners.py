@@ -10,7 +10,7 @@ from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Chart, Table
 from zsim.report.charts.scales import Columns, time_unit
 from zsim.report.charts.spans import span_marks, with_roles
-from zsim.report.views.lanes import steady_spans
+from zsim.report.views.lanes import TOUCHING, steady_spans
 from zsim.result.outcome import Outcome
 from zsim.result.timing import compute_seconds
 from zsim.units import format_bytes, format_seconds
@@ -50,7 +50,7 @@ def _update_spans(outcome: Outcome) -> pd.DataFrame:
         first + int(seconds[first : last + 1].argmax())
         for first, last in zip(rows.firsts, rows.lasts, strict=True)
     ]
-    spans = with_roles(steady_spans(outcome, slowest, ("update",)))
+    spans = _without_bubble(outcome, with_roles(steady_spans(outcome, slowest, ("update",))))
     row = np.searchsorted(rows.lasts, spans["rank"])
     owner = spans["root"].fillna(spans["rank"]).to_numpy(np.int64)
     is_own = (np.searchsorted(rows.lasts, owner) == row) | (spans["kind"] != "transfer")
@@ -58,6 +58,18 @@ def _update_spans(outcome: Outcome) -> pd.DataFrame:
     origin = spans["start"].where(spans["kind"] != "wait").groupby(stage).transform("min")
     spans = spans.assign(row=row, start=spans["start"] - origin, end=spans["end"] - origin)
     return pd.DataFrame(spans[is_own & (spans["end"] > 0)])
+
+
+def _without_bubble(outcome: Outcome, spans: pd.DataFrame) -> pd.DataFrame:
+    """Waits for another pipeline rank are cut out, and what follows them moves up."""
+    stages = outcome.job.mesh.coordinates("pipeline")
+    awaited = spans["waits_for"].fillna(spans["rank"]).to_numpy(np.int64)
+    is_bubble = stages[awaited] != stages[spans["rank"]]
+    kept = spans[~is_bubble].copy()
+    for wait in spans[is_bubble].sort_values("start", ascending=False).to_dict("records"):
+        later = (kept["rank"] == wait["rank"]) & (kept["start"] >= wait["end"] - TOUCHING)
+        kept.loc[later, ["start", "end"]] -= wait["seconds"]
+    return kept
 
 
 def _chart(outcome: Outcome, spans: pd.DataFrame, longest: float | None) -> Chart:
@@ -112,6 +124,8 @@ def _subtitle(outcome: Outcome, rows: Columns, sent: pd.DataFrame) -> str:
         row = int(sent["bytes"].to_numpy().argmax())
         most, share = sent["bytes"][row], sent["bytes"][row] / sent["bytes"].sum()
         parts.append(f"the largest sender is {rows.names[row]}: {format_bytes(most)}, {share:.0%}")
+    if outcome.job.pipeline.ranks > 1:
+        parts.append("each stage starts at 0, without its waits for other stages")
     if rows.lasts[0]:
         parts.append(
             f"a row has the slowest update of {rows.lasts[0] + 1:,} ranks, and all they send"

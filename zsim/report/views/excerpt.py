@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import pandas as pd
+
 from zsim.program.operations import STEP_PHASES
 from zsim.report.views.lanes import Sample, sample_of
 from zsim.result import tables
@@ -13,13 +15,19 @@ MOST_SPANS = 60_000
 
 
 class Excerpt(NamedTuple):
-    """What trace.json and timeline.csv hold."""
+    """What trace.json, timeline.csv and collectives.csv hold."""
 
     sample: Sample
     steady_phases: tuple[str, ...] | None
     """Of the steady step; None for the whole run."""
     remark: str
     """What is left out, if anything."""
+
+    def within(self, table: pd.DataFrame, steady_step: int) -> pd.DataFrame:
+        """The rows whose `step` and `phase` are kept."""
+        if self.steady_phases is None:
+            return table
+        return table[(table["step"] == steady_step) & table["phase"].isin(self.steady_phases)]
 
     @property
     def loses_something(self) -> bool:
@@ -54,4 +62,5 @@ def _excerpt(
         kinds = "some kinds" if sample.left_out else "each kind"
         limits.append(f"one rank of {kinds}: {shown} of {ranks:,}")
     remark = f"timeline.csv and trace.json hold {', and '.join(limits)}." if limits else ""
-    return Excerpt(sample, phases, f"{remark} {sample.remark}".strip())
+    calls = f"collectives.csv is rank 0's{f', in {part}' if part else ''}." if limits else ""
+    return Excerpt(sample, phases, " ".join(filter(None, (remark, sample.remark, calls))))
