@@ -38,8 +38,8 @@ def test_held_bytes_are_within_two_percent(case, config_of):
         model["frozen"] = [name for name in names if "q_proj" not in name]
     training = {key: case[key] for key in ("precision", "attention", "recompute")}
     training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
-    legs = Route(prepare(zsim.load(scenario(model, training=training)))).forward
-    held = sum(leg.footprint.saved.bytes for leg in legs)
+    passes = Route(prepare(zsim.load(scenario(model, training=training)))).forward
+    held = sum(segment_pass.footprint.saved.bytes for segment_pass in passes)
     assert held / case["bytes"] == pytest.approx(1, abs=0.02)
 
 

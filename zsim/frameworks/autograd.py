@@ -3,7 +3,7 @@
 from typing import Literal, Protocol
 
 from zsim.frameworks.job import Job
-from zsim.frameworks.route import Leg, Visit
+from zsim.frameworks.route import ModuleCall, SegmentPass
 from zsim.model.compute import streaming_seconds
 from zsim.model.liveness import Level
 from zsim.model.tape import Exchange
@@ -27,11 +27,11 @@ class Hooks(Protocol):
     @property
     def autograd_width(self) -> int: ...
 
-    def enter_module(self, visit: Visit) -> None: ...
+    def enter_module(self, call: ModuleCall) -> None: ...
 
     def gradient_ready(self, tensor: Tensor) -> None: ...
 
-    def leave_module(self, visit: Visit) -> None: ...
+    def leave_module(self, call: ModuleCall) -> None: ...
 
 
 class Autograd:
@@ -42,75 +42,78 @@ class Autograd:
         self._partial_gradients: dict[Tensor, Allocate] = {}
         self._cached = self._passed_on = 0
         self._level = _EMPTY
-        """Where the activations stand, from where the leg began."""
+        """Where the activations stand, from where the pass began."""
 
-    def forward(self, leg: Leg) -> None:
-        saved, cached = leg.footprint.saved, leg.footprint.cached
+    def forward(self, segment_pass: SegmentPass) -> None:
+        saved, cached = segment_pass.footprint.saved, segment_pass.footprint.cached
         self.out.adjust(_SAVED, Category.ACTIVATION, saved.activations)
         self.out.adjust(_COPIES, Category.PARAMETER, saved.weight_copies + cached)
         self._cached += cached
-        temporaries = leg.footprint.forward_peak.bytes - saved.bytes - cached
+        temporaries = segment_pass.footprint.forward_peak.bytes - saved.bytes - cached
         self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(temporaries, 0))
-        for visit in leg.visits:
-            self.hooks.enter_module(visit)
-            self._compute(leg.segment.name, visit, Effect.FORWARD)
-            self.hooks.leave_module(visit)
+        for call in segment_pass.calls:
+            self.hooks.enter_module(call)
+            self._compute(segment_pass.segment.name, call, Effect.FORWARD)
+            self.hooks.leave_module(call)
 
     def end_forward(self) -> None:
         """Autocast forgets the copies that backward does not need."""
         self.out.adjust(_COPIES, Category.PARAMETER, -self._cached)
         self._cached = 0
 
-    def reference_forward(self, leg: Leg) -> None:
+    def reference_forward(self, segment_pass: SegmentPass) -> None:
         """Of a model that gets no gradient, and that the framework's hooks do not see."""
-        peak, passed_on = leg.footprint.forward_peak.bytes, leg.footprint.saved.bytes
+        footprint = segment_pass.footprint
+        peak, passed_on = footprint.forward_peak.bytes, footprint.saved.bytes
         self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(peak, 0))
         self.out.adjust(_TEMPORARIES, Category.ACTIVATION, passed_on)
         self._passed_on += passed_on
-        for visit in leg.visits:
-            self._compute(f"{leg.segment.name} of the reference", visit, Effect.NONE)
+        for call in segment_pass.calls:
+            self._compute(f"{segment_pass.segment.name} of the reference", call, Effect.NONE)
 
     def end_reference(self) -> None:
         self.out.adjust(_TEMPORARIES, Category.ACTIVATION, -self._passed_on)
         self._passed_on = 0
 
-    def backward(self, leg: Leg, half: Half | None = None) -> None:
+    def backward(self, segment_pass: SegmentPass, half: Half | None = None) -> None:
         """All of backward, or the `half` that makes the input's or the weights' gradients."""
-        freed, held = leg.footprint.freed, leg.footprint.held_for_weights
+        freed, held = segment_pass.footprint.freed, segment_pass.footprint.held_for_weights
         if half == "weight":
-            for visit in (visit for visit in leg.visits if visit.kind == "backward"):
-                self._visit_backward(leg, visit, half)
+            for call in (call for call in segment_pass.calls if call.kind == "backward"):
+                self._module_backward(segment_pass, call, half)
             self.out.adjust(_SAVED, Category.ACTIVATION, -held)
             return
-        for visit in leg.visits:
-            self._visit_backward(leg, visit, half)
+        for call in segment_pass.calls:
+            self._module_backward(segment_pass, call, half)
         # The gradient that it hands on may leave the level above where it began.
         change = (held if half else 0) - freed.activations
         self._move_to(Level(min(change, 0), -freed.weight_copies))
         self.out.adjust(_SAVED, Category.ACTIVATION, max(change, 0))
         self._level = _EMPTY
 
-    def _visit_backward(self, leg: Leg, visit: Visit, half: Half | None) -> None:
-        hooks, name = self.hooks, leg.segment.name
+    def _module_backward(
+        self, segment_pass: SegmentPass, call: ModuleCall, half: Half | None
+    ) -> None:
+        hooks, name = self.hooks, segment_pass.segment.name
         if half != "weight":
-            if visit.lead and (not visit.peak or visit.lead.bytes > visit.peak.bytes):
-                self._move_to(visit.lead)
-            if visit.peak:
-                self._move_to(visit.peak)
-        hooks.enter_module(visit)
-        if visit.kind == "recompute":
-            self._compute(f"{name} again", visit, Effect.FORWARD)
+            if call.lead and (not call.peak or call.lead.bytes > call.peak.bytes):
+                self._move_to(call.lead)
+            if call.peak:
+                self._move_to(call.peak)
+        hooks.enter_module(call)
+        if call.kind == "recompute":
+            self._compute(f"{name} again", call, Effect.FORWARD)
         elif half == "input":
-            self._compute(name, visit, Effect.BACKWARD, half)
+            self._compute(name, call, Effect.BACKWARD, half)
         else:
-            self._compute(name, visit, Effect.BACKWARD, half, visit.complete)
-            self._allocate_gradients(visit)
-            for tensor in visit.ready:
+            self._compute(name, call, Effect.BACKWARD, half, call.complete)
+            self._allocate_gradients(call)
+            for tensor in call.ready:
                 hooks.gradient_ready(tensor)
-        hooks.leave_module(visit)
+        hooks.leave_module(call)
 
     def _move_to(self, level: Level) -> None:
-        """What stands above the leg's start is temporary; what lies below it has been released."""
+        """What stands above the pass's start is temporary; what lies below it has been released."""
         (old, old_copies), (new, copies), out = self._level, level, self.out
         below, above = min(new, 0) - min(old, 0), max(new, 0) - max(old, 0)
         changes = [(below, _SAVED), (above, _TEMPORARIES)]
@@ -124,14 +127,14 @@ class Autograd:
     def _compute(
         self,
         name: str,
-        visit: Visit,
+        call: ModuleCall,
         effect: Effect,
         half: Half | None = None,
         gradients: Tensors = (),
     ) -> None:
-        """The visit's kernels, with the collectives inside it, which belong to the input's half."""
+        """The call's kernels, with the collectives inside it, which belong to the input's half."""
         out, pending = self.out, 0.0
-        for seconds, weight_seconds, exchanges in visit.stretches:
+        for seconds, weight_seconds, exchanges in call.stretches:
             if half != "weight":
                 pending += seconds
             if half != "input":
@@ -139,16 +142,16 @@ class Autograd:
             if exchanges and half != "weight":
                 beside = seconds if half else seconds + weight_seconds
                 if pending > beside:
-                    out.layer(name, pending - beside, effect, visit.module.tensors)
+                    out.layer(name, pending - beside, effect, call.module.tensors)
                 started = [self._start(exchange, blocks=not beside) for exchange in exchanges]
                 if beside:
-                    out.layer(name, beside, effect, visit.module.tensors)
+                    out.layer(name, beside, effect, call.module.tensors)
                 out.wait(*started)
                 pending = 0.0
         if gradients:
             pending += self._adding_seconds(gradients)
-        if pending or gradients or not visit.stretches[-1].exchanges:
-            out.layer(name, pending, effect, visit.module.tensors, gradients)
+        if pending or gradients or not call.stretches[-1].exchanges:
+            out.layer(name, pending, effect, call.module.tensors, gradients)
 
     def _start(self, exchange: Exchange, blocks: bool) -> Collective:
         group = self.job.cluster.mesh.group(*exchange.axes)
@@ -165,15 +168,15 @@ class Autograd:
         width = self.job.precision.parameter_bytes + 2 * hooks.autograd_width
         return streaming_seconds(added * width, self.job.cluster.device)
 
-    def _allocate_gradients(self, visit: Visit) -> None:
+    def _allocate_gradients(self, call: ModuleCall) -> None:
         out, gradients, in_place = self.out, self.hooks.gradients, self.hooks.accumulates_in_place
         width = self.job.precision.parameter_bytes if in_place else self.hooks.autograd_width
-        for tensor in visit.partial + visit.complete:
+        for tensor in call.partial + call.complete:
             size = tensor.elements * width
             held = self._partial_gradients.pop(tensor, None)
             if held:  # A tied weight's second gradient, and their sum.
                 out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
-            if tensor in visit.partial:
+            if tensor in call.partial:
                 self._partial_gradients[tensor] = held or out.allocate(
                     "gradients", Category.GRADIENT, size
                 )

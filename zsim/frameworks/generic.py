@@ -16,7 +16,7 @@ from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.offers import Habits, Offer
 from zsim.frameworks.options import KEY, Options, Scale
 from zsim.frameworks.parallel.conventions import Conventions
-from zsim.frameworks.route import Leg
+from zsim.frameworks.route import SegmentPass
 from zsim.frameworks.update import has_replicated
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
@@ -200,15 +200,15 @@ class ShardedParameters(ShardedGradients):
         self.allocate_shares("parameter shard", Category.PARAMETER, Layout.stored_parameter_bytes)
 
     def before_forward(self) -> None:
-        legs = self.chunk.forward + (self.chunk.backward if self.turns_at_once else [])
-        self.upcoming.extend(leg.segment for leg in legs)
+        passes = self.chunk.forward + (self.chunk.backward if self.turns_at_once else [])
+        self.upcoming.extend(segment_pass.segment for segment_pass in passes)
 
     def before_backward(self) -> None:
         super().before_backward()
         if not self.turns_at_once and self.kind != "W":
-            self.upcoming.extend(leg.segment for leg in self.chunk.backward)
+            self.upcoming.extend(segment_pass.segment for segment_pass in self.chunk.backward)
 
-    def enter_segment(self, leg: Leg, backward: bool) -> None:
+    def enter_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
         if self.kind == "W":  # A weight's gradient does not depend on the weight.
             return
         while self.upcoming and len(self.gathered) <= (1 if self.options.overlap else 0):
@@ -219,13 +219,13 @@ class ShardedParameters(ShardedGradients):
             self.gathered.append((copy, [op for part in parts for op in self.share_out(part)]))
         self.out.wait(*self.gathered[0][1])
 
-    def leave_segment(self, leg: Leg, backward: bool) -> None:
+    def leave_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
         if self.kind == "W":
             return
         copy, _ = self.gathered.popleft()
         # A tensor that the next segment has prefetched for itself stays whole.
         kept = {t for _, gathers in self.gathered for gather in gathers for t in gather.tensors}
-        self.out.free(copy, drops=tuple(t for t in leg.segment.tensors if t not in kept))
+        self.out.free(copy, drops=tuple(t for t in segment_pass.segment.tensors if t not in kept))
 
     def update(self) -> None:
         self.measure()

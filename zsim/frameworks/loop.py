@@ -13,7 +13,7 @@ from zsim.frameworks.pipeline.exchanges import turns_of
 from zsim.frameworks.pipeline.messenger import Messenger
 from zsim.frameworks.pipeline.schedules import Kind
 from zsim.frameworks.reference import Reference
-from zsim.frameworks.route import Leg, Visit
+from zsim.frameworks.route import ModuleCall, SegmentPass
 from zsim.frameworks.update import Updater
 from zsim.frameworks.weights import refresh_fp8_copies
 from zsim.mesh import RankGroup
@@ -82,15 +82,15 @@ class TrainingLoop(ABC):
 
     def before_forward(self) -> None: ...
 
-    def enter_segment(self, leg: Leg, backward: bool) -> None: ...
+    def enter_segment(self, segment_pass: SegmentPass, backward: bool) -> None: ...
 
-    def enter_module(self, visit: Visit) -> None: ...
+    def enter_module(self, call: ModuleCall) -> None: ...
 
     def gradient_ready(self, tensor: Tensor) -> None: ...
 
-    def leave_module(self, visit: Visit) -> None: ...
+    def leave_module(self, call: ModuleCall) -> None: ...
 
-    def leave_segment(self, leg: Leg, backward: bool) -> None: ...
+    def leave_segment(self, segment_pass: SegmentPass, backward: bool) -> None: ...
 
     def before_backward(self) -> None: ...
 
@@ -279,19 +279,19 @@ class TrainingLoop(ABC):
 
     def _forward(self) -> None:
         self.before_forward()
-        for leg in self.chunk.forward:
-            self.enter_segment(leg, backward=False)
-            self.autograd.forward(leg)
-            self.leave_segment(leg, backward=False)
+        for segment_pass in self.chunk.forward:
+            self.enter_segment(segment_pass, backward=False)
+            self.autograd.forward(segment_pass)
+            self.leave_segment(segment_pass, backward=False)
         self.autograd.end_forward()
         self.reference.forward()
 
     def _backward(self) -> None:
         self.before_backward()
-        for leg in self.chunk.backward:
-            self.enter_segment(leg, backward=True)
-            self.autograd.backward(leg, _HALVES.get(self.kind))
-            self.leave_segment(leg, backward=True)
+        for segment_pass in self.chunk.backward:
+            self.enter_segment(segment_pass, backward=True)
+            self.autograd.backward(segment_pass, _HALVES.get(self.kind))
+            self.leave_segment(segment_pass, backward=True)
         self.after_backward()
 
     @property

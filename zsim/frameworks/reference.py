@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
-from zsim.frameworks.route import Leg, Route
+from zsim.frameworks.route import Route, SegmentPass
 from zsim.frameworks.weights import scales_of
 from zsim.model.assembly import with_tensors
 from zsim.model.tensors import Tensors, rewritten
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _Gathering = tuple[Allocate, list[Collective]]
 
 
-def reference_legs(job: Job) -> list[Leg]:
+def reference_passes(job: Job) -> list[SegmentPass]:
     """One for each of the policy's segments, if there is a reference."""
     if not job.model.reference:
         return []
@@ -70,20 +70,22 @@ class Reference:
             self._run_segment_by_segment()
         loop.autograd.end_reference()
 
-    def _run(self, legs: Sequence[Leg]) -> None:
-        for leg in legs:
-            self.loop.autograd.reference_forward(leg)
+    def _run(self, passes: Sequence[SegmentPass]) -> None:
+        for segment_pass in passes:
+            self.loop.autograd.reference_forward(segment_pass)
 
     def _run_segment_by_segment(self) -> None:
         """Each is gathered while the one before it runs."""
         chunk = self.loop.chunk
         ahead = self._gather(chunk.segments[0].tensors)
-        for leg, upcoming in zip(chunk.reference, (*chunk.segments[1:], None), strict=True):
+        for segment_pass, upcoming in zip(
+            chunk.reference, (*chunk.segments[1:], None), strict=True
+        ):
             whole, gathers = ahead
             if upcoming:
                 ahead = self._gather(upcoming.tensors)
             self.out.wait(*gathers)
-            self._run([leg])
+            self._run([segment_pass])
             self.out.free(whole)
 
     def _gather(self, tensors: Tensors) -> _Gathering:

@@ -1,4 +1,4 @@
-"""The way one micro-batch takes through the modules, and what each visit costs."""
+"""The way one micro-batch takes through the modules, and what each call costs."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -10,23 +10,25 @@ from zsim.model.profile import Call, Profile, profiles_of
 from zsim.model.tensors import Module, Segment, Tensor, Tensors
 from zsim.model.timing import Stretches, clock_of
 
-VisitKind = Literal["forward", "recompute", "backward"]
+CallKind = Literal["forward", "recompute", "backward"]
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
-    kind: VisitKind
+class ModuleCall:
+    """One module's forward, its forward again, or its backward."""
+
+    kind: CallKind
     module: Module
     stretches: Stretches
     lead: Level | None = None
     peak: Level | None = None
-    """Activations before and while its gradients are made, from where the leg began."""
+    """Activations before and while its gradients are made, from where the pass began."""
     partial: Tensors = ()
     """Tied tensors that get a gradient here, and another one later."""
     complete: Tensors = ()
     """Tensors whose gradient is complete here."""
     ready: Tensors = ()
-    """Gradients that the framework's hooks see after this visit, in the model's ready order."""
+    """Gradients that the framework's hooks see after this call, in the model's ready order."""
 
 
 class Footprint(NamedTuple):
@@ -39,11 +41,11 @@ class Footprint(NamedTuple):
     held_for_weights: int
 
 
-class Leg(NamedTuple):
+class SegmentPass(NamedTuple):
     """One segment in one direction."""
 
     segment: Segment
-    visits: list[Visit]
+    calls: list[ModuleCall]
     footprint: Footprint
     output_bytes: int
     """What forward hands to the next segment."""
@@ -52,8 +54,8 @@ class Leg(NamedTuple):
 class Route:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.forward: list[Leg] = []
-        self.backward: list[Leg] = []
+        self.forward: list[SegmentPass] = []
+        self.backward: list[SegmentPass] = []
         self._stated = job.settings.training.activation_memory
         self._timed: dict[int, list[Stretches]] = {}
         needs_backward = False
@@ -66,12 +68,12 @@ class Route:
 
     def _add(self, segment: Segment, profile: Profile, needs_backward: bool) -> None:
         footprint = self._footprint(profile, self._stated_share(segment) if needs_backward else 0)
-        visits = self._visits("forward", segment, profile.forward)
-        self.forward.append(Leg(segment, visits, footprint, profile.output_bytes))
+        calls = self._module_calls("forward", segment, profile.forward)
+        self.forward.append(SegmentPass(segment, calls, footprint, profile.output_bytes))
         if needs_backward:
-            visits = self._visits("recompute", segment, profile.recompute)
-            visits += reversed(self._visits("backward", segment, profile.backward))
-            self.backward.append(Leg(segment, visits, footprint, profile.output_bytes))
+            calls = self._module_calls("recompute", segment, profile.recompute)
+            calls += reversed(self._module_calls("backward", segment, profile.backward))
+            self.backward.append(SegmentPass(segment, calls, footprint, profile.output_bytes))
 
     def _stated_share(self, segment: Segment) -> int:
         """Stated activations last all of backward. A pipeline deals them with the blocks."""
@@ -86,29 +88,33 @@ class Route:
         peak, saved, freed = (Level(stated, level.weight_copies) for level in levels)
         return Footprint(peak, saved, freed, profile.cached, 0)
 
-    def _visits(self, kind: VisitKind, segment: Segment, calls: list[Call]) -> list[Visit]:
-        if id(calls) not in self._timed:  # Equal blocks share their calls.
-            self._timed[id(calls)] = clock_of(self.job.cluster.device).stretches(calls)
-        timed = zip(segment.modules, self._timed[id(calls)], calls, strict=False)
+    def _module_calls(
+        self, kind: CallKind, segment: Segment, profiled: list[Call]
+    ) -> list[ModuleCall]:
+        if id(profiled) not in self._timed:  # Equal blocks share their calls.
+            self._timed[id(profiled)] = clock_of(self.job.cluster.device).stretches(profiled)
+        timed = zip(segment.modules, self._timed[id(profiled)], profiled, strict=False)
         if self._stated is not None:
-            return [Visit(kind, module, stretches) for module, stretches, _ in timed]
-        return [Visit(kind, module, own, call.lead, call.peak) for module, own, call in timed]
+            return [ModuleCall(kind, module, stretches) for module, stretches, _ in timed]
+        return [ModuleCall(kind, module, own, call.lead, call.peak) for module, own, call in timed]
 
     def _mark_gradients(self) -> None:
-        visits = [v for leg in self.backward for v in leg.visits if v.kind == "backward"]
-        uses = Counter(t for visit in visits for t in visit.module.tensors if t.trainable)
+        calls = [
+            c for segment_pass in self.backward for c in segment_pass.calls if c.kind == "backward"
+        ]
+        uses = Counter(t for call in calls for t in call.module.tensors if t.trainable)
         waiting = deque(t for t in self.job.model.ready_order if t.trainable)
-        for visit in visits:
+        for call in calls:
             partial: list[Tensor] = []
             complete: list[Tensor] = []
-            for tensor in visit.module.tensors:
+            for tensor in call.module.tensors:
                 if tensor.trainable:
                     uses[tensor] -= 1
                     (partial if uses[tensor] else complete).append(tensor)
             ready = []
             while waiting and not uses[waiting[0]]:
                 ready.append(waiting.popleft())
-            visit.partial, visit.complete, visit.ready = (
+            call.partial, call.complete, call.ready = (
                 tuple(partial),
                 tuple(complete),
                 tuple(ready),

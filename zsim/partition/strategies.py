@@ -41,9 +41,9 @@ def snake(request: Request) -> Placements:
     tensors = [t for group in request.groups for t in group if t in needed]
     placements: Placements = {}
     for index, tensor in enumerate(sorted(tensors, key=lambda t: t.elements)):
-        lap, seat = divmod(index, request.ranks)
+        lap, position = divmod(index, request.ranks)
         placements[tensor.name] = Whole(
-            tensor.elements, request.ranks - 1 - seat if lap % 2 else seat
+            tensor.elements, request.ranks - 1 - position if lap % 2 else position
         )
     return placements
 

@@ -122,8 +122,8 @@ class ShardedOptimizer:
 
     def _is_worker(self, tensor: Tensor) -> Values:
         layout = self.network.layout_of[tensor]
-        seats = self.network.positions(layout.shard_group)
-        is_worker: Values = (seats == layout.workers[tensor.name])[:, None]
+        positions = self.network.positions(layout.shard_group)
+        is_worker: Values = (positions == layout.workers[tensor.name])[:, None]
         return is_worker
 
     def _by_group(self, tensors: Tensors) -> Iterator[tuple[ParameterGroup, Tensors]]:

@@ -150,9 +150,11 @@ def missing_state(*layouts: Layout) -> dict[str, int]:
     target = settings.target_rank
     for layout in layouts if settings.only_target else ():
         own = [h for h in holders_of(layout, once=False) if target in h.ranks]
-        seat = int(layout.shard_group.position_of(np.array(target)))
+        position = int(layout.shard_group.position_of(np.array(target)))
         for tensor in layout.job.model.trainable:
-            if count := whole_elements(tensor) - sum(int(h.owned((tensor,))[seat]) for h in own):
+            if count := whole_elements(tensor) - sum(
+                int(h.owned((tensor,))[position]) for h in own
+            ):
                 lacking[tensor.name] = count
     return lacking
 

@@ -89,17 +89,17 @@ def holders_of(layout: Layout, once: bool) -> list[Holders]:
         sizes[:, column] = np.clip(left, 0, tensor.shape).prod(axis=1)
         if once:
             sizes[is_replica(layout, tensor, firsts), column] = 0
-    seats = defaultdict(list)
-    for seat, row in enumerate(sizes.tolist()):
-        seats[tuple(row)].append(seat)
-    seat_of = model_group(layout).position_of(ranks)
+    positions = defaultdict(list)
+    for position, row in enumerate(sizes.tolist()):
+        positions[tuple(row)].append(position)
+    rank_positions = model_group(layout).position_of(ranks)
     return [
         Holders(
             layout,
-            ranks[np.isin(seat_of, alike)],
+            ranks[np.isin(rank_positions, alike)],
             {t: n for kind, n in zip(kinds, row, strict=True) for t in kind if n < t.elements},
         )
-        for row, alike in seats.items()
+        for row, alike in positions.items()
     ]
 
 

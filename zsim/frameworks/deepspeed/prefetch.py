@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from zsim.frameworks.deepspeed.keys import Zero
 from zsim.frameworks.pipeline.chunks import Chunk
-from zsim.frameworks.route import Visit
+from zsim.frameworks.route import ModuleCall
 from zsim.model.tensors import Tensor, Tensors, elements_of
 
 
 class Moves(NamedTuple):
-    """What happens around one visit, in this order."""
+    """What happens around one module's call, in this order."""
 
     ahead: list[Tensors]
     """Prefetches made as its enclosing modules are entered."""
@@ -22,33 +22,33 @@ class Moves(NamedTuple):
     """After the module has run."""
 
 
-def plan_moves(chunk: Chunk, zero: Zero, persistent: set[Tensor]) -> dict[Visit, Moves]:
+def plan_moves(chunk: Chunk, zero: Zero, persistent: set[Tensor]) -> dict[ModuleCall, Moves]:
     trace = list(_trace(chunk))
     coordinator = _Coordinator(
-        [visit.module.tensors if visit else () for visit in trace], zero, persistent
+        [call.module.tensors if call else () for call in trace], zero, persistent
     )
     moves = {}
     ahead: list[Tensors] = []
-    for step, visit in enumerate(trace):
+    for step, call in enumerate(trace):
         missing, prefetch = coordinator.fetch(step), coordinator.prefetch(step)
-        if visit:
-            moves[visit] = Moves(ahead, missing, prefetch, coordinator.release(step))
+        if call:
+            moves[call] = Moves(ahead, missing, prefetch, coordinator.release(step))
             ahead = []
         elif prefetch:
             ahead.append(prefetch)
     return moves
 
 
-def _trace(chunk: Chunk) -> Iterator[Visit | None]:
+def _trace(chunk: Chunk) -> Iterator[ModuleCall | None]:
     """Every module entered in one micro-batch; None is one that only holds others."""
-    for legs in (chunk.forward, chunk.backward):
+    for passes in (chunk.forward, chunk.backward):
         inside: set[str] = set()
-        for visit in (visit for leg in legs for visit in leg.visits):
-            parts = visit.module.name.split(".")
+        for call in (call for segment_pass in passes for call in segment_pass.calls):
+            parts = call.module.name.split(".")
             # A list of numbered modules is never called itself.
             around = {".".join(parts[:n]) for n in range(len(parts)) if not parts[n].isdigit()}
             yield from [None] * len(around - inside)
-            yield visit
+            yield call
             inside = around
 
 

@@ -11,7 +11,7 @@ from zsim.frameworks.deepspeed.pinned import allocate_rounding
 from zsim.frameworks.deepspeed.prefetch import plan_moves
 from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
-from zsim.frameworks.route import Visit
+from zsim.frameworks.route import ModuleCall
 from zsim.hardware.cluster import RankGroup
 from zsim.model.precision import FP32
 from zsim.model.quantization import PACKED_WIDTHS
@@ -38,7 +38,7 @@ class ZeroThree(DeepSpeedLoop):
         self.persistent = self._persistent()
         self.moves = plan_moves(self.chunk, self.zero, set(self.persistent))
         self.whole: dict[Tensor, Allocate] = {}
-        self.saving = self._visits_that_save_weights()
+        self.saving = self._calls_that_save_weights()
         self.saved: dict[Module, Allocate] = {}
         self.arriving: dict[Tensor, Collective] = {}
         self.secondary: dict[Tensor, Allocate] = {}
@@ -105,18 +105,18 @@ class ZeroThree(DeepSpeedLoop):
             for piece in closed_after(tensors, limit, size=lambda t: self._share([t]))
         ]
 
-    def _visits_that_save_weights(self) -> set[Visit]:
+    def _calls_that_save_weights(self) -> set[ModuleCall]:
         """PyTorch's own linear function saves a view of the weight, which outlives the release."""
         if self.zero.memory_efficient_linear:
             return set()
-        last: dict[Module, Visit] = {}
+        last: dict[Module, ModuleCall] = {}
         saving = set()
-        for leg in (*self.chunk.forward, *self.chunk.backward):
-            for visit in (visit for visit in leg.visits if visit.module.kind == "linear"):
-                if visit.kind == "backward":
-                    saving.add(last[visit.module])
+        for segment_pass in (*self.chunk.forward, *self.chunk.backward):
+            for call in (call for call in segment_pass.calls if call.module.kind == "linear"):
+                if call.kind == "backward":
+                    saving.add(last[call.module])
                 else:
-                    last[visit.module] = visit
+                    last[call.module] = call
         return saving
 
     def obstacle_to_gathering(self) -> str | None:
@@ -124,11 +124,11 @@ class ZeroThree(DeepSpeedLoop):
             return None
         return "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use offline"
 
-    def enter_module(self, visit: Visit) -> None:
-        moves = self.moves[visit]
+    def enter_module(self, call: ModuleCall) -> None:
+        moves = self.moves[call]
         for tensors in (*moves.ahead, moves.missing):
             self._gather(tensors)
-        for tensor in visit.module.tensors:
+        for tensor in call.module.tensors:
             if gather := self.arriving.get(tensor):
                 self.out.wait(gather)
                 if len(gather.tensors) > 1:  # Copied out of one coalesced buffer.
@@ -137,8 +137,8 @@ class ZeroThree(DeepSpeedLoop):
                     del self.arriving[arrived]
         self._gather(moves.prefetch)
 
-    def leave_module(self, visit: Visit) -> None:
-        released = self.moves[visit].release
+    def leave_module(self, call: ModuleCall) -> None:
+        released = self.moves[call].release
         for tensor in released if self.secondary_group.size > 1 else ():
             if tensor not in self.secondary:
                 size = self._bytes((tensor,)) // self.secondary_group.size
@@ -146,12 +146,12 @@ class ZeroThree(DeepSpeedLoop):
                     "secondary shard", Category.PARAMETER, size
                 )
         self.out.free(*map(self.whole.pop, released), drops=released)
-        if visit in self.saving and (weights := tuple(t for t in released if len(t.shape) > 1)):
-            self.saved[visit.module] = self.out.allocate(
+        if call in self.saving and (weights := tuple(t for t in released if len(t.shape) > 1)):
+            self.saved[call.module] = self.out.allocate(
                 "weights saved for backward", Category.PARAMETER, self._bytes(weights)
             )
-        elif visit.kind == "backward" and visit.module in self.saved:
-            self.out.free(self.saved.pop(visit.module))
+        elif call.kind == "backward" and call.module in self.saved:
+            self.out.free(self.saved.pop(call.module))
 
     def gradient_ready(self, tensor: Tensor) -> None:
         self.add_to_bucket(tensor)

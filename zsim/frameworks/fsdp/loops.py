@@ -7,7 +7,7 @@ from zsim.frameworks.fsdp.units import Unit, Units, units_of
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.route import Leg
+from zsim.frameworks.route import SegmentPass
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Timed
@@ -68,21 +68,21 @@ class Fsdp(TrainingLoop):
 
     def before_backward(self) -> None:
         root, inner = self.units
-        reached = (leg.segment for leg in self.chunk.backward)
+        reached = (segment_pass.segment for segment_pass in self.chunk.backward)
         self.ahead = [root, *(inner[segment] for segment in reached if segment in inner)]
         self.unshard(root, backward=True)
 
-    def enter_segment(self, leg: Leg, backward: bool) -> None:
-        if unit := self.units.inner.get(leg.segment):
+    def enter_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
+        if unit := self.units.inner.get(segment_pass.segment):
             self.unshard(unit, backward)
 
-    def leave_segment(self, leg: Leg, backward: bool) -> None:
-        root, unit = self.units.root, self.units.inner.get(leg.segment)
+    def leave_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
+        root, unit = self.units.root, self.units.inner.get(segment_pass.segment)
         if unit and backward:
             self.finish_backward(unit)
         elif unit and unit.reshards:
             self.reshard(unit)
-        if leg is self.chunk.forward[-1]:
+        if segment_pass is self.chunk.forward[-1]:
             self.out.free(self.last_flat)
             self.last_flat = None
             if root.reshards:

@@ -7,7 +7,7 @@ from zsim.frameworks.fsdp1.flats import Flats
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.route import Leg, Visit
+from zsim.frameworks.route import ModuleCall, SegmentPass
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Module, Segment, Tensors
 from zsim.program.operations import Allocate, Category, Collective, Timed
@@ -69,20 +69,20 @@ class Fsdp1(TrainingLoop):
         self._plan(self.chunk.backward)
         self._enter(self.root, self._prefetches_on_entering)
 
-    def enter_segment(self, leg: Leg, backward: bool) -> None:
-        if unit := self.inner.get(leg.segment):
+    def enter_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
+        if unit := self.inner.get(segment_pass.segment):
             self._enter(unit, self._prefetches_on_entering)
 
-    def enter_module(self, visit: Visit) -> None:
-        if unit := self.inner.get(visit.module):
+    def enter_module(self, call: ModuleCall) -> None:
+        if unit := self.inner.get(call.module):
             self._enter(unit, self._prefetches_on_entering)
 
-    def leave_module(self, visit: Visit) -> None:
-        if visit.kind != "recompute":
-            self._leave(visit.module, backward=visit.kind == "backward")
+    def leave_module(self, call: ModuleCall) -> None:
+        if call.kind != "recompute":
+            self._leave(call.module, backward=call.kind == "backward")
 
-    def leave_segment(self, leg: Leg, backward: bool) -> None:
-        self._leave(leg.segment, backward)
+    def leave_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
+        self._leave(segment_pass.segment, backward)
 
     def after_backward(self) -> None:
         self._finish_backward(self.root)
@@ -105,8 +105,12 @@ class Fsdp1(TrainingLoop):
         shard = stored // self.ownership.ranks
         return Unit(tensors, self.padded_elements(tensors), self.padded_bytes(tensors), shard)
 
-    def _plan(self, legs: list[Leg] | tuple[Leg, ...]) -> None:
-        entered = (o for leg in legs for o in (leg.segment, *(v.module for v in leg.visits)))
+    def _plan(self, passes: list[SegmentPass] | tuple[SegmentPass, ...]) -> None:
+        entered = (
+            o
+            for segment_pass in passes
+            for o in (segment_pass.segment, *(c.module for c in segment_pass.calls))
+        )
         units = dict.fromkeys(self.inner[owner] for owner in entered if owner in self.inner)
         self.ahead = [*reversed(units), self.root]
 

@@ -7,7 +7,7 @@ from zsim.frameworks.buckets import Countdown
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.route import Visit
+from zsim.frameworks.route import ModuleCall
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective
 
@@ -162,8 +162,8 @@ class Distributed(LayerWise):
             self.begin()
             self._gather_chunks(chunks)
 
-    def enter_module(self, visit: Visit) -> None:
-        for tensor in visit.module.tensors if self.stale else ():
+    def enter_module(self, call: ModuleCall) -> None:
+        for tensor in call.module.tensors if self.stale else ():
             if (index := self.countdown.index_of.get(tensor, -1)) in self.stale:
                 self.stale.remove(index)
                 self.out.wait(self._gather(index))

@@ -7,8 +7,8 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
 from zsim.frameworks.pipeline.chunks import Chunk
 from zsim.frameworks.pipeline.dealing import positions_of
-from zsim.frameworks.reference import reference_legs
-from zsim.frameworks.route import Leg, Route
+from zsim.frameworks.reference import reference_passes
+from zsim.frameworks.route import Route, SegmentPass
 from zsim.model.local import local_model
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Model, Segment, Tensor
@@ -61,10 +61,10 @@ def _chunks(job: Job) -> list[Chunk]:
     route, positions = Route(job), positions_of(job.model, job.pipeline.blocks)
     places = range(job.pipeline.length)
 
-    def dealt(legs: Collection[Leg]) -> list[list[Leg]]:
-        lists: list[list[Leg]] = [[] for _ in places]
-        for leg in legs:
-            lists[positions[leg.segment]].append(leg)
+    def dealt(passes: Collection[SegmentPass]) -> list[list[SegmentPass]]:
+        lists: list[list[SegmentPass]] = [[] for _ in places]
+        for segment_pass in passes:
+            lists[positions[segment_pass.segment]].append(segment_pass)
         return lists
 
     forward, backward = dealt(route.forward), dealt(route.backward)
@@ -72,8 +72,8 @@ def _chunks(job: Job) -> list[Chunk]:
     tensors: list[list[Tensor]] = [[] for _ in places]
     for tensor in job.model.tensors:
         tensors[place_of.get(tensor, 0)].append(tensor)
-    twins = dict(zip(job.model.segments, reference_legs(job), strict=False))
-    arriving = [0, *(legs[-1].output_bytes for legs in forward[:-1]), 0]
+    twins = dict(zip(job.model.segments, reference_passes(job), strict=False))
+    arriving = [0, *(passes[-1].output_bytes for passes in forward[:-1]), 0]
     return [
         Chunk(
             forward[p],
@@ -82,7 +82,7 @@ def _chunks(job: Job) -> list[Chunk]:
             arriving[p],
             arriving[p + 1],
             p == places[-1],
-            [twins[leg.segment] for leg in forward[p] if twins],
+            [twins[segment_pass.segment] for segment_pass in forward[p] if twins],
         )
         for p in places
     ]

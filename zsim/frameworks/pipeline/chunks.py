@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING
 from zsim.model.tensors import Segment, Tensors
 
 if TYPE_CHECKING:
-    from zsim.frameworks.route import Leg
+    from zsim.frameworks.route import SegmentPass
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Without a pipeline it is the whole model."""
 
-    forward: list["Leg"]
-    backward: list["Leg"]
+    forward: list["SegmentPass"]
+    backward: list["SegmentPass"]
     tensors: Tensors
     """In module order."""
     input_bytes: int
     output_bytes: int
     """Of one micro-batch's activations, and of their gradient."""
     ends_model: bool
-    reference: list["Leg"]
+    reference: list["SegmentPass"]
     """The forward of DPO's reference model, if there is one."""
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        return tuple(leg.segment for leg in self.forward)
+        return tuple(segment_pass.segment for segment_pass in self.forward)
 
     @cached_property
     def trainable(self) -> Tensors:
