@@ -53,8 +53,8 @@ def rank_list(ranks: Iterable[int], most: int = 4) -> str:
 
 
 def ranks_named(ranks: Sequence[int], most: int = 4) -> str:
-    return f"rank{'s' * (len(ranks) != 1)} {rank_list(ranks, most)}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {rank_list(ranks, most)}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

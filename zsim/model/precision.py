@@ -145,10 +145,6 @@ class Precision(Section):
     def moment_bytes(self) -> int:
         return WIDTHS[self.moments]
 
-    @property
-    def compute_bytes(self) -> int:
-        return WIDTHS[self.compute]
-
 
 def sized(
     tensors: Iterable[Tensor], width: Callable[[Tensor], float], count: Callable[[Tensors], Amount]

@@ -25,7 +25,8 @@ def proof_screen(proof: Proof) -> Group:
         word, answer = "failed", _difference(run.difference)
     checks = [f"broken: {rule} ({detail})" for rule, detail in proof.findings]
     audited = f"{len(job.model.tensors):,} tensors on {job.cluster.ranks:,} ranks, at full size"
-    audited += ", and without the injected fault" * bool(proof.fault)
+    if proof.fault:
+        audited += ", and without the injected fault"
     outcome = f"{run.steps} steps matched, with a largest relative error of {run.largest_error:.1e}"
     if run.difference:
         outcome = f"they first differ in step {run.difference.step}"

@@ -34,7 +34,7 @@ def audit(layouts: Layouts, program: Program) -> list[Finding]:
     if not findings:
         findings += [*_flow_faults(layouts, program)][:1]
         if missing := [name for layout in layouts for name in missing_state(layout)]:
-            names = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
+            names = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
             count = counted(len(missing), "tensor")
             findings.append(Finding(SAVED, f"the checkpoint lacks state of {count}: {names}"))
     return findings + [*_absences(layouts[0].job.mesh, program)][:1]

@@ -75,7 +75,9 @@ def weight_bytes(layout: Layout, tensors: Tensors, count: Count = piece_elements
 
 def own_state_bytes(layout: Layout) -> Counts:
     """Per rank of the shard group."""
-    return layout.moment_bytes() + layout.master_bytes() * (not layout.master_is_parameter)
+    if layout.master_is_parameter:
+        return layout.moment_bytes()
+    return layout.moment_bytes() + layout.master_bytes()
 
 
 def held_bytes(layouts: Sequence[Layout]) -> Counts:

@@ -38,7 +38,7 @@ def save_distributed(loop: TrainingLoop, saved: Saved) -> None:
     on_host = layout.job.cluster.device.unified_memory or layout.state_space == "host"
     size = _clones(loop) if on_host and layout.shards_parameters else files.total
     if on_host and not layout.shards_parameters:
-        size = (files.total - files.optimizer) * (not layout.job.cluster.device.unified_memory)
+        size = np.where(layout.job.cluster.device.unified_memory, 0, files.total - files.optimizer)
     held = out.allocate("host copies", Category.CHECKPOINT, size, "host")
     out.copy("copy to host", size, "pcie")
     out.copy("write", files.total, "storage", releases=(held,))
@@ -77,14 +77,15 @@ def save_deepspeed(loop: TrainingLoop, saved: Saved) -> None:
     agree(loop, "checkpoint tag")
     largest = np.max([layout.ownership.stored(g.trainable) for g in job.groups], axis=0)
     flat = max(elements_of(g.trainable) for g in job.groups) * job.precision.parameter_bytes
-    state = largest * job.precision.moment_bytes * (layout.state_space == "device")
-    _stream_out(loop, files, np.maximum(state * (files.optimizer > 0), flat * (files.weights > 0)))
+    moment = largest * job.precision.moment_bytes if layout.state_space == "device" else 0
+    state, weights = np.where(files.optimizer > 0, moment, 0), np.where(files.weights > 0, flat, 0)
+    _stream_out(loop, files, np.maximum(state, weights))
 
 
 def save_alone(loop: TrainingLoop, saved: Saved) -> None:
     """One rank calls torch.save on what it holds, and no collective is involved."""
     largest = max(t.elements for t in loop.model.tensors) * loop.precision.moment_bytes
-    _stream_out(loop, saved.files, largest * (saved.files.total > 0))
+    _stream_out(loop, saved.files, np.where(saved.files.total > 0, largest, 0))
 
 
 def _stream_out(loop: TrainingLoop, files: Files, at_a_time: Counts) -> None:

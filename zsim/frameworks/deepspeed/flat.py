@@ -165,7 +165,9 @@ class PartitionedGradients(Flat):
         out.wait(self.in_flight)
         calls = list(self._calls(bucket))
         in_place = zero.contiguous_gradients and not zero.reduce_scatter
-        copies = self.width * (not in_place) + self.wire_width * (self.wire_width != self.width)
+        copies = 0 if in_place else self.width
+        if self.wire_width != self.width:
+            copies += self.wire_width
         flat = out.allocate(
             "flattened bucket", Category.COMMUNICATION, max(c.elements for c in calls) * copies
         )
@@ -220,8 +222,10 @@ class PartitionedGradients(Flat):
     def _offloaded(self, bucket: Tensors) -> Counts:
         """Bytes over PCIe: to and from the host's accumulator, then in fp32 for the update."""
         first = self.micro_batch == 0 or self.zero.stage == 1
-        accumulator = 0 if first and self.is_last_micro_batch else self.width * (2 - first)
-        return self.ownership.owned(bucket) * (accumulator + FP32 * self.is_last_micro_batch)
+        width = self.width if first else 2 * self.width
+        if self.is_last_micro_batch:
+            width = FP32 if first else width + FP32
+        return self.ownership.owned(bucket) * width
 
     def _keep(self, bucket: Tensors) -> None:
         """A rank keeps, whole, every gradient that touches its slice."""

@@ -176,7 +176,9 @@ class ZeroThree(DeepSpeedLoop):
                 bucket, padded * self.wire_width, releases=(flat, *releases)
             )
         if self.offloads:
-            width = self.width * (1 + (self.micro_batch > 0)) + FP32 * self.is_last_micro_batch
+            width = self.width if self.micro_batch == 0 else 2 * self.width
+            if self.is_last_micro_batch:
+                width += FP32
             last = out.copy(
                 "gradients to host", padded // self.ranks * width, "pcie", stream=COMMUNICATION
             )

@@ -151,7 +151,8 @@ class ParameterCount(Section):
     def build(self) -> Model:
         blocks = min(_ASSUMED_BLOCKS, self.parameters)
         size, longer = divmod(self.parameters, blocks)
-        rows = [Row(f"layers.{i}.weight", _squarish(size + (i < longer))) for i in range(blocks)]
+        sizes = [size + 1] * longer + [size] * (blocks - longer)
+        rows = [Row(f"layers.{i}.weight", _squarish(each)) for i, each in enumerate(sizes)]
         note = f"A bare count has no shapes: it is taken as {blocks} equal blocks of one matrix."
         return replace(assemble(f"{self.parameters:,} parameters", rows), notes=(note,))
 

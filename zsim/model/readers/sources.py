@@ -75,7 +75,7 @@ def _named(source: str, folder: Path, sample: Sample) -> Model:
     if "/" in source or source.lower().endswith(
         (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
     ):
-        hint = f"; for the Hub, write {hub.PREFIX}{source}" * (source.count("/") == 1)
+        hint = f"; for the Hub, write {hub.PREFIX}{source}" if source.count("/") == 1 else ""
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
     return _preset(choose(source, PRESETS, "preset or file", "model"))
 

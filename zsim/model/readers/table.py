@@ -46,7 +46,7 @@ def read_csv(path: Path) -> Model:
         except ScenarioError as error:
             raise ScenarioError(error.message, error.key, str(path), line) from None
     unread = [column for column in columns if column and column not in InventoryRow.model_fields]
-    notes = (f"These columns of {path.name} are not read: {', '.join(unread)}.",) * bool(unread)
+    notes = (f"These columns of {path.name} are not read: {', '.join(unread)}.",) if unread else ()
     warnings = (_other_reading(path, doubtful),) if doubtful else ()
     return replace(Inventory(params=tuple(rows)).build(path.stem), notes=notes, warnings=warnings)
 
