@@ -80,6 +80,22 @@ def test_another_family_without_torch_gives_the_install_command(saved, monkeypat
         tensors_of(str(saved({"model_type": "t5", "d_model": 12}, "config.json")))
 
 
+@pytest.mark.parametrize(
+    ("wrap", "gap"),
+    [
+        (lambda config: {"model_type": "llava", "text_config": config}, "Only the language model"),
+        (lambda config: config | {"architectures": ["GPT2Model"]}, "a language-model head"),
+    ],
+)
+def test_a_model_that_is_counted_in_part_gets_a_warning(wrap, gap, saved, monkeypatch):
+    monkeypatch.setattr(live, "is_available", lambda: False)
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 2, "vocab_size": 50}
+    config["n_positions"] = 16
+    job = {"model": str(saved(wrap(config), "config.json")), "cluster": {"ranks": 1}}
+    (warning,) = zsim.simulate(job).to_dict()["warnings"]
+    assert gap in warning and "pip install 'zsim[torch]'" in warning
+
+
 def test_gpt2s_header_misleads_and_its_config_does_not(saved):
     assert sum(math.prod(entry["shape"]) for entry in GPT2_HEADER.values()) == 137_022_720
     path = saved(safetensors(GPT2_HEADER), "model.safetensors")

@@ -80,9 +80,9 @@ def _unquantized(name: str, config: Config, sample: Sample) -> Model:
     text = config.get("text_config")
     if isinstance(text, Mapping) and _is_described(text) and not _is_described(config):
         tied = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-        part, note = tied | dict(text), "Only the language model in text_config is counted"
+        part, gap = tied | dict(text), "Only the language model in text_config is counted"
     elif _is_described(config):
-        part, note = dict(config), f"{_other_head(config)} is taken to have a language-model head"
+        part, gap = dict(config), f"{_other_head(config)} is taken to have a language-model head"
     else:
         return live.traced(name, config, sample)
     try:
@@ -93,7 +93,7 @@ def _unquantized(name: str, config: Config, sample: Sample) -> Model:
         if sample.inputs.given:
             raise
         reason = error.message
-    return replace(from_description(name, _describe(part)), notes=(f"{note}; {reason}.",))
+    return replace(from_description(name, _describe(part)), warnings=(f"{gap}; {reason}.",))
 
 
 def _is_described(config: Config) -> bool:

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
-from zsim.errors import MissingExtra, ScenarioError, Untraceable, suggestion
+from zsim.errors import MissingExtra, ScenarioError, Untraceable
 from zsim.model.assembly import Row, assemble, check_tensor_count
 from zsim.model.families import FAMILIES
 from zsim.model.sample import Sample
@@ -59,10 +60,11 @@ def traced(name: str, config: Mapping[str, Any], sample: Sample) -> Model:
             "a config.json needs this key, and an inventory needs params", "model_type"
         )
     if not is_available():
-        hint = (
-            "" if family in FAMILIES else f" (no built-in family; {suggestion(family, FAMILIES)})"
-        )
-        raise MissingExtra(f"tracing this {family!r} model{hint}", "torch")
+        if family in FAMILIES:
+            raise MissingExtra(f"tracing this {family!r} model", "torch")
+        near = get_close_matches(family.lower(), FAMILIES, n=1)
+        hint = f" (the nearest is {near[0]!r})" if near else ""
+        raise MissingExtra(f"{family!r} is no built-in family{hint}, and tracing it", "torch")
     text = json.dumps(config, sort_keys=True, default=str)
     model, holds = _traced(text, sample._replace(micro_batch=min(sample.micro_batch, 2)))
     if holds not in (None, sample.micro_batch):
