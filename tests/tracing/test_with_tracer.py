@@ -128,6 +128,13 @@ def test_what_cannot_be_costed_is_refused(function, message):
         zsim.from_torch(Net(function), sample=torch.ones(2, 16, 64))
 
 
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_recurrent_layer_is_refused_by_name(kind):
+    net = nn.Sequential(nn.Linear(8, 8), getattr(nn, kind)(8, 8, batch_first=True))
+    with pytest.raises(zsim.ScenarioError, match="1 is a recurrent layer"):
+        zsim.from_torch(net, sample=torch.ones(2, 4, 8))
+
+
 def test_a_loop_over_samples_holds_only_for_the_sizes_traced():
     net = Net(lambda net, stream: torch.stack([net.second(row) for row in stream]))
     inventory = zsim.from_torch(net, sample=torch.ones(4, 16, 64))

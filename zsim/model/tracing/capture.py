@@ -41,6 +41,7 @@ def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False)
     That for two samples holds for any more, unless the model's calls change with them.
     One sample is traced apart, since PyTorch then makes views where it would otherwise copy.
     """
+    _refuse_recurrent_layers(module)
     forward, found = _Forward(module, feed), dict[int | None, list[Call]]()
     sizes = [1, 2, 3] if and_others else [2, 3] if micro_batch == 2 else [micro_batch]
     with tracking(sizes, f"tracing {type(module).__name__}") as tracked:
@@ -61,6 +62,14 @@ def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False)
         notes=(*feed.notes, *forward.notes, *_unused(module, last)),
         recordings=tuple(recordings),
     ).sealed(shapes)
+
+
+def _refuse_recurrent_layers(module: Any) -> None:
+    """Fake tensors unroll them into small calls, where a GPU runs one cuDNN kernel."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            what = name or type(layer).__name__
+            raise Untraceable(f"{what} is a recurrent layer, whose cost zsim does not know")
 
 
 class _Forward:
