@@ -9,23 +9,31 @@ from zsim.report.views.colours import COMPUTING, SKY
 from zsim.units import byte_unit, format_bytes, format_seconds
 
 _MOST_ROWS = 12
+_MOST_UNNAMED = 1 / 3
 _HALF_BAR = 0.2
+_TOTALS = ["seconds", "saved_bytes"]
 _SUMMED = ["forward_seconds", "backward_seconds", "saved_bytes"]
 
 
 def operator_charts(operators: pd.DataFrame) -> list[Chart]:
-    """Time and saved bytes, in the same rows: the same operator of every block shares one."""
-    rows = _rows(operators)
-    return [_time_chart(rows), _bytes_chart(rows)]
+    """Time and saved bytes, in the same rows: the same operator of every block shares one.
 
-
-def _rows(operators: pd.DataFrame) -> pd.DataFrame:
-    """Those with the largest share of either total, by time, and then the rest as one."""
+    Where too much would then be left to the last row, that of every module does.
+    """
     module = operators["module"].str.replace(r"^.*?\*\.?", "", regex=True)  # Within its block.
     names = (operators["name"] + " in " + module).where(module != "", operators["name"])
+    rows, summed_over = _rows(operators, names), "the blocks"
+    if (rows.iloc[_MOST_ROWS:].sum() > _MOST_UNNAMED * rows.sum())[_TOTALS].any():
+        rows, summed_over = _rows(operators, operators["name"]), "all modules"
+    caption = f"on rank 0, each operator summed over {summed_over}"
+    return [_time_chart(rows, caption), _bytes_chart(rows, caption)]
+
+
+def _rows(operators: pd.DataFrame, names: pd.Series) -> pd.DataFrame:
+    """The names with the largest share of either total, by time, and then the rest as one."""
     rows = operators.groupby(names, sort=False)[_SUMMED].sum()
     rows["seconds"] = rows["forward_seconds"] + rows["backward_seconds"]
-    shares = rows[["seconds", "saved_bytes"]] / rows[["seconds", "saved_bytes"]].sum()
+    shares = rows[_TOTALS] / rows[_TOTALS].sum()
     order = shares.max(axis=1).sort_values(ascending=False).index
     shown = rows.loc[order[:_MOST_ROWS]].sort_values("seconds", ascending=False)
     if len(rest := order[_MOST_ROWS:]):
@@ -33,7 +41,7 @@ def _rows(operators: pd.DataFrame) -> pd.DataFrame:
     return shown
 
 
-def _time_chart(rows: pd.DataFrame) -> Chart:
+def _time_chart(rows: pd.DataFrame, caption: str) -> Chart:
     unit, scale = time_unit(rows["seconds"].max())
     forward, both = rows["forward_seconds"] * scale, rows["seconds"] * scale
     marks = [
@@ -41,15 +49,17 @@ def _time_chart(rows: pd.DataFrame) -> Chart:
         for phase, left, right in (("forward", 0 * both, forward), ("backward", forward, both))
     ]
     title = f"A micro-batch computes for {format_seconds(rows['seconds'].sum())}"
-    return _chart(title, f"time ({unit})", rows, marks, both, rows["seconds"].map(format_seconds))
+    return _chart(
+        title, caption, f"time ({unit})", rows, marks, both, rows["seconds"].map(format_seconds)
+    )
 
 
-def _bytes_chart(rows: pd.DataFrame) -> Chart:
+def _bytes_chart(rows: pd.DataFrame, caption: str) -> Chart:
     unit, size = byte_unit(rows["saved_bytes"].max())
     saved, texts = rows["saved_bytes"] / size, rows["saved_bytes"].map(format_bytes)
     marks = [_bars("saved for backward", SKY, 0 * saved, saved, texts)]
     title = f"It saves {format_bytes(rows['saved_bytes'].sum())} for backward"
-    return _chart(title, unit, rows, marks, saved, texts)
+    return _chart(title, caption, unit, rows, marks, saved, texts)
 
 
 def _bars(name: str, colour: str, left: pd.Series, right: pd.Series, texts: pd.Series) -> Mark:
@@ -60,7 +70,13 @@ def _bars(name: str, colour: str, left: pd.Series, right: pd.Series, texts: pd.S
 
 
 def _chart(
-    title: str, unit: str, rows: pd.DataFrame, marks: list[Mark], ends: pd.Series, texts: pd.Series
+    title: str,
+    caption: str,
+    unit: str,
+    rows: pd.DataFrame,
+    marks: list[Mark],
+    ends: pd.Series,
+    texts: pd.Series,
 ) -> Chart:
     shares = ends / (ends.sum() or 1)
     headings = [
@@ -73,7 +89,7 @@ def _chart(
     ]
     return Chart(
         title,
-        "on rank 0, each operator summed over the blocks",
+        caption,
         Axis(unit, (0, 1.04 * ends.max() or 1)),
         Axis(limits=(len(rows) - 0.6, -0.9), ticks=(), grid=False),
         marks,
