@@ -110,3 +110,10 @@ def test_a_reshard_is_summed_by_rank_unless_all_moves_are_asked_for(cli, saved, 
     assert cli(*arguments, "--all-moves").status == 0
     assert (tmp_path / "out/moves.csv").exists()
     assert "--all-moves needs --out" in cli("checkpoint", path, "--all-moves").err
+
+
+def test_a_note_is_given_once():
+    job = scenario(ranks=8, parallel={"tensor": 2}, optimizer="muon", sharding="megatron")
+    result = zsim.simulate(job)
+    assert not result.partitions.empty
+    assert sum("Muon orthogonalizes" in note for note in result.to_dict()["notes"]) == 1

@@ -71,6 +71,7 @@ def write_coupling(layout: Layout, out: Writer, group: ParameterGroup, prepare: 
                 "Muon orthogonalizes each rank's piece of a matrix by itself, so the update "
                 "depends on the mesh. optimizer.gather joins the pieces first."
             )
+            job.remarks.drop_repeats()  # Weighing a map writes the update again, after the run.
     if not (coupled := tuple(t for t in group.tensors if is_coupled(layout, group, t))):
         return
     out.compute("update direction", prepare, effect=Effect.PREPARE, tensors=coupled)

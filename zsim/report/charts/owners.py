@@ -65,7 +65,7 @@ def _without_bubble(outcome: Outcome, spans: pd.DataFrame) -> pd.DataFrame:
     stages = outcome.job.mesh.coordinates("pipeline")
     awaited = spans["waits_for"].fillna(spans["rank"]).to_numpy(np.int64)
     is_bubble = stages[awaited] != stages[spans["rank"]]
-    kept = spans[~is_bubble].copy()
+    kept: pd.DataFrame = spans[~is_bubble].copy()
     for wait in spans[is_bubble].sort_values("start", ascending=False).to_dict("records"):
         later = (kept["rank"] == wait["rank"]) & (kept["start"] >= wait["end"] - TOUCHING)
         kept.loc[later, ["start", "end"]] -= wait["seconds"]
