@@ -128,6 +128,13 @@ def test_what_cannot_be_costed_is_refused(function, message):
         zsim.from_torch(Net(function), sample=torch.ones(2, 16, 64))
 
 
+def test_an_allocation_takes_memory_and_no_time():
+    net = Net(lambda net, stream: stream * torch.empty_like(stream))
+    table = operators(zsim.from_torch(net, sample=torch.ones(2, 16, 64)), micro_batch=2)
+    (row,) = table[table.name == "empty_like"].itertuples()
+    assert (row.forward_seconds, row.saved_bytes) == (0, 2 * 16 * 64 * 4)
+
+
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_a_recurrent_layer_is_refused_by_name(kind):
     net = nn.Sequential(nn.Linear(8, 8), getattr(nn, kind)(8, 8, batch_first=True))

@@ -31,6 +31,8 @@ _MULTIPLIES = re.compile(
 )
 """PyTorch's operators whose time is not that of their memory traffic."""
 _INTERPOLATES = re.compile("upsample|grid_sampler")
+_ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+"""Like views, these launch no kernel."""
 _PROMOTES = ("cat", "stack", "where")
 """Besides the pointwise operators, those whose result has the widest of their inputs' dtypes."""
 _AUTOCAST_WIDENS = frozenset(
@@ -135,7 +137,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 for tensor, place in zip(outputs, shared, strict=True)
             ]
             kind = {"operator": "generic", "name": name.strip("_"), "results": results}
-            kind |= {"kind": "view"} if is_view else {}
+            kind |= {"kind": "view"} if is_view or name in _ALLOCATES else {}
             kind |= {"widens": True} if name in _AUTOCAST_WIDENS else {}
             call = log.add(kind, inputs, outputs)
             if began := [self._widened_from[v] for v in call.inputs if v in self._widened_from]:
