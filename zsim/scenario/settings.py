@@ -68,7 +68,7 @@ class TrainingSection(Section):
 
 class ShardingSection(Section):
     framework: str = "generic"
-    """`generic`, `ddp`, `torch-zero`, `fsdp`, `deepspeed` or `megatron`."""
+    """`generic`, `ddp`, `torch-zero`, `fsdp`, `fsdp1`, `deepspeed` or `megatron`."""
     stage: Annotated[Index, Field(le=3)] | None = None
     """What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too."""
     partition: Partition = Partition()
