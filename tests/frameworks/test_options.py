@@ -42,6 +42,7 @@ def test_a_file(name, cli, tmp_path):
     parsed, trainer = recorded.get("deepspeed_alone"), {}
     if filled := recorded.get("after_trainer"):
         parsed, trainer = filled["parsed"], {"training.micro_batch": 2, "training.accumulation": 4}
+        trainer["training.precision"] = "bf16-master"  # The recorded Trainer was given bf16.
     if "error" in parsed:
         assert "DeepSpeed will not start" in started.err
     else:

@@ -12,7 +12,7 @@ from support import SMALL_MODEL, recording, scenario
 
 import zsim
 from zsim.calibration.fit import calibrate, read_measurements
-from zsim.starter.compose import compose
+from zsim.starter.compose import Given, compose
 
 ODD = [
     None,
@@ -188,7 +188,7 @@ READERS = {
         },
         lambda path: run(scenario(INVENTORY, 2, sharding={"partition": str(path)})),
     ),
-    "accelerate.yaml": (ACCELERATE, lambda path: compose(path.parent, "gpt2", accelerate=path)),
+    "accelerate.yaml": (ACCELERATE, lambda path: compose(path.parent, Given("gpt2", accelerate=path))),
     "all_reduce.log": (
         nccl_log("new", sizes=[2**20, 2**26]).replace("node1", "node0"),
         fit,

@@ -105,7 +105,7 @@ def test_an_exported_map_gives_the_same_owners(strategy, cli, saved, tmp_path):
         ({"tensors": {}}, "'p0.weight' has no owner"),
         ({"tensors": {"p0.weight": 2}}, "outside the shard group"),
         ({"ranks": 3}, "the map is for 3 ranks"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
     ],
 )
 def test_a_bad_map_is_refused_with_the_place(change, message, cli, saved):

@@ -36,5 +36,6 @@ def fit_compute(scenario: Scenario, step_time: float) -> dict[str, float]:
             f"explain {format_seconds(step_time)}; check the unit, the links and the scenario",
             "--step-time",
         )
-    factor = brentq(lambda x: seconds(x) - step_time, *sorted((1.0, bound)), xtol=1e-4)
+    low, high = sorted((1.0, bound))
+    factor = brentq(lambda x: seconds(x) - step_time, low, high, xtol=1e-4)
     return slowed(float(factor))

@@ -114,7 +114,7 @@ def split_sentence(outcome: Outcome) -> str:
 
 def range_sentence(outcome: Outcome) -> str:
     low, high, reason = outcome.step_time_range
-    return f"four real steps in five should take {range_text(low, high)} ({reason})"
+    return f"{range_text(low, high)}, four times in five ({reason})"
 
 
 def capitalized(sentence: str) -> str:

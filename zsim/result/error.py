@@ -36,7 +36,7 @@ def step_range(outcome: "Outcome") -> StepRange:
     if exposed > NETWORK_BOUND:
         links = cluster.inter_node if job.cluster.nodes > 1 else cluster.intra_node
         if not (is_calibrated and links.stated("efficiency")):
-            bands[f"{exposed:.0%} of the step waits on transfers"] = "network-bound"
+            bands["transfers bind it"] = "network-bound"
     bands = bands or {"jobs like it were measured": "usual"}
     lows, highs = zip(*(ERRORS["factors"][band] for band in bands.values()), strict=True)
     return StepRange(step * min(1, *lows), step * max(1, *highs), "; ".join(bands))
@@ -64,4 +64,4 @@ def _unmeasured(outcome: "Outcome") -> list[str]:
         ),
         f"with {' or '.join(rules)}": bool(rules),
     }
-    return [f"no run was measured {how}" for how, applies in unlike.items() if applies]
+    return [f"no measured run {how}" for how, applies in unlike.items() if applies]
