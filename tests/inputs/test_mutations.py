@@ -188,7 +188,10 @@ READERS = {
         },
         lambda path: run(scenario(INVENTORY, 2, sharding={"partition": str(path)})),
     ),
-    "accelerate.yaml": (ACCELERATE, lambda path: compose(path.parent, Given("gpt2", accelerate=path))),
+    "accelerate.yaml": (
+        ACCELERATE,
+        lambda path: compose(path.parent, Given("gpt2", accelerate=path)),
+    ),
     "all_reduce.log": (
         nccl_log("new", sizes=[2**20, 2**26]).replace("node1", "node0"),
         fit,
