@@ -190,7 +190,7 @@ READERS = {
     ),
     "accelerate.yaml": (
         ACCELERATE,
-        lambda path: compose(path.parent, Given("gpt2", accelerate=path)),
+        lambda path: compose(path.parent, Given(model="gpt2", accelerate=path)),
     ),
     "all_reduce.log": (
         nccl_log("new", sizes=[2**20, 2**26]).replace("node1", "node0"),

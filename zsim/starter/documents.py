@@ -41,11 +41,11 @@ class JobFiles:
         self.main, self.replaced = main, dict(replaced or {})
         self.documents: list[Document] = []
 
-    def open(self, name: str, syntax: Syntax) -> Document | None:
-        """A file that the job names, if it can be found."""
+    def open(self, name: str, syntax: Syntax, named_in: Path | None) -> Document | None:
+        """A file that the job names, if it can be found from the job file or from `named_in`."""
         if name in self.replaced:
             return self.add(Path(after_unknown(name)).name, self.replaced[name], syntax)
-        path = self.find(name)
+        path = self.find(name) or self.find(name, start=named_in)
         return self.add(path.name, read_text(path), syntax, path) if path else None
 
     def add(self, name: str, text: str, syntax: Syntax, path: Path | None = None) -> Document:
@@ -67,7 +67,7 @@ class JobFiles:
         document.named_at = home, path, None
         return document
 
-    def find(self, name: str, is_model: bool = False) -> Path | None:
+    def find(self, name: str, is_model: bool = False, start: Path | None = None) -> Path | None:
         """Paths start where the job is launched, which no file records.
 
         So the job file's folder is tried, then those above it, then the working folder. Last, for
@@ -75,7 +75,7 @@ class JobFiles:
         """
         known = after_unknown(name)
         path = Path(known if known == name else known.lstrip("/"))
-        folder = self.main.absolute().parent
+        folder = (start or self.main).absolute().parent
         places = [each / path for each in (folder, *folder.parents[:_MOST_PARENTS], Path.cwd())]
         for place in places if is_model else (*places, folder / path.name):
             try:

@@ -190,9 +190,10 @@ def named_document(stated: Stated, files: JobFiles, syntax: Syntax, hint: str = 
     if known := files.named_by(stated.document, stated.path):
         return known
     name = json.dumps(stated.value) if isinstance(stated.value, dict) else str(stated.value).strip()
+    syntax = "json" if Path(name).suffix == ".json" else syntax
     if name.startswith("{"):
         document = files.add(f"{stated.path[-1].strip('-')}.json", name, "json")
-    elif opened := files.open(name, "json" if Path(name).suffix == ".json" else syntax):
+    elif opened := files.open(name, syntax, stated.document.path):
         document = opened
     else:
         raise stated.error(
