@@ -98,9 +98,10 @@ def tie_factor(timed: pd.DataFrame) -> float:
 
 
 def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, list[float]]:
+    is_bound = timed.exposed > NETWORK_BOUND
     bands = {
-        "usual": factors(timed, "left_out", 0.8),
-        "network-bound": factors(timed[timed.exposed > NETWORK_BOUND], "left_out", 0.8),
+        "usual": factors(timed[~is_bound], "left_out", 0.8),
+        "network-bound": factors(timed[is_bound], "left_out", 0.8),
         "unfamiliar": factors(timed, "left_out", 0.95),
         "calibrated": factors(calibrated, "error", 0.8),
     }

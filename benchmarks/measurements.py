@@ -27,6 +27,8 @@ def scenario_of(run: Any) -> Section:
     cluster = {"device": run.device, "ranks": run.gpus, "ranks_per_node": run.gpus_per_node}
     if pd.notna(run.inter_gbps_per_node):
         cluster["inter_node"] = {"bandwidth": f"{run.inter_gbps_per_node} Gbit/s"}
+    if "efa" in details:
+        cluster["fabric"] = "efa"
     return {
         "model": _model(run),
         "cluster": cluster,
@@ -62,6 +64,7 @@ def _training(run: Any, details: set[str]) -> Section:
         "steps": 2,
         "precision": precision,
         "compile": "compile" in details,
+        "eager_kernels": ["activation"] if "eager-activation" in details else [],
         "matmul_dtype": "fp8" if "fp8" in details else None,
     }
 
@@ -101,5 +104,5 @@ def _megatron_options(details: set[str], stage: int) -> Section:
         "overlap_param_gather": "dp-overlap" in details and stage == 1,
         "overlap_p2p_comm": "p2p-overlap" in details,
         "make_vocab_size_divisible_by": 128,
-        "moe_token_dispatcher_type": "alltoall",
+        "moe_token_dispatcher_type": "flex" if "deepep" in details else "alltoall",
     }

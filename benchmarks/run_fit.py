@@ -20,7 +20,7 @@ from zsim.simulation import simulate
 EVERY_CHIP = "every chip"
 PRIORS = {
     "sustained_clock": Prior(0.9, highest=1.1),
-    "dispatch_seconds": Prior(1e-5),
+    "wrapper_cost": Prior(5.0, lowest=1.0),
     # NCCL takes at most 32 of a device's processors.
     "overlap_slowdown": Prior(0.1, highest=0.25),
     # FlashAttention-2's paper reports twice the rate of its forerunner.
@@ -28,7 +28,7 @@ PRIORS = {
 }
 _MOVES = {
     "sustained_clock": 0.9,
-    "dispatch_seconds": 1.5,
+    "wrapper_cost": 1.1,
     "overlap_slowdown": 2,
     "flash1_rate": 1.2,
 }
@@ -62,7 +62,7 @@ def _answer(run: Any) -> dict[str, Any]:
     }
     keys = {
         "sustained_clock": ("matmul_efficiency", "attention_efficiency"),
-        "dispatch_seconds": ("dispatch_seconds",),
+        "wrapper_cost": ("dispatch_seconds",) if run.framework == "megatron" else (),
         "overlap_slowdown": ("overlap_slowdown",) if run.gpus > 1 else (),
         "flash1_rate": ("attention_efficiency",) if run.attention == "flash1" else (),
     }

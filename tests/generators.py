@@ -41,6 +41,7 @@ def tuned(draw, source):
         model["frozen_dtype"] = draw(st.sampled_from(["nf4", "int8", "bf16", "fp32"]))
         model["lora"] = {"rank": 2, "dtype": draw(st.sampled_from([None, "fp32", "bf16"]))}
         model["lora"]["targets"] = draw(st.sampled_from(["all-linear", "v_proj"]))
+        model["lora"]["dropout"] = draw(st.sampled_from([0, 0.1]))
         model["lora"]["reference_pass"] = not model["reference"] and draw(st.booleans())
     if model.get("frozen_dtype") == "nf4":
         model["double_quantization"] = draw(st.booleans())
@@ -51,6 +52,7 @@ def _kernels(model):
     is_quantized = model.get("frozen_dtype") in ("nf4", "int8")
     return _some(
         kernels=st.sampled_from(["eager", "fused"]),
+        eager_kernels=st.sampled_from(["norm", "rotary", "activation"]),
         loss=st.sampled_from(["full", "in-place", "chunked", "fused"]),
         matmul_dtype=st.just(None if is_quantized else "fp8"),
         document_length=st.integers(1, 20),
@@ -185,6 +187,8 @@ def meshes(draw):
     if framework == "megatron":
         flags = _flags("align_grad_reduce", "align_param_gather", "overlap_p2p_comm")
         sharding["options"] |= draw(_some(**flags))
+        dispatchers = ["allgather", "alltoall"] + ["flex"] * (parallel.get("expert", 1) > 1)
+        sharding["options"]["moe_token_dispatcher_type"] = draw(st.sampled_from(dispatchers))
     rules = ["adamw"] if framework == "megatron" else ["adamw", "muon", "lamb"]
     model = draw(st.just(model) | tuned(model))
     return {

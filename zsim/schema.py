@@ -39,12 +39,10 @@ Seconds = Annotated[float, Field(ge=0), BeforeValidator(units.parse_seconds), _N
 Bandwidth = Annotated[
     float, Field(gt=0), BeforeValidator(units.parse_bandwidth), WithJsonSchema({"type": "string"})
 ]
-Patterns = Annotated[
-    tuple[str, ...],
-    BeforeValidator(
-        lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]
-    ),
-]
+ONE_OR_MORE = BeforeValidator(
+    lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]
+)
+Patterns = Annotated[tuple[str, ...], ONE_OR_MORE]
 
 
 class Section(BaseModel):

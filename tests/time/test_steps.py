@@ -91,6 +91,16 @@ def test_a_slow_cpu_sets_the_pace():
     assert step == pytest.approx(3 * 10, rel=0.05)
 
 
+def test_megatrons_layers_keep_the_cpu_busy_where_simumax_measured_it():
+    """Twelve blocks of Llama-3-70B on eight B200s, whose kernels are too short to hide it."""
+    model = {"layers": 12, "hidden": 8192, "heads": 64, "kv_heads": 8, "ffn": 28672}
+    model |= {"vocab": 128256, "gated_mlp": True, "tied_embeddings": False}
+    training = {"sequence_length": 4096, "accumulation": 32}
+    sections = {"training": training, "sharding": "megatron", "parallel": {"tensor": 8}}
+    step = zsim.simulate(scenario(model, 8, {"device": "b200"}, **sections)).step_time
+    assert step == pytest.approx(2.0737, rel=0.08)
+
+
 @pytest.mark.parametrize("ranks", [2, 8])
 @pytest.mark.parametrize(("stage", "passes"), [(0, 2), (1, 2), (2, 2), (3, 3)])
 def test_a_link_bound_step_moves_what_the_zero_paper_says(ranks, stage, passes):

@@ -30,7 +30,7 @@ def most_activations(result):
     ("loss", "sharding", "saved", "peak"),
     [
         ("full", "generic", 4, 12),  # The fp32 log-softmax, its gradient, and its input's.
-        ("in-place", "generic", 4, 6),  # transformers upcasts the logits before any loss.
+        ("in-place", "generic", 4, 10),  # The logits, transformers' fp32 copy and accelerate's.
         ("in-place", "megatron", 4, 6),
         ("chunked", "generic", 2, 2 + 2 / 8),
     ],
@@ -62,6 +62,23 @@ def test_the_fused_loss_of_a_frozen_head_holds_one_chunk_of_128_rows():
 def test_what_a_gated_mlp_saves(kernels, per_element):
     narrow, wide = (simulate(BLOCK | {"ffn": ffn}, kernels=kernels) for ffn in (F, 2 * F))
     assert total(wide, "saved_bytes") - total(narrow, "saved_bytes") == per_element * T * F
+
+
+def test_a_kernel_that_stays_eager_saves_what_eager_code_does():
+    fused = total(simulate(kernels="fused"), "saved_bytes")
+    mixed = total(simulate(kernels="fused", eager_kernels="Activation"), "saved_bytes")
+    assert mixed - fused == 2 * T * F  # The activation's result, before it is gated.
+    every = simulate(kernels="fused", eager_kernels=["norm", "rotary", "activation"])
+    assert total(every, "saved_bytes") == total(simulate(), "saved_bytes")
+
+
+def test_with_dropout_each_adapter_saves_its_own_input_and_a_mask():
+    def saved(dropout):
+        lora = {"rank": 8, "targets": ["gate_proj", "up_proj", "q_proj"], "dropout": dropout}
+        return total(simulate({"source": BLOCK, "lora": lora}), "saved_bytes")
+
+    # Gate and up no longer share one input. Nothing before q trains, so its mask is not needed.
+    assert saved(0.05) - saved(0) == 2 * T * H + 2 * T * H
 
 
 def test_ligers_swiglu_writes_its_gradients_over_its_inputs():

@@ -70,6 +70,7 @@ def prepare(scenario: Scenario) -> Job:
         attention=training.attention,
         compile=training.compile,
         kernels=training.kernels or framework.kernels,
+        eager_kernels=frozenset(training.eager_kernels),
         loss=training.loss or framework.loss,
         document_length=training.document_length,
         fp8=framework.fp8 if training.matmul_dtype else None,

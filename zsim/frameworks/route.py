@@ -92,7 +92,8 @@ class Route:
         self, kind: CallKind, segment: Segment, profiled: list[Call]
     ) -> list[ModuleCall]:
         if id(profiled) not in self._timed:  # Equal blocks share their calls.
-            self._timed[id(profiled)] = clock_of(self.job.cluster.device).stretches(profiled)
+            clock = clock_of(self.job.cluster.device, self.job.workload)
+            self._timed[id(profiled)] = clock.stretches(profiled)
         timed = zip(segment.modules, self._timed[id(profiled)], profiled, strict=False)
         if self._stated is not None:
             return [ModuleCall(kind, module, stretches) for module, stretches, _ in timed]

@@ -86,6 +86,8 @@ class Device:
     memory_efficiency: float = 0.8
     launch_seconds: float = 5e-6
     dispatch_seconds: float = 0.0
+    wrapper_cost: float = 1.0
+    """How many times `dispatch_seconds` the CPU needs for a kernel of Megatron's layers."""
     overlap_slowdown: float = 0.1
     reserve: int = 1280 * MIB
     fragmentation: float = 0.05

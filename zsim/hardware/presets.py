@@ -28,6 +28,8 @@ USUAL_ATTENTION = {
 }
 """By chip. On AMD's, `cudnn` stands for the vendor's own kernel."""
 NETWORKS = ("infiniband", "roce", "efa", "slingshot")
+_DISPATCH_SECONDS = 1e-5
+"""Assumed: the CPU limits none of the published runs of plain PyTorch layers."""
 
 _DATA = files(__package__) / "data"
 SHEETS = {
@@ -71,7 +73,8 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
         attention_efficiency=min(1.0, chip[usual] * clock),
         memory_efficiency=chip["memory_efficiency"],
         launch_seconds=chip["launch_seconds"],
-        dispatch_seconds=run["dispatch_seconds"],
+        dispatch_seconds=_DISPATCH_SECONDS,
+        wrapper_cost=run["wrapper_cost"],
         overlap_slowdown=run["overlap_slowdown"],
         fp8_needs_transposes=sheet["chip"] != "blackwell",
         processors=int(sheet["processors"]),

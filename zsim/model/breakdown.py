@@ -31,7 +31,7 @@ def operator_rows(
     model: Model, workload: Workload, device: Device, segments: Collection[int] | None = None
 ) -> list[OperatorRow]:
     """In call order, for the segments at these places in `model.segments`, or for all."""
-    clock, profiles = clock_of(device), profiles_of(model, workload)
+    clock, profiles = clock_of(device, workload), profiles_of(model, workload)
     prefixes = [graph.prefix for graph in model.graphs for _ in range(graph.segments)]
     prefixes = prefixes or [f"{s.name}." if s.is_block else "" for s in model.segments]
     known: dict[tuple[str, Profile], list[OperatorRow]] = {}

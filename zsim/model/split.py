@@ -18,7 +18,9 @@ class Split:
     expert: int = 1
     expert_tensor: int = 1
     dispatcher: str = "alltoall"
-    """`alltoall` or `allgather`."""
+    """`alltoall`, `allgather`, or `flex`, which is DeepEP."""
+    expert_nodes: int = 1
+    """The nodes, or NVLink domains, that share one set of experts. Only `flex` reads it."""
     expert_imbalance: float = 1.0
     capacity_factor: float | None = None
     """Set where every expert's input is padded to its capacity."""
@@ -27,6 +29,8 @@ class Split:
     aux_loss: bool = False
     style: Literal["megatron", "dtensor"] = "dtensor"
     """Whose layers these are: Megatron's own, or the model's under PyTorch's DTensor."""
+    wrapped_kernels: bool = False
+    """Whether Python of Megatron's or Transformer Engine's stands around each kernel."""
     loss_parallel: bool = True
     loss_fusion: bool = False
     """Whether two of the split loss's three all-reduces travel as one."""

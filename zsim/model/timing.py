@@ -8,6 +8,7 @@ from zsim.hardware.devices import Device
 from zsim.hardware.kernels import Kernel, Sweep, kernel_seconds
 from zsim.model.profile import Call
 from zsim.model.tape import Exchange, Work
+from zsim.model.workload import Workload
 
 
 class Stretch(NamedTuple):
@@ -25,8 +26,8 @@ Stretches = tuple[Stretch, ...]
 class Clock:
     """Times kernels on one device."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, dispatch_seconds: float) -> None:
+        self.device, self.dispatch_seconds = device, dispatch_seconds
         self._seconds: dict[tuple[type, Kernel], float] = {}
 
     def seconds(self, work: Iterable[Work]) -> float:
@@ -41,7 +42,7 @@ class Clock:
     def pace(self, work: Sequence[Work]) -> float:
         """At least 1: how much longer `work` takes because the CPU cannot issue it fast enough."""
         busy = self.seconds(work)
-        return max(1.0, len(work) * self.device.dispatch_seconds / busy) if busy else 1.0
+        return max(1.0, len(work) * self.dispatch_seconds / busy) if busy else 1.0
 
     def _kernel(self, kernel: Kernel) -> float:
         if (key := (type(kernel), kernel)) not in self._seconds:
@@ -79,9 +80,12 @@ class Clock:
         return tuple(s for s in stretches if any(s)) or (Stretch(0.0),)
 
 
-@lru_cache(maxsize=16)
-def clock_of(device: Device) -> Clock:
-    return Clock(device)
+_clock = lru_cache(maxsize=16)(Clock)
+
+
+def clock_of(device: Device, workload: Workload) -> Clock:
+    cost = device.wrapper_cost if workload.split.wrapped_kernels else 1
+    return _clock(device, device.dispatch_seconds * cost)
 
 
 def _companions(work: Sequence[Work]) -> dict[int, dict[int, Exchange]]:

@@ -23,6 +23,7 @@ class Workload:
     attention: str = "flash"
     compile: bool = False
     kernels: str = "eager"
+    eager_kernels: frozenset[str] = frozenset()
     loss: str = "full"
     document_length: int | None = None
     fp8: Fp8Library | None = None
@@ -43,8 +44,11 @@ class Workload:
 
     @property
     def fused(self) -> bool:
-        """Whether norms, rotary positions and activation functions are one kernel each."""
+        """Whether fused kernels stand in for the chains of operators in Hugging Face's code."""
         return self.compile or self.kernels == "fused"
+
+    def fuses(self, kernel: Literal["norm", "rotary", "activation"]) -> bool:
+        return self.compile or (self.fused and kernel not in self.eager_kernels)
 
     def recomputation(self, model: Model) -> dict[Segment, Recomputation]:
         """How each segment is recomputed. A fraction is spread evenly over the blocks."""

@@ -13,7 +13,17 @@ from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.parallel import ParallelSection
-from zsim.schema import Bytes, Count, Index, Positive, Section, choose, one_of, readable_up_to
+from zsim.schema import (
+    ONE_OR_MORE,
+    Bytes,
+    Count,
+    Index,
+    Positive,
+    Section,
+    choose,
+    one_of,
+    readable_up_to,
+)
 from zsim.units import parse_number
 
 VERSION = 1
@@ -52,6 +62,10 @@ class TrainingSection(Section):
     """The device's usual `flash` kernel, `flash1` to `flash3`, `cudnn`, or `unfused` scores."""
     kernels: Annotated[str, one_of("kind of kernels", "eager", "fused")] | None = None
     """Norms, rotary positions and activations: `eager`, or `fused` as under `megatron`."""
+    eager_kernels: Annotated[
+        tuple[Annotated[str, one_of("kernel", "norm", "rotary", "activation")], ...], ONE_OR_MORE
+    ] = ()
+    """Those that `kernels: fused` leaves eager, of `norm`, `rotary` and `activation`."""
     loss: Annotated[str, one_of("loss", "full", "in-place", "chunked", "fused")] | None = None
     """`full`, `in-place` (the default under `megatron`), `chunked`, or `fused` with the head."""
     matmul_dtype: Annotated[str, one_of("dtype of products", "fp8")] | None = None

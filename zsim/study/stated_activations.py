@@ -17,6 +17,7 @@ _UNSCALABLE = {
     "fp8": "precision",
     "attention": "attention",
     "kernels": "kernels",
+    "eager_kernels": "kernels",
     "compile": "kernels",
     "loss": "loss",
     "split": "parallelism",

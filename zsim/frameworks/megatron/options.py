@@ -8,6 +8,7 @@ from zsim.frameworks.options import Options, Scale
 from zsim.schema import Count, NonNegative, Positive, one_of
 
 LEAST_BUCKET = 40_000_000
+_DISPATCHERS = ("allgather", "alltoall", "flex")
 AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "dp": "data", "pp": "pipeline"}
 
 
@@ -78,10 +79,8 @@ class MegatronOptions(Options):
     """Under full recomputation, `block` covers only each chunk's first `recompute_num_layers`."""
     recompute_num_layers: Count = 1
     """With `uniform`, any number is simulated as 1, with a note."""
-    moe_token_dispatcher_type: Annotated[str, one_of("dispatcher", "allgather", "alltoall")] = (
-        "allgather"
-    )
-    """How tokens reach their experts: `allgather` or `alltoall`."""
+    moe_token_dispatcher_type: Annotated[str, one_of("dispatcher", *_DISPATCHERS)] = "allgather"
+    """How tokens reach their experts: `allgather`, `alltoall`, or `flex`, which is DeepEP."""
     moe_router_dtype: Annotated[str, one_of("dtype", "fp32", "fp64")] | None = None
     """Of the routing weights; the default is the activations'."""
     moe_aux_loss_coeff: NonNegative = 0.0
@@ -118,10 +117,16 @@ class MegatronOptions(Options):
             "only read by features that are refused",
         ),
     }
-    inert: ClassVar = dict.fromkeys(
-        ("moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
-        "`training.kernels` decides which kernels are fused",
-    )
+    inert: ClassVar = {
+        **dict.fromkeys(
+            ("moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
+            "`training.kernels` decides which kernels are fused",
+        ),
+        **dict.fromkeys(
+            ("moe_enable_deepep", "moe_flex_dispatcher_backend", "moe_deepep_num_sms"),
+            "`flex` is always simulated as DeepEP",
+        ),
+    }
     refused: ClassVar = {
         **dict.fromkeys(
             ("fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"), "fp8 parameters"
@@ -136,7 +141,6 @@ class MegatronOptions(Options):
             "Megatron's own FSDP",
         ),
         "reduce_scatter_with_fp32_accumulation": "reducing by all-to-all",
-        "moe_enable_deepep": "DeepEP's dispatcher",
         **dict.fromkeys(
             ("moe_shared_expert_overlap", "overlap_moe_expert_parallel_comm"),
             "overlapping the experts' traffic",

@@ -77,6 +77,7 @@ def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
         splits_experts=True,
         tensor_style="megatron",
         inside_layers={
+            "wrapped_kernels": True,
             "vocab_multiple": options.make_vocab_size_divisible_by,
             "loss_fusion": options.cross_entropy_loss_fusion,
             "dispatcher": options.moe_token_dispatcher_type,

@@ -1,14 +1,17 @@
 """The `parallel` section with its defaults filled in and its checks passed."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.options import KEY
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.parallel.rules import Numbers, Rules, rounds_of
 from zsim.frameworks.pipeline import dealing
 from zsim.frameworks.pipeline.schedules import V_SHAPED, Pipeline
+from zsim.hardware.cluster import Cluster
 from zsim.mesh import Degrees, footprint
 from zsim.model.split import Split
 from zsim.model.tensors import Model
@@ -72,8 +75,20 @@ def arrange(
         untied=parallel.pipeline > 1,
         **conventions.inside_layers,
     )
+    if split.dispatcher == "flex" and model.architecture and model.architecture.experts > 1:
+        split = _with_deepep(split, replace(settings.cluster.build(), degrees=degrees))
     recomputed = _first_of_each(pipeline.blocks or (blocks,), conventions.recomputed_per_chunk)
     return Arrangement(degrees, pipeline, split, recomputed)
+
+
+def _with_deepep(split: Split, cluster: Cluster) -> Split:
+    group, key = cluster.mesh.group("expert_tensor", "expert"), f"{KEY}.moe_token_dispatcher_type"
+    if group.size == 1:
+        raise ScenarioError("flex needs parallel.expert or expert_tensor above 1", key)
+    if split.capacity_factor:
+        raise ScenarioError("flex cannot pad the experts' inputs to their capacity", key)
+    nodes = footprint(group, cluster.ranks, cluster.ranks_per_island).nodes
+    return replace(split, expert_nodes=nodes)
 
 
 def warn_of_slow_layout(job: Job) -> None:

@@ -22,7 +22,7 @@ class Rotary(Operator):
         (source,) = inputs
         output, size = Value(source.shape, source.dtype), round(source.bytes * self.share)
         work, scratch = [Sweep(2 * source.bytes)], 0
-        if not tape.workload.fused:  # Times cosine, negate a half, join, times sine, add.
+        if not tape.workload.fuses("rotary"):  # Times cosine, negate half, join, times sine, add.
             work, scratch = [Sweep(passes * size) for passes in (2, 1, 2, 2, 3)], 2 * size
             if self.share < 1:
                 work.append(Sweep(2 * source.bytes))

@@ -59,6 +59,8 @@ class Experts(Multiplying):
             rows = self.experts * math.ceil(split.capacity_factor * rows / self.experts)
         if split.dispatcher == "allgather":
             return self._gather_all_tokens(tape, tokens, weights, rows)
+        if split.dispatcher == "flex":
+            return self._send_each_token_once(tape, tokens, weights, rows)
         return self._send_tokens(tape, tokens, weights, rows)
 
     def cuts(self) -> dict[str, int]:
@@ -92,6 +94,26 @@ class Experts(Multiplying):
         if across > 1:
             output = _all_to_all(tape, output, rows)
         return _combined(tape, output, weights, Value((tokens.rows, width), tokens.dtype))
+
+    def _send_each_token_once(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
+        """DeepEP: a token crosses once to each node, and each rank, that has any of its experts."""
+        split = tape.workload.split
+        to_ranks = self._copies(weights.width, split.expert * split.expert_tensor, split.expert)
+        # Between nodes the network sets the time, and NVLink forwards meanwhile.
+        nodes = split.expert_nodes
+        copies = self._copies(weights.width, nodes, split.expert) if nodes > 1 else to_ranks
+        size = _busiest(tape, round(tokens.bytes * copies))
+        exchange = Exchange("all_to_all", size, _BOTH, "tokens")
+        shape = (_busiest(tape, round(tokens.rows * to_ranks)), tokens.width)
+        received = tape.exchange(tokens, shape, exchange, exchange)
+        routed = _permuted(tape, received, _busiest(tape, rows) * split.expert_tensor)
+        output = _combined(tape, self._compute(tape, routed), weights, received)
+        return tape.exchange(output, tokens.shape, exchange, exchange)
+
+    def _copies(self, chosen: int, places: int, expert_ranks: int) -> float:
+        """Of `places` that share the experts evenly, how many a token needs if routed at random."""
+        elsewhere = self.experts - self.experts // min(places, expert_ranks)
+        return places * (1 - math.comb(elsewhere, chosen) / math.comb(self.experts, chosen))
 
     def _gather_all_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """Every rank sees every token, and picks those of its own experts."""

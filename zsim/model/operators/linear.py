@@ -51,6 +51,7 @@ class Linear(Multiplying):
     """The module that Megatron makes of it and of its siblings."""
     is_head: bool = False
     adapted: bool = False
+    adapter_dropout: bool = False
     in_fp32: bool = False
     """Whether the model's code casts both operands to fp32 first, as some routers do."""
 
@@ -65,7 +66,10 @@ class Linear(Multiplying):
             return output
         tape.module, down = self.path("lora_A"), self.parameter(tape, "lora_A.weight")
         # PEFT casts the input to the adapter's dtype, whatever autocast then does.
-        low_rank = linear(tape, tape.cast(source, down.dtype), down, down.shape[0], self.dtype)
+        source = tape.cast(source, down.dtype)
+        if self.adapter_dropout:
+            source = tape.dropout(source)
+        low_rank = linear(tape, source, down, down.shape[0], self.dtype)
         return _add_adapter(self, tape, output, low_rank, self.dtype)
 
     def cuts(self) -> dict[str, int]:

@@ -28,12 +28,15 @@ class Loss(Multiplying):
         if workload.loss == "in-place":
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
             softmax = Value(logits.shape, "fp32")
-            passes = 1
+            gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
+            cast = Sweep(size + wide)
             if workload.split.style == "megatron":  # Its own is a chain of operators.
                 passes = 4 if workload.split.loss_fusion or workload.compile else 8
-            work: list[Sweep | Exchange] = [Sweep(size + wide), Sweep(passes * wide), *totals]
-            gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
-            return _record(tape, inputs, work, gradient, kept=softmax)
+                work: list[Sweep | Exchange] = [cast, Sweep(passes * wide), *totals]
+                return _record(tape, inputs, work, gradient, softmax)
+            # The model returns its logits too, and accelerate makes a second fp32 copy of them.
+            work = [cast, Sweep(wide), *totals, cast]
+            return _record(tape, inputs, work, gradient, softmax, scratch=wide)
         if workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
             forward, backward = ([Sweep(n * size // _CHUNKS)] * _CHUNKS for n in (1, 2))
@@ -108,6 +111,7 @@ def _record(
     work: list[Sweep | Exchange],
     gradient: Gradient,
     kept: Value | None = None,
+    scratch: int = 0,
 ) -> Value:
     outputs = [Value((1,), "fp32"), *([kept] if kept else [])]
-    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss")
+    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)

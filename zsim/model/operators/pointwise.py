@@ -24,7 +24,7 @@ class Norm(Operator):
         (source,) = inputs
         weight = self.parameter(tape, "weight")
         statistics = (source.elements // max(weight.elements, 1), 1)
-        if self.style == "layer" or tape.workload.fused:
+        if self.style == "layer" or tape.workload.fuses("norm"):
             return self._one_kernel(tape, source, weight, statistics)
         wide = tape.cast(source, "fp32")
         squares = tape.pointwise("square", wide, "input")
@@ -125,7 +125,7 @@ def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, .
 def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
     source = inputs[0]
     width = source.width // 2 if gated and len(inputs) == 1 else source.width
-    if tape.workload.fused:
+    if tape.workload.fuses("activation"):
         output = Value((source.rows, width), source.dtype)
         gradients = [Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))]
         if len(inputs) == 2 and _runs_liger(tape):  # One kernel writes over both inputs.

@@ -31,6 +31,7 @@ def read_adapter_config(path: Path) -> tuple[Lora, Any]:
             raise ScenarioError("this key is required", "target_modules")
         names = {"rank": "r", "targets": "target_modules", "modules_to_save": "modules_to_save"}
         stated = {ours: config.get(theirs) for ours, theirs in names.items()}
+        stated["dropout"] = config.get("lora_dropout")
         if parameters := config.get("target_parameters"):
             stated |= {"targets": stated["targets"] or (), "target_parameters": parameters}
         lora = parse(Lora, stated)

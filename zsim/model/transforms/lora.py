@@ -12,7 +12,7 @@ from zsim.model.operators.linear import Linear, Lookup
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.precision import Dtype
 from zsim.model.tensors import Graph, Model, Module, Tensor, block_of
-from zsim.schema import Count, Patterns, Section
+from zsim.schema import Count, Fraction, Patterns, Section
 
 _ALL_LINEAR = "all-linear"
 _OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
@@ -32,6 +32,8 @@ class Lora(Section):
     """Modules that get a full trainable copy."""
     dtype: Dtype | None = None
     """Of the adapters; the default is the scenario's precision. PEFT's own default is fp32."""
+    dropout: Fraction = 0.0
+    """Above 0, each adapter of a linear layer saves a copy of its input, and a mask."""
     reference_pass: bool = False
     """DPO: each micro-batch also runs forward with the adapters off."""
 
@@ -79,7 +81,7 @@ def with_adapters(base: Model, lora: Lora) -> Model:
     modules = [each for module in model.modules for each in calls[module.name]]
     tensors = tuple(each for t in model.tensors for each in (t, *added.get(t, ())))
     check_tensor_count(len(tensors), "model.lora")
-    graphs, ready = _adapted_graphs(model, adapted, copied), ready_order_of(modules)
+    graphs, ready = _adapted_graphs(model, adapted, copied, lora), ready_order_of(modules)
     if lora.reference_pass:
         model = replace(model, reference="adapters-off")
     return replace(model, tensors=tensors, modules=tuple(modules), ready_order=ready, graphs=graphs)
@@ -133,7 +135,9 @@ def _targets(model: Model) -> list[_Target]:
     return targets
 
 
-def _adapted_graphs(model: Model, adapted: set[str], copied: set[str]) -> tuple[Graph, ...]:
+def _adapted_graphs(
+    model: Model, adapted: set[str], copied: set[str], lora: Lora
+) -> tuple[Graph, ...]:
     lists: dict[object, Operators] = {}
     graphs = []
     for graph in model.graphs:
@@ -141,7 +145,9 @@ def _adapted_graphs(model: Model, adapted: set[str], copied: set[str]) -> tuple[
         own_targets = tuple(name for name in names if graph.prefix + name in adapted)
         own_copies = tuple(name for name in names if graph.prefix + name in copied)
         if (key := (id(graph.operators), own_targets, own_copies)) not in lists:
-            lists[key] = tuple(_adapted(op, own_targets, own_copies) for op in graph.operators)
+            lists[key] = tuple(
+                _adapted(op, own_targets, own_copies, lora) for op in graph.operators
+            )
         graphs.append(graph._replace(operators=lists[key]))
     return tuple(graphs)
 
@@ -151,13 +157,17 @@ def _names_in(operator: Operator) -> list[str]:
     return [operator.module, *map(operator.path, stacks)]
 
 
-def _adapted(operator: Operator, targets: Collection[str], copied: Collection[str]) -> Operator:
+def _adapted(
+    operator: Operator, targets: Collection[str], copied: Collection[str], lora: Lora
+) -> Operator:
     if operator.module in copied:
         return replace(operator, module=f"{operator.module}.modules_to_save")
     if isinstance(operator, Experts):
         stacks = (name for name in (operator.inward, "down_proj") if operator.path(name) in targets)
         return replace(operator, adapted=tuple(stacks))
-    if operator.module in targets and isinstance(operator, Linear | Lookup):
+    if operator.module in targets and isinstance(operator, Linear):
+        return replace(operator, adapted=True, adapter_dropout=lora.dropout > 0)
+    if operator.module in targets and isinstance(operator, Lookup):
         return replace(operator, adapted=True)
     return operator
 

@@ -92,7 +92,7 @@ def _seconds(
         return max(compute + min(compute, longest) * device.overlap_slowdown, longest)
 
     whole = half = 0.0
-    for stretches in clock_of(device).stretches(calls):
+    for stretches in clock_of(device, job.workload).stretches(calls):
         for seconds, weight_seconds, exchanges in stretches:
             whole += stretch(seconds + weight_seconds, exchanges)
             half += stretch(seconds, exchanges)
