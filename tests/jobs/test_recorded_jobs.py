@@ -71,6 +71,7 @@ FSDP = sharding("fsdp", reshard_after_forward=False)
 DDP = sharding("ddp", "bf16-autocast", bucket_cap_mb=200)
 NONE, FULL = {"training.recompute": "none"}, {"training.recompute": "full"}
 FUSED = {"training.loss": "fused", "training.kernels": "fused"}
+NO_LIGER = {"training.loss": "full", "training.kernels": "eager"}
 STAGE = {"sharding.stage": 3, "sharding.options.zero_optimization.stage": 3}
 
 
@@ -83,8 +84,9 @@ PLANS = [
     ("hf-recipe-zero3", FSDP | {"training.recompute": 0.5}),
     ("hf-recipe-zero3", ZERO | {"cluster.ranks": 32}),
     ("hf-torchrun-zero2", batch(2, 4) | NONE | STAGE),
-    ("hf-torchrun-zero2", FSDP | {"training.kernels": "eager", "cluster.ranks": 8}),
-    ("hf-torchrun-zero2", DDP | {"training.loss": "in-place"}),
+    ("hf-torchrun-zero2", FSDP | NO_LIGER | {"cluster.ranks": 8}),
+    ("hf-torchrun-zero2", DDP),
+    ("hf-recipe-zero3", DDP | {"training.loss": "in-place"}),
     ("hf-accelerate-qlora", batch(4, 4) | {"sharding.options.sharding_strategy": "SHARD_GRAD_OP"}),
     ("hf-accelerate-qlora", FSDP | NONE),
     ("hf-accelerate-qlora", ZERO),

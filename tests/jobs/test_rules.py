@@ -1,5 +1,6 @@
 """Each tool's defaults and traps. The expected values are from the tools' own sources."""
 
+import itertools
 import json
 import shlex
 
@@ -392,7 +393,13 @@ def test_flags_are_changed_however_they_are_written(script, read):
 @pytest.mark.parametrize(
     ("tool", "plan"),
     [
-        ("Trainer", {"sharding": "fsdp", "training": {"recompute": "full", "loss": "fused"}}),
+        (
+            "Trainer",
+            {
+                "sharding": "fsdp",
+                "training": {"recompute": "full", "loss": "fused", "kernels": "fused"},
+            },
+        ),
         ("Trainer", {"sharding": {"framework": "deepspeed", "stage": 2}}),
         ("Megatron-LM", {"sharding": "megatron", "parallel": {"tensor": 2, "pipeline": 2}}),
         (
@@ -455,3 +462,88 @@ def test_a_plan_is_never_saved_over_the_job_file(cli, saved, tmp_path):
     run = cli("plan", job, "--ranks", 2, *pins, "--out", tmp_path)
     assert (run.status, job.read_text()) == (2, text)
     assert "job.yaml" in run.err
+
+
+def flags_of(script):
+    words = shlex.split(script.replace("\\\n", " "))
+    return dict(itertools.pairwise(words))
+
+
+@pytest.mark.parametrize("stated", ["", """--gradient_checkpointing_kwargs '{"debug": false}'"""])
+def test_a_mapping_that_trainer_takes_only_as_text_is_written_as_text(stated, read):
+    launch = launch_settings(read(f"{EIGHT} {stated}").replace({"training.recompute": 0.25}))
+    written = json.loads(flags_of(launch.files["job.sh"])["--gradient_checkpointing_kwargs"])
+    assert written == {"every_n_layers": 4} | ({"debug": False} if stated else {})
+    assert (list(launch.files), launch.differences) == (["job.sh"], {})
+
+
+def test_a_command_in_a_string_gets_no_json(read):
+    plan = read(f"bash -c '{EIGHT} --seed 1'").replace({"training.recompute": 0.25})
+    assert launch_settings(plan).differences == {"training.recompute": (0.25, "full")}
+
+
+def test_a_script_gets_all_of_liger_or_none(read):
+    launch = launch_settings(read(EIGHT).replace({"training.loss": "fused"}))
+    assert "liger_kernel_config" not in launch.text
+    assert launch.differences == {"training.kernels": ("eager", "fused")}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"NPROC_PER_NODE=8 swift sft --model {MODEL} --max_length 64 --deepspeed zero2",
+        f"""cat > ds.json <<E\n{{"zero_optimization": {{"stage": 2}}}}\nE\n"""
+        f"{EIGHT} --deepspeed ds.json",
+    ],
+)
+def test_a_changed_ds_config_is_not_hidden_by_the_one_it_came_from(script, read):
+    changes = {"sharding.stage": 3, "sharding.options.zero_optimization.stage": 3}
+    files = launch_settings(read(script).replace(changes)).files
+    name = flags_of(files["job.sh"])["--deepspeed"]
+    assert name not in script
+    assert json.loads(files[name])["zero_optimization"]["stage"] == 3
+
+
+def test_a_ds_config_keeps_its_indent_and_its_letters(read, saved):
+    config = {"wandb": {"project": "données"}, "zero_optimization": {"stage": 1}}
+    saved(text := json.dumps(config, indent="\t", ensure_ascii=False) + "\n", "tabs.json")
+    changes = {"sharding.stage": 2, "sharding.options.zero_optimization.stage": 2}
+    plan = read(f"{EIGHT} --deepspeed tabs.json").replace(changes)
+    assert launch_settings(plan).files["tabs.json"] == text.replace("1", "2")
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"), [("qwen2.5-7b", "--add-qkv-bias"), ("qwen3-8b", "--qk-layernorm")]
+)
+def test_new_megatron_flags_describe_the_whole_model(model, flag):
+    scenario = zsim.load({"model": model, "cluster": {"ranks": 8}, "sharding": "megatron"})
+    launch = launch_settings(scenario)
+    assert flag in launch.text
+    assert "model.parameters" not in launch.differences
+
+
+def test_adapters_are_never_written_as_a_script_that_trains_every_weight():
+    model = {"source": "llama-3-8b", "lora": {"rank": 8}}
+    scenario = zsim.load({"model": model, "cluster": {"ranks": 8}, "sharding": "megatron"})
+    assert "pretrain.sh" not in launch_settings(scenario).files
+
+
+def test_a_gpu_that_slurm_names_loosely_is_one_of_its_kind(read):
+    scenario = read(f"#SBATCH --gres=gpu:a100:8\n{EIGHT}")
+    assert scenario.data["cluster"]["device"].startswith("a100")
+    assert "Which a100" in " ".join(scenario.origin.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("train.py", "if x:\n    pass\n", "Python is not read"),
+        ("ds.json", '{"zero_optimization": {"stage": 2}}', "`zsim init` takes a ds_config"),
+        ("accelerate.yaml", BESIDE["one.yaml"], "--accelerate"),
+        ("job.sh", f"torchrun --master_port=<your_port> {TRAINER}", "<your_port>"),
+        ("job.sh", f"{EIGHT} --deepspeed lost.json", "copy it beside the job file"),
+    ],
+)
+def test_a_file_that_cannot_be_a_job_says_what_to_do(name, text, message, saved):
+    with pytest.raises(zsim.ScenarioError, match=message):
+        zsim.load(saved(text, name))

@@ -28,11 +28,18 @@ class Document:
     """The document and key that point to this one, and the value there."""
     edits: dict[KeyPath, Any] = field(default_factory=dict)
     """None removes a key."""
+    is_inline: bool = False
+    """Whether its key takes only the JSON text itself, and no path."""
     has_dashes: bool = False
     """Whether its flags are spelt as Megatron-LM's: dashes between words, and switches bare."""
     script: Script | None = None
     command: Command | None = None
     """The script's launch."""
+
+    @property
+    def holds_json(self) -> bool:
+        """A command that is put together as a string has no one way to quote it."""
+        return not self.command or self.command.end is not None
 
 
 class JobFiles:

@@ -11,9 +11,7 @@ from zsim.starter.documents import SYNTAXES, Document, JobFiles, Syntax
 from zsim.starter.draft import Draft
 from zsim.starter.job_script import MEGATRON_KEYS, TRAINER_KEYS, open_script
 from zsim.starter.keys import Keys, Stated, named_document
-from zsim.starter.launchers import (
-    Launcher,
-)
+from zsim.starter.launchers import Launcher
 from zsim.starter.reading import Reading
 from zsim.starter.tools import (
     axolotl,
@@ -34,6 +32,9 @@ TOOLS = (
     axolotl.TOOL,
     swift.TOOL,
 )
+_OF_A_JOB = re.compile(
+    "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"
+)
 
 
 def syntax_of(path: Path, text: str) -> Syntax:
@@ -44,9 +45,9 @@ def syntax_of(path: Path, text: str) -> Syntax:
 def is_job_file(path: Path) -> bool:
     """Otherwise it is taken as a scenario."""
     text = read_text(path)
-    if syntax_of(path, text) in ("script", "toml"):
+    if syntax_of(path, text) in ("script", "toml") or path.suffix == ".py":
         return True
-    if not re.search("model_name_or_path|base_model|per_device_train_batch_size", text):
+    if not _OF_A_JOB.search(text):
         return False  # Spares a scenario a second parse.
     data, _ = parse_document(text, str(path))
     own = Settings.model_fields.keys() - {"optimizer", "model"}
@@ -65,6 +66,8 @@ def open_job(
     text = files.replaced[path.name] if path.name in files.replaced else read_text(path)
     main = files.add(path.name, text, syntax_of(path, text), path)
     with naming(path):
+        if path.suffix == ".py":
+            raise ScenarioError("Python is not read; give the script or recipe that starts it")
         job = (
             open_script(main, files, draft)
             if main.syntax == "script"
@@ -74,7 +77,8 @@ def open_job(
         if not (tool := tool or _tool_for(job)):
             raise ScenarioError(
                 "not a job of Trainer, TRL, LLaMA-Factory, axolotl, Megatron-LM, ms-swift or "
-                "torchtitan; a ds_config goes with --deepspeed, and accelerate's with --accelerate"
+                "torchtitan; `zsim init` takes a ds_config with --deepspeed, and accelerate's "
+                "config with --accelerate"
             )
     return tool, job
 
@@ -106,14 +110,15 @@ def name_files(job: Reading, accelerate: Path | None, deepspeed: Path | None) ->
         job.files.replaced |= {
             name: text for name, text in TRL_CONFIGS.items() if name == named.value
         }
-        file = named_document(named, job.files, "yaml", "; --accelerate gives its place")
+        file = named_document(named, job.files, "yaml", "--accelerate")
     elif (
         job.launcher.name == "accelerate"
         and not job.keys.has("deepspeed", "fsdp", "fsdp_config")
         and not flags.has("use_deepspeed", "use_fsdp", "multi_gpu")
     ):
         job.draft.notes.append(
-            "Has this machine a default accelerate config? None is assumed; --accelerate gives it."
+            "Has this machine a default accelerate config? None is assumed; "
+            "`zsim init` takes it with --accelerate."
         )
     job.accelerate = accelerate_keys(flags, file)
 

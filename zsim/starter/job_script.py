@@ -46,7 +46,7 @@ def open_script(script: Document, files: JobFiles, draft: Draft) -> Reading:
     batched = [(c, job) for c, job in configured if job.keys.has(*_BATCH_FLAGS)]
     likely = batched or [(c, j) for c, j in configured if j.launcher.name != "python"] or configured
     if not (likely or launches):
-        raise ScenarioError("this script starts no training program that zsim knows")
+        raise ScenarioError(f"this script starts no training program that zsim knows{_why(script)}")
     script.command, job = (likely or launches)[0]
     job.launcher.slurm = slurm
     if likely[1:]:
@@ -56,6 +56,13 @@ def open_script(script: Document, files: JobFiles, draft: Draft) -> Reading:
     _remark_on(script.script, draft)
     _add_config(job, script, script.command)
     return job
+
+
+def _why(script: Document) -> str:
+    if placeholder := re.search(r"(?m)^[^#\n]*?(<\w[\w /-]*>)", script.text):
+        return f"; to the shell {placeholder[1]} is a redirection, so put its value there"
+    fault = script.script and script.script.fault
+    return f"; line {fault} or a later one could not be parsed" if fault else ""
 
 
 def _remark_on(script: Script, draft: Draft) -> None:

@@ -16,6 +16,8 @@ from zsim.starter.draft import Entry
 from zsim.starter.shell.unknown import first_unknown, is_unknown, shown, without_unset
 
 _NOTHING = ("", "none", "null")
+_TAKE_A_PATH = ("fsdp_config", "accelerator_config")
+"""Trainer's other mappings are given as JSON text alone."""
 
 
 class Stated(NamedTuple):
@@ -99,6 +101,8 @@ class Keys:
         else:
             keys = Keys(stated.document, stated.path) if stated else Keys(self.home, (name,))
             keys.stated = self.starting(f"{name}.")
+        if keys.home.named_at and not keys.path and not keys.home.path:
+            keys.home.is_inline = name not in _TAKE_A_PATH
         if optional_prefix and keys.starting(optional_prefix):
             keys.prefix, keys.stated = optional_prefix, keys.starting(optional_prefix, "")
         keys.tool = self.tool
@@ -185,8 +189,8 @@ class Keys:
                 stated.document.edits[stated.path] = None
 
 
-def named_document(stated: Stated, files: JobFiles, syntax: Syntax, hint: str = "") -> Document:
-    """The file that a key names, or the JSON text that it holds."""
+def named_document(stated: Stated, files: JobFiles, syntax: Syntax, flag: str = "") -> Document:
+    """The file that a key names, or the JSON text that it holds. `flag` of `init` replaces it."""
     if known := files.named_by(stated.document, stated.path):
         return known
     name = json.dumps(stated.value) if isinstance(stated.value, dict) else str(stated.value).strip()
@@ -197,7 +201,8 @@ def named_document(stated: Stated, files: JobFiles, syntax: Syntax, hint: str = 
         document = opened
     else:
         raise stated.error(
-            f"there is no file {shown(name)} in the job file's folder or above it{hint}"
+            f"there is no file {shown(name)} in the job file's folder or above it; copy it beside "
+            "the job file" + (f", or give it to `zsim init` with {flag}" if flag else "")
         )
     document.named_at = stated.document, stated.path, name
     return document

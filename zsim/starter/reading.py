@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class Reading:
     draft: Draft
     has_pairs: bool = False
     """A sample is a chosen and a rejected answer, and so two sequences."""
+    launch_notes: list[str] = field(default_factory=list)
+    """What the keys that were written need."""
 
     def put(self, key: str, entry: Entry) -> None:
         self.draft.put(key, *entry)
@@ -65,8 +67,8 @@ class Reading:
         ):
             launched = launched._replace(ranks=size.ranks, nodes=size.nodes)
         why_no_ranks = put_size(self.draft, launched) or "the job does not say"
-        if (named := self.launcher.slurm.get("device")) and len(presets_like(named.value)) == 1:
-            self.put("cluster.device", named.gives(presets_like(named.value)[0]))
+        if (named := self.launcher.slurm.get("device")) and not self.draft.get("cluster.device"):
+            self._put_device(named)
         questions = []
         if self.draft.get("model.source") is None and not self.draft.get("model.layers"):
             questions.append(
@@ -78,6 +80,17 @@ class Reading:
         if questions:
             raise ScenarioError(" ".join(questions), file=str(self.files.main))
         self.model  # noqa: B018 - a name that the Hub does not answer for is reported here
+
+    def _put_device(self, named: Entry) -> None:
+        like = presets_like(named.value)
+        if len(like) == 1:
+            self.put("cluster.device", named.gives(like[0]))
+        elif like:
+            self.draft.put("cluster.device", like[0], f"assumed, for {named.value}")
+            self.draft.notes.append(
+                f"Which {named.value} is it? {like[0]} is assumed; --device names another, "
+                f"such as {like[1]}."
+            )
 
     @cached_property
     def model(self) -> Model:

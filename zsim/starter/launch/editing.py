@@ -69,7 +69,8 @@ def _toml(text: str, edits: Edits) -> str:
 
 def _json(text: str, edits: Edits) -> str:
     _apply(data := hjson.loads(text), edits)
-    return json.dumps(data, indent=2)
+    indent = re.search(r"\n([ \t]+)\S", text)
+    return json.dumps(data, indent=indent[1] if indent else 2, ensure_ascii=False)
 
 
 _RENDERERS: dict[str, Callable[[str, Edits], str]] = {"yaml": _yaml, "toml": _toml, "json": _json}

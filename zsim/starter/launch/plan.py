@@ -98,6 +98,13 @@ def base_model(job: Job) -> Any:
     return model["source"] if isinstance(model, Mapping) and "source" in model else model
 
 
+def is_fine_tuning(job: Job) -> bool:
+    """Whether it has adapters, frozen weights or a reference model."""
+    model = job.settings.model
+    has_reference = isinstance(model, Mapping) and bool(model.get("reference"))
+    return has_reference or bool(job.model.frozen)
+
+
 def values_of(job: Job) -> Values:
     """By scenario key, with defaults filled in. What has no effect in this job is left out."""
     settings, workload, sharding = job.settings, job.workload, job.settings.sharding

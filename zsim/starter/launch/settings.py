@@ -1,6 +1,8 @@
 """A plan in the user's own job files, or else in new ones, checked by reading them back."""
 
 import json
+import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,14 +14,15 @@ from zsim.frameworks.prepare import prepare
 from zsim.scenario.loading import Origin, Scenario
 from zsim.scenario.parallel import DEGREES
 from zsim.starter.compose import Given, read_job
-from zsim.starter.documents import JobFiles
+from zsim.starter.documents import Document, JobFiles
 from zsim.starter.draft import Draft
 from zsim.starter.job_file import TOOLS, is_job_file, open_job
 from zsim.starter.launch.editing import before_and_after, changed_lines
-from zsim.starter.launch.plan import Plan, Values, base_model, values_of
+from zsim.starter.launch.plan import Plan, Values, base_model, is_fine_tuning, values_of
 from zsim.starter.launchers import variable_keys
 from zsim.starter.reading import Reading
 from zsim.starter.tools.tool import Tool
+from zsim.starter.tools.trainer_core import RECOMPUTATIONS
 
 _KEYWORDS = "keyword_arguments.json"
 
@@ -40,10 +43,30 @@ class Launch:
         return not self.differences
 
 
-def tool_of(scenario: Scenario) -> Tool | None:
-    """Of the job file that the scenario was read from, if it was."""
-    path = _job_file(scenario)
-    return open_job(JobFiles(path), Draft())[0] if path else None
+def tool_of(scenario: Scenario, job: Job) -> Tool | None:
+    """Of the job file that the scenario was read from, if it was, as that file uses it."""
+    return (
+        _as_used(*_read(JobFiles(path), scenario, job)[:2])
+        if (path := _job_file(scenario))
+        else None
+    )
+
+
+def _as_used(tool: Tool, reading: Reading) -> Tool:
+    if tool.recomputations == RECOMPUTATIONS and not reading.keys.home.holds_json:
+        tool = replace(tool, recomputations=("none", "full"))
+    return replace(tool, name=reading.keys.tool, sample_sequences=2 if reading.has_pairs else 1)
+
+
+def _tools_for(job: Job, framework: str, degrees: Collection[str]) -> list[Tool]:
+    """Those for which a new job file could train the same weights."""
+    return [
+        tool
+        for tool in TOOLS
+        if tool.blank
+        and tool.launches(framework, degrees)
+        and (tool.fine_tunes or not is_fine_tuning(job))
+    ]
 
 
 def launch_settings(scenario: Scenario) -> Launch:
@@ -53,11 +76,11 @@ def launch_settings(scenario: Scenario) -> Launch:
     plan, path = Plan(job, values_of(job), {}), _job_file(scenario)
     if path:
         tool, reading, before = _read(JobFiles(path), scenario, job)
-        if _can_launch(tool, plan):
-            return _written(tool, reading, replace(plan, before=before), scenario)
-    launches = [
-        _new(tool, plan, scenario) for tool in TOOLS if tool.blank and _can_launch(tool, plan)
-    ]
+        if tool.launches(*_needs(plan)):
+            return _written(
+                _as_used(tool, reading), reading, replace(plan, before=before), scenario
+            )
+    launches = [_new(tool, plan, scenario) for tool in _tools_for(job, *_needs(plan))]
     keywords = {} if plan["sharding.framework"] == "deepspeed" else {_KEYWORDS: _keywords(job)}
     if not launches:
         note = (
@@ -68,6 +91,8 @@ def launch_settings(scenario: Scenario) -> Launch:
     best = min(launches, key=lambda launch: len(launch.differences))
     notes = [f"Your tool cannot start this plan, so it is written for {best.tool}."] if path else []
     notes.append("Add your data, tokenizer, learning rate and output folder.")
+    if best.tool != "Trainer":
+        notes.append(f"To start from trained weights, convert them to {best.tool}'s format.")
     return replace(best, files=best.files | keywords, notes=notes + best.notes)
 
 
@@ -76,12 +101,13 @@ def _job_file(scenario: Scenario) -> Path | None:
     return path if path and path.is_file() and is_job_file(path) else None
 
 
-def _can_launch(tool: Tool, plan: Plan) -> bool:
+def _needs(plan: Plan) -> tuple[str, set[str]]:
+    """The framework, and the degrees above 1."""
     used = {name for name in DEGREES if (plan[f"parallel.{name}"] or 1) > 1}
     framework = plan["sharding.framework"]
     if framework == "generic" and plan.job.settings.sharding.stage == 0:
         framework = "ddp"
-    return framework in tool.frameworks and used <= {*tool.degrees}
+    return framework, used
 
 
 def _read(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool, Reading, Values]:
@@ -113,12 +139,12 @@ def _new(tool: Tool, plan: Plan, scenario: Scenario) -> Launch:
 def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> Launch:
     notes = _resize(reading, plan)
     tool.write(reading, plan)
+    notes += reading.launch_notes
     texts: dict[str, tuple[str, str]] = {}
     for document in reversed(reading.files.documents):
-        if document.edits and document.named_at and document.named_at[2] != document.name:
-            parent, key, _ = document.named_at
-            parent.edits.setdefault(key, document.name)
         if document.edits:
+            _point_to(document)
+        if document.edits and not document.is_inline:
             texts[document.name] = before_and_after(document)
         elif document.path:
             texts[document.name] = document.text, document.text
@@ -135,7 +161,23 @@ def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> La
         differences = {error.key or "file": (None, None)}
         notes.append(f"These settings could not be read back, so check them by hand: {error}")
     text = changed_lines(texts) if plan.before else _listing(files)
-    return Launch(reading.keys.tool if plan.before else tool.name, files, text, notes, differences)
+    return Launch(tool.name, files, text, notes, differences)
+
+
+def _point_to(document: Document) -> None:
+    """Makes the key that names a changed document name its new text."""
+    if not document.named_at:
+        return
+    parent, key, named = document.named_at
+    if document.is_inline:
+        content = json.loads(before_and_after(document)[1])
+        parent.edits.setdefault(key, json.dumps(content) if content else None)
+        return
+    if named and not document.path:
+        # Under its old name the tool would take its built-in file, or the script write it again.
+        document.name = f"planned_{Path(document.name).stem}.{document.syntax}"
+    if named != document.name:
+        parent.edits.setdefault(key, document.name)
 
 
 def _resize(reading: Reading, plan: Plan) -> list[str]:
@@ -163,9 +205,12 @@ def _resize(reading: Reading, plan: Plan) -> list[str]:
 
 
 def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
-    return {
-        k: (planned.get(k), read.get(k)) for k in planned | read if planned.get(k) != read.get(k)
-    }
+    def agree(key: str) -> bool:
+        if key.startswith("model."):  # Read from Megatron's flags, a model lacks a few vectors.
+            return math.isclose(planned[key], read[key], rel_tol=1e-4)
+        return planned.get(key) == read.get(key)
+
+    return {key: (planned.get(key), read.get(key)) for key in planned | read if not agree(key)}
 
 
 def _said(differences: dict[str, tuple[Any, Any]], tool: Tool) -> list[str]:

@@ -73,7 +73,7 @@ def ds_config_of(job: Reading) -> DsConfig | None:
 
 
 def _from_document(stated: Stated, job: Reading) -> DsConfig:
-    document = named_document(stated, job.files, "json", "; --deepspeed gives its place")
+    document = named_document(stated, job.files, "json", "--deepspeed")
     keys = Keys(document)
     for path, value in flattened(_content(document), ()):
         if not is_auto(value):

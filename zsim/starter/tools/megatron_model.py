@@ -141,6 +141,8 @@ def size_flags(plan: Plan) -> dict[str, Any]:
     is_learned = len(tables) > 1
     linear = [module for module in model.modules if module.kind == "linear"][:-1]  # Not the head.
     has_experts = a.experts > 1
+    has_biases = all(len(module.tensors) > 1 for module in linear)
+    names = [tensor.name for tensor in model.tensors]
     return {
         "num_layers": a.layers,
         "hidden_size": a.hidden,
@@ -158,7 +160,9 @@ def size_flags(plan: Plan) -> dict[str, Any]:
         "hidden_dropout": "0",
         "swiglu": a.gated_mlp,
         "normalization": "RMSNorm" if a.gated_mlp else "LayerNorm",
-        "disable_bias_linear": not all(len(module.tensors) > 1 for module in linear),
+        "disable_bias_linear": not has_biases,
+        "add_qkv_bias": not has_biases and any(name.endswith("q_proj.bias") for name in names),
+        "qk_layernorm": any(name.endswith("q_norm.weight") for name in names),
         "untie_embeddings_and_output_weights": not any(t.aliases for t in model.tensors),
         "num_experts": a.experts if has_experts else None,
         "moe_router_topk": a.active_experts if has_experts else None,

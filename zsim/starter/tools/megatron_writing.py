@@ -110,8 +110,8 @@ def _write_recompute(flags: _Flags, plan: Plan) -> None:
 def _write_numbers(flags: _Flags, plan: Plan) -> None:
     precision = plan.job.workload.precision
     if plan.changes("training.precision"):
-        flags.set(precision.parameter == "bf16", "bf16", default=flags.is_swift)
-        flags.set(precision.parameter == "fp16", "fp16")
+        flags.set(precision.compute == "bf16", "bf16", default=flags.is_swift)
+        flags.set(precision.compute == "fp16", "fp16")
         is_wide = precision.gradient == "fp32"
         if not flags.is_swift:
             flags.set(precision.parameter == "bf16" and not is_wide, "grad_reduce_in_bf16")
@@ -157,7 +157,9 @@ TOOL = Tool(
     frameworks=("megatron",),
     degrees=(*megatron.DEGREES, "expert_tensor"),
     recomputations=("none", "attention", 0.25, 0.5, "full"),
+    recomputes_by_chunk=True,
     losses=("in-place",),
+    fine_tunes=False,
     blank=(
         "pretrain.sh",
         "export CUDA_DEVICE_MAX_CONNECTIONS=1\n\n"

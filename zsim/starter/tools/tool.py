@@ -1,6 +1,6 @@
 """What a training tool's module declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from zsim.starter.launch.plan import Plan
@@ -19,6 +19,15 @@ class Tool:
     """The keys of `parallel` that it can set above 1."""
     recomputations: tuple[str | float, ...] | None = ("none", "full")
     """None is any."""
+    recomputes_by_chunk: bool = False
+    """Whether a share is a number of blocks, the same in each of a pipeline's chunks."""
     losses: tuple[str, ...] = ("full",)
+    fine_tunes: bool = True
+    """Whether a new job file can have adapters, frozen weights or a reference model."""
+    sample_sequences: int = 1
+    """Two where the user's job trains on pairs, which no micro-batch may split."""
     blank: tuple[str, str] | None = None
     """The name and text of a job file with no settings yet."""
+
+    def launches(self, framework: str, degrees: Collection[str]) -> bool:
+        return framework in self.frameworks and {*degrees} <= {*self.degrees}

@@ -126,5 +126,6 @@ TOOL = Tool(
     frameworks=("fsdp",),
     degrees=(*AXES, "expert_tensor"),
     recomputations=("none", "selective", 0.25, 0.5, "full"),
+    fine_tunes=False,
     blank=("train.toml", ""),
 )

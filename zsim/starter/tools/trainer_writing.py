@@ -66,13 +66,16 @@ def write_checkpointing(job: Reading, plan: Plan, key: str = "", is_inverted: bo
     if not plan.changes("training.recompute") and (keeps_fsdp or not in_fsdp):
         return
     is_on = recompute != "none"
-    every = int(1 / recompute) if isinstance(recompute, float) and not key else 1
+    has_shares = not key and keys.home.holds_json
+    every = int(1 / recompute) if isinstance(recompute, float) and has_shares else 1
     if fsdp and in_fsdp and keeps_fsdp:
         if is_on and every == 1:
             return
         fsdp.set(False, "activation_checkpointing")
     keys.set(is_on != is_inverted, *([key] if key else CHECKPOINTING))
     name = next((n for n in CHECKPOINTING if keys.has(f"{n}_kwargs", n)), CHECKPOINTING[0])
+    if every > 1:
+        job.launch_notes.append("every_n_layers needs transformers 5.")
     if every > 1 or keys.has(f"{name}_kwargs"):
         keys.section(f"{name}_kwargs", job.files).set(
             every if every > 1 else None, "every_n_layers"
@@ -86,7 +89,8 @@ def write_liger(job: Reading, plan: Plan) -> None:
     uses_it = is_fused or loss != "full"
     if uses_it or job.keys.has("use_liger_kernel"):
         job.keys.set(uses_it, "use_liger_kernel")
-    if uses_it:
+    # Trainer's parser takes no such mapping as a flag, so a script gets all of Liger or none.
+    if uses_it and (job.keys.home.syntax != "script" or job.keys.has("liger_kernel_config")):
         parts = job.keys.section("liger_kernel_config", job.files)
         for name in ("rms_norm", "rope"):
             parts.set(None if is_fused else False, name)

@@ -83,7 +83,7 @@ class Bounds:
     def _probe(self, family: Family, recompute: Any) -> _Probe:
         space, name = family.space, family.choice.framework
         flat = family.shape._replace(pipeline=1, virtual_stages=1, schedule=None)
-        stack = space, name, family.is_given, family.extras
+        stack = space, name, family.is_given, family.extras, family.terms
         key = stack, flat, family.micro_batch, family.loss, recompute
         if key not in self._probes:
             overrides = dict(space.point(family, recompute, None).overrides)

@@ -14,7 +14,7 @@ from zsim.scenario.cluster import MAX_RANKS
 from zsim.scenario.loading import Scenario
 from zsim.schema import Capacity, Count, Index, Positive, choose, parse_value
 from zsim.simulation import write_program
-from zsim.starter.launch.settings import tool_of
+from zsim.starter.launch.settings import launch_settings, tool_of
 from zsim.study.planning.shapes import shape_of
 from zsim.study.planning.space import AS_GIVEN, AXES, LAYOUT_AXES, SHAPE_AXES, Space
 from zsim.study.sweep import check_axes
@@ -114,6 +114,7 @@ def _space_of(scenario: Scenario, question: Question) -> Space:
         settled["training.precision"] = (
             precision.name if named else precision.model_dump(exclude_none=True)
         )
+    tool = tool_of(scenario, job)
     return Space(
         scenario.replace(settled),
         job,
@@ -121,7 +122,8 @@ def _space_of(scenario: Scenario, question: Question) -> Space:
         question.global_batch or job.global_batch,
         asked,
         given if is_named else None,
-        tool_of(scenario),
+        tool,
+        frozenset([*question.axes, *(launch_settings(scenario).differences if tool else ())]),
     )
 
 

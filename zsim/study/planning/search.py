@@ -51,6 +51,18 @@ class Search:
         """Of the best plan within the user's own framework. Plans are numbered from 1."""
         return next((n for n, (_, row) in enumerate(self.fitting, 1) if row["own_framework"]), None)
 
+    def number_of(self, pick: int | str) -> int:
+        """`yours` is the best within the user's own framework, whose number varies."""
+        if isinstance(pick, int):
+            return pick
+        if not self.best_own_number:
+            own = self.own_framework
+            why = (
+                f"no plan within {own} will do" if own else "this search has no framework of yours"
+            )
+            raise ScenarioError(why, "--pick")
+        return self.best_own_number
+
     def pick(self, number: int) -> Scenario:
         if number > len(self.fitting):
             raise ScenarioError(f"the plans are numbered 1 to {len(self.fitting)}", "--pick")

@@ -1,7 +1,7 @@
 """The settings that a plan may take."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from zsim.frameworks.registry import FRAMEWORKS
 from zsim.hardware.cluster import Cluster
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection
+from zsim.starter.launch.plan import is_fine_tuning
 from zsim.starter.tools.tool import Tool
 from zsim.study.planning.shapes import blocks_of, shape_of, shapes
+from zsim.study.planning.terms import BUCKET_SIZE, Terms, implied, only_pretrained, terms_of
 from zsim.study.sweep import Point, check_points
 
 LAYOUT_AXES = {
@@ -54,6 +56,7 @@ class Family(NamedTuple):
     loss: str
     extras: int
     """Which of the space's combinations of other keys."""
+    terms: Terms = Terms()
 
     @property
     def accumulation(self) -> int:
@@ -80,6 +83,10 @@ class Space:
     """The scenario's own layout, which competes with its own options."""
     tool: Tool | None = None
     """Of the user's job file."""
+    held: frozenset[str] = frozenset()
+    """Keys that the user chose, which no tool's terms replace."""
+    known_terms: dict[Hashable, Terms] = field(default_factory=dict)
+    """Shared with the same space on other rank counts."""
 
     @property
     def ranks(self) -> int:
@@ -96,9 +103,57 @@ class Space:
         for name, shape, choices in self._layouts():
             kinds = product(choices, self._micro_batches(name, shape), self._losses(name, shape))
             for (choice, size, loss), extras in product(kinds, range(len(self.extras))):
-                families.append(Family(self, choice, shape, size, loss, extras))
+                family = self._as_launched(Family(self, choice, shape, size, loss, extras))
+                if self._trains_the_same(family) or self._is_asked(family):
+                    families.append(family)
             check_points(len(families))
-        return families
+        return list(dict.fromkeys(families))
+
+    def _as_launched(self, family: Family) -> Family:
+        """From a job file, a plan is what its launch settings would start."""
+        if not self.tool:
+            return family
+        choice, shape, name = family.choice, family.shape, family.choice.framework
+        group = choice.shard_group if choice.shard_group < self._sharers(shape) else None
+        mesh = self.can_launch(name, shape), bool(shape.degrees), shape.tensor > 1, self.ranks > 1
+        key = name, family.is_given, mesh, group, family.loss, family.extras
+        if key not in self.known_terms:
+            try:
+                plan = self.point(family, "none", None).scenario
+                overrides = implied(self.job, name, family.loss)
+                self.known_terms[key] = terms_of(plan, overrides, self.tool, self.held)
+            except ScenarioError:
+                return family  # The search records why.
+        terms = self.known_terms[key]
+        if BUCKET_SIZE in dict(terms.overrides):
+            choice = choice._replace(bucket_size=None)
+        return family._replace(choice=choice, terms=terms)
+
+    def _trains_the_same(self, family: Family) -> bool:
+        """Whether some tool could start it with the user's weights, optimizer and numbers."""
+        name, shape = family.choice.framework, family.shape
+        is_own = self.can_launch(name, shape) and (self.tool or name == self._own_name)
+        is_lost = self._is_fine_tuning and not is_own and only_pretrained(name, shape.degrees)
+        return family.terms.is_possible and not is_lost
+
+    def _is_asked(self, family: Family) -> bool:
+        name = family.choice.framework
+        keys = {"sharding.shard_group", *(f"parallel.{each}" for each in family.shape.degrees)}
+        keys |= {"training.loss"} if family.loss != self.job.workload.loss else set()
+        keys |= {"sharding.framework"} if name != self._own_name else set()
+        return not keys.isdisjoint(self.held)
+
+    @property
+    def _own_name(self) -> str:
+        return self.job.settings.sharding.framework
+
+    @cached_property
+    def _blocks(self) -> int:
+        return blocks_of(self.job)
+
+    @cached_property
+    def _is_fine_tuning(self) -> bool:
+        return is_fine_tuning(self.job)
 
     def sequences_each(self, shape: Shape) -> int:
         """Of one data rank in a step; 0 if the global batch does not divide."""
@@ -132,9 +187,8 @@ class Space:
 
     def recomputations(self, family: Family) -> Sequence[Any]:
         name, own = family.choice.framework, self.job.workload.recompute
-        usual = FRAMEWORKS[name].offer.recomputations
-        if self.tool and self.can_launch(name, family.shape) and self.tool.recomputations:
-            usual = self.tool.recomputations
+        each = self._blocks / (family.shape.pipeline * family.shape.virtual_stages)
+        usual = family.terms.recomputations(each) or FRAMEWORKS[name].offer.recomputations
         if family.is_given and own not in usual:
             usual = (*usual, own)
         return self.axes.get("training.recompute", usual if self._estimates_activations else [own])
@@ -147,8 +201,7 @@ class Space:
 
     def can_launch(self, framework: str, shape: Shape) -> bool:
         """Whether the user's tool can, if there is one."""
-        tool = self.tool
-        return not tool or (framework in tool.frameworks and shape.degrees <= {*tool.degrees})
+        return not self.tool or self.tool.launches(framework, shape.degrees)
 
     def is_own(self, family: Family) -> bool:
         """Whether it keeps the user's framework."""
@@ -169,6 +222,7 @@ class Space:
             **self._layout(family),
             **{f"training.{key}": value for key, value in training.items()},
             "checkpoint.mode": mode,
+            **dict(family.terms.overrides),
         }
         if family.loss == FRAMEWORKS[choice.framework].loss:
             overrides["training.loss"] = None
@@ -260,6 +314,7 @@ class Space:
         usual = [
             n for n in range(min(each, most), 0, -1) if n in (each, own) or n % 4 == 0 or n < 4
         ]
+        usual = [n for n in usual if not self.tool or n % self.tool.sample_sequences == 0]
         wanted = self.axes.get(
             "training.micro_batch", usual if self._estimates_activations else [own]
         )
@@ -270,7 +325,7 @@ class Space:
         if shape.schedule and shape.schedule not in conventions.schedules:
             return []
         parallel = ParallelSection(**{"context_exchange": conventions.exchanges[0], **section})
-        rules = Rules(conventions, parallel, self.job.model.architecture, blocks_of(self.job))
+        rules = Rules(conventions, parallel, self.job.model.architecture, self._blocks)
         numbers = Numbers(
             self.ranks,
             shape.tensor,
