@@ -1,6 +1,7 @@
 """A search for plans, in words."""
 
 from collections.abc import Sequence
+from textwrap import fill
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -20,6 +21,8 @@ from zsim.study.planning.search import Search
 from zsim.units import MIB, format_bytes, format_seconds
 
 Lines = list[tuple[str, str]]
+_HEADER_WIDTH = 9
+"""A longer one is broken, which leaves the width to the layout."""
 
 
 def plan_screen(found: Search, most: int, pick: int = 1) -> Group:
@@ -29,10 +32,12 @@ def plan_screen(found: Search, most: int, pick: int = 1) -> Group:
         return Group(*parts, labelled(plan_findings(found)))
     numbers = sorted({*listed(found, most), pick})
     launch = launch_settings(scenario := found.pick(pick))
-    heading = f"plan {pick}, for {launch.tool}; --pick NUMBER shows another, and --out saves it"
+    others = "NUMBER" if found.best_own_number in (None, pick) else "yours or --pick NUMBER"
+    heading = f"plan {pick}, for {launch.tool}; --pick {others} shows another, and --out saves it"
+    headers, rows = numbered_table(found, numbers)
     return Group(
         *parts,
-        table(*numbered_table(found, numbers), text_columns=3),
+        table([fill(header, _HEADER_WIDTH) for header in headers], rows, text_columns=3),
         "",
         labelled(
             [*plan_findings(found), ("Launch", heading), *(("Note", n) for n in launch.notes)]

@@ -35,7 +35,14 @@ def plan(
         Option(metavar="NUMBER", help="Find the cheapest cluster that finishes in time."),
     ] = None,
     top: Annotated[int, Option(min=1, help="How many plans to print.")] = 8,
-    pick: Annotated[int, Option(min=1, help="The plan to give launch settings for.")] = 1,
+    picked: Annotated[
+        str,
+        Option(
+            "--pick",
+            metavar="NUMBER",
+            help="The plan to give launch settings for; `yours` is the best in your framework.",
+        ),
+    ] = "1",
     exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
     overrides: Overrides = None,
     out: OutFolder = None,
@@ -48,12 +55,14 @@ def plan(
     from zsim.report.console import show
     from zsim.report.plan import plan_screen
     from zsim.scenario.loading import parse_axes, parse_overrides
+    from zsim.schema import Count, parse_value
     from zsim.starter.launch.settings import launch_settings
     from zsim.study.planning.question import Question
     from zsim.study.planning.search import search
     from zsim.study.planning.space import AXES
     from zsim.study.sweep import Runner
 
+    wanted = picked if picked == "yours" else parse_value(Count, picked, "--pick")
     scenario = common.read_scenario(file, overrides, model, ranks, device)
     runner = Runner(jobs, scheduler)
     held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]
@@ -61,6 +70,7 @@ def plan(
     question = Question(varied, held, global_batch, fewest, price, days, exhaustive, top)
     with working("planning"):
         found = search(scenario, runner, question)
+    pick = found.number_of(wanted) if found.fitting else 1
     launch = launch_settings(found.pick(pick)) if found.fitting else None
     written = []
     try:

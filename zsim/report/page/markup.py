@@ -35,7 +35,7 @@ _GLYPHS = {
     "star": "★",
     "ring": "○",
 }
-_KEY = re.compile(r"\w[-_/=]\w|[a-z]\.[a-z]")
+_KEY = re.compile(r"--\w|\w[-_/=]\w|[a-z]\.[a-z]")
 _QUANTITY = re.compile(r"\S*\d (?:[KMGT]iB|B|GB/s|[mu]?s|min|h|d)\b\S*")
 _WORDS = re.compile(rf"{_QUANTITY.pattern}|\S+|\s+")
 _SHORT_KEY = 14

@@ -79,8 +79,8 @@ def plan_page(found: Search) -> str:
 
 def _pick(found: Search, number: int) -> Pick:
     launch = launch_settings(scenario := found.pick(number))
-    is_whole = all(text in launch.text for text in launch.files.values())
-    changes = {} if is_whole else {"the changed lines": launch.text}
+    is_new = any(text in launch.text for text in launch.files.values())
+    changes = {} if is_new or not launch.files else {"the changed lines": launch.text}
     texts = changes | launch.files | {"plan.yaml": scenario.text()[:_MOST_SCENARIO_CHARACTERS]}
     name = plan_name(found.fitting[number - 1][1])
     return Pick(f"Plan {number}, for {launch.tool}: {name}", launch.notes, texts)
