@@ -455,11 +455,32 @@ def test_a_name_stays_one_word_in_a_new_script(saved):
     assert str(folder) in shlex.split(launch_settings(scenario).files["train.sh"])
 
 
+@pytest.mark.parametrize(
+    ("script", "wanted"),
+    [
+        (
+            "#SBATCH -N 2\n#SBATCH --gres=gpu:h100:8 --ntasks-per-node=1\n"
+            f"srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 {TRAINER}",
+            "#SBATCH -N 1\n#SBATCH --gres=gpu:h100:4 --ntasks-per-node=1\n",
+        ),
+        (
+            f"#SBATCH --nodes=2\n#SBATCH --ntasks=16\nsrun python {TRAINER}",
+            "#SBATCH --nodes=1\n#SBATCH --ntasks=4\n",
+        ),
+    ],
+)
+def test_another_cluster_changes_what_slurm_is_asked_for(script, wanted, read):
+    plan = read(script).replace({"cluster.ranks": 4, "cluster.ranks_per_node": 4})
+    launch = launch_settings(plan)
+    assert launch.files["job.sh"].startswith(wanted)
+    assert launch.exact
+
+
 def test_a_plan_is_never_saved_over_the_job_file(cli, saved, tmp_path):
     text = "model_name_or_path: gpt2\nmax_length: 64\nper_device_train_batch_size: 1\n"
     job = saved(text, "job.yaml")
     pins = ("--pin", "sharding.framework", "--pin", "training.recompute", "--jobs", 1)
-    run = cli("plan", job, "--ranks", 2, *pins, "--out", tmp_path)
+    run = cli("plan", job, "--ranks", 2, *pins, "--out", tmp_path, "--force")
     assert (run.status, job.read_text()) == (2, text)
     assert "job.yaml" in run.err
 

@@ -87,3 +87,16 @@ def test_ones_own_best_plan_is_picked_by_name(cli):
     assert json.loads(cli(*asked, "--json").out)["launch"]["tool"] == "torchtitan"
     refused = cli(*asked, "--vary", "sharding.framework=ddp")
     assert (refused.status, "--pick" in refused.err) == (2, True)
+
+
+def test_ones_own_way_to_save_stays(saved):
+    text = '[model]\nname = "qwen3"\nflavor = "0.6B"\n[checkpoint]\nenable = true\n'
+    scenario = zsim.load(saved(text + 'async_mode = "async"\n', "job.toml"), {"cluster.ranks": 2})
+    (found,) = spaces_of(scenario, Question(pins=["sharding.framework"]))
+    assert {found.ways_to_save(family)[0] for family in found.families} == {"async"}
+
+
+def test_no_plan_on_one_rank_is_refused(saved):
+    scenario = zsim.load(saved(TRL, "job.yaml"), {"cluster.ranks": 1})
+    for family, recompute in one_of_each_kind(spaces_of(scenario, Question())[0]):
+        assert Bounds().of_plan(family, recompute).may_fit

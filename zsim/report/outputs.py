@@ -3,12 +3,15 @@
 import csv
 import json
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from zsim.calibration.fit import Calibration
+from zsim.errors import ScenarioError
+from zsim.files import was_read
 from zsim.progress import working
 from zsim.report.charts.calibration import calibration_charts
 from zsim.report.charts.catalogue import PLOTS, Plots, plots_of
@@ -30,7 +33,7 @@ from zsim.result.traffic import traffic
 from zsim.saving import save_folder
 from zsim.scenario.document import dump_document
 from zsim.simulation import simulate
-from zsim.starter.launch.settings import launch_settings
+from zsim.starter.launch.settings import job_file_of, launch_settings
 from zsim.study.advice import Advice
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.study.planning.search import Search
@@ -89,7 +92,12 @@ def write_plan(found: Search, folder: Path, force: bool = False, pick: int = 1) 
     }
     if found.fitting:
         scenario = found.pick(pick)
-        texts = launch_settings(scenario).files | texts | {"plan.yaml": scenario.text(folder)}
+        files = launch_settings(scenario).files
+        for path in (folder / name for name in files if job_file_of(scenario)):
+            if os.path.exists(path) and was_read(path):  # noqa: PTH110 - never raises
+                message = "a plan is never saved over its job's files; give --out another folder"
+                raise ScenarioError(message, file=str(path))
+        texts = files | texts | {"plan.yaml": scenario.text(folder)}
     plots = {"frontier": [frontier_chart(found)]}
     return save_folder(folder, texts | _images(plots), "plan", force)
 

@@ -76,13 +76,14 @@ def plan_answer(found: Search) -> tuple[str, str]:
             f"the fastest plan takes {step} a step (likely {likely}) on {cluster}: {ending}"
         )
     days = with_range(row["days"], row["days_range"], " days") if "days" in row else "for ever"
+    deadline = "1 day" if goal.days == 1 else f"{goal.days:g} days"
     if not found.fitting:
-        late = f"no plan finishes in {goal.days:g} days. The quickest found takes {days}"
+        late = f"no plan finishes in {deadline}. The quickest found takes {days}"
         return row["verdict"], f"but {late} on {cluster}: {ending}"
     if row["days_range"][1] > goal.days:
         ending += " The slow end of its range misses the deadline."
     return row["verdict"], (
-        f"the cheapest cluster that finishes in {goal.days:g} days is {cluster}, "
+        f"the cheapest cluster that finishes in {deadline} is {cluster}, "
         f"which takes {days}: {ending}"
     )
 
@@ -97,7 +98,7 @@ def plan_findings(found: Search) -> Lines:
     if 0 < found.certain < len(found.fitting):
         searched += f". A skipped plan could rank after plan {found.certain}, but not before"
     if found.refused:
-        searched += f". {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"
+        searched += f". Refused: {len(found.refused):,}, such as: {found.refused[0]['error']}"
     if not found.fitting:
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
     tied = len(tied_rows(found))

@@ -55,14 +55,18 @@ def plan(
     from zsim.report.console import show
     from zsim.report.plan import plan_screen
     from zsim.scenario.loading import parse_axes, parse_overrides
-    from zsim.schema import Count, parse_value
+    from zsim.schema import Count, choose, parse_value
     from zsim.starter.launch.settings import launch_settings
     from zsim.study.planning.question import Question
     from zsim.study.planning.search import search
     from zsim.study.planning.space import AXES
     from zsim.study.sweep import Runner
 
-    wanted = picked if picked == "yours" else parse_value(Count, picked, "--pick")
+    wanted: int | str = (
+        choose(picked, ["yours"], "plan", "--pick")
+        if picked.isalpha()
+        else parse_value(Count, picked, "--pick")
+    )
     scenario = common.read_scenario(file, overrides, model, ranks, device)
     runner = Runner(jobs, scheduler)
     held = [*(pins or ()), *(key for key in parse_overrides(overrides or ()) if key in AXES)]

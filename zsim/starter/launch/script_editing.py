@@ -13,6 +13,14 @@ _EXPANSION = r"\$\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)|\$\([^()]*\)|\$\{[
 _QUOTED = r"""\\"[^"\n]*\\"|(?<=[\s=])"[^"\n]*"|'[^'\n]*'"""
 _WORD = rf"""(?!["']?--)(?:{_EXPANSION}|{_QUOTED}|[^\s"'\\;|&<>()#])+"""
 _VALUE = rf"(?P<gap>=|(?:[ \t]|\\\n)+)(?!\d*[<>])(?P<value>{_WORD})"
+SBATCH = "#SBATCH "
+"""Before the name of one of Slurm's counts, in an edit's key."""
+_SLURM_FLAGS = {
+    "nodes": r"--nodes[= \t]+|-N[ \t]*",
+    "gpus_per_node": r"--(?:gpus-per-node|gres)[= \t]+\"?(?:[\w-]+:)*",
+    "ntasks_per_node": r"--ntasks-per-node[= \t]+",
+    "ntasks": r"--ntasks[= \t]+|-n[ \t]*",
+}
 
 
 def edited_script(document: Document) -> str:
@@ -50,6 +58,10 @@ def _words(value: Any, document: Document) -> list[str]:
 
 def _statements(name: str, text: str, document: Document) -> Iterator[re.Match[str]]:
     """Of a flag, a `NAME=value`, or a file's name. Comments and branches not taken are skipped."""
+    if name.startswith(SBATCH):
+        flag = _SLURM_FLAGS[name.removeprefix(SBATCH)]
+        yield from re.finditer(rf'(?m)^#SBATCH[^#\n]*?[ \t](?:{flag})"?(?P<value>\d[\d-]*)', text)
+        return
     if name.startswith("--"):
         pattern = rf"""(?P<quote>["']?){flag_pattern(name)}(?P=quote)(?:{_VALUE})?"""
     elif name.isidentifier():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError, counted
+from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
 from zsim.frameworks.prepare import prepare
 from zsim.scenario.loading import Origin, Scenario
@@ -19,7 +19,7 @@ from zsim.starter.draft import Draft
 from zsim.starter.job_file import TOOLS, is_job_file, open_job
 from zsim.starter.launch.editing import before_and_after, changed_lines
 from zsim.starter.launch.plan import Plan, Values, base_model, is_fine_tuning, values_of
-from zsim.starter.launchers import variable_keys
+from zsim.starter.launch.resizing import resize
 from zsim.starter.reading import Reading
 from zsim.starter.tools.tool import Tool
 from zsim.starter.tools.trainer_core import RECOMPUTATIONS
@@ -47,7 +47,7 @@ def tool_of(scenario: Scenario, job: Job) -> Tool | None:
     """Of the job file that the scenario was read from, if it was, as that file uses it."""
     return (
         _as_used(*_read(JobFiles(path), scenario, job)[:2])
-        if (path := _job_file(scenario))
+        if (path := job_file_of(scenario))
         else None
     )
 
@@ -73,7 +73,7 @@ def launch_settings(scenario: Scenario) -> Launch:
     """Nothing is saved. Recomputation that a format lacks is rounded up, so the job still fits."""
     with scenario.origin.locating():
         job = prepare(scenario)
-    plan, path = Plan(job, values_of(job), {}), _job_file(scenario)
+    plan, path = Plan(job, values_of(job), {}), job_file_of(scenario)
     if path:
         tool, reading, before = _read(JobFiles(path), scenario, job)
         if tool.launches(*_needs(plan)):
@@ -96,7 +96,7 @@ def launch_settings(scenario: Scenario) -> Launch:
     return replace(best, files=best.files | keywords, notes=notes + best.notes)
 
 
-def _job_file(scenario: Scenario) -> Path | None:
+def job_file_of(scenario: Scenario) -> Path | None:
     path = scenario.origin.file and scenario.origin.folder / scenario.origin.file
     return path if path and path.is_file() and is_job_file(path) else None
 
@@ -137,7 +137,7 @@ def _new(tool: Tool, plan: Plan, scenario: Scenario) -> Launch:
 
 
 def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> Launch:
-    notes = _resize(reading, plan)
+    notes = resize(reading, plan)
     tool.write(reading, plan)
     notes += reading.launch_notes
     texts: dict[str, tuple[str, str]] = {}
@@ -178,30 +178,6 @@ def _point_to(document: Document) -> None:
         document.name = f"planned_{Path(document.name).stem}.{document.syntax}"
     if named != document.name:
         parent.edits.setdefault(key, document.name)
-
-
-def _resize(reading: Reading, plan: Plan) -> list[str]:
-    ranks, per_node = plan["cluster.ranks"], plan["cluster.ranks_per_node"]
-    nodes, launcher = plan.job.cluster.nodes, reading.launcher
-    if plan.changes("cluster."):
-        variables = variable_keys(launcher.variables, launcher.keys.home)
-        for keys, sizes in (
-            (launcher.keys, {"nnodes": nodes, "nproc_per_node": per_node}),
-            (launcher.keys, {"num_nodes": nodes, "num_gpus": per_node}),
-            (reading.accelerate, {"num_machines": nodes, "num_processes": ranks}),
-            (
-                variables,
-                {} if launcher.keys.stated else {"NNODES": nodes, "NPROC_PER_NODE": per_node},
-            ),
-        ):
-            for name in filter(keys.has, sizes):
-                keys.set(sizes[name], name)
-    more = (
-        " Give each node its rank and the first node's address."
-        if nodes > 1 and not plan.before
-        else ""
-    )
-    return [f"Launch it on {counted(nodes, 'node')} of {counted(per_node, 'GPU')}.{more}"]
 
 
 def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:

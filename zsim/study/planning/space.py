@@ -194,9 +194,12 @@ class Space:
         return self.axes.get("training.recompute", usual if self._estimates_activations else [own])
 
     def ways_to_save(self, family: Family, cheapest_first: bool = False) -> list[Any]:
-        """The framework's usual one first, unless the saves' time counts."""
-        own = [mode for mode in FRAMEWORKS[family.choice.framework].checkpoints if mode in _SAVES]
+        """The user's own first; then the framework's usual one, unless the saves' time counts."""
+        name, stated = family.choice.framework, self.job.settings.checkpoint.mode
+        own = [mode for mode in FRAMEWORKS[name].checkpoints if mode in _SAVES]
         usual = sorted(own, key=_SAVES.index) if cheapest_first else own
+        if name == self._own_name and not (cheapest_first and stated == "consolidated"):
+            usual = sorted(usual, key=lambda mode: mode != stated)
         return [mode or own[0] for mode in self.axes.get("checkpoint.mode", usual)]
 
     def can_launch(self, framework: str, shape: Shape) -> bool:

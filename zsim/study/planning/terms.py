@@ -61,6 +61,8 @@ def terms_of(plan: Scenario, overrides: dict[str, Any], own: Tool, held: Collect
         for key, (ours, theirs) in launch.differences.items()
         if key not in held and ours != theirs
     }
+    if "sharding.framework" in read:  # On one rank a tool wraps nothing, and has other options.
+        read = {key: value for key, value in read.items() if not key.startswith("sharding.")}
     if _PRECISION in read and read[_PRECISION] not in PRECISIONS:
         del read[_PRECISION]
     is_possible = read.keys().isdisjoint(_MUST_STAY) and read.get(_PRECISION) != "bf16-true"
