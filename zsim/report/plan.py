@@ -1,6 +1,7 @@
 """A search for plans, in words."""
 
 from collections.abc import Sequence
+from textwrap import fill
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -20,6 +21,8 @@ from zsim.study.planning.search import Search
 from zsim.units import MIB, format_bytes, format_seconds
 
 Lines = list[tuple[str, str]]
+_HEADER_WIDTH = 9
+"""A longer one is broken, which leaves the width to the layout."""
 
 
 def plan_screen(found: Search, most: int, pick: int = 1) -> Group:
@@ -29,10 +32,12 @@ def plan_screen(found: Search, most: int, pick: int = 1) -> Group:
         return Group(*parts, labelled(plan_findings(found)))
     numbers = sorted({*listed(found, most), pick})
     launch = launch_settings(scenario := found.pick(pick))
-    heading = f"plan {pick}, for {launch.tool}; --pick NUMBER shows another, and --out saves it"
+    others = "NUMBER" if found.best_own_number in (None, pick) else "yours or --pick NUMBER"
+    heading = f"plan {pick}, for {launch.tool}; --pick {others} shows another, and --out saves it"
+    headers, rows = numbered_table(found, numbers)
     return Group(
         *parts,
-        table(*numbered_table(found, numbers), text_columns=3),
+        table([fill(header, _HEADER_WIDTH) for header in headers], rows, text_columns=3),
         "",
         labelled(
             [*plan_findings(found), ("Launch", heading), *(("Note", n) for n in launch.notes)]
@@ -71,13 +76,14 @@ def plan_answer(found: Search) -> tuple[str, str]:
             f"the fastest plan takes {step} a step (likely {likely}) on {cluster}: {ending}"
         )
     days = with_range(row["days"], row["days_range"], " days") if "days" in row else "for ever"
+    deadline = "1 day" if goal.days == 1 else f"{goal.days:g} days"
     if not found.fitting:
-        late = f"no plan finishes in {goal.days:g} days. The quickest found takes {days}"
+        late = f"no plan finishes in {deadline}. The quickest found takes {days}"
         return row["verdict"], f"but {late} on {cluster}: {ending}"
     if row["days_range"][1] > goal.days:
         ending += " The slow end of its range misses the deadline."
     return row["verdict"], (
-        f"the cheapest cluster that finishes in {goal.days:g} days is {cluster}, "
+        f"the cheapest cluster that finishes in {deadline} is {cluster}, "
         f"which takes {days}: {ending}"
     )
 
@@ -92,7 +98,7 @@ def plan_findings(found: Search) -> Lines:
     if 0 < found.certain < len(found.fitting):
         searched += f". A skipped plan could rank after plan {found.certain}, but not before"
     if found.refused:
-        searched += f". {len(found.refused):,} were refused, such as: {found.refused[0]['error']}"
+        searched += f". Refused: {len(found.refused):,}, such as: {found.refused[0]['error']}"
     if not found.fitting:
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
     tied = len(tied_rows(found))
