@@ -131,7 +131,14 @@ def steps_table(timed: pd.DataFrame) -> str:
 def peaks_table(timed: pd.DataFrame) -> str:
     rows = timed.dropna(subset="peak_alloc_gib")
     rows = rows.assign(error=rows.peak_gib / rows.peak_alloc_gib - 1)
-    kinds = rows.source + ", " + rows.kernels + np.where(rows.lora_rank.isna(), "", ", adapters")
+    is_adapted, is_quantized = rows.lora_rank.notna(), rows.details.str.contains("nf4")
+    cases = {
+        "quantized experts": is_quantized & rows.experts.notna(),
+        "adapters, in-place loss": is_adapted & (rows.loss == "in-place"),
+        "adapters under FSDP1": is_adapted & (rows.framework == "fsdp1"),
+        "adapters on one GPU": is_adapted,
+    }
+    kinds = rows.source + ", " + np.select(list(cases.values()), list(cases), "full training")
     return markdown_table(("Runs", "Peaks", *SPREAD), by_source(rows.assign(source=kinds)))
 
 

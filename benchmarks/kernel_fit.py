@@ -19,7 +19,7 @@ from zsim.hardware.presets import IMPLEMENTATIONS, SHEETS, USUAL_ATTENTION, devi
 BURST = {
     "every chip": {
         "sustained_clock": 1.0,
-        "dispatch_seconds": 0.0,
+        "wrapper_cost": 1.0,
         "overlap_slowdown": 0.0,
         "flash1_rate": 0.5,
     }

@@ -27,6 +27,7 @@ _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 Index = Annotated[int, Field(ge=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
 Count = Annotated[int, Field(gt=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
+Large = Annotated[float, Field(gt=0), BeforeValidator(units.parse_large_number), _NUMBER_OR_TEXT]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(units.parse_number), _NUMBER_OR_TEXT]
 Bytes = Annotated[

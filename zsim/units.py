@@ -32,6 +32,13 @@ def parse_number(value: object) -> float:
     return _plain(value)
 
 
+def parse_large_number(value: object) -> float:
+    """Also as people count tokens: `300B`, `15 T`."""
+    if found := re.fullmatch(r"(.*\d)\s*([kmbt])", str(value).strip().lower()):
+        return parse_number(found[1]) * math.pow(1000, "kmbt".index(found[2]) + 1)
+    return parse_number(value)
+
+
 def parse_count(value: object) -> int:
     """A whole number, also when written as `5e8` or `"1_000"`."""
     if type(value) is int and abs(value) <= _LARGEST:

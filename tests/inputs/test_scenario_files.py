@@ -169,3 +169,9 @@ def test_the_schema_accepts_the_shipped_scenarios_and_refuses_a_misspelt_key(cli
         validator.validate(json.loads(json.dumps(zsim.load(path).data)))
     validator.validate({"$schema": "zsim.schema.json"} | scenario())
     assert not validator.is_valid(scenario(training={"micro_batches": 2}))
+
+
+@pytest.mark.parametrize(("typed", "tokens"), [("10B", 1e10), ("1.5 t", 1.5e12), ("3e9", 3e9)])
+def test_tokens_as_people_count_them(typed, tokens):
+    data = {"model": "gpt2", "cluster": {"ranks": 1}, "training": {"tokens": typed}}
+    assert zsim.load(data).settings.training.tokens == tokens

@@ -82,6 +82,21 @@ RULES = [
         AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: [q_proj, c_attn]",
         {"targets": ["q_proj"]},
     ),
+    (RECIPE + "use_peft: true", {"dropout": 0.05}),
+    (FACTORY, {"dropout": 0}),
+    (AXOLOTL + "adapter: lora\nlora_dropout: 0.1", {"dropout": 0.1}),
+    (
+        AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin]\nliger_glu_activation: true",
+        {"kernels": "fused", "eager_kernels": ["norm", "rotary"]},
+    ),
+    (
+        RECIPE + "use_liger_kernel: true\nliger_kernel_config: {swiglu: false}",
+        {"kernels": "fused", "eager_kernels": ["activation"]},
+    ),
+    (
+        f"{GPT} --num-experts 8 --expert-model-parallel-size 8 --moe-token-dispatcher-type flex",
+        {"moe_token_dispatcher_type": "flex"},
+    ),
     (
         EIGHT,
         {

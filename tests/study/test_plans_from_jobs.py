@@ -43,6 +43,14 @@ def test_every_kind_of_plan_is_read_back_as_it_was_planned(name, space):
         assert launch.differences == {}, family[1:]
 
 
+def test_no_plan_moves_a_paged_optimizer_to_a_framework_without_one(saved):
+    text = f"{TRL}optim: paged_adamw_8bit\n"
+    scenario = zsim.load(saved(text, "job.yaml"), {"cluster.ranks": 2})
+    frameworks = {f.choice.framework for f in spaces_of(scenario, Question())[0].families}
+    assert "ddp" in frameworks
+    assert frameworks.isdisjoint({"fsdp", "megatron"})
+
+
 def test_the_bounds_hold_on_a_tools_terms(space):
     plans, bounds = one_of_each_kind(found := space("trl")), Bounds()
     rows = sweep.Runner(1).run([found.point(*plan, None) for plan in plans])

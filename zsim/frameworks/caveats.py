@@ -1,6 +1,6 @@
 """What a fine-tuning option means under the job's framework, where that is not plain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
 from zsim.errors import counted
@@ -14,15 +14,11 @@ Feature = Literal["nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"]
 Caveats = Mapping[Feature, str]
 
 
-def not_offered(framework: str, *features: Feature) -> dict[Feature, str]:
-    return {
-        feature: f"{framework} does not offer {feature} by itself; it is simulated as stated."
-        for feature in features
-    }
-
-
-def notes_for(job: Job, caveats: Caveats) -> list[str]:
-    return [caveats[feature] for feature in _features(job) if feature in caveats]
+def notes_for(job: Job, caveats: Caveats, lacks: Collection[Feature]) -> list[str]:
+    name = job.settings.sharding.framework
+    notes = {f: f"{name} does not offer {f} by itself; it is simulated as stated." for f in lacks}
+    notes |= caveats
+    return [notes[feature] for feature in features_of(job) if feature in notes]
 
 
 def remark_on_moments(layouts: Sequence[Layout]) -> None:
@@ -49,7 +45,7 @@ def remark_on_moments(layouts: Sequence[Layout]) -> None:
         )
 
 
-def _features(job: Job) -> Iterator[Feature]:
+def features_of(job: Job) -> Iterator[Feature]:
     dtypes, rules = {t.dtype for t in job.model.frozen}, {g.optimizer for g in job.groups}
     used: dict[Feature, bool] = {
         "nf4": not dtypes.isdisjoint((NF4, NF4_DOUBLE)),

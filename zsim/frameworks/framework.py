@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zsim.frameworks.caveats import Caveats
+from zsim.frameworks.caveats import Caveats, Feature
 from zsim.frameworks.checkpoints.formats import Formats
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout
@@ -47,6 +47,8 @@ class Framework:
     casting: Casting = "none"
     caveats: Caveats = field(default_factory=dict)
     """The note that each of some fine-tuning options earns."""
+    lacks: tuple[Feature, ...] = ()
+    """Those that it cannot run. They are simulated with a note, but no search moves a job here."""
     savings: Callable[[Layout], Iterable[Change]] = lambda _: ()
     """Its own settings that could lower this job's peak, the mildest first."""
     batch_in_training: Callable[[Job], Change] = lambda _: {}

@@ -92,7 +92,7 @@ def prepare(scenario: Scenario) -> Job:
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
     warn_of_slow_layout(job)
-    remarks.notes += notes_for(job, framework.caveats)
+    remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job
 
 

@@ -18,6 +18,7 @@ from zsim.schema import (
     Bytes,
     Count,
     Index,
+    Large,
     Positive,
     Section,
     choose,
@@ -52,8 +53,8 @@ class TrainingSection(Section):
     """What a traced model takes besides text."""
     accumulation: Count = 1
     """Micro-batches per optimizer step."""
-    tokens: Positive | None = None
-    """Of the whole run, which gives its days and GPU-hours."""
+    tokens: Large | None = None
+    """Of the whole run, such as `15T`, which gives its days and GPU-hours."""
     precision: Precision | None = None
     """A preset's name or the dtypes; the default is the framework's usual one."""
     recompute: Annotated[str | float, BeforeValidator(_recompute)] = "none"

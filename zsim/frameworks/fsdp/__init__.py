@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from zsim.frameworks.caveats import Caveats, not_offered
+from zsim.frameworks.caveats import Caveats
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import Change, Framework
@@ -24,7 +24,6 @@ from zsim.scenario.settings import Settings
 
 _NOTICEABLE_PADDING = 0.1
 _CAVEATS: Caveats = {
-    **not_offered("FSDP2", "int8", "adafactor", "a paged optimizer"),
     "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is a float, as is assumed.",
     "adamw-8bit": "bitsandbytes' optimizers take no sharded tensors; torchao's AdamW8bit does, "
     "with the same bytes.",
@@ -153,6 +152,7 @@ FRAMEWORK = Framework(
     conventions=_conventions,
     casting="when gathered",
     caveats=_CAVEATS,
+    lacks=("int8", "adafactor", "a paged optimizer"),
     configure=_configure,
     savings=_savings,
     offer=OFFER,

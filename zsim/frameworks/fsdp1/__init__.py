@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.caveats import Caveats, not_offered
+from zsim.frameworks.caveats import Caveats
 from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.fsdp1.flats import flats_of
@@ -22,7 +22,6 @@ from zsim.scenario.settings import Settings
 
 _ALIGNMENT_BYTES = 16
 _CAVEATS: Caveats = {
-    **not_offered("FSDP1", "int8"),
     "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is the model's dtype, as is "
     "assumed.",
 }
@@ -122,6 +121,7 @@ FRAMEWORK = Framework(
     configure=_configure,
     casting="when gathered",
     caveats=_CAVEATS,
+    lacks=("int8",),
     savings=_savings,
     offer=OFFER,
 )

@@ -8,7 +8,6 @@ from typing import Any
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
-from zsim.frameworks.caveats import not_offered
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job, Remarks
@@ -168,7 +167,7 @@ FRAMEWORK: Framework = Framework(
     options_behind=options_behind,
     fp8="transformer-engine",
     casting="at start-up",
-    caveats=not_offered("Megatron", "nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"),
+    lacks=("nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"),
     kernels="fused",
     loss="in-place",
     configure=_configure,

@@ -6,6 +6,7 @@ from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Shape,
 from zsim.units import MIB
 
 _OF_INTERLEAVING = ("overlap_p2p_comm", "align_param_gather")
+_DISPATCHER = "moe_token_dispatcher_type"
 _SEARCHED = (
     *LAYOUT_OPTIONS,
     *_OF_INTERLEAVING,
@@ -30,8 +31,10 @@ def _options(choice: Choice, shape: Shape, job: Job) -> Stated:
         options["cross_entropy_loss_fusion"] = True
     if shape.virtual_stages > 1:
         options |= dict.fromkeys(_OF_INTERLEAVING, True)
-    if shape.expert > 1:
-        options["moe_token_dispatcher_type"] = "alltoall"
+    # DeepEP is a package of its own, so only a job that has it is planned with it.
+    has_deepep = options.get(_DISPATCHER) == "flex"
+    if has_deepep != (shape.expert > 1):
+        options[_DISPATCHER] = "alltoall"
     return options
 
 

@@ -54,6 +54,11 @@ class Plan:
         keys = (key for key in self.values | self.before if key.startswith(starts))
         return not self.before or any(self.values.get(k) != self.before.get(k) for k in keys)
 
+    def fuses(self, kernel: str) -> bool:
+        """Apart from what `compile` does."""
+        workload = self.job.workload
+        return workload.kernels == "fused" and kernel not in workload.eager_kernels
+
     @property
     def data_ranks(self) -> int:
         split = self["parallel.tensor"] * self["parallel.pipeline"] * self["parallel.context"]

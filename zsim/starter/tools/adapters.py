@@ -5,14 +5,18 @@ from contextlib import suppress
 
 from zsim.errors import ScenarioError
 from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.schema import Fraction
 from zsim.starter.draft import Entry
 from zsim.starter.reading import Reading
 
 _GENERATING = ("grpo", "gdpo", "rloo", "ppo", "gkd", "ebft")
 
 
-def put_lora(job: Reading, rank: Entry, targets: Entry, saved: Entry) -> None:
+def put_lora(
+    job: Reading, rank: Entry, targets: Entry, saved: Entry, usual_dropout: float = 0.0
+) -> None:
     job.put("model.lora.rank", rank)
+    job.put("model.lora.dropout", job.keys.get(Fraction, "lora_dropout", default=usual_dropout))
     if any(name in ("all", "all-linear", "all_linear") for name in targets.value):
         targets = targets.gives(["all-linear"])
     job.put("model.lora.targets", _matching(job, targets))

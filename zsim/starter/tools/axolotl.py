@@ -16,7 +16,7 @@ _LOSSES = {
     "in-place": "liger_cross_entropy",
     "chunked": "chunked_cross_entropy",
 }
-_KERNELS = ("liger_rms_norm", "liger_glu_activation", "liger_rope")
+_KERNELS = {"norm": "liger_rms_norm", "rotary": "liger_rope", "activation": "liger_glu_activation"}
 _UNMODELLED = {
     **dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), "fused adapters"),
     "peft_layers_to_transform": "adapters on some blocks only",
@@ -106,9 +106,11 @@ def _put_kernels(job: Reading) -> None:
         if (entry := keys.switch(name)).value and (has_liger or loss == "chunked"):
             job.put("training.loss", entry.gives(loss))
     job.draft.put("training.loss", "full", "assumed, as axolotl does")
-    if has_liger and (norms := keys.switch(_KERNELS[0])).value:
-        job.put("training.kernels", norms.gives("fused"))
-    if not has_liger and any(map(keys.is_on, (*_KERNELS, _LOSSES["fused"], _LOSSES["in-place"]))):
+    switches = {kernel: keys.switch(name) for kernel, name in _KERNELS.items()}
+    first_on = next((switch for switch in switches.values() if switch.value), None)
+    if has_liger and first_on:
+        trainer_core.put_kernels(job, switches, first_on)
+    if not has_liger and (first_on or any(keys.is_on(_LOSSES[n]) for n in ("fused", "in-place"))):
         job.draft.warnings.append(f"The liger_ keys have no effect without {_LIGER} in plugins.")
     if (fp8 := keys.switch("fp8")).value:
         job.put("training.matmul_dtype", fp8.gives("fp8"))
@@ -152,14 +154,14 @@ def _write_mesh(job: Reading, plan: Plan) -> None:
 
 
 def _write_kernels(job: Reading, plan: Plan) -> None:
-    keys, loss, is_fused = job.keys, plan["training.loss"], plan["training.kernels"] == "fused"
+    keys, loss = job.keys, plan["training.loss"]
     is_cut = _CUT in _plugins(job)
     if is_cut:
         keys.set(None if loss == "fused" else False, "cut_cross_entropy")
-    wanted = [*(_KERNELS if is_fused else ())]
+    wanted = [name for kernel, name in _KERNELS.items() if plan.fuses(kernel)]
     if loss in _LOSSES and not (is_cut and loss == "fused"):
         wanted.append(_LOSSES[loss])
-    for name in (*_KERNELS, *_LOSSES.values()):
+    for name in (*_KERNELS.values(), *_LOSSES.values()):
         keys.set(name in wanted or None, name)
     if {*wanted} - {_LOSSES["chunked"]} and "LigerPlugin" not in _plugins(job):
         keys.set([*keys.words("plugins").value, _LIGER], "plugins")

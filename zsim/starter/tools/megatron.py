@@ -68,7 +68,6 @@ _UNMODELLED = {
     ),
     "optimizer_cpu_offload": "Megatron's offloaded optimizer",
     "use_precision_aware_optimizer": "narrower optimizer state",
-    "moe_enable_deepep": "DeepEP's dispatcher",
     "moe_layer_recompute": "recomputing only the experts",
     "mtp_num_layers": "multi-token prediction",
     "rampup_batch_size": "a growing batch",
@@ -256,11 +255,7 @@ def _put_options(job: Reading) -> None:
             entry = keys.switch(flag, option, default=default)
         else:
             entry = keys.get(kind, flag, option, default=default)
-        if entry.value == "flex":
-            job.draft.warnings.append(
-                "zsim does not model the flex dispatcher: simulated as alltoall."
-            )
-        if entry.value in ("flex", "alltoall_seq"):
+        if entry.value == "alltoall_seq":
             entry = entry.gives("alltoall")
         if entry.value not in (None, False, "none") and not is_idle:
             job.put(f"sharding.options.{option}", entry)

@@ -36,7 +36,7 @@ def put_tuner(job: Reading, usual: str) -> None:
     if tuner.value != "full":
         targets = keys.words("target_modules", default=["all-linear"])
         adapters.put_lora(
-            job, keys.count("lora_rank", default=8), targets, keys.words("modules_to_save")
+            job, keys.count("lora_rank", default=8), targets, keys.words("modules_to_save"), 0.05
         )
     if tuner.value not in ("full", "lora"):
         job.draft.warnings.append(f"zsim does not model {tuner.value}: simulated as LoRA.")

@@ -59,7 +59,7 @@ def read(job: Reading) -> None:
     if keys.switch("use_peft", "use_lora", "lora_enable").value:
         targets = keys.words("lora_target_modules", default=adapters.usual_targets(job))
         rank = keys.count("lora_r", "lora_rank", default=16)
-        adapters.put_lora(job, rank, targets, keys.words("lora_modules_to_save"))
+        adapters.put_lora(job, rank, targets, keys.words("lora_modules_to_save"), 0.05)
     adapters.put_quantization(job, adapters.loaded_bits(job), keys.switch("use_bnb_nested_quant"))
     _put_frozen_dtype(job, dtype)
     adapters.put_method(job, trainer, trainer.value in _WITH_PAIRS, trainer.value in ("dpo", "kto"))
@@ -101,6 +101,7 @@ def write(job: Reading, plan: Plan) -> None:
     if plan.changes("model.") and (lora := plan.lora):
         keys.set(True, "use_peft")
         keys.set(lora.rank, "lora_r", "lora_rank")
+        keys.set(lora.dropout, "lora_dropout")
         keys.set(list(lora.targets), "lora_target_modules")
         keys.set(list(lora.modules_to_save) or None, "lora_modules_to_save")
         for name, dtype in (("load_in_4bit", "nf4"), ("load_in_8bit", "int8")):

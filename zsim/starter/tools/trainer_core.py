@@ -237,12 +237,27 @@ def _put_the_rest(job: Reading) -> None:
     job.warn_of(_UNMODELLED)
 
 
+def liger_switches(job: Reading) -> dict[str, str]:
+    """By kernel."""
+    family = job.model.architecture and job.model.architecture.family
+    activation = "geglu" if str(family).startswith("gemma") else "swiglu"
+    return {"norm": "rms_norm", "rotary": "rope", "activation": activation}
+
+
+def put_kernels(job: Reading, switches: dict[str, Entry], origin: Entry) -> None:
+    """`switches` says of each kernel whether it is fused."""
+    eager = [kernel for kernel, switch in switches.items() if not switch.value]
+    job.put("training.kernels", origin.gives("eager" if eager == list(switches) else "fused"))
+    if 0 < len(eager) < len(switches):
+        job.put("training.eager_kernels", switches[eager[0]].gives(eager))
+
+
 def put_liger(job: Reading, liger: Entry) -> None:
     if not liger.value:
         return
     parts = job.keys.section("liger_kernel_config", job.files)
-    is_fused = parts.switch("rms_norm", default=True).value
-    job.put("training.kernels", liger.gives("fused" if is_fused else "eager"))
+    switches = liger_switches(job).items()
+    put_kernels(job, {kernel: parts.switch(name, default=True) for kernel, name in switches}, liger)
     in_place = parts.switch("cross_entropy").value
     if parts.switch("fused_linear_cross_entropy", default=not in_place).value:
         job.put("training.loss", liger.gives("fused"))

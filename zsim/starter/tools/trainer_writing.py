@@ -4,7 +4,7 @@ from zsim.starter.launch.plan import Plan
 from zsim.starter.reading import Reading
 from zsim.starter.tools import accelerate, ds_config
 from zsim.starter.tools.fsdp_config import fsdp_keys, write_fsdp
-from zsim.starter.tools.trainer_core import CHECKPOINTING, OPTIMIZERS
+from zsim.starter.tools.trainer_core import CHECKPOINTING, OPTIMIZERS, liger_switches
 
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "static_graph")
 
@@ -92,7 +92,7 @@ def write_liger(job: Reading, plan: Plan) -> None:
     # Trainer's parser takes no such mapping as a flag, so a script gets all of Liger or none.
     if uses_it and (job.keys.home.syntax != "script" or job.keys.has("liger_kernel_config")):
         parts = job.keys.section("liger_kernel_config", job.files)
-        for name in ("rms_norm", "rope"):
-            parts.set(None if is_fused else False, name)
+        for kernel, name in liger_switches(job).items():
+            parts.set(None if plan.fuses(kernel) else False, name)
         parts.set(None if loss in ("fused", "chunked") else False, "fused_linear_cross_entropy")
         parts.set(True if loss == "in-place" else None, "cross_entropy")

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from zsim.errors import ScenarioError
+from zsim.frameworks.caveats import features_of
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.offers import Choice, Shape
@@ -285,7 +286,8 @@ class Space:
 
     def _is_usual(self, framework: Framework) -> bool:
         is_named = framework.name == self.job.settings.sharding.framework
-        return framework.launchable and (framework.offer.unasked or is_named)
+        can_run = set(framework.lacks).isdisjoint(features_of(self.job))
+        return framework.launchable and ((framework.offer.unasked and can_run) or is_named)
 
     def _choices(self, name: str, shape: Shape) -> Iterator[Choice]:
         offer = FRAMEWORKS[name].offer
