@@ -40,6 +40,11 @@ class Result:
         return low, high
 
     @property
+    def step_time_range_reason(self) -> str:
+        """Why the range is as wide as it is."""
+        return self._outcome.step_time_range.reason
+
+    @property
     def verdict(self) -> str:
         """`fits`, `tight`, `out-of-memory` or `unknown`, over every step and phase."""
         return self._outcome.verdict.word

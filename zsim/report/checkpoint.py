@@ -26,6 +26,7 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
     lines = [
         ("Peak", sentences.holdings(outcome.verdict.worst.point)),
         ("Fix", sentences.remedy_sentence(outcome, study.remedy)),
+        ("Range", f"a step takes {sentences.range_sentence(outcome.step_time_range)}"),
         ("Save", sentences.stall_sentence(outcome)),
         ("Files", _files(study)),
         ("Missing", _missing(study)),

@@ -11,9 +11,8 @@ from zsim.frameworks.registry import FRAMEWORKS
 from zsim.report import sentences
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, printable, table
-from zsim.report.runs import range_text, value_text
+from zsim.report.runs import range_text, ranges_sentence, value_text
 from zsim.report.whole_run import amount, whole_run_sentence, with_range
-from zsim.result.error import is_tie
 from zsim.result.summary import Row
 from zsim.starter.launch.settings import launch_settings
 from zsim.study.planning.goals import Cheapest, fits
@@ -101,10 +100,12 @@ def plan_findings(found: Search) -> Lines:
         searched += f". Refused: {len(found.refused):,}, such as: {found.refused[0]['error']}"
     if not found.fitting:
         return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
-    tied = len(tied_rows(found))
+    tied = len(found.ties)
+    named = ((f"plan {number}", row) for number, (_, row) in enumerate(found.fitting, 1))
     lines = [
         ("Yours", _own_sentence(found)),
         ("Ties", f"zsim cannot tell the winner from {tied:,} of those simulated" if tied else ""),
+        ("Range", ranges_sentence(named)),
         ("Run", whole_run_sentence(outcome)),
         ("Price", price_sentence(found) if isinstance(found.goal, Cheapest) else ""),
         *(("Warning", text) for text in outcome.warnings),
@@ -134,25 +135,18 @@ def _own_sentence(found: Search) -> str:
     )
 
 
-def _ties(found: Search, row: Row) -> bool:
-    return is_tie(found.goal.score(row), found.goal.score(found.fitting[0][1]))
-
-
-def tied_rows(found: Search) -> list[Row]:
-    return [row for _, row in found.fitting[1:] if _ties(found, row)]
-
-
 def numbered_table(found: Search, numbers: Sequence[int]) -> Table:
     """Of some plans that fit, with the winner, its ties and the user's own marked."""
+    ties = found.ties
 
-    def marked(number: int, row: Row) -> str:
-        standing = "winner" if number == 1 else "tie" if _ties(found, row) else ""
+    def marked(number: int) -> str:
+        standing = "winner" if number == 1 else "tie" if number - 1 in ties else ""
         own = "yours" if number == found.best_own_number else ""
         return " ".join(filter(None, (str(number), standing, own)))
 
     rows = [found.fitting[number - 1][1] for number in numbers]
     headers, cells = plans_table(rows, isinstance(found.goal, Cheapest))
-    marks = map(marked, numbers, rows)
+    marks = map(marked, numbers)
     return Table(["plan", *headers], [[m, *own] for m, own in zip(marks, cells, strict=True)])
 
 

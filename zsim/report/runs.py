@@ -1,7 +1,8 @@
 """Several runs in words and as a table, for the terminal and the page alike."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rich.console import Group
@@ -9,7 +10,7 @@ from rich.console import Group
 from zsim.errors import counted
 from zsim.frameworks.prepare import framework_of
 from zsim.report.charts.chart import Table
-from zsim.report.console import opening, table
+from zsim.report.console import labelled, opening, table
 from zsim.result.error import is_tie
 from zsim.result.summary import Row
 from zsim.study.sweep import Point
@@ -26,6 +27,7 @@ _FIGURES = (
     "host peak",
 )
 _VERDICTS = ("fits", "tight", "unknown", "out-of-memory")
+_MOST_NAMES = 3
 _VARY = "To compare, add scenarios or values, such as --vary training.micro_batch=1,2."
 
 
@@ -91,9 +93,8 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
         which = f"{which} and can be launched"
     else:
         ending = ""
-    if tied := [run.name for run in done if run.name != best.name and _ties(run.row, row)]:
-        others = f" and {len(tied) - 3:,} more" if len(tied) > 3 else ""
-        ending += f" It ties with {'; '.join(tied[:3])}{others}: zsim cannot tell them apart."
+    if tied := [run.name for run in tied_runs(runs)]:
+        ending += f" It ties with {_some(tied)}: zsim cannot tell them apart."
     return row["verdict"], f"{', '.join(counts)}. {which} is {best.name}: {speed}.{ending}"
 
 
@@ -105,15 +106,54 @@ def _advantage(row: Row, best: Row) -> str:
     return f"{room} at {row['tokens_per_second']:,.0f} tokens/s"
 
 
-def _ties(row: Row, best: Row) -> bool:
-    speeds = row["tokens_per_second"], best["tokens_per_second"]
-    return bool(row["verdict"] == best["verdict"]) and is_tie(*speeds)
+def tied_runs(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
+    """Those that zsim cannot tell from the featured one, if that starts."""
+    best = featured(runs)
+    return [
+        run
+        for run in ranked(runs)
+        if run.row is not best.row
+        and run.starts
+        and run.row["verdict"] == best.row["verdict"]
+        and is_tie(run.row["tokens_per_second"], best.row["tokens_per_second"])
+    ]
+
+
+def runs_figures(runs: Sequence[tuple[Point, Row]]) -> dict[str, Any]:
+    """These keys are the public JSON. `best` and `ties` are places in `runs`."""
+    places = {id(row): place for place, (_, row) in enumerate(runs)}
+    return {
+        "runs": [row for _, row in runs],
+        "best": places[id(featured(runs).row)],
+        "ties": [places[id(run.row)] for run in tied_runs(runs)],
+    }
+
+
+def ranges_sentence(named: Iterable[tuple[str, Row]]) -> str:
+    """A line for each reason, since runs with one reason share their range's factors."""
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for name, row in named:
+        low, high = (end / row["step_time"] - 1 for end in row["step_time_range"])
+        band = f"{low:+.0%} to {high:+.0%} of a step, four times in five"
+        names[f"{band} ({row['step_time_range_reason']})"].append(name)
+    if len(names) == 1:
+        return next(iter(names))
+    return "\n".join(f"{band}: {_some(own)}" for band, own in names.items())
+
+
+def runs_findings(runs: Sequence[tuple[Point, Row]]) -> list[tuple[str, str]]:
+    return [("Range", ranges_sentence((run.name, run.row) for run in ranked(runs)))]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return "; ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def runs_screen(runs: Sequence[tuple[Point, Row]]) -> Group:
     rows = [row for _, row in runs]
     listed = table(*runs_table(rows), text_columns=len(label_keys(rows)) + 1)
-    return Group(opening(*runs_answer(runs)), "", listed)
+    return Group(opening(*runs_answer(runs)), "", listed, "", labelled(runs_findings(runs)))
 
 
 def range_text(low: float, high: float) -> str:

@@ -13,6 +13,7 @@ from zsim.report.runs import range_text, value_text
 from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.report.whole_run import whole_run_sentence
 from zsim.result.alike import alike_ranks
+from zsim.result.error import StepRange
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
@@ -112,8 +113,8 @@ def split_sentence(outcome: Outcome) -> str:
     )
 
 
-def range_sentence(outcome: Outcome) -> str:
-    low, high, reason = outcome.step_time_range
+def range_sentence(step_range: StepRange) -> str:
+    low, high, reason = step_range
     return f"{range_text(low, high)}, four times in five ({reason})"
 
 
@@ -158,7 +159,8 @@ def _simulated(remedy: Remedy) -> str:
         f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
     )
     rest = ", but a later phase does not" if remedy.verdict == "out-of-memory" else ""
-    step = format_seconds(remedy.step_time)
+    likely = range_text(*remedy.step_time_range[:2])
+    step = f"{format_seconds(remedy.step_time)} (likely {likely})"
     return f"{flags}\nsimulated: {remedy.phase} fits{rest}; a step takes {step}"
 
 
@@ -184,7 +186,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         ("Fix", remedy_sentence(outcome, advice.remedy)),
         (other.space.capitalize(), elsewhere),
         ("Step", step),
-        ("Range", range_sentence(outcome)),
+        ("Range", range_sentence(outcome.step_time_range)),
         ("Run", whole_run_sentence(outcome)),
         ("Waiting", waiting_sentence(outcome)),
         ("Limit", _limits(outcome, advice.limits)),

@@ -28,7 +28,7 @@ def headline(outcome: Outcome) -> Row:
         "worst_space": worst.space,
         "worst_phase": worst.point.phase,
         "imbalance": outcome.balance.imbalance,
-        "step_time_range": list(outcome.step_time_range[:2]),
+        **outcome.step_time_range.figures(),
     }
 
 
@@ -36,7 +36,6 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     columns, remarks = outcome.rank_columns, outcome.job.remarks
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return headline(outcome) | {
-        "step_time_range_reason": outcome.step_time_range.reason,
         "bubble": outcome.step_parts.bubble,
         "exposed_by_axis": outcome.step_parts.exposed_by_axis,
         "framework": outcome.framework.name,

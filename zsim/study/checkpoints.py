@@ -101,6 +101,8 @@ class CheckpointStudy:
             "verdict": outcome.verdict.word,
             "format": outcome.checkpoint_format.call,
             "phases": self.phases(),
+            "step_time": outcome.step_time,
+            **outcome.step_time_range.figures(),
             "stall": outcome.stall._asdict() | {"timeout": settings.timeout},
             "files": {
                 f"{line}_bytes": sizes.tolist() for line, sizes in self.files._asdict().items()

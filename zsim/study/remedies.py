@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from zsim.errors import ScenarioError
 from zsim.frameworks.framework import Change
 from zsim.program.operations import STEP_PHASES
+from zsim.result.error import StepRange
 from zsim.result.outcome import Outcome
 from zsim.simulation import simulate
 from zsim.study.changes import Option, more_hardware, options_for
@@ -26,13 +27,15 @@ class Remedy(NamedTuple):
     verdict: str
     """Of the whole changed job; another phase may still fail."""
     step_time: float
+    step_time_range: StepRange
     changes_numbers: list[str]
     """The keys of `change` with which the training computes something else."""
     same_numbers: "Remedy | None" = None
     """If there are such keys, the best remedy that has none."""
 
     def figures(self) -> dict[str, Any]:
-        return self._asdict() | {"same_numbers": self.same_numbers and self.same_numbers.figures()}
+        same_numbers = self.same_numbers and self.same_numbers.figures()
+        return self._asdict() | self.step_time_range.figures() | {"same_numbers": same_numbers}
 
 
 class _Trial(NamedTuple):
@@ -43,6 +46,7 @@ class _Trial(NamedTuple):
     """Of a token."""
     verdict: str
     step_time: float
+    step_time_range: StepRange
 
     @property
     def keys_that_change_numbers(self) -> list[str]:
@@ -129,7 +133,7 @@ class _Search:
     def remedy(self, trial: _Trial) -> Remedy:
         name = self.phases[0] if len(self.phases) == 1 else "training"
         change, keys = self._merged(trial.options), trial.keys_that_change_numbers
-        return Remedy(name, change, trial.verdict, trial.step_time, keys)
+        return Remedy(name, change, trial.verdict, trial.step_time, trial.step_time_range, keys)
 
     def _singles(self, options: Sequence[Option]) -> list[_Trial]:
         """Those that the framework accepts, and that do not raise the peak."""
@@ -151,9 +155,8 @@ class _Search:
         peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
         fits = verdict.word not in ("out-of-memory", "tight")
         slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
-        return _Trial(
-            options, fits, self.peak - peak, slowdown, changed.verdict.word, changed.step_time
-        )
+        step = changed.step_time, changed.step_time_range
+        return _Trial(options, fits, self.peak - peak, slowdown, changed.verdict.word, *step)
 
     def _merged(self, options: Sequence[Option]) -> Change:
         change = {key: value for option in options for key, value in option.change.items()}

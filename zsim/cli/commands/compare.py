@@ -22,7 +22,7 @@ def compare(
 ) -> None:
     """Simulate several scenarios, or one with several values, side by side."""
     from zsim.report.console import show
-    from zsim.report.runs import run_names, runs_screen
+    from zsim.report.runs import run_names, runs_figures, runs_screen
     from zsim.scenario.loading import parse_axes
     from zsim.study.sweep import Runner, grid
 
@@ -43,7 +43,7 @@ def compare(
             written = write_runs(runs, common.sweep_folder(out, runner.interrupted), force)
     finally:  # A folder that cannot be written must not cost the answer too.
         if as_json:
-            common.print_json({"runs": rows})
+            common.print_json(runs_figures(runs))
         else:
             show(runs_screen(runs))
     common.tell_written(written)

@@ -4,7 +4,7 @@ from itertools import cycle
 
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.report.charts.chart import MARKERS, Axis, Chart, Dots, Line, Mark, Marker, Note
-from zsim.report.plan import layout_name, plan_subject, plans_table, tied_rows
+from zsim.report.plan import layout_name, plan_subject, plans_table
 from zsim.report.views.colours import GREY, INK, SERIES, VERMILION
 from zsim.result.summary import Row
 from zsim.study.planning.goals import Cheapest
@@ -34,7 +34,7 @@ def frontier_chart(found: Search) -> Chart:
         peaks, times = [row["peak_bytes"] / GIB for row in edge], [row["step_time"] for row in edge]
         if not by_cost:
             marks.append(Line("fastest for its memory", INK, peaks, times, steps=True, width=1))
-        if tied := tied_rows(found):
+        if tied := [found.fitting[place][1] for place in found.ties]:
             marks.append(_plans("ties with the winner", tied, GREY, "ring"))
         marks.append(_plans("winner", edge[-1:], INK, "ring"))
     times = [row["step_time"] for row in fitting + near]

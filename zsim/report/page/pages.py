@@ -19,7 +19,7 @@ from zsim.report.plan import (
     plan_subject,
     price_sentence,
 )
-from zsim.report.runs import featured, ranked, run_names, runs_answer, runs_table
+from zsim.report.runs import featured, ranked, run_names, runs_answer, runs_findings, runs_table
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
 from zsim.simulation import simulate
@@ -46,11 +46,12 @@ def runs_page(runs: Sequence[tuple[Point, Row]], owners: Sequence[Chart]) -> str
     """All runs, their `owners` side by side, and then the one that the answer names in full."""
     rows, best = [row for _, row in runs], featured(runs)
     named = zip(run_names(rows), rows, strict=True)
+    failures = [(name, row["error"]) for name, row in named if row["error"]]
     caption = "Imbalance is the elements that the busiest rank owns, over the mean."
     parts = [
         Part(
             "All runs",
-            lines=[(name, row["error"]) for name, row in named if row["error"]],
+            lines=[*runs_findings(runs), *failures],
             charts=runs_charts(ranked(runs)),
             tables=[(caption, runs_table(rows))],
         )

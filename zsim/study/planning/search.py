@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from zsim.errors import ScenarioError
+from zsim.result.error import is_tie
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
 from zsim.scenario.loading import Scenario
@@ -81,11 +82,18 @@ class Search:
                 rows.append(row)
         return rows
 
+    @property
+    def ties(self) -> list[int]:
+        """The places in `fitting` of those that zsim cannot tell from the winner."""
+        scores = [self.goal.score(row) for _, row in self.fitting]
+        return [place for place in range(1, len(scores)) if is_tie(scores[place], scores[0])]
+
     def figures(self) -> dict[str, Any]:
         """These keys are the public JSON."""
         own = self.best_own_number
         return {
             "runs": [row for _, row in self.fitting],
+            "ties": self.ties,
             "best_in_own_framework": own and self.fitting[own - 1][1],
             "nearest_miss": None if self.fitting else self.misses[0][1],
             "global_batch": self.global_batch,

@@ -1,0 +1,84 @@
+"""Every step time comes with a range, and with a reason that is true of the job."""
+
+import json
+
+import pytest
+from support import scenario
+
+import zsim
+
+MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 8000}
+BUSY = {"sequence_length": 4096, "micro_batch": 4, "accumulation": 8}
+STATED = {"matmul_efficiency": 0.6, "memory_efficiency": 0.6}
+USUAL, CALIBRATED = "jobs like it were measured", "the device is calibrated"
+
+
+def job(ranks=16, model=MODEL, training=BUSY, parallel=None, **cluster):
+    return scenario(model, ranks, cluster, training=training, parallel=parallel or {})
+
+
+def spread(data):
+    result = zsim.simulate(data)
+    low, high = result.step_time_range
+    assert low < result.step_time < high
+    return high / low, result.step_time_range_reason
+
+
+UNLIKE = {
+    "on over 2,240 ranks": job(4096),
+    "in an NVLink domain": job(fabric={"nvlink_domain": 16}),
+    "on an oversubscribed fabric": job(fabric={"oversubscription": 2}),
+    "on a device with this peak": job(device={"peak_flops": 2e15}),
+    "under zero-bubble": job(parallel={"pipeline": 2, "schedule": "zero-bubble"}),
+    "with int8 weights": job(
+        model={"source": MODEL, "frozen_dtype": "int8", "lora": {"rank": 8, "targets": "q_proj"}}
+    ),
+}
+
+
+@pytest.mark.parametrize("how", UNLIKE)
+def test_what_no_published_run_has_widens_the_range(how):
+    (usual, why), (wider, reason) = spread(job()), spread(UNLIKE[how])
+    assert (why, reason.split("; ")[0]) == (USUAL, f"no measured run {how}")
+    assert wider > usual
+
+
+def test_a_fabric_that_the_job_does_not_cross_is_no_reason():
+    assert spread(job(8, fabric={"nvlink_domain": 16, "oversubscription": 2}))[1] == USUAL
+    assert spread(job(fabric={"oversubscription": 2, "nodes_per_switch": 2}))[1] == USUAL
+
+
+def test_only_the_link_that_a_job_crosses_vouches_for_its_network():
+    link = {"efficiency": 0.8}
+    assert "over 2,240 ranks" in spread(job(4096, device=STATED))[1]
+    assert spread(job(4096, device=STATED, inter_node=link))[1] == CALIBRATED
+    domain = {"device": STATED, "fabric": {"nvlink_domain": 16}, "training": {}}
+    assert "NVLink domain" in spread(job(**domain, inter_node=link))[1]
+    assert spread(job(**domain, intra_node=link))[1] == CALIBRATED
+
+
+ONE_PLAN = ["--pin", "parallel", "--vary", "sharding.framework=fsdp", "--jobs", "1"]
+
+
+@pytest.mark.parametrize(
+    "command", [["run"], ["checkpoint"], ["compare"], ["plan", *ONE_PLAN]], ids=lambda c: c[0]
+)
+def test_every_command_gives_the_reason(command, cli, saved):
+    path = saved(job(2, training={"micro_batch": 1}, device={"peak_flops": 1e14}))
+    reason = "no measured run on a device with this peak"
+    assert reason in " ".join(cli(*command, path).out.split())
+    figures = json.loads(cli(*command, path, "--json").out)
+    row = figures.get("runs", [figures])[0]
+    assert row["step_time_range_reason"] == reason
+    assert row["step_time_range"][0] < row["step_time"] < row["step_time_range"][1]
+
+
+def test_compare_names_each_reason_and_its_ties(cli, saved):
+    vary = ["--vary", "cluster.device=a100-80gb,h100-80gb,h800"]
+    command = ["compare", saved(job(1)), *vary]
+    screen = " ".join(cli(*command).out.split())
+    assert "(no measured run on the h800): h800" in screen
+    assert f"({USUAL}): h100-80gb; a100-80gb" in screen
+    # On one rank an H800 is an H100, and an A100 has a third of their peak.
+    figures = json.loads(cli(*command, "--json").out)
+    assert sorted([figures["best"], *figures["ties"]]) == [1, 2]
