@@ -97,3 +97,42 @@ def test_a_trace_with_a_number_too_long_to_read(cli, saved):
 def test_a_scenario_given_as_a_measurement_is_pointed_to_its_flag(cli, saved):
     run = cli("calibrate", saved(scenario()), "--step-time", "1s")
     assert run.status == 2 and "with --scenario" in run.err
+
+
+def test_a_device_that_is_not_the_scenarios_and_a_step_of_zero_are_refused(cli, saved):
+    command = "calibrate", "--scenario", saved(scenario()), "--step-time"
+    assert "the scenario runs on h100-80gb" in cli(*command, "1s", "--device", "h200").err
+    assert "must be above 0" in cli(*command, "0").err
+
+
+def test_a_file_from_before_the_cpu_had_a_cost_still_gives_its_step(saved):
+    """The first release wrote this for a step of 40 ms."""
+    device = {"preset": "h100-80gb", "matmul_efficiency": 0.65913}
+    device |= {"attention_efficiency": 0.18974, "memory_efficiency": 0.73455}
+    path = saved({"version": 1, "cluster": {"device": device}}, "calibration.yaml")
+    sections = {"training": {"micro_batch": 8}, "sharding": "megatron"}
+    result = zsim.simulate(scenario("gpt2", 8, {"calibration": str(path)}, **sections))
+    assert result.step_time == pytest.approx(0.04, rel=0.1)
+
+
+def test_a_step_that_says_little_of_the_device_earns_a_note(cli, saved):
+    tiny = saved(scenario(sharding="megatron"))
+    out = cli("calibrate", "--scenario", tiny, "--step-time", "50 ms", "--json").out
+    figures = json.loads(out)
+    assert "waits for the CPU" in figures["notes"][0]
+    assert "wrapper_cost" in figures["cluster"]["device"]
+    low, high = figures["step"]["step_time_range"]
+    assert low < 0.05 < high
+    assert "CUDA graphs" in cli("calibrate", "--scenario", tiny, "--step-time", "1 ms").err
+    slow = saved(scenario("gpt2", 16, {"inter_node": {"bandwidth": "10 GB/s"}}), "slow.yaml")
+    assert "Transfers take" in cli("calibrate", "--scenario", slow, "--step-time", "0.2s").out
+
+
+def test_a_log_of_sends_gives_their_rate(cli, saved, tmp_path):
+    """Its sends take as long as the made-up broadcasts: the whole buffer at the bus rate."""
+    sends = nccl_log("new", "broadcast").replace("broadcast_perf", "sendrecv_perf")
+    assert cli("calibrate", saved(sends, "nccl.log"), "--out", tmp_path).status == 0
+    cluster = {"calibration": str(tmp_path / "calibration.yaml"), "ranks": 16}
+    assert zsim.collective_time(cluster, "send", 2**28) == pytest.approx(
+        true_seconds("broadcast", 2**28), rel=0.02
+    )

@@ -166,3 +166,11 @@ def test_the_busiest_expert_rank_sets_the_pace():
         return rows.forward_seconds[rows.name == "experts"].sum()
 
     assert experts(1.5) == pytest.approx(1.5 * L * 2 * 2 * S * 2 * H * F / (0.5 * PEAK))
+
+
+def test_the_cpu_is_named_where_it_limits_the_step(cli, saved):
+    """A tiny model's kernels take microseconds, and a large micro-batch's take milliseconds."""
+    tiny = scenario(ranks=1, sharding="megatron")
+    large = scenario("gpt2", 1, training={"micro_batch": 64})
+    assert "CPU's" in cli("run", saved(tiny)).out
+    assert "CPU's" not in cli("run", saved(large)).out

@@ -1,8 +1,11 @@
 """Fits a device's efficiencies to one measured step."""
 
+from collections.abc import Mapping
 from functools import cache
 
 from zsim.errors import ScenarioError
+from zsim.result.error import NETWORK_BOUND
+from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
 from zsim.units import format_seconds
@@ -10,6 +13,7 @@ from zsim.units import format_seconds
 _EFFICIENCIES = ("matmul_efficiency", "attention_efficiency", "memory_efficiency")
 _DELAYS = ("launch_seconds", "dispatch_seconds")
 _SLOWEST = 1000.0
+_CPU_BOUND = 0.2
 
 
 def fit_compute(scenario: Scenario, step_time: float) -> dict[str, float]:
@@ -24,18 +28,48 @@ def fit_compute(scenario: Scenario, step_time: float) -> dict[str, float]:
 
     @cache
     def seconds(factor: float) -> float:
-        changes = {f"cluster.device.{name}": value for name, value in slowed(factor).items()}
-        return simulate(scenario.replace(changes)).step_time
+        return simulate(with_device(scenario, slowed(factor))).step_time
 
     is_slower = step_time >= seconds(1.0)
     bound = _SLOWEST if is_slower else min(getattr(device, name) for name in _EFFICIENCIES)
     if (step_time >= seconds(bound)) == is_slower:
         why = "at its slowest" if is_slower else "at its peak rates"
-        raise ScenarioError(
+        message = (
             f"the device {why} gives {format_seconds(seconds(bound))}, so compute cannot "
-            f"explain {format_seconds(step_time)}; check the unit, the links and the scenario",
-            "--step-time",
+            f"explain {format_seconds(step_time)}; check the unit, the links and the scenario"
         )
+        if not is_slower and (note := _cpu_note(simulate(scenario))):
+            message += f". {note}"
+        raise ScenarioError(message, "--step-time")
     low, high = sorted((1.0, bound))
     factor = brentq(lambda x: seconds(x) - step_time, low, high, xtol=1e-4)
-    return slowed(float(factor))
+    # Written too, so that the file means the same when a preset is refitted.
+    return slowed(float(factor)) | {"wrapper_cost": device.wrapper_cost}
+
+
+def with_device(scenario: Scenario, values: Mapping[str, float]) -> Scenario:
+    return scenario.replace({f"cluster.device.{name}": value for name, value in values.items()})
+
+
+def doubts_about(outcome: Outcome) -> list[str]:
+    """Why this step says little about the device, so that the fit may mislead for other jobs."""
+    notes = []
+    if (exposed := outcome.step_split.exposed_communication / outcome.step_time) > NETWORK_BOUND:
+        notes.append(
+            f"Transfers take {exposed:.0%} of this step, and any error in them went into the "
+            "device's efficiencies. For other jobs, time a step that compute limits."
+        )
+    if note := _cpu_note(outcome):
+        notes.append(f"{note} Otherwise, time a larger micro-batch to learn about the device.")
+    return notes
+
+
+def _cpu_note(outcome: Outcome) -> str:
+    if outcome.cpu_share < _CPU_BOUND:
+        return ""
+    is_megatron = outcome.framework.name == "megatron"
+    key = "sharding.options.cuda_graph_impl" if is_megatron else "cluster.device.dispatch_seconds=0"
+    return (
+        f"The device waits for the CPU in {outcome.cpu_share:.0%} of this job's compute. "
+        f"If the job uses CUDA graphs, set {key}."
+    )

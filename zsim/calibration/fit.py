@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from zsim.calibration.compute import fit_compute
+from zsim.calibration.compute import doubts_about, fit_compute, with_device
 from zsim.calibration.links import fit_links, is_between_nodes, predicted, with_link
 from zsim.calibration.nccl_json import read_nccl_json
 from zsim.calibration.nccl_log import read_nccl_log
@@ -32,7 +32,8 @@ class Calibration:
     cluster: dict[str, Any]
     residuals: list[dict[str, Any]]
     """A row per timed collective."""
-    step: dict[str, float] | None
+    step: dict[str, Any] | None
+    """The measured seconds, the preset's, and the range that the calibrated job gets."""
     notes: list[str]
 
     def document(self) -> dict[str, Any]:
@@ -81,6 +82,8 @@ def calibrate(
     device: str | None = None,
     ranks_per_node: int | None = None,
 ) -> Calibration:
+    if step_time is not None and step_time <= 0:
+        raise ScenarioError("must be above 0", "--step-time")
     if scenario and measured.step_times and not step_time:
         step_time = statistics.median(measured.step_times)
         ranks = scenario.settings.cluster.ranks
@@ -103,10 +106,14 @@ def calibrate(
         section[name], after = _link_section(link), with_link(after, name, link)
     step = None
     if scenario and step_time:
-        step = {"measured": step_time, "preset": simulate(scenario).step_time}
+        preset = simulate(scenario)
         linked = scenario.replace({f"cluster.{key}": value for key, value in section.items()})
         fitted = fit_compute(linked, step_time)
         section["device"] |= {name: float(f"{value:.5g}") for name, value in fitted.items()}
+        calibrated = simulate(with_device(linked, fitted))
+        step = {"measured": step_time, "preset": preset.step_time}
+        step |= calibrated.step_time_range.figures()
+        notes += doubts_about(preset)
     if scenario and (keys := _overriding_keys(scenario, section)):
         notes.append(f"Remove {', '.join(keys)} from the scenario, or it wins over the fit.")
     residuals = [
@@ -140,6 +147,8 @@ def _starting_point(
     preset = device or _preset_of(measured.device, own.preset if scenario else None, notes)
     extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
     chosen = parse(ClusterSection, {"ranks": 1, "device": preset or own.preset}).device.preset
+    if scenario and chosen != own.preset:
+        raise ScenarioError(f"is {chosen}, but the scenario runs on {own.preset}", "--device")
     per_node = kept.get("ranks_per_node") or NODES[chosen].ranks
     spanning = (s.ranks_per_node for s in samples if s.ranks_per_node and s.span > s.ranks_per_node)
     per_node = next(spanning, per_node)

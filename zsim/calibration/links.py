@@ -21,7 +21,8 @@ _CONSTANTS = (
     "tree_efficiency",
 )
 _FIRST_GUESS = {"start_seconds": 1e-5, "half_rate_bytes": 1e5}
-_CEILINGS = {"switch_efficiency": 1.0, "tree_efficiency": 1.0, "half_rate_bytes": 64 * MIB}
+_SHARES = ("switch_efficiency", "tree_efficiency", "send_efficiency")
+_CEILINGS = dict.fromkeys(_SHARES, 1.0) | {"half_rate_bytes": 64 * MIB}
 _SMALL_MESSAGE_WEIGHT = 0.02
 """Messages under 1 MiB use another protocol, and carry little of a step."""
 _PULL_TO_PRESET = 0.003
@@ -64,6 +65,10 @@ def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
     # On one cluster's log, a second protocol predicts the sizes left out no better than one curve.
     preset: Link = replace(getattr(cluster, name), low_latency_efficiency=0.0, fence_seconds=0.0)
     guesses = {key: getattr(preset, key) or _FIRST_GUESS.get(key) for key in _CONSTANTS}
+    if name == "inter_node" and any(sample.op == "send" for sample in samples):
+        guesses["send_efficiency"] = preset.send_efficiency
+    else:  # Inside a node a send has no constant of its own, and would bend the others.
+        samples = [sample for sample in samples if sample.op != "send"] or samples
     free = {key: value for key, value in guesses.items() if value}
     start = np.log(list(free.values()))
     weights = np.array([1.0 if s.bytes >= MIB else _SMALL_MESSAGE_WEIGHT for s in samples])

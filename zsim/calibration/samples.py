@@ -13,6 +13,7 @@ _OPS = {
     "alltoall": "all_to_all",
     "broadcast": "broadcast",
     "reduce": "reduce",
+    "sendrecv": "send",
 }
 
 

@@ -1,5 +1,6 @@
 """Where one micro-batch's time and saved bytes go, operator by operator."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -45,6 +46,17 @@ def operator_rows(
             before = totals.get(row[:3], [0] * len(row[3:]))
             totals[row[:3]] = [old + new for old, new in zip(before, row[3:], strict=True)]
     return [OperatorRow._make((*names, *sums)) for names, sums in totals.items()]
+
+
+def cpu_share(model: Model, workload: Workload, device: Device) -> float:
+    """Of a micro-batch's compute, the share in which the device waits for its next kernel."""
+    clock, busy, paced = clock_of(device, workload), 0.0, 0.0
+    for profile, count in Counter(profiles_of(model, workload)).items():
+        for calls in (profile.forward, profile.recompute, profile.backward):
+            work = [item for call in calls for item in call.work]
+            busy += (seconds := count * clock.seconds(work))
+            paced += seconds * clock.pace(work)
+    return 1 - busy / paced if paced else 0.0
 
 
 def _rows(prefix: str, profile: Profile, clock: Clock) -> list[OperatorRow]:

@@ -8,10 +8,14 @@ from rich.console import Group, RenderableType
 from zsim.calibration.fit import Calibration
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, table
+from zsim.report.sentences import range_sentence
+from zsim.result.error import StepRange
 from zsim.scenario.document import dump_document
 from zsim.units import MIB, format_bytes, format_seconds
 
 _POOR = 0.15
+_ABSURD = 10
+"""Times too slow for any one collective, as when waiting in the large ones is taken for latency."""
 
 
 def calibration_screen(calibration: Calibration) -> Group:
@@ -20,12 +24,15 @@ def calibration_screen(calibration: Calibration) -> Group:
         before = calibration.typical_error("preset")
         poor = "; a poor fit, as when ranks wait for each other: prefer an nccl-tests log"
         errors = f"median error {error:.1%} for 1 MiB and up; the preset's is {before:.1%}"
-        lines.append(("Links", errors + poor if error > _POOR else errors))
+        worst = max(row["fitted"] / row["seconds"] for row in calibration.residuals)
+        lines.append(("Links", errors + poor if error > _POOR or worst > _ABSURD else errors))
     if step := calibration.step:
         times = (
             f"{format_seconds(step['measured'])}; the preset gave {format_seconds(step['preset'])}"
         )
-        lines.append(("Compute", f"fitted to a step of {times}"))
+        low, high = step["step_time_range"]
+        likely = range_sentence(StepRange(low, high, step["step_time_range_reason"]))
+        lines += [("Compute", f"fitted to a step of {times}"), ("Range", likely)]
     lines += [("Note", note) for note in calibration.notes]
     parts: list[RenderableType] = [labelled(lines), ""]
     if calibration.residuals:

@@ -15,6 +15,7 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.loads import Loads, loads_of
 from zsim.frameworks.prepare import framework_of
 from zsim.hardware.cluster import Counts
+from zsim.model.breakdown import cpu_share
 from zsim.model.flops import flops_per_token
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
@@ -66,6 +67,11 @@ class Outcome:
     @cached_property
     def step_time_range(self) -> StepRange:
         return step_range(self)
+
+    @cached_property
+    def cpu_share(self) -> float:
+        """Of the layers' compute, the share in which the device waits for the CPU."""
+        return cpu_share(self.layout.job.model, self.job.workload, self.job.cluster.device)
 
     @cached_property
     def cohort_steps(self) -> list[CohortStep]:

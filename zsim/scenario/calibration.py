@@ -25,13 +25,14 @@ def with_calibration(cluster: Any, folder: Path) -> Any:
     path = folder / cluster["calibration"]
     with naming(path):
         fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
-        preset = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device.preset
-    if (own := parse(ClusterSection, cluster, "cluster").device).stated(
-        "preset"
-    ) and own.preset != preset:
-        raise ScenarioError(
-            f"is {own.preset}, but the calibration is of {preset}", "cluster.device"
-        )
+        device = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device
+    if device.stated("matmul_efficiency") and not device.stated("dispatch_seconds"):
+        # Fitted without a cost for the CPU, so its efficiencies include that.
+        fitted["device"] |= {"dispatch_seconds": 0}
+    own = parse(ClusterSection, cluster, "cluster").device
+    if own.stated("preset") and own.preset != device.preset:
+        message = f"is {own.preset}, but the calibration is of {device.preset}"
+        raise ScenarioError(message, "cluster.device")
     stated = {k: v for k, v in cluster.items() if k != "device" or isinstance(v, Mapping)}
     both = (
         k for k in stated if isinstance(stated[k], Mapping) and isinstance(fitted.get(k), Mapping)

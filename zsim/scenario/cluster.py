@@ -67,6 +67,8 @@ class DeviceSection(Section):
     """The device's time to launch one kernel."""
     dispatch_seconds: Seconds | None = None
     """The CPU's time to issue one eager kernel, which counts where the device would be faster."""
+    wrapper_cost: Positive | None = None
+    """How many times `dispatch_seconds` the CPU needs for a kernel of Megatron's layers."""
     overlap_slowdown: NonNegative | None = None
     """Compute seconds lost per second that a collective runs beside it."""
     memory_bandwidth: Bandwidth | None = None

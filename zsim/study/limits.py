@@ -25,10 +25,12 @@ from zsim.program.operations import (
 from zsim.progress import working
 from zsim.result.outcome import Outcome
 from zsim.result.timing import step_window
+from zsim.simulation import simulate
 
 _FREE_LINK = Link(1e30, latency=0.0)
 _NOTICEABLE = 0.005
 _UNEXPLAINED = 0.1
+_WORTH_A_RUN = 0.05
 
 
 class Limit(NamedTuple):
@@ -45,6 +47,11 @@ def limits_of(outcome: Outcome) -> list[Limit]:
         start, end = step_window(run(program, cluster), outcome.steady_step)
         if end - start < outcome.step_time * (1 - _NOTICEABLE):
             found.append(Limit(cause, end - start))
+    if outcome.cpu_share > _WORTH_A_RUN:
+        # The program holds only paced times, so it has to be written again.
+        free = simulate(outcome.scenario.replace({"cluster.device.dispatch_seconds": 0}))
+        if free.step_time < outcome.step_time * (1 - _NOTICEABLE):
+            found.append(Limit("the CPU's issuing of kernels", free.step_time))
     return sorted(found, key=lambda limit: limit.step_time_without)
 
 
