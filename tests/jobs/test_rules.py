@@ -359,6 +359,7 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
     [
         (FACTORY + "use_galore: true", "simulated without use_galore in job.yaml"),
         (f"{GPT} --optimizer-cpu-offload", "simulated without --optimizer-cpu-offload"),
+        (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
         (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
         (f"{EIGHT} --deepspeed own.json --max_grad_norm 2", "Trainer will not start"),
         (f"{EIGHT} $MORE", r"Does $MORE hold more flags?"),

@@ -67,9 +67,7 @@ def doubts_about(outcome: Outcome) -> list[str]:
 def _cpu_note(outcome: Outcome) -> str:
     if outcome.cpu_share < _CPU_BOUND:
         return ""
-    is_megatron = outcome.framework.name == "megatron"
-    key = "sharding.options.cuda_graph_impl" if is_megatron else "cluster.device.dispatch_seconds=0"
     return (
         f"The device waits for the CPU in {outcome.cpu_share:.0%} of this job's compute. "
-        f"If the job uses CUDA graphs, set {key}."
+        "If the job uses CUDA graphs, set cluster.device.dispatch_seconds=0."
     )

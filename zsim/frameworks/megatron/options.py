@@ -10,6 +10,10 @@ from zsim.schema import Count, NonNegative, Positive, one_of
 LEAST_BUCKET = 40_000_000
 _DISPATCHERS = ("allgather", "alltoall", "flex")
 AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "dp": "data", "pp": "pipeline"}
+CUDA_GRAPHS = dict.fromkeys(
+    ("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"),
+    "CUDA graphs (`cluster.device.dispatch_seconds: 0` gives the most that they save)",
+)
 
 
 def _order(value: str) -> str:
@@ -127,6 +131,7 @@ class MegatronOptions(Options):
             "`flex` is always simulated as DeepEP",
         ),
     }
+    unmodelled: ClassVar = CUDA_GRAPHS
     refused: ClassVar = {
         **dict.fromkeys(
             ("fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"), "fp8 parameters"

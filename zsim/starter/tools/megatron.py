@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from zsim.frameworks.megatron.options import CUDA_GRAPHS
 from zsim.starter.draft import Entry
 from zsim.starter.reading import Reading
 from zsim.starter.tools.megatron_model import put_sizes
@@ -73,7 +74,7 @@ _UNMODELLED = {
     "rampup_batch_size": "a growing batch",
     "distribute_saved_activations": "saved inputs split over the tensor group",
     "delay_wgrad_compute": "delayed weight gradients",
-    "enable_cuda_graph": "CUDA graphs",
+    **CUDA_GRAPHS,
     "window_size": "windowed attention in a model given by sizes",
 }
 
