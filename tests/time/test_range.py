@@ -43,6 +43,13 @@ def test_what_no_published_run_has_widens_the_range(how):
     assert wider > usual
 
 
+def test_a_job_that_the_cpu_paces_has_a_wider_range():
+    """One token's kernels take microseconds, and 16,384 tokens' take far longer than to issue."""
+    (usual, why), (wider, reason) = spread(job(1)), spread(job(1, training={"sequence_length": 1}))
+    assert why == USUAL and "the CPU paces it" in reason
+    assert wider > usual
+
+
 def test_a_fabric_that_the_job_does_not_cross_is_no_reason():
     assert spread(job(8, fabric={"nvlink_domain": 16, "oversubscription": 2}))[1] == USUAL
     assert spread(job(fabric={"oversubscription": 2, "nodes_per_switch": 2}))[1] == USUAL

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from zsim.errors import ScenarioError
-from zsim.result.error import NETWORK_BOUND
+from zsim.result.error import CPU_BOUND, NETWORK_BOUND
 from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
 from zsim.simulation import simulate
@@ -13,7 +13,6 @@ from zsim.units import format_seconds
 _EFFICIENCIES = ("matmul_efficiency", "attention_efficiency", "memory_efficiency")
 _DELAYS = ("launch_seconds", "dispatch_seconds")
 _SLOWEST = 1000.0
-_CPU_BOUND = 0.2
 
 
 def fit_compute(scenario: Scenario, step_time: float) -> dict[str, float]:
@@ -65,7 +64,7 @@ def doubts_about(outcome: Outcome) -> list[str]:
 
 
 def _cpu_note(outcome: Outcome) -> str:
-    if outcome.cpu_share < _CPU_BOUND:
+    if outcome.cpu_share <= CPU_BOUND:
         return ""
     return (
         f"The device waits for the CPU in {outcome.cpu_share:.0%} of this job's compute. "

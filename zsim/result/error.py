@@ -13,6 +13,8 @@ from zsim.model.quantization import INT8
 if TYPE_CHECKING:
     from zsim.result.outcome import Outcome
 
+CPU_BOUND = 0.2
+"""The share of compute spent waiting for the CPU, above which the host decides the step."""
 NETWORK_BOUND = 0.2
 """The exposed communication, as a share of the step, above which a job counts as bound by it."""
 
@@ -38,6 +40,8 @@ def step_range(outcome: "Outcome") -> StepRange:
         bands = {"the device is calibrated": "calibrated"}
     else:
         bands = _unfamiliar(_work(outcome))
+        if outcome.cpu_share > CPU_BOUND:
+            bands["the CPU paces it, and few such runs were measured"] = "unfamiliar"
     has_network = job.cluster.ranks > job.cluster.ranks_per_island
     link = cluster.inter_node if has_network else cluster.intra_node
     # A device's efficiencies say nothing about the network.
