@@ -24,7 +24,7 @@ def simulate(path):
         ("m.json", json.dumps({"$schema": "x"} | ROWS)),
         ("m.txt", "name\tshape\r\né.weight\t50257x768\r\n".encode("utf-16")),
         ("m.csv", "name;shape\né.weight;50,257\N{MULTIPLICATION SIGN}768\n".encode("cp1252")),
-        ("m.csv.gz", gzip.compress("name,shape\né.weight,50 257 x 768\n".encode())),
+        ("m.csv.gz", gzip.compress("name,shape\né.weight,50 257 x 768\n".encode(), mtime=0)),
         ("m.csv", 'name,shape\né.weight,"50257,768"\n'),
     ],
 )
