@@ -6,6 +6,7 @@ import pytest
 from support import scenario
 
 import zsim
+from zsim.report.runs import ranges_sentence
 
 MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 8000}
 BUSY = {"sequence_length": 4096, "micro_batch": 4, "accumulation": 8}
@@ -89,3 +90,13 @@ def test_compare_names_each_reason_and_its_ties(cli, saved):
     # On one rank an H800 is an H100, and an A100 has a third of their peak.
     figures = json.loads(cli(*command, "--json").out)
     assert sorted([figures["best"], *figures["ties"]]) == [1, 2]
+
+
+def test_runs_with_one_reason_share_a_line_whatever_the_rounding():
+    """26.5% lies between two whole percents, so a last digit would decide."""
+    rows = [
+        {"step_time": step, "step_time_range": [0.9 * step, 1.265 * step]}
+        | {"step_time_range_reason": USUAL}
+        for step in (n / 7 for n in range(1, 200))
+    ]
+    assert "\n" not in ranges_sentence(("run", row) for row in rows)

@@ -133,7 +133,8 @@ def ranges_sentence(named: Iterable[tuple[str, Row]]) -> str:
     """A line for each reason, since runs with one reason share their range's factors."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for name, row in named:
-        low, high = (end / row["step_time"] - 1 for end in row["step_time_range"])
+        # Rounded, or the division's last digit could part equal factors.
+        low, high = (round(end / row["step_time"], 6) - 1 for end in row["step_time_range"])
         band = f"{low:+.0%} to {high:+.0%} of a step, four times in five"
         names[f"{band} ({row['step_time_range_reason']})"].append(name)
     if len(names) == 1:
