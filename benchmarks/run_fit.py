@@ -57,7 +57,7 @@ def _answer(run: Any) -> dict[str, Any]:
         "predicted": step,
         "verdict": outcome.verdict.word,
         "peak_gib": outcome.rank_columns["steady_peak_bytes"].max() / 2**30,
-        "exposed": outcome.step_split.exposed_communication / step,
+        "exposed": outcome.exposed_share,
         "utilization": outcome.flops_utilization * step / run.step_time_s,
     }
     keys = {

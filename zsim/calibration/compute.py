@@ -53,7 +53,7 @@ def with_device(scenario: Scenario, values: Mapping[str, float]) -> Scenario:
 def doubts_about(outcome: Outcome) -> list[str]:
     """Why this step says little about the device, so that the fit may mislead for other jobs."""
     notes = []
-    if (exposed := outcome.step_split.exposed_communication / outcome.step_time) > NETWORK_BOUND:
+    if (exposed := outcome.exposed_share) > NETWORK_BOUND:
         notes.append(
             f"Transfers take {exposed:.0%} of this step, and any error in them went into the "
             "device's efficiencies. For other jobs, time a step that compute limits."

@@ -93,7 +93,8 @@ def write_plan(found: Search, folder: Path, force: bool = False, pick: int = 1) 
     if found.fitting:
         scenario = found.pick(pick)
         files = launch_settings(scenario).files
-        for path in (folder / name for name in files if job_file_of(scenario)):
+        paths = [folder / name for name in files] if job_file_of(scenario) else []
+        for path in paths:
             if os.path.exists(path) and was_read(path):  # noqa: PTH110 - never raises
                 message = "a plan is never saved over its job's files; give --out another folder"
                 raise ScenarioError(message, file=str(path))

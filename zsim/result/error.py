@@ -34,7 +34,6 @@ class StepRange(NamedTuple):
 def step_range(outcome: "Outcome") -> StepRange:
     job, step = outcome.job, outcome.step_time
     cluster = job.settings.cluster
-    exposed = outcome.step_split.exposed_communication / step
     is_calibrated = all(map(cluster.device.stated, ("matmul_efficiency", "memory_efficiency")))
     if is_calibrated:
         bands = {"the device is calibrated": "calibrated"}
@@ -47,7 +46,7 @@ def step_range(outcome: "Outcome") -> StepRange:
     # A device's efficiencies say nothing about the network.
     if not (is_calibrated and link.stated("efficiency")):
         bands |= _unfamiliar(_network(outcome))
-        if exposed > NETWORK_BOUND:
+        if outcome.exposed_share > NETWORK_BOUND:
             bands["transfers bind it"] = "network-bound"
     bands = bands or {"jobs like it were measured": "usual"}
     lows, highs = zip(*(ERRORS["factors"][band] for band in bands.values()), strict=True)

@@ -85,6 +85,11 @@ class Outcome:
     def step_split(self) -> StepSplit:
         return self.step_parts.split
 
+    @property
+    def exposed_share(self) -> float:
+        """Of the step, the share in which compute stands still for a transfer."""
+        return self.step_split.exposed_communication / self.step_time
+
     @cached_property
     def critical_spans(self) -> dict[tuple[int, int], frozenset[Span]]:
         """Of the steady step, by cohort and pass."""

@@ -45,11 +45,10 @@ class Launch:
 
 def tool_of(scenario: Scenario, job: Job) -> Tool | None:
     """Of the job file that the scenario was read from, if it was, as that file uses it."""
-    return (
-        _as_used(*_read(JobFiles(path), scenario, job)[:2])
-        if (path := job_file_of(scenario))
-        else None
-    )
+    if not (path := job_file_of(scenario)):
+        return None
+    tool, reading, _ = _read(JobFiles(path), scenario, job)
+    return _as_used(tool, reading)
 
 
 def _as_used(tool: Tool, reading: Reading) -> Tool:
@@ -58,15 +57,9 @@ def _as_used(tool: Tool, reading: Reading) -> Tool:
     return replace(tool, name=reading.keys.tool, sample_sequences=2 if reading.has_pairs else 1)
 
 
-def _tools_for(job: Job, framework: str, degrees: Collection[str]) -> list[Tool]:
-    """Those for which a new job file could train the same weights."""
-    return [
-        tool
-        for tool in TOOLS
-        if tool.blank
-        and tool.launches(framework, degrees)
-        and (tool.fine_tunes or not is_fine_tuning(job))
-    ]
+def tools_for(framework: str, degrees: Collection[str]) -> list[Tool]:
+    """Those for which a new job file could start such a plan."""
+    return [tool for tool in TOOLS if tool.blank and tool.launches(framework, degrees)]
 
 
 def launch_settings(scenario: Scenario) -> Launch:
@@ -80,7 +73,8 @@ def launch_settings(scenario: Scenario) -> Launch:
             return _written(
                 _as_used(tool, reading), reading, replace(plan, before=before), scenario
             )
-    launches = [_new(tool, plan, scenario) for tool in _tools_for(job, *_needs(plan))]
+    tools = [t for t in tools_for(*_needs(plan)) if t.fine_tunes or not is_fine_tuning(job)]
+    launches = [_new(tool, plan, scenario) for tool in tools]
     keywords = {} if plan["sharding.framework"] == "deepspeed" else {_KEYWORDS: _keywords(job)}
     if not launches:
         note = (

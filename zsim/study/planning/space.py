@@ -246,7 +246,7 @@ class Space:
     def parallel(self, name: str, shape: Shape) -> dict[str, Any]:
         """The section. What is not searched stays, where it has an effect."""
         own, section = self.job.settings.parallel, {n: getattr(shape, n) for n in shape.degrees}
-        stays = self.job.settings.sharding.framework == name
+        stays = name == self._own_name
         if shape.tensor > 1 and stays:
             section |= {"sequence": own.sequence, "tensor_overlap": own.tensor_overlap or None}
         if shape.context > 1 and stays and own.stated("context_exchange"):
@@ -285,7 +285,7 @@ class Space:
                 yield name, shape, list(self._choices(name, shape))
 
     def _is_usual(self, framework: Framework) -> bool:
-        is_named = framework.name == self.job.settings.sharding.framework
+        is_named = framework.name == self._own_name
         can_run = set(framework.lacks).isdisjoint(features_of(self.job))
         return framework.launchable and ((framework.offer.unasked and can_run) or is_named)
 
@@ -351,7 +351,7 @@ class Space:
             can_fuse = "fused" in self.tool.losses
         else:
             can_fuse = framework.offer.fuses_loss and not shape.degrees
-        stays = can_fuse or (name == settings.sharding.framework and self.can_launch(name, shape))
+        stays = can_fuse or (name == self._own_name and self.can_launch(name, shape))
         usual = [(stays and settings.training.loss) or framework.loss]
         if (
             can_fuse

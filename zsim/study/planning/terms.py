@@ -9,7 +9,7 @@ from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario
 from zsim.starter.job_file import TOOLS
 from zsim.starter.launch.plan import OPTIONS
-from zsim.starter.launch.settings import launch_settings
+from zsim.starter.launch.settings import launch_settings, tools_for
 from zsim.starter.tools.tool import Tool
 
 BUCKET_SIZE = f"{OPTIONS}bucket_size"
@@ -74,5 +74,5 @@ def terms_of(plan: Scenario, overrides: dict[str, Any], own: Tool, held: Collect
 
 def only_pretrained(framework: str, degrees: Collection[str]) -> bool:
     """Whether the new job files that could start this would all train every weight."""
-    tools = [tool for tool in TOOLS if tool.blank and tool.launches(framework, degrees)]
+    tools = tools_for(framework, degrees)
     return bool(tools) and not any(tool.fine_tunes for tool in tools)
