@@ -10,6 +10,7 @@ from zsim.frameworks.checkpoints.consolidate import consolidate
 from zsim.frameworks.checkpoints.files import Files, Saved
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
+from zsim.hardware.cluster import Counts
 from zsim.program.operations import Copy
 from zsim.schema import choose
 
@@ -26,6 +27,8 @@ class Format:
     """What a rank loads to resume. One rank of each data group loads `scattered state`."""
     obstacle: obstacles.Obstacle = obstacles.none
     note: str = ""
+    resume: Callable[[TrainingLoop, Counts], None] | None = None
+    """A framework with a loader of its own writes the resume, given what each rank reads."""
 
     def of(self, layouts: Sequence[Layout]) -> Saved:
         return Saved(layouts, files.summed(map(self.files, layouts)))
@@ -50,48 +53,12 @@ _PER_RANK = Format(
     "own file",
     obstacles.another_map,
 )
-_BUCKETS = replace(DISTRIBUTED, files=files.bucket_files, obstacle=obstacles.other_buffers)
-_GATHERED_BUCKETS = Format(
-    "gathered on one host",
-    gathered.save_through_first_device,
-    files.gathered_bucket_files,
-    "scattered state",
-    obstacles.other_buffers,
-)
-_EVERY_HOST = Format(
-    "gathered on every host",
-    gathered.save_on_every_host,
-    files.model_space_files,
-    "data group's state",
-    obstacles.other_owners,
-)
 
 GENERIC: Formats = {"sharded": DISTRIBUTED, "consolidated": GATHERED, "async": ASYNC}
 DDP: Formats = {"consolidated": _PLAIN, "sharded": DISTRIBUTED, "async": ASYNC}
 TORCH_ZERO: Formats = {"consolidated": _CONSOLIDATED}
 FSDP: Formats = GENERIC
 DEEPSPEED: Formats = {"sharded": _PER_RANK}
-MEGATRON: Formats = {
-    "sharded": _BUCKETS,
-    "consolidated": _GATHERED_BUCKETS,
-    "async": replace(_BUCKETS, call=ASYNC.call, save=sharded.save_async_own_files),
-    "dp_reshardable": _BUCKETS,
-    "fully_sharded_model_space": replace(
-        DISTRIBUTED,
-        files=files.model_space_files,
-        obstacle=obstacles.other_owners,
-        note="Megatron-Core 0.16.1 refuses the flattened ranges of fully_sharded_model_space; it "
-        "is simulated as it was meant to work.",
-    ),
-    "dp_zero_gather_scatter": _GATHERED_BUCKETS,
-    "fully_reshardable": _EVERY_HOST,
-    "fully_reshardable_mem_efficient": replace(
-        _EVERY_HOST,
-        call=_GATHERED_BUCKETS.call,
-        save=gathered.save_on_first_host,
-        files=files.gathered_model_space_files,
-    ),
-}
 
 
 def mode_of(layout: Layout, formats: Formats) -> str:

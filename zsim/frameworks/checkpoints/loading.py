@@ -85,6 +85,9 @@ def bytes_read(chosen: Format, saved: Saved) -> Counts:
 
 def resume(loop: TrainingLoop, chosen: Format, read: Counts) -> None:
     """A new job, built as this one was, loads the checkpoint."""
+    if chosen.resume:
+        chosen.resume(loop, read)
+        return
     out, through_host = loop.out, loop.job.settings.checkpoint.resume == "host"
     staged, moments = read, [each for each in out.live if each.category in _MOMENTS]
     if chosen.reads not in ("everything", "own file"):  # The state is made first, then filled.

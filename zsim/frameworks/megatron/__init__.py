@@ -8,7 +8,6 @@ from typing import Any
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
-from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import (
@@ -20,6 +19,7 @@ from zsim.frameworks.layout import (
     stage_of,
 )
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.megatron.formats import FORMATS
 from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Unsharded
 from zsim.frameworks.megatron.offer import OFFER
 from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
@@ -162,7 +162,7 @@ FRAMEWORK: Framework = Framework(
     follows="Megatron-Core 0.16.1",
     options=MegatronOptions,
     loop=_loop,
-    checkpoints=formats.MEGATRON,
+    checkpoints=FORMATS,
     conventions=conventions_of,
     options_behind=options_behind,
     fp8="transformer-engine",
