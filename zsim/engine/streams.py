@@ -17,6 +17,7 @@ from zsim.engine.links import Port, Transfer
 from zsim.engine.records import Span, Trace
 from zsim.hardware.cluster import Cluster, RankGroup
 from zsim.hardware.collectives import Cost
+from zsim.hardware.shares import Shares
 from zsim.program.operations import (
     COMPUTE,
     Allocate,
@@ -42,7 +43,7 @@ class World:
 
     cluster: Cluster
     folding: Folding
-    cost: Callable[[str, int, RankGroup], Cost]
+    cost: Callable[[str, int, RankGroup, Shares], Cost]
     env: simpy.Environment = field(default_factory=simpy.Environment)
     cohorts: list["Streams"] = field(default_factory=list)
     meetings: dict[Hashable, Arrivals] = field(default_factory=dict)
@@ -238,7 +239,7 @@ class Streams:
 
     def _route(self, op: Collective) -> Route:
         tag = op.name if isinstance(op, Message) else None
-        alike = op.op, op.bytes, op.turns, op.group, tag
+        alike = op.op, op.bytes, op.turns, op.group, op.shares, tag
         if alike not in self._routes:
             self._routes[alike] = self._new_route(op)
         route = self._routes[op] = self._routes[alike]
@@ -248,7 +249,7 @@ class Streams:
         world = self.world
         peers = world.folding.peers(op.group, self.number)
         kind = "send" if op.op in ("recv", "shift") else op.op
-        cost = world.cost(kind, op.bytes // op.turns, op.group)
+        cost = world.cost(kind, op.bytes // op.turns, op.group, op.shares)
         slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
         ends = [(cohort, "collectives") for cohort in slowed]

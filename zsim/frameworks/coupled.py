@@ -1,12 +1,15 @@
 """Update rules that need a whole tensor, on a map or a mesh that divides it."""
 
 from collections import defaultdict
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.layout import Layout, joined
 from zsim.hardware.cluster import Counts, Durations, RankGroup
+from zsim.hardware.shares import EQUAL, Shares
 from zsim.model.compute import orthogonalization_seconds
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Tensor, Tensors
@@ -106,9 +109,9 @@ def _call(
     ranks: RankGroup,
     effect: Effect,
     tensors: Tensors,
-    turns: int = 1,
+    **fields: Any,
 ) -> None:
-    out.wait(out.collective(name, op, size, ranks, effect=effect, tensors=tensors, turns=turns))
+    out.wait(out.collective(name, op, size, ranks, effect=effect, tensors=tensors, **fields))
 
 
 def _seconds(layout: Layout, matrix: Tensor) -> float:
@@ -122,11 +125,13 @@ def _gather_on_every_owner(
     """Each rank gathers the matrices it has a part of, one by one, and keeps its part."""
     ownership = layout.ownership
 
-    def gather(name: str, ranks: RankGroup, effect: Effect, some: Tensors, pieces: int) -> None:
+    def gather(
+        name: str, ranks: RankGroup, effect: Effect, some: Tensors, pieces: int, shares: Shares
+    ) -> None:
         if some and ranks.size > 1:
             size = int(ownership.touched(some, whole=True).max()) * pieces * _DIRECTION_BYTES
             turns = int(ownership.touched(some).max())
-            _call(out, name, "all_gather", size, ranks, effect, some, turns)
+            _call(out, name, "all_gather", size, ranks, effect, some, turns=turns, shares=shares)
 
     seconds = np.zeros(ownership.ranks)
     for matrix in matrices:
@@ -134,12 +139,36 @@ def _gather_on_every_owner(
     largest = largest_matrix(layout, group, matrices) * _DIRECTION_BYTES
     held = out.allocate("gathered matrix", Category.COMMUNICATION, largest)
     split = tuple(filter(ownership.is_split, matrices))
-    gather("matrices", layout.shard_group, Effect.DIRECTION, split, 1)
+    gather(
+        "matrices", layout.shard_group, Effect.DIRECTION, split, 1, _gather_shares(layout, split)
+    )
     for ranks, some in _by_joining_group(layout, group, matrices).items():
-        gather("pieces of matrices", ranks, Effect.PIECES, some, ranks.size)
+        gather("pieces of matrices", ranks, Effect.PIECES, some, ranks.size, EQUAL)
     out.compute(
         "orthogonalize", seconds, effect=Effect.ORTHOGONALIZE, tensors=matrices, releases=(held,)
     )
+
+
+def _gather_shares(layout: Layout, matrices: Tensors) -> Shares:
+    """The rank that lacks most of the matrices that it touches sets the time."""
+    touched = layout.ownership.touched(matrices, whole=True)
+    size, lacking = int(touched.max()), int((touched - layout.ownership.stored(matrices)).max())
+    return Shares(even=min(1.0, (size - lacking) * len(touched) / size)) if size else EQUAL
+
+
+def _exchange(layout: Layout, batch: Tensors) -> tuple[int, Shares]:
+    """Return the bytes and the shares of the all-to-all that brings each matrix to its worker.
+
+    Beyond the least piece, a worker receives the rest of its matrix, and an owner sends the rest
+    of all its pieces.
+    """
+    pieces = np.array([layout.ownership.stored([matrix]) for matrix in batch])
+    least = int(pieces.min())
+    rest = int(max((pieces - least).sum(axis=axis).max() for axis in (0, 1)))
+    if not rest:
+        return batch[0].elements * _DIRECTION_BYTES, EQUAL
+    even = least * layout.ownership.ranks
+    return (even + rest) * _DIRECTION_BYTES, Shares(even=even / (even + rest))
 
 
 def _send_to_workers(layout: Layout, out: Writer, group: ParameterGroup, matrices: Tensors) -> None:
@@ -153,7 +182,10 @@ def _send_to_workers(layout: Layout, out: Writer, group: ParameterGroup, matrice
             batch = tuple(alike[first : first + shard.size])
             layout.workers.update({matrix.name: rank for rank, matrix in enumerate(batch)})
             held = out.allocate("gathered matrix", Category.COMMUNICATION, (1 + ranks.size) * size)
-            _call(out, "matrices", "all_to_all", size, shard, Effect.DIRECTION, batch)
+            sent, shares = _exchange(layout, batch)
+            exchange = partial(out.collective, op="all_to_all", size=sent, group=shard)
+            fields: dict[str, Any] = {"tensors": batch, "shares": shares}
+            out.wait(exchange("matrices", effect=Effect.DIRECTION, **fields))
             if ranks.size > 1:
                 whole = size * ranks.size
                 _call(out, "pieces of matrices", "all_gather", whole, ranks, Effect.PIECES, batch)
@@ -161,14 +193,4 @@ def _send_to_workers(layout: Layout, out: Writer, group: ParameterGroup, matrice
             out.compute(
                 "orthogonalize", working * seconds, effect=Effect.ORTHOGONALIZE, tensors=batch
             )
-            out.wait(
-                out.collective(
-                    "updates",
-                    "all_to_all",
-                    size,
-                    shard,
-                    effect=Effect.RESULT,
-                    tensors=batch,
-                    releases=(held,),
-                )
-            )
+            out.wait(exchange("updates", effect=Effect.RESULT, releases=(held,), **fields))

@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, Self
 
-import numpy as np
-
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import Countdown, closed_after
 from zsim.frameworks.checkpoints import formats
@@ -19,6 +17,7 @@ from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.route import SegmentPass
 from zsim.frameworks.update import has_replicated
 from zsim.hardware.cluster import Counts
+from zsim.hardware.shares import EQUAL, Shares, within_group
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.partition.placement import Replicated, Whole
 from zsim.program.operations import Allocate, Category, Collective, Effect
@@ -117,14 +116,10 @@ class ShardedState(TrainingLoop):
         width, releases = self.precision.gradient_bytes, self.take_gradients(bucket)
         if self.all_reduces:
             return self.all_reduce(bucket, elements_of(bucket) * width, releases=releases)
-        return self.reduce_scatter(bucket, self.shares(bucket) * width, releases=releases)[-1]
-
-    def shares(self, tensors: Tensors) -> int:
-        """Elements in a buffer that is dealt out to the owners."""
-        ownership = self.layout_of(tensors).ownership
+        owned = self.layout_of(bucket).ownership.stored(bucket)
         if self.options.equal_shares:
-            return int(ownership.stored(tensors).max()) * ownership.ranks
-        return ownership.padded_elements(tensors)
+            owned[:] = owned.max()
+        return self.reduce_scatter(bucket, int(owned.sum()) * width, owned, releases=releases)[-1]
 
     def update(self) -> None:
         self.measure()
@@ -147,12 +142,16 @@ class ShardedState(TrainingLoop):
         ownership, weight_bytes = self.layout_of(tensors).ownership, self.precision.weight_bytes
         if self.broadcasts:
             owned = weight_bytes(tensors, ownership.owned)
-            owners = np.flatnonzero(owned).tolist()
-            return [self.broadcast(tensors, owned[owner], owner) for owner in owners]
-        size = weight_bytes(tensors, ownership.padded_elements)
+            by_owner = ownership.by_owner(tensors).items()
+            return [self.broadcast(own, owned[owner], owner) for owner, own in by_owner]
+        size, shares = self.parameter_buffer(tensors)
+        return [self.all_gather(tensors, size, shares=shares)]
+
+    def parameter_buffer(self, tensors: Tensors) -> tuple[int, Shares]:
+        owned = self.precision.weight_bytes(tensors, self.layout_of(tensors).ownership.stored)
         if self.options.equal_shares:
-            size = int(weight_bytes(tensors, ownership.stored).max()) * ownership.ranks
-        return [self.all_gather(tensors, size)]
+            return int(owned.max()) * len(owned), EQUAL
+        return self.padded_bytes(tensors), within_group(owned)
 
 
 class ShardedGradients(ShardedState):

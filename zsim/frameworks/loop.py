@@ -16,7 +16,8 @@ from zsim.frameworks.reference import Reference
 from zsim.frameworks.route import ModuleCall, SegmentPass
 from zsim.frameworks.update import Updater
 from zsim.frameworks.weights import refresh_fp8_copies
-from zsim.mesh import RankGroup
+from zsim.hardware.shares import EQUAL, Shares, among_replicas, within_group
+from zsim.mesh import Counts, RankGroup
 from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Label, Pass, Size, Space
@@ -196,23 +197,36 @@ class TrainingLoop(ABC):
         group = self.layout_of(tensors).data_group
         return self.out.collective("gradients", "all_reduce", size, group, **fields)
 
-    def reduce_scatter(self, tensors: Tensors, size: int, **fields: Any) -> list[Collective]:
-        """Sum gradients onto their owners, then over the replicas if there are any."""
+    def reduce_scatter(
+        self, tensors: Tensors, size: int, owned: Counts | None = None, **fields: Any
+    ) -> list[Collective]:
+        """Sum gradients onto their owners, then over the replicas if there are any.
+
+        `owned` has each rank's elements of the buffer, unless it is cut equally.
+        """
         layout = self.layout_of(tensors)
         shard, replicas = layout.shard_group, layout.replica_group
         effect = Effect.GRADIENT if replicas.size == 1 else Effect.PARTIAL_GRADIENT
         fields |= {"effect": effect, "tensors": tensors}
+        fields["shares"] = EQUAL if owned is None else within_group(owned)
         scatter = self.out.collective("gradients", "reduce_scatter", size, shard, **fields)
         if replicas.size == 1:
             return [scatter]
         fields = {"effect": Effect.GRADIENT, "tensors": tensors, "after": (scatter,)}
         share = size // shard.size
+        if owned is not None and owned.any():
+            share = size * int(owned.max()) // int(owned.sum())
+            fields["shares"] = among_replicas(self.job.cluster, shard, owned)
         return [
             scatter,
             self.out.collective(
                 "gradients", "all_reduce", share, replicas, REPLICA_STREAM, **fields
             ),
         ]
+
+    def parameter_buffer(self, tensors: Tensors) -> tuple[int, Shares]:
+        """Return the bytes of an all-gather of these weights, and how its ranks share them."""
+        return self.padded_bytes(tensors), EQUAL
 
     def all_gather(self, tensors: Tensors, size: int, **fields: Any) -> Collective:
         """Bring parameters from their owners to the shard group."""
@@ -224,7 +238,7 @@ class TrainingLoop(ABC):
     def broadcast(
         self, tensors: Tensors, size: int, owner: int, name: str = "parameters"
     ) -> Collective:
-        """Send `owner`'s share of some parameters to its shard group."""
+        """Send `owner`'s share of some parameters, each of which it owns a part of."""
         fields: dict[str, Any] = {
             "effect": Effect.PARAMETER,
             "tensors": tensors,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from zsim.frameworks.job import Job
-from zsim.frameworks.layout import Layout
 from zsim.frameworks.route import Route, SegmentPass
 from zsim.frameworks.weights import scales_of
 from zsim.model.assembly import with_tensors
@@ -90,19 +89,21 @@ class Reference:
 
     def _gather(self, tensors: Tensors) -> _Gathering:
         parts = self.loop.by_layout(_base(tensors) if self.is_copy else tensors)
-        sizes = [self.loop.padded_bytes(part) for part in parts]
-        whole = self.out.allocate("gathered reference model", Category.PARAMETER, sum(sizes))
-        layouts = map(self.loop.layout_of, parts)
-        return whole, list(map(self._from_owners, layouts, sizes))
+        size = sum(map(self.loop.padded_bytes, parts))
+        whole = self.out.allocate("gathered reference model", Category.PARAMETER, size)
+        return whole, list(map(self._from_owners, parts))
 
-    def _from_owners(self, layout: Layout, size: int) -> Collective:
-        group, out = layout.shard_group, self.out
+    def _from_owners(self, tensors: Tensors) -> Collective:
+        group, out = self.loop.layout_of(tensors).shard_group, self.out
+        size, shares = self.loop.parameter_buffer(tensors)
         after: tuple[Timed, ...] = ()
         if self.loop.parameter_space == "host":
             after = (
                 out.copy("reference to device", size // group.size, "pcie", stream="to device"),
             )
-        return out.collective("reference model", "all_gather", size, group, after=after)
+        return out.collective(
+            "reference model", "all_gather", size, group, after=after, shares=shares
+        )
 
 
 def _base(tensors: Tensors) -> Tensors:

@@ -84,8 +84,8 @@ class OverlappedZero(Ddp):
             self.out.wait(self.reductions[bucket])
             self.updater.apply(bucket)
             owned = self.ownership.owned(bucket)
-            for owner in np.flatnonzero(owned).tolist():
-                sent.append(self.broadcast(bucket, owned[owner] * width, owner))
+            for owner, own in self.ownership.by_owner(bucket).items():
+                sent.append(self.broadcast(own, owned[owner] * width, owner))
         self.out.wait(*sent[-1:])
         self.drop_gradients(self.gradients)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Link
+from zsim.hardware.shares import EQUAL, Shares
 from zsim.mesh import Footprint, RankGroup, footprint
 
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all", "send")
@@ -39,27 +40,33 @@ class _Algorithm(NamedTuple):
     """Whether ranks pass pieces on, so that it takes a large buffer to keep them all busy."""
 
 
-def collective_cost(cluster: Cluster, op: str, size: int, group: RankGroup) -> Cost:
+def collective_cost(
+    cluster: Cluster, op: str, size: int, group: RankGroup, shares: Shares = EQUAL
+) -> Cost:
     """The cost of `op` on a full buffer of `size` bytes, run by every tile of `group` at once.
 
     In a `send` or a `shift`, each member sends the buffer to the next. Like NCCL, this estimates
     each algorithm that can run under each protocol, and takes the fastest.
+
+    Only the `even` part of a buffer moves as in the textbook. The rest goes to or from its owners
+    as one reduce or broadcast each, so all of it crosses every link.
     """
     op = "send" if op == "shift" else op
     if group.size == 1:
         return Cost(0.0, 0.0, "intra_node")
     shape = footprint(group, cluster.ranks, cluster.ranks_per_island)
-    load = max(_card_load(cluster, op, shape), _uplink_load(cluster, op, group, shape))
+    uplinks = _uplink_load(cluster, op, group, shape) * shares.busiest_node
+    load = max(_card_load(cluster, op, shape, shares), uplinks)
     has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
     costs = (
         _cost(cluster, shape, algorithm, size, load, bulk)
-        for algorithm in _algorithms(op, shape, cluster)
+        for algorithm in _algorithms(op, shape, cluster, shares.even)
         for bulk in ((True, False) if has_both else (True,))
     )
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def _algorithms(op: str, shape: Footprint, cluster: Cluster) -> Iterator[_Algorithm]:
+def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Iterator[_Algorithm]:
     link, tree = cluster.intra_node, cluster.inter_node.tree_efficiency
     ranks, local, nodes = shape.ranks, shape.local, shape.nodes
     if op == "send":
@@ -68,10 +75,11 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster) -> Iterator[_Algori
     elif op in ("broadcast", "reduce"):  # A chain through all ranks.
         yield _Algorithm(ranks - nodes, nodes - 1, 1, 1)
     elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the card.
-        inside = (local - 1 + link.pair_penalty) / ranks
-        yield _Algorithm(1, ranks - local, inside, local * (ranks - local) / ranks)
+        inside = even * (local - 1 + link.pair_penalty) / ranks + (1 - even)
+        between = even * local * (ranks - local) / ranks + (1 - even) * local
+        yield _Algorithm(1, ranks - local, inside, between)
     else:
-        yield _ring(2 if op == "all_reduce" else 1, shape, link)
+        yield _ring(2 if op == "all_reduce" else 1, shape, link, even)
     if cluster.fabric.rings_only:
         return
     depth, across = (nodes - 1).bit_length(), (nodes - 1) / nodes
@@ -81,24 +89,24 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster) -> Iterator[_Algori
         # Two levels: the switch reduces inside a node, and only the result crosses the network.
         inside = (local + 1) / local * link.efficiency / link.switch_efficiency
         yield _Algorithm(2 * local, 2 * depth, inside, 2 * across)
-    if op in ("all_gather", "reduce_scatter") and local == 1:  # Parallel aggregated trees.
-        yield _Algorithm(0, depth, 0, across / tree)
+    if op in ("all_gather", "reduce_scatter") and local == 1 and even == 1:
+        yield _Algorithm(0, depth, 0, across / tree)  # Parallel aggregated trees.
 
 
-def _ring(rounds: int, shape: Footprint, link: Link) -> _Algorithm:
+def _ring(rounds: int, shape: Footprint, link: Link, even: float) -> _Algorithm:
     """Every step has a hop on the slowest link, and the next step waits for it."""
     steps = rounds * (shape.ranks - 1)
     hops = (steps, 0) if shape.nodes == 1 else (0, steps)
     inside = (steps + rounds * link.pair_penalty) / shape.ranks
-    return _Algorithm(*hops, inside, steps / shape.ranks)
+    return _Algorithm(*hops, even * inside + (1 - even), even * steps / shape.ranks + (1 - even))
 
 
-def _card_load(cluster: Cluster, op: str, shape: Footprint) -> float:
+def _card_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> float:
     """How many times as long the group's traffic takes as it would on one node's whole network.
 
     Groups share an island's cards, and a rank drives only its own.
     """
-    shared = shape.sharing * cluster.ranks_per_node / cluster.ranks_per_island
+    shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_island
     senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
     return max(shared, min(cluster.fabric.cards, cluster.ranks_per_node) / senders)
 

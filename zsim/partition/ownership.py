@@ -1,6 +1,6 @@
 """The ownership map: the one value that memory, traffic, checkpoints and verification read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from zsim.hardware.cluster import Counts
-from zsim.model.tensors import Tensor
+from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Cut, Placement, Replicated, sole_owner
 
 
@@ -39,6 +39,16 @@ class OwnershipMap:
         """Elements of `tensors` per rank, with padding."""
         placements = self._placements(tensors)
         return self._sum(p.with_padding() if isinstance(p, Cut) else p for p in placements)
+
+    def by_owner(self, tensors: Iterable[Tensor]) -> dict[int, Tensors]:
+        """Return the tensors of which each rank owns some elements, in the order of the ranks."""
+        lists: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for tensor in tensors:
+            if tensor.elements and tensor in self:
+                rank = sole_owner(self[tensor])
+                for owner in set(self[tensor].pieces().rank.tolist()) if rank is None else (rank,):
+                    lists[owner].append(tensor)
+        return {owner: tuple(lists[owner]) for owner in sorted(lists)}
 
     def touched(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
         """Per rank, how many of `tensors` it owns a part of; with `whole`, their full elements."""

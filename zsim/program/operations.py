@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Counts, Durations, RankGroup
+from zsim.hardware.shares import EQUAL, Shares
 from zsim.model.tensors import Tensors
 
 COMPUTE = "compute"
@@ -156,8 +157,9 @@ class Collective(Timed):
 
     op: str
     bytes: int
-    """The full buffer."""
+    """The full buffer, or the largest where the groups carry different ones."""
     group: RankGroup
+    shares: Shares = EQUAL
     root: int | None = None
     """Of a broadcast or reduce, as a position in the group."""
     owners: tuple[int, ...] | None = None

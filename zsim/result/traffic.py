@@ -20,7 +20,8 @@ def traffic(outcome: Outcome) -> pd.DataFrame:
         )
         for i, (op, link) in enumerate(zip(spans.operations, spans.links, strict=True)):
             if isinstance(op, Collective) and op.group.size > 1:
-                rows.append((op.op, link, calls[i], calls[i] * op.bytes, seconds[i], exposed[i]))
+                moved = calls[i] * op.bytes * op.shares.mean_buffer
+                rows.append((op.op, link, calls[i], moved, seconds[i], exposed[i]))
             elif isinstance(op, Copy):
                 size = op.bytes if isinstance(op.bytes, int) else op.bytes[step.ranks].mean()
                 own = seconds[i] * (spans.shares[i].mean() if i in spans.shares else 1.0)

@@ -22,6 +22,7 @@ class Call(NamedTuple):
     """One collective of a bucket."""
 
     elements: int
+    tensors: Tensors
     owners: tuple[int, ...] | None = None
     root: int | None = None
 
@@ -184,7 +185,7 @@ class PartitionedGradients(Flat):
                 size,
                 self.world,
                 effect=Effect.GRADIENT,
-                tensors=bucket,
+                tensors=call.tensors,
                 root=call.root,
                 owners=call.owners,
                 releases=releases,
@@ -203,20 +204,21 @@ class PartitionedGradients(Flat):
         if not by_owner or (
             zero.use_multi_rank_bucket_allreduce and total <= zero.reduce_bucket_size
         ):
-            yield Call(total)
+            yield Call(total, bucket)
             return
         shares: Counter[int] = Counter()
         for pieces in (self.ownership[tensor].pieces() for tensor in bucket):
             shares.update(dict(zip(pieces.rank.tolist(), pieces.elements.tolist(), strict=True)))
+        own = self.ownership.by_owner(bucket)
         if not zero.use_multi_rank_bucket_allreduce:
-            yield from (Call(elements, (owner,), owner) for owner, elements in shares.items())
+            yield from (Call(n, own[owner], (owner,), owner) for owner, n in shares.items())
             return
         owners, filled = [], 0  # An oversized gradient is cut at its owners' boundaries.
         for owner, elements in shares.items():
             owners.append(owner)
             filled, total = filled + elements, total - elements
             if filled > zero.reduce_bucket_size or not total:
-                yield Call(filled, tuple(owners))
+                yield Call(filled, bucket, tuple(owners))
                 owners, filled = [], 0
 
     def _offloaded(self, bucket: Tensors) -> Counts:

@@ -8,6 +8,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.route import ModuleCall
+from zsim.hardware.shares import within_group
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective
 
@@ -124,7 +125,8 @@ class LayerWise(Unsharded):
         for tensors in self.by_layout(self.model.trainable):
             size = elements_of(tensors) * self.precision.parameter_bytes
             copy = self.out.allocate("all-gather buffer", Category.COMMUNICATION, size)
-            self.out.wait(self.all_gather(tensors, size, releases=(copy,)))
+            shares = within_group(self.layout_of(tensors).ownership.owned(tensors))
+            self.out.wait(self.all_gather(tensors, size, shares=shares, releases=(copy,)))
 
 
 class Distributed(LayerWise):
