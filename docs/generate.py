@@ -102,6 +102,20 @@ def imbalance_table() -> str:
     return markdown_table(("Model", "Ranks", *table.partition), rows)
 
 
+def traffic_table() -> str:
+    job, rows = zsim.load(DOCS.parent / "scenarios/owners.yaml"), []
+    for partition in ("greedy", "slice", "bucket-slice"):
+        row = [f"`{partition}`"]
+        for ranks in (2, 8):
+            changed = job.replace({"sharding.partition": partition, "cluster.ranks": ranks})
+            traffic = zsim.simulate(changed).traffic
+            seconds = traffic.seconds.groupby(traffic.op != "reduce_scatter").sum()
+            row += [f"{1e3 * each:.1f}" for each in seconds]
+        rows.append(row)
+    heads = [f"{what}, {ranks} ranks" for ranks in (2, 8) for what in ("Gradients", "Parameters")]
+    return markdown_table(("Partition", *heads), rows)
+
+
 def demo_output() -> str:
     command = [sys.executable, "-m", "zsim", "run", DOCS.parent / "scenarios/llama-3-8b-zero.yaml"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
@@ -121,6 +135,7 @@ def pages() -> dict[str, dict[str, str]]:
         "partitions.md": {
             "strategies": markdown_table(("Name", "Rule"), rules),
             "imbalance": imbalance_table(),
+            "traffic": traffic_table(),
         },
         "verify.md": {"faults": markdown_table(("Fault", "Mistake"), faults)},
     }

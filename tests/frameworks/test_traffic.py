@@ -99,7 +99,7 @@ def test_a_reference_model_comes_from_its_owners_too():
     data = scenario({"source": source, "reference": True}, 4, links())
     data["sharding"] = {"stage": 3, "partition": lambda tensors, _: {t.name: 0 for t in tensors}}
     timeline = zsim.simulate(data).timeline
-    calls = timeline[(timeline.name == "reference model") & (timeline.op == "all_gather")]
+    calls = timeline[(timeline.name.str.contains("reference")) & (timeline.op == "all_gather")]
     assert len(calls)
     assert (calls.end - calls.start).to_numpy() == pytest.approx(calls.bytes / RATE, rel=1e-3)
 
