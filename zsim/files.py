@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import math
+import logging
 import os
 import zlib
 from collections import Counter
@@ -12,29 +12,40 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 from zsim.errors import ScenarioError
 from zsim.units import MIB
 
 MOST_BYTES = 64 * MIB
 MOST_DEPTH = 40
 _GZIP_MAGIC = b"\x1f\x8b"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
+"""Latin-1 takes any bytes, so UnicodeDammit never goes on to a declared or a guessed encoding."""
+_HEAD = 256  # Only zeros this early are refused: a log that several nodes wrote may have holes.
 _read: set[Path] = set()
+
+# It would tell of replaced characters in every empty file.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    """UTF-8, UTF-16 or Windows-1252, plain or gzipped, with any line ends."""
-    raw = _read_bytes(path, most_bytes)
+    """Return the text of a plain or gzipped file, with Unix line ends.
+
+    It may be UTF-8, Windows-1252, or UTF-16 with its byte-order mark.
+    """
+    from bs4.dammit import UnicodeDammit  # It is slow to import, and not every run reads a file.
+
+    decoded = UnicodeDammit(_read_bytes(path, most_bytes), user_encodings=_ENCODINGS)
     _read.add(path.absolute())
-    # Data is no prose, so no reading is dropped for looking messy.
-    text = from_bytes(
-        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    if text is None:
-        raise ScenarioError("not text that zsim can read; save it as UTF-8", file=str(path))
-    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    if (marked := decoded.detector.sniffed_encoding) not in (None, encoding):
+        cause = f"its byte-order mark says {marked}, but it is damaged or cut off"
+    elif "\0" in text[:_HEAD]:
+        cause = "it has zero bytes, so it is UTF-16 without a byte-order mark, or not text"
+    elif encoding == _ENCODINGS[-1]:
+        cause = "it is not UTF-8, UTF-16 or Windows-1252"
+    else:
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ScenarioError(f"{cause}; save it as UTF-8", file=str(path))
 
 
 def _read_bytes(path: Path, most: int) -> bytes:

@@ -24,7 +24,7 @@ sharding: {partition: round-robin, options: {bucket_size: 500000000}}
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        f"\N{BYTE ORDER MARK}{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         f"# Jos\xe9\u2019s caf\xe9\n{CLEAN}".encode("cp1252"),
         f"---\n{CLEAN}---\n# nothing more\n",
