@@ -119,6 +119,46 @@ def test_sharded_safetensors_equal_the_single_file(saved):
     assert tensors_of(str(index)) == tensors_of(str(index.parent)) == tensors_of(str(single))
 
 
+def shards(saved, pattern, numbers):
+    """Write these shards, each with one vector of 7 elements."""
+    header = {"dtype": "F32", "shape": [7]}
+    return [saved(safetensors({f"p{n}.weight": header}), pattern.format(n)) for n in numbers]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers"),
+    [
+        ("model-{:05}-of-00003.safetensors", range(1, 4)),
+        ("model-{:05}-of-000011.safetensors", range(1, 12)),
+        ("model-{}-of-11.safetensors", range(1, 12)),
+        ("model[a]-{:02}-of-11.safetensors", range(1, 12)),
+        ("model-{:05}-of-00003.safetensors", range(3)),
+        ("model-{:05}-of-00002.safetensors", range(3)),
+    ],
+)
+def test_numbered_shards_are_read_together_or_not_at_all(pattern, numbers, saved):
+    paths = shards(saved, pattern, numbers)
+    whole = [(f"p{n}.weight", [7]) for n in numbers]
+    assert sorted(tensors_of(str(paths[-1].parent))) == sorted(whole)
+    assert sorted(tensors_of(str(paths[-1]))) == sorted(whole)
+    paths[1].unlink()
+    for source in (paths[0].parent, paths[-1]):
+        with pytest.raises(zsim.ScenarioError) as refused:
+            tensors_of(str(source))
+        assert f"lacks 1 of its {len(paths)} shards: {paths[1].name};" in str(refused.value)
+
+
+def test_an_index_tells_of_all_missing_shards_unless_a_config_decides(saved):
+    (path,) = shards(saved, "part-{}.safetensors", [0])
+    files = {f"p{n}.weight": f"part-{n}.safetensors" for n in range(8)}
+    index = saved({"weight_map": files}, "model.safetensors.index.json")
+    for source in (path, index, path.parent):
+        with pytest.raises(zsim.ScenarioError, match=r"7 of its 8 shards: part-1.* and 2 more"):
+            tensors_of(str(source))
+    saved(RECORDED["gpt2"]["config"], "config.json")
+    assert tensors_of(str(path.parent)) == recorded("gpt2")
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -1,17 +1,21 @@
 """safetensors files, from their headers alone."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from glob import escape
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError
+from zsim.errors import ScenarioError, counted
 from zsim.files import MOST_BYTES, parse_json, read_json
 from zsim.model.assembly import LOOKUP_WORDS, Row, assemble
 from zsim.model.tensors import Model, block_of
 from zsim.schema import Index, parse_value
 
+INDEX = ".safetensors.index.json"
+_SHARD = re.compile(r"(.*\D|)\d+(-of-0*(\d{1,5})\.safetensors)")
+_MOST_NAMED = 5
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _BUFFER = re.compile(
     r"(^|\.)(masked_bias|inv_freq|position_ids|running_mean|running_var|num_batches_tracked)$"
@@ -19,24 +23,54 @@ _BUFFER = re.compile(
 
 
 def read_safetensors(path: Path) -> dict[str, Any]:
-    """The tensors of one file, or of all that an index lists."""
-    if path.suffix.lower() != ".json":
-        return _header(path)
-    index = read_json(path)
-    files = index.get("weight_map") if isinstance(index, Mapping) else None
-    if not isinstance(files, Mapping):
-        raise ScenarioError("an index needs this key", "weight_map", str(path))
-    return read_all(path.parent / file for file in sorted(set(map(str, files.values()))))
-
-
-def read_all(paths: Iterable[Path]) -> dict[str, Any]:
+    """Return the tensors of the whole model that a folder, an index or any one shard belongs to."""
     tensors: dict[str, Any] = {}
-    for path in paths:
-        header = _header(path)
+    files = _files_of(path)
+    if missing := [file.name for file in files if not file.exists()]:
+        more = f" and {len(missing) - _MOST_NAMED:,} more" if missing[_MOST_NAMED:] else ""
+        raise ScenarioError(
+            f"the model lacks {len(missing):,} of its {counted(len(files), 'shard')}: "
+            f"{', '.join(missing[:_MOST_NAMED])}{more}; add them, or the model's config.json"
+        )
+    for file in files:
+        header = _header(file)
         if twice := header.keys() & tensors.keys():
-            raise ScenarioError(f"{min(twice)!r} is in another file too; name one", file=str(path))
+            raise ScenarioError(f"{min(twice)!r} is in another file too; name one", file=str(file))
         tensors |= header
     return tensors
+
+
+def _files_of(path: Path) -> list[Path]:
+    if path.name.lower().endswith(INDEX):
+        return _listed_in(path)
+    for index in sorted((path if path.is_dir() else path.parent).glob(f"*{INDEX}")):
+        files = _listed_in(index)
+        if path.is_dir() or path in files:
+            return files
+    return _with_siblings(list(path.glob("*.safetensors")) if path.is_dir() else [path])
+
+
+def _listed_in(index: Path) -> list[Path]:
+    content = read_json(index)
+    files = content.get("weight_map") if isinstance(content, Mapping) else None
+    if not isinstance(files, Mapping):
+        raise ScenarioError("an index needs this key", "weight_map", str(index))
+    return [index.parent / file for file in sorted(set(map(str, files.values())))]
+
+
+def _with_siblings(files: list[Path]) -> list[Path]:
+    """Add the other shards that a name such as `model-00001-of-00003.safetensors` tells of."""
+    found = set(files)
+    for stem, rest, count in {m.groups() for f in files if (m := _SHARD.fullmatch(f.name))}:
+        folder = files[0].parent
+        width = min(len(f.name) for f in folder.glob(f"{escape(stem)}*{rest}")) - len(stem + rest)
+        names = [folder / f"{stem}{n:0{width}}{rest}" for n in range(int(count) + 1)]
+        if not names[0].exists():
+            del names[0]
+        elif not names[-1].exists():  # Shards that count from 0 may end with either number.
+            del names[-1]
+        found.update(names)
+    return sorted(found)
 
 
 def from_headers(name: str, tensors: Mapping[str, Any]) -> Model:

@@ -27,7 +27,7 @@ from zsim.yaml_text import parse_yaml
 
 _ANY_SAMPLE = Sample()
 _YAML = (".yaml", ".yml")
-_CONFIG, _ADAPTER, _INDEX = "config.json", "adapter_config.json", ".safetensors.index.json"
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
 class Adapted(Section):
@@ -143,7 +143,7 @@ def _from_path(path: Path, sample: Sample) -> Model:
             _from_path(folder / base, sample) if is_local else _from_hub(base, sample), lora
         )
         return _with_frozen_dtypes(model, Adapted(source=base))
-    if path.is_dir() or path.name.lower().endswith((".safetensors", _INDEX)):
+    if path.is_dir() or path.name.lower().endswith((".safetensors", headers.INDEX)):
         return _from_weights(path, folder, sample)
     if is_table(path):
         return read_csv(path)
@@ -166,7 +166,7 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
 
 def _from_weights(path: Path, folder: Path, sample: Sample) -> Model:
     """Headers lack ties and order and include buffers, so a config.json beside them decides."""
-    found = [*sorted(folder.glob(f"*{_INDEX}"))[:1], *sorted(folder.glob("*.safetensors"))]
+    found = [*folder.glob(f"*{headers.INDEX}"), *folder.glob("*.safetensors")]
     if (folder / _CONFIG).exists():
         try:
             return _from_path(folder / _CONFIG, sample)
@@ -175,8 +175,4 @@ def _from_weights(path: Path, folder: Path, sample: Sample) -> Model:
                 raise
     if not found:
         raise ScenarioError(f"this folder has no {_CONFIG} and no safetensors")
-    if path.is_dir() and found[0].suffix != ".json":
-        return headers.from_headers(folder.resolve().name, headers.read_all(found))
-    return headers.from_headers(
-        folder.resolve().name, headers.read_safetensors(found[0] if path.is_dir() else path)
-    )
+    return headers.from_headers(folder.resolve().name, headers.read_safetensors(path))
