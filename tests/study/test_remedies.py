@@ -1,7 +1,7 @@
 """What "Fix" offers for a job that runs out of memory."""
 
 import pytest
-from support import scenario
+from support import inventory, scenario
 
 import zsim
 from zsim.simulation import simulate
@@ -83,3 +83,9 @@ def test_of_changes_that_all_gain_time_the_fastest_is_offered():
     outcome = simulate(zsim.load(job))
     assert remedy_for(outcome).change == {"parallel.expert": 8}
     assert "inside and between nodes at once" in limits_of(outcome)[0].cause
+
+
+def test_a_pipeline_that_the_model_cannot_fill_is_refused_and_so_is_no_remedy():
+    data = scenario(inventory(*[(1000, 1000)] * 4), sharding="fsdp", training={"accumulation": 2})
+    with pytest.raises(zsim.ScenarioError, match="too few blocks"):
+        zsim.simulate(data | {"parallel": {"pipeline": 2}})

@@ -68,6 +68,9 @@ def _chunks(job: Job) -> list[Chunk]:
         return lists
 
     forward, backward = dealt(route.forward), dealt(route.backward)
+    if not all(forward[:-1]):
+        message = f"the model has too few blocks to fill {len(places)} chunks"
+        raise ScenarioError(message, "parallel.pipeline")
     place_of = _places(positions)
     tensors: list[list[Tensor]] = [[] for _ in places]
     for tensor in job.model.tensors:
