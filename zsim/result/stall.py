@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from zsim.engine.records import Run, Span
-from zsim.program.operations import COMPUTE, Collective, Compute, Copy
+from zsim.program.operations import COMPUTE, Collective, Compute, Copy, Timed
 
 
 class Stall(NamedTuple):
@@ -31,13 +31,18 @@ def stall_of(run: Run) -> Stall:
     return stall if sum(len(c.ranks) for c in run.cohorts) > 1 else stall._replace(longest_wait=0.0)
 
 
+def is_background_write(op: Timed) -> bool:
+    """Return whether the operation writes a checkpoint while training goes on."""
+    return isinstance(op, Copy) and op.link == "storage" and op.stream != COMPUTE
+
+
 def _stall(spans: list[Span]) -> tuple[float, ...]:
     serialize = transfer = write = background = longest = alone = 0.0
     for span in spans:
         op, seconds = span.operation, span.end - span.start
         if isinstance(op, Collective) and op.group.size == 1:
             continue
-        if op.stream != COMPUTE and isinstance(op, Copy):
+        if is_background_write(op):
             background += seconds
             continue
         alone += seconds

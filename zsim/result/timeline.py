@@ -17,6 +17,7 @@ from zsim.program.operations import Collective, Compute, Copy, Message, Timed, W
 from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome
 from zsim.result.spans import Mask, Spans, Standstill
+from zsim.result.stall import is_background_write
 
 _NONE = -1
 _SHORTEST = 2e-12
@@ -150,6 +151,8 @@ class _CohortTimeline:
         still = Standstill(columns.start[main], own_end[main])
         wait, compute, transfer = words.numbers(["wait", "compute", "transfer"])
         last = columns.left[rows] == end
+        # Training never waits for a background write, though it outlasts the simulated steps.
+        hidden = np.array([is_background_write(op) for op in spans.operations], bool)[operation]
         shared = {name: values[operation] for name, values in self.by_operation.items()} | {
             "step": np.array([each.step for each in self.cohort.passes])[index],
             "phase": words.numbers([each.phase for each in self.cohort.passes])[index],
@@ -157,7 +160,7 @@ class _CohortTimeline:
             "count": spans.counts[rows],
             "start": start,
             "end": end,
-            "exposed": still.at(end) - still.at(start),
+            "exposed": np.where(hidden, 0.0, still.at(end) - still.at(start)),
             "critical": self.critical[rows] & last & ~waits,
         }
         return rows, waits, shared

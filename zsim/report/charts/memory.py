@@ -1,5 +1,6 @@
 """Memory through the run, stacked by category, and each rank's peaks, against the capacity."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zsim.errors import counted
+from zsim.program.operations import Category
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Layer, Line, Mark, Note, Table
 from zsim.report.charts.scales import Columns, rank_axis
@@ -33,7 +36,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         tables.phases(outcome, rank),
         tables.levels(outcome, fit.space, fit.point.holder),
     )
-    stretches = stretches_of(phases)
+    stretches = stretches_of(phases, outcome.steady_step)
     used = {c.value: CATEGORIES[c] for c in CATEGORIES if events[c.value].any()}
     events = events.assign(
         place=np.maximum.accumulate(places_of(stretches, events, "time")),
@@ -62,6 +65,8 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         place, height = peak["place"], fit.point.bytes / size
         marks.append(Dots("", INK, [place], [height], tips=[_contents(dict(peak), list(used))]))
         notes.append(Note(f"peak {format_bytes(fit.point.bytes)}", place, height))
+    # Nothing is simulated beside the rest of a background write, so it has no peak to show.
+    events = events[(events["phase"] != "save") | (events["step"] == outcome.steady_step)]
     saving = events[events["phase"] == "save"].nlargest(1, "total")
     if saving["total"].any() and fit.point.phase != "save":
         name = f"save peak {format_bytes(saving['total'].max())}"
@@ -74,7 +79,8 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
     return Chart(
         sentences.capitalized(sentences.peak_sentence(fit)),
         f"{sentences.short_job(outcome)}; each part of the run has its own time scale"
-        + _far_capacity(fit),
+        + _far_capacity(fit)
+        + _background_write(outcome),
         Axis(limits=(0, 1), ticks=ticks, grid=False),
         Axis(f"{fit.space} memory ({unit})", (floor, ceiling)),
         marks,
@@ -116,6 +122,18 @@ def peaks_chart(outcome: Outcome) -> Chart:
         [*marks, *_capacity(fit, size, -0.5, ranks - 0.5)],
         Table(("phase", "highest", "on", "lowest"), rows),
         height=2.6,
+    )
+
+
+def _background_write(outcome: Outcome) -> str:
+    if not (seconds := outcome.stall.background_write):
+        return ""
+    node = outcome.memory.highest_node(outcome.in_save)
+    staged = sum(h.bytes for h in node.holdings if h.category is Category.CHECKPOINT)
+    steps = counted(math.ceil(seconds / outcome.step_time), "step")
+    return (
+        f". After the save, training goes on while node {node.holder} writes its staged copy of "
+        f"{format_bytes(staged)} from host memory, for {format_seconds(seconds)} or {steps}"
     )
 
 

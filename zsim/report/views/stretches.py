@@ -24,29 +24,47 @@ class Stretch(NamedTuple):
     right: float
 
 
-def stretches_of(phases: pd.DataFrame) -> list[Stretch]:
-    """Of many steps, the middle ones share a stretch."""
-    last = int(phases.loc[phases["phase"].isin(STEP_PHASES), "step"].max())
+class _Phase(NamedTuple):
+    step: int
+    phase: str
+    start: float
+    end: float
 
-    def name_of(step: int, phase: str) -> str:
-        if phase not in STEP_PHASES:
-            return "start-up" if phase == "init" else phase
-        return f"steps 3-{last - 1}" if last > _STEPS_NAMED and 2 < step < last else f"step {step}"
 
-    names = [name_of(*moment) for moment in zip(phases["step"], phases["phase"], strict=True)]
-    parts = list(phases.groupby(np.array(names), sort=False))
-    shares = [_STEP_SHARE if p["phase"].iloc[0] in STEP_PHASES else _OTHER_SHARE for _, p in parts]
+def stretches_of(phases: pd.DataFrame, steady_step: int) -> list[Stretch]:
+    """Return the parts of a run in order. Of many steps, the middle ones share a stretch.
+
+    Only the first steps behind a background write are simulated. The rest of that write gets no
+    room, since a real job would spend it on more steps.
+    """
+    parts: list[tuple[str, list[_Phase]]] = []
+    for row in map(_Phase._make, phases.itertuples(index=False)):
+        name = _name_of(row, steady_step)
+        if row.phase == "save" and row.step > steady_step:
+            parts[-1][1].append(row._replace(end=row.start))
+        elif parts and parts[-1][0] == name:
+            parts[-1][1].append(row)
+        else:
+            parts.append((name, [row]))
+    shares = [_STEP_SHARE if own[0].phase in STEP_PHASES else _OTHER_SHARE for _, own in parts]
     edges = np.cumsum([0, *shares]) / sum(shares)
     return [
         Stretch(
-            str(name),
-            list(dict.fromkeys(zip(part["step"], part["phase"], strict=True))),
-            part["start"].min(),
-            part["end"].max(),
+            name,
+            list(dict.fromkeys((row.step, row.phase) for row in own)),
+            own[0].start,
+            own[-1].end,
             *edges[index : index + 2],
         )
-        for index, (name, part) in enumerate(parts)
+        for index, (name, own) in enumerate(parts)
     ]
+
+
+def _name_of(row: _Phase, steady_step: int) -> str:
+    if row.phase not in STEP_PHASES:
+        return "start-up" if row.phase == "init" else row.phase
+    is_middle = steady_step > _STEPS_NAMED and 2 < row.step < steady_step
+    return f"steps 3-{steady_step - 1}" if is_middle else f"step {row.step}"
 
 
 def places_of(stretches: list[Stretch], events: pd.DataFrame, time: str) -> NDArray[np.float64]:
