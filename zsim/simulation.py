@@ -22,8 +22,20 @@ def write_program(scenario: Scenario) -> tuple[Layout, Program]:
         return program_of(_job_of(scenario))
 
 
+def with_resume(scenario: Scenario) -> Scenario:
+    """Return the scenario with a resume through the host, unless it says how to resume."""
+    if scenario.settings.checkpoint.stated("resume"):
+        return scenario
+    return scenario.replace({"checkpoint.resume": "host"})
+
+
 def _job_of(scenario: Scenario) -> Job:
-    job, origin = prepare(scenario), scenario.origin
+    """Return the job. A whole run has failures, so one that states its tokens also resumes."""
+    settings = scenario.settings
+    job = prepare(with_resume(scenario) if settings.training.tokens else scenario)
+    origin = scenario.origin
+    if job.settings.checkpoint.resume != settings.checkpoint.resume:
+        job.remarks.assumptions["checkpoint.resume"] = job.settings.checkpoint.resume
     job.remarks.warnings += origin.warnings
     job.remarks.notes += origin.notes
     job.remarks.assumptions |= origin.assumed

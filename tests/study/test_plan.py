@@ -295,6 +295,7 @@ def test_a_whole_run_counts_its_saves_failures_and_restarts(cli, saved):
         checkpoint={
             "stall": stall,
             "restart_time": restart,
+            "resume": "none",
             "interval": interval,
             "time_between_failures": between,
         },
@@ -308,7 +309,9 @@ def test_a_whole_run_counts_its_saves_failures_and_restarts(cli, saved):
     assert found["cost"] == pytest.approx(found["gpu_hours"] * 2.5)
     ends = [end * days_per_second * 24 * 4 * 2.5 for end in found["step_time_range"]]
     assert found["cost_range"] == pytest.approx(ends)
-    assert "1,000,000 steps take" in cli("run", path).out
+    screen = " ".join(cli("run", path).out.split())
+    assert "1,000,000 steps take" in screen
+    assert "loading the checkpoint is not counted" in screen
     assert "days" not in json.loads(cli("run", saved(scenario()), "--json").out)
 
 

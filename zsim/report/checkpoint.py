@@ -11,14 +11,17 @@ from zsim.errors import counted
 from zsim.frameworks.checkpoints.obstacles import degrees_of
 from zsim.hardware.cluster import Counts
 from zsim.model.tensors import Tensor
+from zsim.program.operations import STEP_PHASES
 from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
+from zsim.report.whole_run import without_resume
 from zsim.result.outcome import Outcome
 from zsim.study.checkpoints import CheckpointStudy
 from zsim.units import format_bytes, format_seconds
 
 _MOST_NAMES = 4
 _MOST_MOVES = 5
+_BEFORE_THE_SAVE = ("init", *STEP_PHASES)
 
 
 def checkpoint_screen(study: CheckpointStudy) -> Group:
@@ -35,8 +38,14 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
         *(("Note", note) for note in outcome.job.remarks.notes),
     ]
     headers = ("phase", "verdict", "time", "device peak", "on", "host peak", "on")
+    answer = opening(outcome.verdict.word, sentences.memory_sentence(outcome))
+    first = outcome.verdict.worst.first_overflow
+    stops_early = first and first.step <= outcome.steady_step and first.phase in _BEFORE_THE_SAVE
+    if study.cannot_resume and not stops_early:
+        lines.insert(0, ("Memory", answer.plain))
+        answer = opening("cannot resume", f"{study.cannot_resume}.")
     return Group(
-        opening(outcome.verdict.word, sentences.verdict_sentence(outcome)),
+        answer,
         "",
         table(headers, map(_phase_row, study.phases()), text_columns=2),
         "",
@@ -92,16 +101,16 @@ def _missing(study: CheckpointStudy) -> str:
 
 
 def _intervals(study: CheckpointStudy) -> str:
-    risk, stated = study.risk, study.saving.job.settings.checkpoint.interval
+    if not (risk := study.risk):
+        return "none is advised until the checkpoint can resume"
     lines = [
-        f"{name}: every {format_seconds(interval)} loses {1 - risk.expected_goodput(interval):.2%} "
-        f"of the run ({risk.share_saving(interval):.2%} to saving)"
-        for name, interval in (("best", risk.best_interval), ("stated", stated))
-        if interval
+        f"{name}: every {format_seconds(interval)} gives a goodput of "
+        f"{risk.expected_goodput(interval):.2%} ({risk.share_saving(interval):.2%} goes to saving)"
+        for name, interval in risk.intervals.items()
     ]
     given = (
         f"with {format_seconds(risk.time_between_failures)} between failures "
-        f"and {format_seconds(risk.restart)} to restart"
+        f"and {format_seconds(risk.restart)} to restart{without_resume(study.saving)}"
     )
     return "\n".join([*lines, given])
 
@@ -125,7 +134,7 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
             f"to {counted(job.cluster.ranks, 'rank')}{mesh}{copies} "
             f"({resuming.layout.partition.name}), "
             f"at a global batch of {job.global_batch:,}: {allowed}",
-            f"the new job: {resuming.verdict.word}; {peak}",
+            f"the new job's memory: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",
             f"{counted(len(study.moves), 'move')} into {into}; --all-moves lists all:",
             *moves,

@@ -10,6 +10,7 @@ from rich.text import Text
 _STYLES = {
     "verified": "bold green",
     "failed": "bold red",
+    "cannot resume": "bold red",
     "fits": "bold green",
     "tight": "bold yellow",
     "unknown": "bold yellow",

@@ -111,7 +111,6 @@ def _runs_csv(rows: Sequence[Row]) -> str:
 def write_checkpoint(
     study: CheckpointStudy, folder: Path, force: bool = False, all_moves: bool = False
 ) -> list[Path]:
-    job = study.saving.job
     files = pd.DataFrame({f"{line}_bytes": sizes for line, sizes in study.files._asdict().items()})
     texts = {"files.csv": csv_text(files.reset_index(names="rank"))}
     if study.resuming:
@@ -123,8 +122,8 @@ def write_checkpoint(
             pd.DataFrame([*study.missing.items()], columns=["tensor", "elements"])
         )
     plots = {name: PLOTS[name](study.saving) for name in ("memory", "host-memory")}
-    interval = job.settings.checkpoint.interval
-    plots["goodput"] = [goodput_chart(study.risk, interval, job.cluster.seed)]
+    if study.risk:
+        plots["goodput"] = [goodput_chart(study.risk, study.saving.job.cluster.seed)]
     return save_folder(folder, texts | _images(plots), "checkpoint", force)
 
 

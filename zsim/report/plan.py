@@ -67,6 +67,8 @@ def plan_answer(found: Search) -> tuple[str, str]:
         nearest = f"{plan_name(row)}, on {counted(row['ranks'], 'rank')}"
         return row["verdict"], f"no plan fits. The nearest is {nearest}: {sentence}"
     ending = f"{plan_name(row)}."
+    if row["cannot_resume"]:
+        ending += f" Its checkpoint cannot resume: {row['cannot_resume']}."
     if row["verdict"] == "unknown":
         ending += " Activations are not counted: set training.activation_memory."
     if not isinstance(goal, Cheapest):

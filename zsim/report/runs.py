@@ -1,6 +1,7 @@
 """Several runs in words and as a table, for the terminal and the page alike."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from zsim.errors import counted
 from zsim.frameworks.prepare import framework_of
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, table
+from zsim.report.whole_run import with_range
 from zsim.result.error import is_tie
 from zsim.result.summary import Row
 from zsim.study.sweep import Point
@@ -44,6 +46,11 @@ class Run(NamedTuple):
         return bool(self.row["verdict"] != "out-of-memory")
 
     @property
+    def resumes(self) -> bool:
+        """Return whether it could go on from its checkpoint, as far as is known."""
+        return not self.row["cannot_resume"]
+
+    @property
     def is_launchable(self) -> bool:
         return framework_of(self.point.scenario.settings).launchable
 
@@ -54,11 +61,13 @@ def finished(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
 
 
 def ranked(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
-    """By verdict, and then by tokens a second."""
-    return sorted(
-        finished(runs),
-        key=lambda run: (_VERDICTS.index(run.row["verdict"]), -run.row["tokens_per_second"]),
-    )
+    """Return the runs by verdict, then those that can resume, then by speed, then by days."""
+
+    def standing(run: Run) -> tuple[int, bool, float, float]:
+        row, verdict = run.row, _VERDICTS.index(run.row["verdict"])
+        return verdict, not run.resumes, -row["tokens_per_second"], row.get("days", math.inf)
+
+    return sorted(finished(runs), key=standing)
 
 
 def featured(runs: Sequence[tuple[Point, Row]]) -> Run:
@@ -78,6 +87,8 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
     if not best.starts:
         short = f"{format_bytes(-row['room_bytes'])} short on the {row['worst_space']}"
         speed = f"{short}, in {row['worst_phase']}"
+    elif not best.resumes:
+        speed = f"{speed}, but its checkpoint cannot resume: {row['cannot_resume']}"
     if len(runs) == 1:
         return row["verdict"], f"{best.name} is the only run: {speed}. {_VARY}"
     if not best.starts:
@@ -85,6 +96,8 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
     counts = [f"{verdicts.count('fits')} of {counted(len(runs), 'run')} fit"]
     counts += [f"{verdicts.count(word)} {word}" for word in _VERDICTS[1:] if word in verdicts]
     which = "The fastest that fits" if row["verdict"] == "fits" else "The fastest that may fit"
+    if best.resumes and any(run.starts and not run.resumes for run in done):
+        which = f"{which} and can resume"
     generic = "generic is the textbook schedule, not software that you can launch"
     if not best.is_launchable:
         ending = f" But {generic}."
@@ -100,6 +113,8 @@ def runs_answer(runs: Sequence[tuple[Point, Row]]) -> tuple[str, str]:
 
 def _advantage(row: Row, best: Row) -> str:
     """Why a run is ranked ahead of the one that is recommended."""
+    if row["verdict"] == best["verdict"] and best["cannot_resume"] and not row["cannot_resume"]:
+        return "can resume"
     if row["verdict"] == best["verdict"]:
         return "is faster" if row["tokens_per_second"] > best["tokens_per_second"] else "is as fast"
     room = "fits" if row["verdict"] == "fits" else "is known to fit, though tightly,"
@@ -114,7 +129,7 @@ def tied_runs(runs: Sequence[tuple[Point, Row]]) -> list[Run]:
         for run in ranked(runs)
         if run.row is not best.row
         and run.starts
-        and run.row["verdict"] == best.row["verdict"]
+        and (run.row["verdict"], run.resumes) == (best.row["verdict"], best.resumes)
         and is_tie(run.row["tokens_per_second"], best.row["tokens_per_second"])
     ]
 
@@ -143,7 +158,19 @@ def ranges_sentence(named: Iterable[tuple[str, Row]]) -> str:
 
 
 def runs_findings(runs: Sequence[tuple[Point, Row]]) -> list[tuple[str, str]]:
-    return [("Range", ranges_sentence((run.name, run.row) for run in ranked(runs)))]
+    """Return labelled lines: which runs cannot resume, the whole runs' days, and the ranges."""
+    done = ranked(runs)
+    faults = [
+        f"{run.name} cannot resume: {run.row['cannot_resume']}" for run in done if not run.resumes
+    ]
+    days = [
+        f"{name}: {with_range(row['days'], row['days_range'], ' days')}, "
+        f"at a goodput of {row['goodput']:.1%}"
+        for name, _, row in (run for run in done if run.starts and "days" in run.row)
+    ]
+    ranges = ranges_sentence((run.name, run.row) for run in done)
+    lines = [("Resume", "\n".join(faults)), ("Run", "\n".join(days)), ("Range", ranges)]
+    return [(label, text) for label, text in lines if text]
 
 
 def _some(names: Sequence[str]) -> str:

@@ -43,7 +43,15 @@ _MOST_HOLDINGS = 6
 
 
 def verdict_sentence(outcome: Outcome) -> str:
-    """What follows the verdict's word. Where device and host are both short, it names both."""
+    """Return what follows the verdict's word. A checkpoint that cannot resume comes first."""
+    fault, sentence = outcome.checkpoint_fault, memory_sentence(outcome)
+    if not fault or outcome.verdict.word == "out-of-memory":
+        return sentence
+    return f"but the checkpoint cannot resume: {fault.reason}. {capitalized(sentence)}"
+
+
+def memory_sentence(outcome: Outcome) -> str:
+    """Return the peak and the room left. Where device and host are both short, it names both."""
     verdict = outcome.verdict
     sentence, other = _room_sentence(verdict.worst), _other_space(outcome)
     if _is_short(other):

@@ -17,6 +17,12 @@ def with_range(value: float, ends: Sequence[float], unit: str = "") -> str:
     return f"{amount(value)}{unit} ({amount(ends[0], 2)} to {amount(ends[1], 2)})"
 
 
+def without_resume(outcome: Outcome) -> str:
+    """Return the words that end a sentence on restarts, if the scenario turns the resume off."""
+    is_off = outcome.job.settings.checkpoint.resume == "none"
+    return "; checkpoint.resume is none, so loading the checkpoint is not counted" if is_off else ""
+
+
 def whole_run_sentence(outcome: Outcome) -> str:
     """Empty unless the scenario has the run's tokens or a price."""
     job, whole = outcome.job, whole_run_of(outcome)
@@ -24,6 +30,8 @@ def whole_run_sentence(outcome: Outcome) -> str:
     if not tokens and price:
         cost = amount(price * job.cluster.ranks / 3600 * 1e9 / outcome.tokens_per_second)
         return f"a billion tokens cost {cost} at {price:g} a GPU-hour; set training.tokens for more"
+    if tokens and (fault := outcome.checkpoint_fault):
+        return f"no days or cost are given, since the checkpoint cannot resume: {fault.reason}"
     if not whole:
         return "failures come faster than saves, so the run never ends" if tokens else ""
     days = with_range(whole.days.value, whole.days[1:], " days")
@@ -33,7 +41,7 @@ def whole_run_sentence(outcome: Outcome) -> str:
         ("if it fitted, " if outcome.verdict.word == "out-of-memory" else "")
         + f"{whole.steps:,} steps take {days} and {hours}"
         + (f", and cost {cost} at {price:g} a GPU-hour" if cost else "")
-        + f"\n{1 - whole.goodput:.1%} of that goes to a save every "
+        + f"\nthe goodput is {whole.goodput:.1%}: the rest goes to a save every "
         f"{format_seconds(whole.save_interval)} and to {amount(whole.failures, 2)} expected "
-        "failures with their restarts"
+        f"failures with their restarts{without_resume(outcome)}"
     )

@@ -22,11 +22,11 @@ from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.error import StepRange, step_range
 from zsim.result.memory import Memory, in_phases
+from zsim.result.resuming import Fault, fault_of
 from zsim.result.stall import Stall, stall_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
 from zsim.result.verdict import Verdict, judge
 from zsim.scenario.loading import Scenario
-from zsim.units import format_seconds
 
 
 @dataclass(frozen=True)
@@ -126,14 +126,17 @@ class Outcome:
     def stall(self) -> Stall:
         return stall_of(self.run)
 
+    @cached_property
+    def checkpoint_fault(self) -> Fault | None:
+        """Return why the job could not go on from its checkpoint, if it could not."""
+        return fault_of(self)
+
     @property
     def warnings(self) -> list[str]:
-        wait, timeout = self.stall.longest_wait, self.job.settings.checkpoint.timeout
-        late = (
-            f"The save keeps ranks in one collective for {format_seconds(wait)}, "
-            f"and they time out after {format_seconds(timeout)}."
-        )
-        return self.job.remarks.warnings + ([late] if wait > timeout else [])
+        fault, others = self.checkpoint_fault, self.job.remarks.warnings
+        if not fault or fault.is_memory:
+            return others
+        return [f"The checkpoint cannot resume: {fault.reason}.", *others]
 
     @cached_property
     def least_even_layout(self) -> Layout:

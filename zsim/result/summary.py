@@ -29,6 +29,7 @@ def headline(outcome: Outcome) -> Row:
         "worst_phase": worst.point.phase,
         "imbalance": outcome.balance.imbalance,
         **outcome.step_time_range.figures(),
+        "cannot_resume": fault.reason if (fault := outcome.checkpoint_fault) else None,
     }
 
 

@@ -26,6 +26,8 @@ def options_for(outcome: Outcome, phase: str) -> list[Option]:
     if phase in ("save", "resume", "export"):
         return [*map(Option, changes), Option({"checkpoint.mode": "sharded"})]
     job = outcome.job
+    if outcome.stall.background_write and outcome.checkpoint_fault:  # Steps share its memory.
+        changes.append({"checkpoint.mode": "sharded"})
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layout.stage and outcome.layout.replica_group.size > 1:
         changes.append({"sharding.shard_group": None})

@@ -22,7 +22,7 @@ from zsim.result.timing import phase_seconds
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection
 from zsim.schema import parse
-from zsim.simulation import simulate
+from zsim.simulation import simulate, with_resume
 from zsim.study.goodput import Risk, risk_of
 from zsim.study.remedies import Remedy, remedy_for
 
@@ -38,7 +38,7 @@ class CheckpointStudy:
         return self.saving.checkpoint_format.of(self.saving.layouts).files
 
     @cached_property
-    def risk(self) -> Risk:
+    def risk(self) -> Risk | None:
         return risk_of(self.saving)
 
     @cached_property
@@ -56,6 +56,20 @@ class CheckpointStudy:
             return "the checkpoint is incomplete"
         old, new = self.saving, self.resuming or self.saving
         return old.checkpoint_format.obstacle(old.layouts, new.layouts)
+
+    @cached_property
+    def cannot_resume(self) -> str | None:
+        """Return why the checkpoint cannot resume, in this job or in the new one."""
+        if fault := self.saving.checkpoint_fault:
+            return fault.reason
+        if not self.resuming:
+            return None
+        if self.obstacle:
+            return f"the new job cannot load it, as {self.obstacle}"
+        fit = self.resuming.verdict_in(("init", "resume", *STEP_PHASES)).worst
+        if first := fit.first_overflow:
+            return f"the new job runs out of {fit.space} memory in {first.phase}"
+        return None
 
     @cached_property
     def moves(self) -> pd.DataFrame:
@@ -91,14 +105,15 @@ class CheckpointStudy:
 
     def phases(self) -> list[dict[str, Any]]:
         names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
-        return [_phase(self.saving, name) for name in dict.fromkeys(names)]
+        fault = bool(self.saving.checkpoint_fault)
+        return [_phase(self.saving, name, fault) for name in dict.fromkeys(names)]
 
     def figures(self) -> dict[str, Any]:
         """These keys are the public JSON."""
         outcome, settings = self.saving, self.saving.job.settings.checkpoint
-        intervals = {"best": self.risk.best_interval, "stated": settings.interval}
         return {
             "verdict": outcome.verdict.word,
+            "cannot_resume": self.cannot_resume,
             "format": outcome.checkpoint_format.call,
             "phases": self.phases(),
             "step_time": outcome.step_time,
@@ -109,18 +124,28 @@ class CheckpointStudy:
             },
             "missing": self.missing,
             "remedy": self.remedy and self.remedy.figures(),
-            "restart_time": self.risk.restart,
-            "time_between_failures": self.risk.time_between_failures,
-            "intervals": {name: self._interval(s) for name, s in intervals.items() if s},
+            **self._risk_figures(),
             "reshard": self.resuming and self._reshard(self.resuming),
         }
 
-    def _interval(self, seconds: float) -> dict[str, float]:
+    def _risk_figures(self) -> dict[str, Any]:
+        if not (risk := self.risk):
+            unknown = dict.fromkeys(("restart_time", "time_between_failures", "goodput"))
+            return unknown | {"intervals": {}}
+        intervals = {
+            name: {
+                "interval": seconds,
+                "share_saving": risk.share_saving(seconds),
+                "goodput": risk.expected_goodput(seconds),
+                "simulated_goodput": risk.simulated_goodput(seconds, self.saving.job.cluster.seed),
+            }
+            for name, seconds in risk.intervals.items()
+        }
         return {
-            "interval": seconds,
-            "share_saving": self.risk.share_saving(seconds),
-            "goodput": self.risk.expected_goodput(seconds),
-            "simulated_goodput": self.risk.simulated_goodput(seconds, self.saving.job.cluster.seed),
+            "restart_time": risk.restart,
+            "time_between_failures": risk.time_between_failures,
+            "goodput": risk.goodput,
+            "intervals": intervals,
         }
 
     def _reshard(self, resuming: Outcome) -> dict[str, Any]:
@@ -132,7 +157,9 @@ class CheckpointStudy:
             "obstacle": self.obstacle,
             "verdict": resuming.verdict.word,
             "shard_group": resuming.layout.shard_group.size,
-            "resume": _phase(resuming, "resume"),
+            "resume": _phase(
+                resuming, "resume", bool(self.obstacle or self.saving.checkpoint_fault)
+            ),
             "read_bytes": self.reads.tolist(),
             "moves": self.moves.to_dict("records"),
         }
@@ -151,8 +178,7 @@ def study_checkpoint(
     settings = scenario.settings
     if parallel is not None:
         parse(ParallelSection, parallel, "parallel")
-    if not settings.checkpoint.stated("resume"):
-        scenario = scenario.replace({"checkpoint.resume": "host"})
+    scenario = with_resume(scenario)
     saving = simulate(scenario)
     if resume_on is None and partition is None and not parallel:
         return CheckpointStudy(saving, None)
@@ -190,13 +216,15 @@ def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
     return restated | {f"parallel.{key}": value for key, value in keys.items()}
 
 
-def _phase(outcome: Outcome, name: str) -> dict[str, Any]:
+def _phase(outcome: Outcome, name: str, is_unusable: bool) -> dict[str, Any]:
+    """Return a phase's row. Room for a resume is no comfort if there is nothing to load."""
     verdict = outcome.verdict_in(STEP_PHASES if name == "training" else (name,))
+    is_moot = is_unusable and name == "resume" and verdict.worst.room >= 0
     seconds = {"training": outcome.step_time, "save": outcome.stall.total}.get(name)
     return {
         "phase": name,
         "seconds": phase_seconds(outcome.run, name) if seconds is None else seconds,
-        "verdict": verdict.word,
+        "verdict": "impossible" if is_moot else verdict.word,
         "device": fit_figures(verdict.device),
         "host": fit_figures(verdict.host),
     }

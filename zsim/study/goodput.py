@@ -24,6 +24,9 @@ class Risk:
     time_between_failures: float
     shortest_interval: float = 0.0
     """A save cannot start until the last one is written."""
+    step_time: float = 0.0
+    """Saves are at least a step apart."""
+    stated_interval: float | None = None
 
     def stall_at(self, interval: float) -> float:
         return self.stall + max(self.shortest_interval - interval, 0.0)
@@ -33,8 +36,27 @@ class Risk:
 
     @property
     def best_interval(self) -> float:
-        """Young's square-root rule."""
-        return max(math.sqrt(2 * self.stall * self.time_between_failures), self.shortest_interval)
+        """Return the interval of Young's square-root rule, or the shortest that is possible."""
+        young = math.sqrt(2 * self.stall * self.time_between_failures)
+        return max(young, self.shortest_interval, self.step_time)
+
+    @property
+    def intervals(self) -> dict[str, float]:
+        """Return the `best` interval, and the `stated` one if there is one."""
+        stated = self.stated_interval
+        return {"best": self.best_interval} | (
+            {"stated": max(stated, self.step_time)} if stated else {}
+        )
+
+    @property
+    def interval(self) -> float:
+        """Return the interval at which the job saves: the stated one, or else the best."""
+        return self.intervals.get("stated", self.best_interval)
+
+    @property
+    def goodput(self) -> float:
+        """Return the job's goodput, which is the one that every command reports."""
+        return self.expected_goodput(self.interval)
 
     def expected_goodput(self, interval: float) -> float:
         """Daly's formula, exact for exponential failures."""
@@ -69,8 +91,13 @@ class Risk:
         return kept / float(env.now)
 
 
-def risk_of(outcome: Outcome) -> Risk:
-    """A save counts only once it is written, so a background write is lost time on a failure."""
+def risk_of(outcome: Outcome) -> Risk | None:
+    """Return what saves and failures cost the job, or None if its checkpoint cannot resume.
+
+    A save counts only once it is written, so a background write is lost time on a failure.
+    """
+    if outcome.checkpoint_fault:
+        return None
     settings, lag = outcome.job.settings.checkpoint, outcome.stall.background_write
     return Risk(
         stall=settings.stall or outcome.stall.total,
@@ -78,4 +105,6 @@ def risk_of(outcome: Outcome) -> Risk:
         time_between_failures=settings.time_between_failures
         or _RANK_SECONDS_PER_FAILURE / outcome.job.cluster.ranks,
         shortest_interval=lag,
+        step_time=outcome.step_time,
+        stated_interval=settings.interval,
     )

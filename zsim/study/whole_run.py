@@ -7,6 +7,7 @@ from zsim.result.outcome import Outcome
 from zsim.study.goodput import risk_of
 
 HOUR, DAY = 3600, 86400
+_NO_PROGRESS = 1e-9
 
 
 class Estimate(NamedTuple):
@@ -46,15 +47,13 @@ def whole_run_figures(outcome: Outcome) -> dict[str, Any]:
 
 
 def whole_run_of(outcome: Outcome) -> WholeRun | None:
-    """None without `training.tokens`, or where failures leave the run no progress at all."""
+    """Return None without `training.tokens`, or where the run could not outlive its failures."""
     job = outcome.job
     if not (tokens := job.settings.training.tokens):
         return None
-    risk = risk_of(outcome)
-    steps = math.ceil(tokens / (job.global_batch * job.workload.sequence_length))
-    interval = job.settings.checkpoint.interval or max(risk.best_interval, outcome.step_time)
-    if (goodput := risk.expected_goodput(interval)) < 1e-9:
+    if not (risk := risk_of(outcome)) or (goodput := risk.goodput) < _NO_PROGRESS:
         return None
+    steps = math.ceil(tokens / (job.global_batch * job.workload.sequence_length))
     seconds = Estimate(outcome.step_time, *outcome.step_time_range[:2]).times(steps / goodput)
     gpu_hours, price = seconds.times(job.cluster.ranks / HOUR), job.settings.cluster.price
     return WholeRun(
@@ -63,6 +62,6 @@ def whole_run_of(outcome: Outcome) -> WholeRun | None:
         gpu_hours,
         gpu_hours.times(price) if price else None,
         goodput,
-        interval,
+        risk.interval,
         seconds.value / risk.time_between_failures,
     )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from zsim.errors import ScenarioError
 from zsim.frameworks.caveats import remark_on_moments
 from zsim.frameworks.checkpoints.export import export
-from zsim.frameworks.checkpoints.files import Saved, missing_state
+from zsim.frameworks.checkpoints.files import Saved
 from zsim.frameworks.checkpoints.formats import Format, Formats, format_of, mode_of
 from zsim.frameworks.checkpoints.loading import bytes_read, resume, start_up
 from zsim.frameworks.checkpoints.sharded import agree
@@ -106,10 +106,4 @@ def _remark(layouts: Sequence[Layout], formats: Formats) -> None:
         notes.append(
             f"Megatron's {mode} save gathers the state of each data group on one of its ranks, "
             "not the whole model on one."
-        )
-    if lost := missing_state(*layouts):
-        trainable = sum(len(layout.job.model.trainable) for layout in layouts)
-        job.remarks.warnings.append(
-            f"The checkpoint is incomplete: it lacks optimizer state of {len(lost):,} of "
-            f"{trainable:,} tensors. `zsim checkpoint` lists them."
         )

@@ -8,28 +8,26 @@ from zsim.study.goodput import Risk
 from zsim.units import format_seconds
 
 _RANGE = 12
+_MARKERS: dict[str, Marker] = {"best": "ring", "stated": "diamond"}
 _ROUND_MINUTES = (0.5, 2, 5, 10, 30, 60, 120, 360, 720, 1440, 4320, 14400)
 _ROUND_SECONDS = (1, 3, 10, *(60 * minutes for minutes in _ROUND_MINUTES))
 
 
-def goodput_chart(risk: Risk, stated: float | None, seed: int) -> Chart:
+def goodput_chart(risk: Risk, seed: int) -> Chart:
+    """Return Daly's curve beside simulated failures, with the best and the stated interval."""
     best = risk.best_interval
-    low, high = min(best / _RANGE, stated or best), max(best * _RANGE, stated or best)
+    low = max(min(best / _RANGE, risk.interval), risk.step_time)
+    high = max(best * _RANGE, risk.interval)
     smooth, tried = np.geomspace(low, high, 200), np.geomspace(low, high, 13)
     simulated = [risk.simulated_goodput(interval, seed) for interval in tried]
     marks: list[Mark] = [
         Line("Daly's formula", BLUE, smooth, [100 * risk.expected_goodput(s) for s in smooth]),
         Dots("simulated failures", ORANGE, tried, 100 * np.array(simulated)),
     ]
-    chosen: list[tuple[str, float | None, Marker]] = [
-        ("best", best, "ring"),
-        ("stated", stated, "diamond"),
-    ]
-    for name, interval, marker in chosen:
-        if interval:
-            goodput = risk.expected_goodput(interval)
-            text = f"{name}: {format_seconds(interval)}, {goodput:.2%}"
-            marks.append(Dots(text, INK, [interval], [100 * goodput], marker))
+    for name, interval in risk.intervals.items():
+        goodput = risk.expected_goodput(interval)
+        text = f"{name}: {format_seconds(interval)}, {goodput:.2%}"
+        marks.append(Dots(text, INK, [interval], [100 * goodput], _MARKERS[name]))
     ticks = [(s, format_seconds(s)) for s in _ROUND_SECONDS if low <= s <= high]
     rows = [
         [format_seconds(interval), f"{risk.expected_goodput(interval):.2%}", f"{goodput:.2%}"]

@@ -131,20 +131,33 @@ class Explorer:
     def _simulate(self, plans: Sequence[Plan], every_save: bool = False) -> None:
         """The way to save costs a step nothing, so another is tried only when the save fails."""
         waiting = {p: p.family.space.ways_to_save(p.family, self.goal.counts_saves) for p in plans}
+        unusable: dict[Plan, tuple[Point, Row]] = {}
         while waiting and not self.runner.interrupted:
             points = [p.family.space.point(*p, modes[0]) for p, modes in waiting.items()]
             plan_of, others = dict(zip(map(id, points), waiting, strict=True)), {}
             for point, row in self.runner.run(points):
                 plan = plan_of[id(point)]
-                self.results.append((point, row))
-                self._rows.setdefault(plan, []).append(row)
                 phase = None if row["error"] or fits(row) else row["worst_phase"]
                 is_asked = every_save and "checkpoint.mode" in plan.family.space.axes
-                if waiting[plan][1:] and (is_asked or phase in _OUTSIDE_TRAINING[1:]):
+                trains = not row["error"] and fits(row)
+                if trains and row["cannot_resume"] and not is_asked:
+                    unusable.setdefault(plan, (point, row))
+                else:
+                    self._record(plan, point, row)
+                    if trains:
+                        unusable.pop(plan, None)
+                fails = plan in unusable or phase in _OUTSIDE_TRAINING[1:]
+                if waiting[plan][1:] and (is_asked or fails):
                     others[plan] = waiting[plan][1:]
                 elif phase in _OUTSIDE_TRAINING and row["worst_space"] == "host":
                     self._hopeless.add(_state_of(plan.family))
             waiting = others
+        for plan, first in unusable.items():  # It trains, though no way to save can resume.
+            self._record(plan, *first)
+
+    def _record(self, plan: Plan, point: Point, row: Row) -> None:
+        self.results.append((point, row))
+        self._rows.setdefault(plan, []).append(row)
 
 
 def _state_of(family: Family) -> object:
