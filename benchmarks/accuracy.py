@@ -5,7 +5,8 @@ It also refits sustained.json and errors.json in zsim/hardware/data.
 
 import json
 from collections.abc import Callable
-from itertools import combinations, cycle
+from itertools import combinations, compress, cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from benchmarks.solver import left_out, spread
 from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
-from zsim.hardware.presets import LINKS
+from zsim.hardware.presets import LINKS, NETWORKS, SHEETS
 from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
 from zsim.report.views.colours import INK, SERIES
 from zsim.result.error import NETWORK_BOUND
@@ -97,6 +98,31 @@ def tie_factor(timed: pd.DataFrame) -> float:
     return round(float(np.exp(pd.DataFrame(pairs).groupby(0)[1].median().median())), 3)
 
 
+def coverage(timed: pd.DataFrame) -> dict[str, Any]:
+    """Return what the timed runs cover, beyond which a job is unfamiliar."""
+    sheets, several = timed.device.map(SHEETS), timed.gpus > 1
+    jobs = [measurements.scenario_of(run) for run in timed.itertuples()]
+    crosses = timed.gpus > timed.gpus_per_node
+    return {
+        "chips": sorted({sheet["chip"] for sheet in sheets}),
+        "links": sorted({sheet["link"] for sheet in sheets[several]}),
+        "networks": sorted(
+            {job["cluster"].get("fabric", NETWORKS[0]) for job in compress(jobs, crosses)}
+        ),
+        "frameworks": sorted(set(timed.framework[several])),
+        "offloading": sorted(set(timed.framework[timed.details.str.contains("offload")])),
+        "ranks": int(timed.gpus.max()),
+        "length": int(timed.sequence_length.max()),
+    }
+
+
+def host_shares() -> list[float]:
+    """Return the least and the greatest share of PCIe's bandwidth that came through a host."""
+    rows = link_fit.timings().query("owner == 'pcie-host'")
+    shares = rows.bus_gbs / [float(SHEETS[device]["link_gbs"]) for device in rows.device]
+    return [round(shares.min(), 3), round(shares.max(), 3)]
+
+
 def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, list[float]]:
     is_bound = timed.exposed > NETWORK_BOUND
     bands = {
@@ -107,9 +133,8 @@ def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, lis
     }
     (low, high), (usual_low, usual_high) = bands["network-bound"], bands["usual"]
     bands["network-bound"] = [min(low, usual_low), max(high, usual_high)]
-    measured = {"chips": sorted(set(timed.chip)), "ranks": int(timed.gpus.max())}
-    measured["length"] = int(timed.sequence_length.max())
-    errors = {"factors": bands, "tie": tie_factor(timed), "measured": measured}
+    errors = {"factors": bands, "tie": tie_factor(timed), "measured": coverage(timed)}
+    errors["through_host"] = host_shares()
     (FITTED / "errors.json").write_text(json.dumps(errors, indent=1) + "\n")
     return bands
 

@@ -26,6 +26,8 @@ INSIDE = {
     "low_latency_efficiency": Prior(0.4, 1),
     "fence_seconds": Prior(2e-6),
 }
+FROM_BUS_RATES = {name: prior for name, prior in INSIDE.items() if name != "pair_penalty"}
+"""A few rates of large all-reduces are all that some links have, and show no pair's penalty."""
 BETWEEN = {
     "efficiency": Prior(0.9, 1),
     "latency": Prior(4e-6),
@@ -39,7 +41,8 @@ BETWEEN = {
 PRIORS = dict.fromkeys(sorted({sheet["link"] for sheet in SHEETS.values()}), INSIDE) | {
     "nvlink4": INSIDE | {"switch_efficiency": Prior(0.7, 1)},
     "nvlink5": INSIDE | {"switch_efficiency": Prior(0.7, 1)},
-    "pcie-host": INSIDE | {"contention": Prior(1.0)},
+    "pcie-bridge": INSIDE | {"contention": Prior(1.0)},
+    **dict.fromkeys(("pcie-host", "xgmi"), FROM_BUS_RATES),
     **dict.fromkeys(NETWORKS, BETWEEN),
 }
 """Links come before networks, whose collectives cross them too."""
@@ -51,7 +54,7 @@ _SMALL_MESSAGE_WEIGHT = 0.3
 
 def timings() -> pd.DataFrame:
     """A row per timing, with the `owner` of the constants that it shows."""
-    rows = measurements.collectives()
+    rows = pd.concat([measurements.collectives(), measurements.bus_rates()], ignore_index=True)
     rows = rows[(rows.size_bytes >= SMALLEST) & (rows.network != "tcp")]
     links = rows.device.map(lambda name: SHEETS[name]["link"])
     clusters = [
@@ -75,9 +78,10 @@ def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:
     seconds = []
     for row in rows.itertuples():
         if (key := (id(row.cluster), row.owner)) not in trials:
+            inside = row.cluster.intra_node
             trials[key] = replace(
                 row.cluster,
-                intra_node=Link(row.cluster.intra_node.bandwidth, **constants[row.link]),
+                intra_node=Link(inside.bandwidth, peers=inside.peers, **constants[row.link]),
                 inter_node=Link(row.cluster.inter_node.bandwidth, **constants[row.owner]),
             )
         trial = trials[key]

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from zsim.units import GIB
+
 DATA = Path(__file__).parent / "data"
 _SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "gated_mlp", "tied_embeddings")
 _DEGREES = ("tensor", "pipeline", "virtual_stages", "context", "expert")
@@ -20,6 +22,20 @@ def training_runs() -> pd.DataFrame:
 def collectives() -> pd.DataFrame:
     table = pd.read_csv(DATA / "collectives.csv")
     return table.assign(device=table.gpu.str.lower())
+
+
+def bus_rates() -> pd.DataFrame:
+    """Return the reported rates of large all-reduces, as timings of 1 GiB on one node."""
+    table = pd.read_csv(DATA / "bus_rates.csv")
+    moved = 2 * (table.ranks - 1) / table.ranks * GIB
+    return table.assign(
+        family=table.source,
+        device=table.gpu.str.lower(),
+        gpus_per_node=table.ranks,
+        op="all_reduce",
+        size_bytes=GIB,
+        time_us=moved / table.bus_gbs / 1e3,
+    )
 
 
 def scenario_of(run: Any) -> Section:

@@ -6,7 +6,8 @@ from measured import SIZES, nccl_log, profiler_trace, true_seconds
 from support import scenario
 
 import zsim
-from zsim.calibration.fit import read_measurements
+from zsim.calibration.fit import calibrate, read_measurements
+from zsim.calibration.samples import Measurements, Sample
 
 
 @pytest.mark.parametrize("layout", ["old", "mpirun", "srun", "new"])
@@ -136,3 +137,66 @@ def test_a_log_of_sends_gives_their_rate(cli, saved, tmp_path):
     assert zsim.collective_time(cluster, "send", 2**28) == pytest.approx(
         true_seconds("broadcast", 2**28), rel=0.02
     )
+
+
+def trace_of_a_group(listed, size, world=16):
+    """Return a trace of one all-gather of 1 GB in 20 ms, on nodes of eight."""
+    details = {"Collective name": "_allgather_base", "In msg nelems": 10**9 // size}
+    details |= {"dtype": "Byte", "Group size": size, "Process Group Ranks": listed}
+    kernel = {"ph": "X", "cat": "kernel", "name": "ncclDevKernel", "ts": 0, "dur": 20_000}
+    step = {"ph": "X", "name": "ProfilerStep#1", "ts": 0, "dur": 900_000}
+    trace = {"distributedInfo": {"world_size": world}, "deviceProperties": [{"name": "H100"}] * 8}
+    return json.dumps(trace | {"traceEvents": [kernel | {"args": details}, step]})
+
+
+@pytest.mark.parametrize(
+    ("listed", "size", "world", "stride"),
+    [
+        *(("[0, 8]", 2, 16, 8), ("[3, 11]", 2, 16, 8), ("[8, 9]", 2, 16, 1), ("[]", 16, 16, 1)),
+        *(("[1, 9, 17, ..., 505]", 64, 512, 8), ("", 2, 8, 1)),
+        *(("[0, 1, 8, 9]", 4, 16, None), ("[7, 8]", 2, 16, None), ("", 2, 16, None)),
+    ],
+)
+def test_a_traced_group_lies_where_its_ranks_are(listed, size, world, stride, saved):
+    found = read_measurements([saved(trace_of_a_group(listed, size, world), "trace.json")])
+    assert [(s.ranks, s.stride) for s in found.samples] == [(size, stride)] * bool(stride)
+    assert any("left out" in note for note in found.notes) == (not stride)
+
+
+def test_a_trace_of_small_groups_fits_the_link_they_cross_and_counts_the_whole_job(cli, saved):
+    trace = saved(trace_of_a_group("[0, 8]", 2, world=32), "trace.json")
+    cluster = json.loads(cli("calibrate", trace, "--json").out)["cluster"]
+    assert "intra_node" not in cluster
+    # Eight groups each send half of 1 GB from a node in 20 ms.
+    seconds = zsim.collective_time(cluster | {"ranks": 16}, "all_gather", 10**10)
+    assert seconds == pytest.approx(10 * 15 / 16 / 200, rel=0.05)
+    other = saved(scenario("gpt2", 16))
+    assert "the traced job 32" in cli("calibrate", trace, "--scenario", other).err
+
+
+@pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100"])
+def test_a_log_from_a_device_without_a_preset_asks_for_one(name, cli, saved):
+    log = saved(nccl_log("new").replace("A100-SXM4-40GB", name), "nccl.log")
+    assert f"measured on {name}, and that names no single preset" in cli("calibrate", log).err
+    assert cli("calibrate", log, "--device", "rtx4090").status == 0
+
+
+def test_a_patched_driver_gives_its_cards_the_same_name(cli, saved):
+    log = saved(nccl_log("new").replace("A100-SXM4-40GB", "NVIDIA GeForce RTX 4090"), "nccl.log")
+    patched = saved(scenario(cluster={"device": "rtx4090-p2p"}))
+    assert cli("calibrate", log, "--scenario", patched).status == 0
+
+
+@pytest.mark.parametrize(
+    ("device", "measured", "others"),
+    [("rtx4090", {2: 20, 8: 5}, {}), ("mi300x", {2: 40}, {8: 7 * 40})],
+)
+def test_a_fit_follows_how_the_rate_changes_with_the_ranks(device, measured, others):
+    def seconds(ranks, rate):
+        return (ranks - 1) / ranks * 4 / rate
+
+    samples = [Sample("all_gather", 4 * 10**9, n, 8, seconds(n, r)) for n, r in measured.items()]
+    cluster = calibrate(Measurements(samples), device=device).cluster
+    for ranks, rate in (measured | others).items():
+        found = zsim.collective_time(cluster | {"ranks": ranks}, "all_gather", 4 * 10**9)
+        assert found == pytest.approx(seconds(ranks, rate), rel=0.03)

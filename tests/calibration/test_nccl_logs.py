@@ -1,6 +1,7 @@
 """nccl-tests' output as launchers, editors and its own options change it."""
 
 import json
+import re
 
 import pytest
 from measured import SIZES, bus_factor, nccl_log, true_seconds
@@ -108,3 +109,60 @@ def test_the_json_report_gives_what_the_log_gives(read):
     assert found.samples == [
         sample._replace(seconds=pytest.approx(sample.seconds, rel=1e-3)) for sample in clean.samples
     ]
+
+
+def test_the_time_to_enqueue_is_not_taken_for_the_transfers(read):
+    """Under `-C 1`, only the time column changes."""
+    found = read(re.sub(r"(sum -1) \S+", r"\1 9.0", CLEAN))
+    assert "-C 1" in found.notes[0]
+    assert [sample.bytes for sample in found.samples] == [
+        n for n in SIZES if n / true_seconds("all_reduce", n) > 1e8
+    ]
+    for sample in found.samples:
+        assert sample.seconds == pytest.approx(true_seconds("all_reduce", sample.bytes), rel=0.05)
+    assert read(CLEAN).notes == []
+
+
+@pytest.mark.parametrize("config", [{"ngpus": 8}, {"ngpus": 2, "nthreads": 4}])
+@pytest.mark.parametrize("listed", [range(16), (0, 8)])
+def test_a_json_report_of_cpu_times_and_several_devices_a_process(config, listed, read):
+    devices = [{"rank": r, "pid": 7, "hostname": f"n{r // 8}", "device": r % 8} for r in listed]
+    timing = {"cpu_time": 9.0, "alg_bw": 40, "bus_bw": 40}
+    report = {"args": ["broadcast_perf"], "config": config | {"devices": devices}}
+    found = read(json.dumps(report | {"results": [{"size": 10**9, "out_of_place": timing}]}))
+    assert found.samples == [("broadcast", 10**9, 16, 8, pytest.approx(1 / 40), 1)]
+    assert found.notes == []
+
+
+def unnamed_log(ranks, columns, algorithm_rate, bus_rate):
+    lines = [f"#  Rank {r} Pid 7 on n{r // 8} device {r % 8} [0x10] H200" for r in range(ranks)]
+    figures = f"{1e6 / algorithm_rate:.0f} {algorithm_rate:.2f} {bus_rate:.2f} 0"
+    return "\n".join([*lines, f"1000000000 250000000 float {columns} {figures} {figures}"])
+
+
+@pytest.mark.parametrize(
+    ("name", "log", "op", "is_guess"),
+    [
+        ("out.log", (16, "sum -1", 26, 26), "send", False),
+        ("out.log", (16, "", 26, 26), "send", False),
+        ("sendrecv_perf.log", (2, "sum -1", 26, 26), "send", False),
+        ("all_reduce_perf.log", (2, "sum -1", 26, 26), "all_reduce", False),
+        ("out.log", (2, "sum -1", 26, 26), "all_reduce", True),
+        ("sendrecv_perf.log", (16, "sum -1", 16, 30), "all_reduce", False),
+        ("out.log", (200, "sum -1", 20, 19.9), "reduce_scatter", True),
+        ("alltoall.log", (16, "none -1", 16, 15), "all_to_all", False),
+        ("out.log", (16, "none -1", 16, 15), "all_gather", True),
+        ("sendrecv.log", (16, "sum -1", 0.5, 0.5), "send", False),
+    ],
+)
+def test_a_log_that_does_not_name_its_program(name, log, op, is_guess, saved):
+    found = read_measurements([saved(unnamed_log(*log), name)])
+    assert [(sample.op, sample.ranks) for sample in found.samples] == [(op, log[0])]
+    assert [f"taken for {op}" in note for note in found.notes] == [True] * is_guess
+
+
+def test_rows_that_could_be_any_reduction_or_are_a_gather_are_not_fitted(read):
+    with pytest.raises(zsim.ScenarioError, match="does not say which program"):
+        read(unnamed_log(16, "sum -1", 0.5, 0.94))
+    with pytest.raises(zsim.ScenarioError, match="no collective that zsim simulates"):
+        read(unnamed_log(16, "none 0", 16, 15))

@@ -34,6 +34,55 @@ def test_groups_across_nodes_share_each_nodes_cards():
     assert seconds("all_gather", RankGroup(8, 8)) == pytest.approx(7 / 8 / 50)
 
 
+def test_the_slower_link_sets_the_time_even_if_it_is_inside_the_nodes():
+    slow = IDEAL | {"bandwidth": "10 GB/s"}
+    assert seconds("all_gather", RankGroup(64), intra_node=slow) == pytest.approx(63 / 64 / 10)
+
+
+def bus_rate(device, ranks):
+    """Return the GB/s that nccl-tests would print for an all-reduce of 1 GiB."""
+    time = zsim.collective_time({"device": device, "ranks": ranks}, "all_reduce", 2**30)
+    return 2 * (ranks - 1) / ranks * 2**30 / time / GB
+
+
+@pytest.mark.parametrize(("ranks", "measured"), [(2, 46), (4, 132), (8, 319)])
+def test_mi300x_reach_the_published_rates(ranks, measured):
+    """Two and four are from mk1-project/quickreduce, and eight from AMD."""
+    assert bus_rate("mi300x", ranks) == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("device", "pair"), [("mi250x", 50), ("mi300x", 64), ("mi325x", 64), ("mi355x", 76.5)]
+)
+def test_without_a_switch_only_the_links_between_the_members_carry_bytes(device, pair):
+    keys = {"device": device, "ranks": 8, "intra_node": IDEAL}
+    for ranks in (2, 4, 8):
+        # Each rank gets 1 / ranks of the buffer from each of the others, over their own link.
+        for op in ("all_gather", "reduce_scatter", "all_to_all"):
+            assert seconds(op, RankGroup(ranks), **keys) == pytest.approx(1 / ranks / pair)
+        for op in ("broadcast", "reduce"):
+            assert seconds(op, RankGroup(ranks), **keys) == pytest.approx(1 / (ranks - 1) / pair)
+        assert seconds("all_reduce", RankGroup(ranks), **keys) == pytest.approx(2 / ranks / pair)
+        assert seconds("send", RankGroup(ranks), **keys) == pytest.approx(1 / pair)
+    across = keys | {"ranks": 16}
+    assert seconds("all_gather", RankGroup(4, 4), **across) == pytest.approx(3 / 4 / pair)
+    assert seconds("all_gather", RankGroup(2, 8), **across) == pytest.approx(1 / 2 / 50)
+
+
+def test_a_calibration_from_before_links_had_peers_keeps_its_rate():
+    fitted = IDEAL | {"bandwidth": "46 GB/s", "contention": 0}
+    assert seconds("send", RankGroup(2), device="mi300x", intra_node=fitted) == pytest.approx(
+        1 / 46
+    )
+
+
+def test_only_a_patched_driver_lets_rtx_4090s_talk_directly():
+    """Most stock hosts gave 2.2 to 4.5 GB/s, and a step on eight RTX 3090s needed 3.2."""
+    assert all(2.2 < bus_rate("rtx4090", ranks) < 4.5 for ranks in (2, 4))
+    assert 3.2 < bus_rate("rtx3090", 8) < 14
+    assert bus_rate("rtx4090-p2p", 4) == pytest.approx(25.3, rel=0.05)
+
+
 def test_all_to_all_sends_each_ranks_remote_share_through_its_card():
     assert seconds("all_to_all", RankGroup(8)) == pytest.approx(7 / 8 / 400)
     assert seconds("all_to_all", RankGroup(32)) == pytest.approx(24 / 32 / 50)

@@ -73,6 +73,18 @@ def test_a_kernel_without_work_only_launches():
     assert kernel_seconds(Product(0, 8, 8, "bf16"), H100) == H100.launch_seconds
 
 
+@pytest.mark.parametrize(
+    ("name", "ratio"), [("v100-32gb", 125 / 15.7), ("t4", 65 / 8.1), ("a100-80gb", 1)]
+)
+def test_bf16_runs_at_the_fp32_rate_before_ampere(name, ratio):
+    for kernel in (Product(32768, 32768, 32768, "bf16"), LONG):
+        bf16, fp16 = (
+            kernel_seconds(kernel._replace(dtype=dtype), NODES[name].device)
+            for dtype in ("bf16", "fp16")
+        )
+        assert bf16 / fp16 == pytest.approx(ratio, rel=0.02)
+
+
 def test_fp8_is_refused_on_a_device_without_it():
     with pytest.raises(zsim.ScenarioError, match="a100-80gb has no fp8"):
         kernel_seconds(Product(8, 8, 8, "fp8"), NODES["a100-80gb"].device)

@@ -34,21 +34,98 @@ def cluster_of(device, **keys):
         ("L40S PCIe", "l40s"),
         ("Tesla T4", "t4"),
         ("AMD Instinct MI325X", "mi325x"),
+        ("AMD Instinct MI250X/MI250", "mi250x"),
+        ("NVIDIA GH200 144G HBM3e", "gh200-141gb"),
+        ("NVIDIA GH200", "gh200"),
+        ("NVIDIA A100-PG509-200", "a100-40gb"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("Tesla V100-SXM2-32GB", "v100-32gb"),
+        ("nvidia_rtx_a6000", "rtx-a6000"),
+        ("a100_80g", "a100-80gb"),
     ],
 )
 def test_a_device_is_found_by_the_name_that_its_driver_prints(name, preset):
     assert cluster_of(name).device.name == preset
 
 
-@pytest.mark.parametrize("name", ["Tesla V100-PCIE-16GB", "A800 80GB PCIe", "NVIDIA L40", "A10G"])
-def test_a_device_without_a_preset_is_not_taken_for_another(name):
-    with pytest.raises(ValueError, match=r"no preset|unknown device"):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Tesla V100-PCIE-16GB", "A800 80GB PCIe", "NVIDIA H800 PCIe", "NVIDIA A100-SXM-64GB"),
+        *("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 5090 Mobile", "NVIDIA GeForce RTX 4090 D"),
+        *("NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA A100-SXM4-80GB MIG 3g.40gb", "a100_3g.40gb"),
+        *("NVIDIA A10-4Q", "GRID A100-20C", "NVIDIA L40S-24Q", "RTX 4090 48GB", "H100 94GB"),
+        "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition",
+    ],
+)
+def test_a_variant_or_a_part_of_a_device_is_not_taken_for_it(name):
+    with pytest.raises(ValueError, match=r"no preset is a .*state its own memory"):
         cluster_of(name)
 
 
-def test_capacities_are_what_pytorch_reports_when_it_runs_out():
-    for name, gib in {"a100-80gb": 79.25, "b200": 178.35, "l40s": 44.42}.items():
-        assert cluster_of(name).device.memory == pytest.approx(gib * GIB)
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("A100", "write a100-40gb or a100-80gb "),
+        ("NVIDIA GB10", "shares its memory with the host"),
+        ("Quadro RTX 6000", "unknown device"),
+        ("h10-80gb", "did you mean 'h100-80gb'"),
+        ("", "unknown device"),
+    ],
+)
+def test_a_refusal_says_why(name, message):
+    with pytest.raises(ValueError, match=message):
+        cluster_of(name)
+
+
+def test_a_schedulers_name_without_a_preset_is_asked_about(cli, saved):
+    launch = "torchrun --nproc_per_node 2 t.py --model_name_or_path gpt2 --output_dir o"
+    script = saved(f"#SBATCH --gres=gpu:a100_3g.40gb:2\n{launch}\n", "job.sh")
+    assert "Which device is a100_3g.40gb?" in cli("run", script).err
+    assert cli("run", script, "--device", "a100-40gb").status == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    {
+        **{"a100-80gb": 79.25, "b200": 178.35, "l40s": 44.42, "NVIDIA A10G": 22.06},
+        **{"NVIDIA L20": 44.4, "NVIDIA L40": 44.4, "NVIDIA RTX 6000 Ada Generation": 47.48},
+        **{"NVIDIA RTX PRO 6000 Blackwell Server Edition": 94.97, "NVIDIA H200 NVL": 139.8},
+        **{"NVIDIA H20-3e": 139.8, "NVIDIA GB300": 276.62, "AMD Instinct MI355X": 287.98},
+    }.items(),
+)
+def test_capacities_are_what_pytorch_reports_when_it_runs_out(name, gib):
+    assert cluster_of(name).device.memory == pytest.approx(gib * GIB)
+
+
+def test_a_preset_has_its_vendors_figures_in_plain_units():
+    """The figures are those of NVIDIA's sheets for the H100 SXM and the DGX H100."""
+    cluster = cluster_of("h100-80gb", ranks=20)
+    device = cluster.device
+    peaks = device.peak_flops, device.fp32_flops, device.fp8_flops, device.int8_flops
+    assert peaks == pytest.approx((989e12, 67e12, 1979e12, 1979e12), rel=0.001)
+    assert (device.memory_bandwidth, device.pcie_bandwidth) == (3.35e12, 63e9)
+    assert (cluster.intra_node.bandwidth, cluster.inter_node.bandwidth) == (450e9, 400e9)
+    assert (cluster.host_memory, device.processors, cluster.fabric.cards) == (2048 * GIB, 132, 8)
+    assert (cluster.nodes, list(cluster.node_of_rank[[7, 8, 19]])) == (3, [0, 1, 2])
+
+
+def test_a_relatives_efficiency_is_scaled_by_the_best_products():
+    """MI325X and MI300X have one peak, and their best products reach 784.9 and 668.4 TFLOP/s."""
+    own, relative = (cluster_of(name).device for name in ("mi325x", "mi300x"))
+    for key in ("matmul_efficiency", "attention_efficiency"):
+        assert getattr(own, key) / getattr(relative, key) == pytest.approx(784.9 / 668.4)
+    h800, h100 = (cluster_of(name).device for name in ("h800", "h100"))
+    assert h800.matmul_efficiency == h100.matmul_efficiency
+
+
+@pytest.mark.parametrize(
+    ("precision", "said"), [("bf16-master", True), ("fp16-master", False), ("fp32", False)]
+)
+def test_a_run_says_when_its_device_has_no_bf16_units(precision, said):
+    data = scenario(cluster={"device": "v100-32gb"}, training={"precision": precision})
+    notes = zsim.simulate(data).to_dict()["notes"]
+    assert any("no bf16 units" in note for note in notes) == said
 
 
 def test_the_reserve_leaves_what_real_allocators_got():

@@ -97,7 +97,7 @@ def test_json_with_tabs_keeps_its_lines(saved):
         ("50 GB/s", "400 gb/s", "could mean bits or bytes"),
         ("{parameter: bf16, gradient: bf16}", "bf16", "whether there is a master copy"),
         ("80 GiB", "80Gb", "could mean bits or bytes; write GB"),
-        ("h100-80gb", "H200 NVL", "no preset is a H200 NVL"),
+        ("h100-80gb", "H800 PCIe", "no preset is a H800 PCIe"),
         ("h100-80gb", "a100", "write a100-40gb or a100-80gb"),
         ("  ranks: 16", "  ranks: 16\n  ranks: 8", ":5: not valid YAML: found duplicate key"),
         ("ranks:", "rank:", ":4: cluster.rank: unknown key; did you mean 'ranks'?"),

@@ -30,6 +30,16 @@ UNLIKE = {
     "in an NVLink domain": job(fabric={"nvlink_domain": 16}),
     "on an oversubscribed fabric": job(fabric={"oversubscription": 2}),
     "on a device with this peak": job(device={"peak_flops": 2e15}),
+    "under torch-zero on several ranks": job() | {"sharding": "torch-zero"},
+    "under ddp on several ranks": job() | {"sharding": "ddp"},
+    "with adamw-8bit": job() | {"optimizer": "adamw-8bit"},
+    "with adafactor": job(1) | {"optimizer": "adafactor"},
+    "with a paged optimizer": job(1) | {"optimizer": {"paged": True}},
+    "with offload under fsdp": job()
+    | {"sharding": {"framework": "fsdp", "options": {"offload_policy": "cpu"}}},
+    "at the fp32 rate": job(device="v100-32gb"),
+    "over PCIe": job(2, device="a100-pcie-80gb"),
+    "over slingshot": job(fabric="slingshot"),
     "under zero-bubble": job(parallel={"pipeline": 2, "schedule": "zero-bubble"}),
     "with int8 weights": job(
         model={"source": MODEL, "frozen_dtype": "int8", "lora": {"rank": 8, "targets": "q_proj"}}
@@ -49,6 +59,26 @@ def test_a_job_that_the_cpu_paces_has_a_wider_range():
     (usual, why), (wider, reason) = spread(job(1)), spread(job(1, training={"sequence_length": 1}))
     assert why == USUAL and "the CPU paces it" in reason
     assert wider > usual
+
+
+def test_ddp_was_measured_on_one_rank():
+    assert spread(job(1) | {"sharding": "ddp"})[1] == USUAL
+
+
+@pytest.mark.parametrize("device", ["rtx4090", "l40s"])
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_the_range_holds_the_hosts_that_people_reported(device, ranks):
+    """Their all-reduces ran at 2.2 to 14 GB/s."""
+    light = {"sequence_length": 1024}
+    result = zsim.simulate(job(ranks, training=light, device=device))
+    assert "hosts differ 6-fold" in result.step_time_range_reason
+    low, high = result.step_time_range
+    for rate in (2.2, 14):
+        link = {"bandwidth": f"{rate} GB/s", "efficiency": 1, "contention": 0}
+        known = zsim.simulate(job(ranks, training=light, device=device, intra_node=link))
+        assert low < known.step_time < high
+        assert "hosts differ" not in known.step_time_range_reason
+    assert "hosts differ" not in spread(job(1, device=device))[1]
 
 
 def test_a_fabric_that_the_job_does_not_cross_is_no_reason():

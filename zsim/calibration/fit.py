@@ -16,7 +16,8 @@ from zsim.calibration.samples import Measurements, Sample
 from zsim.errors import ScenarioError
 from zsim.files import json_errors, read_text
 from zsim.hardware.devices import Link
-from zsim.hardware.presets import NODES, is_unknown_card, presets_like
+from zsim.hardware.names import could_be, preset_named, presets_like
+from zsim.hardware.presets import NODES
 from zsim.scenario.calibration import VERSION
 from zsim.scenario.cluster import ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
@@ -58,17 +59,15 @@ def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measur
             if text.lstrip()[:1] == "{"
             else read_nccl_log(path, text, ranks)
         )
-        if (
-            merged.device
-            and found.device
-            and presets_like(merged.device) != presets_like(found.device)
-        ):
+        names = filter(None, (merged.device, found.device))
+        if len({tuple(presets_like(name)) or name for name in names}) > 1:
             message = f"measured on {found.device}, and an earlier file on {merged.device}"
             raise ScenarioError(f"{message}; calibrate each by itself", file=str(path))
         merged.samples += found.samples
         merged.step_times += found.step_times
         merged.notes += found.notes
         merged.device = merged.device or found.device
+        merged.ranks = merged.ranks or found.ranks
     slowest_first = sorted(merged.samples, key=lambda sample: -sample.seconds)
     fastest = {sample._replace(seconds=0): sample for sample in slowest_first}
     merged.samples = sorted(fastest.values(), key=lambda s: (s.ranks, s.op, s.bytes))
@@ -87,7 +86,8 @@ def calibrate(
     if scenario and measured.step_times and not step_time:
         step_time = statistics.median(measured.step_times)
         ranks = scenario.settings.cluster.ranks
-        if (traced := max((s.ranks for s in measured.samples), default=ranks)) != ranks:
+        traced = measured.ranks or max((s.span for s in measured.samples), default=ranks)
+        if traced != ranks:
             raise ScenarioError(f"has {ranks} ranks and the traced job {traced}", "--scenario")
     if step_time and not scenario:
         raise ScenarioError("needs the --scenario that took this long", "--step-time")
@@ -162,19 +162,23 @@ def _starting_point(
 
 
 def _preset_of(named: str | None, scenarios: str | None, notes: list[str]) -> str | None:
-    like = presets_like(named or "")
-    if scenarios and like and scenarios not in like:
-        raise ScenarioError(
-            f"runs on {scenarios}, and the files were measured on {named}", "--scenario"
-        )
-    if not scenarios and not like:
-        what = f"No preset is a {named}" if named else "The files name no device"
-        notes.append(f"{what}, so {DeviceSection().preset} is assumed; give --device.")
-    elif named and is_unknown_card(named):
-        notes.append(
-            f"A {named} computes slower than its chip's preset; calibrate a step time too."
-        )
-    return scenarios or next(iter(like), None)
+    if not named:
+        if not scenarios:
+            assumed = DeviceSection().preset
+            notes.append(f"The files name no device, so {assumed} is assumed; give --device.")
+        return scenarios
+    if not scenarios:
+        try:
+            return preset_named(named)
+        except ValueError:
+            message = f"the files were measured on {named}, and that names no single preset"
+            raise ScenarioError(f"{message}; give --device, then state its own memory") from None
+    if not presets_like(named):
+        notes.append(f"No preset is a {named}; check that {scenarios} has its memory and rates.")
+    elif not could_be(named, scenarios):
+        message = f"runs on {scenarios}, and the files were measured on {named}"
+        raise ScenarioError(message, "--scenario")
+    return scenarios
 
 
 def _overriding_keys(scenario: Scenario, section: dict[str, Any]) -> list[str]:
@@ -197,4 +201,5 @@ def _link_section(link: Link) -> dict[str, Any]:
         "start_seconds": f"{link.start_seconds * 1e6:.4g} us",
         "fence_seconds": f"{link.fence_seconds * 1e6:.4g} us",
         "half_rate_bytes": round(link.half_rate_bytes),
+        "peers": link.peers,
     }

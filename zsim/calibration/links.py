@@ -10,6 +10,7 @@ from zsim.calibration.samples import Sample
 from zsim.hardware.cluster import Cluster, RankGroup
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
+from zsim.hardware.presets import SHEETS
 from zsim.units import MIB
 
 _CONSTANTS = (
@@ -27,6 +28,7 @@ _SMALL_MESSAGE_WEIGHT = 0.02
 """Messages under 1 MiB use another protocol, and carry little of a step."""
 _PULL_TO_PRESET = 0.003
 _NOISE = 0.03
+_SOME_CONTENTION = 0.1
 
 
 def is_between_nodes(sample: Sample, cluster: Cluster) -> bool:
@@ -59,12 +61,19 @@ def with_link(cluster: Cluster, name: str, link: Link) -> Cluster:
     )
 
 
+def _is_bus(cluster: Cluster) -> bool:
+    return SHEETS.get(cluster.device.name, {}).get("link", "").startswith("pcie")
+
+
 def _fit(cluster: Cluster, name: str, samples: list[Sample]) -> Link:
     from scipy.optimize import least_squares  # Slow to import, and only a fit needs it.
 
     # On one cluster's log, a second protocol predicts the sizes left out no better than one curve.
     preset: Link = replace(getattr(cluster, name), low_latency_efficiency=0.0, fence_seconds=0.0)
     guesses = {key: getattr(preset, key) or _FIRST_GUESS.get(key) for key in _CONSTANTS}
+    if name == "intra_node" and len({sample.ranks for sample in samples}) > 1:
+        # Hosts differ in how much each further card slows the others.
+        guesses["contention"] = preset.contention or (_SOME_CONTENTION if _is_bus(cluster) else 0)
     if name == "inter_node" and any(sample.op == "send" for sample in samples):
         guesses["send_efficiency"] = preset.send_efficiency
     else:  # Inside a node a send has no constant of its own, and would bend the others.

@@ -1,6 +1,8 @@
 """One run of an nccl-tests program, and which collective over which ranks it timed."""
 
+import math
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,8 @@ from zsim.scenario.cluster import MAX_RANKS
 _LARGEST_TELLING_SHARE = 0.99
 """Above 100 ranks, two decimals cannot tell one count from the next."""
 _RATE_ERROR = 0.011
+_LEAST_TELLING_RATE = 0.1
+"""In GB/s. Below it, a rate's two decimals err by over 5%."""
 
 
 class Row(NamedTuple):
@@ -47,39 +51,82 @@ def measurements_of(
     """`ranks` stands in where a run does not list all its members."""
     found = Measurements(device=device)
     for run in (run for run in runs if run.rows):
-        if run.name and not op_named(run.name):
-            found.notes.append(f"{path.name}: {run.name} is no collective that zsim simulates.")
+        op, share, guess = _collective(run, path, ranks)
+        if not op:
+            what = run.name or "one of its runs"
+            found.notes.append(f"{path.name}: {what} is no collective that zsim simulates.")
             continue
-        op, share = _collective(run, path)
-        group, per_node, note = _placement(run, share, ranks)
-        if not op or group.size < 2:
+        group, per_node, placing = _placement(run, share, ranks)
+        if group.size < 2:
             raise ScenarioError("cannot tell that two or more ranks took part; give --ranks")
-        if note and (note := f"{path.name} {note}.") not in found.notes:
-            found.notes.append(note)
-        samples = (
-            Sample(op, r.bytes, group.size, per_node, r.seconds, group.stride) for r in run.rows
-        )
+        rows, timing = _transfers(run.rows)
+        found.notes += [f"{path.name} {note}." for note in (guess, placing, timing) if note]
+        samples = (Sample(op, r.bytes, group.size, per_node, r.seconds, group.stride) for r in rows)
         found.samples += [sample for sample in samples if sample.is_usable]
+    found.notes = list(dict.fromkeys(found.notes))
     if not found.samples:
-        raise ScenarioError(
-            "no usable rows; expected nccl-tests lines with a size above 0 and a time"
-        )
+        message = "no usable rows; expected nccl-tests lines with a size above 0 and a time."
+        raise ScenarioError(" ".join([message, *found.notes]).removesuffix("."))
     return found
 
 
-def _collective(run: Run, path: Path) -> tuple[str | None, float]:
-    """The op, and (ranks - 1) / ranks or else 0: the ratio of the two rates gives both away."""
+def _transfers(rows: list[Row]) -> tuple[list[Row], str]:
+    """Return the rows with the times of their transfers, and what the user should be told.
+
+    Under `-C 1` the time column is the CPU's time to enqueue, and only the rates are the link's.
+    """
+    if all(
+        math.isclose(r.bytes / r.seconds / 1e9, r.algorithm_rate, rel_tol=0.05, abs_tol=0.01)
+        for r in rows
+    ):
+        return rows, ""
+    telling = (row for row in rows if row.algorithm_rate >= _LEAST_TELLING_RATE)
+    return (
+        [row._replace(seconds=row.bytes / row.algorithm_rate / 1e9) for row in telling],
+        "has times that disagree with its rates, as under -C 1, so size over algbw is used",
+    )
+
+
+def _collective(run: Run, path: Path, asked: int | None) -> tuple[str | None, float, str]:
+    """Return the op, (ranks - 1) / ranks or else 0, and what the user should be told.
+
+    Logs before mid-2025 do not name their program, so the file's name chooses among those that
+    print such rows.
+    """
     ratios = [row.bus_rate / row.algorithm_rate for row in run.rows if row.algorithm_rate > 1]
-    ratio, first = statistics.median(ratios or [0.0]), run.rows[0]
+    ratio, note = statistics.median(ratios or [0.0]), ""
     op = op_named(run.name)
-    if not op and first.rooted:
-        op = "reduce" if first.reduces else "broadcast"
-    elif not op and first.reduces:
-        op = ("all_reduce" if ratio > 0.999 else "reduce_scatter") if ratio else op_named(path.name)
-    elif not op:
-        op = "all_to_all" if op_named(path.name) == "all_to_all" else "all_gather"
+    if not run.name and (programs := _programs(run, ratio, asked)):
+        op = op_named(path.name)
+        if op not in programs:
+            op, hint = programs[0], "name the file after it, such as all_reduce_perf.log"
+            if not ratio and run.rows[0].reduces and len(programs) > 1:
+                raise ScenarioError(f"does not say which program wrote it; {hint}")
+            if len(programs) > 1:
+                note = f"is taken for {op}; if another program wrote it, {hint}"
     share = ratio / 2 if op == "all_reduce" else ratio
-    return op, share if 0 < share < 1 and not first.rooted else 0.0
+    is_telling = 0 < share < 1 and op not in ("broadcast", "reduce", "send")
+    return op, share if is_telling else 0.0, note
+
+
+def _programs(run: Run, ratio: float, asked: int | None) -> list[str]:
+    """Return the ops whose programs print such rows, the likeliest first.
+
+    `ratio` is the bus rate over the algorithm's, or 0 if the rates are too low to tell.
+    """
+    first, is_one = run.rows[0], abs(ratio - 1) < _RATE_ERROR
+    groups = Counter(member.group for member in run.members.values())
+    ranks = max(asked or 0, *groups.values(), 0)
+    if first.rooted:  # Gather and scatter have a root too, and a ratio under 1.
+        return ["reduce"] if first.reduces else ["broadcast"] if is_one or not ratio else []
+    rings = ["reduce_scatter"] if first.reduces else ["all_gather", "all_to_all"]
+    if not ratio:
+        return ["all_reduce"] * first.reduces + [*rings, "send"]
+    if not is_one:
+        return ["all_reduce"] if ratio > 1 else rings
+    if ratio < 0.999 or ranks > 1000:  # With many ranks, (ranks - 1) / ranks is close to 1 too.
+        return [*rings, "send"]
+    return ["all_reduce"] * (first.reduces and ranks <= 2) + ["send"]
 
 
 def _placement(run: Run, share: float, asked: int | None) -> tuple[RankGroup, int | None, str]:

@@ -50,6 +50,8 @@ class Measurements:
     step_times: list[float] = field(default_factory=list)
     device: str | None = None
     """As the driver names it."""
+    ranks: int | None = None
+    """The size of the job that was traced, which may exceed that of any timed group."""
     notes: list[str] = field(default_factory=list)
 
 

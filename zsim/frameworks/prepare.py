@@ -80,7 +80,7 @@ def prepare(scenario: Scenario) -> Job:
     remarks.warnings += limits_of_trace(model, workload)
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), degrees=arranged.degrees)
-    remarks.notes += cluster.device.notes
+    remarks.notes += cluster.device.notes(workload.precision.compute)
     if workload.fp8:
         _check_fp8(model, cluster.device)
     if not model.graphs:

@@ -38,6 +38,8 @@ class _Algorithm(NamedTuple):
     between: float
     pipelined: bool = True
     """Whether ranks pass pieces on, so that it takes a large buffer to keep them all busy."""
+    fans_out: bool = True
+    """Whether a rank can spread its traffic over direct links to all the others."""
 
 
 def collective_cost(
@@ -71,7 +73,7 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Ite
     ranks, local, nodes = shape.ranks, shape.local, shape.nodes
     if op == "send":
         hops = (1, 0) if nodes == 1 else (0, 1)
-        yield _Algorithm(*hops, 1, 1, pipelined=False)
+        yield _Algorithm(*hops, 1, 1, pipelined=False, fans_out=False)
     elif op in ("broadcast", "reduce"):  # A chain through all ranks.
         yield _Algorithm(ranks - nodes, nodes - 1, 1, 1)
     elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the card.
@@ -136,6 +138,9 @@ def _cost(
     intra, inter = cluster.intra_node, cluster.inter_node
     latency = algorithm.hops_inside * _hop(intra, bulk) + algorithm.hops_between * _hop(inter, bulk)
     crowding = 1 + intra.contention * (shape.local - 2)
+    if intra.peers and shape.local > 1:
+        # Without a switch, only the links to the ranks that take part carry anything.
+        crowding *= max(1, intra.peers / (shape.local - 1 if algorithm.fans_out else 1))
     moving = partial(_moving, bulk=bulk, pipelined=algorithm.pipelined)
     inside = moving(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
     if shape.nodes == 1:

@@ -22,6 +22,7 @@ class Link:
     low_latency_efficiency: float = 0.0
     fence_seconds: float = 0.0
     send_efficiency: float = 1.0
+    peers: int = 0
 
 
 class Fabric(NamedTuple):
@@ -95,6 +96,8 @@ class Device:
     """Whether device and host memory are one pool."""
     fp8_needs_transposes: bool = True
     """Whether fp8 products take one layout only, so that a transposed copy is kept too."""
+    has_bf16: bool = True
+    """Whether its matrix units take bf16, which came with Ampere."""
     processors: int = 1
     """Streaming multiprocessors or compute units, each of which works on one tile at a time."""
     products: ProductCurve = ProductCurve()  # noqa: RUF009 - a named tuple is immutable
@@ -103,12 +106,22 @@ class Device:
     relative: str | None = None
     """The preset whose measured kernels stand in for this one's."""
 
-    @property
-    def notes(self) -> list[str]:
-        """What a run on this device should tell its reader."""
-        if not self.relative:
-            return []
-        return [
-            f"The {self.name} has its own capacity and peak rates, but its kernels' efficiencies "
-            f"are those measured on the {self.relative}; `zsim calibrate` fits your own."
-        ]
+    def notes(self, dtype: str) -> list[str]:
+        """Return what a run that computes in `dtype` on this device should tell its reader."""
+        notes = []
+        if self.relative:
+            notes.append(
+                f"The {self.name} has its own capacity and peak rates, but its kernels' "
+                f"efficiencies are those measured on the {self.relative}; `zsim calibrate` fits "
+                "your own."
+            )
+        if self.runs_as_fp32(dtype) and dtype != "fp32":
+            notes.append(
+                f"The {self.name} has no bf16 units, so bf16 is timed at its fp32 rate. If the "
+                "job runs in fp16, set training.precision=fp16-master."
+            )
+        return notes
+
+    def runs_as_fp32(self, dtype: str) -> bool:
+        """Return whether products in `dtype` get no more than the fp32 rate."""
+        return dtype == "fp32" or (dtype == "bf16" and not self.has_bf16)

@@ -98,7 +98,7 @@ def peak_flops(dtype: str, device: Device) -> float:
         return device.fp8_flops
     if dtype == "int8":  # Without such units, the weights are widened first.
         return device.int8_flops or device.peak_flops
-    return device.fp32_flops if dtype == "fp32" else device.peak_flops
+    return device.fp32_flops if device.runs_as_fp32(dtype) else device.peak_flops
 
 
 def _product_seconds(product: Product, device: Device) -> float:
@@ -145,7 +145,7 @@ def _attention_seconds(attention: Attention, device: Device, memory_rate: float)
     walked = min(keys, keys * attention.visible_share + _QUERY_BLOCK / 2) + curve.ramp_keys
     padded = _HEAD_STEP * (math.ceil(head_dim / _HEAD_STEP) + math.ceil(value_dim / _HEAD_STEP))
     width = (padded / 2 + curve.softmax_width) / (1 + curve.softmax_width / _USUAL_HEAD)
-    peak = device.fp32_flops if dtype == "fp32" else device.peak_flops
+    peak = device.fp32_flops if device.runs_as_fp32(dtype) else device.peak_flops
     flops = 4 * slots * _QUERY_BLOCK * walked * width
     # The efficiency is of forward and backward together, which count as 3.5 forwards.
     both = 3.5 * flops / (peak * device.attention_efficiency * curve.rate)

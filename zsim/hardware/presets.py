@@ -5,7 +5,6 @@ data/README.md says what each file holds, and where its figures come from.
 
 import csv
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
@@ -77,6 +76,7 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
         wrapper_cost=run["wrapper_cost"],
         overlap_slowdown=run["overlap_slowdown"],
         fp8_needs_transposes=sheet["chip"] != "blackwell",
+        has_bf16=sheet["chip"] != "volta",
         processors=int(sheet["processors"]),
         products=ProductCurve(*(chip[field] for field in ProductCurve._fields)),
         attention=tuple(
@@ -104,7 +104,9 @@ def _node(sheet: Mapping[str, str]) -> Node:
     return Node(
         device_of(sheet["name"]),
         int(sheet["ranks_per_node"]),
-        Link(float(sheet["link_gbs"]) * 1e9, **LINKS[sheet["link"]]),
+        Link(
+            float(sheet["link_gbs"]) * 1e9, peers=int(sheet["peers"] or 0), **LINKS[sheet["link"]]
+        ),
         float(sheet["nic_gbits"]) * 1e9 / 8,
         int(sheet["host_gib"]) * GIB,
         int(sheet["domain"] or 0),
@@ -116,38 +118,3 @@ _CPU = Device(
 )
 NODES = {name: _node(sheet) for name, sheet in SHEETS.items()}
 NODES["cpu"] = Node(_CPU, 8, Link(2e9), 1.25e9 / 8, 512 * GIB)
-
-
-def presets_like(name: str) -> list[str]:
-    """The presets that a name such as `NVIDIA A100-SXM4-80GB` could mean.
-
-    A plug-in card without a preset gets those of its chip; `is_unknown_card` tells when.
-    """
-    if name.lower() in NODES:
-        return [name.lower()]
-    words = _words(name)
-    found = [preset for preset in NODES if _words(preset)[0] in words]
-    for detail in (_form, _size) if _size(words) else (_form,):
-        same = [preset for preset in found if detail(_words(preset)) == detail(words)]
-        found = same or [preset for preset in found if not detail(_words(preset))]
-    return found
-
-
-def is_unknown_card(name: str) -> bool:
-    """Such a card has lower rates and other links than the preset of its chip."""
-    links = (SHEETS[preset]["link"] for preset in presets_like(name) if preset in SHEETS)
-    return bool(_form(_words(name))) and not any(link.startswith("pcie") for link in links)
-
-
-def _words(name: str) -> list[str]:
-    """`RTX 4090` is `4090`, and `80 GB` is one word."""
-    joined = re.sub(r"rtx[\s_-]?|(?<=\d)[\s_-](?=gi?b)", "", name.lower())
-    return re.split(r"[\s_-]+", joined)
-
-
-def _size(words: list[str]) -> str | None:
-    return next((found[1] for word in words if (found := re.fullmatch(r"(\d+)gi?b", word))), None)
-
-
-def _form(words: list[str]) -> str | None:
-    return next((word for word in words if word in ("pcie", "nvl")), None)

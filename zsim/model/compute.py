@@ -1,6 +1,7 @@
 """How long the device takes over the update, and over copies."""
 
 from zsim.hardware.devices import Device
+from zsim.hardware.kernels import peak_flops
 from zsim.model.optimizers import ParameterGroup, orthogonalization_flops
 from zsim.model.precision import Precision
 from zsim.model.tensors import Tensor
@@ -32,4 +33,4 @@ def update_cost(
 
 
 def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
-    return orthogonalization_flops(tensor) / (device.peak_flops * device.matmul_efficiency)
+    return orthogonalization_flops(tensor) / (peak_flops("bf16", device) * device.matmul_efficiency)

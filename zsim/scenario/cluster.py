@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field
 from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Device, Fabric, Link
-from zsim.hardware.presets import NETWORKS, NODES, Node, is_unknown_card, network_of, presets_like
+from zsim.hardware.names import preset_named
+from zsim.hardware.presets import NETWORKS, NODES, Node, network_of
 from zsim.hardware.storage import Storage
 from zsim.schema import (
     Bandwidth,
@@ -21,7 +22,6 @@ from zsim.schema import (
     Positive,
     Seconds,
     Section,
-    choose,
     one_of,
 )
 from zsim.units import GIB
@@ -32,18 +32,8 @@ _SYSTEM_BYTES = _PROCESS_BYTES = 2 * GIB
 _Share = Annotated[Positive, Field(le=1)]
 
 
-def _preset(value: object) -> str:
-    if is_unknown_card(str(value)):
-        raise ValueError(
-            f"no preset is a {value}; start from its chip's and replace its rates and links"
-        )
-    if len(like := presets_like(str(value))) > 1:
-        raise ValueError(f"{value!r} comes in several sizes; write {' or '.join(like)}")
-    return like[0] if like else choose(value, NODES, "device")
-
-
 class DeviceSection(Section):
-    preset: Annotated[str, BeforeValidator(_preset)] = "h100-80gb"
+    preset: Annotated[str, BeforeValidator(lambda name: preset_named(str(name)))] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
     """Capacity of one device, as CUDA reports it."""
@@ -110,9 +100,13 @@ class LinkSection(Section):
     """What the full-rate protocol adds to each hop; 0 if `half_rate_bytes` is set."""
     send_efficiency: _Share | None = None
     """Between nodes, the share of one card's rate that a send to one peer reaches."""
+    peers: Index | None = None
+    """Without a switch, how many direct links share the bandwidth; 0 if `contention` is set."""
 
     def build(self, preset: Link) -> Link:
-        """Whoever states how the rate rises with the size has described every protocol."""
+        """Return the link. A stated curve over sizes or over ranks replaces the preset's own."""
+        if self.stated("contention"):
+            preset = replace(preset, peers=0)
         if self.stated("half_rate_bytes"):
             preset = replace(preset, low_latency_efficiency=0.0, fence_seconds=0.0)
         return replace(preset, **_stated(self))

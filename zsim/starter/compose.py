@@ -9,7 +9,7 @@ from zsim.errors import ScenarioError
 from zsim.files import naming
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.job import Job
-from zsim.hardware.presets import presets_like
+from zsim.hardware.names import presets_like
 from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario
 from zsim.simulation import write_program
@@ -121,7 +121,8 @@ def _add_links(draft: Draft, path: Path) -> list[str]:
         draft.put("cluster.device", like[0], f"read from {path.name}")
     calibration = calibrate(measured, device=draft.get("cluster.device"))
     cluster, stated = calibration.cluster, measured.samples[0].ranks_per_node
-    draft.put("cluster.ranks", max(s.span for s in measured.samples), f"read from {path.name}")
+    ranks = measured.ranks or max(s.span for s in measured.samples)
+    draft.put("cluster.ranks", ranks, f"read from {path.name}")
     draft.put(
         "cluster.ranks_per_node",
         cluster.get("ranks_per_node"),

@@ -96,7 +96,7 @@ def slurm_settings(script: Document) -> dict[str, Entry]:
     words = [_SHORT_FLAGS.get(word, word.replace('"', "")) for word in text.split()]
     keys, found = Keys.of_flags(_with_one_value(words), script), {}
     for name in ("nodes", "ntasks", "ntasks_per_node", "gpus_per_node", "gres"):
-        pattern = r"(?:gpu:)?(?:([\w-]+):)?(\d+)(?:-\d+)?"
+        pattern = r"(?:gpu:)?(?:([\w.-]+):)?(\d+)(?:-\d+)?"
         if (stated := keys.find(name)) and (match := re.fullmatch(pattern, str(stated.value))):
             origin = f"read from #SBATCH {stated.place}"
             found["gpus_per_node" if name == "gres" else name] = Entry(int(match[2]), origin)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from zsim.errors import ScenarioError
-from zsim.hardware.presets import presets_like
+from zsim.hardware.names import presets_like
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
@@ -91,6 +91,9 @@ class Reading:
                 f"Which {named.value} is it? {like[0]} is assumed; --device names another, "
                 f"such as {like[1]}."
             )
+        else:
+            message = f"Which device is {named.value}? No preset has that name; give --device."
+            raise ScenarioError(message, file=str(self.files.main))
 
     @cached_property
     def model(self) -> Model:
