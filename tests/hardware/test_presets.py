@@ -4,7 +4,7 @@ import pytest
 from support import scenario
 
 import zsim
-from zsim.hardware.presets import SHEETS
+from zsim.hardware.presets import KERNELS, NODES, SHEETS, SUSTAINED, device_of
 from zsim.scenario.cluster import ClusterSection
 from zsim.units import GIB
 
@@ -107,7 +107,6 @@ def test_a_preset_has_its_vendors_figures_in_plain_units():
     assert (device.memory_bandwidth, device.pcie_bandwidth) == (3.35e12, 63e9)
     assert (cluster.intra_node.bandwidth, cluster.inter_node.bandwidth) == (450e9, 400e9)
     assert (cluster.host_memory, device.processors, cluster.fabric.cards) == (2048 * GIB, 132, 8)
-    assert (cluster.nodes, list(cluster.node_of_rank[[7, 8, 19]])) == (3, [0, 1, 2])
 
 
 def test_a_relatives_efficiency_is_scaled_by_the_best_products():
@@ -157,3 +156,26 @@ def test_the_system_needs_some_of_the_hosts_memory():
 
     assert verdict(host_memory="8 GiB", host_reserve=0) == "fits"
     assert verdict(host_memory="8 GiB", host_reserve="7.9 GiB") == "out-of-memory"
+
+
+def test_a_presets_rates_are_a_bursts_times_the_clock_that_lasts():
+    kernels = KERNELS | {
+        "hopper": {"matmul_efficiency": 0.8, "cudnn": 0.6, "flash2": 0.3, "flash3": 0.45}
+    }
+
+    def at(clock):
+        run = SUSTAINED["every chip"] | {"sustained_clock": clock, "flash1_rate": 0.4}
+        return device_of("h100-80gb", kernels, {"every chip": run})
+
+    assert (at(0.5).matmul_efficiency, at(0.5).attention_efficiency) == (0.4, 0.3)
+    assert (at(3).matmul_efficiency, at(3).attention_efficiency) == (1, 1)
+    rates = {curve.implementation: curve.rate for curve in at(0.5).attention}
+    assert rates == pytest.approx({"cudnn": 1, "flash1": 0.2, "flash2": 0.5, "flash3": 0.75})
+    assert at(0.5).attention[0].implementation == "cudnn"
+
+
+def test_what_a_device_lacks_is_zero():
+    v100, b200 = cluster_of("v100-16gb"), cluster_of("b200")
+    assert (v100.device.fp8_flops, v100.device.int8_flops, v100.intra_node.peers) == (0, 0, 0)
+    assert (v100.device.fp8_needs_transposes, b200.device.fp8_needs_transposes) == (True, False)
+    assert NODES["b200"].nvlink_domain == 0

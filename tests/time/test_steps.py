@@ -9,6 +9,7 @@ L, H, F, V, S = 4, 2048, 8192, 4096, 4096
 SIZES = {"layers": L, "hidden": H, "heads": 16, "ffn": F, "vocab": V}
 MATRICES = L * (4 * H * H + 2 * H * F) + H * V
 PEAK, LINK = 1e14, 1e9
+EVEN = {"partition": "tensor-slice"}  # The paper takes every collective as shared equally.
 IDEAL = {
     "preset": "cpu",
     "peak_flops": PEAK,
@@ -105,7 +106,7 @@ def test_megatrons_layers_keep_the_cpu_busy_where_simumax_measured_it():
 @pytest.mark.parametrize(("stage", "passes"), [(0, 2), (1, 2), (2, 2), (3, 3)])
 def test_a_link_bound_step_moves_what_the_zero_paper_says(ranks, stage, passes):
     """Twice the model, and three times in stage 3 (Rajbhandari et al. 2020, section 7)."""
-    result = run(ranks=ranks, link=1e5, sharding={"stage": stage})
+    result = run(ranks=ranks, link=1e5, sharding={"stage": stage} | (EVEN if stage else {}))
     size = 2 * result.parameters.elements.sum()
     assert result.step_time == pytest.approx(passes * size * (ranks - 1) / ranks / 1e5, rel=0.01)
 
