@@ -1,5 +1,7 @@
 """The road from a scenario to its outcome."""
 
+from dataclasses import replace
+
 from zsim.engine.garbage import collector_paused
 from zsim.engine.run import check_size, run
 from zsim.frameworks.checkpoints.life import write_life
@@ -60,8 +62,9 @@ def layouts_and_program(job: Job) -> tuple[tuple[Layout, ...], Program]:
 
 
 @collector_paused()
-def simulate(scenario: Scenario, fold: bool = True) -> Outcome:
+def simulate(scenario: Scenario, fold: bool = True, saved_by: tuple[Layout, ...] = ()) -> Outcome:
+    """Return the scenario's outcome. It resumes its own checkpoint, or that of `saved_by`."""
     with scenario.origin.locating():
-        job = _job_of(scenario)
+        job = replace(_job_of(scenario), saved_by=saved_by)
         layouts, program = layouts_and_program(job)
         return Outcome(scenario, layouts[0], run(program, job.cluster, fold), layouts)

@@ -30,10 +30,8 @@ def test_training_fits_and_consolidation_does_not():
     extra = ranks.checkpoint_peak_bytes - ranks.resting_bytes
     assert extra.min() == 2 * shard
     assert extra[0] < 4 * shard <= ranks.checkpoint_host_peak_bytes[0]
-    assert [phases_of(data)[phase]["verdict"] for phase in ("training", "save")] == [
-        "fits",
-        "out-of-memory",
-    ]
+    phases = phases_of(data | {"checkpoint": {"resume": "none"}})
+    assert (phases["training"]["verdict"], phases["save"]["verdict"]) == ("fits", "out-of-memory")
 
 
 def test_the_shipped_failure_names_node_phase_allocation_and_a_fix_that_works(cli):

@@ -90,13 +90,13 @@ def test_a_consolidated_save_and_an_export_assemble_the_whole_model_on_the_targe
     data = job("fsdp", "consolidated", target_rank=5, export="gather")
     found, result = study(data), zsim.simulate(data)
     assert np.flatnonzero(found.files.total).tolist() == [5]
-    assert result.ranks.checkpoint_host_peak_bytes.tolist() == [0] * 5 + [12 * P, 0, 0]
+    assert result.ranks.checkpoint_host_peak_bytes.tolist() == [0] * 5 + [8 * P, 0, 0]
     assert phase_of(found, "export")["host"]["peak_bytes"] == 4 * P
-    assert set(found.reads) == {12 * P}
+    assert found.reads.tolist() == [0] * 5 + [12 * P, 0, 0]
     first_stage = (P - HIDDEN) // 2  # The last norm is on the other.
     calls = result.collectives_of(5).query("phase == 'save'")
-    assert calls.query("op == 'recv'").bytes.tolist() == [12 * first_stage]
-    assert calls.query("axis == 'tensor'").bytes.tolist() == [12 * (P - NORMS) // 2]
+    assert calls.query("op == 'recv'").bytes.tolist() == [4 * first_stage, 8 * first_stage]
+    assert calls.query("axis == 'tensor'").bytes.tolist() == [n * (P - NORMS) for n in (2, 4)]
 
 
 def test_all_stages_share_the_file_system():

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zsim.frameworks.pipeline.chunks import Chunk
 from zsim.frameworks.pipeline.schedules import Pipeline
@@ -15,6 +15,9 @@ from zsim.model.precision import Precision
 from zsim.model.tensors import Model, Tensor, Tensors
 from zsim.model.workload import Workload
 from zsim.scenario.settings import Settings
+
+if TYPE_CHECKING:
+    from zsim.frameworks.layout import Layout
 
 
 @dataclass
@@ -50,6 +53,8 @@ class Job:
     pipeline_rank: int = 0
     chunks: tuple[Chunk, ...] = ()
     """Of a part."""
+    saved_by: tuple["Layout", ...] = ()
+    """The layouts of the job whose checkpoint this one resumes, if that is another job."""
 
     @property
     def whole(self) -> "Job":

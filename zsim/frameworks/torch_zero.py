@@ -1,14 +1,14 @@
 """PyTorch's ZeroRedundancyOptimizer on top of DDP: whole tensors, broadcast by their owners."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.checkpoints import formats
 from zsim.frameworks.ddp import PYTORCH, Ddp, DdpOptions, offered, rebuilt_buckets, savings
-from zsim.frameworks.framework import Framework
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import (
     Layout,
@@ -146,6 +146,12 @@ def _loop(job: Job) -> TrainingLoop:
     return (OverlappedZero if overlaps else TorchZero)(job, layout)
 
 
+def _savings(layout: Layout) -> Iterator[Change]:
+    if layout.job.settings.checkpoint.resume in ("host", "in-place"):
+        yield {"checkpoint.resume": "device"}
+    yield from savings(layout)
+
+
 def _offered(choice: Choice, shape: Shape, job: Job) -> Stated:
     return offered(choice, shape, job) | {"parameters_as_bucket_view": True}
 
@@ -164,6 +170,6 @@ FRAMEWORK = Framework(
     loop=_loop,
     checkpoints=formats.TORCH_ZERO,
     precision="bf16-autocast",
-    savings=savings,
+    savings=_savings,
     offer=OFFER,
 )

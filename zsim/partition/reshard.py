@@ -83,6 +83,22 @@ def moves_between(old: Placement, new: Placement) -> Moves:
     return Moves(start, stop, stride, _owner_at(old, start), holders)
 
 
+def chunks_between(
+    old: tuple[Placement, Box], new: tuple[Placement, Box], saved: Box, ranks: int
+) -> tuple[Counts, Counts]:
+    """Return the elements of the old chunks that each new rank needs a part of, and the largest.
+
+    `old` and `new` give one box in both placements. A chunk is an old rank's share of `saved`.
+    """
+    moves, owners = moves_between(within(*old), within(*new)), within(old[0], saved).pieces()
+    sizes = np.bincount(owners.rank, owners.elements).astype(np.int64)
+    reader, writer = np.unique(np.c_[moves.new_rank, moves.old_rank], axis=0).T
+    total, largest = np.zeros((2, ranks), dtype=np.int64)
+    np.add.at(total, reader, sizes[writer])
+    np.maximum.at(largest, reader, sizes[writer])
+    return total, largest
+
+
 def _edges(placement: Placement) -> Counts:
     if isinstance(placement, Dealt | Replicated | Whole):
         return np.arange(0)

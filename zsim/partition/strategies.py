@@ -70,13 +70,13 @@ def bucket_slice(request: Request) -> Placements:
 
 def tensor_slice(request: Request) -> Placements:
     """Each tensor flattened and cut equally, as DeepSpeed's stage 3."""
-    return {t.name: _cut_rows(t.elements, 1, request.ranks) for t in request.sharded}
+    return {t.name: cut_rows(t.elements, 1, request.ranks) for t in request.sharded}
 
 
 def rows(request: Request) -> Placements:
     """Each tensor cut on its first dimension, as FSDP2."""
     return {
-        t.name: _cut_rows(math.prod(t.shape[:1]), math.prod(t.shape[1:]), request.ranks)
+        t.name: cut_rows(math.prod(t.shape[:1]), math.prod(t.shape[1:]), request.ranks)
         for t in request.sharded
     }
 
@@ -90,7 +90,8 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _cut_rows(count: int, width: int, ranks: int) -> Cut:
+def cut_rows(count: int, width: int, ranks: int) -> Cut:
+    """Return `count` rows of `width` elements, padded so that each rank has as many."""
     padded = round_up(count, ranks) * width
     return Cut(count * width, 0, padded // ranks, padded - count * width)
 

@@ -9,6 +9,8 @@ from zsim.schema import Index, Seconds, Section, one_of
 
 _Span = Annotated[Seconds, Field(gt=0)]
 _STARTS = ("meta", "every-rank", "one-rank", "every-device")
+_RESUMES = ("none", "host", "device", "in-place")
+_EXPORTS = ("none", "gather", "every-device", "offline")
 
 
 class CheckpointSection(Section):
@@ -30,10 +32,14 @@ class CheckpointSection(Section):
     """Who first holds the whole model: `every-rank`, `one-rank`, `every-device`; `meta` is none."""
     start_dtype: Dtype | None = None
     """Of that copy; the default is the dtype in which the parameters are stored."""
-    resume: Annotated[str, one_of("way to resume", "none", "host", "device")] = "none"
-    """Load the checkpoint again, through the `host` or straight to the `device`."""
-    export: Annotated[str, one_of("way to export", "none", "gather", "offline")] = "none"
-    """Write full weights: `gather` them from the running job, or merge the files `offline`."""
+    save_in_turns: bool | None = None
+    """A full state dict's weights are freed before its state is gathered. Off under `fsdp1`."""
+    gather_on_save: bool = False
+    """Each save first gathers and writes the full weights, as Hugging Face's Trainer does."""
+    resume: Annotated[str, one_of("way to resume", *_RESUMES)] = "none"
+    """Load the checkpoint in a new job, through the `host` or to the `device`, or `in-place`."""
+    export: Annotated[str, one_of("way to export", *_EXPORTS)] = "none"
+    """Write full weights: `gather` them on a host or `every-device`, or merge files `offline`."""
     interval: _Span | None = None
     """Training time between saves, to set beside the best one."""
     stall: _Span | None = None

@@ -5,14 +5,27 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from zsim.errors import ScenarioError
-from zsim.frameworks.checkpoints import files, gathered, obstacles, sharded
+from zsim.frameworks.checkpoints import files, obstacles, one_file, resuming, sharded
 from zsim.frameworks.checkpoints.consolidate import consolidate
 from zsim.frameworks.checkpoints.files import Files, Saved
+from zsim.frameworks.checkpoints.full_weights import gather_before_saving
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.program.operations import Copy
 from zsim.schema import choose
+
+Reads = Literal[
+    "everything",
+    "what it wrote",
+    "all weights",
+    "own file",
+    "own ranges",
+    "data group's state",
+    "scattered state",
+]
+"""What a rank loads to resume. With `all weights`, the rank that wrote the state loads that too.
+One rank of each data group loads `scattered state`."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +36,7 @@ class Format:
     """Gives the write, if it goes on behind the following steps."""
     files: Callable[[Layout], Files]
     """Of one layout's tensors."""
-    reads: Literal["everything", "own file", "own ranges", "data group's state", "scattered state"]
-    """What a rank loads to resume. One rank of each data group loads `scattered state`."""
+    reads: Reads
     obstacle: obstacles.Obstacle = obstacles.none
     note: str = ""
     resume: Callable[[TrainingLoop, Counts], None] | None = None
@@ -37,21 +49,43 @@ class Format:
 Formats = Mapping[str, Format]
 
 DISTRIBUTED = Format(
-    "distributed checkpoint", sharded.save_distributed, files.distributed_files, "own ranges"
+    "distributed checkpoint",
+    sharded.save_distributed,
+    files.distributed_files,
+    "own ranges",
+    resume=resuming.load_chunks,
 )
 ASYNC = replace(DISTRIBUTED, call="async distributed checkpoint", save=sharded.save_async)
-GATHERED = Format("gathered full state dict", gathered.save_gathered, files.one_file, "everything")
-ONLY_TARGET = Format(
-    "torch.save of one rank's own state", sharded.save_alone, files.targets_own_file, "everything"
+GATHERED = Format(
+    "gathered full state dict",
+    one_file.save_tensor_by_tensor,
+    files.one_file,
+    "what it wrote",
+    resume=one_file.load_by_broadcast,
 )
-_CONSOLIDATED = Format("consolidate_state_dict", consolidate, files.one_file, "everything")
-_PLAIN = Format("torch.save on one rank", sharded.save_alone, files.one_file, "everything")
+_PLAIN = Format(
+    "torch.save on one rank",
+    sharded.save_alone,
+    files.one_file,
+    "everything",
+    resume=resuming.load_files,
+)
+ONLY_TARGET = replace(
+    _PLAIN, call="torch.save of one rank's own state", files=files.targets_own_file
+)
+_CONSOLIDATED = replace(
+    _PLAIN,
+    call="consolidate_state_dict",
+    save=consolidate,
+    resume=resuming.load_into_zero_redundancy,
+)
 _PER_RANK = Format(
     "save_checkpoint",
     sharded.save_deepspeed,
     files.deepspeed_files,
     "own file",
     obstacles.another_map,
+    resume=resuming.load_files,
 )
 
 GENERIC: Formats = {"sharded": DISTRIBUTED, "consolidated": GATHERED, "async": ASYNC}
@@ -69,8 +103,17 @@ def mode_of(layout: Layout, formats: Formats) -> str:
 def format_of(layout: Layout, formats: Formats) -> Format:
     """A mode that the framework lacks is simulated the generic way."""
     chosen = {**GENERIC, **formats}[mode_of(layout, formats)]
-    if not layout.job.settings.checkpoint.only_target:
+    settings = layout.job.settings.checkpoint
+    if settings.only_target:
+        if layout.shards_parameters:
+            message = "in stage 3 one rank lacks the weights too"
+            raise ScenarioError(message, "checkpoint.only_target")
+        chosen = ONLY_TARGET
+    if not settings.gather_on_save:
         return chosen
-    if layout.shards_parameters:
-        raise ScenarioError("in stage 3 one rank lacks the weights too", "checkpoint.only_target")
-    return ONLY_TARGET
+
+    def save(loop: TrainingLoop, saved: Saved) -> Copy | None:
+        gather_before_saving(loop, saved)
+        return chosen.save(loop, saved)
+
+    return replace(chosen, save=save)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from zsim.frameworks.checkpoints.chunks import chunks_read
 from zsim.frameworks.checkpoints.files import (
     Saved,
     at_each_target,
@@ -69,6 +70,12 @@ def bytes_read(chosen: Format, saved: Saved) -> Counts:
     files, first = saved.files, saved.layouts[0]
     if chosen.reads == "everything":
         return np.full(first.job.cluster.ranks, files.size)
+    if chosen.reads == "what it wrote":
+        return files.total
+    if chosen.reads == "all weights":
+        return files.optimizer + int((files.weights + files.frozen).sum())
+    if chosen.reads == "own ranges" and first.job.saved_by:
+        return chunks_read(first.job.saved_by, saved.layouts).total
     if chosen.reads == "own file":
         if first.shards_parameters:
             return files.total

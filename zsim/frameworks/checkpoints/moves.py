@@ -1,6 +1,6 @@
 """Which old rank's state each rank of another job needs, on any two meshes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class Block(NamedTuple):
     """Bytes per element."""
 
 
-class _Pieces(NamedTuple):
+class Part(NamedTuple):
     """One of the model's tensors in one layout. The arrays have a row for each data group."""
 
     name: str
@@ -38,54 +38,70 @@ class _Pieces(NamedTuple):
     """The data group's first shard group."""
     width: float
 
+    def box(self, row: int, low: Counts, high: Counts) -> Box:
+        """Return a region of the whole tensor as a box in one data group's piece."""
+        corner = self.low[row]
+        sizes = (self.high[row] - corner, low - corner, high - corner)
+        return Box(self.offset, *(tuple(each.tolist()) for each in sizes))
+
+    def side(self, row: int, low: Counts, high: Counts) -> tuple[Placement, Box]:
+        """Return that box together with the placement that it lies in."""
+        return self.placement, self.box(row, low, high)
+
 
 def blocks_between(old: Sequence[Layout], new: Sequence[Layout]) -> Iterator[Block]:
     """Into the first shard group of each new data group. Any other group repeats them."""
-    sources = {pieces.name: pieces for layout in old for pieces in _pieces(layout, once=True)}
+    sources = {part.name: part for layout in old for part in _sharded(layout, once=True)}
     known: dict[tuple[object, ...], Moves] = {}  # Blocks and tensor ranks repeat each other.
-    for after in (pieces for layout in new for pieces in _pieces(layout, once=False)):
+    for after in (part for layout in new for part in _sharded(layout, once=False)):
         before = sources[after.name]
-        low = np.maximum(after.low[:, None], before.low)
-        high = np.minimum(after.high[:, None], before.high)
-        for j, i in np.argwhere((low < high).all(axis=2)).tolist():
-            sides = [
-                (p.placement, _box(p, k, low[j, i], high[j, i]))
-                for p, k in ((before, i), (after, j))
-            ]
-            if (key := tuple(sides)) not in known:
-                known[key] = moves_between(*(within(*side) for side in sides))
-            moves = known[key]
+        for i, j, low, high in overlaps(before, after):
+            if (sides := (before.side(i, low, high), after.side(j, low, high))) not in known:
+                known[sides] = moves_between(*(within(*side) for side in sides))
+            moves = known[sides]
             moves = moves._replace(
                 old_rank=before.ranks[i, moves.old_rank], new_rank=after.ranks[j, moves.new_rank]
             )
-            region = ", ".join(f"{a}:{b}" for a, b in zip(low[j, i], high[j, i], strict=True))
+            region = ", ".join(f"{a}:{b}" for a, b in zip(low, high, strict=True))
             yield Block(after.name, f"[{region}]", moves, before.width)
 
 
-def _box(pieces: _Pieces, row: int, low: Counts, high: Counts) -> Box:
-    corner = pieces.low[row]
-    sizes = (pieces.high[row] - corner, low - corner, high - corner)
-    return Box(pieces.offset, *(tuple(each.tolist()) for each in sizes))
+def overlaps(before: Part, after: Part) -> Iterator[tuple[int, int, Counts, Counts]]:
+    """Yield each old and new data group that share a region of a tensor, and its two corners."""
+    low = np.maximum(after.low[:, None], before.low)
+    high = np.minimum(after.high[:, None], before.high)
+    for j, i in np.argwhere((low < high).all(axis=2)).tolist():
+        yield i, j, low[j, i], high[j, i]
 
 
-def _pieces(layout: Layout, once: bool) -> Iterator[_Pieces]:
-    """Under the model's own names, and without a vocabulary's padding."""
+def parts_in(
+    layout: Layout, shares: Mapping[Tensor, tuple[Placement, float]], once: bool
+) -> Iterator[Part]:
+    """Yield tensors, given with their placement and width, under the model's own names.
+
+    A vocabulary's padding is left out, and with `once` so are replicas and tied copies.
+    """
     whole = {t.name: t for t in layout.job.whole.model.tensors}
-    firsts, widths = first_ranks(layout), state_widths(layout)
+    firsts = first_ranks(layout)
     groups = np.array([layout.shard_group.members(first) for first in firsts.tolist()])
-    for tensor in saved_weights(layout) if layout.shards_parameters else widths:
+    for tensor, (placement, width) in shares.items():
         if once and tensor.copy_of:
             continue
         kept = ~is_replica(layout, tensor, firsts) if once else slice(None)
-        width = widths.get(tensor, 0) + layout.stored_width_of(tensor) * layout.shards_parameters
         offset = 0
         for part in (whole[name] for name in tensor.fuses or ((tensor.copy_of or tensor).name,)):
             shape = _share_of(part, tensor)
             low = corners(layout, tensor, shape, firsts[kept])
             high = np.minimum(low + np.array(shape, dtype=np.int64), np.array(part.shape, np.int64))
-            placement = layout.ownership[tensor]
-            yield _Pieces(part.name, placement, offset, low, high, groups[kept], width)
+            yield Part(part.name, placement, offset, low, high, groups[kept], width)
             offset += int(np.prod(shape))
+
+
+def _sharded(layout: Layout, once: bool) -> Iterator[Part]:
+    widths = state_widths(layout)
+    if layout.shards_parameters:
+        widths = {t: widths.get(t, 0) + layout.stored_width_of(t) for t in saved_weights(layout)}
+    return parts_in(layout, {t: (layout.ownership[t], w) for t, w in widths.items()}, once)
 
 
 def _share_of(part: Tensor, piece: Tensor) -> tuple[int, ...]:

@@ -3,17 +3,16 @@
 import numpy as np
 
 from zsim.frameworks.checkpoints.files import (
-    Files,
     Saved,
     held_bytes,
+    saved_frozen,
     saved_weights,
     under_every_name,
 )
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
-from zsim.model.tensors import elements_of
 from zsim.partition.placement import Cut
-from zsim.program.operations import Category, Copy
+from zsim.program.operations import Category, Copy, Size
 
 _WRITER_STREAM = "checkpoint writer"
 _PLAN_BYTES = 8
@@ -72,27 +71,40 @@ def _stage_and_write(loop: TrainingLoop, saved: Saved, staged: Counts, usual: st
 
 
 def save_deepspeed(loop: TrainingLoop, saved: Saved) -> None:
-    """torch.save takes one storage at a time to the host: here, one group's flat buffer."""
-    layout, job, files = loop.layout, loop.job, saved.files
+    """Write the model's file and then the optimizer's, which go to the host storage by storage.
+
+    From stage 2 on, every rank first copies the frozen weights that it holds to its host.
+    """
+    out, layout, job, files = loop.out, loop.layout, loop.job, saved.files
     agree(loop, "checkpoint tag")
-    largest = np.max([layout.ownership.stored(g.trainable) for g in job.groups], axis=0)
-    flat = max(elements_of(g.trainable) for g in job.groups) * job.precision.parameter_bytes
-    moment = largest * job.precision.moment_bytes if layout.state_space == "device" else 0
-    state, weights = np.where(files.optimizer > 0, moment, 0), np.where(files.weights > 0, flat, 0)
-    _stream_out(loop, files, np.maximum(state, weights))
+    frozen, as_read = saved_frozen(layout), job.precision.weight_bytes
+    fragments: Size = 0
+    on_device = loop.parameter_space == "device" and not job.cluster.device.unified_memory
+    if layout.stage > 1 and on_device:
+        fragments = files.frozen if layout.shards_parameters else as_read(frozen)
+    held = out.allocate("host copies of frozen weights", Category.CHECKPOINT, fragments, "host")
+    out.copy("copy to host", fragments, "pcie")
+    storages = (*(group.trainable for group in job.groups), *((t,) for t in frozen))
+    largest = 0 if layout.shards_parameters else max(map(as_read, storages))
+    model = files.weights + files.frozen
+    _stream_out(loop, model, largest, np.maximum(model - fragments, 0))
+    out.free(held)
+    share = np.max([layout.ownership.stored(g.trainable) for g in job.groups], axis=0)
+    moment = share * job.precision.moment_bytes if layout.state_space == "device" else 0
+    _stream_out(loop, files.optimizer, moment, files.optimizer)
 
 
 def save_alone(loop: TrainingLoop, saved: Saved) -> None:
     """One rank calls torch.save on what it holds, and no collective is involved."""
     largest = max(t.elements for t in loop.model.tensors) * loop.precision.moment_bytes
-    _stream_out(loop, saved.files, np.where(saved.files.total > 0, largest, 0))
+    _stream_out(loop, saved.files.total, largest, saved.files.total)
 
 
-def _stream_out(loop: TrainingLoop, files: Files, at_a_time: Counts) -> None:
-    out, copies = loop.out, not loop.job.cluster.device.unified_memory
+def _stream_out(loop: TrainingLoop, written: Counts, at_a_time: Size, copied: Counts) -> None:
+    out, copies = loop.out, (written > 0) & (not loop.job.cluster.device.unified_memory)
     held = out.allocate("host copy of one tensor", Category.CHECKPOINT, at_a_time * copies, "host")
-    out.copy("copy to host", files.total, "pcie")
-    out.copy("write", files.total, "storage", releases=(held,))
+    out.copy("copy to host", copied, "pcie")
+    out.copy("write", written, "storage", releases=(held,))
 
 
 def agree(loop: TrainingLoop, name: str) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.frameworks.deepspeed.common import DeepSpeedLoop
-from zsim.frameworks.deepspeed.pinned import allocate_rounding
+from zsim.frameworks.deepspeed.start import flatten_and_partition
 from zsim.frameworks.job import Job
+from zsim.frameworks.pinned import allocate_rounding
 from zsim.hardware.cluster import Counts
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -50,6 +51,8 @@ class Flat(DeepSpeedLoop):
         frozen = self.precision.weight_bytes(self.model.frozen)
         size = self.padded_bytes(self.model.trainable) + frozen
         self.out.allocate("parameters", Category.PARAMETER, size)
+        if self.layout.stage:
+            flatten_and_partition(self, size)
         self.updater.allocate_master()
 
     def gather_groups(self) -> None:

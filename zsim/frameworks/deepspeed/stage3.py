@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import closed_after
 from zsim.frameworks.deepspeed.common import DeepSpeedLoop
-from zsim.frameworks.deepspeed.pinned import allocate_rounding
 from zsim.frameworks.deepspeed.prefetch import plan_moves
 from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
+from zsim.frameworks.pinned import allocate_rounding
 from zsim.frameworks.route import ModuleCall
 from zsim.hardware.cluster import RankGroup
 from zsim.model.precision import FP32
@@ -122,7 +122,10 @@ class ZeroThree(DeepSpeedLoop):
     def obstacle_to_gathering(self) -> str | None:
         if self.zero.gather_16bit_weights_on_model_save:
             return None
-        return "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use offline"
+        return (
+            "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use "
+            "checkpoint.export offline"
+        )
 
     def enter_module(self, call: ModuleCall) -> None:
         moves = self.moves[call]

@@ -7,6 +7,7 @@ from zsim.frameworks.fsdp.units import Unit, Units, units_of
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.pinned import allocate_rounding
 from zsim.frameworks.route import SegmentPass
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors, elements_of
@@ -25,6 +26,7 @@ class Fsdp(TrainingLoop):
         self.reduce_width = WIDTHS[self.options.reduce_dtype or self.precision.gradient]
         self.parameter_space = self.layout.state_space
         self.offloads = self.parameter_space == "host"
+        self.pins = self.offloads and self.options.pin_memory
         self.ahead: list[Unit] = []
         self.last_flat: Allocate | None = None
         self.last_input: tuple[Collective, Allocate] | None = None
@@ -50,6 +52,11 @@ class Fsdp(TrainingLoop):
         self._allocate_shards("parameter shard", category, self.model.trainable)
         if self.model.frozen:
             self._allocate_shards("frozen parameter shard", Category.PARAMETER, self.model.frozen)
+        if self.pins:  # PyTorch keeps the gradients' pinned blocks cached between steps.
+            gradients = [self._shard_bytes((t,)) for t in self.model.trainable]
+            frozen = [self._shard_bytes((t,)) for t in self.model.frozen]
+            self.out.allocate("gradient shard", Category.GRADIENT, sum(gradients), "host")
+            allocate_rounding(self.job, self.out, gradients * 2 + frozen)
 
     def _allocate_shards(self, name: str, category: Category, tensors: Tensors) -> None:
         size = partial(Layout.stored_parameter_bytes, tensors=tensors)
@@ -172,7 +179,7 @@ class Fsdp(TrainingLoop):
                 "copy into the reduce-scatter", elements_of(tensors) * self.reduce_width
             )
             self.drop_gradients(tensors)
-            if is_first:
+            if is_first and not self.pins:
                 space = self.layout.state_space
                 unit.gradient_shards += [
                     out.allocate("gradient shard", Category.GRADIENT, shard, space)

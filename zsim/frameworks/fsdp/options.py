@@ -30,6 +30,8 @@ class FsdpOptions(Options):
     """Units gathered ahead in backward."""
     offload_policy: Annotated[str, one_of("policy", "none", "cpu")] = "none"
     """`cpu`: shards, gradients and the update are on the host."""
+    pin_memory: bool = True
+    """Each offloaded shard and gradient takes the next power of two. Copies are timed as pinned."""
     wrap: Annotated[str, one_of("wrapping", "blocks", "blocks-and-ends")] = "blocks"
     """`blocks-and-ends`: the embedding, and the last norm with the head, are units too."""
     loss_parallel: bool = True
@@ -38,7 +40,6 @@ class FsdpOptions(Options):
     ignored: ClassVar = {
         "output_dtype": "a cast of each unit's output",
         "cast_forward_inputs": "a cast of each unit's input",
-        "pin_memory": "offloaded memory is taken as pinned",
     }
     refused: ClassVar = {
         "shard_placement_fn": "sharding on other dimensions",

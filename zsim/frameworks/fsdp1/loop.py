@@ -7,6 +7,7 @@ from zsim.frameworks.fsdp1.flats import Flats
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.pinned import allocate_rounding
 from zsim.frameworks.route import ModuleCall, SegmentPass
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Module, Segment, Tensors
@@ -60,6 +61,11 @@ class Fsdp1(TrainingLoop):
             if tensors:
                 size = partial(Layout.stored_parameter_bytes, tensors=tensors)
                 self.allocate_shares(name, category, size, self.parameter_space)
+        if self.parameter_space == "host":
+            # Every unit, frozen or not, pins its shard and a gradient that it never frees.
+            shards = [unit.shard_bytes for unit in (self.root, *self.inner.values())]
+            self.out.allocate("gradient shard", Category.GRADIENT, sum(shards), "host")
+            allocate_rounding(self.job, self.out, shards * 2)
 
     def before_forward(self) -> None:
         self._plan(self.chunk.forward)
@@ -185,9 +191,9 @@ class Fsdp1(TrainingLoop):
         out, size, held = self.out, unit.elements * self.reduce_width, [gradient]
         if self.reduce_width != self.autograd_width:
             held.append(out.allocate("gradients cast for reducing", Category.COMMUNICATION, size))
-        if not unit.gradient_shard:
+        if not unit.gradient_shard and self.parameter_space == "device":
             unit.gradient_shard = out.allocate(
-                "gradient shard", Category.GRADIENT, unit.shard_bytes, self.parameter_space
+                "gradient shard", Category.GRADIENT, unit.shard_bytes
             )
         trained = tuple(t for t in unit.tensors if t.trainable)
         last: Timed = self.reduce_scatter(trained, size, releases=tuple(held))[-1]

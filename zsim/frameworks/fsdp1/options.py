@@ -32,7 +32,7 @@ class Fsdp1Options(Options):
     reduce_dtype: Dtype | None = None
     """Of the reduce-scatter; the default is the precision's gradient dtype."""
     cpu_offload: Annotated[bool, BeforeValidator(_offload)] = False
-    """Shards, gradients and the update are on the host."""
+    """Shards, gradients and the update are on the host; the first two in pinned blocks."""
     no_sync: bool = False
     """All micro-batches but the last keep whole gradients and reduce nothing, as under Trainer."""
     backward_prefetch: Annotated[
