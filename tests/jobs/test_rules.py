@@ -69,6 +69,16 @@ def values(scenario):
 
 RULES = [
     (
+        f"{GPT} --use-distributed-optimizer --optimizer-cpu-offload --no-pin-cpu-grads "
+        "--use-precision-aware-optimizer --optimizer-offload-fraction 0.5",
+        {"optimizer_offload_fraction": 0.5, "pin_cpu_grads": False}
+        | {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True},
+    ),
+    (
+        f"NPROC_PER_NODE=2 megatron sft --model {MODEL} --optimizer_cpu_offload true",
+        {"optimizer_offload_fraction": 1, "use_precision_aware_optimizer": False},
+    ),
+    (
         f"{GPT} --num-layers 28 --ffn-hidden-size 3072 --kv-channels 128 --vocab-size 151936",
         {"model": "qwen3-0.6b"},
     ),
@@ -358,7 +368,7 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
     ("text", "remark"),
     [
         (FACTORY + "use_galore: true", "simulated without use_galore in job.yaml"),
-        (f"{GPT} --optimizer-cpu-offload", "simulated without --optimizer-cpu-offload"),
+        (f"{GPT} --use-precision-aware-optimizer", "without --use-precision-aware-optimizer"),
         (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
         (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
         (f"{EIGHT} --deepspeed own.json --max_grad_norm 2", "Trainer will not start"),
@@ -557,6 +567,14 @@ def test_new_megatron_flags_describe_the_whole_model(model, flag):
     launch = launch_settings(scenario)
     assert flag in launch.text
     assert "model.parameters" not in launch.differences
+
+
+def test_megatrons_offload_is_written_with_the_flag_that_it_needs(read):
+    job = read(f"{GPT} --use-distributed-optimizer")
+    launch = launch_settings(job.replace({"sharding.options.optimizer_cpu_offload": True}))
+    assert "--optimizer-cpu-offload" in launch.files["job.sh"]
+    assert "--use-precision-aware-optimizer" in launch.files["job.sh"]
+    assert not launch.differences
 
 
 def test_adapters_are_never_written_as_a_script_that_trains_every_weight():

@@ -206,6 +206,17 @@ MESHES = {
 }
 
 
+def test_a_plan_that_offloads_megatrons_optimizer_is_not_under_its_bounds():
+    sharding = {"framework": "megatron", "options": {"optimizer_cpu_offload": True}}
+    data = scenario(MODEL, 2, training={"sequence_length": 8}, sharding=sharding)
+    (space,) = spaces_of(zsim.load(data), Question())
+    own = [f for f in space.families if f.choice.framework == "megatron" and not f.is_given]
+    for family in own[:3]:
+        ((_, row),) = sweep.Runner(1).run([space.point(family, "none", None)])
+        assert Bounds().of_plan(family, "none").peak_bytes <= row["peak_bytes"] + 1
+    assert own
+
+
 @pytest.mark.parametrize("name", MESHES)
 def test_no_plan_comes_in_under_its_bounds(name):
     (space,), bounds = spaces_of(zsim.load(MESHES[name]), Question()), Bounds()

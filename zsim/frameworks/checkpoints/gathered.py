@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,39 +10,22 @@ from zsim.frameworks.checkpoints.files import (
     Count,
     Saved,
     at_each_target,
-    full_weights,
     piece_elements,
-    saved_weights,
     state_bytes,
     weight_bytes,
 )
 from zsim.frameworks.checkpoints.pieces import model_group, whole_elements
+from zsim.frameworks.checkpoints.sharded import save_distributed
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
 from zsim.mesh import RankGroup
+from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category, Size
 
 Weights = Callable[[Layout], Tensors]
-
-
-def save_gathered(loop: TrainingLoop, saved: Saved) -> None:
-    """The full state dict: every rank gathers each tensor, and the target alone keeps it."""
-    largest = max(
-        max(layout.ownership.padded_elements([t]), whole_elements(t))
-        for layout in loop.layouts
-        for t in layout.job.model.tensors
-    )
-    unit = largest * max(loop.layout.stored_width, loop.precision.moment_bytes)
-
-    def weights(layout: Layout) -> Tensors:
-        return full_weights(layout, saved_weights(layout))
-
-    whole = loop.out.allocate("gathered state", Category.CHECKPOINT, saved.files.total, "host")
-    assemble(loop, saved.layouts, weights, unit, with_state=True)
-    loop.out.copy("copy to host", saved.files.total, "pcie")
-    loop.out.copy("write", saved.files.total, "storage", releases=(whole,))
+_STATES = 3  # Megatron gathers the master copy and Adam's two moments, each in fp32.
 
 
 def assemble(
@@ -78,37 +62,74 @@ def assemble(
 
 
 def save_on_first_host(loop: TrainingLoop, saved: Saved) -> None:
-    """Megatron gathers over gloo, so nothing lands on a device."""
-    _gather_buckets(loop, saved, at_each_target, through_device=False)
+    """Write Megatron's gather over gloo, in which nothing lands on a device."""
+    _gather_buckets(loop, saved, at_each_target, device_copies=0)
 
 
 def save_through_first_device(loop: TrainingLoop, saved: Saved) -> None:
-    """Megatron gathers each bucket in fp32 on one device of each data group."""
-    _gather_buckets(loop, saved, at_each_target, through_device=True)
+    """Write Megatron's gather of each bucket, in fp32, on one device of each data group."""
+    _gather_buckets(loop, saved, at_each_target, device_copies=1)
 
 
 def save_on_every_host(loop: TrainingLoop, saved: Saved) -> None:
-    """Megatron all-gathers each bucket in fp32, and every rank keeps its data group's state."""
-    _gather_buckets(loop, saved, on_every_rank, through_device=True)
+    """Write Megatron's all-gather of each bucket, after which every rank has its group's state.
+
+    PyTorch all-gathers into a list through a flat tensor, so a device holds the bucket twice.
+    """
+    _gather_buckets(loop, saved, on_every_rank, device_copies=2)
 
 
 def on_every_rank(layout: Layout, size: int) -> Counts:
+    """Return `size` for each rank of the layout's pipeline rank, and 0 for the others."""
     return layout.per_rank(np.full(layout.ownership.ranks, size))
 
 
+def buckets_by_buffer(loop: TrainingLoop, layout: Layout) -> list[list[int]]:
+    """Return the padded elements of a layout's buckets, in a list for each chunk of the model."""
+    own = [bucket for bucket in loop.buckets if loop.layout_of(bucket) is layout]
+    chunks = (set(chunk.tensors) for chunk in loop.job.chunks)
+    buffers = ([loop.padded_elements(b) for b in own if b[0] in chunk] for chunk in chunks)
+    return [buckets for buckets in buffers if buckets]
+
+
 def _gather_buckets(
-    loop: TrainingLoop, saved: Saved, where: Callable[[Layout, int], Counts], through_device: bool
+    loop: TrainingLoop, saved: Saved, where: Callable[[Layout, int], Counts], device_copies: int
 ) -> None:
-    out = loop.out
-    kept = np.sum([where(layout, state_bytes(layout)) for layout in loop.layouts], axis=0)
-    whole = out.allocate("gathered state", Category.CHECKPOINT, kept, "host")
+    if loop.layout.optimizer_sees != "flat pieces":  # Only the distributed optimizer gathers.
+        save_distributed(loop, saved)
+        return
+    out, held = loop.out, []
     for layout in loop.layouts:
-        if buckets := [b for b in loop.buckets if loop.layout_of(b) is layout]:
-            largest = max(map(loop.padded_elements, buckets)) * loop.precision.moment_bytes
-            unit = where(layout, largest) if through_device else 0
-            gather(loop, layout.shard_group, state_bytes(layout), unit, len(buckets))
-    out.copy("copy to host", kept, "pcie")
-    out.copy("write", saved.files.total, "storage", releases=(whole,))
+        group, gathers, last = layout.shard_group, where(layout, 1), 0
+        for buckets in buckets_by_buffer(loop, layout):
+            size = _STATES * FP32 * sum(buckets)
+            held.append(out.allocate("gathered state", Category.CHECKPOINT, gathers * size, "host"))
+            spare, last = _host_temporaries(last, buckets, group.size, gathers), buckets[-1]
+            temporaries = out.allocate("gather temporaries", Category.CHECKPOINT, spare, "host")
+            bucket = FP32 * max(buckets)
+            unit = gathers * device_copies * bucket + bucket // group.size if device_copies else 0
+            buffer = out.allocate("gather buffer", Category.CHECKPOINT, unit)
+            turns = _STATES * len(buckets)
+            out.wait(out.collective("state", "all_gather", size, group, turns=turns))
+            moved = gathers * size if device_copies else size // group.size
+            out.copy("copy to host", moved, "pcie", releases=(temporaries, buffer))
+    # The writer pickles the gathered state, or clones each tensor that is a view of it.
+    files = saved.files
+    held.append(out.allocate("host copies", Category.CHECKPOINT, files.total, "host"))
+    out.copy("copy to host", files.weights + files.frozen, "pcie")
+    out.copy("write", files.total, "storage", releases=tuple(held))
+
+
+def _host_temporaries(last: int, buckets: list[int], ranks: int, gathers: Counts) -> Counts:
+    """Return the most that each rank holds beside the gathered state, after a bucket of `last`.
+
+    Every rank lays out its slices of a bucket, at first beside the last bucket's. A rank that
+    gathers also has what it received, that joined, and the previous join.
+    """
+    peaks = [_STATES * size // ranks + gathers * 3 * size for size in buckets]
+    for old, new in pairwise([last, *buckets]):
+        peaks.append(_STATES * (old + new) // ranks + gathers * 2 * old)
+    return np.asarray(FP32 * np.max(peaks, axis=0))
 
 
 def gather(loop: TrainingLoop, group: RankGroup, size: int, unit: Size, turns: int) -> None:

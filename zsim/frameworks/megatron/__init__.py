@@ -20,7 +20,7 @@ from zsim.frameworks.layout import (
 )
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.megatron.formats import FORMATS
-from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Unsharded
+from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Offloaded, Unsharded
 from zsim.frameworks.megatron.offer import OFFER
 from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
 from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
@@ -29,6 +29,7 @@ from zsim.model.precision import Precision
 from zsim.model.tensors import Model, Tensors
 from zsim.scenario.settings import Settings
 
+_OFFLOADABLE = {"adam", "adamw", "sgd", "sgd-momentum"}
 _TENSOR_ALIGNMENT = 64
 _BUCKET_MULTIPLE, _HIGH_BANDWIDTH_MULTIPLE = 128, 2**16
 
@@ -70,8 +71,44 @@ def _configure(
             f"Recomputation is simulated block by block, not {options.recompute_num_layers} at a "
             "time: the same work, with more inputs kept and fewer activations rebuilt at once."
         )
+    _remark_on_offload(options, precision, remarks)
     sections = {"training": training, "sharding": sharding, "parallel": parallel}
     return settings.model_copy(update=sections), options
+
+
+def _remark_on_offload(options: MegatronOptions, precision: Precision, remarks: Remarks) -> None:
+    is_aware = options.use_precision_aware_optimizer
+    if not options.optimizer_cpu_offload:
+        if is_aware and options.stated("use_precision_aware_optimizer"):
+            remarks.warnings.append(
+                "zsim does not model narrower optimizer state: simulated without "
+                "use_precision_aware_optimizer."
+            )
+        remarks.notes += (
+            f"{key} has no effect without optimizer_cpu_offload."
+            for key in ("optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d")
+            if options.stated(key)
+        )
+        return
+    for key, value in (
+        ("optimizer_offload_fraction", "1 (as ms-swift; Megatron-Core alone offloads nothing)"),
+        ("use_precision_aware_optimizer", "true (Megatron-Core alone leaves it off)"),
+    ):
+        if not options.stated(key):
+            remarks.assumptions[f"{KEY}.{key}"] = value
+    if not (is_aware and precision.master):
+        remarks.warnings.append(
+            "Megatron-Core 0.16.1 can resume an offloaded optimizer only with 16-bit weights and "
+            "use_precision_aware_optimizer; this job's resume would end in a KeyError."
+        )
+
+
+def _obstacle_to_offload(job: Job) -> str | None:
+    """Return what Megatron's offloaded optimizer needs and this job lacks."""
+    rules = {group.optimizer for group in job.groups}
+    if len(rules) > 1 or not rules <= _OFFLOADABLE or any(group.paged for group in job.groups):
+        return "AdamW or SGD for every tensor"
+    return None if job.precision.is_mixed_or_fp32 else "fp32 weights or an fp32 master copy"
 
 
 def _buckets(job: Job, alignment: int = 1, alone: Tensors = ()) -> list[Bucket]:
@@ -117,7 +154,7 @@ def _distributed(job: Job) -> TrainingLoop:
             Layout(part, stage, partition, ownership, width, of_experts=of_experts, **stored)
         )
         buckets += own
-    return Distributed(job, layouts, buckets)
+    return (Offloaded if job.options.optimizer_cpu_offload else Distributed)(job, layouts, buckets)
 
 
 def _whole_tensors(job: Job, stage: int) -> TrainingLoop:
@@ -147,6 +184,10 @@ def _loop(job: Job) -> TrainingLoop:
     layer_wise = strategy not in (None, "bucket-slice", "replicated")
     if distributed is None:
         distributed = sharding.stage != 0 and strategy in (None, "bucket-slice")
+    if job.options.optimizer_cpu_offload and (
+        lacking := _obstacle_to_offload(job) or (not distributed and "the distributed optimizer")
+    ):
+        raise ScenarioError(f"needs {lacking}", f"{KEY}.optimizer_cpu_offload")
     return _distributed(job) if distributed else _whole_tensors(job, int(layer_wise))
 
 
@@ -155,6 +196,13 @@ def _savings(layout: Layout) -> Iterator[Change]:
         yield {"sharding.stage": None, f"{KEY}.use_distributed_optimizer": True}
     if not layout.job.splits_model:
         yield {"sharding": "fsdp"}
+    job = layout.job
+    if layout.optimizer_sees != "flat pieces" or _obstacle_to_offload(job):
+        return
+    if not job.options.optimizer_cpu_offload:
+        yield {f"{KEY}.optimizer_cpu_offload": True}
+    elif job.options.optimizer_offload_fraction < 1:
+        yield {f"{KEY}.optimizer_offload_fraction": 1.0}
 
 
 FRAMEWORK: Framework = Framework(

@@ -2,16 +2,45 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from zsim.frameworks.checkpoints import files, gathered, obstacles, sharded
 from zsim.frameworks.checkpoints.formats import ASYNC, DISTRIBUTED, Format, Formats
+from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.megatron import resuming
+from zsim.program.operations import Category
 
-_BUCKETS = replace(DISTRIBUTED, files=files.bucket_files, obstacle=obstacles.other_buffers)
+
+def _save_own_files(loop: TrainingLoop, saved: files.Saved) -> None:
+    """Write a distributed checkpoint, for which offloaded state needs no copy on the host."""
+    out, written = loop.out, saved.files
+    if not (offloaded := resuming.offloaded_bytes(loop)).any():
+        sharded.save_distributed(loop, saved)
+        return
+    sharded.agree(loop, "save plan")
+    size = written.total - np.minimum(
+        offloaded // loop.layout.replica_group.size, written.optimizer
+    )
+    size *= not loop.job.cluster.device.unified_memory
+    held = out.allocate("host copies", Category.CHECKPOINT, size, "host")
+    out.copy("copy to host", size, "pcie")
+    out.copy("write", written.total, "storage", releases=(held,))
+
+
+_BUCKETS = replace(
+    DISTRIBUTED,
+    save=_save_own_files,
+    files=files.bucket_files,
+    obstacle=obstacles.other_buffers,
+    resume=resuming.load_own_ranges,
+)
 _GATHERED_BUCKETS = Format(
     "gathered on one host",
     gathered.save_through_first_device,
     files.gathered_bucket_files,
     "scattered state",
     obstacles.other_buffers,
+    resume=resuming.load_and_scatter,
 )
 _EVERY_HOST = Format(
     "gathered on every host",
@@ -19,6 +48,7 @@ _EVERY_HOST = Format(
     files.model_space_files,
     "data group's state",
     obstacles.other_owners,
+    resume=resuming.load_whole_state,
 )
 
 FORMATS: Formats = {
@@ -27,7 +57,7 @@ FORMATS: Formats = {
     "async": replace(_BUCKETS, call=ASYNC.call, save=sharded.save_async_own_files),
     "dp_reshardable": _BUCKETS,
     "fully_sharded_model_space": replace(
-        DISTRIBUTED,
+        _BUCKETS,
         files=files.model_space_files,
         obstacle=obstacles.other_owners,
         note="Megatron-Core 0.16.1 refuses the flattened ranges of fully_sharded_model_space; it "

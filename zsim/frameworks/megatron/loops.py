@@ -7,6 +7,7 @@ from zsim.frameworks.buckets import Countdown
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.megatron.offload import HybridUpdater
 from zsim.frameworks.route import ModuleCall
 from zsim.hardware.shares import within_group
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -49,6 +50,11 @@ class Unsharded(TrainingLoop):
     def reduces_in_pass(self) -> bool:
         return self.completes_gradients and not self.reduced_after
 
+    @property
+    def widens_gradients(self) -> bool:
+        """Whether a step makes fp32 gradients of the rank's whole share."""
+        return self.precision.gradient_bytes < self.layout.master_width
+
     def variant(self) -> Hashable:
         return self.reduces_in_pass
 
@@ -84,7 +90,7 @@ class Unsharded(TrainingLoop):
     def update(self) -> None:
         for allocation in self.wide_gradients:
             self.out.again(allocation)
-        if not self.wide_gradients and self.precision.gradient_bytes < self.layout.master_width:
+        if not self.wide_gradients and self.widens_gradients:
             self.wide_gradients = self.allocate_shares(
                 "fp32 gradients", Category.GRADIENT, Layout.master_bytes
             )
@@ -196,3 +202,16 @@ class Distributed(LayerWise):
                 turn, _ = forwards[index - self.job.pipeline_rank]
                 turns.setdefault(turn, []).append(action.chunk + 1)
         return turns
+
+
+class Offloaded(Distributed):
+    """The distributed optimizer, with some or all of its state and its update on the host."""
+
+    def __init__(self, job: Job, layouts: list[Layout], buckets: list[Bucket]) -> None:
+        super().__init__(job, layouts, buckets)
+        self.updater = HybridUpdater(layouts, self.out, self.buckets)
+
+    @property
+    def widens_gradients(self) -> bool:
+        """Whether a step makes fp32 gradients. A precision-aware optimizer reads the buffer."""
+        return super().widens_gradients and not self.options.use_precision_aware_optimizer

@@ -38,10 +38,16 @@ def _options(choice: Choice, shape: Shape, job: Job) -> Stated:
     return options
 
 
+def _habits(choice: Choice, shape: Shape, job: Job) -> Habits:
+    """Return what is promised. A plan keeps the job's own offload, and then its state may move."""
+    offloads = job.settings.sharding.framework == "megatron" and job.options.optimizer_cpu_offload
+    return Habits(state_on_device=not offloads, whole_gradients="always")
+
+
 OFFER = Offer(
     stages=(1,),
     options=_options,
-    habits=lambda *_: Habits(state_on_device=True, whole_gradients="always"),
+    habits=_habits,
     buckets=(100 * MIB, 400 * MIB),
     hybrid=True,
     recomputations=("none", "attention", 0.5, "full"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from zsim.frameworks.options import Options, Scale
 from zsim.schema import Count, NonNegative, Positive, one_of
@@ -37,6 +37,16 @@ class MegatronOptions(Options):
     """Pad buckets to a multiple of 65,536."""
     num_distributed_optimizer_instances: Count | None = None
     """Copies of the sharded state: the data ranks over `shard_group`."""
+    optimizer_cpu_offload: bool = False
+    """The distributed optimizer keeps state on the host, and the CPU updates it."""
+    optimizer_offload_fraction: Annotated[NonNegative, Field(le=1)] = 1.0
+    """Each rank offloads whole pieces until it has this share. Megatron-Core's default is 0."""
+    use_precision_aware_optimizer: bool = True
+    """With offload, an offloaded master copy is on the host alone. Otherwise not modelled."""
+    overlap_cpu_optimizer_d2h_h2d: bool = False
+    """Gradients travel to the host while the CPU updates."""
+    pin_cpu_grads: bool = True
+    """Each piece of the host's gradients takes the next power of two. Timed as pinned."""
     tensor_model_parallel_size: Count | None = None
     """`parallel.tensor`."""
     sequence_parallel: bool | None = None
@@ -122,6 +132,8 @@ class MegatronOptions(Options):
         ),
     }
     inert: ClassVar = {
+        "pin_cpu_params": "Megatron-Core 0.16.1 never reads it",
+        "use_torch_optimizer_for_cpu_offload": "Megatron-Core 0.16.1 overrides it",
         **dict.fromkeys(
             ("moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion"),
             "`training.kernels` decides which kernels are fused",

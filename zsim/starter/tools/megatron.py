@@ -51,6 +51,13 @@ OPTIONS: dict[str, tuple[str, Any, Any, Any]] = {
     "moe_pad_expert_input_to_capacity": ("moe_pad_expert_input_to_capacity", bool, False, False),
 }
 """By the framework's option: the flag, its type, and Megatron-LM's and swift's default."""
+OFFLOAD: dict[str, tuple[Any, Any]] = {
+    "optimizer_offload_fraction": (float, 1.0),
+    "use_precision_aware_optimizer": (bool, False),
+    "overlap_cpu_optimizer_d2h_h2d": (bool, False),
+    "pin_cpu_grads": (bool, True),
+}
+"""The flags that go with `optimizer_cpu_offload`, each with its type and its default."""
 PIPELINE_FIRST = "tp-cp-ep-pp-dp"
 _OF_INTERLEAVING = ("align_param_gather", "overlap_p2p_comm", "microbatch_group_size_per_vp_stage")
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd-momentum", "muon": "muon", "dist_muon": "muon"}
@@ -67,8 +74,6 @@ _UNMODELLED = {
     **dict.fromkeys(
         ("cpu_offloading_num_layers", "fine_grained_activation_offloading"), "offloaded activations"
     ),
-    "optimizer_cpu_offload": "Megatron's offloaded optimizer",
-    "use_precision_aware_optimizer": "narrower optimizer state",
     "moe_layer_recompute": "recomputing only the experts",
     "mtp_num_layers": "multi-token prediction",
     "rampup_batch_size": "a growing batch",
@@ -101,6 +106,7 @@ def read(job: Reading) -> None:
     _put_recompute(job)
     _put_optimizer(job)
     _put_options(job)
+    _put_offload(job)
     if (backend := keys.word("attention_backend")).value in ("unfused", "local", "fused"):
         job.put(
             "training.attention", backend.gives("cudnn" if backend.value == "fused" else "unfused")
@@ -241,6 +247,17 @@ def _put_optimizer(job: Reading) -> None:
             "sharding.shard_group",
             copies.gives(job.data_ranks * job.degree("context") // copies.value),
         )
+
+
+def _put_offload(job: Reading) -> None:
+    keys = job.keys
+    if not (offloads := keys.switch("optimizer_cpu_offload")).value:
+        job.warn_of({"use_precision_aware_optimizer": "narrower optimizer state"})
+        return
+    job.put("sharding.options.optimizer_cpu_offload", offloads)
+    for name, (kind, default) in OFFLOAD.items():
+        read = keys.switch if kind is bool else keys.number
+        job.put(f"sharding.options.{name}", read(name, default=default))
 
 
 def _put_options(job: Reading) -> None:

@@ -137,6 +137,7 @@ def _write_options(flags: _Flags, plan: Plan) -> None:
                 continue
             names = (option, flag) if flags.is_swift else (flag, option)
             flags.set(plan.option(option), *names, default=swifts if flags.is_swift else usual)
+    _write_offload(flags, plan)
     if plan.changes("checkpoint.mode"):
         flags.set(plan["checkpoint.mode"] == "async", "async_save")
     if flags.is_swift:
@@ -147,6 +148,15 @@ def _write_options(flags: _Flags, plan: Plan) -> None:
     copies = sharers // (plan["sharding.shard_group"] or sharers)
     flags.set(copies, "num_distributed_optimizer_instances", default=1)
     flags.set(plan.option("order") == megatron.PIPELINE_FIRST, "use_tp_pp_dp_mapping")
+
+
+def _write_offload(flags: _Flags, plan: Plan) -> None:
+    options = plan.job.options
+    if not plan.changes(*(OPTIONS + name for name in ("optimizer_cpu_offload", *megatron.OFFLOAD))):
+        return
+    flags.set(options.optimizer_cpu_offload, "optimizer_cpu_offload")
+    for name, (_, default) in megatron.OFFLOAD.items() if options.optimizer_cpu_offload else ():
+        flags.set(getattr(options, name), name, default=default)
 
 
 _NOT_IN_SWIFT = ("bucket_size", "pad_buckets_for_high_nccl_busbw", "make_vocab_size_divisible_by")
