@@ -115,7 +115,8 @@ def test_megatrons_reshardable_format_loads_the_data_groups_state_on_every_rank(
     piece = (P - NORMS) // 2 + NORMS
     found = study(job("megatron", "fully_reshardable", parallel={"tensor": 2}))
     assert set(found.reads) == {14 * piece}
-    assert phase_of(found, "resume")["host"]["peak_bytes"] == 8 * 12 * piece
+    joined = LAYERS * 2 * HIDDEN * FFN // 2  # The state of gate and up is joined in a copy.
+    assert phase_of(found, "resume")["host"]["peak_bytes"] == 8 * 12 * (piece + joined)
 
 
 def test_one_ranks_own_file_lacks_the_other_stages_and_pieces():

@@ -1,7 +1,7 @@
 """The ways in which each framework saves. The first is its usual one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from zsim.errors import ScenarioError
@@ -39,8 +39,8 @@ class Format:
     reads: Reads
     obstacle: obstacles.Obstacle = obstacles.none
     note: str = ""
-    resume: Callable[[TrainingLoop, Counts], None] | None = None
-    """A framework with a loader of its own writes the resume, given what each rank reads."""
+    resume: Callable[[TrainingLoop, Counts], None] = field(kw_only=True)
+    """It writes the resume, given what each rank reads."""
 
     def of(self, layouts: Sequence[Layout]) -> Saved:
         return Saved(layouts, files.summed(map(self.files, layouts)))

@@ -10,7 +10,7 @@ from zsim.frameworks.caveats import remark_on_moments
 from zsim.frameworks.checkpoints.export import export
 from zsim.frameworks.checkpoints.files import Saved
 from zsim.frameworks.checkpoints.formats import Format, Formats, format_of, mode_of
-from zsim.frameworks.checkpoints.loading import bytes_read, resume, start_up
+from zsim.frameworks.checkpoints.loading import bytes_read, start_up
 from zsim.frameworks.checkpoints.sharded import agree
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
@@ -55,7 +55,7 @@ def _life(
         out.wait(writing)
     if read is not None:
         _begin_together(loop, "resume")
-        resume(loop, chosen, read)
+        chosen.resume(loop, read)
     if job.settings.checkpoint.export != "none":
         _begin_together(loop, "export")
         export(loop, chosen, saved)

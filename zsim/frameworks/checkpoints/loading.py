@@ -1,4 +1,4 @@
-"""Reading into the job: pretrained weights at start-up, and a checkpoint on resume."""
+"""Reading into the job: pretrained weights at start-up, and the bytes that a resume reads."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from zsim.frameworks.checkpoints.chunks import chunks_read
 from zsim.frameworks.checkpoints.files import (
     Saved,
     at_each_target,
-    held_bytes,
     own_state_bytes,
     rounded,
     saved_weights,
@@ -28,7 +27,6 @@ from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors
 from zsim.program.operations import Category, Space
 
-_MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)
 _WHO_READS_THE_STATE = {"data group's state": on_every_rank, "scattered state": at_each_target}
 
 
@@ -90,42 +88,8 @@ def bytes_read(chosen: Format, saved: Saved) -> Counts:
     return total
 
 
-def resume(loop: TrainingLoop, chosen: Format, read: Counts) -> None:
-    """A new job, built as this one was, loads the checkpoint."""
-    if chosen.resume:
-        chosen.resume(loop, read)
-        return
-    out, through_host = loop.out, loop.job.settings.checkpoint.resume == "host"
-    staged, moments = read, [each for each in out.live if each.category in _MOMENTS]
-    if chosen.reads not in ("everything", "own file"):  # The state is made first, then filled.
-        staged, moments = np.max([_largest_item(loop, each) for each in loop.layouts], axis=0), []
-    if readers := _WHO_READS_THE_STATE.get(chosen.reads):  # Megatron always does so on the host.
-        whole = np.sum([readers(each, state_bytes(each)) for each in loop.layouts], axis=0)
-        staged, through_host = np.maximum(staged, whole), True
-    out.free(*moments)
-    space: Space = "host" if through_host else "device"
-    held = out.allocate("loaded checkpoint", Category.CHECKPOINT, staged, space)
-    out.copy("read", read, "storage")
-    for layout in loop.layouts if chosen.reads == "scattered state" else ():
-        # A scatter takes as long as a broadcast: all of it leaves the one rank.
-        size, group = state_bytes(layout), layout.shard_group
-        out.wait(out.collective("scattered state", "broadcast", size, group, root=0))
-    if not through_host:  # The loaded moments are already where they belong.
-        out.copy("copy to device", read, "pcie", releases=(held,))
-    for moment in moments:
-        out.again(moment)
-    if through_host:
-        out.copy("copy to device", held_bytes(loop.layouts), "pcie", releases=(held,))
-
-
 def _whole_elements(tensors: Tensors) -> int:
     return sum(map(whole_elements, tensors))
-
-
-def _largest_item(loop: TrainingLoop, layout: Layout) -> Counts:
-    widest = max(layout.stored_width, loop.precision.moment_bytes)
-    largest = layout.ownership.largest(layout.job.model.tensors, not layout.shards_parameters)
-    return layout.per_rank(largest * widest)
 
 
 def _own_weights(holders: Holders) -> Counts:

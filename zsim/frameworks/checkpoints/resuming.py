@@ -11,7 +11,7 @@ from zsim.hardware.cluster import Counts
 from zsim.program.operations import Allocate, Category, Space
 
 _MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)
-_CHUNKS_AT_ONCE = 2  # The reader lets go of one chunk only when it has loaded the next.
+CHUNKS_AT_ONCE = 2  # The reader lets go of one chunk only when it has loaded the next.
 _ON_THE_SECOND_COPY = (
     "After a resume through the host, ZeroRedundancyOptimizer keeps a second copy of each rank's "
     "state for the rest of training. Calling optimizer.state.clear() after loading frees it."
@@ -39,7 +39,7 @@ def load_into_zero_redundancy(loop: TrainingLoop, read: Counts) -> None:
 
 def load_chunks(loop: TrainingLoop, read: Counts) -> None:
     """Write a resume in which the state is made first, and then filled chunk by chunk."""
-    out, size = loop.out, _CHUNKS_AT_ONCE * largest_chunk(loop)
+    out, size = loop.out, CHUNKS_AT_ONCE * largest_chunk(loop)
     held = out.allocate("loaded checkpoint", Category.CHECKPOINT, size, loading_space(loop))
     out.copy("read", read, "storage")
     out.copy("copy to device", held_bytes(loop.layouts), "pcie", releases=(held,))

@@ -11,7 +11,7 @@ from zsim.frameworks.checkpoints.files import (
     state_bytes,
 )
 from zsim.frameworks.checkpoints.gathered import buckets_by_buffer, on_every_rank
-from zsim.frameworks.checkpoints.resuming import largest_chunk
+from zsim.frameworks.checkpoints.resuming import CHUNKS_AT_ONCE, largest_chunk
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.megatron.offload import offloaded_shares
@@ -22,7 +22,6 @@ from zsim.model.tensors import Tensors
 from zsim.program.operations import Allocate, Category
 
 _GATED, _GATE = re.compile(r"\b(gate_up|gate|up)_proj\b"), re.compile(r"\bgate(_up)?_proj\b")
-_CHUNKS_AT_ONCE = 2
 _ON_KEPT_STATE = (
     "After this resume the offloaded moments are views of the data group's whole state, so each "
     "rank's host keeps both whole moments for the rest of training. dp_reshardable avoids it."
@@ -84,7 +83,7 @@ def _read(loop: TrainingLoop, read: Counts) -> None:
         size = (share.on_host + share.on_device) * loop.precision.parameter_bytes
         size = share.layout.per_rank(size + share.on_device * FP32 * share.holds_master)
         out.scratch("random gradients", Category.CHECKPOINT, size)
-    held = _on_host(loop, "loaded chunks", _CHUNKS_AT_ONCE * largest_chunk(loop))
+    held = _on_host(loop, "loaded chunks", CHUNKS_AT_ONCE * largest_chunk(loop))
     out.copy("read", read, "storage", releases=(held,))
 
 
