@@ -52,6 +52,12 @@ def test_an_empty_buffer_costs_its_start_and_its_hops(op, group, fabric, inside,
     assert cost(op, group, near, far, size=0, **fabric).seconds == start + inside + 100 * between
 
 
+@pytest.mark.parametrize(("nodes", "depth"), [(2, 1), (3, 2), (4, 2), (5, 3)])
+def test_a_tree_is_as_deep_as_the_logarithm_of_the_nodes(nodes, depth):
+    found = cost("all_gather", RankGroup(nodes, 8), {}, SLOW_HOPS, size=0, ranks=8 * nodes)
+    assert found.seconds == 100 * depth
+
+
 def test_a_group_of_one_costs_nothing():
     assert cost("all_reduce", RankGroup(1), {"start_seconds": 1}).seconds == 0
 
@@ -126,7 +132,12 @@ def test_uplinks_carry_only_the_pairs_under_different_switches():
     fabric = {"oversubscription": 4, "nodes_per_switch": 2}
     assert cost("all_to_all", ALL, FAST, **fabric).seconds == pytest.approx(8 / 0.5)
     assert cost("all_to_all", RankGroup(16), FAST, **fabric).seconds == 4
-    assert cost("all_to_all", RankGroup(16), FAST, oversubscription=4).seconds == 16
+    assert cost("all_to_all", RankGroup(16), FAST, oversubscription=2).seconds == 8
+
+
+def test_two_domains_under_one_switch_use_all_their_nodes_cards():
+    fabric = {"nvlink_domain": 16, "oversubscription": 4, "nodes_per_switch": 4}
+    assert cost("broadcast", ALL, FAST, **fabric).seconds == 1 / 2
 
 
 def test_what_is_not_shared_equally_crosses_every_link_whole():

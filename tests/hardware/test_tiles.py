@@ -69,6 +69,8 @@ def test_a_few_deep_tiles_are_split_to_fill_the_device(inner, parts):
     """Two tiles on eight processors take as long as one part, which is 1,024 deep at least."""
     seconds = product(TILE._replace(inner=inner, batch=2), 8, idle_share=1, **LARGE_TILES)
     assert seconds == pytest.approx(8 * 2 * 128 * 256 * inner / parts)
+    free = product(TILE._replace(inner=inner, batch=2), 8, idle_share=0, **LARGE_TILES)
+    assert free == pytest.approx(2 * 2 * 128 * 256 * inner)
 
 
 @pytest.mark.parametrize(
