@@ -20,7 +20,8 @@ DECLARATION = '<?xml version="1.0" encoding="cp1251"?>\n'
 @pytest.fixture(autouse=True)
 def no_guess(monkeypatch):
     """Fail if chardet or charset-normalizer would be asked, since users may have neither."""
-    monkeypatch.setattr(dammit, "_chardet_dammit", lambda _: pytest.fail("a guess"))
+    (name,) = (name for name in vars(dammit) if name.endswith("chardet_dammit"))
+    monkeypatch.setattr(dammit, name, lambda _: pytest.fail("a guess"))
 
 
 @pytest.mark.parametrize("name", ["\u2713.w", "\u0432\u0435\u0441", "\u5c42.w", "\xe9", "\xc3\xa9"])
