@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import inventory, on_cpu, recording, scenario
 
 import zsim
+from zsim.frameworks.checkpoints.consolidate import Levels, _node_peaks
 from zsim.simulation import simulate
 
 RECORDED = recording("frameworks/checkpoint_memory.json.gz")
@@ -86,3 +87,21 @@ def test_merged_turns_keep_each_ranks_and_nodes_exact_peak(sizes, ranks, per_nod
     assert outcome.verdict.host.point.bytes == max(
         np.bincount(seats // per_node, t).max() for t in turns
     )
+
+
+@pytest.mark.parametrize("per_node", [1, 3])
+def test_each_nodes_peak_while_two_shard_groups_consolidate(per_node):
+    """In one stretch of turns, ranks 1 to 3 of each group send to its rank 0."""
+    cluster = simulate(
+        zsim.load(scenario(ranks=8, cluster={"ranks_per_node": per_node}))
+    ).job.cluster
+    levels = Levels(*np.array([[0, 110, 330, 220], [0, 20, 60, 40], [0, 25, 75, 85]]))
+    seats, turns = np.arange(8) % 4, np.array([1, 2, 3])
+    held = [
+        np.select(
+            [seats == 0, seats == t], [levels.target[t], levels.sender[t]], levels.bystander[t]
+        )
+        for t in turns
+    ]
+    expected = np.max([np.bincount(np.arange(8) // per_node, each) for each in held], axis=0)
+    assert _node_peaks(levels, turns, 0, cluster).tolist() == expected.tolist()

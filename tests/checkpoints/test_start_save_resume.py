@@ -1,5 +1,7 @@
 """The memory and time of start-up, saves, resumes and exports, against counts by hand."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from support import inventory, scenario
@@ -290,3 +292,145 @@ def test_a_plain_state_dict_in_a_pipeline_is_the_stages_own():
 def test_whole_weights_have_nothing_to_gather_onto_devices(sharding):
     with pytest.raises(zsim.ScenarioError, match=r"checkpoint.export.*not sharded"):
         run(sharding, export="every-device")
+
+
+def sequence(outcome, phase, rank=0):
+    """Return the name and bytes of each transfer in a phase, checking that none overlap."""
+    cohort = outcome.run.cohorts[outcome.run.cohort_of_rank[rank]]
+    passes = cohort.passes_in((phase,), 0 if phase == "init" else outcome.steady_step)
+    spans = [span for index in passes for span in cohort.traces[index].spans]
+    assert all(one.end <= other.start for one, other in pairwise(spans))
+    sizes = ((span.operation.name, getattr(span.operation, "bytes", 0)) for span in spans)
+    sizes = ((name, int(size if np.isscalar(size) else size[rank])) for name, size in sizes)
+    return [(name, size) for name, size in sizes if size > 8]
+
+
+@pytest.mark.parametrize(
+    ("start", "first", "second"),
+    [
+        ("every-device", [("read", 4), ("copy to device", 4)], [("copy to device", 4)]),
+        ("every-rank", [("read", 4), ("copy to device", 1)], [("copy to device", 1)]),
+        (
+            "one-rank",
+            [("read", 4), ("copy to device", 4), ("loaded model", 4)],
+            [("loaded model", 4)],
+        ),
+    ],
+)
+def test_what_moves_at_start_up(start, first, second):
+    """Sizes are bytes per parameter. A node reads the files once."""
+    outcome = run("fsdp", start=start)
+    for rank, expected in enumerate((first, second)):
+        assert sequence(outcome, "init", rank) == [(name, n * P) for name, n in expected]
+
+
+@pytest.mark.parametrize(("framework", "held"), [("fsdp", P + 4 * LARGE), ("generic", 0)])
+def test_only_sharded_weights_need_a_buffer_to_be_broadcast(framework, held):
+    size = device(run(framework, start="one-rank"), "init")
+    assert size == (held or device(run(framework), "init"))
+
+
+@pytest.mark.parametrize(
+    ("sharding", "settings", "phase", "expected"),
+    [
+        ("ddp", {}, "save", [("copy to host", 12), ("write", 12)]),
+        ("ddp", {"resume": "host"}, "resume", [("read", 12), ("copy to device", 12)]),
+        ("fsdp", {}, "save", [("copy to host", 3), ("write", 3)]),
+        ("fsdp", {"resume": "host"}, "resume", [("read", 3), ("copy to device", 3)]),
+        ("fsdp", {"export": "offline"}, "export", [("read", 12), ("write", 4)]),
+        (deepspeed(2), {"export": "offline"}, "export", [("read", 4), ("write", 4)]),
+        *(
+            ("fsdp", {"export": way}, "export", [("state", 4), ("copy to host", 4), ("write", 4)])
+            for way in ("gather", "every-device")
+        ),
+        (
+            "fsdp",
+            {"mode": "consolidated", "save_in_turns": False},
+            "save",
+            [("state", 4), ("copy to host", 4), ("state", 8), ("copy to host", 8), ("write", 12)],
+        ),
+        (
+            deepspeed(1),
+            {"gather_on_save": True},
+            "save",
+            [("copy to host", 2), ("write", 2)] * 2 + [("copy to host", 3), ("write", 3)],
+        ),
+    ],
+)
+def test_what_rank_zero_moves(sharding, settings, phase, expected):
+    """Sizes are bytes per parameter."""
+    assert sequence(run(sharding, **settings), phase) == [(name, n * P) for name, n in expected]
+
+
+def test_consolidation_broadcasts_each_other_shard_before_it_writes():
+    """The three tensors have an owner each, and the fourth rank none."""
+    shards = [("optimizer shard", 8 * SMALL)] * 2
+    written = [("copy to host", 12 * P), ("write", 12 * P)]
+    assert sequence(run("torch-zero"), "save") == shards + written
+
+
+def test_one_rank_that_saves_alone_has_one_tensor_on_its_host():
+    assert host(run("ddp"), "save") == 4 * LARGE
+
+
+def test_zero_to_fp32_holds_at_least_its_largest_tensor():
+    outcome = run(deepspeed(3), inventory(2 * 10**9, 10**9), export="offline")
+    assert host(outcome, "export") == 4 * 2 * 10**9
+
+
+def test_moments_that_were_loaded_onto_the_device_stay_there():
+    assert device(run("ddp", resume="device", export="gather"), "export") == (4 + 4 + 8) * P
+
+
+def test_only_shards_on_a_device_are_copied_to_the_host_after_a_broadcast():
+    """Nearly all of the model is frozen, so the file of weights is the larger one."""
+    outcome = run("generic", inventory(LARGE, 4, frozen=[0]), mode="consolidated", resume="host")
+    assert host(outcome, "resume") == 2 * (LARGE + 4)
+
+
+@pytest.mark.parametrize(("framework", "tables"), [("ddp", 1), ("fsdp", 2)])
+def test_gathering_writes_a_tied_weight_under_each_name(framework, tables):
+    outcome = run(framework, BLOCKS | {"tied_embeddings": True}, mode="consolidated")
+    files = outcome.checkpoint_format.of(outcome.layouts).files
+    assert files.weights.sum() == 4 * (12_432 + (tables - 2) * 64 * 16)
+
+
+@pytest.mark.parametrize("mode", ["consolidated", "sharded"])
+def test_quantized_weights_are_saved_with_their_scales(mode):
+    """bitsandbytes keeps an fp32 scale for each row of an 8-bit matrix."""
+
+    def frozen_bytes(**dtype):
+        model = {"source": BLOCKS, "lora": {"rank": 2}, **dtype}
+        outcome = run("ddp", model, training={"precision": "bf16-true"}, mode=mode)
+        return outcome.checkpoint_format.of(outcome.layouts).files.frozen.sum()
+
+    elements, rows = 4 * (4 * 16 * 16 + 3 * 16 * 32), 4 * (4 * 16 + 2 * 32 + 16)
+    assert frozen_bytes(frozen_dtype="int8") == frozen_bytes() - elements + 4 * rows
+
+
+def test_a_dense_model_has_no_expert_degrees():
+    data = scenario(BLOCKS, 4, sharding="megatron", parallel={"tensor": 2})
+    degrees = zsim.checkpoint(data, resume_on=2)["reshard"]["parallel"]
+    assert (degrees["tensor"], degrees["expert_tensor"]) == (2, 1)
+
+
+def test_a_chunk_of_state_is_as_wide_as_the_master_copy():
+    """The weights and the moments take two bytes an element, and the master four."""
+    precision = {"parameter": "bf16", "gradient": "bf16", "master": "fp32", "moments": "bf16"}
+    old, new = (
+        write_layouts(zsim.load(scenario(MODEL, ranks, training={"precision": precision})))
+        for ranks in (1, 2)
+    )
+    assert chunks_read(old, new).largest.max() == 4 * LARGE
+
+
+def test_an_export_gathers_whole_tensors_over_the_tensor_and_expert_axes():
+    """Each of four blocks has four experts. The dense model's largest module is its embedding."""
+    model = BLOCKS | {"experts": 4, "experts_per_token": 2}
+    data = scenario(model, 2, sharding="fsdp", parallel={"expert": 2})
+    outcome = simulate(zsim.load(data | {"checkpoint": {"export": "gather"}}))
+    experts = 4 * 4 * 3 * 16 * 32
+    assert copied(outcome, "export", "state")[-1] == 4 * experts
+    data = scenario(BLOCKS, 2, sharding="fsdp", parallel={"tensor": 2})
+    outcome = simulate(zsim.load(data | {"checkpoint": {"export": "gather"}}))
+    assert above_rest(outcome, "export") == 4 * 64 * 16
