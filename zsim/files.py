@@ -32,7 +32,7 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 
     It may be UTF-8, Windows-1252, or UTF-16 with its byte-order mark.
     """
-    from bs4.dammit import UnicodeDammit  # It is slow to import, and not every run reads a file.
+    from bs4.dammit import UnicodeDammit  # It is slow to import, and `--help` reads no file.
 
     decoded = UnicodeDammit(_read_bytes(path, most_bytes), user_encodings=_ENCODINGS)
     _read.add(path.absolute())
