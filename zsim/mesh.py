@@ -179,6 +179,8 @@ class Footprint(NamedTuple):
     nodes: int
     sharing: int
     """Groups like it that use one node's network at once."""
+    also_inside: bool = False
+    """Whether another of its tiles lies within one node, while this one leaves it."""
 
 
 @lru_cache(maxsize=1024)
@@ -190,4 +192,5 @@ def footprint(group: RankGroup, ranks: int, ranks_per_node: int) -> Footprint:
     widest = nodes[spans.argmax()]
     crossing = nodes[enters & (spans > 1)[:, None]]
     sharing = int(np.bincount(crossing).max()) if len(crossing) else 1
-    return Footprint(group.size, int(np.bincount(widest).max()), int(spans.max()), sharing)
+    local, also_inside = int(np.bincount(widest).max()), bool(spans.min() == 1 < spans.max())
+    return Footprint(group.size, local, int(spans.max()), sharing, also_inside)

@@ -43,7 +43,7 @@ def test_a_group_splits_into_shards_and_replicas():
         (RankGroup(4), (4, 4, 1, 1)),
         (RankGroup(12, 2), (12, 4, 3, 2)),
         (RankGroup(3, 8), (3, 1, 3, 8)),
-        (RankGroup(6), (6, 4, 2, 2)),
+        (RankGroup(6), (6, 4, 2, 2, True)),
         (RankGroup(6, 4).only(0, 1), (2, 2, 1, 1)),
         (RankGroup(6, 4).only(1, 2), (2, 1, 2, 4)),
     ],

@@ -88,6 +88,20 @@ def test_replicas_sum_each_owners_own_share(cards, moved):
     assert traffic.bytes["all_reduce"] == 800 * M / 4
 
 
+def test_replicas_within_one_node_are_held_to_its_link():
+    """Of the pairs (0, 3), (1, 4) and (2, 5), only the first shares a node."""
+    cluster = links(between=100 * RATE, ranks_per_node=4)
+    data = job([300 * M], "tensor-slice", 6, cluster, shard_group=3)
+    assert seconds(data, "all_reduce") == pytest.approx(200 * M / RATE)
+
+
+@pytest.mark.parametrize(("partition", "moved"), [("greedy", 1), ("tensor-slice", 3 / 4)])
+def test_a_gathered_save_takes_each_tensor_from_its_owners(partition, moved):
+    data = job([M] * 4, partition) | {"checkpoint": {"mode": "consolidated"}}
+    calls = zsim.simulate(data).collectives.query("phase == 'save' and op == 'all_gather'")
+    assert (calls.end - calls.start).sum() == pytest.approx(moved * 4 * M * 12 / RATE)
+
+
 def test_megatrons_layer_wise_optimizer_gathers_from_unequal_owners():
     data = scenario(inventory(400 * M, 10 * M), 2, links())
     data["sharding"] = {"framework": "megatron", "partition": "snake"}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from zsim.hardware.cluster import Cluster
@@ -11,6 +12,7 @@ from zsim.hardware.shares import EQUAL, Shares
 from zsim.mesh import Footprint, RankGroup, footprint
 
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all", "send")
+_SECONDS = attrgetter("seconds")
 
 
 class Cost(NamedTuple):
@@ -60,12 +62,18 @@ def collective_cost(
     uplinks = _uplink_load(cluster, op, group, shape) * shares.busiest_node
     load = max(_card_load(cluster, op, shape, shares), uplinks)
     has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
-    costs = (
-        _cost(cluster, shape, algorithm, size, load, bulk)
-        for algorithm in _algorithms(op, shape, cluster, shares.even)
-        for bulk in ((True, False) if has_both else (True,))
-    )
-    return min(costs, key=lambda cost: cost.seconds)
+
+    def fastest(tile: Footprint) -> Cost:
+        costs = (
+            _cost(cluster, tile, algorithm, size, load, bulk)
+            for algorithm in _algorithms(op, tile, cluster, shares.even)
+            for bulk in ((True, False) if has_both else (True,))
+        )
+        return min(costs, key=_SECONDS)
+
+    # Over PCIe, a tile within one node can be slower than one that crosses the network.
+    tiles = (shape, Footprint(group.size, group.size, 1, 1)) if shape.also_inside else (shape,)
+    return max(map(fastest, tiles), key=_SECONDS)
 
 
 def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Iterator[_Algorithm]:

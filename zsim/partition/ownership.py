@@ -76,6 +76,16 @@ class OwnershipMap:
         placements = self._placements(tensors)
         return sum(p.elements + (p.padding if isinstance(p, Cut) else 0) for p in placements)
 
+    def evenly_cut(self, tensors: Iterable[Tensor]) -> float:
+        """Return the part of these tensors that all ranks share equally, tensor by tensor."""
+        even = total = 0
+        for placement, copies in Counter(self._placements(tensors)).items():
+            padded = placement.with_padding() if isinstance(placement, Cut) else placement
+            total += copies * padded.elements
+            if len(padded.pieces().rank) >= self.ranks:
+                even += copies * self.ranks * int(self._sum([padded]).min())
+        return min(1.0, even / total) if total else 1.0
+
     def is_split(self, tensor: Tensor) -> bool:
         if isinstance(placement := self[tensor], Replicated) or sole_owner(placement) is not None:
             return False

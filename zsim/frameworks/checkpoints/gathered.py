@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from zsim.frameworks.checkpoints.sharded import save_distributed
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.hardware.cluster import Counts
+from zsim.hardware.shares import Shares
 from zsim.mesh import RankGroup
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors
@@ -46,7 +48,8 @@ def assemble(
         tensors = layout.job.model.tensors
         turns = len(tensors) if with_state else len(loop.model.modules)
         sharded = (size if layout.shards_parameters else state)(layout, piece_elements)
-        gather(loop, layout.shard_group, sharded, unit, turns)
+        even = 1.0 if layout.flats else layout.ownership.evenly_cut(tensors)
+        gather(loop, layout.shard_group, sharded, unit, turns, even)
         gather(loop, model_group(layout), size(layout, if_cut), unit, turns)
     sent: Counter[int] = Counter()
     job, out = loop.job, loop.out
@@ -132,9 +135,15 @@ def _host_temporaries(last: int, buckets: list[int], ranks: int, gathers: Counts
     return np.asarray(FP32 * np.max(peaks, axis=0))
 
 
-def gather(loop: TrainingLoop, group: RankGroup, size: int, unit: Size, turns: int) -> None:
-    """`size` bytes are gathered in `turns`, through a device buffer of `unit` bytes."""
+def gather(
+    loop: TrainingLoop, group: RankGroup, size: int, unit: Size, turns: int, even: float = 1.0
+) -> None:
+    """Gather `size` bytes in `turns`, through a device buffer of `unit` bytes.
+
+    The `even` part of them comes equally from all ranks, and the rest from its owners.
+    """
     out = loop.out
     if size and group.size > 1:
         held = (out.allocate("gather buffer", Category.CHECKPOINT, unit),)
-        out.wait(out.collective("state", "all_gather", size, group, turns=turns, releases=held))
+        fields: dict[str, Any] = {"turns": turns, "shares": Shares(even), "releases": held}
+        out.wait(out.collective("state", "all_gather", size, group, **fields))
