@@ -70,7 +70,7 @@ def test_every_screen_and_page_shows_that_goodput(cli, saved, tmp_path):
     for command in (["run"], ["compare"], ["plan", "--jobs", 1, *pins]):
         out = tmp_path / command[0]
         shown = text_of(cli(*command, path, "--out", out)), (out / "report.html").read_text()
-        assert all(f"goodput is {goodput:.1%}" in t or f"of {goodput:.1%}" in t for t in shown)
+        assert all(f"goodput is {goodput:.2%}" in t or f"of {goodput:.2%}" in t for t in shown)
     written = json.loads((tmp_path / "run/summary.json").read_text())
     assert written["goodput"] == pytest.approx(goodput, rel=1e-4)
 

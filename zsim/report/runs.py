@@ -165,7 +165,7 @@ def runs_findings(runs: Sequence[tuple[Point, Row]]) -> list[tuple[str, str]]:
     ]
     days = [
         f"{name}: {with_range(row['days'], row['days_range'], ' days')}, "
-        f"at a goodput of {row['goodput']:.1%}"
+        f"at a goodput of {row['goodput']:.2%}"
         for name, _, row in (run for run in done if run.starts and "days" in run.row)
     ]
     ranges = ranges_sentence((run.name, run.row) for run in done)

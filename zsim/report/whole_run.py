@@ -41,7 +41,7 @@ def whole_run_sentence(outcome: Outcome) -> str:
         ("if it fitted, " if outcome.verdict.word == "out-of-memory" else "")
         + f"{whole.steps:,} steps take {days} and {hours}"
         + (f", and cost {cost} at {price:g} a GPU-hour" if cost else "")
-        + f"\nthe goodput is {whole.goodput:.1%}: the rest goes to a save every "
+        + f"\nthe goodput is {whole.goodput:.2%}: the rest goes to a save every "
         f"{format_seconds(whole.save_interval)} and to {amount(whole.failures, 2)} expected "
         f"failures with their restarts{without_resume(outcome)}"
     )

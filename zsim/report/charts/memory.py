@@ -132,8 +132,8 @@ def _background_write(outcome: Outcome) -> str:
     staged = sum(h.bytes for h in node.holdings if h.category is Category.CHECKPOINT)
     steps = counted(math.ceil(seconds / outcome.step_time), "step")
     return (
-        f". After the save, training goes on while node {node.holder} writes its staged copy of "
-        f"{format_bytes(staged)} from host memory, for {format_seconds(seconds)} or {steps}"
+        f". Training goes on while the save is written, for {format_seconds(seconds)} ({steps}), "
+        f"from a staged copy of {format_bytes(staged)} in node {node.holder}'s host memory"
     )
 
 
