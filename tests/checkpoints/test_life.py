@@ -72,3 +72,14 @@ def test_no_pipeline_stage_starts_a_phase_before_all_have_left_the_last():
 def test_a_job_saves_after_its_last_step():
     spans = zsim.simulate(scenario(inventory(64), training={"steps": 4})).timeline
     assert set(spans[spans.phase == "save"].step) == {spans.step.max()} == {4}
+
+
+def test_adafactor_on_flat_pieces_is_warned_of():
+    data = scenario(inventory((64, 64)), sharding="fsdp1", optimizer="adafactor")
+    assert "factors none" in " ".join(zsim.simulate(data).to_dict()["warnings"])
+
+
+def test_a_deadlock_names_the_ranks_that_do_not_call_save():
+    with pytest.raises(zsim.DeadlockError) as stuck:
+        zsim.simulate(scenario(ranks=4, checkpoint={"callers": [0, 2]}))
+    assert list(stuck.value.absent) == [1, 3]

@@ -117,14 +117,18 @@ def small_host(size):
     return {"host_memory": f"{size} MB", "host_reserve": 0}
 
 
-# The state is 48 MB. With offload the host also holds it, and 16 MB of gradients in a step.
-OFFLOAD = {"framework": "fsdp", "options": {"offload_policy": "cpu"}}
+# The state is 48 MB, and gradients with their buckets at most 32. On a CPU, the staged copy's
+# 48 MB more share one memory with these and the activations.
+ONE_MEMORY = {"preset": "cpu", "memory": "1090 MB", "reserve": 0, "fragmentation": 0}
+CROWDED = job("ddp", {"device": ONE_MEMORY}, mode="async") | {
+    "training": {"tokens": 1e12, "activation_memory": "1000 MB"}
+}
 BROKEN = {
     "lacks optimizer state of 3 of 4 tensors": job("torch-zero", only_target=True),
     "they time out after 30 s": job(mode="consolidated", timeout="30 s"),
     "the save runs out of host memory": job(cluster=small_host(40)),
     "the resume runs out of host memory": job("ddp", small_host(100)),
-    "a step after the save runs out of host memory": job(OFFLOAD, small_host(104), mode="async"),
+    "a step after the save runs out of device memory": CROWDED,
 }
 
 
@@ -156,7 +160,10 @@ def test_every_command_opens_with_a_checkpoint_that_cannot_resume(cli, saved, tm
 
 
 def test_a_job_that_never_reaches_its_save_says_that_first(cli, saved):
-    screen = cli("checkpoint", saved(job(OFFLOAD, small_host(20)))).out
+    screen = cli(
+        "checkpoint",
+        saved(job(cluster={"device": {"preset": "h200", "memory": "10 MB", "reserve": 0}})),
+    ).out
     assert screen.startswith("out-of-memory")
 
 
@@ -176,8 +183,7 @@ def test_a_measured_stall_within_the_timeout_shows_that_the_save_works():
 
 
 def test_steps_that_the_staged_copy_crowds_out_are_fixed_by_another_save():
-    data = BROKEN["a step after the save runs out of host memory"]
-    assert zsim.checkpoint(data)["remedy"]["change"] == {"checkpoint.mode": "sharded"}
+    assert zsim.checkpoint(CROWDED)["remedy"]["change"] == {"checkpoint.mode": "sharded"}
 
 
 def test_a_run_that_can_resume_is_named_before_one_that_cannot(cli, saved):

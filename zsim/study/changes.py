@@ -23,11 +23,11 @@ def options_for(outcome: Outcome, phase: str) -> list[Option]:
     }
     key = f"checkpoint.{'start' if phase == 'init' else phase}"
     changes: list[Change] = [{key: way} for way in other_ways.get(phase, ())]
-    if phase in ("save", "resume", "export"):
+    # A step that fails only beside a background write is the save's fault too.
+    first = outcome.verdict.worst.first_overflow
+    if phase in ("save", "resume", "export") or (first and first.step > outcome.steady_step):
         return [*map(Option, changes), Option({"checkpoint.mode": "sharded"})]
     job = outcome.job
-    if outcome.stall.background_write and outcome.checkpoint_fault:  # Steps share its memory.
-        changes.append({"checkpoint.mode": "sharded"})
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layout.stage and outcome.layout.replica_group.size > 1:
         changes.append({"sharding.shard_group": None})
