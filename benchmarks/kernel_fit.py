@@ -13,7 +13,7 @@ from scipy.stats import gmean
 
 from benchmarks.measurements import DATA
 from benchmarks.solver import Constants, Key, Prior, Values, by_owner, series_weights, solve
-from zsim.hardware.kernels import Attention, Kernel, Product, Sweep, kernel_seconds
+from zsim.hardware.kernels import Attention, Elementwise, Gemm, Kernel, kernel_seconds
 from zsim.hardware.presets import IMPLEMENTATIONS, SHEETS, USUAL_ATTENTION, device_of
 
 BURST = {
@@ -67,9 +67,9 @@ def _products(row: Any, **group: Any) -> Iterator[Kernel]:
     m, n, k = row.m, row.n, row.k
     shapes = {"fwd": (m, n, k), "dgrad": (m, k, n), "wgrad": (n, k, m)}
     for direction in _DIRECTIONS.get(row.direction, [row.direction]):
-        yield Product(*shapes[direction], row.dtype, **group)
+        yield Gemm(*shapes[direction], row.dtype, **group)
     if row.direction == "wgrad":  # Timed by itself, it adds to a gradient in fp32.
-        yield Sweep(6 * n * k * group.get("batch", 1))
+        yield Elementwise(6 * n * k * group.get("batch", 1))
 
 
 def _linear(row: Any) -> Iterator[Kernel]:
@@ -77,9 +77,12 @@ def _linear(row: Any) -> Iterator[Kernel]:
     inputs, weights, outputs = row.m * row.k, row.n * row.k, row.m * row.n
     both = [inputs, weights] if row.direction == "fwd" else [outputs]
     for elements in {"input": [inputs], "both": both}.get(row.casts, []):
-        yield from (Sweep(2 * elements), Sweep(3 * elements))  # Find the scale, then cast.
+        yield from (
+            Elementwise(2 * elements),
+            Elementwise(3 * elements),
+        )  # Find the scale, then cast.
     if row.casts == "input-by-block":
-        yield Sweep(3 * inputs)
+        yield Elementwise(3 * inputs)
 
 
 def _experts(row: Any) -> Iterator[Kernel]:
@@ -88,11 +91,11 @@ def _experts(row: Any) -> Iterator[Kernel]:
         yield from _products(row, **group)
         return
     tokens = row.experts * row.m
-    yield Product(row.m, 2 * row.n, row.k, row.dtype, **group)
-    yield Sweep(6 * tokens * row.n)
-    yield Product(row.m, row.k, row.n, row.dtype, **group)
+    yield Gemm(row.m, 2 * row.n, row.k, row.dtype, **group)
+    yield Elementwise(6 * tokens * row.n)
+    yield Gemm(row.m, row.k, row.n, row.dtype, **group)
     if row.op == "experts":  # Tokens go to their experts, and come back.
-        yield from [Sweep(2 * tokens * row.k)] * 2
+        yield from [Elementwise(2 * tokens * row.k)] * 2
 
 
 def _attention(row: Any) -> Iterator[Kernel]:
@@ -100,11 +103,11 @@ def _attention(row: Any) -> Iterator[Kernel]:
     for backward in {"fwd": [False], "bwd": [True], "both": [False, True]}[row.direction]:
         yield Attention(*shape, row.dtype, bool(row.causal), None, row.kernel, backward)
     if row.cache_write:
-        yield Sweep(4 * row.batch * row.seq * row.kv_heads * (row.head_dim + row.head_dim_v))
+        yield Elementwise(4 * row.batch * row.seq * row.kv_heads * (row.head_dim + row.head_dim_v))
 
 
 def _pointwise(row: Any) -> Iterator[Kernel]:
-    yield Sweep(round(row.tensors * row.rows * row.cols * (4 if row.dtype == "fp32" else 2)))
+    yield Elementwise(round(row.tensors * row.rows * row.cols * (4 if row.dtype == "fp32" else 2)))
 
 
 def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:

@@ -16,8 +16,8 @@ from zsim.frameworks.options import Options
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.precision import Precision
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
-from zsim.model.readers.lora import Lora
 from zsim.model.readers.sources import Adapted
+from zsim.model.transforms.lora import Lora
 from zsim.partition.choice import STRATEGIES
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.charts.owners import owners_side_by_side

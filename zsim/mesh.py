@@ -113,8 +113,8 @@ def _group_over(dimensions: list[tuple[int, int]], axis: str) -> RankGroup:
     return RankGroup(size, stride, axis)
 
 
-class Degrees(NamedTuple):
-    """The parallelism of a job. The data axes take the ranks that are left."""
+class ParallelDims(NamedTuple):
+    """The degree of each kind of parallelism. The data axes take the ranks that are left."""
 
     tensor: int = 1
     context: int = 1
@@ -122,7 +122,25 @@ class Degrees(NamedTuple):
     expert: int = 1
     expert_tensor: int = 1
     order: tuple[str, ...] = ("tensor", "context", "expert", "data", "pipeline")
-    """Fastest first. This is both Megatron's default and torchtitan's."""
+    """The axes, fastest first. The default is both Megatron's and torchtitan's."""
+    virtual_stages: int = 1
+    schedule: str | None = None
+    """The pipeline's schedule, or None without a pipeline."""
+
+    @property
+    def enabled(self) -> set[str]:
+        """Return which of tensor, pipeline, context and expert parallelism are in use."""
+        return {n for n in ("tensor", "pipeline", "context", "expert") if getattr(self, n) > 1}
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """Return how many ranks work on one micro-batch."""
+        return self.tensor * self.context * self.pipeline
+
+    @property
+    def within_stage(self) -> "ParallelDims":
+        """Return only the degrees that divide a layer, which decide its shapes and its work."""
+        return ParallelDims(self.tensor, self.context, 1, self.expert, self.expert_tensor)
 
 
 @dataclass(frozen=True)
@@ -130,7 +148,7 @@ class Mesh:
     """`ranks` must divide by the degrees of either grid."""
 
     ranks: int
-    degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
+    dims: ParallelDims = ParallelDims()  # noqa: RUF009 - a named tuple is immutable
     _groups: dict[tuple[str, ...], RankGroup] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -156,13 +174,13 @@ class Mesh:
 
     @cached_property
     def _dimensions(self) -> dict[str, tuple[int, int]]:
-        order = self.degrees.order
+        order = self.dims.order
         experts = [_IN_EXPERT_GRID.get(axis, axis) for axis in order if axis != "context"]
         dense = [axis for axis in order if axis != "expert"]
         return dict([*self._grid(experts), *self._grid(dense)])
 
     def _grid(self, axes: list[str]) -> Iterator[tuple[str, tuple[int, int]]]:
-        stated = {axis: getattr(self.degrees, axis) for axis in axes if axis in Degrees._fields}
+        stated = {axis: getattr(self.dims, axis) for axis in axes if axis in ParallelDims._fields}
         left, stride = self.ranks // math.prod(stated.values()), 1
         for axis in axes:
             size = stated.get(axis, left)

@@ -5,14 +5,14 @@ from itertools import combinations, permutations
 import numpy as np
 import pytest
 
-from zsim.mesh import DENSE_AXES, Degrees, Footprint, Mesh, RankGroup, footprint
+from zsim.mesh import DENSE_AXES, Footprint, Mesh, ParallelDims, RankGroup, footprint
 
 SIZES = {"tensor": 2, "context": 3, "data": 4, "pipeline": 5}
 
 
 @pytest.mark.parametrize("order", list(permutations(DENSE_AXES))[::5])
 def test_groups_are_slices_of_the_grid(order):
-    mesh = Mesh(120, Degrees(2, 3, 5, order=("expert", *order)))
+    mesh = Mesh(120, ParallelDims(2, 3, 5, order=("expert", *order)))
     grid = np.arange(120).reshape([SIZES[axis] for axis in order], order="F")
     for axes in (axes for count in (1, 2, 3) for axes in combinations(order, count)):
         group = mesh.group(*axes)
@@ -26,13 +26,13 @@ def test_groups_are_slices_of_the_grid(order):
 
 
 def test_experts_see_the_same_ranks_through_a_second_grid():
-    mesh = Mesh(32, Degrees(tensor=4, pipeline=2, expert=4, expert_tensor=2))
+    mesh = Mesh(32, ParallelDims(tensor=4, pipeline=2, expert=4, expert_tensor=2))
     found = [mesh.group(a).members(19).tolist() for a in ("expert_tensor", "expert", "expert_data")]
     assert found == [[18, 19], [17, 19, 21, 23], [19, 27]]
 
 
 def test_a_group_splits_into_shards_and_replicas():
-    shards, replicas = Mesh(32, Degrees(tensor=2, context=2)).group("context", "data").split(4)
+    shards, replicas = Mesh(32, ParallelDims(tensor=2, context=2)).group("context", "data").split(4)
     assert shards.members(1).tolist() == [1, 3, 5, 7]
     assert replicas.members(1).tolist() == [1, 9, 17, 25]
 

@@ -7,7 +7,7 @@ import pytest
 import zsim
 from zsim.engine.critical import critical_spans
 from zsim.engine.run import run
-from zsim.mesh import Degrees
+from zsim.mesh import ParallelDims
 from zsim.program.operations import COMPUTE, Label
 from zsim.program.writer import Writer
 from zsim.result.timing import CohortStep, split_step
@@ -21,7 +21,7 @@ LINK |= {"half_rate_bytes": 0, "switch_efficiency": 0, "pair_penalty": 0}
 def pipeline(stages, tensor=1, **section):
     section = {"ranks": stages * tensor, "intra_node": LINK, "inter_node": LINK} | section
     cluster = ClusterSection.model_validate(section).build()
-    cluster = replace(cluster, degrees=Degrees(tensor=tensor, pipeline=stages))
+    cluster = replace(cluster, dims=ParallelDims(tensor=tensor, pipeline=stages))
     writers = [Writer(cluster, stage) for stage in range(stages)]
     for out in writers:
         out.begin(1, "forward")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import scenario, steady_collectives
 
 import zsim
-from zsim.frameworks.pipeline.dealing import deal
+from zsim.frameworks.pipeline.assignment import assign_layers
 from zsim.frameworks.pipeline.schedules import Pipeline
 
 FREE_LINKS = {"intra_node": {"bandwidth": "1000 TB/s", "latency": 0}}
@@ -158,7 +158,7 @@ def test_a_tied_embedding_is_held_and_summed_at_both_ends(framework):
     ],
 )
 def test_blocks_are_dealt_with_the_ends_counting_as_one(blocks, chunks, counts):
-    assert deal(blocks, chunks) == counts
+    assert assign_layers(blocks, chunks) == counts
 
 
 def test_stated_activations_are_dealt_with_the_blocks():

@@ -32,7 +32,7 @@ def space(saved):
 
 
 def one_of_each_kind(space):
-    kinds = {(f.choice.framework, frozenset(f.shape.degrees), f.loss): f for f in space.families}
+    kinds = {(f.choice.framework, frozenset(f.shape.enabled), f.loss): f for f in space.families}
     return [(family, space.recomputations(family)[-2]) for family in kinds.values()]
 
 

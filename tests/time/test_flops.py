@@ -5,7 +5,7 @@ from support import recording, scenario
 
 import zsim
 from zsim.frameworks.prepare import prepare
-from zsim.model.flops import flops_of
+from zsim.model.breakdown import flops_of
 from zsim.model.profile import profiles_of
 
 L, H, HEADS, KV, F, V, S, B = 3, 256, 8, 2, 640, 1000, 128, 2

@@ -6,14 +6,13 @@ import pytest
 from support import layout_of, recording, scenario
 
 import zsim
+from zsim.model.breakdown import flops_of
 from zsim.model.families import FAMILIES
-from zsim.model.flops import flops_of
 from zsim.model.precision import Precision
 from zsim.model.profile import profiles_of
 from zsim.model.readers import live
 from zsim.model.readers.config import described_by
-from zsim.model.sample import Sample
-from zsim.model.workload import Workload
+from zsim.model.workload import SampleBatch, Workload
 
 torch = pytest.importorskip("torch", reason="needs torch: pip install 'zsim[torch]'")
 transformers = pytest.importorskip("transformers", reason="needs pip install 'zsim[torch]'")
@@ -218,7 +217,7 @@ def test_a_built_in_family_agrees_with_its_trace(family):
     config = SMALL | PARTICULAR.get(family, {}) | {"model_type": family}
     config["architectures"] = [names[family]]
     unfused = family in ("gpt_oss", "gemma2")
-    traced = live.traced(family, config, Sample(256, 2, unfused=unfused))
+    traced = live.traced(family, config, SampleBatch(256, 2, unfused=unfused))
     described = described_by(config)
     assert traced.graphs, traced.warnings
     assert [(t.name, t.shape) for t in traced.tensors] == [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import scenario, written
 
 import zsim
-from zsim.mesh import AXES, Degrees, Mesh
+from zsim.mesh import AXES, Mesh, ParallelDims
 from zsim.program.operations import Effect, Message, Wait
 from zsim.scenario.parallel import SCHEDULES
 from zsim.verification import audit as rules
@@ -196,9 +196,9 @@ def test_a_pass_that_does_not_wait_for_its_input_goes_wrong(effect):
 @pytest.mark.parametrize(
     ("ranks", "degrees", "copies"),
     [
-        (16384, Degrees(tensor=8, context=16, pipeline=16, expert_tensor=8), 1),
-        (2048, Degrees(pipeline=16, expert=64), 1),
-        (4608, Degrees(tensor=6, context=2, pipeline=3, expert=8, expert_tensor=2), 4),
+        (16384, ParallelDims(tensor=8, context=16, pipeline=16, expert_tensor=8), 1),
+        (2048, ParallelDims(pipeline=16, expert=64), 1),
+        (4608, ParallelDims(tensor=6, context=2, pipeline=3, expert=8, expert_tensor=2), 4),
     ],
 )
 def test_a_large_mesh_keeps_each_axis(ranks, degrees, copies):

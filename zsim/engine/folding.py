@@ -47,7 +47,7 @@ def fold_ranks(
         cohorts = _refined(cohorts, slow)
     for mask in masks:
         cohorts = _refined(cohorts, mask.astype(np.int64))
-    tilings, count = {replace(group, among=None) for group in groups}, cluster.degrees.pipeline
+    tilings, count = {replace(group, among=None) for group in groups}, cluster.dims.pipeline
     while cohorts.max() + 1 > count:
         count = cohorts.max() + 1
         for group in tilings:

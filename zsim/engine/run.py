@@ -31,7 +31,7 @@ def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = Tr
 
     Neither changes the outcome.
     """
-    stages: list[list[Pass]] = [[] for _ in range(cluster.degrees.pipeline)]
+    stages: list[list[Pass]] = [[] for _ in range(cluster.dims.pipeline)]
     for each in program:
         stages[each.pipeline_rank].append(each)
     lists = {id(each.operations): each.operations for each in program}

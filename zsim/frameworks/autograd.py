@@ -4,17 +4,17 @@ from typing import Literal, Protocol
 
 from zsim.frameworks.job import Job
 from zsim.frameworks.route import ModuleCall, SegmentPass
-from zsim.model.compute import streaming_seconds
-from zsim.model.liveness import Level
-from zsim.model.tape import Exchange
+from zsim.model.backward import LiveBytes
+from zsim.model.tape import LayerCollective
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
 from zsim.program.operations import COMPUTE, Allocate, Category, Collective, Effect
 from zsim.program.writer import Writer
 
 Half = Literal["input", "weight"]
 _SAVED, _TEMPORARIES = "activations", "temporaries of the running layer"
 _COPIES = "autocast copies of weights"
-_EMPTY = Level()
+_EMPTY = LiveBytes()
 
 
 class Hooks(Protocol):
@@ -87,7 +87,7 @@ class Autograd:
             self._module_backward(segment_pass, call, half)
         # The gradient that it hands on may leave the level above where it began.
         change = (held if half else 0) - freed.activations
-        self._move_to(Level(min(change, 0), -freed.weight_copies))
+        self._move_to(LiveBytes(min(change, 0), -freed.weight_copies))
         self.out.adjust(_SAVED, Category.ACTIVATION, max(change, 0))
         self._level = _EMPTY
 
@@ -112,7 +112,7 @@ class Autograd:
                 hooks.gradient_ready(tensor)
         hooks.leave_module(call)
 
-    def _move_to(self, level: Level) -> None:
+    def _move_to(self, level: LiveBytes) -> None:
         """What stands above the pass's start is temporary; what lies below it has been released."""
         (old, old_copies), (new, copies), out = self._level, level, self.out
         below, above = min(new, 0) - min(old, 0), max(new, 0) - max(old, 0)
@@ -150,10 +150,10 @@ class Autograd:
                 pending = 0.0
         if gradients:
             pending += self._adding_seconds(gradients)
-        if pending or gradients or not call.stretches[-1].exchanges:
+        if pending or gradients or not call.stretches[-1].collectives:
             out.layer(name, pending, effect, call.module.tensors, gradients)
 
-    def _start(self, exchange: Exchange, blocks: bool) -> Collective:
+    def _start(self, exchange: LayerCollective, blocks: bool) -> Collective:
         group = self.job.cluster.mesh.group(*exchange.axes)
         stream = f"{exchange.axes[-1].replace('_', ' ')} communication"
         name, op, size = exchange.name, exchange.op, exchange.bytes

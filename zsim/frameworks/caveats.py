@@ -7,7 +7,7 @@ from zsim.errors import counted
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.moments import is_factored, moment_of
-from zsim.model.quantization import INT8, NF4, NF4_DOUBLE
+from zsim.model.precision import INT8, NF4, NF4_DOUBLE
 from zsim.units import format_bytes, format_seconds
 
 Feature = Literal["nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"]

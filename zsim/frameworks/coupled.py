@@ -10,8 +10,7 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.layout import Layout, joined
 from zsim.hardware.cluster import Counts, Durations, RankGroup
 from zsim.hardware.shares import EQUAL, Shares
-from zsim.model.compute import orthogonalization_seconds
-from zsim.model.optimizers import ParameterGroup
+from zsim.model.optimizers import ParameterGroup, orthogonalization_seconds
 from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer
@@ -23,7 +22,9 @@ _ALONE = RankGroup(1)
 
 def piece_group(layout: Layout, group: ParameterGroup, tensor: Tensor) -> RankGroup:
     """The ranks whose pieces of a tensor its rule needs together. Muon takes experts one by one."""
-    axes = ["expert_tensor" if tensor.is_expert else "tensor"] if tensor.cut is not None else []
+    axes = (
+        ["expert_tensor" if tensor.is_expert else "tensor"] if tensor.shard_dim is not None else []
+    )
     if tensor.is_expert and (group.rule.couples == "norm" or len(tensor.shape) <= 2):
         axes.append("expert")
     return layout.job.mesh.group(*axes) if axes and group.rule.couples else _ALONE
@@ -175,7 +176,9 @@ def _send_to_workers(layout: Layout, out: Writer, group: ParameterGroup, matrice
     """Matrices of one shape go in batches, one to each rank, and come back orthogonalized."""
     shard, by_shape = layout.shard_group, defaultdict(list)
     for matrix in matrices:
-        by_shape[matrix.shape, matrix.cut, joining_group(layout, group, matrix)].append(matrix)
+        by_shape[matrix.shape, matrix.shard_dim, joining_group(layout, group, matrix)].append(
+            matrix
+        )
     for (*_, ranks), alike in by_shape.items():
         size, seconds = alike[0].elements * _DIRECTION_BYTES, _seconds(layout, alike[0])
         for first in range(0, len(alike), shard.size):

@@ -9,8 +9,9 @@ from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated, own_options
+from zsim.frameworks.offers import Choice, Habits, Offer, Stated, own_options
 from zsim.frameworks.options import KEY, Options, Scale
+from zsim.mesh import ParallelDims
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
 from zsim.schema import Positive
@@ -151,7 +152,7 @@ def savings(layout: Layout) -> Iterator[Change]:
     yield {"sharding": "fsdp"}
 
 
-def offered(choice: Choice, _: Shape, job: Job) -> Stated:
+def offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     searched = {"gradient_as_bucket_view": True, "bucket_cap_mb": (choice.bucket_size or 0) / MIB}
     return own_options(job, choice.framework, searched) | searched
 

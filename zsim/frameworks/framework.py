@@ -14,7 +14,7 @@ from zsim.frameworks.offers import Offer
 from zsim.frameworks.options import Options
 from zsim.frameworks.parallel.conventions import Conventions
 from zsim.frameworks.weights import Casting
-from zsim.model.tensors import Model
+from zsim.model.model import Model
 from zsim.model.workload import Fp8Library
 from zsim.scenario.settings import Settings
 

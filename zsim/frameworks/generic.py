@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.buckets import Countdown, closed_after
@@ -11,6 +11,7 @@ from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
+from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.frameworks.offers import Habits, Offer
 from zsim.frameworks.options import KEY, Options, Scale
 from zsim.frameworks.parallel.conventions import Conventions
@@ -19,6 +20,7 @@ from zsim.frameworks.update import has_replicated
 from zsim.hardware.cluster import Counts
 from zsim.hardware.shares import EQUAL, Shares, within_group
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
+from zsim.model.workload import LayerStyle
 from zsim.partition.placement import Replicated, Whole
 from zsim.program.operations import Allocate, Category, Collective, Effect
 from zsim.scenario.parallel import DEGREES
@@ -265,8 +267,8 @@ def _first_uses(job: Job) -> tuple[Tensors, ...]:
 
 def _conventions(settings: Settings, _: GenericOptions) -> Conventions:
     """Matrices are split in Megatron's way, which is the textbook's."""
-    style: Any = "megatron" if settings.parallel.tensor > 1 else "dtensor"
-    return Conventions(degrees=DEGREES, tensor_style=style)
+    style = MEGATRON_LAYERS if settings.parallel.tensor > 1 else LayerStyle()
+    return Conventions(degrees=DEGREES, layer_style=style)
 
 
 def _savings(layout: Layout) -> Iterator[Change]:

@@ -10,9 +10,10 @@ from zsim.frameworks.pipeline.chunks import Chunk
 from zsim.frameworks.pipeline.schedules import Pipeline
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Mesh, RankGroup
+from zsim.model.model import Model
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model, Tensor, Tensors
+from zsim.model.tensors import Tensor, Tensors
 from zsim.model.workload import Workload
 from zsim.scenario.settings import Settings
 

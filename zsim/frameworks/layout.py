@@ -11,11 +11,11 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
 from zsim.frameworks.moments import moment_of
 from zsim.hardware.cluster import Counts, RankGroup
-from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
 from zsim.model.local import local_model
-from zsim.model.optimizers import ParameterGroup
+from zsim.model.optimizers import ParameterGroup, orthogonalization_seconds, update_cost
 from zsim.model.precision import Amount, sized
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
 from zsim.partition.balance import round_robin_warnings
 from zsim.partition.choice import Partition, make_map
 from zsim.partition.ownership import OwnershipMap

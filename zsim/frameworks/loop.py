@@ -18,8 +18,8 @@ from zsim.frameworks.update import Updater
 from zsim.frameworks.weights import refresh_fp8_copies
 from zsim.hardware.shares import EQUAL, Shares, among_replicas, within_group
 from zsim.mesh import Counts, RankGroup
-from zsim.model.compute import streaming_seconds
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
 from zsim.program.operations import Allocate, Category, Collective, Effect, Label, Pass, Size, Space
 from zsim.program.writer import Writer
 

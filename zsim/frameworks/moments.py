@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from zsim.hardware.cluster import Counts
+from zsim.model.model import Model
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.precision import FP32
-from zsim.model.tensors import Model, Tensor
+from zsim.model.tensors import Tensor
 
 if TYPE_CHECKING:
     from zsim.frameworks.layout import Layout

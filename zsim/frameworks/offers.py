@@ -5,33 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from zsim.frameworks.job import Job
+from zsim.mesh import ParallelDims
 from zsim.units import MIB
 
 Stated = dict[str, Any]
 """Options as a scenario states them."""
 GRADIENT_BYTES = 2
 """Per element, wherever a bucket's size is turned into a count."""
-
-
-class Shape(NamedTuple):
-    """How a plan splits the model. The fields are keys of `parallel`, and columns of its row."""
-
-    tensor: int = 1
-    pipeline: int = 1
-    virtual_stages: int = 1
-    schedule: str | None = None
-    context: int = 1
-    expert: int = 1
-
-    @property
-    def degrees(self) -> set[str]:
-        """The names of those above 1."""
-        return {n for n in ("tensor", "pipeline", "context", "expert") if getattr(self, n) > 1}
-
-    @property
-    def replica(self) -> int:
-        """Ranks that work on one micro-batch."""
-        return self.tensor * self.context * self.pipeline
 
 
 class Choice(NamedTuple):
@@ -67,9 +47,9 @@ class Habits(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Offer:
     stages: tuple[int, ...]
-    options: Callable[[Choice, Shape, Job], Stated]
+    options: Callable[[Choice, ParallelDims, Job], Stated]
     """Given the user's job, whose other options stay if it names this framework."""
-    habits: Callable[[Choice, Shape, Job], Habits]
+    habits: Callable[[Choice, ParallelDims, Job], Habits]
     partitions: tuple[str | None, ...] = (None,)
     """None is the framework's own."""
     buckets: tuple[int, ...] = (25 * MIB, 200 * MIB)

@@ -14,12 +14,12 @@ from zsim.frameworks.traced import limits_of_trace, refuse_what_is_not_traced, s
 from zsim.frameworks.weights import as_held
 from zsim.hardware.devices import Device
 from zsim.hardware.kernels import peak_flops
+from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.model.readers.sources import load_model
-from zsim.model.sample import USUAL_SEQUENCE_LENGTH
-from zsim.model.tensors import Model, elements_of
-from zsim.model.transforms.fp8 import fp8_weights
-from zsim.model.workload import Workload
+from zsim.model.tensors import elements_of
+from zsim.model.transforms.dtypes import fp8_weights
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH, Workload
 from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
 from zsim.scenario.settings import Settings
@@ -79,7 +79,7 @@ def prepare(scenario: Scenario) -> Job:
     )
     remarks.warnings += limits_of_trace(model, workload)
     groups = settings.optimizer.build(model)
-    cluster = replace(settings.cluster.build(), degrees=arranged.degrees)
+    cluster = replace(settings.cluster.build(), dims=arranged.dims)
     remarks.notes += cluster.device.notes
     if workload.fp8:
         _check_fp8(model, cluster.device)

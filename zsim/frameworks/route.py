@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from zsim.frameworks.job import Job
-from zsim.model.liveness import Level
-from zsim.model.profile import Call, Profile, profiles_of
+from zsim.model.backward import LiveBytes
+from zsim.model.profile import ModuleWork, SegmentProfile, profiles_of
 from zsim.model.tensors import Module, Segment, Tensor, Tensors
-from zsim.model.timing import Stretches, clock_of
+from zsim.model.timing import ComputeSpans, timer_of
 
 CallKind = Literal["forward", "recompute", "backward"]
 
@@ -19,9 +19,9 @@ class ModuleCall:
 
     kind: CallKind
     module: Module
-    stretches: Stretches
-    lead: Level | None = None
-    peak: Level | None = None
+    stretches: ComputeSpans
+    lead: LiveBytes | None = None
+    peak: LiveBytes | None = None
     """Activations before and while its gradients are made, from where the pass began."""
     partial: Tensors = ()
     """Tied tensors that get a gradient here, and another one later."""
@@ -32,11 +32,11 @@ class ModuleCall:
 
 
 class Footprint(NamedTuple):
-    """A segment's activations. The fields are those of `Profile`."""
+    """A segment's activations. The fields are those of `SegmentProfile`."""
 
-    forward_peak: Level
-    saved: Level
-    freed: Level
+    forward_peak: LiveBytes
+    saved: LiveBytes
+    freed: LiveBytes
     cached: int
     held_for_weights: int
 
@@ -57,7 +57,7 @@ class Route:
         self.forward: list[SegmentPass] = []
         self.backward: list[SegmentPass] = []
         self._stated = job.settings.training.activation_memory
-        self._timed: dict[int, list[Stretches]] = {}
+        self._timed: dict[int, list[ComputeSpans]] = {}
         needs_backward = False
         profiles = profiles_of(job.model, job.workload)
         for segment, profile in zip(job.model.segments, profiles, strict=True):
@@ -66,7 +66,7 @@ class Route:
         self.backward.reverse()
         self._mark_gradients()
 
-    def _add(self, segment: Segment, profile: Profile, needs_backward: bool) -> None:
+    def _add(self, segment: Segment, profile: SegmentProfile, needs_backward: bool) -> None:
         footprint = self._footprint(profile, self._stated_share(segment) if needs_backward else 0)
         calls = self._module_calls("forward", segment, profile.forward)
         self.forward.append(SegmentPass(segment, calls, footprint, profile.output_bytes))
@@ -81,19 +81,19 @@ class Route:
             return (self._stated or 0) // blocks if segment.is_block else 0
         return 0 if self.backward else self._stated or 0
 
-    def _footprint(self, profile: Profile, stated: int) -> Footprint:
+    def _footprint(self, profile: SegmentProfile, stated: int) -> Footprint:
         levels = profile.forward_peak, profile.saved, profile.freed
         if self._stated is None:
             return Footprint(*levels, profile.cached, profile.held_for_weights)
-        peak, saved, freed = (Level(stated, level.weight_copies) for level in levels)
+        peak, saved, freed = (LiveBytes(stated, level.weight_copies) for level in levels)
         return Footprint(peak, saved, freed, profile.cached, 0)
 
     def _module_calls(
-        self, kind: CallKind, segment: Segment, profiled: list[Call]
+        self, kind: CallKind, segment: Segment, profiled: list[ModuleWork]
     ) -> list[ModuleCall]:
         if id(profiled) not in self._timed:  # Equal blocks share their calls.
-            clock = clock_of(self.job.cluster.device, self.job.workload)
-            self._timed[id(profiled)] = clock.stretches(profiled)
+            clock = timer_of(self.job.cluster.device, self.job.workload)
+            self._timed[id(profiled)] = clock.spans(profiled)
         timed = zip(segment.modules, self._timed[id(profiled)], profiled, strict=False)
         if self._stated is not None:
             return [ModuleCall(kind, module, stretches) for module, stretches, _ in timed]

@@ -19,8 +19,9 @@ from zsim.frameworks.layout import (
     stage_of,
 )
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated
+from zsim.frameworks.offers import Choice, Habits, Offer, Stated
 from zsim.frameworks.options import KEY
+from zsim.mesh import ParallelDims
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import Partition
 from zsim.partition.placement import Whole
@@ -146,7 +147,7 @@ def _loop(job: Job) -> TrainingLoop:
     return (OverlappedZero if overlaps else TorchZero)(job, layout)
 
 
-def _offered(choice: Choice, shape: Shape, job: Job) -> Stated:
+def _offered(choice: Choice, shape: ParallelDims, job: Job) -> Stated:
     return offered(choice, shape, job) | {"parameters_as_bucket_view": True}
 
 

@@ -1,21 +1,20 @@
 """What a scenario asks of a trace, and what a trace cannot give."""
 
 from zsim.errors import ScenarioError
+from zsim.model.model import Model
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.traced import Matmul
 from zsim.model.readers import live
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.model.workload import Workload
+from zsim.model.workload import SampleBatch, Workload
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
 
 
-def sample_of(settings: Settings) -> Sample:
+def sample_of(settings: Settings) -> SampleBatch:
     training = settings.training
     unfused = training.attention == "unfused"
-    return Sample(training.sequence_length, training.micro_batch, training.inputs, unfused)
+    return SampleBatch(training.sequence_length, training.micro_batch, training.inputs, unfused)
 
 
 def refuse_what_is_not_traced(settings: Settings, model: Model) -> None:

@@ -10,10 +10,10 @@ from zsim.frameworks.coupled import is_coupled, largest_matrix, write_coupling
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.moments import is_factored, moment_of
 from zsim.hardware.cluster import Counts, Durations, RankGroup
-from zsim.model.compute import orthogonalization_seconds, streaming_seconds, update_cost
-from zsim.model.optimizers import ParameterGroup
+from zsim.model.optimizers import ParameterGroup, orthogonalization_seconds, update_cost
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
 from zsim.partition.placement import Replicated
 from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer

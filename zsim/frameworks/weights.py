@@ -5,11 +5,11 @@ from typing import Literal
 
 from zsim.frameworks.job import Job, Remarks
 from zsim.model.assembly import stored_as
-from zsim.model.compute import streaming_seconds
-from zsim.model.precision import WIDTHS, Precision
-from zsim.model.quantization import scale_bytes
-from zsim.model.tensors import Model, Tensors, elements_of
-from zsim.model.transforms.fp8 import fp8_weights
+from zsim.model.model import Model
+from zsim.model.precision import WIDTHS, Precision, scale_bytes
+from zsim.model.tensors import Tensors, elements_of
+from zsim.model.timing import streaming_seconds
+from zsim.model.transforms.dtypes import fp8_weights
 from zsim.program.operations import Category
 from zsim.program.writer import Writer
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from zsim.hardware.devices import Device, Fabric, Link
 from zsim.hardware.storage import Storage
-from zsim.mesh import Counts, Degrees, Footprint, Mesh, RankGroup, footprint
+from zsim.mesh import Counts, Footprint, Mesh, ParallelDims, RankGroup, footprint
 
 __all__ = ["Cluster", "Counts", "Durations", "RankGroup"]
 
@@ -36,11 +36,11 @@ class Cluster:
     fabric: Fabric = Fabric()  # noqa: RUF009 - a named tuple is immutable
     host_reserve: int = 0
     """Of each node's host memory, what the job's tensors cannot have."""
-    degrees: Degrees = Degrees()  # noqa: RUF009 - a named tuple is immutable
+    dims: ParallelDims = ParallelDims()  # noqa: RUF009 - a named tuple is immutable
 
     @cached_property
     def mesh(self) -> Mesh:
-        return Mesh(self.ranks, self.degrees)
+        return Mesh(self.ranks, self.dims)
 
     @property
     def nodes(self) -> int:

@@ -16,7 +16,7 @@ _HEAD_STEP = 32
 _USUAL_HEAD = 128
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`batch` products of a `rows` x `inner` matrix with an `inner` x `columns` one."""
 
     rows: int
@@ -63,7 +63,7 @@ class Attention(NamedTuple):
         return reach * (1 - reach / 2) if self.causal else reach
 
 
-class Sweep(NamedTuple):
+class Elementwise(NamedTuple):
     """Pointwise work or a reduction, which memory bandwidth bounds."""
 
     bytes: int
@@ -74,13 +74,13 @@ class Sweep(NamedTuple):
         return 0
 
 
-Kernel = Product | Attention | Sweep
+Kernel = Gemm | Attention | Elementwise
 
 
 def kernel_seconds(kernel: Kernel, device: Device) -> float:
     """From the end of the kernel before it to its own end, while the CPU keeps ahead."""
     rate = device.memory_bandwidth * device.memory_efficiency
-    if isinstance(kernel, Sweep):
+    if isinstance(kernel, Elementwise):
         return device.launch_seconds + kernel.bytes / rate
     if not kernel.flops:
         return device.launch_seconds
@@ -101,7 +101,7 @@ def peak_flops(dtype: str, device: Device) -> float:
     return device.fp32_flops if dtype == "fp32" else device.peak_flops
 
 
-def _product_seconds(product: Product, device: Device) -> float:
+def _product_seconds(product: Gemm, device: Device) -> float:
     """Processors take tiles of the result in waves, and the library picks the best tile."""
     rows, columns, inner, dtype, batch, grouped = product[:6]
     curve, width = device.products, _ELEMENT_BYTES[dtype]
@@ -122,7 +122,7 @@ def _product_seconds(product: Product, device: Device) -> float:
     return _overlapped(work / rate, traffic / device.memory_bandwidth, curve.sharpness)
 
 
-def _tiled_flops(product: Product, height: int, width: int, device: Device) -> float:
+def _tiled_flops(product: Gemm, height: int, width: int, device: Device) -> float:
     """What the whole device could have computed meanwhile: padding and idle processors count."""
     tiles = product.batch * -(-product.rows // height) * -(-product.columns // width)
     # Too few tiles to fill the device are split along the inner dimension.

@@ -8,14 +8,15 @@ from itertools import groupby
 from typing import NamedTuple
 
 from zsim.errors import ScenarioError
-from zsim.model.tensors import Model, Module, ModuleKind, Tensor, Tensors, matching
+from zsim.model.model import Model
+from zsim.model.tensors import Module, ModuleKind, Tensor, Tensors, matching
 
 MOST_TENSORS = 200_000
 MOST_ELEMENTS = 10**14
 LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 
-class Row(NamedTuple):
+class NamedParameter(NamedTuple):
     """One name in `named_parameters(remove_duplicate=False)`."""
 
     name: str
@@ -29,7 +30,7 @@ class Row(NamedTuple):
 
 
 def assemble(
-    name: str, rows: Sequence[Row], calls: Mapping[str, ModuleKind] | None = None
+    name: str, rows: Sequence[NamedParameter], calls: Mapping[str, ModuleKind] | None = None
 ) -> Model:
     """`calls` has the modules as forward calls them. Without it they are in the rows' order, and
     each one's kind is guessed from its name and shapes."""
@@ -81,7 +82,9 @@ def with_tensors(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
     )
 
 
-def _tensors_by_name(rows: Sequence[Row], kinds: Mapping[str, ModuleKind]) -> dict[str, Tensor]:
+def _tensors_by_name(
+    rows: Sequence[NamedParameter], kinds: Mapping[str, ModuleKind]
+) -> dict[str, Tensor]:
     owners = {row.name: row for row in rows if row.tied_to is None}
     aliases = defaultdict(list)
     seen = set()

@@ -1,31 +1,31 @@
 """From a recorded forward to the whole of a micro-batch: recomputation and backward, in order."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from zsim.hardware.kernels import Sweep
-from zsim.model.tape import Gradient, Node, Value, Work
+from zsim.hardware.kernels import Elementwise
+from zsim.model.tape import AutogradNode, DeviceOp, Gradient, Value
 
 Purpose = Literal["forward", "recompute", "input", "weight"]
 
 
-class Step(NamedTuple):
-    """Work that reads and writes values. A value lives from its writing to its last reading."""
+class TapeStep(NamedTuple):
+    """DeviceOp that reads and writes values. A value lives from its writing to its last reading."""
 
     purpose: Purpose
-    node: Node
+    node: AutogradNode
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
-    work: tuple[Work, ...] = ()
+    work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     for_parameter: bool = False
     """Whether it makes a parameter's gradient, which is the framework's to count."""
 
 
-def forward_steps(nodes: Iterable[Node]) -> list[Step]:
-    return [Step("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in nodes]
+def forward_steps(nodes: Iterable[AutogradNode]) -> list[TapeStep]:
+    return [TapeStep("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in nodes]
 
 
 class Backward:
@@ -34,18 +34,18 @@ class Backward:
     PyTorch's checkpointing `stops_early`, once it has all that backward needs; Megatron's does not.
     """
 
-    def __init__(self, nodes: Sequence[Node], output: Value, stops_early: bool) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, nodes: Sequence[AutogradNode], output: Value, stops_early: bool) -> None:
+        self.steps: list[TapeStep] = []
         self.gradients: dict[Value, Value] = {}
         self._stops_early = stops_early
         self._again: dict[Value, Value] = {}
         """For a value that was dropped after forward, the one made in its place."""
-        self._regions: defaultdict[str | None, list[Node]] = defaultdict(list)
+        self._regions: defaultdict[str | None, list[AutogradNode]] = defaultdict(list)
         for node in nodes:
             self._regions[node.checkpoint].append(node)
         if output.needs_gradient:
             self.gradients[output] = _like(output)
-            self.steps.append(Step("input", nodes[-1], (), (self.gradients[output],)))
+            self.steps.append(TapeStep("input", nodes[-1], (), (self.gradients[output],)))
         region: str | None = None
         held: tuple[Value, ...] = ()
         for node in reversed(nodes):
@@ -62,9 +62,9 @@ class Backward:
 
     def _release(self, values: tuple[Value, ...]) -> None:
         if values:
-            self.steps.append(Step("input", self.steps[-1].node, values, ()))
+            self.steps.append(TapeStep("input", self.steps[-1].node, values, ()))
 
-    def _recompute(self, nodes: list[Node]) -> tuple[Value, ...]:
+    def _recompute(self, nodes: list[AutogradNode]) -> tuple[Value, ...]:
         """Run a region again. Gives its inputs, which the checkpoint holds until it is left."""
         made = {value for node in nodes for value in node.outputs}
         held = tuple({v: None for node in nodes for v in node.inputs if v not in made})
@@ -76,24 +76,24 @@ class Backward:
             # Inputs are saved before a kernel runs, so the last one may not run at all.
             skips = self._stops_early and index == last and needed.isdisjoint(node.outputs)
             if node.kept:
-                self.steps.append(Step("recompute", node, node.outputs, ()))
+                self.steps.append(TapeStep("recompute", node, node.outputs, ()))
             elif index <= last and not skips:
                 self._run_again(node, "recompute")
         return held
 
-    def _run_again(self, node: Node, purpose: Purpose) -> None:
+    def _run_again(self, node: AutogradNode, purpose: Purpose) -> None:
         reads = self._current(node.inputs)
         for value in node.outputs:
             base = value.base and self._again.get(value.base, value.base)
             remade_by = value.remade_by if purpose == "recompute" else None
             self._again[value] = replace(value, base=base, remade_by=remade_by)
         writes = self._current(node.outputs)
-        self.steps.append(Step(purpose, node, reads, writes, node.work, node.scratch))
+        self.steps.append(TapeStep(purpose, node, reads, writes, node.work, node.scratch))
 
     def _current(self, values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(self._again.get(value, value) for value in values)
 
-    def _differentiate(self, node: Node, incoming: tuple[Value, ...]) -> None:
+    def _differentiate(self, node: AutogradNode, incoming: tuple[Value, ...]) -> None:
         wanted = _wanted(node)
         sums: list[tuple[Value, Value]] = []
         for value in self._current(value for gradient in wanted for value in gradient.needs):
@@ -106,13 +106,15 @@ class Backward:
             for_weights = all(value.role != "activation" for value in gradient.of)
             reads = (*incoming, *self._current(gradient.needs))
             purpose: Purpose = "weight" if for_weights else "input"
-            step = Step(purpose, node, reads, tuple(made), gradient.work, gradient.scratch)
+            step = TapeStep(purpose, node, reads, tuple(made), gradient.work, gradient.scratch)
             trains = any(v.needs_gradient and v.role == "parameter" for v in gradient.of)
             self.steps.append(step._replace(for_parameter=True) if trains else step)
             sums += zip(targets, made, strict=True)
         for value, new in sums:
             if old := self.gradients.get(value):
-                self.steps.append(Step("input", node, (old, new), (), (Sweep(3 * new.bytes),)))
+                self.steps.append(
+                    TapeStep("input", node, (old, new), (), (Elementwise(3 * new.bytes),))
+                )
             self.gradients[value] = new
 
     def _gradient_for(self, value: Value, gradient: Gradient, incoming: Value) -> Value:
@@ -122,9 +124,57 @@ class Backward:
         return Value(value.shape, value.dtype, base=shared.base or shared)
 
 
-def _wanted(node: Node) -> list[Gradient]:
+def _wanted(node: AutogradNode) -> list[Gradient]:
     return [g for g in node.gradients if any(value.needs_gradient for value in g.of)]
 
 
 def _like(value: Value) -> Value:
     return Value(value.shape, value.gradient_dtype or value.dtype)
+
+
+class LiveBytes(NamedTuple):
+    activations: int = 0
+    weight_copies: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.activations + self.weight_copies
+
+    def minus(self, other: "LiveBytes") -> "LiveBytes":
+        return LiveBytes(
+            self.activations - other.activations, self.weight_copies - other.weight_copies
+        )
+
+
+class Liveness:
+    """A value that no step writes, such as a parameter, is someone else's and is not counted."""
+
+    def __init__(self, steps: Sequence[TapeStep]) -> None:
+        self.steps = steps
+        self.born: dict[Value, int] = {}
+        self.last_read: dict[Value, int] = {}
+        for index, step in enumerate(steps):
+            for value in step.writes:
+                if value.base is None:
+                    self.born[value] = index
+            for value in (*step.reads, *step.writes):
+                self.last_read[value.base or value] = index
+
+    def live_across(self, index: int) -> list[Value]:
+        """The values written before step `index` that it, or a later one, reads."""
+        return [v for v, born in self.born.items() if born < index <= self.last_read[v]]
+
+    def live_bytes(self) -> Iterator[tuple[LiveBytes, LiveBytes]]:
+        """For each step, the level while it runs and the level after it."""
+        dying = defaultdict(list)
+        for value in self.born:
+            dying[self.last_read[value]].append(value)
+        live = {"activation": 0, "weight copy": 0}
+        for index, step in enumerate(self.steps):
+            for value in step.writes:
+                if value.base is None:
+                    live[value.role] += value.bytes
+            during = LiveBytes(live["activation"] + step.scratch, live["weight copy"])
+            for value in dying.get(index, ()):
+                live[value.role] -= value.bytes
+            yield during, LiveBytes(live["activation"], live["weight copy"])

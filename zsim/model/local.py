@@ -4,15 +4,12 @@ from dataclasses import replace
 from functools import lru_cache
 
 from zsim.model.assembly import ready_order_of, with_tensors
-from zsim.model.operators.linear import Linear, Lookup
-from zsim.model.operators.loss import HeadWithLoss
-from zsim.model.operators.operator import Operator, Operators
-from zsim.model.split import Split
-from zsim.model.tensors import Graph, Model, Tensor, rewritten
-from zsim.model.transforms.fuse_loss import fuse_loss
-from zsim.model.transforms.megatron_layers import megatron_layers
-from zsim.model.transforms.tensor_parallel import Parallelized, tensor_parallel
-from zsim.model.workload import Workload
+from zsim.model.model import Graph, Model, rewritten
+from zsim.model.operators.loss import fuse_loss
+from zsim.model.operators.operator import Operators
+from zsim.model.tensors import Tensor
+from zsim.model.transforms.tensor_parallel import tensor_parallel
+from zsim.model.workload import Split, Workload
 
 
 def local_model(model: Model, workload: Workload) -> Model:
@@ -28,73 +25,72 @@ def local_model(model: Model, workload: Workload) -> Model:
 def _local_model(model: Model, split: Split, fuses_loss: bool) -> Model:
     if model.graphs and fuses_loss:
         model = rewritten(model, fuse_loss)
-    if model.graphs and split.style == "megatron" and not model.traced_with:
-        model = megatron_layers(model)
-    if max(split.tensor, split.expert, split.expert_tensor, split.vocab_multiple) > 1:
-        model = _cut(model, split)
+    if model.graphs and split.style.rewrite and not model.traced_with:
+        model = split.style.rewrite(model)
+    if (
+        max(split.dims.tensor, split.dims.expert, split.dims.expert_tensor, split.vocab_multiple)
+        > 1
+    ):
+        model = _sharded(model, split)
     return _untied(model) if split.untied else model
 
 
-def _cut(model: Model, split: Split) -> Model:
-    plans: dict[int, _Plan] = {}
-    pieces: dict[Tensor, Tensor] = {}
+def _sharded(model: Model, split: Split) -> Model:
+    plans: dict[int, _ShardPlan] = {}
+    shards: dict[Tensor, Tensor] = {}
     graphs: list[Graph] = []
     for graph, segments in model.graphs_with_segments():
         if (plan := plans.get(id(graph.operators))) is None:
-            plan = plans[id(graph.operators)] = _Plan(graph.operators, split)
+            plan = plans[id(graph.operators)] = _ShardPlan(graph.operators, split)
         graphs.append(graph._replace(operators=plan.operators))
         for tensor in (t for segment in segments for t in segment.tensors):
-            if tensor not in pieces:
-                pieces[tensor] = plan.piece_of(tensor, graph.prefix)
-    return replace(with_tensors(model, pieces), graphs=tuple(graphs))
+            if tensor not in shards:
+                shards[tensor] = plan.shard_of(tensor, graph.prefix)
+    return replace(with_tensors(model, shards), graphs=tuple(graphs))
 
 
-class _Plan:
+class _ShardPlan:
     """How the weights of one list of operators are cut."""
 
     def __init__(self, operators: Operators, split: Split) -> None:
         self.split = split
         self.operators, self.partial = (
-            tensor_parallel(operators, split)
-            if split.tensor > 1
-            else Parallelized(operators, frozenset())
+            tensor_parallel(operators, split) if split.dims.tensor > 1 else (operators, set())
         )
-        self.cuts = {op.path(name): cut for op in operators for name, cut in op.cuts().items()}
+        self.shard_dims = {
+            op.path(name): dim for op in operators for name, dim in op.shard_dims().items()
+        }
         self.vocabulary = {
-            op.path(name) for op in operators if _spans_vocabulary(op) for name in op.cuts()
+            op.path(name) for op in operators if op.spans_vocabulary() for name in op.shard_dims()
         }
 
-    def piece_of(self, tensor: Tensor, prefix: str) -> Tensor:
+    def shard_of(self, tensor: Tensor, prefix: str) -> Tensor:
         split, whole = self.split, list(tensor.shape)
         names = [name.removeprefix(prefix) for name in tensor.names]
-        name = next((name for name in names if name in self.cuts), names[0])
-        cut = self.cuts.get(name)
-        ranks = split.expert_tensor if tensor.is_expert else split.tensor
-        if cut is not None and name in self.vocabulary:
-            multiple = split.vocab_multiple * (ranks if split.style == "megatron" else 1)
-            whole[cut] += -whole[cut] % multiple
+        name = next((name for name in names if name in self.shard_dims), names[0])
+        dim = self.shard_dims.get(name)
+        ranks = split.dims.expert_tensor if tensor.is_expert else split.dims.tensor
+        if dim is not None and name in self.vocabulary:
+            multiple = split.vocab_multiple * (ranks if split.style.pads_vocabulary_per_rank else 1)
+            whole[dim] += -whole[dim] % multiple
         shape = list(whole)
-        if cut is not None:
-            shape[cut] = -(-shape[cut] // ranks)
+        if dim is not None:
+            shape[dim] = -(-shape[dim] // ranks)
         if tensor.is_expert:
-            shape[0] = -(-shape[0] // split.expert)
+            shape[0] = -(-shape[0] // split.dims.expert)
         module = name.rpartition(".")[0]
         if tensor.is_adapter:  # Beside a split matrix, the whole factor meets a part of the other.
             module = module.rpartition(".")[0]
-        partial = module in self.partial or (tensor.is_adapter and f"{module}.weight" in self.cuts)
+        partial = module in self.partial or (
+            tensor.is_adapter and f"{module}.weight" in self.shard_dims
+        )
         return replace(
             tensor,
             shape=tuple(shape),
             whole_shape=tuple(whole),
-            cut=cut if ranks > 1 else None,
-            partial_gradient=ranks > 1 and cut is None and not tensor.is_expert and partial,
+            shard_dim=dim if ranks > 1 else None,
+            partial_gradient=ranks > 1 and dim is None and not tensor.is_expert and partial,
         )
-
-
-def _spans_vocabulary(operator: Operator) -> bool:
-    if isinstance(operator, Lookup):
-        return operator.is_vocabulary
-    return isinstance(operator, HeadWithLoss) or (isinstance(operator, Linear) and operator.is_head)
 
 
 def _untied(model: Model) -> Model:

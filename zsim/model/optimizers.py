@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from zsim.hardware.devices import Device
 from zsim.model.precision import FP32, Precision
 from zsim.model.tensors import Tensor, Tensors
 
 NEWTON_SCHULZ_STEPS = 5
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     moments: tuple[str, ...]
     couples: Literal["norm", "matrix"] | None = None
     """What an element's update needs from the rest of its tensor."""
@@ -21,14 +22,14 @@ class Rule(NamedTuple):
 _ADAM_MOMENTS = ("first moment", "second moment")
 
 RULES = {
-    "adamw": Rule(_ADAM_MOMENTS),
-    "adam": Rule(_ADAM_MOMENTS),
-    "adamw-8bit": Rule(_ADAM_MOMENTS, storage="8 bits"),
-    "adafactor": Rule(("second moment",), storage="factors"),
-    "sgd": Rule(()),
-    "sgd-momentum": Rule(("momentum",)),
-    "lamb": Rule(_ADAM_MOMENTS, couples="norm"),
-    "muon": Rule(("momentum",), couples="matrix"),
+    "adamw": UpdateRule(_ADAM_MOMENTS),
+    "adam": UpdateRule(_ADAM_MOMENTS),
+    "adamw-8bit": UpdateRule(_ADAM_MOMENTS, storage="8 bits"),
+    "adafactor": UpdateRule(("second moment",), storage="factors"),
+    "sgd": UpdateRule(()),
+    "sgd-momentum": UpdateRule(("momentum",)),
+    "lamb": UpdateRule(_ADAM_MOMENTS, couples="norm"),
+    "muon": UpdateRule(("momentum",), couples="matrix"),
 }
 
 
@@ -46,7 +47,7 @@ class ParameterGroup:
     paged: bool = False
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> UpdateRule:
         return RULES[self.optimizer]
 
     @property
@@ -64,3 +65,28 @@ def orthogonalization_flops(tensor: Tensor) -> int:
     short, long = sorted(tensor.shape[-2:])
     stacked = math.prod(tensor.shape[:-2])
     return stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
+
+
+_ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
+"""Counted in Hugging Face's, which is a chain of fp32 operators on one tensor at a time."""
+
+
+def update_cost(
+    group: ParameterGroup, implementation: str, precision: Precision, device: Device
+) -> tuple[int, float]:
+    """Bytes of memory traffic per element, and seconds of launches per tensor."""
+    if group.rule.storage == "factors":
+        return _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS * device.launch_seconds
+    moments = len(group.rule.moments) * group.moment_width(precision)
+    touched = precision.gradient_bytes + 2 * (
+        precision.parameter_bytes + precision.master_bytes + moments
+    )
+    if group.paged or group.rule.storage == "8 bits":  # bitsandbytes: a kernel for each tensor.
+        return touched, device.launch_seconds
+    passes = 1 if implementation == "fused" else 3
+    launches = 8 if implementation == "for-loop" else 0.1
+    return touched * passes, launches * device.launch_seconds
+
+
+def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
+    return orthogonalization_flops(tensor) / (device.peak_flops * device.matmul_efficiency)

@@ -1,13 +1,13 @@
 """The dtypes that each kind of state is stored in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Self, TypeVar, overload
 
 from pydantic import BeforeValidator
 
-from zsim.model.quantization import INT8, NF4, PACKED_WIDTHS
-from zsim.model.tensors import AS_PRODUCTS, Tensor, Tensors, elements_of
+from zsim.model.tensors import COMPUTE_DTYPE, Tensor, Tensors, elements_of
 from zsim.schema import Section, choose
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -88,7 +88,7 @@ class Precision(Section):
 
     def dtype_of(self, tensor: Tensor) -> str:
         """The dtype in which forward finds `tensor`."""
-        return self.compute if tensor.dtype == AS_PRODUCTS else tensor.dtype or self.parameter
+        return self.compute if tensor.dtype == COMPUTE_DTYPE else tensor.dtype or self.parameter
 
     def width_of(self, tensor: Tensor) -> float:
         dtype = self.dtype_of(tensor)
@@ -157,3 +157,23 @@ def sized(
     sizes = (-(-counter(tuple(some)) * round(8 * width(some[0])) // 8) for some in alike.values())
     total: Amount = sum(sizes) if alike else count(())  # type: ignore[assignment]
     return total
+
+
+NF4, NF4_DOUBLE, INT8 = "nf4", "nf4 with quantized scales", "int8"
+PACKED_WIDTHS = {NF4: 0.5, NF4_DOUBLE: 0.5, INT8: 1.0}
+"""Bytes per element of the parameter itself, which is all that a framework shards."""
+
+_BLOCK, _BLOCK_OF_SCALES = 64, 256
+_SCALE = 4
+_CODE_BOOK, _CODE_BOOK_OF_SCALES = 16 * _SCALE, 256 * _SCALE
+
+
+def scale_bytes(shape: tuple[int, ...], dtype: str | None) -> int:
+    """What a matrix needs besides its packed elements. None for a float."""
+    blocks = -(-math.prod(shape) // _BLOCK)
+    if dtype == NF4:
+        return blocks * _SCALE + _CODE_BOOK
+    if dtype == NF4_DOUBLE:  # One byte for each scale, their own scales, and their mean.
+        outer = -(-blocks // _BLOCK_OF_SCALES)
+        return blocks + (outer + 1) * _SCALE + _CODE_BOOK + _CODE_BOOK_OF_SCALES
+    return shape[0] * _SCALE if dtype == INT8 else 0

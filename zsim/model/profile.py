@@ -8,90 +8,89 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from zsim.hardware.kernels import Product, Sweep
-from zsim.model.backward import Backward, Step, forward_steps
-from zsim.model.liveness import Level, Liveness
-from zsim.model.operators.operator import STREAM, Operators
-from zsim.model.tape import Node, Shape, Tape, Value, Work
-from zsim.model.tensors import Graph, Model, Segment
-from zsim.model.transforms.autocast import autocast
-from zsim.model.transforms.fp8 import in_fp8
+from zsim.hardware.kernels import Elementwise, Gemm
+from zsim.model.backward import Backward, LiveBytes, Liveness, TapeStep, forward_steps
+from zsim.model.model import Graph, Model
+from zsim.model.operators.operator import HIDDEN_STATES, Operators
+from zsim.model.tape import AutogradNode, DeviceOp, Shape, Tape, Value
+from zsim.model.tensors import Segment
+from zsim.model.transforms.dtypes import autocast, in_fp8
 from zsim.model.transforms.recompute import BlockOf, recomputed
 from zsim.model.workload import Recomputation, Workload
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ModuleWork:
     """One module's part in one pass, with the work that follows it up to the next module.
 
     Levels count from where the segment's pass began.
     """
 
-    work: list[Work] = field(default_factory=list)
+    work: list[DeviceOp] = field(default_factory=list)
     for_weights: set[int] = field(default_factory=set)
     """The places in `work` that serve only the weights' gradients."""
-    lead: Level | None = None
+    lead: LiveBytes | None = None
     """The highest level before its parameters' gradients are made."""
-    peak: Level | None = None
+    peak: LiveBytes | None = None
     """The highest level from then on."""
 
 
 @dataclass(eq=False, slots=True)
-class Line:
+class OperatorCost:
     """One call of forward, for the table of operators."""
 
     module: str
     name: str
     kind: str
-    forward: tuple[Work, ...]
-    backward: list[Work] = field(default_factory=list)
-    recompute: list[Work] = field(default_factory=list)
+    forward: tuple[DeviceOp, ...]
+    backward: list[DeviceOp] = field(default_factory=list)
+    recompute: list[DeviceOp] = field(default_factory=list)
     saved: int = 0
 
 
 @dataclass(eq=False)
-class Profile:
+class SegmentProfile:
     """Of one segment. Calls are in the order of its modules. Equal blocks share one."""
 
-    forward: list[Call]
-    recompute: list[Call]
+    forward: list[ModuleWork]
+    recompute: list[ModuleWork]
     """Empty unless the segment's forward runs again before its backward."""
-    backward: list[Call]
-    lines: list[Line] = field(default_factory=list)
-    forward_peak: Level = field(default_factory=Level)
-    saved: Level = field(default_factory=Level)
+    backward: list[ModuleWork]
+    lines: list[OperatorCost] = field(default_factory=list)
+    forward_peak: LiveBytes = field(default_factory=LiveBytes)
+    saved: LiveBytes = field(default_factory=LiveBytes)
     """What forward adds to the level."""
     cached: int = 0
     """Bytes that autocast holds besides, until the whole forward ends."""
-    freed: Level = field(default_factory=Level)
+    freed: LiveBytes = field(default_factory=LiveBytes)
     """What backward takes off the level."""
     held_for_weights: int = 0
     """Bytes that the weights' gradients need, if they are put off."""
     output_bytes: int = 0
 
 
-class _Stream(NamedTuple):
+class _HiddenStates(NamedTuple):
     shape: Shape
     dtype: str
     needs_gradient: bool
 
 
 @lru_cache(maxsize=32)
-def profiles_of(model: Model, workload: Workload) -> tuple[Profile, ...]:
+def profiles_of(model: Model, workload: Workload) -> tuple[SegmentProfile, ...]:
     """One for each of the model's segments."""
     if not model.graphs:
         return _assumed_profiles(model, workload)
-    modes = workload.recomputation(model)
-    known: dict[object, tuple[list[Profile], _Stream]] = {}
-    profiles: list[Profile] = []
-    stream = _Stream((0, 0), "fp32", False)
+    modes = workload.recomputation(model.segments)
+    known: dict[object, tuple[list[SegmentProfile], _HiddenStates]] = {}
+    profiles: list[SegmentProfile] = []
+    states = _HiddenStates((0, 0), "fp32", False)
     for graph, segments in model.graphs_with_segments():
         own_modes = tuple(modes[segment] for segment in segments)
         weights = tuple((t.shape, t.trainable, t.dtype) for s in segments for t in s.tensors)
-        key = id(graph.operators), weights, own_modes, stream
+        key = id(graph.operators), weights, own_modes, states
         if key not in known:
-            known[key] = _profile_graph(model, graph, segments, own_modes, stream, workload)
-        found, stream = known[key]
+            known[key] = _profile_graph(model, graph, segments, own_modes, states, workload)
+        found, states = known[key]
         profiles += found
     return tuple(profiles)
 
@@ -101,34 +100,34 @@ def _profile_graph(
     graph: Graph,
     segments: Sequence[Segment],
     modes: Sequence[Recomputation],
-    stream: _Stream,
+    states: _HiddenStates,
     workload: Workload,
-) -> tuple[list[Profile], _Stream]:
+) -> tuple[list[SegmentProfile], _HiddenStates]:
     block_of = cache(lambda module: model.block_of(graph.prefix + module))
     by_block = {segment.name: mode for segment, mode in zip(segments, modes, strict=True)}
     operators = autocast(graph.operators, workload.precision.autocast)
     operators = in_fp8(operators, workload.fp8)
     operators = recomputed(operators, block_of, by_block)
     tape = Tape(_parameters(graph, segments, workload), workload)
-    source = Value(*stream)
+    source = Value(*states)
     output = _run(operators, tape, source)
     forward = forward_steps(tape.nodes)
     first, last = tape.nodes[0], tape.nodes[-1]
-    backward = Backward(tape.nodes, output, stops_early=workload.split.style != "megatron")
+    backward = Backward(tape.nodes, output, workload.split.style.checkpoint_stops_early)
     handed_back = tuple(g for value, g in backward.gradients.items() if value is source)
     steps = [
-        Step("forward", first, (), (source,)),
+        TapeStep("forward", first, (), (source,)),
         *forward,
-        Step("forward", last, (output, *tape.cached), ()),
+        TapeStep("forward", last, (output, *tape.cached), ()),
         *backward.steps,
-        *([Step("input", first, handed_back, ())] if handed_back else []),
+        *([TapeStep("input", first, handed_back, ())] if handed_back else []),
     ]
     profiles = [_empty(segment, mode) for segment, mode in zip(segments, modes, strict=True)]
     tally = _Tally(profiles, _places(tape.nodes, graph.prefix, segments, block_of), Liveness(steps))
     tally.add_up(turn=len(forward) + 2, cached=tape.cached)
     for profile in profiles:
         profile.output_bytes = profile.output_bytes or output.bytes
-    return profiles, _Stream(output.shape, output.dtype, output.needs_gradient)
+    return profiles, _HiddenStates(output.shape, output.dtype, output.needs_gradient)
 
 
 def _parameters(graph: Graph, segments: Sequence[Segment], workload: Workload) -> dict[str, Value]:
@@ -142,7 +141,7 @@ def _parameters(graph: Graph, segments: Sequence[Segment], workload: Workload) -
 
 def _run(operators: Operators, tape: Tape, source: Value) -> Value:
     """Record the operators. The last one's first output is the graph's."""
-    values = {STREAM: source}
+    values = {HIDDEN_STATES: source}
     for operator in operators:
         tape.module, tape.checkpoint = operator.module, operator.checkpoint
         made = operator.run(tape, *(values[name] for name in operator.inputs))
@@ -152,16 +151,16 @@ def _run(operators: Operators, tape: Tape, source: Value) -> Value:
     return values[operators[-1].outputs[0]]
 
 
-def _empty(segment: Segment, mode: Recomputation) -> Profile:
-    def calls() -> list[Call]:
-        return [Call() for _ in segment.modules]
+def _empty(segment: Segment, mode: Recomputation) -> SegmentProfile:
+    def calls() -> list[ModuleWork]:
+        return [ModuleWork() for _ in segment.modules]
 
-    return Profile(calls(), calls() if mode in ("full", "selective") else [], calls())
+    return SegmentProfile(calls(), calls() if mode in ("full", "selective") else [], calls())
 
 
 def _places(
-    nodes: Sequence[Node], prefix: str, segments: Sequence[Segment], block_of: BlockOf
-) -> dict[Node, tuple[int, int]]:
+    nodes: Sequence[AutogradNode], prefix: str, segments: Sequence[Segment], block_of: BlockOf
+) -> dict[AutogradNode, tuple[int, int]]:
     """Each node's segment and module: its own if it has parameters, or else the last one called."""
     ahead: dict[str | None, list[tuple[int, int]]] = {}
     for number, segment in enumerate(segments):
@@ -185,10 +184,15 @@ class _Tally:
     """Deals a graph's steps out to its segments' profiles."""
 
     def __init__(
-        self, profiles: list[Profile], places: dict[Node, tuple[int, int]], liveness: Liveness
+        self,
+        profiles: list[SegmentProfile],
+        places: dict[AutogradNode, tuple[int, int]],
+        liveness: Liveness,
     ) -> None:
         self.profiles, self.places, self.liveness = profiles, places, liveness
-        self.lines = {node: Line(node.module, node.name, node.kind, node.work) for node in places}
+        self.lines = {
+            node: OperatorCost(node.module, node.name, node.kind, node.work) for node in places
+        }
         for node, (number, _) in places.items():
             profiles[number].lines.append(self.lines[node])
 
@@ -198,25 +202,27 @@ class _Tally:
         for value in saved:
             self.lines[liveness.steps[liveness.born[value]].node].saved += value.bytes
         self.profiles[-1].cached = sum(value.bytes for value in set(cached).difference(saved))
-        start = level = Level()
+        start = level = LiveBytes()
         current: tuple[int, bool] = (0, True)
-        for step, (during, after) in zip(liveness.steps, liveness.levels(), strict=True):
+        for step, (during, after) in zip(liveness.steps, liveness.live_bytes(), strict=True):
             number, position = self.places[step.node]
             profile, is_forward = self.profiles[number], step.purpose == "forward"
             if (number, is_forward) != current:
                 current, start = (number, is_forward), level
             if is_forward:
                 profile.forward[position].work += step.work
-                profile.forward_peak = _higher(profile.forward_peak, during.above(start))
-                profile.saved = after.above(start)
+                profile.forward_peak = _higher(profile.forward_peak, during.minus(start))
+                profile.saved = after.minus(start)
                 profile.output_bytes = step.writes[0].bytes if step.writes else 0
             else:
-                self._add_backward(profile, position, step, during.above(start))
-                profile.freed = start.above(after)
+                self._add_backward(profile, position, step, during.minus(start))
+                profile.freed = start.minus(after)
             level = after
         self._hold_for_weights()
 
-    def _add_backward(self, profile: Profile, position: int, step: Step, level: Level) -> None:
+    def _add_backward(
+        self, profile: SegmentProfile, position: int, step: TapeStep, level: LiveBytes
+    ) -> None:
         again, line = step.purpose == "recompute", self.lines[step.node]
         call = (profile.recompute if again and profile.recompute else profile.backward)[position]
         if step.purpose == "weight":
@@ -240,16 +246,16 @@ class _Tally:
                 self.profiles[number].held_for_weights += value.bytes
 
 
-def _higher(level: Level | None, other: Level) -> Level:
+def _higher(level: LiveBytes | None, other: LiveBytes) -> LiveBytes:
     return other if level is None or other.bytes > level.bytes else level
 
 
-def _assumed_profiles(model: Model, workload: Workload) -> tuple[Profile, ...]:
+def _assumed_profiles(model: Model, workload: Workload) -> tuple[SegmentProfile, ...]:
     """For a bare list of tensors: each matrix meets each token once, and nothing is saved."""
     rows, dtype = workload.micro_batch * workload.local_length, workload.precision.compute
-    known: dict[object, Profile] = {}
+    known: dict[object, SegmentProfile] = {}
     profiles = []
-    for segment, mode in workload.recomputation(model).items():
+    for segment, mode in workload.recomputation(model.segments).items():
         key = (
             mode,
             *((m.kind, *((t.shape, t.trainable) for t in m.tensors)) for m in segment.modules),
@@ -260,15 +266,17 @@ def _assumed_profiles(model: Model, workload: Workload) -> tuple[Profile, ...]:
     return tuple(profiles)
 
 
-def _assumed_profile(segment: Segment, mode: Recomputation, rows: int, dtype: str) -> Profile:
+def _assumed_profile(
+    segment: Segment, mode: Recomputation, rows: int, dtype: str
+) -> SegmentProfile:
     profile = _empty(segment, mode)
     for position, module in enumerate(segment.modules):
         forward, backward = profile.forward[position], profile.backward[position]
         for tensor in module.tensors:
             if module.kind == "embedding" or len(tensor.shape) < 2 or not tensor.elements:
-                forward.work.append(Sweep(0))
+                forward.work.append(Elementwise(0))
                 continue
-            kernel = Product(rows, tensor.shape[0], tensor.elements // tensor.shape[0], dtype)
+            kernel = Gemm(rows, tensor.shape[0], tensor.elements // tensor.shape[0], dtype)
             profile.output_bytes = Value((rows, tensor.shape[0]), dtype).bytes
             forward.work.append(kernel)
             backward.work.append(kernel)
@@ -280,5 +288,7 @@ def _assumed_profile(segment: Segment, mode: Recomputation, rows: int, dtype: st
             profile.recompute[position].work = again
         name = module.name.removeprefix(f"{segment.name}.") if segment.is_block else module.name
         kind = "matmul" if backward.work else "pointwise"
-        profile.lines.append(Line(name, "assumed", kind, tuple(forward.work), backward.work, again))
+        profile.lines.append(
+            OperatorCost(name, "assumed", kind, tuple(forward.work), backward.work, again)
+        )
     return profile

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from zsim.hardware.kernels import Kernel, Product, Sweep
-from zsim.model.precision import WIDTHS
-from zsim.model.quantization import PACKED_WIDTHS
+from zsim.hardware.kernels import Elementwise, Gemm, Kernel
+from zsim.model.precision import PACKED_WIDTHS, WIDTHS
 from zsim.model.workload import Workload
 
 Shape = tuple[int, ...]
@@ -15,7 +14,7 @@ ELEMENT_BYTES = WIDTHS | {"fp8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8
 ELEMENT_BYTES |= {"int16": 2, "complex128": 16}
 
 
-class Exchange(NamedTuple):
+class LayerCollective(NamedTuple):
     """A collective inside a layer."""
 
     op: str
@@ -23,13 +22,13 @@ class Exchange(NamedTuple):
     """The full buffer."""
     axes: tuple[str, ...]
     name: str
-    beside: Literal["next", "previous"] | None = None
+    overlaps: Literal["next", "previous"] | None = None
     """The product or attention kernel that it runs beside; None blocks."""
     pieces: int = 0
     """If it feeds or is fed by that kernel, the pieces that both are cut into."""
 
 
-Work = Kernel | Exchange
+DeviceOp = Kernel | LayerCollective
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +41,7 @@ class Value:
     role: Literal["activation", "parameter", "weight copy"] = "activation"
     base: "Value | None" = None
     """Of a view, the value whose memory it shares."""
-    remade_by: "Node | None" = None
+    remade_by: "AutogradNode | None" = None
     """Set where backward makes this value again rather than keep it."""
     gradient_dtype: str | None = None
     """Set where it is not the value's own."""
@@ -71,14 +70,14 @@ class Gradient(NamedTuple):
     of: tuple[Value, ...]
     needs: tuple[Value, ...] = ()
     """What forward must save for it."""
-    work: tuple[Work, ...] = ()
+    work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     in_place: Value | bool = False
     """It takes no memory: True passes on the output's gradient, a Value is written over."""
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class AutogradNode:
     """One call in forward."""
 
     name: str
@@ -86,7 +85,7 @@ class Node:
     module: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    work: tuple[Work, ...]
+    work: tuple[DeviceOp, ...]
     gradients: tuple[Gradient, ...]
     scratch: int = 0
     checkpoint: str | None = None
@@ -100,7 +99,8 @@ class Tape:
 
     def __init__(self, parameters: Mapping[str, Value], workload: Workload) -> None:
         self.parameters, self.workload = parameters, workload
-        self.nodes: list[Node] = []
+        self.split, self.dims = workload.split, workload.split.dims
+        self.nodes: list[AutogradNode] = []
         self.module = ""
         self.checkpoint: str | None = None
         self.cached: list[Value] = []
@@ -111,7 +111,7 @@ class Tape:
         name: str,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
-        work: Sequence[Work] = (),
+        work: Sequence[DeviceOp] = (),
         gradients: Sequence[Gradient] = (),
         *,
         kind: str = "pointwise",
@@ -124,7 +124,9 @@ class Tape:
                 if output is outputs[0] or output.base or kind == "split":
                     output.needs_gradient = True
         calls = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
-        self.nodes.append(Node(name, kind, self.module, *calls, scratch, self.checkpoint, kept))
+        self.nodes.append(
+            AutogradNode(name, kind, self.module, *calls, scratch, self.checkpoint, kept)
+        )
         return outputs[0]
 
     def source(self, name: str, shape: Shape, dtype: str) -> Value:
@@ -140,8 +142,8 @@ class Tape:
         if dtype in (None, value.dtype):
             return value
         copy = Value(value.shape, dtype or value.dtype, role=_derived_role(value))
-        sweep = (Sweep(value.bytes + copy.bytes),)
-        return self.record("cast", (value,), (copy,), sweep, (Gradient((value,), (), sweep),))
+        kernel = (Elementwise(value.bytes + copy.bytes),)
+        return self.record("cast", (value,), (copy,), kernel, (Gradient((value,), (), kernel),))
 
     def autocast(self, value: Value, dtype: str | None) -> Value:
         """A cast for a product. Autocast remembers those of trained weights until forward ends."""
@@ -162,45 +164,45 @@ class Tape:
         output = Value(shape or value.shape, value.dtype)
         needs = {"input": (value,), "output": (output,), None: ()}[saves]
         moved = value.bytes + output.bytes
-        gradient = Gradient((value,), needs, (Sweep(moved + bytes_of(needs)),))
-        return self.record(name, (value,), (output,), (Sweep(moved),), (gradient,), kind=kind)
+        gradient = Gradient((value,), needs, (Elementwise(moved + bytes_of(needs)),))
+        return self.record(name, (value,), (output,), (Elementwise(moved),), (gradient,), kind=kind)
 
     def add(self, left: Value, right: Value, name: str = "add") -> Value:
         output = _broadcast(left, right)
         gradients = [
             Gradient((side,), in_place=True)
             if side.bytes == output.bytes
-            else Gradient((side,), (), (Sweep(side.bytes + output.bytes),))
+            else Gradient((side,), (), (Elementwise(side.bytes + output.bytes),))
             for side in (left, right)
         ]
-        sweep = Sweep(bytes_of((left, right, output)))
-        return self.record(name, (left, right), (output,), (sweep,), gradients)
+        kernel = Elementwise(bytes_of((left, right, output)))
+        return self.record(name, (left, right), (output,), (kernel,), gradients)
 
     def multiply(self, left: Value, right: Value, name: str = "multiply") -> Value:
         output = _broadcast(left, right)
 
         def gradient(side: Value, other: Value) -> Gradient:
-            sweep = Sweep(2 * output.bytes + other.bytes)
+            kernel = Elementwise(2 * output.bytes + other.bytes)
             if side.elements == output.elements:
-                return Gradient((side,), (other,), (sweep,))
-            return Gradient((side,), (other,), (sweep, Sweep(output.bytes)), output.bytes)
+                return Gradient((side,), (other,), (kernel,))
+            return Gradient((side,), (other,), (kernel, Elementwise(output.bytes)), output.bytes)
 
-        sweep = Sweep(bytes_of((left, right, output)))
+        kernel = Elementwise(bytes_of((left, right, output)))
         gradients = gradient(left, right), gradient(right, left)
-        return self.record(name, (left, right), (output,), (sweep,), gradients)
+        return self.record(name, (left, right), (output,), (kernel,), gradients)
 
     def dropout(self, value: Value) -> Value:
         output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
-        sweep = (Sweep(2 * value.bytes + mask.bytes),)
-        gradient = Gradient((value,), (mask,), sweep)
-        return self.record("dropout", (value,), (output, mask), sweep, (gradient,))
+        kernel = (Elementwise(2 * value.bytes + mask.bytes),)
+        gradient = Gradient((value,), (mask,), kernel)
+        return self.record("dropout", (value,), (output, mask), kernel, (gradient,))
 
-    def product(
+    def matmul(
         self,
         name: str,
         left: Value,
         right: Value,
-        kernel: Product,
+        kernel: Gemm,
         bias: Value | None = None,
         *,
         kind: str = "matmul",
@@ -214,16 +216,16 @@ class Tape:
             Gradient((right,), (left,), (kernel._replace(rows=inner, inner=rows),)),
         ]
         if bias:
-            gradients.append(Gradient((bias,), (), (Sweep(output.bytes),)))
+            gradients.append(Gradient((bias,), (), (Elementwise(output.bytes),)))
         inputs = (left, right, bias) if bias else (left, right)
         return self.record(name, inputs, (output,), (kernel,), gradients, kind=kind, kept=kept)
 
-    def exchange(
+    def communicate(
         self,
         value: Value,
         shape: Shape,
-        forward: Exchange | None,
-        backward: Exchange | None,
+        forward: LayerCollective | None,
+        backward: LayerCollective | None,
         kept: bool = False,
     ) -> Value:
         """Move `value` between ranks. One that keeps its shape without a transfer is a view."""

@@ -1,22 +1,16 @@
 """A model as zsim sees it: distinct tensors, and the modules that use them in call order."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import accumulate, groupby
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal
 
 from zsim.errors import ScenarioError, suggestion
-from zsim.model.architecture import Architecture
-
-if TYPE_CHECKING:
-    from zsim.model.operators.operator import Operators
-    from zsim.model.sample import Sample
 
 ModuleKind = Literal["embedding", "linear", "experts", "norm", "other"]
-AS_PRODUCTS = "as products"
+COMPUTE_DTYPE = "as products"
 """As a tensor's dtype: whichever the scenario's products run in."""
 
 
@@ -38,7 +32,7 @@ class Tensor:
     """Whether LoRA added it."""
     whole_shape: tuple[int, ...] = ()
     """Of one rank's piece, the shape of the tensor that it is cut from."""
-    cut: int | None = None
+    shard_dim: int | None = None
     """The dimension that the tensor axis divides; for an expert, the expert-tensor axis."""
     partial_gradient: bool = False
     """Whether each tensor rank holds all of it, and makes only a part of its gradient."""
@@ -79,81 +73,6 @@ class Segment:
     @cached_property
     def tensors(self) -> Tensors:
         return tuple(dict.fromkeys(t for module in self.modules for t in module.tensors))
-
-
-class Graph(NamedTuple):
-    """The operators of some segments in a row. Equal blocks share one tuple of them."""
-
-    prefix: str
-    """What the names of their modules begin with, such as `model.layers.3.`."""
-    operators: "Operators"
-    segments: int = 1
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    name: str
-    tensors: Tensors
-    """In module order, as `named_parameters()` lists them."""
-    modules: tuple[Module, ...]
-    """In call order. A tied tensor is in each module that uses it."""
-    ready_order: Tensors
-    """As gradients arrive in backward. Frozen tensors keep their place."""
-    architecture: Architecture | None = None
-    graphs: tuple[Graph, ...] = ()
-    """What forward computes. Without them activations are unknown."""
-    blocks: frozenset[str] | None = None
-    """The modules that are blocks, where those are not simply the outermost numbered ones."""
-    traced_with: "Sample | None" = None
-    """What it was fed, if its operators come from a trace."""
-    group_numbers: dict[str, int] = field(default_factory=dict)
-    """The optimizer group of each tensor, where the source states one."""
-    notes: tuple[str, ...] = ()
-    """What the reader had to assume."""
-    warnings: tuple[str, ...] = ()
-    """What the source may have meant otherwise."""
-    reference: Literal["copy", "adapters-off"] | None = None
-    """How DPO's frozen model, which also runs every micro-batch forward, is had."""
-    quantized_as: str | None = None
-    """The dtype that the source saves its linear layers in, if it packs them."""
-
-    @cached_property
-    def trainable(self) -> Tensors:
-        return tuple(t for t in self.tensors if t.trainable)
-
-    @cached_property
-    def frozen(self) -> Tensors:
-        return tuple(t for t in self.tensors if not t.trainable)
-
-    def block_of(self, module: str) -> str | None:
-        if self.blocks is None:
-            return block_of(module)
-        outward = accumulate(module.split("."), lambda outer, name: f"{outer}.{name}")
-        return next((name for name in outward if name in self.blocks), None)
-
-    @cached_property
-    def segments(self) -> tuple[Segment, ...]:
-        runs = [
-            (b, tuple(run)) for b, run in groupby(self.modules, lambda m: self.block_of(m.name))
-        ]
-        return tuple(
-            Segment(block or ("head" if index else "input"), bool(block), modules)
-            for index, (block, modules) in enumerate(runs)
-        )
-
-    def graphs_with_segments(self) -> Iterator[tuple[Graph, tuple[Segment, ...]]]:
-        first = 0
-        for graph in self.graphs:
-            yield graph, self.segments[first : first + graph.segments]
-            first += graph.segments
-
-
-def rewritten(model: Model, rewrite: "Callable[[Operators], Operators]") -> Model:
-    """The model with each distinct list of operators passed through `rewrite`."""
-    distinct = {id(graph.operators): graph.operators for graph in model.graphs}
-    new = {key: rewrite(operators) for key, operators in distinct.items()}
-    graphs = (graph._replace(operators=new[id(graph.operators)]) for graph in model.graphs)
-    return replace(model, graphs=tuple(graphs))
 
 
 def block_of(module: str) -> str | None:

@@ -5,41 +5,41 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from zsim.hardware.devices import Device
-from zsim.hardware.kernels import Kernel, Sweep, kernel_seconds
-from zsim.model.profile import Call
-from zsim.model.tape import Exchange, Work
+from zsim.hardware.kernels import Elementwise, Kernel, kernel_seconds
+from zsim.model.profile import ModuleWork
+from zsim.model.tape import DeviceOp, LayerCollective
 from zsim.model.workload import Workload
 
 
-class Stretch(NamedTuple):
-    """Start the `exchanges`, compute, and then wait for them."""
+class ComputeSpan(NamedTuple):
+    """Start the `collectives`, compute, and then wait for them."""
 
     seconds: float
     weight_seconds: float = 0.0
     """Compute besides `seconds`, which serves only the weights' gradients."""
-    exchanges: tuple[Exchange, ...] = ()
+    collectives: tuple[LayerCollective, ...] = ()
 
 
-Stretches = tuple[Stretch, ...]
+ComputeSpans = tuple[ComputeSpan, ...]
 
 
-class Clock:
+class KernelTimer:
     """Times kernels on one device."""
 
     def __init__(self, device: Device, dispatch_seconds: float) -> None:
         self.device, self.dispatch_seconds = device, dispatch_seconds
         self._seconds: dict[tuple[type, Kernel], float] = {}
 
-    def seconds(self, work: Iterable[Work]) -> float:
+    def seconds(self, work: Iterable[DeviceOp]) -> float:
         """Of the kernels in `work`, one after the other."""
-        return sum(self._kernel(item) for item in work if not isinstance(item, Exchange))
+        return sum(self._kernel(item) for item in work if not isinstance(item, LayerCollective))
 
-    def stretches(self, calls: Sequence[Call]) -> list[Stretches]:
+    def spans(self, calls: Sequence[ModuleWork]) -> list[ComputeSpans]:
         """For each call of one pass through a segment."""
-        pace = self.pace([item for call in calls for item in call.work])
-        return [self._stretches(call, pace) for call in calls]
+        slowdown = self.cpu_slowdown([item for call in calls for item in call.work])
+        return [self._spans(call, slowdown) for call in calls]
 
-    def pace(self, work: Sequence[Work]) -> float:
+    def cpu_slowdown(self, work: Sequence[DeviceOp]) -> float:
         """At least 1: how much longer `work` takes because the CPU cannot issue it fast enough."""
         busy = self.seconds(work)
         return max(1.0, len(work) * self.dispatch_seconds / busy) if busy else 1.0
@@ -49,52 +49,59 @@ class Clock:
             self._seconds[key] = kernel_seconds(kernel, self.device)
         return self._seconds[key]
 
-    def _stretches(self, call: Call, pace: float) -> Stretches:
-        beside = _companions(call.work)
+    def _spans(self, call: ModuleWork, slowdown: float) -> ComputeSpans:
+        beside = _overlapping(call.work)
         overlapped = {index for indices in beside.values() for index in indices}
-        stretches = [Stretch(0.0)]
+        spans = [ComputeSpan(0.0)]
 
         def compute(
-            seconds: float, for_weights: bool, exchanges: tuple[Exchange, ...] = ()
+            seconds: float, for_weights: bool, collectives: tuple[LayerCollective, ...] = ()
         ) -> None:
-            if exchanges or stretches[-1].exchanges:
-                stretches.append(Stretch(0.0, 0.0, exchanges))
-            last = stretches[-1]
+            if collectives or spans[-1].collectives:
+                spans.append(ComputeSpan(0.0, 0.0, collectives))
+            last = spans[-1]
             if for_weights:
-                stretches[-1] = last._replace(weight_seconds=last.weight_seconds + seconds)
+                spans[-1] = last._replace(weight_seconds=last.weight_seconds + seconds)
             else:
-                stretches[-1] = last._replace(seconds=last.seconds + seconds)
+                spans[-1] = last._replace(seconds=last.seconds + seconds)
 
         for index, item in enumerate(call.work):
-            if isinstance(item, Exchange):
+            if isinstance(item, LayerCollective):
                 if index not in overlapped:
                     compute(0.0, False, (item,))
                 continue
-            seconds, for_weights = self._kernel(item) * pace, index in call.for_weights
-            exchanges = tuple(beside.get(index, {}).values())
+            seconds, for_weights = self._kernel(item) * slowdown, index in call.for_weights
+            collectives = tuple(beside.get(index, {}).values())
             # Cut into pieces, one piece of the product runs before or after all of the transfer.
-            if pieces := max((e.pieces for e in exchanges), default=0):
+            if pieces := max((e.pieces for e in collectives), default=0):
                 compute(seconds / pieces, for_weights)
                 seconds -= seconds / pieces
-            compute(seconds, for_weights, exchanges)
-        return tuple(s for s in stretches if any(s)) or (Stretch(0.0),)
+            compute(seconds, for_weights, collectives)
+        return tuple(s for s in spans if any(s)) or (ComputeSpan(0.0),)
 
 
-_clock = lru_cache(maxsize=16)(Clock)
+_timer = lru_cache(maxsize=16)(KernelTimer)
 
 
-def clock_of(device: Device, workload: Workload) -> Clock:
+def timer_of(device: Device, workload: Workload) -> KernelTimer:
     cost = device.wrapper_cost if workload.split.wrapped_kernels else 1
-    return _clock(device, device.dispatch_seconds * cost)
+    return _timer(device, device.dispatch_seconds * cost)
 
 
-def _companions(work: Sequence[Work]) -> dict[int, dict[int, Exchange]]:
-    """The exchanges beside each product or attention kernel, both by their place in `work`."""
-    beside: dict[int, dict[int, Exchange]] = {}
+def _overlapping(work: Sequence[DeviceOp]) -> dict[int, dict[int, LayerCollective]]:
+    """The collectives beside each product or attention kernel, both by their place in `work`."""
+    beside: dict[int, dict[int, LayerCollective]] = {}
     for index, item in enumerate(work):
-        if isinstance(item, Exchange) and item.beside:
-            places = range(index + 1, len(work)) if item.beside == "next" else range(index, -1, -1)
-            kernels = (i for i in places if not isinstance(work[i], Exchange | Sweep))
+        if isinstance(item, LayerCollective) and item.overlaps:
+            places = (
+                range(index + 1, len(work)) if item.overlaps == "next" else range(index, -1, -1)
+            )
+            kernels = (i for i in places if not isinstance(work[i], LayerCollective | Elementwise))
             if (kernel := next(kernels, None)) is not None:
                 beside.setdefault(kernel, {})[index] = item
     return beside
+
+
+def streaming_seconds(size: float, device: Device) -> float:
+    """Seconds to read or write `size` bytes of device memory."""
+    return size / (device.memory_bandwidth * device.memory_efficiency)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from zsim.errors import rank_list
-from zsim.model.tensors import Model, elements_of
+from zsim.model.model import Model
+from zsim.model.tensors import elements_of
 from zsim.partition.choice import Partition
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Whole

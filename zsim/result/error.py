@@ -8,7 +8,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zsim.hardware.presets import ERRORS, NODES, SHEETS
-from zsim.model.quantization import INT8
+from zsim.model.precision import INT8
 
 if TYPE_CHECKING:
     from zsim.result.outcome import Outcome

@@ -15,8 +15,7 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.loads import Loads, loads_of
 from zsim.frameworks.prepare import framework_of
 from zsim.hardware.cluster import Counts
-from zsim.model.breakdown import cpu_share
-from zsim.model.flops import flops_per_token
+from zsim.model.breakdown import cpu_share, flops_per_token
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES

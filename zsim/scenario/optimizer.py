@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from zsim.errors import ScenarioError
+from zsim.model.model import Model
 from zsim.model.optimizers import RULES, ParameterGroup
-from zsim.model.tensors import Model, Tensor, Tensors, matching
+from zsim.model.tensors import Tensor, Tensors, matching
 from zsim.schema import Fraction, NonNegative, Patterns, Positive, Section, choose, one_of
 
 _PAGEABLE = ("adam", "adamw", "adamw-8bit")

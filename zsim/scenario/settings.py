@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from zsim.errors import ScenarioError
 from zsim.model.precision import Precision
-from zsim.model.sample import Inputs
+from zsim.model.workload import Inputs
 from zsim.partition.choice import Partition
 from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection

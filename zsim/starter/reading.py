@@ -8,10 +8,10 @@ from pathlib import Path
 
 from zsim.errors import ScenarioError
 from zsim.hardware.presets import presets_like
+from zsim.model.model import Model
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
-from zsim.model.tensors import Model
 from zsim.starter.documents import JobFiles
 from zsim.starter.draft import Draft, Entry
 from zsim.starter.keys import Keys

@@ -76,7 +76,7 @@ _TENSOR_AXIS = _need(
     "there is one tensor rank; set parallel.tensor",
 )
 _UNSPLIT = _need_tensor(
-    lambda t, mesh: t.cut is None and mesh.size(pieces.cutting_axis(t)) > 1,
+    lambda t, mesh: t.shard_dim is None and mesh.size(pieces.cutting_axis(t)) > 1,
     "every trainable tensor is split",
 )
 _PARTIAL = _need_tensor(

@@ -38,7 +38,7 @@ def holders(tensor: Tensor, mesh: Mesh) -> RankGroup:
 def is_first_copy(tensor: Tensor, mesh: Mesh, ranks: Counts) -> NDArray[np.bool_]:
     """Per rank: no earlier rank of its layer group has the same piece."""
     is_first = mesh.coordinates(cutting_axis(tensor))[ranks] == 0
-    return np.asarray(is_first | (tensor.cut is not None))
+    return np.asarray(is_first | (tensor.shard_dim is not None))
 
 
 def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
@@ -50,6 +50,6 @@ def elements_in_whole(tensor: Tensor, mesh: Mesh, ranks: Counts) -> Counts:
     if tensor.is_expert:
         rows = tensor.whole_shape[0] // mesh.size("expert")
         offsets += mesh.coordinates("expert")[ranks] * rows * strides[0]
-    if (cut := tensor.cut) is not None:
+    if (cut := tensor.shard_dim) is not None:
         offsets += mesh.coordinates(cutting_axis(tensor))[ranks] * tensor.shape[cut] * strides[cut]
     return np.asarray(offsets[:, None] + first)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from zsim.frameworks.job import Job
 from zsim.model.local import local_model
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.split import Split
 from zsim.model.tensors import Tensor, Tensors
+from zsim.model.workload import Split
 from zsim.verification.rules import Values
 
 Places = NDArray[np.intp]

@@ -10,7 +10,7 @@ from zsim.frameworks.generic import GenericOptions
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import Scale
 from zsim.frameworks.pipeline.schedules import Pipeline
-from zsim.mesh import Degrees, Mesh
+from zsim.mesh import Mesh, ParallelDims
 from zsim.model.assembly import with_tensors
 from zsim.model.local import local_model
 from zsim.model.tensors import Tensor, Tensors, elements_of
@@ -27,8 +27,8 @@ def shrunk(layouts: Layouts, steps: int) -> Job:
     job = layouts[0].job.whole
     settings, pipeline = job.settings, small_pipeline(job.pipeline)
     grid = small_grid(Grid(job.mesh, layouts[0].replica_group.size), pipeline.ranks)
-    degrees = grid.mesh.degrees
-    small = {t: replace(t, shape=_shape(t, degrees), whole_shape=()) for t in job.model.tensors}
+    dims = grid.mesh.dims
+    small = {t: replace(t, shape=_shape(t, dims), whole_shape=()) for t in job.model.tensors}
     model = with_tensors(job.model, small)
     job = replace(
         _on(job, grid.mesh, pipeline), model=model, groups=settings.optimizer.build(model)
@@ -67,28 +67,23 @@ def moved(layouts: Layouts, steps: int, keeps_pieces: bool) -> Job:
         "training": settings.training.model_copy(update={"steps": steps}),
         "optimizer": settings.optimizer.model_copy(update={"gather": gather}),
     }
-    degrees = job.mesh.degrees._replace(context=1, pipeline=1) if keeps_pieces else Degrees()
-    unit = math.lcm(degrees.tensor, degrees.expert * degrees.expert_tensor)
+    dims = job.mesh.dims._replace(context=1, pipeline=1) if keeps_pieces else ParallelDims()
+    unit = math.lcm(dims.tensor, dims.expert * dims.expert_tensor)
     ranks = unit * (5 if job.cluster.ranks == 3 * unit else 3)
     return replace(
-        _on(job, Mesh(ranks, degrees), Pipeline(job.pipeline.micro_batches)),
+        _on(job, Mesh(ranks, dims), Pipeline(job.pipeline.micro_batches)),
         settings=settings.model_copy(update=sections),
         options=GenericOptions(),
     )
 
 
 def _on(job: Job, mesh: Mesh, pipeline: Pipeline) -> Job:
-    ranks, degrees = mesh.ranks, mesh.degrees
-    cluster = replace(
-        job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={}, degrees=degrees
-    )
+    ranks, dims = mesh.ranks, mesh.dims
+    cluster = replace(job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={}, dims=dims)
     split = replace(
         job.workload.split,
-        tensor=degrees.tensor,
-        sequence=job.workload.split.sequence and degrees.tensor > 1,
-        context=degrees.context,
-        expert=degrees.expert,
-        expert_tensor=degrees.expert_tensor,
+        dims=dims.within_stage,
+        sequence=job.workload.split.sequence and dims.tensor > 1,
         vocab_multiple=1,
         untied=pipeline.ranks > 1,
     )
@@ -96,11 +91,11 @@ def _on(job: Job, mesh: Mesh, pipeline: Pipeline) -> Job:
     return replace(job, cluster=cluster, workload=workload, pipeline=pipeline, remarks=Remarks())
 
 
-def _shape(tensor: Tensor, degrees: Degrees) -> tuple[int, ...]:
+def _shape(tensor: Tensor, dims: ParallelDims) -> tuple[int, ...]:
     """Every dimension divides by the ranks that may cut it."""
-    units = [math.lcm(degrees.tensor, degrees.expert_tensor)] * len(tensor.shape)
+    units = [math.lcm(dims.tensor, dims.expert_tensor)] * len(tensor.shape)
     if tensor.is_expert:
-        units[0] = degrees.expert * degrees.expert_tensor
+        units[0] = dims.expert * dims.expert_tensor
     sizes = (min(size, 1 + round(math.log2(size + 1) / 2)) for size in tensor.shape)
     return tuple(size + -size % unit for size, unit in zip(sizes, units, strict=True))
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from zsim.frameworks.pipeline.dealing import deal
+from zsim.frameworks.pipeline.assignment import assign_layers
 from zsim.frameworks.pipeline.schedules import Pipeline
-from zsim.mesh import AXES, Degrees, Mesh
+from zsim.mesh import AXES, Mesh, ParallelDims
 
 _KEPT_RANKS = 9
 """Of one stage."""
@@ -49,7 +49,7 @@ def small_pipeline(real: Pipeline) -> Pipeline:
         return real
     # Whole rounds, which every schedule takes.
     batches = min(real.micro_batches // ranks, 2) * ranks or real.micro_batches
-    blocks = real.blocks if same_chunks else deal(sum(real.blocks), ranks * chunks)
+    blocks = real.blocks if same_chunks else assign_layers(sum(real.blocks), ranks * chunks)
     return replace(
         real, micro_batches=batches, ranks=ranks, chunks=chunks, round_size=ranks, blocks=blocks
     )
@@ -57,21 +57,21 @@ def small_pipeline(real: Pipeline) -> Pipeline:
 
 def small_grid(real: Grid, stages: int) -> Grid:
     """The real one's stage if it is small, or else the smallest that has the same traits."""
-    degrees = real.mesh.degrees._replace(pipeline=stages)
+    dims = real.mesh.dims._replace(pipeline=stages)
     stage_ranks = real.mesh.ranks // real.mesh.size("pipeline")
-    kept = Grid(Mesh(stage_ranks * stages, degrees), real.copies)
+    kept = Grid(Mesh(stage_ranks * stages, dims), real.copies)
     if stage_ranks <= _KEPT_RANKS:
         return kept
-    if real.mesh.degrees == Degrees(order=degrees.order):
+    if real.mesh.dims == ParallelDims(order=dims.order):
         shard = stage_ranks // real.copies
         copies = min(real.copies, 2 if shard > 1 else 8)
-        return Grid(Mesh(min(shard, 8 // copies) * copies, degrees), copies)
+        return Grid(Mesh(min(shard, 8 // copies) * copies, dims), copies)
     names = ("tensor", "context", "expert", "expert_tensor")
-    choices = [_POWERS[1:4] if getattr(degrees, name) > 1 else (1,) for name in names]
+    choices = [_POWERS[1:4] if getattr(dims, name) > 1 else (1,) for name in names]
     for ranks, sizes in product(_POWERS, product(*choices)):
         tensor, context, expert, expert_tensor = sizes
         if ranks >= max(tensor * context, expert * expert_tensor):
-            small = Degrees(tensor, context, stages, expert, expert_tensor, degrees.order)
+            small = ParallelDims(tensor, context, stages, expert, expert_tensor, dims.order)
             for copies in (count for count in _POWERS if count <= ranks // tensor):
                 grid = Grid(Mesh(ranks * stages, small), copies)
                 if grid.traits() == real.traits():

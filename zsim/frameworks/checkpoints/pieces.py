@@ -64,16 +64,16 @@ def corners(layout: Layout, tensor: Tensor, shape: Shape, ranks: Counts) -> Coun
     axis = "expert_tensor" if tensor.is_expert else "tensor"
     if tensor.is_expert:
         index[:, 0] = mesh.group("expert").position_of(ranks)
-    if tensor.cut is not None:
+    if tensor.shard_dim is not None:
         place = mesh.group(axis).position_of(ranks)
-        index[:, tensor.cut] = index[:, tensor.cut] * mesh.size(axis) + place
+        index[:, tensor.shard_dim] = index[:, tensor.shard_dim] * mesh.size(axis) + place
     return index * np.array(shape, dtype=np.int64)
 
 
 def is_replica(layout: Layout, tensor: Tensor, ranks: Counts) -> NDArray[np.bool_]:
     """Per rank, whether the first of its tensor group holds the same piece."""
     group = layout.job.mesh.group("expert_tensor" if tensor.is_expert else "tensor")
-    return np.asarray((group.position_of(ranks) > 0) & (tensor.cut is None))
+    return np.asarray((group.position_of(ranks) > 0) & (tensor.shard_dim is None))
 
 
 def holders_of(layout: Layout, once: bool) -> list[Holders]:
@@ -106,5 +106,5 @@ def holders_of(layout: Layout, once: bool) -> list[Holders]:
 def _by_geometry(tensors: Tensors) -> list[list[Tensor]]:
     kinds = defaultdict(list)
     for t in tensors:
-        kinds[t.shape, t.whole_shape, t.cut, t.is_expert].append(t)
+        kinds[t.shape, t.whole_shape, t.shard_dim, t.is_expert].append(t)
     return list(kinds.values())

@@ -9,8 +9,8 @@ from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSp
 from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, stated_ds_config
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import KEY, agree
+from zsim.model.model import Model
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.settings import Settings, TrainingSection
 

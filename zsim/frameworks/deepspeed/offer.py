@@ -6,11 +6,12 @@ from typing import Any
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.deepspeed.reading import stated_ds_config, usual_name
 from zsim.frameworks.job import Job
-from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Shape, Stated
+from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Stated
+from zsim.mesh import ParallelDims
 from zsim.units import MIB
 
 
-def _options(choice: Choice, _: Shape, job: Job) -> Stated:
+def _options(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     """The job's own ds_config, if it has one, with only the searched keys changed."""
     own: Stated = {}
     if job.settings.sharding.framework == "deepspeed":
@@ -37,7 +38,7 @@ def _without(section: Mapping[str, Any], keys: Iterable[str]) -> Stated:
     return {key: value for key, value in section.items() if usual_name(key) not in dropped}
 
 
-def _habits(_: Choice, __: Shape, job: Job) -> Habits:
+def _habits(_: Choice, __: ParallelDims, job: Job) -> Habits:
     if job.settings.sharding.framework != "deepspeed":
         return Habits(state_on_device=True)
     zero = job.options.zero_optimization

@@ -13,8 +13,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.options import KEY
 from zsim.frameworks.route import ModuleCall
 from zsim.hardware.cluster import RankGroup
-from zsim.model.precision import FP32
-from zsim.model.quantization import PACKED_WIDTHS
+from zsim.model.precision import FP32, PACKED_WIDTHS
 from zsim.model.tensors import Module, Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
 

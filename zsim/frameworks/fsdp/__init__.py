@@ -13,11 +13,13 @@ from zsim.frameworks.fsdp.options import FsdpOptions
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
 from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated, own_options
+from zsim.frameworks.offers import Choice, Habits, Offer, Stated, own_options
 from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.frameworks.parallel.conventions import Conventions
+from zsim.mesh import ParallelDims
+from zsim.model.model import Model
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model, elements_of
+from zsim.model.tensors import elements_of
 from zsim.partition.choice import Partition
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
@@ -113,12 +115,12 @@ def _savings(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.offload_policy": "cpu"}
 
 
-def _offered(choice: Choice, _: Shape, job: Job) -> Stated:
+def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy"))
     return own | ({"reshard_after_forward": False} if choice.variant else {})
 
 
-def _habits(choice: Choice, shape: Shape, job: Job) -> Habits:
+def _habits(choice: Choice, shape: ParallelDims, job: Job) -> Habits:
     if shape.pipeline > 1:
         return Habits(state_on_device=True, whole_gradients="once made", whole_weights=True)
     gathers = 1 if choice.variant else 2

@@ -14,10 +14,11 @@ from zsim.frameworks.fsdp1.options import Fsdp1Options
 from zsim.frameworks.fsdp1.saving import FORMATS
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
-from zsim.frameworks.offers import Choice, Habits, Offer, Shape, Stated, own_options
+from zsim.frameworks.offers import Choice, Habits, Offer, Stated, own_options
 from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.mesh import ParallelDims
+from zsim.model.model import Model
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model
 from zsim.scenario.settings import Settings
 
 _ALIGNMENT_BYTES = 16
@@ -97,7 +98,7 @@ def _savings(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.cpu_offload": True}
 
 
-def _offered(choice: Choice, _: Shape, job: Job) -> Stated:
+def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     strategy = "SHARD_GRAD_OP" if choice.variant else "FULL_SHARD"
     return own_options(job, "fsdp1", ("cpu_offload",)) | {"sharding_strategy": strategy}
 

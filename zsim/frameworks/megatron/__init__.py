@@ -25,8 +25,9 @@ from zsim.frameworks.megatron.offer import OFFER
 from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
 from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
 from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.model.model import Model
 from zsim.model.precision import Precision
-from zsim.model.tensors import Model, Tensors
+from zsim.model.tensors import Tensors
 from zsim.scenario.settings import Settings
 
 _TENSOR_ALIGNMENT = 64

@@ -2,7 +2,8 @@
 
 from zsim.frameworks.job import Job
 from zsim.frameworks.megatron.parallelism import LAYOUT_OPTIONS
-from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Shape, Stated, own_options
+from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Stated, own_options
+from zsim.mesh import ParallelDims
 from zsim.units import MIB
 
 _OF_INTERLEAVING = ("overlap_p2p_comm", "align_param_gather")
@@ -19,7 +20,7 @@ _SEARCHED = (
 )
 
 
-def _options(choice: Choice, shape: Shape, job: Job) -> Stated:
+def _options(choice: Choice, shape: ParallelDims, job: Job) -> Stated:
     slices = choice.partition in (None, "bucket-slice") and job.settings.optimizer.name != "muon"
     options = own_options(job, "megatron", _SEARCHED) | {
         "overlap_grad_reduce": True,

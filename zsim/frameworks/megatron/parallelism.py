@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job, Remarks
+from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.frameworks.megatron.options import AXES, MegatronOptions
 from zsim.frameworks.options import KEY, agree
 from zsim.frameworks.parallel.conventions import Conventions
+from zsim.model.model import Model
 from zsim.model.precision import FP32
-from zsim.model.tensors import Model
 from zsim.scenario.parallel import DEGREES, ParallelSection
 from zsim.scenario.settings import Settings
 
@@ -75,7 +76,7 @@ def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
         overlap_messages=interleaves and options.overlap_p2p_comm,
         order=tuple(AXES[name] for name in options.order.split("-")),
         splits_experts=True,
-        tensor_style="megatron",
+        layer_style=MEGATRON_LAYERS,
         inside_layers={
             "wrapped_kernels": True,
             "vocab_multiple": options.make_vocab_size_divisible_by,

@@ -8,13 +8,13 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import KEY
 from zsim.frameworks.parallel.conventions import Conventions
-from zsim.frameworks.parallel.rules import Numbers, Rules, rounds_of
-from zsim.frameworks.pipeline import dealing
+from zsim.frameworks.parallel.rules import Rules, rounds_of
+from zsim.frameworks.pipeline.assignment import assign_layers, check_layers, format_counts
 from zsim.frameworks.pipeline.schedules import V_SHAPED, Pipeline
 from zsim.hardware.cluster import Cluster
-from zsim.mesh import Degrees, footprint
-from zsim.model.split import Split
-from zsim.model.tensors import Model
+from zsim.mesh import ParallelDims, footprint
+from zsim.model.model import Model
+from zsim.model.workload import Split
 from zsim.scenario.parallel import DEGREES, ParallelSection
 from zsim.scenario.settings import Settings
 
@@ -27,7 +27,7 @@ _NEEDS = {
 
 
 class Arrangement(NamedTuple):
-    degrees: Degrees
+    dims: ParallelDims
     pipeline: Pipeline
     split: Split
     recomputed_blocks: frozenset[int] | None
@@ -38,47 +38,38 @@ def arrange(
 ) -> Arrangement:
     """`tokens` is the sequence length."""
     _check_offered(settings, model, conventions)
-    parallel = _completed(settings.parallel, model, conventions, remarks)
+    parallel = _with_defaults(settings.parallel, model, conventions, remarks)
     blocks = sum(1 for segment in model.segments if segment.is_block)
-    numbers = Numbers(
-        ranks=settings.cluster.ranks,
+    dims = ParallelDims(
         tensor=parallel.tensor,
         context=parallel.context,
         pipeline=parallel.pipeline,
-        virtual_stages=parallel.virtual_stages or 1,
         expert=parallel.expert,
-        expert_tensor=parallel.expert_tensor,
-        accumulation=settings.training.accumulation,
-        sequence_length=tokens,
+        expert_tensor=parallel.expert_tensor or parallel.tensor,
+        order=conventions.order,
+        virtual_stages=parallel.virtual_stages or 1,
     )
-    Rules(conventions, parallel, model.architecture, blocks).enforce(numbers)
-    expert_tensor = parallel.expert_tensor or parallel.tensor
-    degrees = Degrees(
-        parallel.tensor,
-        parallel.context,
-        parallel.pipeline,
-        parallel.expert,
-        expert_tensor,
-        conventions.order,
-    )
-    pipeline = _pipeline(parallel, numbers, blocks, conventions, remarks)
+    ranks, batches = settings.cluster.ranks, settings.training.accumulation
+    Rules(conventions, parallel, model.architecture, blocks, dims, ranks, batches, tokens).enforce()
+    pipeline = _pipeline(parallel, batches, blocks, conventions, remarks)
+    schedule = pipeline.schedule if pipeline.ranks > 1 else None
+    dims = dims._replace(virtual_stages=pipeline.chunks, schedule=schedule)
     split = Split(
-        tensor=parallel.tensor,
+        dims=dims.within_stage,
         sequence=parallel.tensor > 1 and parallel.sequence is not False,
         tensor_overlap=parallel.tensor > 1 and parallel.tensor_overlap,
-        context=parallel.context,
         context_exchange=parallel.context_exchange,
-        expert=parallel.expert,
-        expert_tensor=expert_tensor,
         expert_imbalance=settings.training.expert_imbalance,
-        style=conventions.tensor_style,
+        style=conventions.layer_style,
         untied=parallel.pipeline > 1,
         **conventions.inside_layers,
     )
     if split.dispatcher == "flex" and model.architecture and model.architecture.experts > 1:
-        split = _with_deepep(split, replace(settings.cluster.build(), degrees=degrees))
-    recomputed = _first_of_each(pipeline.blocks or (blocks,), conventions.recomputed_per_chunk)
-    return Arrangement(degrees, pipeline, split, recomputed)
+        split = _with_deepep(split, replace(settings.cluster.build(), dims=dims))
+    recomputed = _first_blocks_of_chunks(
+        pipeline.blocks or (blocks,), conventions.recomputed_per_chunk
+    )
+    return Arrangement(dims, pipeline, split, recomputed)
 
 
 def _with_deepep(split: Split, cluster: Cluster) -> Split:
@@ -129,7 +120,7 @@ def _check_offered(settings: Settings, model: Model, conventions: Conventions) -
             raise ScenarioError(message, f"parallel.{name}")
 
 
-def _completed(
+def _with_defaults(
     parallel: ParallelSection, model: Model, conventions: Conventions, remarks: Remarks
 ) -> ParallelSection:
     defaults: dict[str, object] = {
@@ -175,34 +166,30 @@ def _expert_tensor(
 
 
 def _pipeline(
-    parallel: ParallelSection,
-    numbers: Numbers,
-    blocks: int,
-    conventions: Conventions,
-    remarks: Remarks,
+    parallel: ParallelSection, batches: int, blocks: int, conventions: Conventions, remarks: Remarks
 ) -> Pipeline:
-    batches, ranks, chunks = numbers.accumulation, numbers.pipeline, numbers.virtual_stages
+    ranks, chunks = parallel.pipeline, parallel.virtual_stages or 1
     if ranks == 1:
         return Pipeline(batches)
     if parallel.layers is not None:
-        counts = dealing.checked(parallel.layers, blocks, ranks * chunks)
+        counts = check_layers(parallel.layers, blocks, ranks * chunks)
     else:
-        counts = dealing.deal(blocks, ranks * chunks)
+        counts = assign_layers(blocks, ranks * chunks)
         if blocks % len(counts):
             remarks.notes.append(
                 f"{blocks} blocks do not divide over {len(counts)} chunks, so the embedding and "
-                f"the loss count as one each. Blocks per chunk: {dealing.described(counts)}."
+                f"the loss count as one each. Blocks per chunk: {format_counts(counts)}."
             )
     schedule = parallel.schedule
     if schedule == "1f1b" and conventions.one_f_one_b == "megatron":
         round_size, overlap = conventions.round_size or ranks, conventions.overlap_messages
     else:
-        round_size = batches // rounds_of(numbers)
+        round_size = batches // rounds_of(batches, ranks)
         overlap = chunks > 1 or schedule == "zero-bubble"
     return Pipeline(batches, ranks, chunks, schedule, round_size, counts, overlap)
 
 
-def _first_of_each(counts: tuple[int, ...], most: int | None) -> frozenset[int] | None:
+def _first_blocks_of_chunks(counts: tuple[int, ...], most: int | None) -> frozenset[int] | None:
     if most is None:
         return None
     starts = accumulate(counts, initial=0)

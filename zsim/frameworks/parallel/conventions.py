@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from zsim.mesh import Degrees
+from zsim.mesh import ParallelDims
+from zsim.model.workload import LayerStyle
 from zsim.scenario.parallel import SCHEDULES
 
 
@@ -23,10 +24,10 @@ class Conventions:
     """Of Megatron's interleaving, where it is not the number of pipeline ranks."""
     overlap_messages: bool = False
     """In Megatron's 1F1B. PyTorch overlaps them in every schedule but GPipe and plain 1F1B."""
-    order: tuple[str, ...] = Degrees().order
+    order: tuple[str, ...] = ParallelDims().order
     splits_experts: bool = False
     """Whether `expert_tensor` defaults to `tensor`."""
-    tensor_style: Literal["megatron", "dtensor"] = "dtensor"
+    layer_style: LayerStyle = field(default_factory=LayerStyle)
     inside_layers: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of the workload's `Split`."""
     recomputed_per_chunk: int | None = None

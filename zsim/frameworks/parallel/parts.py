@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from zsim.errors import ScenarioError
 from zsim.frameworks.job import Job
+from zsim.frameworks.pipeline.assignment import positions_of
 from zsim.frameworks.pipeline.chunks import Chunk
-from zsim.frameworks.pipeline.dealing import positions_of
 from zsim.frameworks.reference import reference_passes
 from zsim.frameworks.route import Route, SegmentPass
 from zsim.model.local import local_model
+from zsim.model.model import Model
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.tensors import Model, Segment, Tensor
+from zsim.model.tensors import Segment, Tensor
 
 
 def parts_of(whole: Job) -> list[Job]:

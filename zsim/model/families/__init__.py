@@ -6,9 +6,9 @@ Names, shapes and order follow transformers 5.27.1.
 from collections.abc import Callable
 
 from zsim.model.families import classic, decoders, mixtures
-from zsim.model.families.builder import Config, Description
+from zsim.model.families.builder import Config, ModelSpec
 
-FAMILIES: dict[str, Callable[[Config], Description]] = {
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": decoders.llama,
     "mistral": decoders.mistral,
     "qwen2": decoders.qwen2,

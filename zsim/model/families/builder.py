@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from zsim.model.architecture import Architecture
-from zsim.model.assembly import Row, assemble, check_tensor_count
-from zsim.model.operators.linear import Linear, Lookup
-from zsim.model.operators.operator import STREAM, Operator
+from zsim.model.assembly import NamedParameter, assemble, check_tensor_count
+from zsim.model.model import Architecture, Graph, Model
+from zsim.model.operators.linear import Embedding, Linear
+from zsim.model.operators.operator import HIDDEN_STATES, Operator
 from zsim.model.operators.pointwise import Add, Dropout, Norm, NormStyle, Slice
 from zsim.model.tape import Shape
-from zsim.model.tensors import Graph, Model, ModuleKind
+from zsim.model.tensors import ModuleKind
 
 Config = Mapping[str, Any]
 Variant = TypeVar("Variant", bound=Hashable)
@@ -27,7 +27,7 @@ class Builder:
     def __init__(self, hidden: int, registered: Sequence[str] = ()) -> None:
         self.registered = registered
         self.operators: list[Operator] = []
-        self.widths = {STREAM: hidden}
+        self.widths = {HIDDEN_STATES: hidden}
         self.calls: dict[str, ModuleKind] = {}
         self.shapes: dict[str, dict[str, Shape]] = {}
         self.ties: dict[str, str] = {}
@@ -63,9 +63,9 @@ class Builder:
         return self.add(Norm, module, source, style=style)
 
     def lookup(self, module: str, ids: str, rows: int, is_vocabulary: bool = False) -> str:
-        hidden = self.widths[STREAM]
+        hidden = self.widths[HIDDEN_STATES]
         self.declare(module, "embedding", weight=(rows, hidden))
-        return self.add(Lookup, module, ids, width=hidden, is_vocabulary=is_vocabulary)
+        return self.add(Embedding, module, ids, width=hidden, is_vocabulary=is_vocabulary)
 
     def slices(self, module: str, source: str, *widths: int, unit: int = 1) -> tuple[str, ...]:
         names = tuple(map(self._new, widths))
@@ -76,8 +76,8 @@ class Builder:
     def dropout(self, module: str, source: str, rate: float) -> str:
         return self.add(Dropout, module, source) if rate else source
 
-    def residual(self, stream: str, update: str, dropout: float = 0.0) -> str:
-        return self.add(Add, "", stream, self.dropout("", update, dropout))
+    def residual(self, states: str, update: str, dropout: float = 0.0) -> str:
+        return self.add(Add, "", states, self.dropout("", update, dropout))
 
     def modules_as_registered(self) -> list[str]:
         def place(module: str) -> int:
@@ -93,7 +93,7 @@ class Builder:
         return name
 
 
-class Description(NamedTuple):
+class ModelSpec(NamedTuple):
     architecture: Architecture
     before: Builder
     block_prefix: str
@@ -110,7 +110,7 @@ def blocks_of(
     return [build(variant(layer)) for layer in range(layers)]
 
 
-def from_description(name: str, description: Description) -> Model:
+def build_model(name: str, description: ModelSpec) -> Model:
     architecture, before, block_prefix, blocks, after = description
     parts = [
         ("", before),
@@ -127,7 +127,7 @@ def from_description(name: str, description: Description) -> Model:
     }
     check_tensor_count(sum(len(leaves[part]) for _, part in parts), "model")
     rows = [
-        Row(prefix + leaf, shape, tied_to=part.ties.get(leaf))
+        NamedParameter(prefix + leaf, shape, tied_to=part.ties.get(leaf))
         for prefix, part in parts
         for leaf, shape in leaves[part]
     ]

@@ -3,14 +3,14 @@
 from functools import partial
 
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, Description, blocks_of
-from zsim.model.operators.attention import Rotary, Tables
+from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
+from zsim.model.operators.attention import Rotary, SharedTables
 from zsim.model.operators.loss import Loss
-from zsim.model.operators.operator import STREAM
+from zsim.model.operators.operator import HIDDEN_STATES
 from zsim.model.operators.pointwise import Activation, Add, FirstToken
 
 
-def gpt2(config: Config) -> Description:
+def gpt2(config: Config) -> ModelSpec:
     usual_names = {
         "hidden_size": config["n_embd"],
         "num_attention_heads": config["n_head"],
@@ -27,87 +27,93 @@ def gpt2(config: Config) -> Description:
     b, dropout = Builder(a.hidden), config.get("resid_pdrop", 0.1)
     conv1d = partial(b.linear, bias=True, transposed=True)
     fused = conv1d(
-        "attn.c_attn", b.norm("ln_1", STREAM, "layer", True), 3 * a.hidden, cut="outputs"
+        "attn.c_attn", b.norm("ln_1", HIDDEN_STATES, "layer", True), 3 * a.hidden, parallel="column"
     )
     operands = b.slices("attn", fused, *[a.hidden] * 3, unit=a.head_dim)
     drops = bool(config.get("attn_pdrop", 0.1))
     mixed = parts.attend(b, "attn", a, *operands, dropout=drops, wide_softmax=False)
-    stream = b.residual(STREAM, conv1d("attn.c_proj", mixed, a.hidden, cut="inputs"), dropout)
-    source, names = b.norm("ln_2", stream, "layer", True), ("mlp.c_fc", "mlp.c_proj")
+    states = b.residual(
+        HIDDEN_STATES, conv1d("attn.c_proj", mixed, a.hidden, parallel="row"), dropout
+    )
+    source, names = b.norm("ln_2", states, "layer", True), ("mlp.c_fc", "mlp.c_proj")
     function = config.get("activation_function", "gelu_new")
-    b.residual(stream, parts.plain_mlp(b, source, names, a.ffn, function, transposed=True), dropout)
+    b.residual(states, parts.plain_mlp(b, source, names, a.ffn, function, transposed=True), dropout)
 
     after = Builder(a.hidden)
-    stream = after.norm("transformer.ln_f", after.add(Tables, "transformer", STREAM), "layer", True)
+    states = after.norm(
+        "transformer.ln_f", after.add(SharedTables, "transformer", HIDDEN_STATES), "layer", True
+    )
     tied = config.get("tie_word_embeddings", True)
-    parts.head(after, stream, a, "transformer.wte" if tied else None)
-    return Description(a, before, "transformer.h", blocks_of(a.layers, bool, lambda _: b), after)
+    parts.head(after, states, a, "transformer.wte" if tied else None)
+    return ModelSpec(a, before, "transformer.h", blocks_of(a.layers, bool, lambda _: b), after)
 
 
-def gpt_neox(config: Config) -> Description:
+def gpt_neox(config: Config) -> ModelSpec:
     a = parts.architecture_of(config, gated_mlp=False)
     before, _, words = parts.embedding(a, "gpt_neox.embed_in")
     dropout, bias = config.get("hidden_dropout", 0.0), config.get("attention_bias", True)
     before.dropout("gpt_neox.emb_dropout", words, dropout)
 
     b = Builder(a.hidden, ("input_layernorm", "post_attention_layernorm"))
-    source = b.norm("input_layernorm", STREAM, "layer", True)
-    fused = b.linear("attention.query_key_value", source, 3 * a.hidden, bias, cut="outputs")
+    source = b.norm("input_layernorm", HIDDEN_STATES, "layer", True)
+    fused = b.linear("attention.query_key_value", source, 3 * a.hidden, bias, parallel="column")
     *rotated, values = b.slices("attention", fused, *[a.hidden] * 3, unit=a.head_dim)
     share = config.get("rotary_pct", 0.25)
     queries, keys = (b.add(Rotary, "attention", value, share=share) for value in rotated)
     fields = {"dropout": bool(config.get("attention_dropout")), "copies_output": True}
     mixed = parts.attend(b, "attention", a, queries, keys, values, **fields)
-    update = b.linear("attention.dense", mixed, a.hidden, bias, cut="inputs")
-    stream = b.residual(STREAM, update, dropout)
+    update = b.linear("attention.dense", mixed, a.hidden, bias, parallel="row")
+    states = b.residual(HIDDEN_STATES, update, dropout)
     beside = config.get("use_parallel_residual", True)
-    source = b.norm("post_attention_layernorm", STREAM if beside else stream, "layer", True)
+    source = b.norm("post_attention_layernorm", HIDDEN_STATES if beside else states, "layer", True)
     names, function = (
         ("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
         parts.activation_of(config, "gelu"),
     )
-    b.residual(stream, parts.plain_mlp(b, source, names, a.ffn, function), dropout)
+    b.residual(states, parts.plain_mlp(b, source, names, a.ffn, function), dropout)
 
     after = Builder(a.hidden)
-    stream = after.add(Tables, "gpt_neox.rotary_emb", STREAM, rotary_width=int(a.head_dim * share))
-    stream = after.norm("gpt_neox.final_layer_norm", stream, "layer", True)
-    parts.head(after, stream, a, "gpt_neox.embed_in" if config.get("tie_word_embeddings") else None)
-    return Description(a, before, "gpt_neox.layers", blocks_of(a.layers, bool, lambda _: b), after)
+    states = after.add(
+        SharedTables, "gpt_neox.rotary_emb", HIDDEN_STATES, rotary_width=int(a.head_dim * share)
+    )
+    states = after.norm("gpt_neox.final_layer_norm", states, "layer", True)
+    parts.head(after, states, a, "gpt_neox.embed_in" if config.get("tie_word_embeddings") else None)
+    return ModelSpec(a, before, "gpt_neox.layers", blocks_of(a.layers, bool, lambda _: b), after)
 
 
-def bert(config: Config) -> Description:
+def bert(config: Config) -> ModelSpec:
     """An encoder, with a norm after each sublayer."""
     a = parts.architecture_of(config, gated_mlp=False)
     dropout, function = config.get("hidden_dropout_prob", 0.1), parts.activation_of(config, "gelu")
     name = "bert.embeddings"
-    before, ids, stream = parts.embedding(a, f"{name}.word_embeddings")
+    before, ids, states = parts.embedding(a, f"{name}.word_embeddings")
     before.registered = (f"{name}.word_embeddings", f"{name}.position_embeddings")
     tables = {"token_type": config.get("type_vocab_size", 2)}
     for table, rows in (tables | {"position": config["max_position_embeddings"]}).items():
-        stream = before.add(
-            Add, name, stream, before.lookup(f"{name}.{table}_embeddings", ids, rows)
+        states = before.add(
+            Add, name, states, before.lookup(f"{name}.{table}_embeddings", ids, rows)
         )
-    before.dropout(name, before.norm(f"{name}.LayerNorm", stream, "layer", True), dropout)
+    before.dropout(name, before.norm(f"{name}.LayerNorm", states, "layer", True), dropout)
 
     b = Builder(a.hidden)
-    fields = {"cut": "outputs", "fuses_into": "attention.self.query_key_value"}
+    fields = {"parallel": "column", "fuses_into": "attention.self.query_key_value"}
     operands = [
-        b.linear(f"attention.self.{operand}", STREAM, a.hidden, True, **fields)
+        b.linear(f"attention.self.{operand}", HIDDEN_STATES, a.hidden, True, **fields)
         for operand in ("query", "key", "value")
     ]
     drops = bool(config.get("attention_probs_dropout_prob", 0.1))
     mixed = parts.attend(
         b, "attention.self", a, *operands, causal=False, dropout=drops, wide_softmax=False
     )
-    update = b.linear("attention.output.dense", mixed, a.hidden, True, cut="inputs")
-    stream = b.norm(
-        "attention.output.LayerNorm", b.residual(STREAM, update, dropout), "layer", True
+    update = b.linear("attention.output.dense", mixed, a.hidden, True, parallel="row")
+    states = b.norm(
+        "attention.output.LayerNorm", b.residual(HIDDEN_STATES, update, dropout), "layer", True
     )
-    update = parts.plain_mlp(b, stream, ("intermediate.dense", "output.dense"), a.ffn, function)
-    b.norm("output.LayerNorm", b.residual(stream, update, dropout), "layer", True)
+    update = parts.plain_mlp(b, states, ("intermediate.dense", "output.dense"), a.ffn, function)
+    b.norm("output.LayerNorm", b.residual(states, update, dropout), "layer", True)
 
     blocks = blocks_of(a.layers, bool, lambda _: b)
-    return Description(a, before, "bert.encoder.layer", blocks, _bert_heads(config, function))
+    return ModelSpec(a, before, "bert.encoder.layer", blocks, _bert_heads(config, function))
 
 
 def _bert_heads(config: Config, function: str) -> Builder:
@@ -116,15 +122,15 @@ def _bert_heads(config: Config, function: str) -> Builder:
     b, pooled = Builder(hidden), None
     if "BertForMaskedLM" not in (config.get("architectures") or ()):
         pooled = b.linear(
-            "bert.pooler.dense", b.add(FirstToken, "bert.pooler", STREAM), hidden, True
+            "bert.pooler.dense", b.add(FirstToken, "bert.pooler", HIDDEN_STATES), hidden, True
         )
         pooled = b.add(Activation, "bert.pooler", pooled, function="tanh")
     tied = config.get("tie_word_embeddings", True)
     b.declare(name, None if tied else "other", bias=(vocab,))
-    stream = b.linear(f"{name}.transform.dense", STREAM, hidden, True)
-    stream = b.add(Activation, f"{name}.transform", stream, function=function)
-    stream = b.norm(f"{name}.transform.LayerNorm", stream, "layer", True)
-    logits = b.linear(f"{name}.decoder", stream, vocab, True, cut="outputs", is_head=True)
+    states = b.linear(f"{name}.transform.dense", HIDDEN_STATES, hidden, True)
+    states = b.add(Activation, f"{name}.transform", states, function=function)
+    states = b.norm(f"{name}.transform.LayerNorm", states, "layer", True)
+    logits = b.linear(f"{name}.decoder", states, vocab, True, parallel="column", is_head=True)
     if tied:
         b.ties[f"{name}.decoder.weight"] = "bert.embeddings.word_embeddings.weight"
         b.ties[f"{name}.decoder.bias"] = f"{name}.bias"

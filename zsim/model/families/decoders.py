@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any
 
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, Description, blocks_of
-from zsim.model.operators.attention import Rotary
-from zsim.model.operators.operator import STREAM
-from zsim.model.operators.pointwise import Activation, NormStyle
+from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
+from zsim.model.model import Architecture
+from zsim.model.operators.attention import Rotary, SharedTables
+from zsim.model.operators.operator import HIDDEN_STATES
+from zsim.model.operators.pointwise import Activation, Add, NormStyle
 
 
 def llama(
     config: Config, slides: Callable[[int], bool] = lambda _: False, **attention: Any
-) -> Description:
+) -> ModelSpec:
     """`attention` overrides the arguments of `grouped_attention`."""
     a = parts.architecture_of(config)
     function, bias = parts.activation_of(config), config.get("mlp_bias", False)
@@ -32,16 +33,16 @@ def attention_fields(config: Config) -> dict[str, Any]:
     return {"bias": bias, "output_bias": bias, "dropout": bool(config.get("attention_dropout"))}
 
 
-def mistral(config: Config) -> Description:
+def mistral(config: Config) -> ModelSpec:
     config = {"num_key_value_heads": 8, "sliding_window": 4096, **config, "mlp_bias": False}
     return llama(config, lambda _: True, bias=False, output_bias=False)
 
 
-def qwen2(config: Config) -> Description:
+def qwen2(config: Config) -> ModelSpec:
     return llama(*qwen_windows(config), bias=True, output_bias=False)
 
 
-def qwen3(config: Config) -> Description:
+def qwen3(config: Config) -> ModelSpec:
     return llama(*qwen_windows({"head_dim": 128, **config}), head_norm="rms")
 
 
@@ -52,19 +53,19 @@ def qwen_windows(config: Config) -> tuple[Config, Callable[[int], bool]]:
     return {**config, "sliding_window": window}, lambda layer: layer >= first
 
 
-def gemma2(config: Config) -> Description:
+def gemma2(config: Config) -> ModelSpec:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     return _gemma({**caps, **config}, full_every=2, head_norm=None)
 
 
-def gemma3(config: Config) -> Description:
+def gemma3(config: Config) -> ModelSpec:
     # Multimodal configs leave out whatever has its default.
     sizes = {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = {**sizes, **config, "attn_logit_softcapping": None}
     return _gemma(config, config.get("sliding_window_pattern", 6), head_norm="rms-fp32")
 
 
-def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Description:
+def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> ModelSpec:
     """A norm on both sides of each sublayer."""
     config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
     a = parts.architecture_of(config)
@@ -76,37 +77,67 @@ def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Desc
     def block(window: int | None) -> Builder:
         b = Builder(a.hidden, (*parts.PROJECTIONS, "self_attn", "mlp"))
         norm = partial(b.norm, style="rms-fp32")
-        source = norm("input_layernorm", STREAM)
+        source = norm("input_layernorm", HIDDEN_STATES)
         update = parts.grouped_attention(b, source, a, head_norm=head_norm, window=window, **fields)
-        stream = b.residual(STREAM, norm("post_attention_layernorm", update))
-        update = parts.gated_mlp(b, norm("pre_feedforward_layernorm", stream), a.ffn, function)
-        b.residual(stream, norm("post_feedforward_layernorm", update))
+        states = b.residual(HIDDEN_STATES, norm("post_attention_layernorm", update))
+        update = parts.gated_mlp(b, norm("pre_feedforward_layernorm", states), a.ffn, function)
+        b.residual(states, norm("post_feedforward_layernorm", update))
         return b
 
     windows = parts.windows_of(config, lambda layer: (layer + 1) % full_every != 0)
     return parts.decoder(a, config, blocks_of(a.layers, windows, block), "rms-fp32")
 
 
-def phi3(config: Config) -> Description:
+def phi3(config: Config) -> ModelSpec:
     """Llama with one matrix for queries, keys and values, and one for the MLP's two inputs."""
     a = parts.architecture_of(config)
     fields = {"dropout": bool(config.get("attention_dropout")), "copies_output": True}
 
     def attention(b: Builder, source: str) -> str:
         widths = [heads * a.head_dim for heads in (a.heads, a.kv_heads, a.kv_heads)]
-        fused = b.linear("self_attn.qkv_proj", source, sum(widths), cut="outputs")
+        fused = b.linear("self_attn.qkv_proj", source, sum(widths), parallel="column")
         *rotated, values = b.slices("self_attn", fused, *widths, unit=a.head_dim)
         queries, keys = (b.add(Rotary, "self_attn", value) for value in rotated)
         window = config.get("sliding_window")
         mixed = parts.attend(b, "self_attn", a, queries, keys, values, window=window, **fields)
-        return b.linear("self_attn.o_proj", mixed, a.hidden, cut="inputs")
+        return b.linear("self_attn.o_proj", mixed, a.hidden, parallel="row")
 
     def mlp(b: Builder, source: str) -> str:
-        both = b.linear("mlp.gate_up_proj", source, 2 * a.ffn, cut="outputs")
+        both = b.linear("mlp.gate_up_proj", source, 2 * a.ffn, parallel="column")
         function = parts.activation_of(config)
         inner = b.add(Activation, "mlp", both, width=a.ffn, function=function, gated=True)
-        return b.linear("mlp.down_proj", inner, a.hidden, cut="inputs")
+        return b.linear("mlp.down_proj", inner, a.hidden, parallel="row")
 
     order, dropout = ("self_attn.o_proj", "self_attn", "mlp"), config.get("resid_pdrop", 0.0)
     block = parts.pre_norm_block(a, attention, mlp, dropout=dropout, registered=order)
     return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))
+
+
+def sized_decoder(a: Architecture, tied: bool, biases: bool, positions: int | None) -> ModelSpec:
+    """Without a learned table of `positions`, they are rotary."""
+    style: NormStyle = "rms" if a.gated_mlp and not biases else "layer"
+    function = "silu" if a.gated_mlp else "gelu"
+
+    def mlp(b: Builder, source: str) -> str:
+        if a.expert_ffn:
+            logits = b.linear("mlp.gate", source, a.experts, biases)
+            return parts.routed_experts(b, source, logits, a, function, bias=biases)
+        if a.gated_mlp:
+            return parts.gated_mlp(b, source, a.ffn, function, biases)
+        return parts.plain_mlp(b, source, ("mlp.up_proj", "mlp.down_proj"), a.ffn, function, biases)
+
+    attention = partial(
+        parts.grouped_attention, a=a, bias=biases, output_bias=biases, rotary=not positions
+    )
+    block = parts.pre_norm_block(a, attention, mlp, style=style, norm_bias=biases)
+
+    before, ids, words = parts.embedding(a)
+    if positions:
+        before.add(Add, "model", words, before.lookup("model.embed_positions", ids, positions))
+    after = Builder(a.hidden)
+    states = after.add(
+        SharedTables, "model", HIDDEN_STATES, rotary_width=0 if positions else a.head_dim
+    )
+    states = after.norm("model.norm", states, style, biases)
+    parts.head(after, states, a, "model.embed_tokens" if tied else None)
+    return ModelSpec(a, before, "model.layers", blocks_of(a.layers, bool, lambda _: block), after)

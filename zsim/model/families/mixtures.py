@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from zsim.model.architecture import Architecture
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, Description, blocks_of
+from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
 from zsim.model.families.decoders import attention_fields, qwen_windows
-from zsim.model.operators.pointwise import Activation, Add, Scale
+from zsim.model.model import Architecture
+from zsim.model.operators.pointwise import Activation, Add, Multiply
 
 _EXPERTS_FIRST = ("mlp.experts", "mlp.gate", "mlp")
 
 
-def mixtral(config: Config) -> Description:
+def mixtral(config: Config) -> ModelSpec:
     defaults = {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
     config = {**defaults, **config, "attention_bias": False}
     a = _architecture(config, config["intermediate_size"])
@@ -28,7 +28,7 @@ def mixtral(config: Config) -> Description:
     return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))
 
 
-def qwen2_moe(config: Config) -> Description:
+def qwen2_moe(config: Config) -> ModelSpec:
     """With one shared expert, whose output a gate scales."""
     a, function = (
         _architecture(config, config["moe_intermediate_size"]),
@@ -42,7 +42,7 @@ def qwen2_moe(config: Config) -> Description:
         routed = parts.routed_experts(b, source, logits, a, function)
         gate = b.linear("mlp.shared_expert_gate", source, 1)
         gate = b.add(Activation, "mlp", gate, function="sigmoid")
-        return b.add(Add, "mlp", routed, b.add(Scale, "mlp", shared, gate))
+        return b.add(Add, "mlp", routed, b.add(Multiply, "mlp", shared, gate))
 
     config, slides = qwen_windows(config)
     order = ("mlp.gate", "mlp.experts", "mlp")
@@ -52,7 +52,7 @@ def qwen2_moe(config: Config) -> Description:
     )
 
 
-def qwen3_moe(config: Config) -> Description:
+def qwen3_moe(config: Config) -> ModelSpec:
     a, function = (
         _architecture(config, config["moe_intermediate_size"]),
         parts.activation_of(config),
@@ -72,7 +72,7 @@ def _qwen(
     experts: parts.Sublayer,
     order: tuple[str, ...],
     attention: dict[str, Any],
-) -> Description:
+) -> ModelSpec:
     windows, fields = parts.windows_of(config, slides), attention_fields(config) | attention
     dense = partial(parts.gated_mlp, width=a.ffn, function=parts.activation_of(config))
 
@@ -91,16 +91,16 @@ def _qwen(
     return parts.decoder(a, config, blocks_of(a.layers, variant, block))
 
 
-def deepseek_v2(config: Config) -> Description:
+def deepseek_v2(config: Config) -> ModelSpec:
     return _deepseek({"first_k_dense_replace": 0, "n_shared_experts": 2, **config})
 
 
-def deepseek_v3(config: Config) -> Description:
+def deepseek_v3(config: Config) -> ModelSpec:
     """Without the layer that predicts a second token, which transformers does not build."""
     return _deepseek({"first_k_dense_replace": 3, "n_shared_experts": 1, **config})
 
 
-def _deepseek(config: Config) -> Description:
+def _deepseek(config: Config) -> ModelSpec:
     """Latent attention, dense first layers, and shared experts beside the routed ones."""
     config = {
         **{"q_lora_rank": 1536, "kv_lora_rank": 512, "attention_bias": False},
@@ -129,7 +129,7 @@ def _deepseek(config: Config) -> Description:
     return parts.decoder(a, config, blocks)
 
 
-def gpt_oss(config: Config) -> Description:
+def gpt_oss(config: Config) -> ModelSpec:
     """Attention sinks, a window in every other layer, and biases everywhere."""
     config = {"head_dim": 64, "attention_bias": True, "sliding_window": 128, **config}
     a = _architecture(config, config["intermediate_size"])

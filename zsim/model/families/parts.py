@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
-from zsim.model.families.builder import Builder, Config, Description
-from zsim.model.operators.attention import Attend, Rotary, Tables
-from zsim.model.operators.experts import Choose, Experts
-from zsim.model.operators.linear import Tokens
+from zsim.model.families.builder import Builder, Config, ModelSpec
+from zsim.model.model import Architecture
+from zsim.model.operators.attention import CoreAttention, Rotary, SharedTables
+from zsim.model.operators.experts import Experts, TopK
+from zsim.model.operators.linear import TokenIds
 from zsim.model.operators.loss import Loss
-from zsim.model.operators.operator import STREAM
-from zsim.model.operators.pointwise import Activation, Join, NormStyle
+from zsim.model.operators.operator import HIDDEN_STATES
+from zsim.model.operators.pointwise import Activation, Concat, NormStyle
 
 Sublayer = Callable[[Builder, str], str]
 PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
@@ -41,7 +41,7 @@ def attend(b: Builder, module: str, a: Architecture, *operands: str, **fields: A
     fields = sizes | {"value_dim": a.head_dim} | fields
     if fields.get("sinks"):
         b.declare(module, "other", sinks=(a.heads,))
-    return b.add(Attend, module, *operands, width=a.heads * fields["value_dim"], **fields)
+    return b.add(CoreAttention, module, *operands, width=a.heads * fields["value_dim"], **fields)
 
 
 def grouped_attention(
@@ -60,14 +60,14 @@ def grouped_attention(
     for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
         name, width = f"self_attn.{letter}", heads * a.head_dim
         fused = "self_attn.qkv_proj"
-        value = b.linear(f"{name}_proj", source, width, bias, cut="outputs", fuses_into=fused)
+        value = b.linear(f"{name}_proj", source, width, bias, parallel="column", fuses_into=fused)
         if head_norm and letter != "v":
             value = b.norm(f"{name}_norm", value, head_norm, width=a.head_dim)
         operands.append(value)
     if rotary:
         operands[:2] = [b.add(Rotary, "self_attn", value) for value in operands[:2]]
     mixed = attend(b, "self_attn", a, *operands, **fields)
-    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, cut="inputs")
+    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, parallel="row")
 
 
 def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -> str:
@@ -78,32 +78,32 @@ def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -
     if query_rank := config.get("q_lora_rank"):
         narrow = b.linear("self_attn.q_a_proj", source, query_rank, bias)
         narrow = b.norm("self_attn.q_a_layernorm", narrow, "rms")
-        queries = b.linear("self_attn.q_b_proj", narrow, width, cut="outputs")
+        queries = b.linear("self_attn.q_b_proj", narrow, width, parallel="column")
     else:
-        queries = b.linear("self_attn.q_proj", source, width, cut="outputs")
+        queries = b.linear("self_attn.q_proj", source, width, parallel="column")
     both = b.linear("self_attn.kv_a_proj_with_mqa", source, rank + rotated, bias)
     latent, positions = b.slices("self_attn", both, rank, rotated)
     latent = b.norm("self_attn.kv_a_layernorm", latent, "rms")
     queries = b.add(Rotary, "self_attn", queries, share=rotated / a.head_dim)
     positions = b.add(Rotary, "self_attn", positions)
-    wide = b.linear("self_attn.kv_b_proj", latent, a.heads * (plain + value_dim), cut="outputs")
+    wide = b.linear("self_attn.kv_b_proj", latent, a.heads * (plain + value_dim), parallel="column")
     keys, values = b.slices("self_attn", wide, a.heads * plain, a.heads * value_dim)
-    keys = b.add(Join, "self_attn", keys, positions, width=width, columns=width)
+    keys = b.add(Concat, "self_attn", keys, positions, width=width, columns=width)
     dropout = bool(config.get("attention_dropout"))
     # Only the memory-efficient kernel takes narrower values, and it writes token by token.
     fields = {"value_dim": value_dim, "dropout": dropout, "copies_output": value_dim == a.head_dim}
     mixed = attend(b, "self_attn", a, queries, keys, values, **fields)
-    return b.linear("self_attn.o_proj", mixed, a.hidden, bias, cut="inputs")
+    return b.linear("self_attn.o_proj", mixed, a.hidden, bias, parallel="row")
 
 
 def gated_mlp(
     b: Builder, source: str, width: int, function: str, bias: bool = False, name: str = "mlp"
 ) -> str:
-    fields: dict[str, Any] = {"cut": "outputs", "fuses_into": f"{name}.gate_up_proj"}
+    fields: dict[str, Any] = {"parallel": "column", "fuses_into": f"{name}.gate_up_proj"}
     gate = b.linear(f"{name}.gate_proj", source, width, bias, **fields)
     up = b.linear(f"{name}.up_proj", source, width, bias, **fields)
     inner = b.add(Activation, name, gate, up, function=function, gated=True)
-    return b.linear(f"{name}.down_proj", inner, b.widths[source], bias, cut="inputs")
+    return b.linear(f"{name}.down_proj", inner, b.widths[source], bias, parallel="row")
 
 
 def plain_mlp(
@@ -116,9 +116,9 @@ def plain_mlp(
     transposed: bool = False,
 ) -> str:
     up, down = names
-    inner = b.linear(up, source, width, bias, cut="outputs", transposed=transposed)
+    inner = b.linear(up, source, width, bias, parallel="column", transposed=transposed)
     inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
-    return b.linear(down, inner, b.widths[source], bias, cut="inputs", transposed=transposed)
+    return b.linear(down, inner, b.widths[source], bias, parallel="row", transposed=transposed)
 
 
 def routed_experts(
@@ -134,7 +134,7 @@ def routed_experts(
 ) -> str:
     """The experts that the router's `logits` choose."""
     chosen = a.active_experts
-    weights = b.add(Choose, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
+    weights = b.add(TopK, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
     inward = ("gate_up_proj", 2 * a.expert_ffn) if a.gated_mlp else ("up_proj", a.expert_ffn)
     shapes: dict[str, tuple[int, ...]] = {}
     for name, outputs, inputs in ((*inward, a.hidden), ("down_proj", a.hidden, a.expert_ffn)):
@@ -157,17 +157,17 @@ def pre_norm_block(
     registered: Sequence[str] = (*PROJECTIONS, "self_attn", "mlp"),
 ) -> Builder:
     b = Builder(a.hidden, registered)
-    stream = STREAM
+    states = HIDDEN_STATES
     for name, sublayer in (("input_layernorm", attention), ("post_attention_layernorm", mlp)):
-        update = sublayer(b, b.norm(name, stream, style, norm_bias))
-        stream = b.residual(stream, update, dropout)
+        update = sublayer(b, b.norm(name, states, style, norm_bias))
+        states = b.residual(states, update, dropout)
     return b
 
 
 def embedding(a: Architecture, name: str = "model.embed_tokens") -> tuple[Builder, str, str]:
     """A model's first segment, its token ids, and their embeddings."""
     b = Builder(a.hidden)
-    ids = b.add(Tokens, name, width=1)
+    ids = b.add(TokenIds, name, width=1)
     return b, ids, b.lookup(name, ids, a.vocab, is_vocabulary=True)
 
 
@@ -175,7 +175,7 @@ def head(
     b: Builder, source: str, a: Architecture, tied_to: str | None, softcap: bool = False
 ) -> str:
     """The logits of the next token, and their loss."""
-    logits = b.linear("lm_head", source, a.vocab, cut="outputs", is_head=True)
+    logits = b.linear("lm_head", source, a.vocab, parallel="column", is_head=True)
     if tied_to:
         b.ties["lm_head.weight"] = f"{tied_to}.weight"
     if softcap:
@@ -185,20 +185,24 @@ def head(
 
 def decoder(
     a: Architecture, config: Config, blocks: list[Builder], style: NormStyle = "rms"
-) -> Description:
+) -> ModelSpec:
     """Llama's embedding, last norm and head around `blocks`."""
-    attends = {op for block in set(blocks) for op in block.operators if isinstance(op, Attend)}
+    attends = {
+        op for block in set(blocks) for op in block.operators if isinstance(op, CoreAttention)
+    }
     windows = {op.window for op in attends}
     after = Builder(a.hidden)
     shared: dict[str, Any] = {
         "masks": len(windows),
         "windows": tuple(sorted(filter(None, windows))),
     }
-    stream = after.add(Tables, "model.rotary_emb", STREAM, rotary_width=a.head_dim, **shared)
+    states = after.add(
+        SharedTables, "model.rotary_emb", HIDDEN_STATES, rotary_width=a.head_dim, **shared
+    )
     tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
     softcap = bool(config.get("final_logit_softcapping"))
-    head(after, after.norm("model.norm", stream, style), a, tied_to, softcap)
-    return Description(a, embedding(a)[0], "model.layers", blocks, after)
+    head(after, after.norm("model.norm", states, style), a, tied_to, softcap)
+    return ModelSpec(a, embedding(a)[0], "model.layers", blocks, after)
 
 
 def windows_of(config: Config, slides: Callable[[int], bool]) -> Callable[[int], int | None]:

@@ -1,12 +1,13 @@
 """Attention: fused or with stored scores, on one rank or over the context axis."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from zsim.hardware.kernels import Attention, Product, Sweep
-from zsim.model.operators.operator import Multiplying, Operator
+from zsim.hardware.kernels import Attention, Elementwise, Gemm
+from zsim.model.operators.operator import MatmulOperator, Operator, Sharded, TpPlacement
 from zsim.model.operators.pointwise import activate
-from zsim.model.tape import Exchange, Gradient, Tape, Value, Work
+from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value
+from zsim.model.workload import Split
 
 _CONTEXT = ("context",)
 
@@ -21,17 +22,17 @@ class Rotary(Operator):
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
         output, size = Value(source.shape, source.dtype), round(source.bytes * self.share)
-        work, scratch = [Sweep(2 * source.bytes)], 0
+        work, scratch = [Elementwise(2 * source.bytes)], 0
         if not tape.workload.fuses("rotary"):  # Times cosine, negate half, join, times sine, add.
-            work, scratch = [Sweep(passes * size) for passes in (2, 1, 2, 2, 3)], 2 * size
+            work, scratch = [Elementwise(passes * size) for passes in (2, 1, 2, 2, 3)], 2 * size
             if self.share < 1:
-                work.append(Sweep(2 * source.bytes))
+                work.append(Elementwise(2 * source.bytes))
         gradient = Gradient(inputs, (), tuple(work), scratch)
         return tape.record("rotary", inputs, (output,), work, (gradient,), scratch=scratch)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tables(Operator):
+class SharedTables(Operator):
     """What all blocks share: rotary tables, and masks that recomputation needs again.
 
     They are counted once, at the head, and pass the stream on untouched.
@@ -42,24 +43,25 @@ class Tables(Operator):
     windows: tuple[int, ...] = ()
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        (stream,), workload = inputs, tape.workload
+        (states,), workload = inputs, tape.workload
         length = workload.local_length
-        tables = [Value((2 * length, self.rotary_width), stream.dtype)]
+        tables = [Value((2 * length, self.rotary_width), states.dtype)]
         if workload.recompute != "none" and not workload.fused:
             if workload.attention == "unfused":
                 shape = (self.masks, workload.micro_batch, length, length)
-                tables.append(Value(shape, stream.dtype))
-            elif workload.attention == "flash" and workload.split.context == 1:
+                tables.append(Value(shape, states.dtype))
+            elif workload.attention == "flash" and tape.dims.context == 1:
                 tables += [Value((length, length), "bool") for w in self.windows if length >= w]
-        output = Value(stream.shape, stream.dtype, base=stream.base or stream)
+        output = Value(states.shape, states.dtype, base=states.base or states)
         gradient = Gradient(inputs, tuple(tables), in_place=True)
         return tape.record("tables", inputs, (output, *tables), (), (gradient,), kind="input")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attend(Multiplying):
+class CoreAttention(MatmulOperator):
     """Of queries, keys and values."""
 
+    is_attention = True
     heads: int
     kv_heads: int
     head_dim: int
@@ -76,14 +78,14 @@ class Attend(Multiplying):
     """Whether the queries lie head by head, so that eager code copies the output back."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        workload, split = tape.workload, tape.workload.split
+        workload, split = tape.workload, tape.split
         operands = [tape.cast(value, self.dtype or inputs[2].dtype) for value in inputs]
         length, heads, kv_heads = workload.local_length, self.heads, self.kv_heads
-        by_heads = split.context > 1 and split.context_exchange == "all-to-all"
+        by_heads = tape.dims.context > 1 and split.context_exchange == "all-to-all"
         if by_heads:
             operands = [_trade_tokens_for_heads(tape, value) for value in operands]
             length = workload.sequence_length
-            heads, kv_heads = (max(1, count // split.context) for count in (heads, kv_heads))
+            heads, kv_heads = (max(1, count // tape.dims.context) for count in (heads, kv_heads))
         kernel = Attention(
             *(workload.micro_batch, heads, kv_heads, length, length),
             *(self.head_dim, self.value_dim, operands[0].dtype, self.causal, self.window),
@@ -93,7 +95,14 @@ class Attend(Multiplying):
         output = attend(tape, kernel, *operands)
         return _trade_tokens_for_heads(tape, output) if by_heads else output
 
-    def cuts(self) -> dict[str, int]:
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        heads, kv_heads = (max(1, n // split.dims.tensor) for n in (self.heads, self.kv_heads))
+        return replace(self, heads=heads, kv_heads=kv_heads), *super().shard(found, split)[1:]
+
+    def is_kept(self, nth: int) -> bool:
+        return True
+
+    def shard_dims(self) -> dict[str, int]:
         return {"sinks": 0} if self.sinks else {}
 
     def _fused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
@@ -123,14 +132,14 @@ class Attend(Multiplying):
         """PyTorch's own fused attention knows no window, so Hugging Face hands it a dense mask."""
         workload = tape.workload
         runs_on_sdpa = workload.attention == "flash" and not (self.softcap or self.sinks)
-        plain = not workload.fused and workload.split.context == 1
+        plain = not workload.fused and tape.dims.context == 1
         return runs_on_sdpa and plain and self.window is not None and kernel.keys >= self.window
 
     def _unfused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
-        split, (queries, keys, values) = tape.workload.split, operands
-        if split.context > 1 and split.context_exchange != "all-to-all":
+        split, (queries, keys, values) = tape.split, operands
+        if tape.dims.context > 1 and split.context_exchange != "all-to-all":
             keys, values = (_gather_context(tape, value) for value in (keys, values))
-            kernel = kernel._replace(keys=kernel.keys * split.context)
+            kernel = kernel._replace(keys=kernel.keys * tape.dims.context)
         keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
         if kernel.batch > 1:  # A batched product copies a slice of a fused projection.
             queries, keys, values = (
@@ -138,13 +147,13 @@ class Attend(Multiplying):
                 for value in (queries, keys, values)
             )
         batch, dtype = kernel.batch * kernel.heads, kernel.dtype
-        scoring = Product(kernel.queries, kernel.keys, self.head_dim, dtype, batch)
-        scores = tape.product("scores", queries, keys, scoring, kind="attention")
+        scoring = Gemm(kernel.queries, kernel.keys, self.head_dim, dtype, batch)
+        scores = tape.matmul("scores", queries, keys, scoring, kind="attention")
         weights = self._softmax(tape, scores)
         if self.dropout:
             weights = tape.dropout(weights)
-        mixing = Product(kernel.queries, self.value_dim, kernel.keys, dtype, batch)
-        output = tape.product("mix", tape.cast(weights, dtype), values, mixing, kind="attention")
+        mixing = Gemm(kernel.queries, self.value_dim, kernel.keys, dtype, batch)
+        output = tape.matmul("mix", tape.cast(weights, dtype), values, mixing, kind="attention")
         return tape.pointwise("copy", output, shape=(queries.rows, self.heads * self.value_dim))
 
     def _softmax(self, tape: Tape, scores: Value) -> Value:
@@ -182,39 +191,41 @@ def _repeated(tape: Tape, value: Value, kernel: Attention) -> Value:
 
 
 def _trade_tokens_for_heads(tape: Tape, value: Value) -> Value:
-    exchange = Exchange("all_to_all", value.bytes, _CONTEXT, "heads")
-    return tape.exchange(value, value.shape, exchange, exchange)
+    collective = LayerCollective("all_to_all", value.bytes, _CONTEXT, "heads")
+    return tape.communicate(value, value.shape, collective, collective)
 
 
 def _gather_context(tape: Tape, value: Value) -> Value:
-    ranks = tape.workload.split.context
-    gather = Exchange("all_gather", value.bytes * ranks, _CONTEXT, "keys and values")
+    ranks = tape.dims.context
+    gather = LayerCollective("all_gather", value.bytes * ranks, _CONTEXT, "keys and values")
     shape = (value.rows * ranks, value.width)
-    return tape.exchange(value, shape, gather, gather._replace(op="reduce_scatter"))
+    return tape.communicate(value, shape, gather, gather._replace(op="reduce_scatter"))
 
 
 def _over_context(
     tape: Tape, kernel: Attention, *sizes: int
-) -> tuple[tuple[Work, ...], tuple[Work, ...], int]:
+) -> tuple[tuple[DeviceOp, ...], tuple[DeviceOp, ...], int]:
     """Forward, backward, and the bytes of others' keys and values, whose own are `sizes`.
 
     Each rank has one early and one late piece of the sequence, so against any rank's keys it does
     the work of one causal block. The transfers are Transformer Engine's.
     """
-    split, own = tape.workload.split, sum(sizes)
-    if split.context == 1 or split.context_exchange == "all-to-all":
+    split, own = tape.split, sum(sizes)
+    if tape.dims.context == 1 or split.context_exchange == "all-to-all":
         return (kernel,), (kernel._replace(backward=True),), 0
-    ranks = split.context
+    ranks = tape.dims.context
     ahead = kernel._replace(window=kernel.window and -(-kernel.window // ranks))
     back = ahead._replace(backward=True)
     if split.context_exchange == "all-gather":
-        gathers = [Exchange("all_gather", s * ranks, _CONTEXT, "keys and values") for s in sizes]
+        gathers = [
+            LayerCollective("all_gather", s * ranks, _CONTEXT, "keys and values") for s in sizes
+        ]
         scatters = [gather._replace(op="reduce_scatter") for gather in gathers]
         return (*gathers, *[ahead] * ranks), (*gathers, *[back] * ranks, *scatters), own * ranks
-    hop = Exchange("shift", own, _CONTEXT, "keys and values", "next")
+    hop = LayerCollective("shift", own, _CONTEXT, "keys and values", "next")
     with_gradients = hop._replace(bytes=2 * own)
     # Each block's output is merged into the running one; backward adds up its gradients.
-    merge = Sweep(3 * kernel.batch * kernel.queries * kernel.heads * kernel.value_dim * 2)
+    merge = Elementwise(3 * kernel.batch * kernel.queries * kernel.heads * kernel.value_dim * 2)
     forward = (*(hop, ahead, merge) * (ranks - 1), ahead)
     backward = (hop, back, merge, *(with_gradients, back, merge) * (ranks - 2), hop, back, merge)
     return forward, backward, own * min(ranks - 1, 2)

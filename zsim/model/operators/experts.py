@@ -3,19 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from zsim.hardware.kernels import Product, Sweep
-from zsim.model.operators.fp8 import fp8_product
+from zsim.hardware.kernels import Elementwise, Gemm
 from zsim.model.operators.linear import Linear
-from zsim.model.operators.operator import Multiplying, Operator, Operators
+from zsim.model.operators.low_precision import fp8_matmul
+from zsim.model.operators.operator import MatmulOperator, Operator, Operators
 from zsim.model.operators.pointwise import activate
-from zsim.model.tape import ELEMENT_BYTES, Exchange, Gradient, Tape, Value
+from zsim.model.tape import ELEMENT_BYTES, Gradient, LayerCollective, Tape, Value
 
 _INSIDE, _ACROSS, _BOTH = ("expert_tensor",), ("expert",), ("expert_tensor", "expert")
 _COUNT_BYTES = ELEMENT_BYTES["int64"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choose(Operator):
+class TopK(Operator):
     """From the router's logits to the weights of each token's experts."""
 
     chosen: int
@@ -23,21 +23,27 @@ class Choose(Operator):
     """Whether softmax or sigmoid runs over all experts, and not only over the chosen."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        (logits,), split = inputs, tape.workload.split
+        (logits,), split = inputs, tape.split
         scores = logits
         if self.scores_all:
             scores = tape.pointwise("softmax", tape.cast(logits, "fp32"), "output")
         shape = (logits.rows, self.chosen)
         weights, indices = Value(shape, logits.dtype), Value(shape, "int64")
-        work = [Sweep(2 * scores.bytes), Sweep(2 * weights.bytes), Sweep(2 * weights.bytes)]
+        work = [
+            Elementwise(2 * scores.bytes),
+            Elementwise(2 * weights.bytes),
+            Elementwise(2 * weights.bytes),
+        ]
         gradient = Gradient((scores,), (weights, indices), tuple(work))
-        balance = Exchange("all_reduce", 8 * logits.width, ("tensor", "context"), "expert load")
-        totals = [balance] if split.aux_loss and split.tensor * split.context > 1 else []
+        balance = LayerCollective(
+            "all_reduce", 8 * logits.width, ("tensor", "context"), "expert load"
+        )
+        totals = [balance] if split.aux_loss and tape.dims.tensor * tape.dims.context > 1 else []
         return tape.record("top-k", (scores,), (weights, indices), [*work, *totals], (gradient,))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts(Multiplying):
+class Experts(MatmulOperator):
     """Of the tokens and their experts' weights. The module's matrices are stacked by expert."""
 
     experts: int
@@ -53,7 +59,7 @@ class Experts(Multiplying):
         return "gate_up_proj" if self.gated else "up_proj"
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        (tokens, weights), split = inputs, tape.workload.split
+        (tokens, weights), split = inputs, tape.split
         rows = weights.elements
         if split.capacity_factor:
             rows = self.experts * math.ceil(split.capacity_factor * rows / self.experts)
@@ -63,18 +69,18 @@ class Experts(Multiplying):
             return self._send_each_token_once(tape, tokens, weights, rows)
         return self._send_tokens(tape, tokens, weights, rows)
 
-    def cuts(self) -> dict[str, int]:
+    def shard_dims(self) -> dict[str, int]:
         inputs, outputs = (1, 2) if self.transposed else (2, 1)
         adapters = {f"{self.inward}.lora_B.weight": 0, "down_proj.lora_A.weight": 1}
         return {self.inward: outputs, f"{self.inward}_bias": 1, "down_proj": inputs} | adapters
 
     def _send_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """Each row goes to its expert's ranks alone."""
-        split, width = tape.workload.split, tokens.width
-        inside, across = split.expert_tensor, split.expert
+        split, width = tape.split, tokens.width
+        inside, across = tape.dims.expert_tensor, tape.dims.expert
         if inside * across > 1 and not split.capacity_factor:
             size = _COUNT_BYTES * self.experts * inside * across
-            _tell(tape, Exchange("all_gather", size, _BOTH, "token counts"))
+            _tell(tape, LayerCollective("all_gather", size, _BOTH, "token counts"))
         routed = _permuted(tape, tokens, rows)
         if inside * across == 1:
             return _combined(tape, self._compute(tape, routed), weights, tokens)
@@ -82,8 +88,8 @@ class Experts(Multiplying):
         received = _busiest(tape, rows)
         if across > 1:
             routed = _all_to_all(tape, routed, received)
-            sent = Exchange("all_to_all", rows * weight_bytes, _ACROSS, "routing weights")
-            weights = tape.exchange(weights, weights.shape, sent, sent)
+            sent = LayerCollective("all_to_all", rows * weight_bytes, _ACROSS, "routing weights")
+            weights = tape.communicate(weights, weights.shape, sent, sent)
         if inside > 1:
             routed = _gathered(tape, routed, inside, _INSIDE, routed.bytes, "tokens")
             size = received * weight_bytes
@@ -97,18 +103,20 @@ class Experts(Multiplying):
 
     def _send_each_token_once(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """DeepEP: a token crosses once to each node, and each rank, that has any of its experts."""
-        split = tape.workload.split
-        to_ranks = self._copies(weights.width, split.expert * split.expert_tensor, split.expert)
+        split = tape.split
+        to_ranks = self._copies(
+            weights.width, tape.dims.expert * tape.dims.expert_tensor, tape.dims.expert
+        )
         # Between nodes the network sets the time, and NVLink forwards meanwhile.
         nodes = split.expert_nodes
-        copies = self._copies(weights.width, nodes, split.expert) if nodes > 1 else to_ranks
+        copies = self._copies(weights.width, nodes, tape.dims.expert) if nodes > 1 else to_ranks
         size = _busiest(tape, round(tokens.bytes * copies))
-        exchange = Exchange("all_to_all", size, _BOTH, "tokens")
+        collective = LayerCollective("all_to_all", size, _BOTH, "tokens")
         shape = (_busiest(tape, round(tokens.rows * to_ranks)), tokens.width)
-        received = tape.exchange(tokens, shape, exchange, exchange)
-        routed = _permuted(tape, received, _busiest(tape, rows) * split.expert_tensor)
+        received = tape.communicate(tokens, shape, collective, collective)
+        routed = _permuted(tape, received, _busiest(tape, rows) * tape.dims.expert_tensor)
         output = _combined(tape, self._compute(tape, routed), weights, received)
-        return tape.exchange(output, tokens.shape, exchange, exchange)
+        return tape.communicate(output, tokens.shape, collective, collective)
 
     def _copies(self, chosen: int, places: int, expert_ranks: int) -> float:
         """Of `places` that share the experts evenly, how many a token needs if routed at random."""
@@ -117,39 +125,39 @@ class Experts(Multiplying):
 
     def _gather_all_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """Every rank sees every token, and picks those of its own experts."""
-        split = tape.workload.split
-        ranks = split.expert_tensor * split.expert
+        split = tape.split
+        ranks = tape.dims.expert_tensor * tape.dims.expert
         if ranks == 1:
             return self._send_tokens(tape, tokens, weights, rows)
         weight_bytes = split.router_bytes or ELEMENT_BYTES[tokens.dtype]
         choices = tokens.rows * self.experts
-        _tell(tape, Exchange("all_gather", ranks * choices, _BOTH, "routing map"))
+        _tell(tape, LayerCollective("all_gather", ranks * choices, _BOTH, "routing map"))
         weights = _gathered(tape, weights, ranks, _BOTH, choices * weight_bytes, "routing weights")
         everyone = _gathered(tape, tokens, ranks, _BOTH, tokens.bytes, "tokens")
-        routed = _permuted(tape, everyone, _busiest(tape, rows) * split.expert_tensor)
+        routed = _permuted(tape, everyone, _busiest(tape, rows) * tape.dims.expert_tensor)
         output = _combined(tape, self._compute(tape, routed), weights, everyone)
         return _scattered(tape, output, ranks, _BOTH, output.elements * weight_bytes)
 
     def _compute(self, tape: Tape, routed: Value) -> Value:
-        inner = activate(tape, self.function, self.gated, self._product(tape, routed, self.inward))
-        return self._product(tape, inner, "down_proj")
+        inner = activate(tape, self.function, self.gated, self._matmul(tape, routed, self.inward))
+        return self._matmul(tape, inner, "down_proj")
 
-    def _product(self, tape: Tape, source: Value, name: str) -> Value:
+    def _matmul(self, tape: Tape, source: Value, name: str) -> Value:
         weight, bias = self.parameter(tape, name), self.optional_parameter(tape, f"{name}_bias")
         count, columns, inner = weight.shape
         if self.transposed:
             columns, inner = inner, columns
-        merges = name in self.adapted and tape.workload.split.style != "megatron"
+        merges = name in self.adapted and tape.split.style.merges_expert_adapters
         if merges:
             weight = self._merged(tape, weight, name)
         # Autocast has no rule for PyTorch's grouped product, so eager code runs it as stored.
         weight = tape.autocast(weight, self.dtype if tape.workload.fused else None)
-        kernel = Product(-(-source.rows // count), columns, inner, weight.dtype, count, True)
+        kernel = Gemm(-(-source.rows // count), columns, inner, weight.dtype, count, True)
         source = tape.cast(source, weight.dtype)
         if self.fp8:
-            output = fp8_product(tape, "experts", source, weight, kernel, bias)
+            output = fp8_matmul(tape, "experts", source, weight, kernel, bias)
         else:
-            output = tape.product("experts", source, weight, kernel, bias)
+            output = tape.matmul("experts", source, weight, kernel, bias)
         if name in self.adapted and not merges:
             output = tape.add(output, self._update(tape, source, name, kernel))
         output.shape = (source.rows, columns)
@@ -163,74 +171,76 @@ class Experts(Multiplying):
         """PEFT adds the adapters to a copy of all the experts, which gets a whole gradient."""
         down, up = self._factors(tape, name, weight.dtype)
         (count, rows, columns), rank = weight.shape, up.width
-        kernel = Product(rows, columns, rank, weight.dtype, count)
+        kernel = Gemm(rows, columns, rank, weight.dtype, count)
         gradients = (
             Gradient((up,), (down,), (kernel._replace(columns=rank, inner=columns),)),
             Gradient((down,), (up,), (kernel._replace(rows=rank, inner=rows),)),
         )
-        work, merged = (Sweep(2 * weight.bytes), kernel), Value(weight.shape, weight.dtype)
+        work, merged = (Elementwise(2 * weight.bytes), kernel), Value(weight.shape, weight.dtype)
         return tape.record("merge adapters", (weight, down, up), (merged,), work, gradients)
 
-    def _update(self, tape: Tape, source: Value, name: str, kernel: Product) -> Value:
+    def _update(self, tape: Tape, source: Value, name: str, kernel: Gemm) -> Value:
         """On Megatron's layers the adapters are two more grouped products."""
         down, up = self._factors(tape, name, source.dtype)
-        low_rank = tape.product("adapters", source, down, kernel._replace(columns=up.width))
-        return tape.product("adapters", low_rank, up, kernel._replace(inner=up.width))
+        low_rank = tape.matmul("adapters", source, down, kernel._replace(columns=up.width))
+        return tape.matmul("adapters", low_rank, up, kernel._replace(inner=up.width))
 
 
 def inner_linears(operators: Operators) -> list[Linear]:
     """All but the head and the routers, which are left alone where precision is lowered."""
-    logits = {op.inputs for op in operators if isinstance(op, Choose)}
+    logits = {op.inputs for op in operators if isinstance(op, TopK)}
     linears = (op for op in operators if isinstance(op, Linear))
     return [op for op in linears if not op.is_head and op.outputs not in logits]
 
 
 def _busiest(tape: Tape, rows: int) -> int:
     """The rows of the busiest expert rank, which the others wait for."""
-    split = tape.workload.split
-    uneven = split.expert > 1 and not split.capacity_factor
+    split = tape.split
+    uneven = tape.dims.expert > 1 and not split.capacity_factor
     return round(rows * split.expert_imbalance) if uneven else rows
 
 
 def _permuted(tape: Tape, tokens: Value, rows: int) -> Value:
     """A copy of each token for each of its experts, sorted by expert."""
     routed, order = Value((rows, tokens.width), tokens.dtype), Value((rows, 2), "int64")
-    sorting = [Sweep(order.bytes)] * (2 if tape.workload.fused else 5)
-    gradient = Gradient((tokens,), (order,), (Sweep(tokens.bytes), Sweep(3 * routed.bytes)))
-    work = [*sorting, Sweep(2 * routed.bytes)]
+    sorting = [Elementwise(order.bytes)] * (2 if tape.workload.fused else 5)
+    gradient = Gradient(
+        (tokens,), (order,), (Elementwise(tokens.bytes), Elementwise(3 * routed.bytes))
+    )
+    work = [*sorting, Elementwise(2 * routed.bytes)]
     return tape.record("sort by expert", (tokens,), (routed, order), work, (gradient,))
 
 
 def _combined(tape: Tape, routed: Value, weights: Value, like: Value) -> Value:
     """The weighted sum of each token's rows. Fused kernels weigh them inside the activation."""
     output, kept = Value(like.shape, like.dtype), []
-    work = [Sweep(routed.bytes + output.bytes)]
+    work = [Elementwise(routed.bytes + output.bytes)]
     if not tape.workload.fused:
         kept = [routed, Value(routed.shape, routed.dtype)]
-        work = [Sweep(2 * routed.bytes), Sweep(2 * routed.bytes), *work]
+        work = [Elementwise(2 * routed.bytes), Elementwise(2 * routed.bytes), *work]
     gradient = Gradient((routed, weights), tuple(kept), tuple(work))
     return tape.record("combine", (routed, weights), (output, *kept[1:]), work, (gradient,))
 
 
-def _tell(tape: Tape, exchange: Exchange) -> None:
-    tape.record(exchange.op, (), (Value((0,), "bool"),), (exchange,), kind="exchange")
+def _tell(tape: Tape, collective: LayerCollective) -> None:
+    tape.record(collective.op, (), (Value((0,), "bool"),), (collective,), kind="exchange")
 
 
 def _all_to_all(tape: Tape, value: Value, rows: int) -> Value:
     size = max(rows, value.rows) * value.width * ELEMENT_BYTES[value.dtype]
-    exchange = Exchange("all_to_all", size, _ACROSS, "tokens")
-    return tape.exchange(value, (rows, value.width), exchange, exchange)
+    collective = LayerCollective("all_to_all", size, _ACROSS, "tokens")
+    return tape.communicate(value, (rows, value.width), collective, collective)
 
 
 def _gathered(
     tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], own_bytes: int, name: str
 ) -> Value:
-    gather = Exchange("all_gather", own_bytes * ranks, axes, name)
+    gather = LayerCollective("all_gather", own_bytes * ranks, axes, name)
     shape = (value.rows * ranks, value.width)
-    return tape.exchange(value, shape, gather, gather._replace(op="reduce_scatter"))
+    return tape.communicate(value, shape, gather, gather._replace(op="reduce_scatter"))
 
 
 def _scattered(tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], size: int) -> Value:
-    scatter = Exchange("reduce_scatter", size, axes, "tokens")
+    scatter = LayerCollective("reduce_scatter", size, axes, "tokens")
     shape = (value.rows // ranks, value.width)
-    return tape.exchange(value, shape, scatter, scatter._replace(op="all_gather"))
+    return tape.communicate(value, shape, scatter, scatter._replace(op="all_gather"))

@@ -1,26 +1,30 @@
 """Operators that read a weight matrix: lookups and linear layers, with their LoRA adapters."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from zsim.hardware.kernels import Product, Sweep
-from zsim.model.operators.fp8 import fp8_product
-from zsim.model.operators.operator import Cut, Multiplying, Operator
-from zsim.model.operators.quantized import quantized_linear
-from zsim.model.quantization import PACKED_WIDTHS
+from zsim.hardware.kernels import Elementwise, Gemm
+from zsim.model.operators.low_precision import fp8_matmul, quantized_linear
+from zsim.model.operators.operator import MatmulOperator, Operator, Sharded, TpPlacement
+from zsim.model.precision import PACKED_WIDTHS
 from zsim.model.tape import Gradient, Tape, Value
+from zsim.model.workload import Split
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokens(Operator):
+class TokenIds(Operator):
     """The micro-batch's token ids."""
 
     def run(self, tape: Tape, *_: Value) -> Value:
         rows = tape.workload.micro_batch * tape.workload.local_length
         return tape.source("token ids", (rows, 1), "int64")
 
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        return self, found, "replicate"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Lookup(Operator):
+class Embedding(Operator):
     """A row of a table for each id."""
 
     is_vocabulary: bool = False
@@ -36,15 +40,22 @@ class Lookup(Operator):
         low_rank = _look_up(tape, ids, down, down.shape[0])
         return _add_adapter(self, tape, output, low_rank, None)
 
-    def cuts(self) -> dict[str, int]:
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        return self, found, "partial" if self.is_vocabulary else "replicate"
+
+    def spans_vocabulary(self) -> bool:
+        return self.is_vocabulary
+
+    def shard_dims(self) -> dict[str, int]:
         return {"weight": 0, "lora_A.weight": 1} if self.is_vocabulary else {}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Multiplying):
+class Linear(MatmulOperator):
     """Its input times its module's `weight`, plus its `bias` if it has one."""
 
-    cut: Cut | None = None
+    parallel: Literal["column", "row"] | None = None
+    """Column-parallel shards the output features, and row-parallel the input features."""
     transposed: bool = False
     """Whether the weight is stored as inputs x outputs, as in GPT-2."""
     fuses_into: str | None = None
@@ -72,10 +83,21 @@ class Linear(Multiplying):
         low_rank = linear(tape, source, down, down.shape[0], self.dtype)
         return _add_adapter(self, tape, output, low_rank, self.dtype)
 
-    def cuts(self) -> dict[str, int]:
-        if self.cut == "outputs":
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        if self.parallel == "column":
+            return self, ["partial_grad"], "shard_features"
+        return (self, found, "partial") if self.parallel else super().shard(found, split)
+
+    def spans_vocabulary(self) -> bool:
+        return self.is_head
+
+    def is_kept(self, nth: int) -> bool:
+        return nth % 2 == 1
+
+    def shard_dims(self) -> dict[str, int]:
+        if self.parallel == "column":
             return {"weight": 1 if self.transposed else 0, "bias": 0, "lora_B.weight": 0}
-        if self.cut == "inputs":
+        if self.parallel == "row":
             return {"weight": 0 if self.transposed else 1, "lora_A.weight": 1}
         return {}
 
@@ -96,16 +118,16 @@ def linear(
     if not (fp8 and source.dtype == "fp8"):
         source = tape.cast(source, dtype or weight.dtype)
     weight = tape.autocast(weight, dtype)
-    kernel = Product(source.rows, columns, weight.elements // max(columns, 1), weight.dtype)
+    kernel = Gemm(source.rows, columns, weight.elements // max(columns, 1), weight.dtype)
     if fp8:
-        return fp8_product(tape, "linear", source, weight, kernel, bias, kept)
-    return tape.product("linear", source, weight, kernel, bias, kept=kept)
+        return fp8_matmul(tape, "linear", source, weight, kernel, bias, kept)
+    return tape.matmul("linear", source, weight, kernel, bias, kept=kept)
 
 
 def _look_up(tape: Tape, ids: Value, table: Value, width: int) -> Value:
     output = Value((ids.elements, width), table.dtype)
-    gradient = Gradient((table,), (ids,), (Sweep(table.bytes), Sweep(3 * output.bytes)))
-    work = (Sweep(2 * output.bytes),)
+    gradient = Gradient((table,), (ids,), (Elementwise(table.bytes), Elementwise(3 * output.bytes)))
+    work = (Elementwise(2 * output.bytes),)
     return tape.record("lookup", (ids, table), (output,), work, (gradient,), kind="embedding")
 
 

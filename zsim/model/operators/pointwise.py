@@ -3,12 +3,13 @@
 Eager kernels follow Hugging Face's code call by call, since each call decides what is saved.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from zsim.hardware.kernels import Sweep
-from zsim.model.operators.operator import Operator
+from zsim.hardware.kernels import Elementwise
+from zsim.model.operators.operator import Operator, Sharded, TpPlacement
 from zsim.model.tape import Gradient, Tape, Value, bytes_of
+from zsim.model.workload import Split
 
 NormStyle = Literal["layer", "rms", "rms-fp32"]
 """`rms-fp32` applies its weight before it casts back, as Gemma and gpt-oss do."""
@@ -39,10 +40,10 @@ class Norm(Operator):
     ) -> Value:
         output = Value(source.shape, source.dtype)
         kept = [Value(statistics, "fp32") for _ in range(2 if self.style == "layer" else 1)]
-        in_place = self.style == "rms" and _runs_liger(tape)
-        backward = (Sweep(4 * source.bytes),)
+        in_place = self.style == "rms" and _overwrites_inputs(tape)
+        backward = (Elementwise(4 * source.bytes),)
         gradient = Gradient((source, weight), (source, *kept), backward, in_place=in_place)
-        work = (Sweep(2 * source.bytes),)
+        work = (Elementwise(2 * source.bytes),)
         return tape.record("norm", (source,), (output, *kept), work, (gradient,), kind="norm")
 
 
@@ -64,7 +65,7 @@ class Add(Operator):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scale(Operator):
+class Multiply(Operator):
     """The first input times the second, which has one number for each token."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
@@ -88,17 +89,29 @@ class Slice(Operator):
     def run(self, tape: Tape, *inputs: Value) -> tuple[Value, ...]:
         return slices(tape, inputs[0], self.widths)
 
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        if found != ["shard_features"]:
+            return super().shard(found, split)
+        widths = [width // split.dims.tensor for width in self.widths]
+        own = replace(self, widths=tuple(max(width, self.unit) for width in widths))
+        # A rank with only a part of a head gathers the rest.
+        return own, ["partial_grad"] if min(widths) < self.unit else found, "shard_features"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Join(Operator):
+class Concat(Operator):
     """Copies its inputs side by side into rows of `columns`, repeating the narrower as needed."""
 
     columns: int
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         output = Value((inputs[0].rows, self.columns), inputs[0].dtype)
-        work = (Sweep(bytes_of((*inputs, output))),)
+        work = (Elementwise(bytes_of((*inputs, output))),)
         return tape.record("join", inputs, (output,), work, (Gradient(inputs, (), work),))
+
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        ranks = split.dims.tensor if "shard_features" in found else 1
+        return replace(self, columns=self.columns // ranks), *super().shard(found, split)[1:]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +121,11 @@ class FirstToken(Operator):
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
         output = Value((tape.workload.micro_batch, source.width), source.dtype)
-        gradient = Gradient((source,), (), (Sweep(source.bytes),))
+        gradient = Gradient((source,), (), (Elementwise(source.bytes),))
         return tape.record("first token", inputs, (output,), (), (gradient,))
+
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        return self, ["replicate"], "replicate"
 
 
 def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
@@ -117,7 +133,7 @@ def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, .
     fused = tape.workload.fused
     base = None if fused else source.base or source
     parts = tuple(Value((source.rows, width), source.dtype, base=base) for width in widths)
-    gradient = Gradient((source,), (), () if fused else (Sweep(2 * source.bytes),))
+    gradient = Gradient((source,), (), () if fused else (Elementwise(2 * source.bytes),))
     tape.record("slice", (source,), parts, (), (gradient,), kind="split")
     return parts
 
@@ -127,11 +143,11 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
     width = source.width // 2 if gated and len(inputs) == 1 else source.width
     if tape.workload.fuses("activation"):
         output = Value((source.rows, width), source.dtype)
-        gradients = [Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))]
-        if len(inputs) == 2 and _runs_liger(tape):  # One kernel writes over both inputs.
+        gradients = [Gradient(inputs, inputs, (Elementwise(2 * bytes_of(inputs) + output.bytes),))]
+        if len(inputs) == 2 and _overwrites_inputs(tape):  # One kernel writes over both inputs.
             first = gradients[0]._replace(of=inputs[:1], in_place=source)
             gradients = [first, Gradient(inputs[1:], inputs, in_place=inputs[1])]
-        work = (Sweep(bytes_of((*inputs, output))),)
+        work = (Elementwise(bytes_of((*inputs, output))),)
         return tape.record(function, inputs, (output,), work, gradients)
     if not gated:
         return _eager(tape, function, source)
@@ -142,9 +158,8 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
     return tape.multiply(_eager(tape, function, gate), up)
 
 
-def _runs_liger(tape: Tape) -> bool:
-    """Fused kernels on the model's own layers are taken to be Liger's."""
-    return tape.workload.kernels == "fused" and tape.workload.split.style != "megatron"
+def _overwrites_inputs(tape: Tape) -> bool:
+    return tape.workload.kernels == "fused" and tape.split.style.overwrites_activations
 
 
 def _eager(tape: Tape, function: str, source: Value) -> Value:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from zsim.hardware.kernels import Attention, Product, Sweep
-from zsim.model.operators.attention import Attend
+from zsim.hardware.kernels import Attention, Elementwise, Gemm
+from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
-from zsim.model.operators.operator import Multiplying, Operator
+from zsim.model.operators.operator import MatmulOperator, Operator
 from zsim.model.tape import ELEMENT_BYTES, Gradient, Shape, Tape, Value, bytes_of
 
 Size = int | str
@@ -98,7 +98,7 @@ class Generic(Operator):
         outputs = tuple(result.made(tape, inputs) for result in self.results)
         values = (*inputs, *outputs)
         gradients = [_gradient(each, values, outputs[0]) for each in self.derivatives]
-        work = (Sweep(bytes_of(values)),) if self.kind == "pointwise" else ()
+        work = (Elementwise(bytes_of(values)),) if self.kind == "pointwise" else ()
         tape.record(self.name, inputs, outputs, work, gradients, kind=self.kind)
         for place in self.also_differentiable:
             outputs[place].needs_gradient = outputs[0].needs_gradient
@@ -118,7 +118,7 @@ class TracedLinear(Linear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Multiplying):
+class Matmul(MatmulOperator):
     """Of two values, plus a third if there is one."""
 
     sizes: tuple[Size, Size, Size, Size]
@@ -134,13 +134,13 @@ class Matmul(Multiplying):
         if self.groups:
             batch = math.gcd(rows, self.groups)
             rows //= batch
-        kernel = Product(rows, columns, inner, dtype, batch, bool(self.groups))
+        kernel = Gemm(rows, columns, inner, dtype, batch, bool(self.groups))
         bias = inputs[2] if inputs[2:] else None
-        return tape.product("product", left, right, kernel, bias, kind=self.kind)
+        return tape.matmul("product", left, right, kernel, bias, kind=self.kind)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolution(Multiplying):
+class Convolution(MatmulOperator):
     """Of an input, a weight and perhaps a bias. It is timed as the product that it amounts to."""
 
     shape: tuple[Size, ...]
@@ -152,19 +152,19 @@ class Convolution(Multiplying):
         dtype = self.dtype or inputs[1].dtype
         source, weight = (tape.autocast(value, dtype) for value in inputs[:2])
         output = Value(_sized(self.shape, tape), dtype)
-        kernel, both = Product(rows, columns, inner, dtype, groups), (source, weight)
+        kernel, both = Gemm(rows, columns, inner, dtype, groups), (source, weight)
         # PyTorch saves both operands, whichever gradient is wanted.
         gradients = [
             Gradient((source,), both, (kernel._replace(columns=inner, inner=columns),)),
             Gradient((weight,), both, (kernel._replace(rows=inner, inner=rows),)),
-            *(Gradient((bias,), (), (Sweep(output.bytes),)) for bias in inputs[2:]),
+            *(Gradient((bias,), (), (Elementwise(output.bytes),)) for bias in inputs[2:]),
         ]
         operands = (*both, *inputs[2:])
         return tape.record("convolution", operands, (output,), (kernel,), gradients, kind="matmul")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TracedAttend(Attend):
+class TracedAttention(CoreAttention):
     """`scaled_dot_product_attention` of queries, keys, values and perhaps a mask."""
 
     sizes: tuple[Size, Size, Size]
@@ -203,7 +203,7 @@ def _gradient(derivative: Derivative, values: tuple[Value, ...], output: Value) 
     if not derivative.kernels:
         return Gradient(of, needs, in_place=True)
     largest = max(output.bytes, of[0].bytes)
-    work = Sweep(output.bytes + bytes_of((*of, *needs))), Sweep(2 * largest)
+    work = Elementwise(output.bytes + bytes_of((*of, *needs))), Elementwise(2 * largest)
     more = work[1:] * (derivative.kernels - 1)
     return Gradient(of, needs, (work[0], *more), derivative.temporaries * largest)
 

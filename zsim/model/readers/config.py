@@ -4,16 +4,19 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
+from zsim.files import naming, read_json
 from zsim.model.families import FAMILIES
-from zsim.model.families.builder import Config, Description, from_description
+from zsim.model.families.builder import Config, ModelSpec, build_model
+from zsim.model.model import Model
+from zsim.model.precision import INT8, NF4, NF4_DOUBLE
 from zsim.model.readers import live
-from zsim.model.readers.quantized import read_quantization
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.schema import Count, Fraction, Index, parse_value
+from zsim.model.transforms.lora import Lora
+from zsim.model.workload import SampleBatch
+from zsim.schema import Count, Fraction, Index, Positive, parse, parse_value
 
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim"),
@@ -53,19 +56,19 @@ _OFF_IF_NULL = (
 _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
 
 
-def from_config(name: str, config: Config, sample: Sample) -> Model:
+def from_config(name: str, config: Config, sample: SampleBatch) -> Model:
     """A family that zsim describes needs no torch. Any other is traced."""
     is_traced = not _is_described(config) or _other_head(config)
-    return _from_text(name, json.dumps(config, default=str), sample if is_traced else Sample())
+    return _from_text(name, json.dumps(config, default=str), sample if is_traced else SampleBatch())
 
 
 def described_by(config: Config) -> Model | None:
     """The model, if its family is built in."""
-    return from_description("", _describe(config)) if _family(config) in FAMILIES else None
+    return build_model("", _describe(config)) if _family(config) in FAMILIES else None
 
 
 @lru_cache(maxsize=16)
-def _from_text(name: str, text: str, sample: Sample) -> Model:
+def _from_text(name: str, text: str, sample: SampleBatch) -> Model:
     config = json.loads(text)
     dtype, notes = read_quantization(config)
     model = _unquantized(
@@ -74,9 +77,9 @@ def _from_text(name: str, text: str, sample: Sample) -> Model:
     return replace(model, quantized_as=dtype, notes=(*model.notes, *notes))
 
 
-def _unquantized(name: str, config: Config, sample: Sample) -> Model:
+def _unquantized(name: str, config: Config, sample: SampleBatch) -> Model:
     if _is_described(config) and not _other_head(config):
-        return from_description(name, _describe(config))
+        return build_model(name, _describe(config))
     text = config.get("text_config")
     if isinstance(text, Mapping) and _is_described(text) and not _is_described(config):
         tied = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
@@ -93,7 +96,7 @@ def _unquantized(name: str, config: Config, sample: Sample) -> Model:
         if sample.inputs.given:
             raise
         reason = error.message
-    return replace(from_description(name, _describe(part)), warnings=(f"{gap}; {reason}.",))
+    return replace(build_model(name, _describe(part)), warnings=(f"{gap}; {reason}.",))
 
 
 def _is_described(config: Config) -> bool:
@@ -110,7 +113,7 @@ def _family(config: Config) -> str:
     return str(config.get("model_type")).lower()
 
 
-def _describe(config: Config) -> Description:
+def _describe(config: Config) -> ModelSpec:
     family = _family(config)
     stated = {key: value for key, value in config.items() if value is not None}
     checked = {key: parse_value(_KINDS[key], stated[key], key) for key in _KINDS if key in stated}
@@ -121,3 +124,67 @@ def _describe(config: Config) -> Description:
         return FAMILIES[family](stated | checked | {"model_type": family})
     except KeyError as missing:
         raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None
+
+
+_FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
+"""Formats that have no backward, so that they are widened for training."""
+_BY_BITS = {4: NF4, 8: INT8}
+
+
+def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
+    """The dtype of those linear layers that stay frozen, if they stay packed; and notes."""
+    stated = config.get("quantization_config") or config.get("quantization")
+    if not stated:
+        return None, []
+    stated = stated if isinstance(stated, Mapping) else {}
+    method = str(stated.get("quant_method") or "an unnamed method").strip().lower()
+
+    def read(kind: Any, *spellings: str) -> Any:
+        key = next((key for key in spellings if stated.get(key) is not None), None)
+        return key and parse_value(kind, stated[key], f"quantization_config.{key}")
+
+    trained = "A tensor that is trained is taken as unquantized."
+    if read(bool, "load_in_8bit", "_load_in_8bit"):
+        return INT8, [f"Frozen linear layers are int8, as the config says. {trained}"]
+    if read(bool, "load_in_4bit", "_load_in_4bit"):
+        dtype = NF4_DOUBLE if read(bool, "bnb_4bit_use_double_quant") else NF4
+        return dtype, [f"Frozen linear layers have 4 bits, as the config says. {trained}"]
+    bits = read(Positive, "bits", "w_bit")
+    if method not in _FLOATS and bits in _BY_BITS:
+        return _BY_BITS[bits], [
+            f"Frozen linear layers have {bits:g} bits by {method}, which zsim takes as "
+            f"{_BY_BITS[bits]}: its scales and kernels differ. {trained}"
+        ]
+    return None, [
+        f"The weights are saved quantized by {method}, and are taken as widened for training; "
+        "set frozen_dtype if they stay packed."
+    ]
+
+
+_UNMODELLED = (
+    *("use_dora", "rank_pattern", "layers_to_transform", "layer_replication", "lora_bias"),
+    *("exclude_modules", "trainable_token_indices"),
+)
+
+
+def read_adapter_config(path: Path) -> tuple[Lora, Any]:
+    """PEFT's adapter_config.json, and the base model that it names."""
+    config = read_json(path)
+    with naming(path):
+        if (
+            not isinstance(config, Mapping)
+            or str(config.get("peft_type", "lora")).strip().lower() != "lora"
+        ):
+            raise ScenarioError("zsim models LORA adapters only", "peft_type")
+        for key in (*_UNMODELLED, "bias"):
+            if config.get(key) not in (None, "none", {}, []) and config[key] is not False:
+                raise ScenarioError("zsim does not model this setting", key)
+        if not config.get("target_modules") and not config.get("target_parameters"):
+            raise ScenarioError("this key is required", "target_modules")
+        names = {"rank": "r", "targets": "target_modules", "modules_to_save": "modules_to_save"}
+        stated = {ours: config.get(theirs) for ours, theirs in names.items()}
+        stated["dropout"] = config.get("lora_dropout")
+        if parameters := config.get("target_parameters"):
+            stated |= {"targets": stated["targets"] or (), "target_parameters": parameters}
+        lora = parse(Lora, stated)
+    return lora, config.get("base_model_name_or_path")

@@ -9,8 +9,9 @@ from typing import Any
 
 from zsim.errors import ScenarioError, counted
 from zsim.files import MOST_BYTES, parse_json, read_json
-from zsim.model.assembly import LOOKUP_WORDS, Row, assemble
-from zsim.model.tensors import Model, block_of
+from zsim.model.assembly import LOOKUP_WORDS, NamedParameter, assemble
+from zsim.model.model import Model
+from zsim.model.tensors import block_of
 from zsim.schema import Index, parse_value
 
 INDEX = ".safetensors.index.json"
@@ -87,7 +88,7 @@ def from_headers(name: str, tensors: Mapping[str, Any]) -> Model:
                 f"zsim does not model quantized weights ({entry.get('dtype')})", key
             )
         else:
-            rows.append(Row(key, shape))
+            rows.append(NamedParameter(key, shape))
     note = (
         "Read from safetensors headers alone, so this is assumed: tensors are in name order, "
         f"with embeddings first; none is tied or frozen; {buffers} masks and other buffers "
@@ -111,7 +112,7 @@ def _header(path: Path) -> dict[str, Any]:
     return {name: entry for name, entry in header.items() if name != "__metadata__"}
 
 
-def _likely_place(row: Row) -> tuple[int, list[tuple[int, str]], bool]:
+def _likely_place(row: NamedParameter) -> tuple[int, list[tuple[int, str]], bool]:
     is_lookup = any(word in row.module for word in LOOKUP_WORDS)
     stage = 1 if block_of(row.module) else 0 if is_lookup else 3 if "head" in row.module else 2
     parts = [(len(part) * part.isdigit(), part) for part in row.module.split(".")]

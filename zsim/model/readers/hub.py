@@ -6,10 +6,10 @@ from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import read_json
+from zsim.model.model import Model
 from zsim.model.readers.config import from_config
 from zsim.model.readers.headers import from_headers
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
+from zsim.model.workload import SampleBatch
 
 PREFIX = "hf://"
 _CAUSES = {
@@ -31,7 +31,7 @@ _STATUSES = {
 }
 
 
-def from_hub(address: str, sample: Sample) -> Model:
+def from_hub(address: str, sample: SampleBatch) -> Model:
     try:
         import huggingface_hub as hub
     except ImportError:

@@ -6,15 +6,14 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
-from zsim.model.assembly import Row, assemble
-from zsim.model.families.builder import from_description
-from zsim.model.families.sizes import sized
+from zsim.model.assembly import NamedParameter, assemble
+from zsim.model.families.builder import build_model
+from zsim.model.families.decoders import sized_decoder
+from zsim.model.model import Architecture, Model
 from zsim.model.readers.config import described_by
 from zsim.model.readers.wrapped import with_operators_of
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.model.tracing.format import Trace
+from zsim.model.tracing.format import StoredTrace
+from zsim.model.workload import SampleBatch
 from zsim.schema import Count, Index, Section, parse, readable_up_to
 
 VERSION = 1
@@ -80,8 +79,10 @@ class Sizes(Section):
 
 @lru_cache(maxsize=16)
 def _sized_model(sizes: Sizes) -> Model:
-    description = sized(sizes.architecture(), sizes.tied_embeddings, sizes.biases, sizes.positions)
-    return from_description(f"{sizes.layers} x {sizes.hidden} transformer", description)
+    description = sized_decoder(
+        sizes.architecture(), sizes.tied_embeddings, sizes.biases, sizes.positions
+    )
+    return build_model(f"{sizes.layers} x {sizes.hidden} transformer", description)
 
 
 class InventoryRow(Section):
@@ -111,20 +112,22 @@ class Inventory(Section):
     trace: Any = None
     """What forward computes, as `zsim.from_torch` writes it when given a sample."""
 
-    def build(self, name: str = "inventory", sample: Sample | None = None) -> Model:
+    def build(self, name: str = "inventory", sample: SampleBatch | None = None) -> Model:
         if not self.params:
             raise ScenarioError("list at least one tensor", "model.params")
         model = assemble(
-            name, [Row(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
+            name, [NamedParameter(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
         )
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
         model = replace(model, group_numbers=numbers)
         if self.trace is not None:
-            model = _as_traced(model, parse(Trace, self.trace, "model.trace"), sample or Sample())
+            model = _as_traced(
+                model, parse(StoredTrace, self.trace, "model.trace"), sample or SampleBatch()
+            )
             described = described_by(self.config or {})
             model = replace(model, architecture=described.architecture if described else None)
         elif self.config:
-            model = with_operators_of(self.config, model, sample or Sample())
+            model = with_operators_of(self.config, model, sample or SampleBatch())
         if self.ready_order is None:
             return model
         listed = set(self.ready_order)
@@ -137,7 +140,7 @@ class Inventory(Section):
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
 
 
-def _as_traced(listed: Model, trace: Trace, sample: Sample) -> Model:
+def _as_traced(listed: Model, trace: StoredTrace, sample: SampleBatch) -> Model:
     if given := sample.inputs.given:
         message = "a stored trace has the inputs of its sample; leave this out"
         raise ScenarioError(message, f"training.inputs.{given[0]}")
@@ -152,7 +155,9 @@ class ParameterCount(Section):
         blocks = min(_ASSUMED_BLOCKS, self.parameters)
         size, longer = divmod(self.parameters, blocks)
         sizes = [size + 1] * longer + [size] * (blocks - longer)
-        rows = [Row(f"layers.{i}.weight", _squarish(each)) for i, each in enumerate(sizes)]
+        rows = [
+            NamedParameter(f"layers.{i}.weight", _squarish(each)) for i, each in enumerate(sizes)
+        ]
         note = f"A bare count has no shapes: it is taken as {blocks} equal blocks of one matrix."
         return replace(assemble(f"{self.parameters:,} parameters", rows), notes=(note,))
 

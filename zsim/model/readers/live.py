@@ -1,21 +1,27 @@
 """Models that exist as torch modules: the user's own, or one that is built to be traced."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from zsim.errors import MissingExtra, ScenarioError, Untraceable
-from zsim.model.assembly import Row, assemble, check_tensor_count
+from zsim.model.assembly import NamedParameter, assemble, check_tensor_count
 from zsim.model.families import FAMILIES
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.model.tracing.cache import remembered
-from zsim.model.tracing.format import Trace
+from zsim.model.model import Model
+from zsim.model.tracing.format import VERSION, StoredTrace
+from zsim.model.workload import SampleBatch
 from zsim.progress import working
+from zsim.saving import save_for_editing
 from zsim.schema import parse
 
 # Through these a config can name code or weights to fetch.
@@ -31,7 +37,7 @@ def is_available() -> bool:
     return all(find_spec(package) for package in ("torch", "transformers"))
 
 
-def rows_of(module: Any) -> list[tuple[Row, Any]]:
+def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
     """Each name with its parameter. Two names for one object are a tie."""
     first_names: dict[int, str] = {}
     rows = []
@@ -47,12 +53,17 @@ def rows_of(module: Any) -> list[tuple[Row, Any]]:
             getattr(parameter, "ds_shape", parameter.shape)
         )  # Stage 3 empties the tensor.
         rows.append(
-            (Row(name, shape, parameter.requires_grad, None if first == name else first), parameter)
+            (
+                NamedParameter(
+                    name, shape, parameter.requires_grad, None if first == name else first
+                ),
+                parameter,
+            )
         )
     return rows
 
 
-def traced(name: str, config: Mapping[str, Any], sample: Sample) -> Model:
+def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
     """Any architecture that transformers has. Where tracing fails, its tensors and a warning."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
@@ -79,21 +90,23 @@ def _named(model: Model, name: str) -> Model:
 
 
 @lru_cache(maxsize=16)
-def _traced(text: str, sample: Sample) -> tuple[Model, int | None]:
+def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
     """With the only micro-batch that it holds for, if there is one."""
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
-    found = remembered(key, lambda: _trace(json.loads(text), sample))
-    listed = assemble("", [Row(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]])
+    found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
+    listed = assemble(
+        "", [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
+    )
     if "trace" not in found:
         warning = f"The model cannot be traced, so its activations are unknown: {found['failure']}."
         if sample.inputs.given:
             raise ScenarioError(f"cannot be traced: {found['failure']}", "training.inputs")
         return replace(listed, warnings=(warning,)), None
-    trace = parse(Trace, found["trace"])
+    trace = parse(StoredTrace, found["trace"])
     return trace.applied(listed, sample), trace.recordings[0].micro_batch
 
 
-def _trace(config: Mapping[str, Any], sample: Sample) -> dict[str, Any]:
+def _trace(config: Mapping[str, Any], sample: SampleBatch) -> dict[str, Any]:
     with working("tracing"):
         with working("importing torch"):
             from zsim.model.tracing.capture import capture
@@ -147,3 +160,26 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if not key.removesuffix("_internal").endswith(_FETCHING_KEYS)
     }
+
+
+def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
+    """`make()`, which gives JSON. A cache that is cut off or cannot be written only costs time."""
+    digest = hashlib.sha256(
+        json.dumps([key, _tracer_version()], sort_keys=True).encode()
+    ).hexdigest()
+    path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    content = make()
+    with suppress(ScenarioError):
+        save_for_editing(path, json.dumps(content), force=True)
+    return content
+
+
+@cache
+def _tracer_version() -> list[str]:
+    """All the code that a trace depends on."""
+    own = b"".join(
+        file.read_bytes() for file in sorted(Path(__file__).parents[1].glob("tracing/*.py"))
+    )
+    return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

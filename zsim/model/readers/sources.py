@@ -10,22 +10,21 @@ from typing import Any
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json, read_text
 from zsim.model.assembly import freeze
-from zsim.model.precision import Dtype, FrozenDtype
+from zsim.model.model import Model
+from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
-from zsim.model.quantization import NF4, NF4_DOUBLE, PACKED_WIDTHS
 from zsim.model.readers import headers, hub
-from zsim.model.readers.config import from_config
+from zsim.model.readers.config import from_config, read_adapter_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
-from zsim.model.readers.lora import read_adapter_config
 from zsim.model.readers.table import is_table, read_csv
-from zsim.model.sample import Sample
-from zsim.model.tensors import AS_PRODUCTS, Model
-from zsim.model.transforms.frozen import frozen_as
+from zsim.model.tensors import COMPUTE_DTYPE
+from zsim.model.transforms.dtypes import frozen_as
 from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.model.workload import SampleBatch
 from zsim.schema import Patterns, Section, choose, parse
 from zsim.yaml_text import parse_yaml
 
-_ANY_SAMPLE = Sample()
+_ANY_SAMPLE = SampleBatch()
 _YAML = (".yaml", ".yml")
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
@@ -47,7 +46,7 @@ class Adapted(Section):
     """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
 
-def load_model(source: object, folder: Path, sample: Sample = _ANY_SAMPLE) -> Model:
+def load_model(source: object, folder: Path, sample: SampleBatch = _ANY_SAMPLE) -> Model:
     """Paths in `source` are relative to `folder`. A model that is traced is fed `sample`."""
     if isinstance(source, str | Path):
         return _named(str(source), folder, sample)
@@ -62,7 +61,7 @@ def load_model(source: object, folder: Path, sample: Sample = _ANY_SAMPLE) -> Mo
     return parse(Sizes, source, "model").build()
 
 
-def _named(source: str, folder: Path, sample: Sample) -> Model:
+def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
     if source.lower().startswith(hub.PREFIX):
         return _from_hub(source[len(hub.PREFIX) :], sample)
     path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
@@ -86,13 +85,13 @@ def _preset(name: str) -> Model:
     return replace(model, notes=(note,)) if note else model
 
 
-def _from_hub(repository: str, sample: Sample) -> Model:
+def _from_hub(repository: str, sample: SampleBatch) -> Model:
     """A preset needs no network."""
     name = preset_on_hub(repository)
     return _preset(name) if name else hub.from_hub(hub.PREFIX + repository, sample)
 
 
-def _adapted(adapted: Adapted, folder: Path, sample: Sample) -> Model:
+def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
     model = load_model(adapted.source, folder, sample)
     if isinstance(adapted.lora, str):
         path = folder / adapted.lora
@@ -114,7 +113,7 @@ def _adapted(adapted: Adapted, folder: Path, sample: Sample) -> Model:
 
 
 def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
-    dtype = adapted.frozen_dtype or model.quantized_as or AS_PRODUCTS
+    dtype = adapted.frozen_dtype or model.quantized_as or COMPUTE_DTYPE
     if adapted.double_quantization and dtype not in (NF4, NF4_DOUBLE):
         raise ScenarioError("needs `frozen_dtype: nf4`", "model.double_quantization")
     if adapted.unquantized_dtype and dtype not in PACKED_WIDTHS:
@@ -124,10 +123,10 @@ def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
     stated = adapted.frozen_dtype, adapted.double_quantization, adapted.unquantized_dtype
     if not model.frozen or (stated == (None,) * 3 and all(t.dtype for t in model.frozen)):
         return model
-    return frozen_as(model, dtype, adapted.unquantized_dtype or AS_PRODUCTS)
+    return frozen_as(model, dtype, adapted.unquantized_dtype or COMPUTE_DTYPE)
 
 
-def _from_path(path: Path, sample: Sample) -> Model:
+def _from_path(path: Path, sample: SampleBatch) -> Model:
     folder = path if path.is_dir() else path.parent
     if path.name == _ADAPTER or ((path / _ADAPTER).exists() and not (path / _CONFIG).exists()):
         lora, base = read_adapter_config(folder / _ADAPTER)
@@ -164,7 +163,7 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def _from_weights(path: Path, folder: Path, sample: Sample) -> Model:
+def _from_weights(path: Path, folder: Path, sample: SampleBatch) -> Model:
     """Headers lack ties and order and include buffers, so a config.json beside them decides."""
     found = [*folder.glob(f"*{headers.INDEX}"), *folder.glob("*.safetensors")]
     if (folder / _CONFIG).exists():

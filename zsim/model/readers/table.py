@@ -8,8 +8,8 @@ from pathlib import Path
 
 from zsim.errors import ScenarioError, counted
 from zsim.files import read_text
+from zsim.model.model import Model
 from zsim.model.readers.inline import Inventory, InventoryRow
-from zsim.model.tensors import Model
 from zsim.schema import parse
 
 _SYNONYMS = {"trainable": "requires_grad", "parameter": "name", "tensor": "name"}

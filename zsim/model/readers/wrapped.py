@@ -8,13 +8,14 @@ from dataclasses import replace
 from zsim.errors import ScenarioError
 from zsim.model.assembly import ready_order_of, with_tensors
 from zsim.model.families.builder import Config
-from zsim.model.operators.attention import Tables
+from zsim.model.model import Model
+from zsim.model.operators.attention import SharedTables
 from zsim.model.operators.linear import Linear
 from zsim.model.readers import live
 from zsim.model.readers.config import described_by
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model, Module, Tensor
+from zsim.model.tensors import Module, Tensor
 from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.model.workload import SampleBatch
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|"
@@ -31,7 +32,7 @@ _OTHER_HEAD = (
 )
 
 
-def with_operators_of(config: Config, listed: Model, sample: Sample) -> Model:
+def with_operators_of(config: Config, listed: Model, sample: SampleBatch) -> Model:
     """The `listed` tensors, called as the config's model calls those that they stand for."""
     described, reason = described_by(config), _UNKNOWN
     if described:
@@ -135,7 +136,7 @@ def _with_head_of(listed: Model, described: Model) -> Model:
     operators = list(last.operators[:end])
     modules = [module for module in described.modules if module.name not in dropped]
     tensors = {tensor: None for module in modules for tensor in module.tensors}
-    stream = last.operators[end].inputs[0] if end is not None else last.operators[-1].outputs[0]
+    states = last.operators[end].inputs[0] if end is not None else last.operators[-1].outputs[0]
     hidden = described.architecture.hidden if described.architecture else 0
     for module in _other_modules(own, {name for t in tensors for name in t.names}):
         if described.block_of(module.name):
@@ -143,9 +144,9 @@ def _with_head_of(listed: Model, described: Model) -> Model:
         modules.append(module)
         tensors |= dict.fromkeys(module.tensors)
         if any(_leaf(t) == "weight" and t.shape[1:] == (hidden,) for t in module.tensors):
-            operators.append(Linear(module=module.name, inputs=(stream,), outputs=(module.name,)))
+            operators.append(Linear(module=module.name, inputs=(states,), outputs=(module.name,)))
     if not operators:
-        operators.append(Tables(module="", inputs=(stream,), outputs=("end",), masks=0))
+        operators.append(SharedTables(module="", inputs=(states,), outputs=("end",), masks=0))
     graph = last._replace(operators=tuple(operators))
     model = replace(described, tensors=tuple(tensors), modules=tuple(modules), notes=(_OTHER_HEAD,))
     untied = {t: replace(t, aliases=tuple(n for n in t.aliases if n in own)) for t in tensors}

@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from zsim.errors import Untraceable
 from zsim.model.tracing import passes
-from zsim.model.tracing.constants import Constants
 from zsim.model.tracing.derivatives import derivatives_of, is_differentiable, tensors_in
-from zsim.model.tracing.format import Call, Recording, Trace
-from zsim.model.tracing.log import TRACED_DTYPE, Log, output, view
+from zsim.model.tracing.format import Recording, StoredTrace, TracedCall
+from zsim.model.tracing.log import TRACED_DTYPE, CallLog, Constants, output, view
 from zsim.model.tracing.recorder import Recorder
 from zsim.progress import tracking
 
@@ -27,7 +26,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NO_LOSS = "Forward returns no loss, so the loss's own memory and time are not counted."
 
 
-class Feed(NamedTuple):
+class ForwardInputs(NamedTuple):
     arguments: Callable[[int], Arguments]
     """For a micro-batch of that many samples."""
     sequence_length: int | None
@@ -35,14 +34,16 @@ class Feed(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False) -> Trace:
+def capture(
+    module: Any, feed: ForwardInputs, micro_batch: int, and_others: bool = False
+) -> StoredTrace:
     """A trace that holds for `micro_batch`, `and_others` as far as the model allows.
 
     That for two samples holds for any more, unless the model's calls change with them.
     One sample is traced apart, since PyTorch then makes views where it would otherwise copy.
     """
     _refuse_recurrent_layers(module)
-    forward, found = _Forward(module, feed), dict[int | None, list[Call]]()
+    forward, found = _Forward(module, feed), dict[int | None, list[TracedCall]]()
     sizes = [1, 2, 3] if and_others else [2, 3] if micro_batch == 2 else [micro_batch]
     with tracking(sizes, f"tracing {type(module).__name__}") as tracked:
         for size in tracked:
@@ -56,7 +57,7 @@ def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False)
             found[micro_batch] = last = forward.calls(micro_batch)
     recordings = [Recording.of(calls, size) for size, calls in found.items()]
     shapes = {name: p.shape for name, p in module.named_parameters(remove_duplicate=False)}
-    return Trace(
+    return StoredTrace(
         sequence_length=feed.sequence_length or passes.longest_attention(last),
         blocks=_declared_blocks(module),
         notes=(*feed.notes, *forward.notes, *_unused(module, last)),
@@ -73,12 +74,12 @@ def _refuse_recurrent_layers(module: Any) -> None:
 
 
 class _Forward:
-    def __init__(self, module: Any, feed: Feed) -> None:
+    def __init__(self, module: Any, feed: ForwardInputs) -> None:
         self.module, self.feed = module, feed
         self.notes: tuple[str, ...] = ()
         self._derivatives: dict[object, dict[str, Any]] = {}
 
-    def calls(self, micro_batch: int) -> list[Call]:
+    def calls(self, micro_batch: int) -> list[TracedCall]:
         arguments = self.feed.arguments(micro_batch)
         try:
             with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
@@ -89,9 +90,9 @@ class _Forward:
             cause = (str(error).strip().splitlines() or [""])[0]
             raise Untraceable(f"forward raised {type(error).__name__}: {cause:.200}") from error
 
-    def _record(self, arguments: Arguments) -> list[Call]:
+    def _record(self, arguments: Arguments) -> list[TracedCall]:
         parameters, buffers = _fake_state(self.module)
-        log, constants = Log(parameters), Constants()
+        log, constants = CallLog(parameters), Constants()
 
         def fed(real: Any) -> Any:
             fake = torch.empty(real.shape, dtype=_traced_dtype(real))
@@ -114,7 +115,7 @@ class _Forward:
             kind |= {name: found for name, found in self._derivatives[key].items() if found}
         return log.calls
 
-    def _end(self, log: Log, result: Any) -> None:
+    def _end(self, log: CallLog, result: Any) -> None:
         """Backward starts from the loss, or from all that forward returns. Both live till now."""
         returned = tensors_in(dict(result) if isinstance(result, Mapping) else result)
         returned = [tensor for tensor in returned if is_differentiable(tensor)]
@@ -211,7 +212,7 @@ def _declared_blocks(root: Any) -> tuple[str, ...] | None:
     return tuple(names) or None
 
 
-def _unused(module: Any, calls: Sequence[Call]) -> tuple[str, ...]:
+def _unused(module: Any, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     reached = passes.modules_with_gradients(calls)
     named = list(module.named_parameters(remove_duplicate=False))
     used = {id(p) for name, p in named if name.rpartition(".")[0] in reached}

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from zsim.errors import ScenarioError, Untraceable
-from zsim.model.sample import USUAL_SEQUENCE_LENGTH, Sample
-from zsim.model.tracing.capture import Arguments, Feed
+from zsim.model.tracing.capture import Arguments, ForwardInputs
 from zsim.model.tracing.derivatives import tensors_in
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch
 
 _USUAL_SIDE, _USUAL_WAVEFORM = 224, 160_000
 _LABEL_PER_SAMPLE = (
@@ -25,7 +25,7 @@ _LABEL_PER_TOKEN = (
 _ORDINARY_TOKEN = 5
 
 
-def own_feed(sample: Any) -> tuple[Feed, int]:
+def own_feed(sample: Any) -> tuple[ForwardInputs, int]:
     """With the sample's own micro-batch: the first dimension of its first tensor."""
     if isinstance(sample, Mapping):
         given: Arguments = (), dict(sample)
@@ -47,7 +47,7 @@ def own_feed(sample: Any) -> tuple[Feed, int]:
 
     first = tensors[0]
     takes_tokens = first.ndim == 2 and not first.is_floating_point()
-    return Feed(arguments, first.shape[1] if takes_tokens else None), own
+    return ForwardInputs(arguments, first.shape[1] if takes_tokens else None), own
 
 
 def _tokens(rows: int, length: int) -> Any:
@@ -57,7 +57,7 @@ def _tokens(rows: int, length: int) -> Any:
 class HuggingFaceBatch:
     """Full sequences with no padding, and the labels that the model's own loss takes."""
 
-    def __init__(self, model: Any, sample: Sample) -> None:
+    def __init__(self, model: Any, sample: SampleBatch) -> None:
         self.config, self.task = model.config, type(model).__name__
         self.takes = inspect.signature(model.forward).parameters
         self.main, self.inputs = model.main_input_name, sample.inputs
@@ -82,14 +82,14 @@ class HuggingFaceBatch:
             if getattr(self, key) is None:
                 raise ScenarioError(f"{self.task} takes no such input", f"training.inputs.{key}")
 
-    def feed(self) -> Feed:
+    def feed(self) -> ForwardInputs:
         if not (self.has_text or self.image or self.audio):
             raise Untraceable(f"zsim cannot make up {self.main} for {self.task}")
         notes = [f"training.inputs is taken to have {each}." for each in self.assumed]
         if self.stated_length and not self.has_text:
             notes.append(f"{self.task} reads no text, so sequence_length only counts its tokens.")
         length = self.length if self.has_text else self.stated_length
-        return Feed(self._arguments, length, tuple(notes))
+        return ForwardInputs(self._arguments, length, tuple(notes))
 
     def _stated(self, key: str, usual: Any) -> Any:
         if (stated := getattr(self.inputs, key)) is None:

@@ -12,23 +12,24 @@ from pydantic import TypeAdapter
 
 from zsim.errors import ScenarioError
 from zsim.model.assembly import ready_order_of
+from zsim.model.model import Graph, Model
 from zsim.model.operators import traced
-from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operator, Operators
-from zsim.model.sample import Sample
-from zsim.model.tensors import Graph, Model, Module, ModuleKind, Tensor, Tensors
+from zsim.model.tensors import Module, ModuleKind, Tensor, Tensors
+from zsim.model.workload import SampleBatch
 from zsim.schema import Count, Section, readable_up_to
 
 VERSION = 1
 _OPERATORS: dict[str, type[Operator]] = {
-    "attention": traced.TracedAttend,
+    "attention": traced.TracedAttention,
     "buffer": traced.Buffer,
     "cast": traced.Cast,
     "convolution": traced.Convolution,
     "generic": traced.Generic,
     "linear": traced.TracedLinear,
-    "lookup": Lookup,
+    "lookup": Embedding,
     "loss": Loss,
     "matmul": traced.Matmul,
     "parameter": traced.Parameter,
@@ -36,7 +37,7 @@ _OPERATORS: dict[str, type[Operator]] = {
 _AGAIN = "make the inventory again with zsim.from_torch(module, sample=...)"
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """An operator while it is being traced. Values go by number."""
 
     kind: dict[str, Any]
@@ -57,7 +58,7 @@ class Recording(Section):
     """A kind, a module and the inputs. Values are numbered as the calls make them."""
 
     @classmethod
-    def of(cls, calls: Sequence[Call], micro_batch: int | None) -> "Recording":
+    def of(cls, calls: Sequence[TracedCall], micro_batch: int | None) -> "Recording":
         kinds: dict[str, int] = {}
         modules: dict[str, int] = {}
         numbers = {value: n for n, value in enumerate(v for call in calls for v in call.outputs)}
@@ -87,7 +88,7 @@ class Recording(Section):
         )
 
 
-class Trace(Section):
+class StoredTrace(Section):
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     sequence_length: Count
@@ -101,12 +102,12 @@ class Trace(Section):
     checksum: str = ""
     """Of all the above, and of the parameters' names and shapes."""
 
-    def sealed(self, shapes: Mapping[str, Sequence[int]]) -> "Trace":
+    def sealed(self, shapes: Mapping[str, Sequence[int]]) -> "StoredTrace":
         content = self.model_dump(exclude={"checksum"}, exclude_defaults=True), dict(shapes)
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return self.model_copy(update={"checksum": f"sha256:{digest[:16]}"})
 
-    def applied(self, listed: Model, sample: Sample) -> Model:
+    def applied(self, listed: Model, sample: SampleBatch) -> Model:
         """The model that computes this with the `listed` tensors."""
         shapes = {name: t.shape for t in listed.tensors for name in (t.name, *t.aliases)}
         if self.sealed(shapes).checksum != self.checksum:
@@ -144,7 +145,7 @@ def _modules(model: Model, operators: Operators) -> tuple[Module, ...]:
     for tensor in model.tensors:
         for name in (tensor.name, *tensor.aliases):
             owned.setdefault(name.rpartition(".")[0], {})[tensor] = None
-    users = [op for op in operators if isinstance(op, Linear | Lookup | traced.Parameter)]
+    users = [op for op in operators if isinstance(op, Linear | Embedding | traced.Parameter)]
     by_name = {
         op.module: Module(op.module, _kind(op, tuple(owned[op.module])), tuple(owned[op.module]))
         for op in users
@@ -164,6 +165,6 @@ def _start_of_block(name: str, model: Model, modules: Iterable[Module]) -> int:
 
 
 def _kind(user: Operator, tensors: Tensors) -> ModuleKind:
-    if isinstance(user, Linear | Lookup):
+    if isinstance(user, Linear | Embedding):
         return "linear" if isinstance(user, Linear) else "embedding"
     return "norm" if all(len(tensor.shape) < 2 for tensor in tensors) else "other"

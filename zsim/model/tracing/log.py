@@ -5,10 +5,12 @@ from itertools import count
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_map_only
 
 from zsim.model.operators.traced import AS_PARAMETERS
-from zsim.model.tracing.derivatives import is_differentiable, storage_of
-from zsim.model.tracing.format import Call
+from zsim.model.tracing.derivatives import is_differentiable, storage_of, tensors_in
+from zsim.model.tracing.format import TracedCall
 
 TRACED_DTYPE = torch.bfloat16
 """Parameters are traced in 16 bits, so that the model's own casts to fp32 show."""
@@ -41,9 +43,9 @@ def view(name: str, results: list[Any], passes_to: Sequence[int] = ()) -> dict[s
     return {"operator": "generic", **fields}
 
 
-class Log:
+class CallLog:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[TracedCall] = []
         self.modules = [""]
         """The names of those that are running, outermost first."""
         self._parameters, self._numbers = parameters, count()
@@ -74,7 +76,9 @@ class Log:
         else:
             self._bind(rearranged, self.read(source))
 
-    def add(self, kind: dict[str, Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> Call:
+    def add(
+        self, kind: dict[str, Any], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> TracedCall:
         """A call on tensors. One that reads a parameter counts as that parameter's module's."""
         owners = (place[0] for tensor in inputs if (place := self.parameter(tensor)))
         values = [self.read(tensor) for tensor in inputs]
@@ -82,7 +86,7 @@ class Log:
 
     def add_values(
         self, kind: dict[str, Any], module: str, inputs: Sequence[int], outputs: Sequence[Any]
-    ) -> Call:
+    ) -> TracedCall:
         call = self._append(kind, module, inputs, len(outputs))
         for tensor, value in zip(outputs, call.outputs, strict=True):
             self._bind(tensor, value)
@@ -117,8 +121,10 @@ class Log:
 
     def _append(
         self, kind: dict[str, Any], module: str, inputs: Sequence[int] = (), outputs: int = 1
-    ) -> Call:
-        call = Call(kind, module, tuple(inputs), tuple(next(self._numbers) for _ in range(outputs)))
+    ) -> TracedCall:
+        call = TracedCall(
+            kind, module, tuple(inputs), tuple(next(self._numbers) for _ in range(outputs))
+        )
         self.calls.append(call)
         if not torch.is_grad_enabled() and kind["operator"] != "parameter":
             self._detached.update(call.outputs)
@@ -127,3 +133,46 @@ class Log:
     def _bind(self, tensor: Any, value: int) -> None:
         self._alive.append(tensor)
         self._values[id(tensor)] = value, self._writes.get(storage_of(tensor))
+
+
+_MOST_INTEGERS, _MOST_FLOATS = 2**20, 2**13
+
+
+class Constants:
+    """The caller keeps every fake tensor alive, so that its `id` is its own."""
+
+    def __init__(self) -> None:
+        self._by_storage: dict[int, dict[int, Any]] = {}
+
+    def of(self, fake: Any) -> Any:
+        """Its real value, or None."""
+        return self._by_storage.get(storage_of(fake), {}).get(id(fake))
+
+    def add(self, fake: Any, real: Any) -> None:
+        self._by_storage.setdefault(storage_of(fake), {})[id(fake)] = real
+
+    def cover(self, fakes: Sequence[Any]) -> bool:
+        return all(self.of(fake) is not None for fake in fakes)
+
+    def compute(self, function: Any, arguments: Any) -> Any:
+        positional, named = tree_map_only(torch.Tensor, self.of, arguments)
+        with unset_fake_temporarily(), torch.random.fork_rng(devices=[]):
+            result = function(*positional, **named)
+            # A draw that may skip a layer never does: the step that matters runs them all.
+            return result.fill_(1) if function.overloadpacket is torch.ops.aten.rand else result
+
+    def follow(
+        self, function: Any, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        """Do with the real values what has been done with the fake ones."""
+        if self.cover(inputs) and all(map(is_small, outputs)):
+            reals = tensors_in(self.compute(function, arguments))
+            for fake, real in zip(outputs, reals, strict=True):
+                self.add(fake, real)
+        elif function._schema.is_mutable:
+            for fake in outputs:
+                self._by_storage.pop(storage_of(fake), None)
+
+
+def is_small(tensor: Any) -> bool:
+    return bool(tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS))

@@ -4,21 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from zsim.model.tracing.format import Call
+from zsim.model.tracing.format import TracedCall
 
 
 class _NotProportional(Exception):
     pass
 
 
-def finished(calls: Sequence[Call]) -> list[Call]:
+def finished(calls: Sequence[TracedCall]) -> list[TracedCall]:
     marked = _with_attention_marked(calls)
     for loss in [call for call in marked if call.kind["operator"] == "loss"]:
         marked = _with_head(marked, loss)
     return marked
 
 
-def for_any_micro_batch(two: Sequence[Call], three: Sequence[Call]) -> list[Call] | None:
+def for_any_micro_batch(
+    two: Sequence[TracedCall], three: Sequence[TracedCall]
+) -> list[TracedCall] | None:
     """From the calls for two samples and for three. None unless only their sizes differ."""
     if [call[1:] for call in two] != [call[1:] for call in three]:
         return None
@@ -28,13 +30,13 @@ def for_any_micro_batch(two: Sequence[Call], three: Sequence[Call]) -> list[Call
         return None
 
 
-def longest_attention(calls: Sequence[Call]) -> int:
+def longest_attention(calls: Sequence[TracedCall]) -> int:
     """The tokens in a sample that came as pixels or sound: 1 if nothing attends to them."""
     attention = (c.kind for c in calls if "attention" in (c.kind["operator"], c.kind.get("kind")))
     return max((kind["sizes"][1] for kind in attention), default=1)
 
 
-def modules_with_gradients(calls: Sequence[Call]) -> set[str]:
+def modules_with_gradients(calls: Sequence[TracedCall]) -> set[str]:
     """Those whose parameters backward reaches."""
     wanted, modules = set(calls[-1].outputs), set()
     for kind, module, inputs, outputs in reversed(calls):
@@ -61,7 +63,7 @@ def _scaled(two: Any, three: Any, key: str = "") -> Any:
     raise _NotProportional
 
 
-def _with_attention_marked(calls: Sequence[Call]) -> list[Call]:
+def _with_attention_marked(calls: Sequence[TracedCall]) -> list[TracedCall]:
     """Attention that stores its scores is the products of two activations around a softmax."""
     soft = {call.module for call in calls if call.kind.get("name") in ("softmax", "safe_softmax")}
     weights: set[int] = set()
@@ -78,7 +80,7 @@ def _with_attention_marked(calls: Sequence[Call]) -> list[Call]:
     ]
 
 
-def _with_head(calls: list[Call], loss: Call) -> list[Call]:
+def _with_head(calls: list[TracedCall], loss: TracedCall) -> list[TracedCall]:
     """Give the loss its cast, and put the head just before it, as `training.loss` expects."""
     *body, end = calls
     makers = {value: call for call in body for value in call.outputs}

@@ -15,10 +15,17 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from zsim.errors import Untraceable
-from zsim.model.tracing.constants import Constants, is_small
+from zsim.model.tracing.aten import RECORDERS, REWRITES
 from zsim.model.tracing.derivatives import is_differentiable, storage_of, tensors_in
-from zsim.model.tracing.log import TRACED_DTYPE, Log, dtype_name, output, view
-from zsim.model.tracing.products import RECORDERS, REWRITES
+from zsim.model.tracing.log import (
+    TRACED_DTYPE,
+    CallLog,
+    Constants,
+    dtype_name,
+    is_small,
+    output,
+    view,
+)
 
 aten = torch.ops.aten
 MOST_CALLS = 200_000
@@ -47,7 +54,7 @@ _AUTOCAST_WIDENS = frozenset(
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     """Runs below autograd, so that it sees `linear` and attention whole."""
 
-    def __init__(self, log: Log, constants: Constants) -> None:
+    def __init__(self, log: CallLog, constants: Constants) -> None:
         super().__init__()
         self.log, self.constants = log, constants
         self.underived: list[tuple[dict[str, Any], Any, Any]] = []
@@ -175,7 +182,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self._refuse(f"depends on the values of its data, in {function._opname.strip('_')}")
 
     def _function(self, apply: Any, kind: Any, *positional: Any, **named: Any) -> Any:
-        """An `autograd.Function`: it saves what it says, and its backward is taken as one sweep."""
+        """Trace an `autograd.Function`, whose backward is taken as one elementwise kernel."""
         if kind is CheckpointFunction:  # The scenario says what is recomputed.
             return positional[0](*positional[2:])
         log, first, saved = self.log, len(self.log.calls), list[Any]()

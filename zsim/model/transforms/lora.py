@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from zsim.errors import ScenarioError, suggestion
 from zsim.model.assembly import check_tensor_count, freeze, ready_order_of
+from zsim.model.model import Graph, Model
 from zsim.model.operators.experts import Experts, inner_linears
-from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.precision import Dtype
-from zsim.model.tensors import Graph, Model, Module, Tensor, block_of
+from zsim.model.tensors import Module, Tensor, block_of
 from zsim.schema import Count, Fraction, Patterns, Section
 
 _ALL_LINEAR = "all-linear"
@@ -91,7 +92,7 @@ def without_adapters(operators: Operators) -> Operators:
     def plain(operator: Operator) -> Operator:
         if isinstance(operator, Experts):
             return replace(operator, adapted=())
-        if isinstance(operator, Linear | Lookup):
+        if isinstance(operator, Linear | Embedding):
             return replace(operator, adapted=False)
         return operator
 
@@ -167,7 +168,7 @@ def _adapted(
         return replace(operator, adapted=tuple(stacks))
     if operator.module in targets and isinstance(operator, Linear):
         return replace(operator, adapted=True, adapter_dropout=lora.dropout > 0)
-    if operator.module in targets and isinstance(operator, Lookup):
+    if operator.module in targets and isinstance(operator, Embedding):
         return replace(operator, adapted=True)
     return operator
 

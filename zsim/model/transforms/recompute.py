@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from zsim.model.operators.attention import Attend
-from zsim.model.operators.linear import Linear
-from zsim.model.operators.operator import Operator, Operators
-from zsim.model.operators.redistribute import Placement, Redistribute
+from zsim.model.operators.operator import Operators
 from zsim.model.workload import Recomputation
 
 BlockOf = Callable[[str], str | None]
@@ -20,26 +17,18 @@ def recomputed(
     """`modes` is by block. A block that is called twice is two regions."""
     if set(modes.values()) == {"none"}:
         return operators
-    products: Counter[str] = Counter()
+    seen: Counter[tuple[str, type]] = Counter()
     marked, region, before = [], "", ""
     for number, operator in enumerate(operators):
         block = block_of(operator.module) or ""
         if block != before:
             region, before = f"{block} from {number}", block
         mode = modes.get(block, "none")
-        if mode == "attention" and isinstance(operator, Attend):
+        if mode == "attention" and operator.is_attention:
             operator = replace(operator, checkpoint=f"attention {number}")
         elif mode in ("full", "selective"):
-            if isinstance(operator, Linear):
-                products[block] += 1
-            kept = mode == "selective" and _is_kept(operator, products[block])
+            seen[block, type(operator)] += 1
+            kept = mode == "selective" and operator.is_kept(seen[block, type(operator)])
             operator = replace(operator, checkpoint=region, kept=kept)
         marked.append(operator)
     return tuple(marked)
-
-
-def _is_kept(operator: Operator, products: int) -> bool:
-    """torchtitan's policy: fused attention, reduce-scatters, and every other product."""
-    if isinstance(operator, Redistribute):
-        return (operator.source, operator.target) == (Placement.PARTIAL, Placement.TOKENS)
-    return isinstance(operator, Attend) or (isinstance(operator, Linear) and products % 2 == 1)

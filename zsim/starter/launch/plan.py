@@ -9,7 +9,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.prepare import framework_of
 from zsim.model.presets import PRESETS
 from zsim.model.readers import hub
-from zsim.model.readers.lora import read_adapter_config
+from zsim.model.readers.config import read_adapter_config
 from zsim.model.tensors import elements_of
 from zsim.model.transforms.lora import Lora
 from zsim.schema import parse
@@ -163,7 +163,7 @@ def _parallel_values(job: Job) -> Values:
     if parallel.context > 1:
         values["context_exchange"] = job.workload.split.context_exchange
     if any(tensor.is_expert for tensor in job.model.tensors):
-        values["expert_tensor"] = job.workload.split.expert_tensor
+        values["expert_tensor"] = job.workload.split.dims.expert_tensor
     if parallel.pipeline > 1:
         layers = job.pipeline.blocks
         values |= {"schedule": parallel.schedule, "layers": layers}

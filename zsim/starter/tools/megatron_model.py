@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from zsim.model.architecture import Architecture
+from zsim.model.model import Architecture
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers.sources import load_model
 from zsim.starter.draft import Entry

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.offers import Habits
 from zsim.frameworks.parallel.arrangement import arrange
-from zsim.frameworks.pipeline.dealing import positions_of
+from zsim.frameworks.pipeline.assignment import positions_of
 from zsim.frameworks.pipeline.schedules import Action, Pipeline
 from zsim.frameworks.prepare import prepare
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.hardware.collectives import collective_cost
-from zsim.model.compute import streaming_seconds
 from zsim.model.local import local_model
-from zsim.model.profile import Profile, profiles_of
-from zsim.model.tensors import Model
+from zsim.model.model import Model
+from zsim.model.profile import SegmentProfile, profiles_of
+from zsim.model.timing import streaming_seconds
 from zsim.model.workload import Workload
 from zsim.scenario.parallel import ParallelSection
 from zsim.study.planning.costs import Column, State, Work, state_of, work_of
@@ -108,9 +108,10 @@ class Bounds:
         return self._deals[key]
 
 
-def _profiled(model: Model, workload: Workload) -> tuple[Model, tuple[Profile, ...]]:
+def _profiled(model: Model, workload: Workload) -> tuple[Model, tuple[SegmentProfile, ...]]:
     """The local model does not depend on the context degree, so all degrees share one."""
-    split = replace(workload.split, context=1, context_exchange="ring")
+    dims = workload.split.dims._replace(context=1)
+    split = replace(workload.split, dims=dims, context_exchange="ring")
     local = local_model(model, replace(workload, split=split))
     return local, profiles_of(local, workload)
 
@@ -149,7 +150,7 @@ def _share(family: Family, probe: _Probe) -> Column:
     shape, experts, group = family.shape, probe.state.experts, family.choice.shard_group
     if not family.choice.stage:
         return np.ones_like(experts)
-    holders = group * shape.tensor / (shape.expert * probe.job.workload.split.expert_tensor)
+    holders = group * shape.tensor / (shape.expert * probe.job.workload.split.dims.expert_tensor)
     return (1 - experts) / group + experts / holders
 
 

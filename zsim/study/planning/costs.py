@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from zsim.frameworks.job import Job
 from zsim.hardware.collectives import collective_cost
-from zsim.model.compute import streaming_seconds, update_cost
-from zsim.model.profile import Call, Profile
-from zsim.model.tape import Exchange
-from zsim.model.tensors import Model, Tensor
-from zsim.model.timing import clock_of
+from zsim.model.model import Model
+from zsim.model.optimizers import update_cost
+from zsim.model.profile import ModuleWork, SegmentProfile
+from zsim.model.tape import LayerCollective
+from zsim.model.tensors import Tensor
+from zsim.model.timing import streaming_seconds, timer_of
 
 Column = NDArray[np.float64]
 
@@ -49,17 +50,17 @@ class State(NamedTuple):
     """Seconds."""
 
 
-def work_of(job: Job, model: Model, profiles: Sequence[Profile]) -> Work:
+def work_of(job: Job, model: Model, profiles: Sequence[SegmentProfile]) -> Work:
     """`model` is the local one. Collectives inside layers count as if they had the links alone."""
     cluster, counted = job.cluster, job.settings.training.activation_memory is None
 
     @cache
-    def exchange_seconds(exchange: Exchange) -> float:
+    def exchange_seconds(exchange: LayerCollective) -> float:
         group = cluster.mesh.group(*exchange.axes)
         return collective_cost(cluster, exchange.op, int(exchange.bytes), group).seconds
 
     @cache
-    def figures(profile: Profile, goes_back: bool) -> tuple[float, ...]:
+    def figures(profile: SegmentProfile, goes_back: bool) -> tuple[float, ...]:
         forward, _ = _seconds(job, profile.forward, exchange_seconds)
         again, _ = _seconds(job, profile.recompute, exchange_seconds)
         backward, input_half = _seconds(job, profile.backward, exchange_seconds)
@@ -79,12 +80,12 @@ def work_of(job: Job, model: Model, profiles: Sequence[Profile]) -> Work:
 
 
 def _seconds(
-    job: Job, calls: Sequence[Call], exchange_seconds: Callable[[Exchange], float]
+    job: Job, calls: Sequence[ModuleWork], exchange_seconds: Callable[[LayerCollective], float]
 ) -> tuple[float, float]:
     """Of a pass through a segment: whole, and without what serves only the weights' gradients."""
     device = job.cluster.device
 
-    def stretch(compute: float, exchanges: Sequence[Exchange]) -> float:
+    def stretch(compute: float, exchanges: Sequence[LayerCollective]) -> float:
         transfers = [exchange_seconds(exchange) for exchange in exchanges]
         if not compute or not transfers:
             return compute + sum(transfers)
@@ -92,7 +93,7 @@ def _seconds(
         return max(compute + min(compute, longest) * device.overlap_slowdown, longest)
 
     whole = half = 0.0
-    for stretches in clock_of(device, job.workload).stretches(calls):
+    for stretches in timer_of(device, job.workload).spans(calls):
         for seconds, weight_seconds, exchanges in stretches:
             whole += stretch(seconds + weight_seconds, exchanges)
             half += stretch(seconds, exchanges)

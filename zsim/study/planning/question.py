@@ -15,7 +15,7 @@ from zsim.scenario.loading import Scenario
 from zsim.schema import Capacity, Count, Index, Positive, choose, parse_value
 from zsim.simulation import write_program
 from zsim.starter.launch.settings import launch_settings, tool_of
-from zsim.study.planning.shapes import shape_of
+from zsim.study.planning.shapes import columns_of
 from zsim.study.planning.space import AS_GIVEN, AXES, LAYOUT_AXES, SHAPE_AXES, Space
 from zsim.study.sweep import check_axes
 
@@ -137,8 +137,7 @@ def _pins(stated: Sequence[str]) -> list[str]:
 
 def _own_values(job: Job) -> dict[str, Any]:
     """By column."""
-    shape = shape_of(job)
-    return shape._asdict() | {
+    return columns_of(job.cluster.dims) | {
         "schedule": job.settings.parallel.schedule,
         "micro_batch": job.settings.training.micro_batch,
         "recompute": job.settings.training.recompute,

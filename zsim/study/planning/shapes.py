@@ -5,27 +5,22 @@ from itertools import product
 from typing import Any
 
 from zsim.frameworks.job import Job
-from zsim.frameworks.offers import Offer, Shape
+from zsim.frameworks.offers import Offer
 from zsim.frameworks.pipeline.schedules import V_SHAPED
 from zsim.hardware.cluster import Cluster
+from zsim.mesh import ParallelDims
 
 _MOST_TENSOR = 8
 _LEAST_LOCAL_TOKENS = 2048
 """Of one sequence on one context rank."""
 _LEAST_BLOCKS_A_RANK = 4
+SEARCHED = ("tensor", "pipeline", "virtual_stages", "schedule", "context", "expert")
+"""The fields of `ParallelDims` that a search varies, which are columns of a plan's row."""
 
 
-def shape_of(job: Job) -> Shape:
-    parallel, pipeline = job.settings.parallel, job.pipeline
-    schedule = pipeline.schedule if pipeline.ranks > 1 else None
-    return Shape(
-        parallel.tensor,
-        pipeline.ranks,
-        pipeline.chunks,
-        schedule,
-        parallel.context,
-        parallel.expert,
-    )
+def columns_of(dims: ParallelDims) -> dict[str, Any]:
+    """Return the searched fields by name."""
+    return {name: getattr(dims, name) for name in SEARCHED}
 
 
 def blocks_of(job: Job) -> int:
@@ -38,7 +33,7 @@ def shapes(
     offer: Offer,
     offered: Sequence[str],
     axes: Mapping[str, Sequence[Any]],
-) -> Iterator[Shape]:
+) -> Iterator[ParallelDims]:
     """The usual values of the `offered` degrees, or the user's. Some may break a rule."""
     usual, blocks, ranks = _usual_degrees(job, cluster), blocks_of(job), cluster.ranks
     values = (
@@ -48,13 +43,14 @@ def shapes(
     for tensor, pipeline, context, expert in product(*values):
         if ranks % (tensor * pipeline * context):
             continue
+        dims = ParallelDims(tensor, context, pipeline, expert)
         if pipeline == 1:
-            yield Shape(tensor, 1, 1, None, context, expert)
+            yield dims
             continue
         for schedule in axes.get("parallel.schedule", offer.schedules):
             usual_chunks = _usual_chunks(blocks, pipeline, schedule, offer.most_chunks)
             for chunks in axes.get("parallel.virtual_stages", usual_chunks):
-                yield Shape(tensor, pipeline, chunks, schedule, context, expert)
+                yield dims._replace(virtual_stages=chunks, schedule=schedule)
 
 
 def _usual_degrees(job: Job, cluster: Cluster) -> dict[str, list[int]]:
@@ -62,7 +58,7 @@ def _usual_degrees(job: Job, cluster: Cluster) -> dict[str, list[int]]:
     model, names = job.model, ("tensor", "pipeline", "context", "expert")
     stated = job.settings.training.activation_memory is not None
     if not model.architecture or not model.graphs or model.traced_with or stated:
-        return {name: [getattr(shape_of(job), name)] for name in names}
+        return {name: [getattr(job.cluster.dims, name)] for name in names}
     most = {
         "tensor": min(_MOST_TENSOR, cluster.ranks_per_island),
         "pipeline": max(2, blocks_of(job) // _LEAST_BLOCKS_A_RANK),

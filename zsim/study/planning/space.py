@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,16 +10,17 @@ from zsim.errors import ScenarioError
 from zsim.frameworks.caveats import features_of
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.job import Job
-from zsim.frameworks.offers import Choice, Shape
+from zsim.frameworks.offers import Choice
 from zsim.frameworks.parallel.conventions import Conventions
-from zsim.frameworks.parallel.rules import Numbers, Rules
+from zsim.frameworks.parallel.rules import Rules
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.hardware.cluster import Cluster
+from zsim.mesh import ParallelDims
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection
 from zsim.starter.launch.plan import is_fine_tuning
 from zsim.starter.tools.tool import Tool
-from zsim.study.planning.shapes import blocks_of, shape_of, shapes
+from zsim.study.planning.shapes import SEARCHED, blocks_of, columns_of, shapes
 from zsim.study.planning.terms import BUCKET_SIZE, Terms, implied, only_pretrained, terms_of
 from zsim.study.sweep import Point, check_points
 
@@ -30,7 +31,7 @@ LAYOUT_AXES = {
     "sharding.shard_group": "shard_group",
     "bucket_size": "bucket_size",
 }
-SHAPE_AXES = {f"parallel.{name}": name for name in Shape._fields}
+SHAPE_AXES = {f"parallel.{name}": name for name in SEARCHED}
 AXES = {
     **LAYOUT_AXES,
     **SHAPE_AXES,
@@ -52,7 +53,7 @@ class Family(NamedTuple):
 
     space: "Space"
     choice: Choice
-    shape: Shape
+    shape: ParallelDims
     micro_batch: int
     loss: str
     extras: int
@@ -116,7 +117,7 @@ class Space:
             return family
         choice, shape, name = family.choice, family.shape, family.choice.framework
         group = choice.shard_group if choice.shard_group < self._sharers(shape) else None
-        mesh = self.can_launch(name, shape), bool(shape.degrees), shape.tensor > 1, self.ranks > 1
+        mesh = self.can_launch(name, shape), bool(shape.enabled), shape.tensor > 1, self.ranks > 1
         key = name, family.is_given, mesh, group, family.loss, family.extras
         if key not in self.known_terms:
             try:
@@ -134,12 +135,12 @@ class Space:
         """Whether some tool could start it with the user's weights, optimizer and numbers."""
         name, shape = family.choice.framework, family.shape
         is_own = self.can_launch(name, shape) and (self.tool or name == self._own_name)
-        is_lost = self._is_fine_tuning and not is_own and only_pretrained(name, shape.degrees)
+        is_lost = self._is_fine_tuning and not is_own and only_pretrained(name, shape.enabled)
         return family.terms.is_possible and not is_lost
 
     def _is_asked(self, family: Family) -> bool:
         name = family.choice.framework
-        keys = {"sharding.shard_group", *(f"parallel.{each}" for each in family.shape.degrees)}
+        keys = {"sharding.shard_group", *(f"parallel.{each}" for each in family.shape.enabled)}
         keys |= {"training.loss"} if family.loss != self.job.workload.loss else set()
         keys |= {"sharding.framework"} if name != self._own_name else set()
         return not keys.isdisjoint(self.held)
@@ -156,9 +157,9 @@ class Space:
     def _is_fine_tuning(self) -> bool:
         return is_fine_tuning(self.job)
 
-    def sequences_each(self, shape: Shape) -> int:
+    def sequences_each(self, shape: ParallelDims) -> int:
         """Of one data rank in a step; 0 if the global batch does not divide."""
-        each, left = divmod(self.global_batch, self.ranks // shape.replica)
+        each, left = divmod(self.global_batch, self.ranks // shape.ranks_per_replica)
         return 0 if left else each
 
     def check(self) -> None:
@@ -181,7 +182,7 @@ class Space:
             if (
                 unused := set(self.axes.get(key, ()))
                 - taken
-                - {shape_of(self.job).schedule or "1f1b"}
+                - {self.job.cluster.dims.schedule or "1f1b"}
             ):
                 message = f"no plan in this search can have {min(unused)}; `zsim run` says why"
                 raise ScenarioError(message, key)
@@ -203,9 +204,9 @@ class Space:
             usual = sorted(usual, key=lambda mode: mode != stated)
         return [mode or own[0] for mode in self.axes.get("checkpoint.mode", usual)]
 
-    def can_launch(self, framework: str, shape: Shape) -> bool:
+    def can_launch(self, framework: str, shape: ParallelDims) -> bool:
         """Whether the user's tool can, if there is one."""
-        return not self.tool or self.tool.launches(framework, shape.degrees)
+        return not self.tool or self.tool.launches(framework, shape.enabled)
 
     def is_own(self, family: Family) -> bool:
         """Whether it keeps the user's framework."""
@@ -230,7 +231,7 @@ class Space:
         }
         if family.loss == FRAMEWORKS[choice.framework].loss:
             overrides["training.loss"] = None
-        labels = {"ranks": self.ranks, **choice._asdict(), **family.shape._asdict(), **training}
+        labels = {"ranks": self.ranks, **choice._asdict(), **columns_of(family.shape), **training}
         labels |= {
             "checkpoint": mode,
             "device": self.cluster.device.name,
@@ -243,9 +244,9 @@ class Space:
         framework = FRAMEWORKS[name]
         return framework.conventions(self.job.settings, framework.options.model_construct())
 
-    def parallel(self, name: str, shape: Shape) -> dict[str, Any]:
+    def parallel(self, name: str, shape: ParallelDims) -> dict[str, Any]:
         """The section. What is not searched stays, where it has an effect."""
-        own, section = self.job.settings.parallel, {n: getattr(shape, n) for n in shape.degrees}
+        own, section = self.job.settings.parallel, {n: getattr(shape, n) for n in shape.enabled}
         stays = name == self._own_name
         if shape.tensor > 1 and stays:
             section |= {"sequence": own.sequence, "tensor_overlap": own.tensor_overlap or None}
@@ -270,8 +271,9 @@ class Space:
         section["options"] = FRAMEWORKS[name].offer.options(choice, shape, self.job)
         return {"sharding": section, "parallel": self.parallel(name, shape) or None}
 
-    def _layouts(self) -> Iterator[tuple[str, Shape, list[Choice]]]:
-        if (given := self.given) and self.ranks % (own := shape_of(self.job)).replica == 0:
+    def _layouts(self) -> Iterator[tuple[str, ParallelDims, list[Choice]]]:
+        own = ParallelDims(**columns_of(self.job.cluster.dims))
+        if (given := self.given) and self.ranks % own.ranks_per_replica == 0:
             values = given._asdict() | own._asdict() | {"schedule": own.schedule or "1f1b"}
             if given.shard_group == self.job.data_group.size:
                 given = given._replace(shard_group=self._sharers(own))
@@ -289,32 +291,32 @@ class Space:
         can_run = set(framework.lacks).isdisjoint(features_of(self.job))
         return framework.launchable and ((framework.offer.unasked and can_run) or is_named)
 
-    def _choices(self, name: str, shape: Shape) -> Iterator[Choice]:
+    def _choices(self, name: str, shape: ParallelDims) -> Iterator[Choice]:
         offer = FRAMEWORKS[name].offer
         stages = [s for s in offer.stages if s in self.axes.get("sharding.stage", offer.stages)]
         partitions = self.axes.get("sharding.partition", offer.partitions)
-        usual = offer.buckets[-1:] if shape.degrees else offer.buckets
+        usual = offer.buckets[-1:] if shape.enabled else offer.buckets
         buckets = self.axes.get("bucket_size", usual) if offer.buckets else [None]
         variants = offer.variants[:1] if shape.pipeline > 1 else offer.variants
         for stage, partition, size, variant in product(stages, partitions, buckets, variants):
             for group in self._groups(stage, offer.hybrid, shape):
                 yield Choice(name, stage, partition, group, size, variant)
 
-    def _sharers(self, shape: Shape) -> int:
+    def _sharers(self, shape: ParallelDims) -> int:
         """Ranks along data and context."""
         return self.ranks // (shape.tensor * shape.pipeline)
 
-    def _groups(self, stage: int, hybrid: bool, shape: Shape) -> list[int]:
+    def _groups(self, stage: int, hybrid: bool, shape: ParallelDims) -> list[int]:
         sharers, node = self._sharers(shape), self.cluster.ranks_per_node
         natural, splits = sharers if stage else 1, hybrid and stage > 0
-        smaller = [node * 4**n for n in range(8) if 1 < node * 4**n < sharers and not shape.degrees]
+        smaller = [node * 4**n for n in range(8) if 1 < node * 4**n < sharers and not shape.enabled]
         wanted = self.axes.get("sharding.shard_group", [natural, *smaller])
         return [g for g in wanted if not sharers % g and (g == natural or splits)]
 
-    def _micro_batches(self, name: str, shape: Shape) -> list[int]:
+    def _micro_batches(self, name: str, shape: ParallelDims) -> list[int]:
         each, own = self.sequences_each(shape), self.job.settings.training.micro_batch
         length, most = self.job.workload.sequence_length, _MOST_MICRO_BATCH
-        if shape.degrees:
+        if shape.enabled:
             most = min(most, max(1, _MOST_TOKENS_ON_A_MESH * shape.context // length))
         usual = [
             n for n in range(min(each, most), 0, -1) if n in (each, own) or n % 4 == 0 or n < 4
@@ -324,33 +326,24 @@ class Space:
             "training.micro_batch", usual if self._estimates_activations else [own]
         )
         sizes = [size for size in wanted if each and each % size == 0]
-        if not shape.degrees:
+        if not shape.enabled:
             return sizes
         conventions, section = self.conventions(name), self.parallel(name, shape)
         if shape.schedule and shape.schedule not in conventions.schedules:
             return []
         parallel = ParallelSection(**{"context_exchange": conventions.exchanges[0], **section})
-        rules = Rules(conventions, parallel, self.job.model.architecture, self._blocks)
-        numbers = Numbers(
-            self.ranks,
-            shape.tensor,
-            shape.context,
-            shape.pipeline,
-            shape.virtual_stages,
-            shape.expert,
-            parallel.expert_tensor or (None if conventions.splits_experts else 1),
-            each,
-            length,
-        )
-        return [n for n in sizes if not any(rules.faults(numbers._replace(accumulation=each // n)))]
+        inside = parallel.expert_tensor or (shape.tensor if conventions.splits_experts else 1)
+        dims, model = shape._replace(expert_tensor=inside), self.job.model
+        rules = partial(Rules, conventions, parallel, model.architecture, self._blocks, dims)
+        return [n for n in sizes if not any(rules(self.ranks, each // n, length).violations())]
 
-    def _losses(self, name: str, shape: Shape) -> Sequence[str]:
+    def _losses(self, name: str, shape: ParallelDims) -> Sequence[str]:
         """The user's own, where the stack has it, and the fused one. Or else the framework's."""
         model, settings, framework = self.job.model, self.job.settings, FRAMEWORKS[name]
         if self.tool and self.can_launch(name, shape):
             can_fuse = "fused" in self.tool.losses
         else:
-            can_fuse = framework.offer.fuses_loss and not shape.degrees
+            can_fuse = framework.offer.fuses_loss and not shape.enabled
         stays = can_fuse or (name == self._own_name and self.can_launch(name, shape))
         usual = [(stays and settings.training.loss) or framework.loss]
         if (

@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from zsim.model.assembly import ready_order_of
-from zsim.model.operators.attention import Attend
+from zsim.model.model import Graph, Model
+from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.operators.pointwise import Slice
-from zsim.model.tensors import Graph, Model, Module, Segment, Tensor
+from zsim.model.tensors import Module, Segment, Tensor
+from zsim.model.workload import LayerStyle
 
 Siblings = dict[str, list[Linear]]
 
 
-def megatron_layers(model: Model) -> Model:
+def fuse_projections(model: Model) -> Model:
     """A fused tensor answers to the names of its parts. Parts trained unalike stay apart."""
     lists: dict[tuple[int, tuple[str, ...]], Operators] = {}
     graphs: list[Graph] = []
@@ -60,7 +62,7 @@ def _fused_operators(
     operators: Operators, siblings: Siblings, modules: dict[str, Module]
 ) -> Operators:
     fused: list[Operator] = []
-    head_dim = next((op.head_dim for op in operators if isinstance(op, Attend)), 1)
+    head_dim = next((op.head_dim for op in operators if isinstance(op, CoreAttention)), 1)
     for operator in operators:
         if not isinstance(operator, Linear) or (name := operator.fuses_into) not in siblings:
             fused.append(operator)
@@ -100,7 +102,7 @@ def _as_registered(modules: list[Module], operators: Operators, prefix: str) -> 
     first = output = None
     attended = False
     for operator in operators:
-        attended = attended or isinstance(operator, Attend)
+        attended = attended or isinstance(operator, CoreAttention)
         if isinstance(operator, Linear):
             first = first or prefix + operator.module
             if attended:
@@ -112,3 +114,19 @@ def _as_registered(modules: list[Module], operators: Operators, prefix: str) -> 
     ordered = list(modules)
     ordered.insert(names.index(first), ordered.pop(names.index(output)))
     return ordered
+
+
+MEGATRON_LAYERS = LayerStyle(
+    rewrite=fuse_projections,
+    regathers_inputs=True,
+    overlaps_input_gradient=True,
+    checkpoint_stops_early=False,
+    pads_vocabulary_per_rank=True,
+    merges_expert_adapters=False,
+    overwrites_activations=False,
+    stepwise_loss=True,
+    splits_kv_heads=True,
+    repeats_kv_heads=False,
+    balances_all_to_all=True,
+    experts_need_sequence_parallel=True,
+)

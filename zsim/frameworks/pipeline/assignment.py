@@ -3,12 +3,13 @@
 from itertools import groupby
 
 from zsim.errors import ScenarioError
-from zsim.model.tensors import Model, Segment
+from zsim.model.model import Model
+from zsim.model.tensors import Segment
 
 KEY = "parallel.layers"
 
 
-def deal(blocks: int, chunks: int) -> tuple[int, ...]:
+def assign_layers(blocks: int, chunks: int) -> tuple[int, ...]:
     """Evenly if they divide. If not, the embedding and the loss count as one block each."""
     if blocks % chunks == 0:
         return (blocks // chunks,) * chunks
@@ -20,7 +21,7 @@ def deal(blocks: int, chunks: int) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def checked(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int, ...]:
+def check_layers(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int, ...]:
     """The counts that a scenario states."""
     if len(counts) != chunks or sum(counts) != blocks:
         raise ScenarioError(
@@ -33,7 +34,7 @@ def checked(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int, ...
     return counts
 
 
-def described(counts: tuple[int, ...]) -> str:
+def format_counts(counts: tuple[int, ...]) -> str:
     """Such as `7, 14 of 8, 7`."""
     runs = [(len(list(run)), count) for count, run in groupby(counts)]
     return ", ".join(f"{n} of {c}" if n > 2 else ", ".join([str(c)] * n) for n, c in runs)

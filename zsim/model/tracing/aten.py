@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from zsim.model.tracing.log import Log
+from zsim.model.tracing.log import CallLog
 
 aten = torch.ops.aten
 
 
-def _matmul(log: Log, left: Any, right: Any, bias: Any = None) -> Any:
+def _matmul(log: CallLog, left: Any, right: Any, bias: Any = None) -> Any:
     *batch, rows, inner = left.shape
     if right.shape[-2] != inner:
         raise ValueError(f"{list(left.shape)} cannot be multiplied by {list(right.shape)}")
@@ -31,11 +31,11 @@ def _matmul(log: Log, left: Any, right: Any, bias: Any = None) -> Any:
     return result
 
 
-def _added_matmul(log: Log, bias: Any, left: Any, right: Any, **_: Any) -> Any:
+def _added_matmul(log: CallLog, bias: Any, left: Any, right: Any, **_: Any) -> Any:
     return _matmul(log, left, right, bias)
 
 
-def _grouped_matmul(log: Log, left: Any, right: Any, *_: Any, **__: Any) -> Any:
+def _grouped_matmul(log: CallLog, left: Any, right: Any, *_: Any, **__: Any) -> Any:
     if (left.ndim, right.ndim) != (2, 3):
         return NotImplemented
     (rows, inner), (groups, _inner, columns) = left.shape, right.shape
@@ -45,7 +45,7 @@ def _grouped_matmul(log: Log, left: Any, right: Any, *_: Any, **__: Any) -> Any:
     return result
 
 
-def _convolution(log: Log, source: Any, weight: Any, bias: Any, *settings: Any) -> Any:
+def _convolution(log: CallLog, source: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     result = aten.convolution(source.to(weight.dtype), weight, bias, *settings)
     is_transposed, groups = settings[3], settings[5]
     channels, window = weight.shape[0] // groups, math.prod(weight.shape[1:])
@@ -59,7 +59,7 @@ def _convolution(log: Log, source: Any, weight: Any, bias: Any, *settings: Any) 
 
 
 def _attention(
-    log: Log,
+    log: CallLog,
     queries: Any,
     keys: Any,
     values: Any,
@@ -89,7 +89,7 @@ def _attention(
     return result
 
 
-def _lookup(log: Log, table: Any, ids: Any, *_: Any) -> Any:
+def _lookup(log: CallLog, table: Any, ids: Any, *_: Any) -> Any:
     if (module := _owner_of_weight(log, table)) is None:
         return NotImplemented
     result = table.new_empty(*ids.shape, table.shape[1])
@@ -98,7 +98,7 @@ def _lookup(log: Log, table: Any, ids: Any, *_: Any) -> Any:
 
 
 def _cross_entropy(
-    log: Log,
+    log: CallLog,
     logits: Any,
     labels: Any,
     weight: Any = None,
@@ -113,7 +113,7 @@ def _cross_entropy(
     return result
 
 
-def _owner_of_weight(log: Log, tensor: Any) -> str | None:
+def _owner_of_weight(log: CallLog, tensor: Any) -> str | None:
     place = log.parameter(tensor)
     is_weight = place and place[1] == "weight" and log.dimensions(tensor) == 2
     return place[0] if place and is_weight and torch.is_grad_enabled() else None

@@ -1,0 +1,96 @@
+"""Autocast: products run in 16 bits, on copies of their operands."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from zsim.errors import ScenarioError
+from zsim.model.assembly import stored_as
+from zsim.model.model import Model
+from zsim.model.operators.experts import Experts, inner_linears
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.operator import MatmulOperator, Operator, Operators
+from zsim.model.operators.redistribute import Redistribute
+from zsim.model.precision import PACKED_WIDTHS
+from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.workload import Fp8Library
+
+
+def autocast(operators: Operators, dtype: str | None) -> Operators:
+    if dtype is None:
+        return operators
+    return tuple(
+        replace(op, dtype=dtype) if isinstance(op, MatmulOperator) else op for op in operators
+    )
+
+
+def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
+    """torchao converts linear layers alone. Transformer Engine also runs the experts in fp8, and
+    casts before the all-gathers of sequence parallelism."""
+    if library is None:
+        return operators
+    converted: list[Operator] = [*inner_linears(operators)]
+    if library == "transformer-engine":
+        gathers = [op for op in operators if _gathers_only_for(op, converted, operators)]
+        converted += [*gathers, *(op for op in operators if isinstance(op, Experts))]
+    return tuple(
+        replace(op, fp8=True)
+        if isinstance(op, Linear | Experts | Redistribute) and op in converted
+        else op
+        for op in operators
+    )
+
+
+@lru_cache(maxsize=128)
+def fp8_weights(model: Model, library: Fp8Library) -> Tensors:
+    """Those of its matrices that are cast to fp8."""
+    lists = {id(graph.operators): graph.operators for graph in model.graphs}
+    converted = {
+        key: [op for op in in_fp8(ops, library) if isinstance(op, Linear | Experts) and op.fp8]
+        for key, ops in lists.items()
+    }
+    names = {g.prefix + op.module for g in model.graphs for op in converted[id(g.operators)]}
+    found = {t for module in model.modules if module.name in names for t in module.tensors}
+    return tuple(
+        t
+        for t in model.tensors
+        if t in found and len(t.shape) == (3 if t.is_expert else 2) and t.dtype not in PACKED_WIDTHS
+    )
+
+
+def _gathers_only_for(operator: Operator, linears: list[Operator], operators: Operators) -> bool:
+    """Whether it gathers an input of `linears` in forward, or their output's gradient."""
+    if not isinstance(operator, Redistribute):
+        return False
+    if (operator.source, operator.target) == ("shard_tokens", "partial_grad"):
+        return all(op in linears for op in operators if operator.outputs[0] in op.inputs)
+    scatters = (operator.source, operator.target) == ("partial", "shard_tokens")
+    return scatters and any(op.outputs == operator.inputs for op in linears)
+
+
+_KEY = "model.frozen_dtype"
+
+
+def frozen_as(model: Model, dtype: str, unquantized: str) -> Model:
+    """`unquantized` is the dtype of the frozen tensors that a quantized `dtype` leaves out."""
+    if dtype not in PACKED_WIDTHS:
+        return stored_as(model, model.frozen, dtype)
+    model = stored_as(model, model.frozen, unquantized)
+    if not (matrices := _frozen_matrices(model)):
+        raise ScenarioError("only frozen linear layers are quantized, and there are none", _KEY)
+    if experts := elements_of(t for t in model.frozen if t.is_expert):
+        note = (
+            "bitsandbytes does not quantize stacked experts, so "
+            f"{experts / elements_of(model.frozen):.0%} of the frozen weights stay floats."
+        )
+        model = replace(model, notes=(*model.notes, note))
+    return stored_as(model, matrices, dtype)
+
+
+def _frozen_matrices(model: Model) -> list[Tensor]:
+    """Of the linear layers, but for the head, the routers and any that are tied."""
+    linears = [module for module in model.modules[:-1] if module.kind == "linear"]
+    if model.graphs:
+        inner = {g.prefix + op.module for g in model.graphs for op in inner_linears(g.operators)}
+        linears = [module for module in model.modules if module.name in inner]
+    tensors = (tensor for module in linears for tensor in module.tensors)
+    return [t for t in tensors if len(t.shape) == 2 and not t.trainable and not t.aliases]
