@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from zsim.frameworks.job import Job
 from zsim.frameworks.route import Route, SegmentPass
 from zsim.frameworks.weights import scales_of
-from zsim.model.assembly import with_tensors
-from zsim.model.model import rewritten
+from zsim.model.model import rewritten, with_tensors
 from zsim.model.tensors import Tensors
 from zsim.model.transforms.lora import without_adapters
 from zsim.program.operations import Allocate, Category, Collective, Timed

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from zsim.frameworks.job import Job, Remarks
-from zsim.model.assembly import stored_as
-from zsim.model.model import Model
+from zsim.model.model import Model, stored_as
 from zsim.model.precision import WIDTHS, Precision, scale_bytes
 from zsim.model.tensors import Tensors, elements_of
 from zsim.model.timing import streaming_seconds

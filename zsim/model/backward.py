@@ -1,14 +1,17 @@
 """From a recorded forward to the whole of a micro-batch: recomputation and backward, in order."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from zsim.hardware.kernels import Elementwise
-from zsim.model.tape import AutogradNode, DeviceOp, Gradient, Value
+from zsim.model.operators.operator import Operators
+from zsim.model.tape import AutogradNode, DeviceOp, Gradient, Value, elementwise
+from zsim.model.workload import Recomputation
 
 Purpose = Literal["forward", "recompute", "input", "weight"]
+BlockOf = Callable[[str], str | None]
+"""Maps an operator's module to its block."""
 
 
 class TapeStep(NamedTuple):
@@ -22,10 +25,6 @@ class TapeStep(NamedTuple):
     scratch: int = 0
     for_parameter: bool = False
     """Whether it makes a parameter's gradient, which is the framework's to count."""
-
-
-def forward_steps(nodes: Iterable[AutogradNode]) -> list[TapeStep]:
-    return [TapeStep("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in nodes]
 
 
 class Backward:
@@ -52,9 +51,8 @@ class Backward:
             if node.checkpoint != region:
                 self._release(held)
                 region, held = node.checkpoint, ()
-            if incoming := tuple(
-                self.gradients.pop(v) for v in node.outputs if v in self.gradients
-            ):
+            incoming = tuple(self.gradients.pop(v) for v in node.outputs if v in self.gradients)
+            if incoming:
                 if region is not None and region in self._regions:
                     held = self._recompute(self._regions.pop(region))
                 self._differentiate(node, incoming)
@@ -113,7 +111,7 @@ class Backward:
         for value, new in sums:
             if old := self.gradients.get(value):
                 self.steps.append(
-                    TapeStep("input", node, (old, new), (), (Elementwise(3 * new.bytes),))
+                    TapeStep("input", node, (old, new), (), elementwise(3 * new.bytes))
                 )
             self.gradients[value] = new
 
@@ -141,9 +139,7 @@ class LiveBytes(NamedTuple):
         return self.activations + self.weight_copies
 
     def minus(self, other: "LiveBytes") -> "LiveBytes":
-        return LiveBytes(
-            self.activations - other.activations, self.weight_copies - other.weight_copies
-        )
+        return LiveBytes(self[0] - other[0], self[1] - other[1])
 
 
 class Liveness:
@@ -178,3 +174,26 @@ class Liveness:
             for value in dying.get(index, ()):
                 live[value.role] -= value.bytes
             yield during, LiveBytes(live["activation"], live["weight copy"])
+
+
+def recomputed(
+    operators: Operators, block_of: BlockOf, modes: Mapping[str, Recomputation]
+) -> Operators:
+    """`modes` is by block. A block that is called twice is two regions."""
+    if set(modes.values()) == {"none"}:
+        return operators
+    seen: Counter[tuple[str, type]] = Counter()
+    marked, region, before = [], "", ""
+    for number, operator in enumerate(operators):
+        block = block_of(operator.module) or ""
+        if block != before:
+            region, before = f"{block} from {number}", block
+        mode = modes.get(block, "none")
+        if mode == "attention" and operator.is_attention:
+            operator = replace(operator, checkpoint=f"attention {number}")
+        elif mode in ("full", "selective"):
+            seen[block, type(operator)] += 1
+            kept = mode == "selective" and operator.is_kept(seen[block, type(operator)])
+            operator = replace(operator, checkpoint=region, kept=kept)
+        marked.append(operator)
+    return tuple(marked)

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from zsim.model.assembly import ready_order_of, with_tensors
-from zsim.model.model import Graph, Model, rewritten
+from zsim.model.model import Graph, Model, rewritten, with_tensors
 from zsim.model.operators.loss import fuse_loss
 from zsim.model.operators.operator import Operators
 from zsim.model.tensors import Tensor
@@ -27,10 +26,8 @@ def _local_model(model: Model, split: Split, fuses_loss: bool) -> Model:
         model = rewritten(model, fuse_loss)
     if model.graphs and split.style.rewrite and not model.traced_with:
         model = split.style.rewrite(model)
-    if (
-        max(split.dims.tensor, split.dims.expert, split.dims.expert_tensor, split.vocab_multiple)
-        > 1
-    ):
+    dims = split.dims
+    if max(dims.tensor, dims.expert, dims.expert_tensor, split.vocab_multiple) > 1:
         model = _sharded(model, split)
     return _untied(model) if split.untied else model
 
@@ -53,22 +50,18 @@ class _ShardPlan:
     """How the weights of one list of operators are cut."""
 
     def __init__(self, operators: Operators, split: Split) -> None:
-        self.split = split
-        self.operators, self.partial = (
-            tensor_parallel(operators, split) if split.dims.tensor > 1 else (operators, set())
-        )
-        self.shard_dims = {
-            op.path(name): dim for op in operators for name, dim in op.shard_dims().items()
-        }
-        self.vocabulary = {
-            op.path(name) for op in operators if op.spans_vocabulary() for name in op.shard_dims()
-        }
+        self.split, self.operators, self.partial = split, operators, set[str]()
+        if split.dims.tensor > 1:
+            self.operators, self.partial = tensor_parallel(operators, split)
+        self.dims = {op.path(name): d for op in operators for name, d in op.shard_dims().items()}
+        ends = (op for op in operators if op.spans_vocabulary())
+        self.vocabulary = {op.path(name) for op in ends for name in op.shard_dims()}
 
     def shard_of(self, tensor: Tensor, prefix: str) -> Tensor:
         split, whole = self.split, list(tensor.shape)
         names = [name.removeprefix(prefix) for name in tensor.names]
-        name = next((name for name in names if name in self.shard_dims), names[0])
-        dim = self.shard_dims.get(name)
+        name = next((name for name in names if name in self.dims), names[0])
+        dim = self.dims.get(name)
         ranks = split.dims.expert_tensor if tensor.is_expert else split.dims.tensor
         if dim is not None and name in self.vocabulary:
             multiple = split.vocab_multiple * (ranks if split.style.pads_vocabulary_per_rank else 1)
@@ -81,9 +74,7 @@ class _ShardPlan:
         module = name.rpartition(".")[0]
         if tensor.is_adapter:  # Beside a split matrix, the whole factor meets a part of the other.
             module = module.rpartition(".")[0]
-        partial = module in self.partial or (
-            tensor.is_adapter and f"{module}.weight" in self.shard_dims
-        )
+        partial = module in self.partial or (tensor.is_adapter and f"{module}.weight" in self.dims)
         return replace(
             tensor,
             shape=tuple(shape),
@@ -108,4 +99,4 @@ def _untied(model: Model) -> Model:
     model = with_tensors(model, originals)
     modules = (*model.modules[: -len(head)], *head)
     tensors = (*model.tensors, *copies.values())
-    return replace(model, tensors=tensors, modules=modules, ready_order=ready_order_of(modules))
+    return model.with_modules(modules, tensors=tensors)

@@ -60,13 +60,6 @@ class ParameterGroup:
         return {"floats": floats, "8 bits": 1, "factors": 0}[self.rule.storage]
 
 
-def orthogonalization_flops(tensor: Tensor) -> int:
-    """Muon's Newton-Schulz iterations. Leading dimensions are a stack of matrices."""
-    short, long = sorted(tensor.shape[-2:])
-    stacked = math.prod(tensor.shape[:-2])
-    return stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
-
-
 _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
 """Counted in Hugging Face's, which is a chain of fp32 operators on one tensor at a time."""
 
@@ -78,9 +71,8 @@ def update_cost(
     if group.rule.storage == "factors":
         return _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS * device.launch_seconds
     moments = len(group.rule.moments) * group.moment_width(precision)
-    touched = precision.gradient_bytes + 2 * (
-        precision.parameter_bytes + precision.master_bytes + moments
-    )
+    state = precision.parameter_bytes + precision.master_bytes + moments
+    touched = precision.gradient_bytes + 2 * state
     if group.paged or group.rule.storage == "8 bits":  # bitsandbytes: a kernel for each tensor.
         return touched, device.launch_seconds
     passes = 1 if implementation == "fused" else 3
@@ -89,4 +81,7 @@ def update_cost(
 
 
 def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
-    return orthogonalization_flops(tensor) / (device.peak_flops * device.matmul_efficiency)
+    short, long = sorted(tensor.shape[-2:])
+    stacked = math.prod(tensor.shape[:-2])
+    flops = stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
+    return flops / (device.peak_flops * device.matmul_efficiency)

@@ -9,13 +9,19 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from zsim.hardware.kernels import Elementwise, Gemm
-from zsim.model.backward import Backward, LiveBytes, Liveness, TapeStep, forward_steps
+from zsim.model.backward import (
+    Backward,
+    BlockOf,
+    LiveBytes,
+    Liveness,
+    TapeStep,
+    recomputed,
+)
 from zsim.model.model import Graph, Model
 from zsim.model.operators.operator import HIDDEN_STATES, Operators
 from zsim.model.tape import AutogradNode, DeviceOp, Shape, Tape, Value
 from zsim.model.tensors import Segment
 from zsim.model.transforms.dtypes import autocast, in_fp8
-from zsim.model.transforms.recompute import BlockOf, recomputed
 from zsim.model.workload import Recomputation, Workload
 
 
@@ -69,6 +75,10 @@ class SegmentProfile:
     output_bytes: int = 0
 
 
+_Places = dict[AutogradNode, tuple[int, int]]
+"""Each node's segment and module, by number."""
+
+
 class _HiddenStates(NamedTuple):
     shape: Shape
     dtype: str
@@ -111,7 +121,7 @@ def _profile_graph(
     tape = Tape(_parameters(graph, segments, workload), workload)
     source = Value(*states)
     output = _run(operators, tape, source)
-    forward = forward_steps(tape.nodes)
+    forward = [TapeStep("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in tape.nodes]
     first, last = tape.nodes[0], tape.nodes[-1]
     backward = Backward(tape.nodes, output, workload.split.style.checkpoint_stops_early)
     handed_back = tuple(g for value, g in backward.gradients.items() if value is source)
@@ -123,8 +133,10 @@ def _profile_graph(
         *([TapeStep("input", first, handed_back, ())] if handed_back else []),
     ]
     profiles = [_empty(segment, mode) for segment, mode in zip(segments, modes, strict=True)]
-    tally = _Tally(profiles, _places(tape.nodes, graph.prefix, segments, block_of), Liveness(steps))
-    tally.add_up(turn=len(forward) + 2, cached=tape.cached)
+    tally = _Totals(
+        profiles, _places(tape.nodes, graph.prefix, segments, block_of), Liveness(steps)
+    )
+    tally.add_up(first_backward=len(forward) + 2, cached=tape.cached)
     for profile in profiles:
         profile.output_bytes = profile.output_bytes or output.bytes
     return profiles, _HiddenStates(output.shape, output.dtype, output.needs_gradient)
@@ -145,9 +157,8 @@ def _run(operators: Operators, tape: Tape, source: Value) -> Value:
     for operator in operators:
         tape.module, tape.checkpoint = operator.module, operator.checkpoint
         made = operator.run(tape, *(values[name] for name in operator.inputs))
-        values.update(
-            zip(operator.outputs, made if isinstance(made, tuple) else (made,), strict=True)
-        )
+        outputs = made if isinstance(made, tuple) else (made,)
+        values.update(zip(operator.outputs, outputs, strict=True))
     return values[operators[-1].outputs[0]]
 
 
@@ -160,7 +171,7 @@ def _empty(segment: Segment, mode: Recomputation) -> SegmentProfile:
 
 def _places(
     nodes: Sequence[AutogradNode], prefix: str, segments: Sequence[Segment], block_of: BlockOf
-) -> dict[AutogradNode, tuple[int, int]]:
+) -> _Places:
     """Each node's segment and module: its own if it has parameters, or else the last one called."""
     ahead: dict[str | None, list[tuple[int, int]]] = {}
     for number, segment in enumerate(segments):
@@ -180,25 +191,18 @@ def _places(
     return places
 
 
-class _Tally:
+class _Totals:
     """Deals a graph's steps out to its segments' profiles."""
 
-    def __init__(
-        self,
-        profiles: list[SegmentProfile],
-        places: dict[AutogradNode, tuple[int, int]],
-        liveness: Liveness,
-    ) -> None:
+    def __init__(self, profiles: list[SegmentProfile], places: _Places, liveness: Liveness) -> None:
         self.profiles, self.places, self.liveness = profiles, places, liveness
-        self.lines = {
-            node: OperatorCost(node.module, node.name, node.kind, node.work) for node in places
-        }
+        self.lines = {n: OperatorCost(n.module, n.name, n.kind, n.work) for n in places}
         for node, (number, _) in places.items():
             profiles[number].lines.append(self.lines[node])
 
-    def add_up(self, turn: int, cached: Sequence[Value]) -> None:
-        """`turn` is the first step after forward."""
-        liveness, saved = self.liveness, self.liveness.live_across(turn)
+    def add_up(self, first_backward: int, cached: Sequence[Value]) -> None:
+        """`first_backward` is the first step after forward."""
+        liveness, saved = self.liveness, self.liveness.live_across(first_backward)
         for value in saved:
             self.lines[liveness.steps[liveness.born[value]].node].saved += value.bytes
         self.profiles[-1].cached = sum(value.bytes for value in set(cached).difference(saved))
@@ -256,10 +260,8 @@ def _assumed_profiles(model: Model, workload: Workload) -> tuple[SegmentProfile,
     known: dict[object, SegmentProfile] = {}
     profiles = []
     for segment, mode in workload.recomputation(model.segments).items():
-        key = (
-            mode,
-            *((m.kind, *((t.shape, t.trainable) for t in m.tensors)) for m in segment.modules),
-        )
+        weights = ((m.kind, *((t.shape, t.trainable) for t in m.tensors)) for m in segment.modules)
+        key = mode, *weights
         if key not in known:
             known[key] = _assumed_profile(segment, mode, rows, dtype)
         profiles.append(known[key])
@@ -288,7 +290,6 @@ def _assumed_profile(
             profile.recompute[position].work = again
         name = module.name.removeprefix(f"{segment.name}.") if segment.is_block else module.name
         kind = "matmul" if backward.work else "pointwise"
-        profile.lines.append(
-            OperatorCost(name, "assumed", kind, tuple(forward.work), backward.work, again)
-        )
+        cost = OperatorCost(name, "assumed", kind, tuple(forward.work), backward.work, again)
+        profile.lines.append(cost)
     return profile

@@ -12,6 +12,7 @@ from zsim.model.workload import Workload
 Shape = tuple[int, ...]
 ELEMENT_BYTES = WIDTHS | {"fp8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
 ELEMENT_BYTES |= {"int16": 2, "complex128": 16}
+Axes = tuple[str, ...]
 
 
 class LayerCollective(NamedTuple):
@@ -20,7 +21,7 @@ class LayerCollective(NamedTuple):
     op: str
     bytes: int
     """The full buffer."""
-    axes: tuple[str, ...]
+    axes: Axes
     name: str
     overlaps: Literal["next", "previous"] | None = None
     """The product or attention kernel that it runs beside; None blocks."""
@@ -29,6 +30,7 @@ class LayerCollective(NamedTuple):
 
 
 DeviceOp = Kernel | LayerCollective
+_IN_BACKWARD = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
 @dataclass(eq=False, slots=True)
@@ -123,10 +125,9 @@ class Tape:
             for output in outputs:
                 if output is outputs[0] or output.base or kind == "split":
                     output.needs_gradient = True
-        calls = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
-        self.nodes.append(
-            AutogradNode(name, kind, self.module, *calls, scratch, self.checkpoint, kept)
-        )
+        parts = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
+        node = AutogradNode(name, kind, self.module, *parts, scratch, self.checkpoint, kept)
+        self.nodes.append(node)
         return outputs[0]
 
     def source(self, name: str, shape: Shape, dtype: str) -> Value:
@@ -178,7 +179,7 @@ class Tape:
         kernel = Elementwise(bytes_of((left, right, output)))
         return self.record(name, (left, right), (output,), (kernel,), gradients)
 
-    def multiply(self, left: Value, right: Value, name: str = "multiply") -> Value:
+    def multiply(self, left: Value, right: Value) -> Value:
         output = _broadcast(left, right)
 
         def gradient(side: Value, other: Value) -> Gradient:
@@ -189,7 +190,7 @@ class Tape:
 
         kernel = Elementwise(bytes_of((left, right, output)))
         gradients = gradient(left, right), gradient(right, left)
-        return self.record(name, (left, right), (output,), (kernel,), gradients)
+        return self.record("multiply", (left, right), (output,), (kernel,), gradients)
 
     def dropout(self, value: Value) -> Value:
         output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
@@ -209,14 +210,10 @@ class Tape:
         kept: bool = False,
     ) -> Value:
         """`left` times `right`. Each is saved only for the other's gradient."""
-        rows, columns, inner = kernel.rows, kernel.columns, kernel.inner
-        output = Value((kernel.batch * rows, columns), left.dtype)
-        gradients = [
-            Gradient((left,), (right,), (kernel._replace(columns=inner, inner=columns),)),
-            Gradient((right,), (left,), (kernel._replace(rows=inner, inner=rows),)),
-        ]
-        if bias:
-            gradients.append(Gradient((bias,), (), (Elementwise(output.bytes),)))
+        output = Value((kernel.batch * kernel.rows, kernel.columns), left.dtype)
+        for_left, for_right = backward_gemms(kernel)
+        gradients = [Gradient((left,), (right,), (for_left,))]
+        gradients += [Gradient((right,), (left,), (for_right,)), *bias_gradient(bias, output)]
         inputs = (left, right, bias) if bias else (left, right)
         return self.record(name, inputs, (output,), (kernel,), gradients, kind=kind, kept=kept)
 
@@ -237,6 +234,30 @@ class Tape:
         gradient = Gradient((value,), (), (backward,) if backward else (), in_place=passes_on)
         name, work = (forward.op, (forward,)) if forward else ("local part", ())
         return self.record(name, (value,), (output,), work, (gradient,), kind="exchange", kept=kept)
+
+    def collective(
+        self, op: str, value: Value, rows: int, size: int, axes: Axes, name: str
+    ) -> Value:
+        """Record a collective of `size` bytes that leaves `rows`, and its reverse in backward."""
+        forward = LayerCollective(op, size, axes, name)
+        backward = forward._replace(op=_IN_BACKWARD.get(op, op))
+        return self.communicate(value, (rows, value.width), forward, backward)
+
+
+def elementwise(*sizes: int) -> tuple[Elementwise, ...]:
+    """Return a chain of elementwise kernels that read and write these numbers of bytes."""
+    return tuple(map(Elementwise, sizes))
+
+
+def backward_gemms(gemm: Gemm) -> tuple[Gemm, Gemm]:
+    """Return the GEMMs that make the gradients of the left operand and of the right."""
+    for_left = gemm._replace(columns=gemm.inner, inner=gemm.columns)
+    return for_left, gemm._replace(rows=gemm.inner, inner=gemm.rows)
+
+
+def bias_gradient(bias: Value | None, output: Value) -> list[Gradient]:
+    """Return the sum over the output's gradient that a bias needs, if there is one."""
+    return [Gradient((bias,), (), elementwise(output.bytes))] if bias else []
 
 
 def bytes_of(values: Sequence[Value]) -> int:

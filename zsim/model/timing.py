@@ -54,9 +54,7 @@ class KernelTimer:
         overlapped = {index for indices in beside.values() for index in indices}
         spans = [ComputeSpan(0.0)]
 
-        def compute(
-            seconds: float, for_weights: bool, collectives: tuple[LayerCollective, ...] = ()
-        ) -> None:
+        def compute(seconds: float, for_weights: bool, *collectives: LayerCollective) -> None:
             if collectives or spans[-1].collectives:
                 spans.append(ComputeSpan(0.0, 0.0, collectives))
             last = spans[-1]
@@ -68,7 +66,7 @@ class KernelTimer:
         for index, item in enumerate(call.work):
             if isinstance(item, LayerCollective):
                 if index not in overlapped:
-                    compute(0.0, False, (item,))
+                    compute(0.0, False, item)
                 continue
             seconds, for_weights = self._kernel(item) * slowdown, index in call.for_weights
             collectives = tuple(beside.get(index, {}).values())
@@ -76,7 +74,7 @@ class KernelTimer:
             if pieces := max((e.pieces for e in collectives), default=0):
                 compute(seconds / pieces, for_weights)
                 seconds -= seconds / pieces
-            compute(seconds, for_weights, collectives)
+            compute(seconds, for_weights, *collectives)
         return tuple(s for s in spans if any(s)) or (ComputeSpan(0.0),)
 
 
@@ -93,9 +91,8 @@ def _overlapping(work: Sequence[DeviceOp]) -> dict[int, dict[int, LayerCollectiv
     beside: dict[int, dict[int, LayerCollective]] = {}
     for index, item in enumerate(work):
         if isinstance(item, LayerCollective) and item.overlaps:
-            places = (
-                range(index + 1, len(work)) if item.overlaps == "next" else range(index, -1, -1)
-            )
+            is_before = item.overlaps == "next"
+            places = range(index + 1, len(work)) if is_before else range(index, -1, -1)
             kernels = (i for i in places if not isinstance(work[i], LayerCollective | Elementwise))
             if (kernel := next(kernels, None)) is not None:
                 beside.setdefault(kernel, {})[index] = item

@@ -11,8 +11,8 @@ from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.options import Scale
 from zsim.frameworks.pipeline.schedules import Pipeline
 from zsim.mesh import Mesh, ParallelDims
-from zsim.model.assembly import with_tensors
 from zsim.model.local import local_model
+from zsim.model.model import with_tensors
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.partition.choice import STRATEGIES, Partition
 from zsim.partition.explicit import EVERY_RANK, Owners

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from zsim.model.assembly import ready_order_of
 from zsim.model.model import Graph, Model
 from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
@@ -32,13 +31,7 @@ def fuse_projections(model: Model) -> Model:
         modules += own
         registered += _as_registered(own, lists[key], graph.prefix)
     tensors = tuple({t: None for module in registered for t in module.tensors})
-    return replace(
-        model,
-        tensors=tensors,
-        ready_order=ready_order_of(modules),
-        modules=tuple(modules),
-        graphs=tuple(graphs),
-    )
+    return model.with_modules(modules, tensors=tensors, graphs=tuple(graphs))
 
 
 def _modules_of(segments: Iterable[Segment]) -> list[Module]:
@@ -92,9 +85,8 @@ def _joined(name: str, parts: list[Module]) -> Module:
         fuses = tuple(t.name for t in tensors)
         return Tensor(f"{name}.{leaf}", shape, first.trainable, dtype=first.dtype, fuses=fuses)
 
-    return Module(
-        name, "linear", tuple(map(stacked, zip(*(m.tensors for m in parts), strict=True)))
-    )
+    alike = zip(*(module.tensors for module in parts), strict=True)
+    return Module(name, "linear", tuple(map(stacked, alike)))
 
 
 def _as_registered(modules: list[Module], operators: Operators, prefix: str) -> list[Module]:

@@ -1,12 +1,17 @@
 """Writes a segment's operators and its tensors together, so that the two cannot disagree."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from zsim.model.assembly import NamedParameter, assemble, check_tensor_count
-from zsim.model.model import Architecture, Graph, Model
+from zsim.model.model import (
+    Architecture,
+    Graph,
+    Model,
+    NamedParameter,
+    assemble,
+    check_tensor_count,
+)
 from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.operator import HIDDEN_STATES, Operator
 from zsim.model.operators.pointwise import Add, Dropout, Norm, NormStyle, Slice
@@ -14,7 +19,6 @@ from zsim.model.tape import Shape
 from zsim.model.tensors import ModuleKind
 
 Config = Mapping[str, Any]
-Variant = TypeVar("Variant", bound=Hashable)
 
 
 class Builder:
@@ -101,22 +105,10 @@ class ModelSpec(NamedTuple):
     after: Builder
 
 
-def blocks_of(
-    layers: int, variant: Callable[[int], Variant], block: Callable[[Variant], Builder]
-) -> list[Builder]:
-    """A block for each layer. Those of one `variant`, such as a window's size, are one object."""
-    check_tensor_count(layers, "model")
-    build = cache(block)
-    return [build(variant(layer)) for layer in range(layers)]
-
-
-def build_model(name: str, description: ModelSpec) -> Model:
-    architecture, before, block_prefix, blocks, after = description
-    parts = [
-        ("", before),
-        *((f"{block_prefix}.{i}.", b) for i, b in enumerate(blocks)),
-        ("", after),
-    ]
+def build_model(name: str, spec: ModelSpec) -> Model:
+    architecture, before, block_prefix, blocks, after = spec
+    numbered = ((f"{block_prefix}.{number}.", block) for number, block in enumerate(blocks))
+    parts = [("", before), *numbered, ("", after)]
     leaves = {
         part: [
             (f"{module}.{leaf}", shape)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
+from zsim.model.families.builder import Builder, Config, ModelSpec
 from zsim.model.operators.attention import Rotary, SharedTables
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import HIDDEN_STATES
@@ -26,26 +26,23 @@ def gpt2(config: Config) -> ModelSpec:
 
     b, dropout = Builder(a.hidden), config.get("resid_pdrop", 0.1)
     conv1d = partial(b.linear, bias=True, transposed=True)
-    fused = conv1d(
-        "attn.c_attn", b.norm("ln_1", HIDDEN_STATES, "layer", True), 3 * a.hidden, parallel="column"
-    )
+    source = b.norm("ln_1", HIDDEN_STATES, "layer", True)
+    fused = conv1d("attn.c_attn", source, 3 * a.hidden, parallel="column")
     operands = b.slices("attn", fused, *[a.hidden] * 3, unit=a.head_dim)
     drops = bool(config.get("attn_pdrop", 0.1))
     mixed = parts.attend(b, "attn", a, *operands, dropout=drops, wide_softmax=False)
-    states = b.residual(
-        HIDDEN_STATES, conv1d("attn.c_proj", mixed, a.hidden, parallel="row"), dropout
-    )
+    update = conv1d("attn.c_proj", mixed, a.hidden, parallel="row")
+    states = b.residual(HIDDEN_STATES, update, dropout)
     source, names = b.norm("ln_2", states, "layer", True), ("mlp.c_fc", "mlp.c_proj")
     function = config.get("activation_function", "gelu_new")
     b.residual(states, parts.plain_mlp(b, source, names, a.ffn, function, transposed=True), dropout)
 
     after = Builder(a.hidden)
-    states = after.norm(
-        "transformer.ln_f", after.add(SharedTables, "transformer", HIDDEN_STATES), "layer", True
-    )
+    states = after.add(SharedTables, "transformer", HIDDEN_STATES)
+    states = after.norm("transformer.ln_f", states, "layer", True)
     tied = config.get("tie_word_embeddings", True)
     parts.head(after, states, a, "transformer.wte" if tied else None)
-    return ModelSpec(a, before, "transformer.h", blocks_of(a.layers, bool, lambda _: b), after)
+    return ModelSpec(a, before, "transformer.h", [b] * a.layers, after)
 
 
 def gpt_neox(config: Config) -> ModelSpec:
@@ -66,19 +63,16 @@ def gpt_neox(config: Config) -> ModelSpec:
     states = b.residual(HIDDEN_STATES, update, dropout)
     beside = config.get("use_parallel_residual", True)
     source = b.norm("post_attention_layernorm", HIDDEN_STATES if beside else states, "layer", True)
-    names, function = (
-        ("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
-        parts.activation_of(config, "gelu"),
-    )
+    names = "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"
+    function = parts.activation_of(config, "gelu")
     b.residual(states, parts.plain_mlp(b, source, names, a.ffn, function), dropout)
 
     after = Builder(a.hidden)
-    states = after.add(
-        SharedTables, "gpt_neox.rotary_emb", HIDDEN_STATES, rotary_width=int(a.head_dim * share)
-    )
+    width = int(a.head_dim * share)
+    states = after.add(SharedTables, "gpt_neox.rotary_emb", HIDDEN_STATES, rotary_width=width)
     states = after.norm("gpt_neox.final_layer_norm", states, "layer", True)
     parts.head(after, states, a, "gpt_neox.embed_in" if config.get("tie_word_embeddings") else None)
-    return ModelSpec(a, before, "gpt_neox.layers", blocks_of(a.layers, bool, lambda _: b), after)
+    return ModelSpec(a, before, "gpt_neox.layers", [b] * a.layers, after)
 
 
 def bert(config: Config) -> ModelSpec:
@@ -90,9 +84,8 @@ def bert(config: Config) -> ModelSpec:
     before.registered = (f"{name}.word_embeddings", f"{name}.position_embeddings")
     tables = {"token_type": config.get("type_vocab_size", 2)}
     for table, rows in (tables | {"position": config["max_position_embeddings"]}).items():
-        states = before.add(
-            Add, name, states, before.lookup(f"{name}.{table}_embeddings", ids, rows)
-        )
+        embedded = before.lookup(f"{name}.{table}_embeddings", ids, rows)
+        states = before.add(Add, name, states, embedded)
     before.dropout(name, before.norm(f"{name}.LayerNorm", states, "layer", True), dropout)
 
     b = Builder(a.hidden)
@@ -106,14 +99,12 @@ def bert(config: Config) -> ModelSpec:
         b, "attention.self", a, *operands, causal=False, dropout=drops, wide_softmax=False
     )
     update = b.linear("attention.output.dense", mixed, a.hidden, True, parallel="row")
-    states = b.norm(
-        "attention.output.LayerNorm", b.residual(HIDDEN_STATES, update, dropout), "layer", True
-    )
+    states = b.residual(HIDDEN_STATES, update, dropout)
+    states = b.norm("attention.output.LayerNorm", states, "layer", True)
     update = parts.plain_mlp(b, states, ("intermediate.dense", "output.dense"), a.ffn, function)
     b.norm("output.LayerNorm", b.residual(states, update, dropout), "layer", True)
 
-    blocks = blocks_of(a.layers, bool, lambda _: b)
-    return ModelSpec(a, before, "bert.encoder.layer", blocks, _bert_heads(config, function))
+    return ModelSpec(a, before, "bert.encoder.layer", [b] * a.layers, _bert_heads(config, function))
 
 
 def _bert_heads(config: Config, function: str) -> Builder:
@@ -121,9 +112,8 @@ def _bert_heads(config: Config, function: str) -> Builder:
     hidden, vocab, name = config["hidden_size"], config["vocab_size"], "cls.predictions"
     b, pooled = Builder(hidden), None
     if "BertForMaskedLM" not in (config.get("architectures") or ()):
-        pooled = b.linear(
-            "bert.pooler.dense", b.add(FirstToken, "bert.pooler", HIDDEN_STATES), hidden, True
-        )
+        first = b.add(FirstToken, "bert.pooler", HIDDEN_STATES)
+        pooled = b.linear("bert.pooler.dense", first, hidden, True)
         pooled = b.add(Activation, "bert.pooler", pooled, function="tanh")
     tied = config.get("tie_word_embeddings", True)
     b.declare(name, None if tied else "other", bias=(vocab,))

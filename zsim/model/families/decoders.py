@@ -1,11 +1,11 @@
 """Dense decoders: Llama, and the families that change one of its parts."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
+from zsim.model.families.builder import Builder, Config, ModelSpec
 from zsim.model.model import Architecture
 from zsim.model.operators.attention import Rotary, SharedTables
 from zsim.model.operators.operator import HIDDEN_STATES
@@ -20,12 +20,13 @@ def llama(
     function, bias = parts.activation_of(config), config.get("mlp_bias", False)
     mlp = partial(parts.gated_mlp, width=a.ffn, function=function, bias=bias)
 
+    @cache
     def block(window: int | None) -> Builder:
         fields = attention_fields(config) | attention
         attend = partial(parts.grouped_attention, a=a, window=window, **fields)
         return parts.pre_norm_block(a, attend, mlp)
 
-    return parts.decoder(a, config, blocks_of(a.layers, parts.windows_of(config, slides), block))
+    return parts.decoder(a, config, [*map(block, parts.windows_of(config, slides))])
 
 
 def attention_fields(config: Config) -> dict[str, Any]:
@@ -70,10 +71,9 @@ def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Mode
     config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
     a = parts.architecture_of(config)
     function = parts.activation_of(config, "gelu_pytorch_tanh")
-    fields: dict[str, Any] = attention_fields(config) | {
-        "softcap": bool(config["attn_logit_softcapping"])
-    }
+    fields = attention_fields(config) | {"softcap": bool(config["attn_logit_softcapping"])}
 
+    @cache
     def block(window: int | None) -> Builder:
         b = Builder(a.hidden, (*parts.PROJECTIONS, "self_attn", "mlp"))
         norm = partial(b.norm, style="rms-fp32")
@@ -85,7 +85,7 @@ def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Mode
         return b
 
     windows = parts.windows_of(config, lambda layer: (layer + 1) % full_every != 0)
-    return parts.decoder(a, config, blocks_of(a.layers, windows, block), "rms-fp32")
+    return parts.decoder(a, config, [*map(block, windows)], "rms-fp32")
 
 
 def phi3(config: Config) -> ModelSpec:
@@ -110,25 +110,25 @@ def phi3(config: Config) -> ModelSpec:
 
     order, dropout = ("self_attn.o_proj", "self_attn", "mlp"), config.get("resid_pdrop", 0.0)
     block = parts.pre_norm_block(a, attention, mlp, dropout=dropout, registered=order)
-    return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))
+    return parts.decoder(a, config, [block] * a.layers)
 
 
-def sized_decoder(a: Architecture, tied: bool, biases: bool, positions: int | None) -> ModelSpec:
-    """Without a learned table of `positions`, they are rotary."""
+def sized_decoder(a: Architecture, tied: bool, biases: bool) -> ModelSpec:
+    """Describe a decoder given by its sizes: Llama's code if its MLP is gated, and else GPT's."""
+    positions = a.max_positions  # Without a learned table, they are rotary.
     style: NormStyle = "rms" if a.gated_mlp and not biases else "layer"
     function = "silu" if a.gated_mlp else "gelu"
 
     def mlp(b: Builder, source: str) -> str:
         if a.expert_ffn:
-            logits = b.linear("mlp.gate", source, a.experts, biases)
-            return parts.routed_experts(b, source, logits, a, function, bias=biases)
+            return parts.routed_experts(b, source, a, function, bias=biases)
         if a.gated_mlp:
             return parts.gated_mlp(b, source, a.ffn, function, biases)
-        return parts.plain_mlp(b, source, ("mlp.up_proj", "mlp.down_proj"), a.ffn, function, biases)
+        names = "mlp.up_proj", "mlp.down_proj"
+        return parts.plain_mlp(b, source, names, a.ffn, function, bias=biases)
 
-    attention = partial(
-        parts.grouped_attention, a=a, bias=biases, output_bias=biases, rotary=not positions
-    )
+    fields: dict[str, Any] = {"bias": biases, "output_bias": biases, "rotary": not positions}
+    attention = partial(parts.grouped_attention, a=a, **fields)
     block = parts.pre_norm_block(a, attention, mlp, style=style, norm_bias=biases)
 
     before, ids, words = parts.embedding(a)
@@ -140,4 +140,4 @@ def sized_decoder(a: Architecture, tied: bool, biases: bool, positions: int | No
     )
     states = after.norm("model.norm", states, style, biases)
     parts.head(after, states, a, "model.embed_tokens" if tied else None)
-    return ModelSpec(a, before, "model.layers", blocks_of(a.layers, bool, lambda _: block), after)
+    return ModelSpec(a, before, "model.layers", [block] * a.layers, after)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from zsim.model.families import parts
-from zsim.model.families.builder import Builder, Config, ModelSpec, blocks_of
+from zsim.model.families.builder import Builder, Config, ModelSpec
 from zsim.model.families.decoders import attention_fields, qwen_windows
 from zsim.model.model import Architecture
 from zsim.model.operators.pointwise import Activation, Add, Multiply
@@ -18,28 +18,22 @@ def mixtral(config: Config) -> ModelSpec:
     defaults = {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
     config = {**defaults, **config, "attention_bias": False}
     a = _architecture(config, config["intermediate_size"])
-    window, function = config.get("sliding_window"), parts.activation_of(config)
-
-    def experts(b: Builder, source: str) -> str:
-        return parts.routed_experts(b, source, b.linear("mlp.gate", source, a.experts), a, function)
-
+    window = config.get("sliding_window")
+    experts = partial(parts.routed_experts, a=a, function=parts.activation_of(config))
     attention = partial(parts.grouped_attention, a=a, window=window, **attention_fields(config))
     block = parts.pre_norm_block(a, attention, experts)
-    return parts.decoder(a, config, blocks_of(a.layers, bool, lambda _: block))
+    return parts.decoder(a, config, [block] * a.layers)
 
 
 def qwen2_moe(config: Config) -> ModelSpec:
     """With one shared expert, whose output a gate scales."""
-    a, function = (
-        _architecture(config, config["moe_intermediate_size"]),
-        parts.activation_of(config),
-    )
+    a = _architecture(config, config["moe_intermediate_size"])
+    function = parts.activation_of(config)
 
     def experts(b: Builder, source: str) -> str:
         width = config["shared_expert_intermediate_size"]
         shared = parts.gated_mlp(b, source, width, function, name="mlp.shared_expert")
-        logits = b.linear("mlp.gate", source, a.experts)
-        routed = parts.routed_experts(b, source, logits, a, function)
+        routed = parts.routed_experts(b, source, a, function)
         gate = b.linear("mlp.shared_expert_gate", source, 1)
         gate = b.add(Activation, "mlp", gate, function="sigmoid")
         return b.add(Add, "mlp", routed, b.add(Multiply, "mlp", shared, gate))
@@ -47,20 +41,12 @@ def qwen2_moe(config: Config) -> ModelSpec:
     config, slides = qwen_windows(config)
     order = ("mlp.gate", "mlp.experts", "mlp")
     fields = {"bias": config.get("qkv_bias", True), "output_bias": False}
-    return _qwen(
-        a, config, lambda layer: layer % 2 == 0 and not slides(layer), experts, order, fields
-    )
+    return _qwen(a, config, lambda n: n % 2 == 0 and not slides(n), experts, order, fields)
 
 
 def qwen3_moe(config: Config) -> ModelSpec:
-    a, function = (
-        _architecture(config, config["moe_intermediate_size"]),
-        parts.activation_of(config),
-    )
-
-    def experts(b: Builder, source: str) -> str:
-        return parts.routed_experts(b, source, b.linear("mlp.gate", source, a.experts), a, function)
-
+    a = _architecture(config, config["moe_intermediate_size"])
+    experts = partial(parts.routed_experts, a=a, function=parts.activation_of(config))
     config, _ = qwen_windows(config)
     return _qwen(a, config, lambda _: True, experts, _EXPERTS_FIRST, {"head_norm": "rms"})
 
@@ -76,19 +62,16 @@ def _qwen(
     windows, fields = parts.windows_of(config, slides), attention_fields(config) | attention
     dense = partial(parts.gated_mlp, width=a.ffn, function=parts.activation_of(config))
 
-    def variant(layer: int) -> tuple[bool, int | None]:
-        is_turn = (layer + 1) % config.get("decoder_sparse_step", 1) == 0
-        return is_turn and layer not in config.get("mlp_only_layers", ()), windows(layer)
+    step, dense_layers = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", ())
+    mlps = [dense if (n + 1) % step or n in dense_layers else experts for n in range(a.layers)]
 
-    def block(kind: tuple[bool, int | None]) -> Builder:
-        is_sparse, window = kind
+    @cache
+    def block(mlp: parts.Sublayer, window: int | None) -> Builder:
         attend = partial(parts.grouped_attention, a=a, window=window, **fields)
         registered = (*parts.PROJECTIONS, "self_attn", *order)
-        return parts.pre_norm_block(
-            a, attend, experts if is_sparse else dense, registered=registered
-        )
+        return parts.pre_norm_block(a, attend, mlp, registered=registered)
 
-    return parts.decoder(a, config, blocks_of(a.layers, variant, block))
+    return parts.decoder(a, config, [*map(block, mlps, windows)])
 
 
 def deepseek_v2(config: Config) -> ModelSpec:
@@ -113,19 +96,19 @@ def _deepseek(config: Config) -> ModelSpec:
     function = parts.activation_of(config)
 
     def experts(b: Builder, source: str) -> str:
-        logits = b.linear("mlp.gate", source, a.experts, in_fp32=True)
-        routed = parts.routed_experts(b, source, logits, a, function)
+        routed = parts.routed_experts(b, source, a, function, router_in_fp32=True)
         if not (width := a.expert_ffn * (config["n_shared_experts"] or 0)):
             return routed
         shared = parts.gated_mlp(b, source, width, function, name="mlp.shared_experts")
         return b.add(Add, "mlp", routed, shared)
 
+    @cache
     def block(is_dense: bool) -> Builder:
         attention = partial(parts.latent_attention, a=a, config=config)
         mlp = partial(parts.gated_mlp, width=a.ffn, function=function) if is_dense else experts
         return parts.pre_norm_block(a, attention, mlp, registered=("self_attn", *_EXPERTS_FIRST))
 
-    blocks = blocks_of(a.layers, lambda layer: layer < config["first_k_dense_replace"], block)
+    blocks = [block(layer < config["first_k_dense_replace"]) for layer in range(a.layers)]
     return parts.decoder(a, config, blocks)
 
 
@@ -134,11 +117,10 @@ def gpt_oss(config: Config) -> ModelSpec:
     config = {"head_dim": 64, "attention_bias": True, "sliding_window": 128, **config}
     a = _architecture(config, config["intermediate_size"])
 
-    def experts(b: Builder, source: str) -> str:
-        logits = b.linear("mlp.router", source, a.experts, bias=True)
-        fields = {"bias": True, "transposed": True, "scores_all": False}
-        return parts.routed_experts(b, source, logits, a, "clamped_silu", **fields)
+    form: dict[str, Any] = {"router": "mlp.router", "bias": True, "transposed": True}
+    experts = partial(parts.routed_experts, a=a, function="clamped_silu", scores_all=False, **form)
 
+    @cache
     def block(window: int | None) -> Builder:
         fields: dict[str, Any] = attention_fields(config) | {"sinks": True, "wide_softmax": False}
         attention = partial(parts.grouped_attention, a=a, window=window, **fields)
@@ -146,7 +128,7 @@ def gpt_oss(config: Config) -> ModelSpec:
         return parts.pre_norm_block(a, attention, experts, style="rms-fp32", registered=order)
 
     windows = parts.windows_of(config, lambda layer: layer % 2 == 0)
-    return parts.decoder(a, config, blocks_of(a.layers, windows, block), "rms-fp32")
+    return parts.decoder(a, config, [*map(block, windows)], "rms-fp32")
 
 
 def _architecture(config: Config, expert_ffn: int) -> Architecture:

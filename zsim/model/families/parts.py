@@ -58,8 +58,7 @@ def grouped_attention(
     """Llama's: each key and value head serves a group of query heads."""
     operands = []
     for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
-        name, width = f"self_attn.{letter}", heads * a.head_dim
-        fused = "self_attn.qkv_proj"
+        name, width, fused = f"self_attn.{letter}", heads * a.head_dim, "self_attn.qkv_proj"
         value = b.linear(f"{name}_proj", source, width, bias, parallel="column", fuses_into=fused)
         if head_norm and letter != "v":
             value = b.norm(f"{name}_norm", value, head_norm, width=a.head_dim)
@@ -107,32 +106,28 @@ def gated_mlp(
 
 
 def plain_mlp(
-    b: Builder,
-    source: str,
-    names: tuple[str, str],
-    width: int,
-    function: str,
-    bias: bool = True,
-    transposed: bool = False,
+    b: Builder, source: str, names: tuple[str, str], width: int, function: str, **fields: Any
 ) -> str:
-    up, down = names
-    inner = b.linear(up, source, width, bias, parallel="column", transposed=transposed)
+    (up, down), fields = names, {"bias": True, **fields}
+    inner = b.linear(up, source, width, parallel="column", **fields)
     inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
-    return b.linear(down, inner, b.widths[source], bias, parallel="row", transposed=transposed)
+    return b.linear(down, inner, b.widths[source], parallel="row", **fields)
 
 
 def routed_experts(
     b: Builder,
     source: str,
-    logits: str,
     a: Architecture,
     function: str,
     *,
+    router: str = "mlp.gate",
+    router_in_fp32: bool = False,
     bias: bool = False,
     transposed: bool = False,
     scores_all: bool = True,
 ) -> str:
-    """The experts that the router's `logits` choose."""
+    """Add a router, and the experts that it chooses."""
+    logits = b.linear(router, source, a.experts, bias, in_fp32=router_in_fp32)
     chosen = a.active_experts
     weights = b.add(TopK, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
     inward = ("gate_up_proj", 2 * a.expert_ffn) if a.gated_mlp else ("up_proj", a.expert_ffn)
@@ -171,51 +166,36 @@ def embedding(a: Architecture, name: str = "model.embed_tokens") -> tuple[Builde
     return b, ids, b.lookup(name, ids, a.vocab, is_vocabulary=True)
 
 
-def head(
-    b: Builder, source: str, a: Architecture, tied_to: str | None, softcap: bool = False
-) -> str:
-    """The logits of the next token, and their loss."""
+def head(b: Builder, source: str, a: Architecture, tied_to: str | None, cap: bool = False) -> None:
+    """Add the logits of the next token, with a soft `cap` if asked, and their loss."""
     logits = b.linear("lm_head", source, a.vocab, parallel="column", is_head=True)
     if tied_to:
         b.ties["lm_head.weight"] = f"{tied_to}.weight"
-    if softcap:
-        logits = b.add(Activation, "lm_head", logits, function="softcap")
-    return b.add(Loss, "loss", logits)
+    b.add(Loss, "loss", b.add(Activation, "lm_head", logits, function="softcap") if cap else logits)
 
 
 def decoder(
     a: Architecture, config: Config, blocks: list[Builder], style: NormStyle = "rms"
 ) -> ModelSpec:
-    """Llama's embedding, last norm and head around `blocks`."""
-    attends = {
-        op for block in set(blocks) for op in block.operators if isinstance(op, CoreAttention)
-    }
-    windows = {op.window for op in attends}
-    after = Builder(a.hidden)
-    shared: dict[str, Any] = {
-        "masks": len(windows),
-        "windows": tuple(sorted(filter(None, windows))),
-    }
-    states = after.add(
-        SharedTables, "model.rotary_emb", HIDDEN_STATES, rotary_width=a.head_dim, **shared
-    )
+    """Return a model with Llama's embedding, last norm and head around `blocks`."""
+    operators = (op for block in set(blocks) for op in block.operators)
+    windows = {op.window for op in operators if isinstance(op, CoreAttention)}
+    after, sizes = Builder(a.hidden), tuple(sorted(filter(None, windows)))
+    shared: dict[str, Any] = {"rotary_width": a.head_dim, "masks": len(windows), "windows": sizes}
+    states = after.add(SharedTables, "model.rotary_emb", HIDDEN_STATES, **shared)
     tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
     softcap = bool(config.get("final_logit_softcapping"))
     head(after, after.norm("model.norm", states, style), a, tied_to, softcap)
     return ModelSpec(a, embedding(a)[0], "model.layers", blocks, after)
 
 
-def windows_of(config: Config, slides: Callable[[int], bool]) -> Callable[[int], int | None]:
-    """Each layer's window. `slides` is the family's rule for a config without `layer_types`."""
+def windows_of(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+    """Return each layer's window. `slides` decides for a config without `layer_types`."""
     kinds, layers = config.get("layer_types"), config["num_hidden_layers"]
     if kinds is not None and len(kinds) < layers:
         raise ScenarioError(f"has {len(kinds)} entries for {layers} layers", "layer_types")
-
-    def window(layer: int) -> int | None:
-        is_sliding = kinds[layer] == "sliding_attention" if kinds else slides(layer)
-        return config.get("sliding_window") if is_sliding else None
-
-    return window
+    sliding = (kinds[n] == "sliding_attention" if kinds else slides(n) for n in range(layers))
+    return [config.get("sliding_window") if each else None for each in sliding]
 
 
 def activation_of(config: Config, default: str = "silu") -> str:

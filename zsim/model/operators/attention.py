@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from zsim.hardware.kernels import Attention, Elementwise, Gemm
 from zsim.model.operators.operator import MatmulOperator, Operator, Sharded, TpPlacement
@@ -9,7 +10,7 @@ from zsim.model.operators.pointwise import activate
 from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value
 from zsim.model.workload import Split
 
-_CONTEXT = ("context",)
+_CONTEXT, _KV = ("context",), "keys and values"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,15 +119,10 @@ class CoreAttention(MatmulOperator):
         forward, backward, buffers = _over_context(tape, kernel, keys.bytes, values.bytes)
         operands = queries, keys, values
         gradient = Gradient(operands, (*operands, output, *saved), backward, 2 * buffers)
-        tape.record(
-            *("attention", operands, (output, *saved), forward, (gradient,)),
-            kind="attention",
-            scratch=buffers,
-            kept=self.kept,
-        )
-        if self.copies_output and not workload.fused:
-            return tape.pointwise("copy", output)
-        return output
+        marks: dict[str, Any] = {"kind": "attention", "scratch": buffers, "kept": self.kept}
+        tape.record("attention", operands, (output, *saved), forward, (gradient,), **marks)
+        copies = self.copies_output and not workload.fused
+        return tape.pointwise("copy", output) if copies else output
 
     def _needs_mask(self, tape: Tape, kernel: Attention) -> bool:
         """PyTorch's own fused attention knows no window, so Hugging Face hands it a dense mask."""
@@ -136,16 +132,17 @@ class CoreAttention(MatmulOperator):
         return runs_on_sdpa and plain and self.window is not None and kernel.keys >= self.window
 
     def _unfused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
-        split, (queries, keys, values) = tape.split, operands
-        if tape.dims.context > 1 and split.context_exchange != "all-to-all":
-            keys, values = (_gather_context(tape, value) for value in (keys, values))
-            kernel = kernel._replace(keys=kernel.keys * tape.dims.context)
+        ranks, (queries, keys, values) = tape.dims.context, operands
+        if ranks > 1 and tape.split.context_exchange != "all-to-all":
+            keys, values = (
+                tape.collective("all_gather", v, v.rows * ranks, v.bytes * ranks, _CONTEXT, _KV)
+                for v in (keys, values)
+            )
+            kernel = kernel._replace(keys=kernel.keys * ranks)
         keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
         if kernel.batch > 1:  # A batched product copies a slice of a fused projection.
-            queries, keys, values = (
-                tape.pointwise("copy", value) if value.base else value
-                for value in (queries, keys, values)
-            )
+            operands = queries, keys, values
+            queries, keys, values = (tape.pointwise("copy", v) if v.base else v for v in operands)
         batch, dtype = kernel.batch * kernel.heads, kernel.dtype
         scoring = Gemm(kernel.queries, kernel.keys, self.head_dim, dtype, batch)
         scores = tape.matmul("scores", queries, keys, scoring, kind="attention")
@@ -191,15 +188,7 @@ def _repeated(tape: Tape, value: Value, kernel: Attention) -> Value:
 
 
 def _trade_tokens_for_heads(tape: Tape, value: Value) -> Value:
-    collective = LayerCollective("all_to_all", value.bytes, _CONTEXT, "heads")
-    return tape.communicate(value, value.shape, collective, collective)
-
-
-def _gather_context(tape: Tape, value: Value) -> Value:
-    ranks = tape.dims.context
-    gather = LayerCollective("all_gather", value.bytes * ranks, _CONTEXT, "keys and values")
-    shape = (value.rows * ranks, value.width)
-    return tape.communicate(value, shape, gather, gather._replace(op="reduce_scatter"))
+    return tape.collective("all_to_all", value, value.rows, value.bytes, _CONTEXT, "heads")
 
 
 def _over_context(
@@ -210,19 +199,16 @@ def _over_context(
     Each rank has one early and one late piece of the sequence, so against any rank's keys it does
     the work of one causal block. The transfers are Transformer Engine's.
     """
-    split, own = tape.split, sum(sizes)
-    if tape.dims.context == 1 or split.context_exchange == "all-to-all":
+    split, ranks, own = tape.split, tape.dims.context, sum(sizes)
+    if ranks == 1 or split.context_exchange == "all-to-all":
         return (kernel,), (kernel._replace(backward=True),), 0
-    ranks = tape.dims.context
     ahead = kernel._replace(window=kernel.window and -(-kernel.window // ranks))
     back = ahead._replace(backward=True)
     if split.context_exchange == "all-gather":
-        gathers = [
-            LayerCollective("all_gather", s * ranks, _CONTEXT, "keys and values") for s in sizes
-        ]
+        gathers = [LayerCollective("all_gather", s * ranks, _CONTEXT, _KV) for s in sizes]
         scatters = [gather._replace(op="reduce_scatter") for gather in gathers]
         return (*gathers, *[ahead] * ranks), (*gathers, *[back] * ranks, *scatters), own * ranks
-    hop = LayerCollective("shift", own, _CONTEXT, "keys and values", "next")
+    hop = LayerCollective("shift", own, _CONTEXT, _KV, "next")
     with_gradients = hop._replace(bytes=2 * own)
     # Each block's output is merged into the running one; backward adds up its gradients.
     merge = Elementwise(3 * kernel.batch * kernel.queries * kernel.heads * kernel.value_dim * 2)

@@ -2,16 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from zsim.hardware.kernels import Elementwise, Gemm
-from zsim.model.operators.linear import Linear
 from zsim.model.operators.low_precision import fp8_matmul
-from zsim.model.operators.operator import MatmulOperator, Operator, Operators
+from zsim.model.operators.operator import MatmulOperator, Operator
 from zsim.model.operators.pointwise import activate
-from zsim.model.tape import ELEMENT_BYTES, Gradient, LayerCollective, Tape, Value
+from zsim.model.tape import (
+    ELEMENT_BYTES,
+    Axes,
+    Gradient,
+    LayerCollective,
+    Tape,
+    Value,
+    backward_gemms,
+    elementwise,
+)
 
 _INSIDE, _ACROSS, _BOTH = ("expert_tensor",), ("expert",), ("expert_tensor", "expert")
-_COUNT_BYTES = ELEMENT_BYTES["int64"]
+_WEIGHTS = "routing weights"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +38,10 @@ class TopK(Operator):
             scores = tape.pointwise("softmax", tape.cast(logits, "fp32"), "output")
         shape = (logits.rows, self.chosen)
         weights, indices = Value(shape, logits.dtype), Value(shape, "int64")
-        work = [
-            Elementwise(2 * scores.bytes),
-            Elementwise(2 * weights.bytes),
-            Elementwise(2 * weights.bytes),
-        ]
-        gradient = Gradient((scores,), (weights, indices), tuple(work))
-        balance = LayerCollective(
-            "all_reduce", 8 * logits.width, ("tensor", "context"), "expert load"
-        )
-        totals = [balance] if split.aux_loss and tape.dims.tensor * tape.dims.context > 1 else []
+        work = elementwise(2 * scores.bytes, 2 * weights.bytes, 2 * weights.bytes)
+        gradient = Gradient((scores,), (weights, indices), work)
+        load = LayerCollective("all_reduce", 8 * logits.width, ("tensor", "context"), "expert load")
+        totals = [load] if split.aux_loss and tape.dims.tensor * tape.dims.context > 1 else []
         return tape.record("top-k", (scores,), (weights, indices), [*work, *totals], (gradient,))
 
 
@@ -79,44 +82,42 @@ class Experts(MatmulOperator):
         split, width = tape.split, tokens.width
         inside, across = tape.dims.expert_tensor, tape.dims.expert
         if inside * across > 1 and not split.capacity_factor:
-            size = _COUNT_BYTES * self.experts * inside * across
-            _tell(tape, LayerCollective("all_gather", size, _BOTH, "token counts"))
+            size = ELEMENT_BYTES["int64"] * self.experts * inside * across
+            _send_metadata(tape, LayerCollective("all_gather", size, _BOTH, "token counts"))
         routed = _permuted(tape, tokens, rows)
         if inside * across == 1:
             return _combined(tape, self._compute(tape, routed), weights, tokens)
         weight_bytes = split.router_bytes or ELEMENT_BYTES[tokens.dtype]
         received = _busiest(tape, rows)
         if across > 1:
-            routed = _all_to_all(tape, routed, received)
-            sent = LayerCollective("all_to_all", rows * weight_bytes, _ACROSS, "routing weights")
-            weights = tape.communicate(weights, weights.shape, sent, sent)
+            size = max(rows, received) * width * ELEMENT_BYTES[routed.dtype]
+            routed = tape.collective("all_to_all", routed, received, size, _ACROSS, "tokens")
+            size = rows * weight_bytes
+            weights = tape.collective("all_to_all", weights, weights.rows, size, _ACROSS, _WEIGHTS)
         if inside > 1:
-            routed = _gathered(tape, routed, inside, _INSIDE, routed.bytes, "tokens")
-            size = received * weight_bytes
-            weights = _gathered(tape, weights, inside, _INSIDE, size, "routing weights")
+            routed = _gather(tape, routed, inside, _INSIDE, routed.bytes, "tokens")
+            weights = _gather(tape, weights, inside, _INSIDE, received * weight_bytes, _WEIGHTS)
         output = self._compute(tape, routed)
         if inside > 1:
-            output = _scattered(tape, output, inside, _INSIDE, output.elements * weight_bytes)
+            own, size = output.rows // inside, output.elements * weight_bytes
+            output = tape.collective("reduce_scatter", output, own, size, _INSIDE, "tokens")
         if across > 1:
-            output = _all_to_all(tape, output, rows)
-        return _combined(tape, output, weights, Value((tokens.rows, width), tokens.dtype))
+            size = max(rows, output.rows) * output.width * ELEMENT_BYTES[output.dtype]
+            output = tape.collective("all_to_all", output, rows, size, _ACROSS, "tokens")
+        return _combined(tape, output, weights, tokens)
 
     def _send_each_token_once(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """DeepEP: a token crosses once to each node, and each rank, that has any of its experts."""
-        split = tape.split
-        to_ranks = self._copies(
-            weights.width, tape.dims.expert * tape.dims.expert_tensor, tape.dims.expert
-        )
+        dims, nodes = tape.dims, tape.split.expert_nodes
+        to_ranks = self._copies(weights.width, dims.expert * dims.expert_tensor, dims.expert)
         # Between nodes the network sets the time, and NVLink forwards meanwhile.
-        nodes = split.expert_nodes
-        copies = self._copies(weights.width, nodes, tape.dims.expert) if nodes > 1 else to_ranks
+        copies = self._copies(weights.width, nodes, dims.expert) if nodes > 1 else to_ranks
         size = _busiest(tape, round(tokens.bytes * copies))
-        collective = LayerCollective("all_to_all", size, _BOTH, "tokens")
-        shape = (_busiest(tape, round(tokens.rows * to_ranks)), tokens.width)
-        received = tape.communicate(tokens, shape, collective, collective)
-        routed = _permuted(tape, received, _busiest(tape, rows) * tape.dims.expert_tensor)
+        arriving = _busiest(tape, round(tokens.rows * to_ranks))
+        received = tape.collective("all_to_all", tokens, arriving, size, _BOTH, "tokens")
+        routed = _permuted(tape, received, _busiest(tape, rows) * dims.expert_tensor)
         output = _combined(tape, self._compute(tape, routed), weights, received)
-        return tape.communicate(output, tokens.shape, collective, collective)
+        return tape.collective("all_to_all", output, tokens.rows, size, _BOTH, "tokens")
 
     def _copies(self, chosen: int, places: int, expert_ranks: int) -> float:
         """Of `places` that share the experts evenly, how many a token needs if routed at random."""
@@ -125,18 +126,18 @@ class Experts(MatmulOperator):
 
     def _gather_all_tokens(self, tape: Tape, tokens: Value, weights: Value, rows: int) -> Value:
         """Every rank sees every token, and picks those of its own experts."""
-        split = tape.split
-        ranks = tape.dims.expert_tensor * tape.dims.expert
+        split, ranks = tape.split, tape.dims.expert_tensor * tape.dims.expert
         if ranks == 1:
             return self._send_tokens(tape, tokens, weights, rows)
         weight_bytes = split.router_bytes or ELEMENT_BYTES[tokens.dtype]
         choices = tokens.rows * self.experts
-        _tell(tape, LayerCollective("all_gather", ranks * choices, _BOTH, "routing map"))
-        weights = _gathered(tape, weights, ranks, _BOTH, choices * weight_bytes, "routing weights")
-        everyone = _gathered(tape, tokens, ranks, _BOTH, tokens.bytes, "tokens")
+        _send_metadata(tape, LayerCollective("all_gather", ranks * choices, _BOTH, "routing map"))
+        weights = _gather(tape, weights, ranks, _BOTH, choices * weight_bytes, _WEIGHTS)
+        everyone = _gather(tape, tokens, ranks, _BOTH, tokens.bytes, "tokens")
         routed = _permuted(tape, everyone, _busiest(tape, rows) * tape.dims.expert_tensor)
         output = _combined(tape, self._compute(tape, routed), weights, everyone)
-        return _scattered(tape, output, ranks, _BOTH, output.elements * weight_bytes)
+        size = output.elements * weight_bytes
+        return tape.collective("reduce_scatter", output, tokens.rows, size, _BOTH, "tokens")
 
     def _compute(self, tape: Tape, routed: Value) -> Value:
         inner = activate(tape, self.function, self.gated, self._matmul(tape, routed, self.inward))
@@ -154,10 +155,8 @@ class Experts(MatmulOperator):
         weight = tape.autocast(weight, self.dtype if tape.workload.fused else None)
         kernel = Gemm(-(-source.rows // count), columns, inner, weight.dtype, count, True)
         source = tape.cast(source, weight.dtype)
-        if self.fp8:
-            output = fp8_matmul(tape, "experts", source, weight, kernel, bias)
-        else:
-            output = tape.matmul("experts", source, weight, kernel, bias)
+        matmul = partial(fp8_matmul, tape) if self.fp8 else tape.matmul
+        output = matmul("experts", source, weight, kernel, bias)
         if name in self.adapted and not merges:
             output = tape.add(output, self._update(tape, source, name, kernel))
         output.shape = (source.rows, columns)
@@ -172,10 +171,8 @@ class Experts(MatmulOperator):
         down, up = self._factors(tape, name, weight.dtype)
         (count, rows, columns), rank = weight.shape, up.width
         kernel = Gemm(rows, columns, rank, weight.dtype, count)
-        gradients = (
-            Gradient((up,), (down,), (kernel._replace(columns=rank, inner=columns),)),
-            Gradient((down,), (up,), (kernel._replace(rows=rank, inner=rows),)),
-        )
+        for_up, for_down = backward_gemms(kernel)
+        gradients = Gradient((up,), (down,), (for_up,)), Gradient((down,), (up,), (for_down,))
         work, merged = (Elementwise(2 * weight.bytes), kernel), Value(weight.shape, weight.dtype)
         return tape.record("merge adapters", (weight, down, up), (merged,), work, gradients)
 
@@ -186,27 +183,17 @@ class Experts(MatmulOperator):
         return tape.matmul("adapters", low_rank, up, kernel._replace(inner=up.width))
 
 
-def inner_linears(operators: Operators) -> list[Linear]:
-    """All but the head and the routers, which are left alone where precision is lowered."""
-    logits = {op.inputs for op in operators if isinstance(op, TopK)}
-    linears = (op for op in operators if isinstance(op, Linear))
-    return [op for op in linears if not op.is_head and op.outputs not in logits]
-
-
 def _busiest(tape: Tape, rows: int) -> int:
     """The rows of the busiest expert rank, which the others wait for."""
-    split = tape.split
-    uneven = tape.dims.expert > 1 and not split.capacity_factor
-    return round(rows * split.expert_imbalance) if uneven else rows
+    uneven = tape.dims.expert > 1 and not tape.split.capacity_factor
+    return round(rows * tape.split.expert_imbalance) if uneven else rows
 
 
 def _permuted(tape: Tape, tokens: Value, rows: int) -> Value:
     """A copy of each token for each of its experts, sorted by expert."""
     routed, order = Value((rows, tokens.width), tokens.dtype), Value((rows, 2), "int64")
     sorting = [Elementwise(order.bytes)] * (2 if tape.workload.fused else 5)
-    gradient = Gradient(
-        (tokens,), (order,), (Elementwise(tokens.bytes), Elementwise(3 * routed.bytes))
-    )
+    gradient = Gradient((tokens,), (order,), elementwise(tokens.bytes, 3 * routed.bytes))
     work = [*sorting, Elementwise(2 * routed.bytes)]
     return tape.record("sort by expert", (tokens,), (routed, order), work, (gradient,))
 
@@ -222,25 +209,9 @@ def _combined(tape: Tape, routed: Value, weights: Value, like: Value) -> Value:
     return tape.record("combine", (routed, weights), (output, *kept[1:]), work, (gradient,))
 
 
-def _tell(tape: Tape, collective: LayerCollective) -> None:
+def _send_metadata(tape: Tape, collective: LayerCollective) -> None:
     tape.record(collective.op, (), (Value((0,), "bool"),), (collective,), kind="exchange")
 
 
-def _all_to_all(tape: Tape, value: Value, rows: int) -> Value:
-    size = max(rows, value.rows) * value.width * ELEMENT_BYTES[value.dtype]
-    collective = LayerCollective("all_to_all", size, _ACROSS, "tokens")
-    return tape.communicate(value, (rows, value.width), collective, collective)
-
-
-def _gathered(
-    tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], own_bytes: int, name: str
-) -> Value:
-    gather = LayerCollective("all_gather", own_bytes * ranks, axes, name)
-    shape = (value.rows * ranks, value.width)
-    return tape.communicate(value, shape, gather, gather._replace(op="reduce_scatter"))
-
-
-def _scattered(tape: Tape, value: Value, ranks: int, axes: tuple[str, ...], size: int) -> Value:
-    scatter = LayerCollective("reduce_scatter", size, axes, "tokens")
-    shape = (value.rows // ranks, value.width)
-    return tape.communicate(value, shape, scatter, scatter._replace(op="all_gather"))
+def _gather(tape: Tape, own: Value, ranks: int, axes: Axes, size: int, name: str) -> Value:
+    return tape.collective("all_gather", own, own.rows * ranks, size * ranks, axes, name)

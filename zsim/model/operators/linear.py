@@ -1,6 +1,7 @@
 """Operators that read a weight matrix: lookups and linear layers, with their LoRA adapters."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from zsim.hardware.kernels import Elementwise, Gemm
@@ -72,7 +73,15 @@ class Linear(MatmulOperator):
         if self.in_fp32 and not tape.workload.fused:
             source, weight = tape.cast(source, "fp32"), tape.cast(weight, "fp32")
         columns = weight.shape[1] if self.transposed else weight.shape[0]
-        output = linear(tape, source, weight, columns, self.dtype, bias, self.kept, self.fp8)
+        if weight.dtype in PACKED_WIDTHS:
+            output = quantized_linear(tape, source, weight, columns, bias, self.kept)
+        else:
+            is_cast = self.fp8 and source.dtype == "fp8"
+            left = source if is_cast else tape.cast(source, self.dtype or weight.dtype)
+            weight = tape.autocast(weight, self.dtype)
+            kernel = Gemm(left.rows, columns, weight.elements // max(columns, 1), weight.dtype)
+            matmul = partial(fp8_matmul, tape) if self.fp8 else tape.matmul
+            output = matmul("linear", left, weight, kernel, bias, kept=self.kept)
         if not self.adapted:
             return output
         tape.module, down = self.path("lora_A"), self.parameter(tape, "lora_A.weight")
@@ -80,7 +89,7 @@ class Linear(MatmulOperator):
         source = tape.cast(source, down.dtype)
         if self.adapter_dropout:
             source = tape.dropout(source)
-        low_rank = linear(tape, source, down, down.shape[0], self.dtype)
+        low_rank = _project(tape, source, down, self.dtype)
         return _add_adapter(self, tape, output, low_rank, self.dtype)
 
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
@@ -102,28 +111,6 @@ class Linear(MatmulOperator):
         return {}
 
 
-def linear(
-    tape: Tape,
-    source: Value,
-    weight: Value,
-    columns: int,
-    dtype: str | None,
-    bias: Value | None = None,
-    kept: bool = False,
-    fp8: bool = False,
-) -> Value:
-    """Record one product with a weight, in `dtype` if autocast is on and else in the weight's."""
-    if weight.dtype in PACKED_WIDTHS:
-        return quantized_linear(tape, source, weight, columns, bias, kept)
-    if not (fp8 and source.dtype == "fp8"):
-        source = tape.cast(source, dtype or weight.dtype)
-    weight = tape.autocast(weight, dtype)
-    kernel = Gemm(source.rows, columns, weight.elements // max(columns, 1), weight.dtype)
-    if fp8:
-        return fp8_matmul(tape, "linear", source, weight, kernel, bias, kept)
-    return tape.matmul("linear", source, weight, kernel, bias, kept=kept)
-
-
 def _look_up(tape: Tape, ids: Value, table: Value, width: int) -> Value:
     output = Value((ids.elements, width), table.dtype)
     gradient = Gradient((table,), (ids,), (Elementwise(table.bytes), Elementwise(3 * output.bytes)))
@@ -131,9 +118,13 @@ def _look_up(tape: Tape, ids: Value, table: Value, width: int) -> Value:
     return tape.record("lookup", (ids, table), (output,), work, (gradient,), kind="embedding")
 
 
-def _add_adapter(
-    operator: Operator, tape: Tape, output: Value, low_rank: Value, dtype: str | None
-) -> Value:
-    tape.module, up = operator.path("lora_B"), operator.parameter(tape, "lora_B.weight")
-    update = tape.pointwise("scale", linear(tape, low_rank, up, up.shape[0], dtype))
+def _project(tape: Tape, source: Value, factor: Value, dtype: str | None) -> Value:
+    source, factor = tape.cast(source, dtype or factor.dtype), tape.autocast(factor, dtype)
+    kernel = Gemm(source.rows, factor.rows, factor.width, factor.dtype)
+    return tape.matmul("linear", source, factor, kernel)
+
+
+def _add_adapter(op: Operator, tape: Tape, output: Value, low: Value, dtype: str | None) -> Value:
+    tape.module, up = op.path("lora_B"), op.parameter(tape, "lora_B.weight")
+    update = tape.pointwise("scale", _project(tape, low, up, dtype))
     return tape.cast(tape.add(output, update), output.dtype)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from zsim.hardware.kernels import Elementwise, Gemm
 from zsim.model.operators.linear import Linear
-from zsim.model.operators.operator import MatmulOperator, Operator, Operators, Sharded, TpPlacement
+from zsim.model.operators.operator import MatmulOperator, Operators, Sharded, TpPlacement
 from zsim.model.operators.pointwise import Activation
 from zsim.model.precision import FP32
-from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value
+from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value, elementwise
 from zsim.model.workload import Split
 
 _CHUNKS = 8
-"""torchtune's default."""
+"""The usual number of chunks in a chunked loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,38 +28,34 @@ class Loss(MatmulOperator):
         (logits,), workload = inputs, tape.workload
         labels = tape.source("labels", (logits.rows,), "int64")
         totals = _totals(tape, logits.rows) if self.is_split else []
-        wide, size = logits.elements * FP32, logits.bytes
+        wide, size, scratch = logits.elements * FP32, logits.bytes, 0
+        outputs = [Value((1,), "fp32")]
+        work: tuple[DeviceOp, ...]
         if workload.loss == "in-place":
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
-            softmax = Value(logits.shape, "fp32")
-            gradient = Gradient(inputs, (softmax, labels), (Elementwise(3 * wide + size),))
-            cast = Elementwise(size + wide)
+            outputs.append(Value(logits.shape, "fp32"))
+            gradient = Gradient(inputs, (outputs[1], labels), elementwise(3 * wide + size))
             if tape.split.style.stepwise_loss:
                 passes = 4 if tape.split.loss_fusion or workload.compile else 8
-                work: list[Elementwise | LayerCollective] = [
-                    cast,
-                    Elementwise(passes * wide),
-                    *totals,
-                ]
-                return _record(tape, inputs, work, gradient, softmax)
-            # The model returns its logits too, and accelerate makes a second fp32 copy of them.
-            work = [cast, Elementwise(wide), *totals, cast]
-            return _record(tape, inputs, work, gradient, softmax, scratch=wide)
-        if workload.loss == "chunked":
+                work = *elementwise(size + wide, passes * wide), *totals
+            else:  # The model returns its logits too, and accelerate makes another fp32 copy.
+                work = *elementwise(size + wide, wide), *totals, Elementwise(size + wide)
+                scratch = wide
+        elif workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
-            forward, backward = ([Elementwise(n * size // _CHUNKS)] * _CHUNKS for n in (1, 2))
-            gradient = Gradient(inputs, (logits, labels), tuple(backward), size // _CHUNKS, logits)
-            return _record(tape, inputs, [*forward, *totals], gradient)
-        if workload.compile:
-            gradient = Gradient(inputs, (logits, labels), (Elementwise(2 * size),))
-            return _record(tape, inputs, [Elementwise(2 * size), *totals], gradient)
-        source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
-        softmax = tape.pointwise("log softmax", source, "output", kind="loss")
-        gradient = Gradient((softmax,), (labels,), (Elementwise(softmax.bytes),))
-        # The model's output holds the logits until the loss is known.
-        return _record(
-            tape, (softmax, source, logits), [Elementwise(labels.bytes), *totals], gradient
-        )
+            forward, backward = (elementwise(n * size // _CHUNKS) * _CHUNKS for n in (1, 2))
+            gradient = Gradient(inputs, (logits, labels), backward, size // _CHUNKS, logits)
+            work = *forward, *totals
+        elif workload.compile:
+            gradient = Gradient(inputs, (logits, labels), elementwise(2 * size))
+            work = Elementwise(2 * size), *totals
+        else:
+            source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
+            softmax = tape.pointwise("log softmax", source, "output", kind="loss")
+            gradient = Gradient((softmax,), (labels,), elementwise(softmax.bytes))
+            # The model's output holds the logits until the loss is known.
+            inputs, work = (softmax, source, logits), (Elementwise(labels.bytes), *totals)
+        return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)
 
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
         if found == ["shard_features"] and split.loss_parallel:
@@ -92,24 +88,14 @@ class FusedLinearLoss(MatmulOperator):
             early.append(Value(weight.shape, weight.dtype))
             later += [Gemm(vocab, hidden, chunk, dtype), Elementwise(weight.bytes)]
         chunks, loss = -(-rows // chunk), Value((1,), "fp32")
-        tape.record(
-            *("linear", (source, matrix), (logits,), work * chunks), kind="matmul", kept=self.kept
-        )
-        gradient = Gradient((source, weight), (early[0],), in_place=early[0])
+        operands = source, matrix
+        tape.record("linear", operands, (logits,), work * chunks, kind="matmul", kept=self.kept)
+        gradients = [Gradient((source, weight), (early[0],), in_place=early[0])]
+        reads, writes = (*operands, logits), (loss, *early)
+        tape.record("early gradients", reads, writes, later * chunks, gradients, kind="loss")
         # The head's own gradient is the one made here, so it must be gone when that is counted.
-        handing_over = Value((1,), "fp32")
-        tape.record(
-            *(
-                "early gradients",
-                (source, matrix, logits),
-                (loss, *early),
-                later * chunks,
-                (gradient,),
-            ),
-            kind="loss",
-        )
         release = Gradient((loss,), tuple(early[1:]), in_place=True)
-        return tape.record("loss", (loss,), (handing_over,), (), (release,), kind="loss")
+        return tape.record("loss", (loss,), (Value((1,), "fp32"),), (), (release,), kind="loss")
 
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
         return replace(self, is_split=True), ["partial_grad"], "replicate"
@@ -123,36 +109,17 @@ class FusedLinearLoss(MatmulOperator):
 
 def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
     """Each token's largest logit, its label's logit, and its sum of exponentials."""
-    counts = (1, 2) if tape.split.loss_fusion else (1, 1, 1)
-    return [
-        LayerCollective("all_reduce", count * rows * FP32, ("tensor",), "loss") for count in counts
-    ]
-
-
-def _record(
-    tape: Tape,
-    inputs: tuple[Value, ...],
-    work: list[Elementwise | LayerCollective],
-    gradient: Gradient,
-    kept: Value | None = None,
-    scratch: int = 0,
-) -> Value:
-    outputs = [Value((1,), "fp32"), *([kept] if kept else [])]
-    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)
+    sizes = [count * rows * FP32 for count in ((1, 2) if tape.split.loss_fusion else (1, 1, 1))]
+    return [LayerCollective("all_reduce", size, ("tensor",), "loss") for size in sizes]
 
 
 def fuse_loss(operators: Operators) -> Operators:
     """A soft cap between the two goes into the kernel. An adapted head cannot be fused."""
     for first, head in enumerate(operators):
         if isinstance(head, Linear) and head.is_head and not head.adapted:
-            last = first + (2 if _is_softcap(operators[first + 1]) else 1)
+            after = operators[first + 1]
+            last = first + 1 + (isinstance(after, Activation) and after.function == "softcap")
             if isinstance(loss := operators[last], Loss):
-                fused = FusedLinearLoss(
-                    module=head.module, inputs=head.inputs, outputs=loss.outputs
-                )
-                return (*operators[:first], fused, *operators[last + 1 :])
+                op = FusedLinearLoss(module=head.module, inputs=head.inputs, outputs=loss.outputs)
+                return (*operators[:first], op, *operators[last + 1 :])
     return operators
-
-
-def _is_softcap(operator: Operator) -> bool:
-    return isinstance(operator, Activation) and operator.function == "softcap"

@@ -1,10 +1,18 @@
 """Products in fp8. Weights, outputs and gradients keep their dtypes; the operands are cast."""
 
-from zsim.hardware.kernels import Elementwise, Gemm
-from zsim.model.precision import INT8, scale_bytes
-from zsim.model.tape import ELEMENT_BYTES, Gradient, Tape, Value
+from typing import Any
 
-_FP32 = ELEMENT_BYTES["fp32"]
+from zsim.hardware.kernels import Elementwise, Gemm
+from zsim.model.precision import FP32, INT8, scale_bytes
+from zsim.model.tape import (
+    DeviceOp,
+    Gradient,
+    Tape,
+    Value,
+    backward_gemms,
+    bias_gradient,
+    elementwise,
+)
 
 
 def fp8_matmul(
@@ -19,8 +27,7 @@ def fp8_matmul(
     """`kernel` is the product in the dtype that its result has."""
     output = Value((kernel.batch * kernel.rows, kernel.columns), kernel.dtype)
     kernel = kernel._replace(dtype="fp8")
-    for_input = kernel._replace(columns=kernel.inner, inner=kernel.columns)
-    for_weight = kernel._replace(rows=kernel.inner, inner=kernel.rows)
+    for_input, for_weight = backward_gemms(kernel)
     operands: tuple[Value, ...]
     if tape.workload.fp8 == "transformer-engine":
         # The weight's casts are made once a step and kept, which is the framework's to count.
@@ -36,8 +43,7 @@ def fp8_matmul(
             _cast_again(tape, source, output, weight, for_input, measures=True),
             _cast_again(tape, weight, output, source, for_weight, measures=False),
         ]
-    if bias:
-        gradients.append(Gradient((bias,), (), (Elementwise(output.bytes),)))
+    gradients += bias_gradient(bias, output)
     return tape.record(name, operands, (output,), (kernel,), gradients, kind="matmul", kept=kept)
 
 
@@ -66,13 +72,9 @@ def _casting(tape: Tape, value: Value, measures: bool) -> tuple[Elementwise, ...
     """A pass to find the largest magnitude, and one to scale and round."""
     size, count = value.bytes, value.elements
     if tape.workload.fused:
-        return (
-            (Elementwise(size), Elementwise(size + count))
-            if measures
-            else (Elementwise(size + count),)
-        )
-    wide = count * _FP32  # abs, max, to fp32, multiply, clamp, to fp8.
-    return tuple(map(Elementwise, (2 * size, size, size + wide, 2 * wide, 2 * wide, wide + count)))
+        return elementwise(size, size + count) if measures else elementwise(size + count)
+    wide = count * FP32  # abs, max, to fp32, multiply, clamp, to fp8.
+    return elementwise(2 * size, size, size + wide, 2 * wide, 2 * wide, wide + count)
 
 
 def quantized_linear(
@@ -96,19 +98,12 @@ def _int8_matmul(
 ) -> Value:
     """LLM.int8(): forward multiplies integers; backward widens the weight, and keeps the input."""
     half, rounded = tape.cast(source, "fp16"), Value(source.shape, INT8)
-    outliers, rounding = Elementwise(2 * half.bytes), Elementwise(half.bytes + rounded.bytes)
-    tape.record("quantize", (half,), (rounded,), (outliers, rounding))
+    work: tuple[DeviceOp, ...] = elementwise(2 * half.bytes, half.bytes + rounded.bytes)
+    tape.record("quantize", (half,), (rounded,), work)  # One kernel finds the outliers.
     output = Value((source.rows, kernel.columns), source.dtype)
     sums, matrix = Value(output.shape, "int32"), Value(weight.shape, source.dtype)
-    back = kernel._replace(columns=kernel.inner, inner=kernel.columns)
-    widening = Elementwise(weight.bytes + matrix.bytes), Elementwise(2 * matrix.bytes)
-    gradients = [Gradient((source,), (source,), (*widening, back), matrix.bytes)]
-    if bias:
-        gradients.append(Gradient((bias,), (), (Elementwise(output.bytes),)))
-    work = kernel._replace(dtype=INT8), Elementwise(sums.bytes + output.bytes)
-    return tape.record(
-        *("linear", (rounded, weight), (output,), work, gradients),
-        kind="matmul",
-        scratch=sums.bytes,
-        kept=kept,
-    )
+    work = *elementwise(weight.bytes + matrix.bytes, 2 * matrix.bytes), backward_gemms(kernel)[0]
+    gradients = [Gradient((source,), (source,), work, matrix.bytes), *bias_gradient(bias, output)]
+    forward = kernel._replace(dtype=INT8), Elementwise(sums.bytes + output.bytes)
+    marks: dict[str, Any] = {"kind": "matmul", "scratch": sums.bytes, "kept": kept}
+    return tape.record("linear", (rounded, weight), (output,), forward, gradients, **marks)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from zsim.hardware.kernels import Elementwise
 from zsim.model.operators.operator import Operator, Sharded, TpPlacement
-from zsim.model.tape import Gradient, Tape, Value, bytes_of
+from zsim.model.tape import Gradient, Shape, Tape, Value, bytes_of
 from zsim.model.workload import Split
 
 NormStyle = Literal["layer", "rms", "rms-fp32"]
@@ -35,9 +35,7 @@ class Norm(Operator):
             return tape.cast(tape.multiply(normalized, weight), source.dtype)
         return tape.multiply(tape.cast(normalized, source.dtype), weight)
 
-    def _one_kernel(
-        self, tape: Tape, source: Value, weight: Value, statistics: tuple[int, int]
-    ) -> Value:
+    def _one_kernel(self, tape: Tape, source: Value, weight: Value, statistics: Shape) -> Value:
         output = Value(source.shape, source.dtype)
         kept = [Value(statistics, "fp32") for _ in range(2 if self.style == "layer" else 1)]
         in_place = self.style == "rms" and _overwrites_inputs(tape)

@@ -8,7 +8,17 @@ from zsim.hardware.kernels import Attention, Elementwise, Gemm
 from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import MatmulOperator, Operator
-from zsim.model.tape import ELEMENT_BYTES, Gradient, Shape, Tape, Value, bytes_of
+from zsim.model.tape import (
+    ELEMENT_BYTES,
+    Gradient,
+    Shape,
+    Tape,
+    Value,
+    backward_gemms,
+    bias_gradient,
+    bytes_of,
+    elementwise,
+)
 
 Size = int | str
 """A number, or so many for each sample of the micro-batch, as in `512b`."""
@@ -154,11 +164,9 @@ class Convolution(MatmulOperator):
         output = Value(_sized(self.shape, tape), dtype)
         kernel, both = Gemm(rows, columns, inner, dtype, groups), (source, weight)
         # PyTorch saves both operands, whichever gradient is wanted.
-        gradients = [
-            Gradient((source,), both, (kernel._replace(columns=inner, inner=columns),)),
-            Gradient((weight,), both, (kernel._replace(rows=inner, inner=rows),)),
-            *(Gradient((bias,), (), (Elementwise(output.bytes),)) for bias in inputs[2:]),
-        ]
+        pairs = zip(both, backward_gemms(kernel), strict=True)
+        gradients = [Gradient((operand,), both, (gemm,)) for operand, gemm in pairs]
+        gradients += bias_gradient(inputs[2] if inputs[2:] else None, output)
         operands = (*both, *inputs[2:])
         return tape.record("convolution", operands, (output,), (kernel,), gradients, kind="matmul")
 
@@ -180,18 +188,16 @@ class TracedAttention(CoreAttention):
         )
         if implementation == "unfused":
             rows = batch * queries, batch * keys, batch * keys
-            flat = (
-                tape.view(v, (n, v.elements // n)) for v, n in zip(operands, rows, strict=False)
-            )
+            pairs = zip(operands, rows, strict=False)
+            flat = (tape.view(value, (n, value.elements // n)) for value, n in pairs)
             return self._unfused(tape, kernel, *flat)
         output = Value((batch * queries, self.heads * self.value_dim), dtype)
         outputs = output, Value((batch * queries, self.heads), "fp32")
         # A learned mask gets a gradient for every score, which is then summed.
         learned = any(mask.needs_gradient for mask in operands[3:])
         scores = Value((batch, self.heads, queries, keys), dtype).bytes if learned else 0
-        gradient = Gradient(
-            operands, (*operands, *outputs), (kernel._replace(backward=True),), scores
-        )
+        backward = kernel._replace(backward=True)
+        gradient = Gradient(operands, (*operands, *outputs), (backward,), scores)
         return tape.record(
             "attention", operands, outputs, (kernel,), (gradient,), kind="attention", kept=self.kept
         )
@@ -203,9 +209,8 @@ def _gradient(derivative: Derivative, values: tuple[Value, ...], output: Value) 
     if not derivative.kernels:
         return Gradient(of, needs, in_place=True)
     largest = max(output.bytes, of[0].bytes)
-    work = Elementwise(output.bytes + bytes_of((*of, *needs))), Elementwise(2 * largest)
-    more = work[1:] * (derivative.kernels - 1)
-    return Gradient(of, needs, (work[0], *more), derivative.temporaries * largest)
+    sizes = output.bytes + bytes_of((*of, *needs)), *[2 * largest] * (derivative.kernels - 1)
+    return Gradient(of, needs, elementwise(*sizes), derivative.temporaries * largest)
 
 
 def _sized(sizes: tuple[Size, ...], tape: Tape) -> Shape:

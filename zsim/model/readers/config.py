@@ -26,19 +26,13 @@ _SIZES = (
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     *("shared_expert_intermediate_size", "decoder_sparse_step", "sliding_window_pattern"),
 )
-_DROPOUTS = (
-    "attention_dropout",
-    "hidden_dropout",
-    "attn_pdrop",
-    "resid_pdrop",
-    "embd_pdrop",
-    "rotary_pct",
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
+_FRACTIONS = (
+    *("attention_dropout", "hidden_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"),
+    *("rotary_pct", "hidden_dropout_prob", "attention_probs_dropout_prob"),
 )
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(_SIZES, Count),
-    **dict.fromkeys(_DROPOUTS, Fraction),
+    **dict.fromkeys(_FRACTIONS, Fraction),
     **dict.fromkeys(("tie_word_embeddings", "attention_bias", "mlp_bias"), bool),
     **dict.fromkeys(("use_sliding_window", "use_parallel_residual", "qkv_bias"), bool),
     **dict.fromkeys(("first_k_dense_replace", "n_shared_experts", "max_window_layers"), Index),
@@ -71,9 +65,8 @@ def described_by(config: Config) -> Model | None:
 def _from_text(name: str, text: str, sample: SampleBatch) -> Model:
     config = json.loads(text)
     dtype, notes = read_quantization(config)
-    model = _unquantized(
-        name, {k: v for k, v in config.items() if k != "quantization_config"}, sample
-    )
+    config.pop("quantization_config", None)
+    model = _unquantized(name, config, sample)
     return replace(model, quantized_as=dtype, notes=(*model.notes, *notes))
 
 
@@ -171,10 +164,8 @@ def read_adapter_config(path: Path) -> tuple[Lora, Any]:
     """PEFT's adapter_config.json, and the base model that it names."""
     config = read_json(path)
     with naming(path):
-        if (
-            not isinstance(config, Mapping)
-            or str(config.get("peft_type", "lora")).strip().lower() != "lora"
-        ):
+        kind = config.get("peft_type", "lora") if isinstance(config, Mapping) else None
+        if str(kind).strip().lower() != "lora":
             raise ScenarioError("zsim models LORA adapters only", "peft_type")
         for key in (*_UNMODELLED, "bias"):
             if config.get(key) not in (None, "none", {}, []) and config[key] is not False:

@@ -9,8 +9,7 @@ from typing import Any
 
 from zsim.errors import ScenarioError, counted
 from zsim.files import MOST_BYTES, parse_json, read_json
-from zsim.model.assembly import LOOKUP_WORDS, NamedParameter, assemble
-from zsim.model.model import Model
+from zsim.model.model import LOOKUP_WORDS, Model, NamedParameter, assemble
 from zsim.model.tensors import block_of
 from zsim.schema import Index, parse_value
 

@@ -6,10 +6,9 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import NamedParameter, assemble
 from zsim.model.families.builder import build_model
 from zsim.model.families.decoders import sized_decoder
-from zsim.model.model import Architecture, Model
+from zsim.model.model import Architecture, Model, NamedParameter, assemble
 from zsim.model.readers.config import described_by
 from zsim.model.readers.wrapped import with_operators_of
 from zsim.model.tracing.format import StoredTrace
@@ -79,10 +78,8 @@ class Sizes(Section):
 
 @lru_cache(maxsize=16)
 def _sized_model(sizes: Sizes) -> Model:
-    description = sized_decoder(
-        sizes.architecture(), sizes.tied_embeddings, sizes.biases, sizes.positions
-    )
-    return build_model(f"{sizes.layers} x {sizes.hidden} transformer", description)
+    spec = sized_decoder(sizes.architecture(), sizes.tied_embeddings, sizes.biases)
+    return build_model(f"{sizes.layers} x {sizes.hidden} transformer", spec)
 
 
 class InventoryRow(Section):
@@ -115,26 +112,21 @@ class Inventory(Section):
     def build(self, name: str = "inventory", sample: SampleBatch | None = None) -> Model:
         if not self.params:
             raise ScenarioError("list at least one tensor", "model.params")
-        model = assemble(
-            name, [NamedParameter(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
-        )
+        rows = [NamedParameter(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
+        model, sample = assemble(name, rows), sample or SampleBatch()
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
         model = replace(model, group_numbers=numbers)
         if self.trace is not None:
-            model = _as_traced(
-                model, parse(StoredTrace, self.trace, "model.trace"), sample or SampleBatch()
-            )
+            model = _as_traced(model, parse(StoredTrace, self.trace, "model.trace"), sample)
             described = described_by(self.config or {})
             model = replace(model, architecture=described.architecture if described else None)
         elif self.config:
-            model = with_operators_of(self.config, model, sample or SampleBatch())
+            model = with_operators_of(self.config, model, sample)
         if self.ready_order is None:
             return model
-        listed = set(self.ready_order)
+        listed, untied = set(self.ready_order), set(range(len(model.tensors)))
         needed = {i for i, t in enumerate(model.tensors) if t.trainable}
-        if len(listed) < len(self.ready_order) or not needed <= listed <= set(
-            range(len(model.tensors))
-        ):
+        if len(listed) < len(self.ready_order) or not needed <= listed <= untied:
             message = f"must list each trainable one of the {len(model.tensors)} untied rows once"
             raise ScenarioError(message, "model.ready_order")
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
@@ -144,7 +136,7 @@ def _as_traced(listed: Model, trace: StoredTrace, sample: SampleBatch) -> Model:
     if given := sample.inputs.given:
         message = "a stored trace has the inputs of its sample; leave this out"
         raise ScenarioError(message, f"training.inputs.{given[0]}")
-    return trace.applied(listed, sample)
+    return trace.to_model(listed, sample)
 
 
 class ParameterCount(Section):
@@ -155,9 +147,7 @@ class ParameterCount(Section):
         blocks = min(_ASSUMED_BLOCKS, self.parameters)
         size, longer = divmod(self.parameters, blocks)
         sizes = [size + 1] * longer + [size] * (blocks - longer)
-        rows = [
-            NamedParameter(f"layers.{i}.weight", _squarish(each)) for i, each in enumerate(sizes)
-        ]
+        rows = [NamedParameter(f"layers.{i}.weight", _squarish(n)) for i, n in enumerate(sizes)]
         note = f"A bare count has no shapes: it is taken as {blocks} equal blocks of one matrix."
         return replace(assemble(f"{self.parameters:,} parameters", rows), notes=(note,))
 

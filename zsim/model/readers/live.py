@@ -15,9 +15,8 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from zsim.errors import MissingExtra, ScenarioError, Untraceable
-from zsim.model.assembly import NamedParameter, assemble, check_tensor_count
 from zsim.model.families import FAMILIES
-from zsim.model.model import Model
+from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count
 from zsim.model.tracing.format import VERSION, StoredTrace
 from zsim.model.workload import SampleBatch
 from zsim.progress import working
@@ -25,12 +24,7 @@ from zsim.saving import save_for_editing
 from zsim.schema import parse
 
 # Through these a config can name code or weights to fetch.
-_FETCHING_KEYS = (
-    "auto_map",
-    "attn_implementation",
-    "experts_implementation",
-    "use_pretrained_backbone",
-)
+_FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_pretrained_backbone")
 
 
 def is_available() -> bool:
@@ -45,21 +39,12 @@ def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
         if type(parameter).__name__ == "UninitializedParameter":
             raise ScenarioError(f"{name} is lazy and has no shape yet; run one forward first")
         if not parameter.is_floating_point():
-            raise ScenarioError(
-                f"zsim does not model quantized weights, and {name} is {parameter.dtype}"
-            )
+            message = f"zsim does not model quantized weights, and {name} is {parameter.dtype}"
+            raise ScenarioError(message)
         first = first_names.setdefault(id(parameter), name)
-        shape = tuple(
-            getattr(parameter, "ds_shape", parameter.shape)
-        )  # Stage 3 empties the tensor.
-        rows.append(
-            (
-                NamedParameter(
-                    name, shape, parameter.requires_grad, None if first == name else first
-                ),
-                parameter,
-            )
-        )
+        shape = tuple(getattr(parameter, "ds_shape", parameter.shape))  # A sharded one is empty.
+        tied_to = None if first == name else first
+        rows.append((NamedParameter(name, shape, parameter.requires_grad, tied_to), parameter))
     return rows
 
 
@@ -67,9 +52,8 @@ def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
     """Any architecture that transformers has. Where tracing fails, its tensors and a warning."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
-        raise ScenarioError(
-            "a config.json needs this key, and an inventory needs params", "model_type"
-        )
+        message = "a config.json needs this key, and an inventory needs params"
+        raise ScenarioError(message, "model_type")
     if not is_available():
         if family in FAMILIES:
             raise MissingExtra(f"tracing this {family!r} model", "torch")
@@ -94,16 +78,15 @@ def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
     """With the only micro-batch that it holds for, if there is one."""
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
     found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
-    listed = assemble(
-        "", [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
-    )
+    rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
+    listed = assemble("", rows)
     if "trace" not in found:
         warning = f"The model cannot be traced, so its activations are unknown: {found['failure']}."
         if sample.inputs.given:
             raise ScenarioError(f"cannot be traced: {found['failure']}", "training.inputs")
         return replace(listed, warnings=(warning,)), None
     trace = parse(StoredTrace, found["trace"])
-    return trace.applied(listed, sample), trace.recordings[0].micro_batch
+    return trace.to_model(listed, sample), trace.recordings[0].micro_batch
 
 
 def _trace(config: Mapping[str, Any], sample: SampleBatch) -> dict[str, Any]:
@@ -128,10 +111,8 @@ def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
 
     if (family := str(config["model_type"])) not in transformers.CONFIG_MAPPING:
         remote = ", and zsim never runs a repository's own code" if "auto_map" in config else ""
-        message = (
-            f"transformers does not know {family!r}{remote}; use its safetensors or zsim.from_torch"
-        )
-        raise ScenarioError(message, "model_type")
+        hint = "use its safetensors or zsim.from_torch"
+        raise ScenarioError(f"transformers does not know {family!r}{remote}; {hint}", "model_type")
     _check_layers(config)
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager" if unfused else None}
     try:
@@ -158,15 +139,14 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _without_fetching(value) if isinstance(value, Mapping) else value
         for key, value in config.items()
-        if not key.removesuffix("_internal").endswith(_FETCHING_KEYS)
+        if not key.removesuffix("_internal").endswith(_FETCHING)
     }
 
 
 def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
     """`make()`, which gives JSON. A cache that is cut off or cannot be written only costs time."""
-    digest = hashlib.sha256(
-        json.dumps([key, _tracer_version()], sort_keys=True).encode()
-    ).hexdigest()
+    text = json.dumps([key, _tracer_version()], sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()
     path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
@@ -179,7 +159,6 @@ def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
 @cache
 def _tracer_version() -> list[str]:
     """All the code that a trace depends on."""
-    own = b"".join(
-        file.read_bytes() for file in sorted(Path(__file__).parents[1].glob("tracing/*.py"))
-    )
+    files = sorted(Path(__file__).parents[1].glob("tracing/*.py"))
+    own = b"".join(file.read_bytes() for file in files)
     return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

@@ -9,8 +9,7 @@ from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json, read_text
-from zsim.model.assembly import freeze
-from zsim.model.model import Model
+from zsim.model.model import Model, freeze
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import headers, hub
@@ -26,6 +25,7 @@ from zsim.yaml_text import parse_yaml
 
 _ANY_SAMPLE = SampleBatch()
 _YAML = (".yaml", ".yml")
+_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
@@ -71,9 +71,7 @@ def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
             return _from_path(path, sample)
     if name := preset_on_hub(source):
         return _preset(name)
-    if "/" in source or source.lower().endswith(
-        (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
-    ):
+    if "/" in source or source.lower().endswith(_SUFFIXES):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" if source.count("/") == 1 else ""
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
     return _preset(choose(source, PRESETS, "preset or file", "model"))
@@ -95,9 +93,8 @@ def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
     model = load_model(adapted.source, folder, sample)
     if isinstance(adapted.lora, str):
         path = folder / adapted.lora
-        model = with_adapters(
-            model, read_adapter_config(path / _ADAPTER if path.is_dir() else path)[0]
-        )
+        lora, _ = read_adapter_config(path / _ADAPTER if path.is_dir() else path)
+        model = with_adapters(model, lora)
     elif adapted.lora is not None:
         model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
     model = freeze(model, adapted.frozen, "model.frozen")
@@ -130,18 +127,13 @@ def _from_path(path: Path, sample: SampleBatch) -> Model:
     folder = path if path.is_dir() else path.parent
     if path.name == _ADAPTER or ((path / _ADAPTER).exists() and not (path / _CONFIG).exists()):
         lora, base = read_adapter_config(folder / _ADAPTER)
-        if not isinstance(base, str) or (folder / base).resolve() in (
-            folder.resolve(),
-            path.resolve(),
-        ):
-            raise ScenarioError(
-                "names no base model; write {source: BASE, lora: FILE}", "base_model_name_or_path"
-            )
+        itself = folder.resolve(), path.resolve()
+        if not isinstance(base, str) or (folder / base).resolve() in itself:
+            message = "names no base model; write {source: BASE, lora: FILE}"
+            raise ScenarioError(message, "base_model_name_or_path")
         is_local = (folder / base / _CONFIG).exists()
-        model = with_adapters(
-            _from_path(folder / base, sample) if is_local else _from_hub(base, sample), lora
-        )
-        return _with_frozen_dtypes(model, Adapted(source=base))
+        model = _from_path(folder / base, sample) if is_local else _from_hub(base, sample)
+        return _with_frozen_dtypes(with_adapters(model, lora), Adapted(source=base))
     if path.is_dir() or path.name.lower().endswith((".safetensors", headers.INDEX)):
         return _from_weights(path, folder, sample)
     if is_table(path):

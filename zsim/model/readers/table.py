@@ -34,11 +34,8 @@ def read_csv(path: Path) -> Model:
         try:
             if any(cells[len(columns) :]):
                 raise ScenarioError("more cells than columns; put a shape with commas in quotes")
-            stated = {
-                c: cell
-                for c, cell in zip(columns, cells, strict=False)
-                if cell and c in InventoryRow.model_fields
-            }
+            pairs = zip(columns, cells, strict=False)
+            stated = {c: cell for c, cell in pairs if cell and c in InventoryRow.model_fields}
             shape = {"shape": _sizes(stated["shape"])} if "shape" in stated else {}
             rows.append(parse(InventoryRow, stated | shape))
             if _GROUPED.fullmatch(stated["shape"]):
@@ -61,9 +58,8 @@ def _sizes(cell: str) -> list[str]:
     if any(size.startswith("0") for size in sizes):
         raise ScenarioError(f"{text!r} has a zero or grouped digits; write it as 4096x128", "shape")
     if len(set(_BETWEEN.findall(text.rstrip(",")))) > 1 and _HOLDS_GROUPED.search(text):
-        raise ScenarioError(
-            f"{text!r} mixes grouped digits and sizes; write it as 4096x128", "shape"
-        )
+        message = f"{text!r} mixes grouped digits and sizes; write it as 4096x128"
+        raise ScenarioError(message, "shape")
     return sizes
 
 
@@ -81,9 +77,8 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header is the first row with `name` and `shape`, under any usual delimiter."""
     text = read_text(path)
     for delimiter in ",;\t":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
-        )
+        stream = io.StringIO(text, newline="")
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
         try:
             lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:

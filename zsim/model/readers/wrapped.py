@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import ready_order_of, with_tensors
 from zsim.model.families.builder import Config
-from zsim.model.model import Model
+from zsim.model.model import Model, with_tensors
 from zsim.model.operators.attention import SharedTables
 from zsim.model.operators.linear import Linear
 from zsim.model.readers import live
@@ -79,18 +78,11 @@ def _matched(described: Model, listed: Model) -> Model | None:
         inside = (name for name in tensor.names if name.rpartition(".")[0] == module.name)
         return new[own[next(inside, tensor.name)]]
 
-    modules = tuple(
+    modules = [
         replace(m, tensors=tuple(counterpart(m, t) for t in m.tensors)) for m in described.modules
-    )
-    return replace(
-        with_tensors(listed, new),
-        modules=modules,
-        ready_order=ready_order_of(modules),
-        graphs=described.graphs,
-        blocks=described.blocks,
-        traced_with=described.traced_with,
-        notes=described.notes,
-    )
+    ]
+    taken = {key: getattr(described, key) for key in ("graphs", "blocks", "traced_with", "notes")}
+    return with_tensors(listed, new).with_modules(modules, **taken)
 
 
 def _by_described_name(listed: Model, described: Model) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
 from zsim.errors import Untraceable
@@ -51,7 +52,7 @@ def capture(
             with nullcontext() if size == micro_batch else suppress(Untraceable):
                 found[size] = forward.calls(size)
         last = next(iter(found.values()), [])
-        if general := passes.for_any_micro_batch(found.get(2, ()), found.get(3, ())):
+        if general := passes.for_any_micro_batch(found.get(2, []), found.get(3, [])):
             found = {size: calls for size, calls in found.items() if size == 1} | {None: general}
         if micro_batch not in found and None not in found:
             found[micro_batch] = last = forward.calls(micro_batch)
@@ -62,7 +63,7 @@ def capture(
         blocks=_declared_blocks(module),
         notes=(*feed.notes, *forward.notes, *_unused(module, last)),
         recordings=tuple(recordings),
-    ).sealed(shapes)
+    ).with_checksum(shapes)
 
 
 def _refuse_recurrent_layers(module: Any) -> None:
@@ -83,7 +84,7 @@ class _Forward:
         arguments = self.feed.arguments(micro_batch)
         try:
             with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
-                return passes.finished(self._record(arguments))
+                return passes.mark_attention_and_head(self._record(arguments))
         except Untraceable:
             raise
         except Exception as error:  # The model's code may raise anything.
@@ -96,18 +97,15 @@ class _Forward:
 
         def fed(real: Any) -> Any:
             fake = torch.empty(real.shape, dtype=_traced_dtype(real))
-            log.add(view("input", [output(fake)]) | {"kind": "input"}, (), [fake])
+            log.add(view("input", [output(fake)]) | {"kind": "input"}, [], [fake])
             if not real.is_meta:
                 constants.add(fake, real)
             return fake
 
         positional, named = tree_map_only(torch.Tensor, fed, arguments)
-        recorder = Recorder(log, constants)
+        recorder, state = Recorder(log, constants), parameters | buffers
         with _training(self.module, log.modules), recorder.recording():
-            state = parameters | buffers
-            result = torch.func.functional_call(
-                self.module, state, positional, named, tie_weights=False
-            )
+            result = functional_call(self.module, state, positional, named, tie_weights=False)
         self._end(log, result)
         for kind, function, given in recorder.underived:
             if (key := _pattern(function, given, kind)) not in self._derivatives:
@@ -136,13 +134,10 @@ def _traced_dtype(tensor: Any) -> Any:
 def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Parameters and buffers by name. A buffer that is wider than the parameters stays so."""
     narrowed = {parameter.dtype for parameter in module.parameters()}
-    fakes = {
-        id(t): torch.empty(
-            getattr(t, "ds_shape", t.shape),
-            dtype=_traced_dtype(t) if t.dtype in narrowed else t.dtype,
-        )
-        for t in (*module.parameters(), *module.buffers())
-    }
+    fakes = {}
+    for t in (*module.parameters(), *module.buffers()):
+        dtype = _traced_dtype(t) if t.dtype in narrowed else t.dtype
+        fakes[id(t)] = torch.empty(getattr(t, "ds_shape", t.shape), dtype=dtype)
     for parameter in module.parameters():  # What is frozen is left to the scenario.
         fakes[id(parameter)].requires_grad_()
     return (
@@ -216,9 +211,7 @@ def _unused(module: Any, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     reached = passes.modules_with_gradients(calls)
     named = list(module.named_parameters(remove_duplicate=False))
     used = {id(p) for name, p in named if name.rpartition(".")[0] in reached}
-    idle = {
-        name: p for name, p in module.named_parameters() if id(p) not in used and p.requires_grad
-    }
+    idle = {n: p for n, p in module.named_parameters() if id(p) not in used and p.requires_grad}
     if not idle:
         return ()
     return (

@@ -63,16 +63,14 @@ class HuggingFaceBatch:
         self.main, self.inputs = model.main_input_name, sample.inputs
         self.stated_length, self.assumed = sample.sequence_length, list[str]()
         text = self.config.get_text_config()
-        limits = (
-            getattr(text, k, None) for k in ("max_target_positions", "max_position_embeddings")
-        )
+        keys = "max_target_positions", "max_position_embeddings"
+        limits = (getattr(text, key, None) for key in keys)
         longest = next((limit for limit in limits if limit and limit > 0), USUAL_SEQUENCE_LENGTH)
         self.length = sample.sequence_length or min(longest, USUAL_SEQUENCE_LENGTH)
         if self.task.endswith("ForSequenceClassification") and text.pad_token_id is None:
             text.pad_token_id = 0  # A decoder needs one to find each sample's last token.
-        self.has_text = "input_ids" in self.takes and (
-            self.main == "input_ids" or not self.config.is_encoder_decoder
-        )
+        encodes_other = self.main != "input_ids" and self.config.is_encoder_decoder
+        self.has_text = "input_ids" in self.takes and not encodes_other
         self.image, self.audio = self._image(), self._audio()
         self.decoder_length = None
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.takes:
@@ -99,9 +97,8 @@ class HuggingFaceBatch:
     def _image(self) -> Any:
         if "pixel_values" not in self.takes:
             return None
-        vision = getattr(self.config, "vision_config", None) or getattr(
-            self.config, "encoder", self.config
-        )
+        encoder = getattr(self.config, "encoder", self.config)
+        vision = getattr(self.config, "vision_config", None) or encoder
         size = getattr(vision, "image_size", None) or _USUAL_SIDE
         sides = [size, size] if isinstance(size, int) else list(size)
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []

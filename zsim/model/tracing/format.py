@@ -11,13 +11,12 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import TypeAdapter
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import ready_order_of
 from zsim.model.model import Graph, Model
 from zsim.model.operators import traced
 from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operator, Operators
-from zsim.model.tensors import Module, ModuleKind, Tensor, Tensors
+from zsim.model.tensors import Module, Tensor, Tensors
 from zsim.model.workload import SampleBatch
 from zsim.schema import Count, Section, readable_up_to
 
@@ -62,16 +61,13 @@ class Recording(Section):
         kinds: dict[str, int] = {}
         modules: dict[str, int] = {}
         numbers = {value: n for n, value in enumerate(v for call in calls for v in call.outputs)}
-        rows = tuple(
-            (
-                kinds.setdefault(json.dumps(call.kind), len(kinds)),
-                modules.setdefault(call.module, len(modules)),
-                *(numbers[value] for value in call.inputs),
-            )
-            for call in calls
-        )
+        rows = []
+        for call in calls:
+            kind = kinds.setdefault(json.dumps(call.kind), len(kinds))
+            module = modules.setdefault(call.module, len(modules))
+            rows.append((kind, module, *(numbers[value] for value in call.inputs)))
         distinct = tuple(map(json.loads, kinds))
-        return cls(micro_batch=micro_batch, kinds=distinct, modules=tuple(modules), calls=rows)
+        return cls(micro_batch=micro_batch, kinds=distinct, modules=(*modules,), calls=(*rows,))
 
     def operators(self) -> Operators:
         blank = {"module": "", "inputs": (), "outputs": ()}
@@ -102,15 +98,15 @@ class StoredTrace(Section):
     checksum: str = ""
     """Of all the above, and of the parameters' names and shapes."""
 
-    def sealed(self, shapes: Mapping[str, Sequence[int]]) -> "StoredTrace":
+    def with_checksum(self, shapes: Mapping[str, Sequence[int]]) -> "StoredTrace":
         content = self.model_dump(exclude={"checksum"}, exclude_defaults=True), dict(shapes)
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return self.model_copy(update={"checksum": f"sha256:{digest[:16]}"})
 
-    def applied(self, listed: Model, sample: SampleBatch) -> Model:
+    def to_model(self, listed: Model, sample: SampleBatch) -> Model:
         """The model that computes this with the `listed` tensors."""
         shapes = {name: t.shape for t in listed.tensors for name in (t.name, *t.aliases)}
-        if self.sealed(shapes).checksum != self.checksum:
+        if self.with_checksum(shapes).checksum != self.checksum:
             message = f"the trace, or a parameter's name or shape, has been changed; {_AGAIN}"
             raise ScenarioError(message, "model.trace")
         if sample.sequence_length not in (None, self.sequence_length):
@@ -123,15 +119,10 @@ class StoredTrace(Section):
             raise ScenarioError(f"{message}; {_AGAIN}", "training.micro_batch")
         operators = recording.operators()
         model = replace(listed, blocks=None if self.blocks is None else frozenset(self.blocks))
-        modules = _modules(model, operators)
-        model = replace(model, modules=modules)
-        return replace(
-            model,
-            ready_order=ready_order_of(modules),
-            graphs=(Graph("", operators, len(model.segments)),),
-            traced_with=sample._replace(sequence_length=self.sequence_length),
-            notes=(*listed.notes, *self.notes),
-        )
+        model = model.with_modules(_modules(model, operators), notes=(*listed.notes, *self.notes))
+        sample = sample._replace(sequence_length=self.sequence_length)
+        graph = Graph("", operators, len(model.segments))
+        return replace(model, graphs=(graph,), traced_with=sample)
 
 
 @cache
@@ -146,10 +137,7 @@ def _modules(model: Model, operators: Operators) -> tuple[Module, ...]:
         for name in (tensor.name, *tensor.aliases):
             owned.setdefault(name.rpartition(".")[0], {})[tensor] = None
     users = [op for op in operators if isinstance(op, Linear | Embedding | traced.Parameter)]
-    by_name = {
-        op.module: Module(op.module, _kind(op, tuple(owned[op.module])), tuple(owned[op.module]))
-        for op in users
-    }
+    by_name = {op.module: _module(op, tuple(owned[op.module])) for op in users}
     modules = [by_name[name] for name, _ in groupby(op.module for op in users)]
     used = {tensor for module in modules for tensor in module.tensors}
     for name, tensors in reversed(owned.items()):
@@ -164,7 +152,8 @@ def _start_of_block(name: str, model: Model, modules: Iterable[Module]) -> int:
     return next((i for i, m in enumerate(modules) if model.block_of(m.name) == block), 0)
 
 
-def _kind(user: Operator, tensors: Tensors) -> ModuleKind:
+def _module(user: Operator, tensors: Tensors) -> Module:
     if isinstance(user, Linear | Embedding):
-        return "linear" if isinstance(user, Linear) else "embedding"
-    return "norm" if all(len(tensor.shape) < 2 for tensor in tensors) else "other"
+        return Module(user.module, "linear" if isinstance(user, Linear) else "embedding", tensors)
+    is_norm = all(len(tensor.shape) < 2 for tensor in tensors)
+    return Module(user.module, "norm" if is_norm else "other", tensors)

@@ -1,7 +1,7 @@
 """The calls of one forward so far, and the value that each fake tensor stands for."""
 
 from collections.abc import Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -76,9 +76,7 @@ class CallLog:
         else:
             self._bind(rearranged, self.read(source))
 
-    def add(
-        self, kind: dict[str, Any], inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> TracedCall:
+    def add(self, kind: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> TracedCall:
         """A call on tensors. One that reads a parameter counts as that parameter's module's."""
         owners = (place[0] for tensor in inputs if (place := self.parameter(tensor)))
         values = [self.read(tensor) for tensor in inputs]
@@ -122,9 +120,7 @@ class CallLog:
     def _append(
         self, kind: dict[str, Any], module: str, inputs: Sequence[int] = (), outputs: int = 1
     ) -> TracedCall:
-        call = TracedCall(
-            kind, module, tuple(inputs), tuple(next(self._numbers) for _ in range(outputs))
-        )
+        call = TracedCall(kind, module, tuple(inputs), tuple(islice(self._numbers, outputs)))
         self.calls.append(call)
         if not torch.is_grad_enabled() and kind["operator"] != "parameter":
             self._detached.update(call.outputs)
@@ -161,9 +157,7 @@ class Constants:
             # A draw that may skip a layer never does: the step that matters runs them all.
             return result.fill_(1) if function.overloadpacket is torch.ops.aten.rand else result
 
-    def follow(
-        self, function: Any, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> None:
+    def follow(self, function: Any, arguments: Any, inputs: list[Any], outputs: list[Any]) -> None:
         """Do with the real values what has been done with the fake ones."""
         if self.cover(inputs) and all(map(is_small, outputs)):
             reals = tensors_in(self.compute(function, arguments))

@@ -11,16 +11,14 @@ class _NotProportional(Exception):
     pass
 
 
-def finished(calls: Sequence[TracedCall]) -> list[TracedCall]:
+def mark_attention_and_head(calls: Sequence[TracedCall]) -> list[TracedCall]:
     marked = _with_attention_marked(calls)
     for loss in [call for call in marked if call.kind["operator"] == "loss"]:
         marked = _with_head(marked, loss)
     return marked
 
 
-def for_any_micro_batch(
-    two: Sequence[TracedCall], three: Sequence[TracedCall]
-) -> list[TracedCall] | None:
+def for_any_micro_batch(two: list[TracedCall], three: list[TracedCall]) -> list[TracedCall] | None:
     """From the calls for two samples and for three. None unless only their sizes differ."""
     if [call[1:] for call in two] != [call[1:] for call in three]:
         return None
@@ -70,14 +68,12 @@ def _with_attention_marked(calls: Sequence[TracedCall]) -> list[TracedCall]:
     for kind, _, inputs, outputs in calls:
         if kind["operator"] == "parameter" or (inputs and weights.issuperset(inputs)):
             weights.update(outputs)
-    return [
-        call._replace(kind=call.kind | {"kind": "attention"})
-        if call.kind["operator"] == "matmul"
-        and call.module in soft
-        and weights.isdisjoint(call.inputs)
-        else call
-        for call in calls
-    ]
+    marked = []
+    for call in calls:
+        is_matmul = call.kind["operator"] == "matmul" and weights.isdisjoint(call.inputs)
+        attends = is_matmul and call.module in soft
+        marked.append(call._replace(kind=call.kind | {"kind": "attention"}) if attends else call)
+    return marked
 
 
 def _with_head(calls: list[TracedCall], loss: TracedCall) -> list[TracedCall]:

@@ -82,14 +82,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         if function.namespace in ("prim", "profiler"):
             return function(*positional, **(named or {}))
-        arguments = positional, named = tree_map_only(
-            torch.Tensor, self._fake, (positional, named or {})
-        )
+        arguments = tree_map_only(torch.Tensor, self._fake, (positional, named or {}))
         if len(self.log.calls) > MOST_CALLS:
             raise Untraceable(f"forward makes more than {MOST_CALLS:,} calls")
         if not (self._in_function or torch._C._is_fwd_grad_enabled()):
             self._refuse("runs under inference_mode, or in an autograd.Function that is hidden")
-        result = self._dispatch(function, positional, named)
+        result = self._dispatch(function, *arguments)
         # Models branch on `requires_grad`, which nothing passes on below autograd.
         passes_on = torch.is_grad_enabled() and function is not aten.detach.default
         if passes_on and any(tensor.requires_grad for tensor in tensors_in(arguments)):
@@ -151,11 +149,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._widened_from |= dict.fromkeys(call.outputs, began[0])
             if writes and shared[0] is not None:
                 log.written(outputs[0])
-            if (
-                torch.is_grad_enabled()
-                and name != "detach"
-                and any(map(is_differentiable, outputs))
-            ):
+            has_gradient = name != "detach" and any(map(is_differentiable, outputs))
+            if torch.is_grad_enabled() and has_gradient:
                 self.underived.append((kind, function, arguments))
 
     def _cast(self, source: Any, result: Any) -> None:
@@ -175,9 +170,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if function is aten.index.Tensor and self.constants.cover(tensors_in(arguments[0][1])):
             source, indices = arguments[0]
             with self:
-                places = [
-                    index.nonzero().unbind(1) if _is_mask(index) else [index] for index in indices
-                ]
+                places = [i.nonzero().unbind(1) if _is_mask(i) else [i] for i in indices]
                 return function(source, [place for each in places for place in each])
         return self._refuse(f"depends on the values of its data, in {function._opname.strip('_')}")
 

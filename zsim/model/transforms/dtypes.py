@@ -4,23 +4,20 @@ from dataclasses import replace
 from functools import lru_cache
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import stored_as
-from zsim.model.model import Model
-from zsim.model.operators.experts import Experts, inner_linears
+from zsim.model.model import Model, rewritten, stored_as
+from zsim.model.operators.experts import Experts, TopK
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import MatmulOperator, Operator, Operators
-from zsim.model.operators.redistribute import Redistribute
 from zsim.model.precision import PACKED_WIDTHS
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.transforms.tensor_parallel import Redistribute
 from zsim.model.workload import Fp8Library
 
 
 def autocast(operators: Operators, dtype: str | None) -> Operators:
     if dtype is None:
         return operators
-    return tuple(
-        replace(op, dtype=dtype) if isinstance(op, MatmulOperator) else op for op in operators
-    )
+    return tuple(replace(o, dtype=dtype) if isinstance(o, MatmulOperator) else o for o in operators)
 
 
 def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
@@ -28,7 +25,7 @@ def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
     casts before the all-gathers of sequence parallelism."""
     if library is None:
         return operators
-    converted: list[Operator] = [*inner_linears(operators)]
+    converted: list[Operator] = [*_inner_linears(operators)]
     if library == "transformer-engine":
         gathers = [op for op in operators if _gathers_only_for(op, converted, operators)]
         converted += [*gathers, *(op for op in operators if isinstance(op, Experts))]
@@ -43,18 +40,11 @@ def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
 @lru_cache(maxsize=128)
 def fp8_weights(model: Model, library: Fp8Library) -> Tensors:
     """Those of its matrices that are cast to fp8."""
-    lists = {id(graph.operators): graph.operators for graph in model.graphs}
-    converted = {
-        key: [op for op in in_fp8(ops, library) if isinstance(op, Linear | Experts) and op.fp8]
-        for key, ops in lists.items()
-    }
-    names = {g.prefix + op.module for g in model.graphs for op in converted[id(g.operators)]}
+    operators = rewritten(model, lambda each: in_fp8(each, library)).named_operators()
+    names = {name for name, op in operators if isinstance(op, MatmulOperator) and op.fp8}
     found = {t for module in model.modules if module.name in names for t in module.tensors}
-    return tuple(
-        t
-        for t in model.tensors
-        if t in found and len(t.shape) == (3 if t.is_expert else 2) and t.dtype not in PACKED_WIDTHS
-    )
+    matrices = (t for t in model.tensors if t in found and len(t.shape) == 2 + t.is_expert)
+    return tuple(t for t in matrices if t.dtype not in PACKED_WIDTHS)
 
 
 def _gathers_only_for(operator: Operator, linears: list[Operator], operators: Operators) -> bool:
@@ -90,7 +80,18 @@ def _frozen_matrices(model: Model) -> list[Tensor]:
     """Of the linear layers, but for the head, the routers and any that are tied."""
     linears = [module for module in model.modules[:-1] if module.kind == "linear"]
     if model.graphs:
-        inner = {g.prefix + op.module for g in model.graphs for op in inner_linears(g.operators)}
+        inner = inner_linear_names(model)
         linears = [module for module in model.modules if module.name in inner]
     tensors = (tensor for module in linears for tensor in module.tensors)
     return [t for t in tensors if len(t.shape) == 2 and not t.trainable and not t.aliases]
+
+
+def _inner_linears(operators: Operators) -> list[Linear]:
+    logits = {op.inputs for op in operators if isinstance(op, TopK)}
+    linears = (op for op in operators if isinstance(op, Linear))
+    return [op for op in linears if not op.is_head and op.outputs not in logits]
+
+
+def inner_linear_names(model: Model) -> set[str]:
+    """Return the names of all linear layers except the head and the routers."""
+    return {g.prefix + op.module for g in model.graphs for op in _inner_linears(g.operators)}

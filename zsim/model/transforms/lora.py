@@ -1,18 +1,19 @@
 """LoRA: the model is frozen, and chosen matrices gain a pair of small trainable ones."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from zsim.errors import ScenarioError, suggestion
-from zsim.model.assembly import check_tensor_count, freeze, ready_order_of
-from zsim.model.model import Graph, Model
-from zsim.model.operators.experts import Experts, inner_linears
+from zsim.model.model import Graph, Model, check_tensor_count, freeze
+from zsim.model.operators.experts import Experts
 from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.precision import Dtype
 from zsim.model.tensors import Module, Tensor, block_of
+from zsim.model.transforms.dtypes import inner_linear_names
 from zsim.schema import Count, Fraction, Patterns, Section
 
 _ALL_LINEAR = "all-linear"
@@ -20,6 +21,7 @@ _OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
 _OLD_NAMES_IN_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 """What a stack's matrices were called as linear layers, and are still called in recipes."""
 _ALWAYS_STACKED = ("gpt_oss",)
+_Names = tuple[str, ...]
 
 
 class Lora(Section):
@@ -55,12 +57,8 @@ def with_adapters(base: Model, lora: Lora) -> Model:
     wholes = [_Target(m.name, m.tensors[0], False) for m in model.modules]
     copied = {t.name for t in _named(wholes, lora.modules_to_save, "model.lora.modules_to_save")}
     ranks = _ranks(model, lora)
-    transposed = {
-        graph.prefix + op.module
-        for graph in model.graphs
-        for op in graph.operators
-        if isinstance(op, Linear | Experts) and op.transposed
-    }
+    matrices = ((n, op) for n, op in model.named_operators() if isinstance(op, Linear | Experts))
+    transposed = {name for name, op in matrices if op.transposed}
     added: dict[Tensor, list[Tensor]] = {}
     adapted: set[str] = set()
     calls: dict[str, list[Module]] = {}
@@ -82,10 +80,9 @@ def with_adapters(base: Model, lora: Lora) -> Model:
     modules = [each for module in model.modules for each in calls[module.name]]
     tensors = tuple(each for t in model.tensors for each in (t, *added.get(t, ())))
     check_tensor_count(len(tensors), "model.lora")
-    graphs, ready = _adapted_graphs(model, adapted, copied, lora), ready_order_of(modules)
-    if lora.reference_pass:
-        model = replace(model, reference="adapters-off")
-    return replace(model, tensors=tensors, modules=tuple(modules), ready_order=ready, graphs=graphs)
+    graphs = _adapted_graphs(model, adapted, copied, lora)
+    reference = "adapters-off" if lora.reference_pass else model.reference
+    return model.with_modules(modules, tensors=tensors, graphs=graphs, reference=reference)
 
 
 def without_adapters(operators: Operators) -> Operators:
@@ -119,7 +116,7 @@ def _targets(model: Model) -> list[_Target]:
     """PEFT reaches experts and routers only in families where they once were linear layers."""
     family = model.architecture and model.architecture.family
     old_names = _OLD_NAMES_IN_MIXTRAL if family == "mixtral" else _OLD_NAMES
-    inner = {g.prefix + op.module for g in model.graphs for op in inner_linears(g.operators)}
+    inner = inner_linear_names(model)
     targets: list[_Target] = []
     for module in model.modules:
         matrices = [t for t in module.tensors if len(t.shape) == (3 if t.is_expert else 2)]
@@ -143,12 +140,10 @@ def _adapted_graphs(
     graphs = []
     for graph in model.graphs:
         names = [name for op in graph.operators for name in _names_in(op)]
-        own_targets = tuple(name for name in names if graph.prefix + name in adapted)
-        own_copies = tuple(name for name in names if graph.prefix + name in copied)
-        if (key := (id(graph.operators), own_targets, own_copies)) not in lists:
-            lists[key] = tuple(
-                _adapted(op, own_targets, own_copies, lora) for op in graph.operators
-            )
+        targets = tuple(name for name in names if graph.prefix + name in adapted)
+        copies = tuple(name for name in names if graph.prefix + name in copied)
+        if (key := (id(graph.operators), targets, copies)) not in lists:
+            lists[key] = tuple(_adapted(op, targets, copies, lora) for op in graph.operators)
         graphs.append(graph._replace(operators=lists[key]))
     return tuple(graphs)
 
@@ -158,9 +153,7 @@ def _names_in(operator: Operator) -> list[str]:
     return [operator.module, *map(operator.path, stacks)]
 
 
-def _adapted(
-    operator: Operator, targets: Collection[str], copied: Collection[str], lora: Lora
-) -> Operator:
+def _adapted(operator: Operator, targets: _Names, copied: _Names, lora: Lora) -> Operator:
     if operator.module in copied:
         return replace(operator, module=f"{operator.module}.modules_to_save")
     if isinstance(operator, Experts):
@@ -175,15 +168,9 @@ def _adapted(
 
 def _copy(module: Module, dtype: str | None) -> Module:
     name = f"{module.name}.modules_to_save"
-    tensors = (
-        Tensor(
-            *(f"{name}.{t.name.rpartition('.')[2]}", t.shape),
-            dtype=dtype,
-            is_expert=t.is_expert,
-            is_adapter=True,
-        )
-        for t in module.tensors
-    )
+    make = partial(Tensor, dtype=dtype, is_adapter=True)
+    leaves = ((t.name.rpartition(".")[2], t) for t in module.tensors)
+    tensors = (make(f"{name}.{leaf}", t.shape, is_expert=t.is_expert) for leaf, t in leaves)
     return Module(name, module.kind, tuple(tensors))
 
 
@@ -199,10 +186,9 @@ def _adapter(
     factors = []
     for side, shape in shapes.items():
         tensor = Tensor(f"{name}.{side}.weight", shape, dtype=dtype, is_adapter=True)
+        tensor = replace(tensor, is_expert=matrix.is_expert)
         kind = "linear" if (module.kind, side) == ("embedding", "lora_B") else module.kind
-        factors.append(
-            Module(f"{name}.{side}", kind, (replace(tensor, is_expert=matrix.is_expert),))
-        )
+        factors.append(Module(f"{name}.{side}", kind, (tensor,)))
     return factors
 
 
@@ -211,9 +197,8 @@ def _named(targets: list[_Target], patterns: Iterable[str], key: str) -> list[_T
     for pattern in patterns:
         if not (hits := [target for target in targets if _matches(target, pattern, key)]):
             leaves = dict.fromkeys(target.name.rpartition(".")[2] for target in targets)
-            raise ScenarioError(
-                f"{pattern!r} matches no module; {suggestion(pattern, leaves)}", key
-            )
+            hint = suggestion(pattern, leaves)
+            raise ScenarioError(f"{pattern!r} matches no module; {hint}", key)
         found |= dict.fromkeys(hits)
     return list(found)
 
