@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Counts = NDArray[np.int64]
-"""A whole number per rank."""
+"""This holds a whole number per rank."""
 
 DENSE_AXES = ("tensor", "context", "data", "pipeline")
 EXPERT_AXES = ("expert_tensor", "expert", "expert_data", "pipeline")
-"""A second grid over the same ranks."""
+"""These form a second grid over the same ranks."""
 AXES = (*DENSE_AXES, *EXPERT_AXES[:-1])
 _IN_EXPERT_GRID = {"tensor": "expert_tensor", "data": "expert_data"}
 
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Tiles all ranks into groups of one shape, as an array's shape and strides would.
+    """This tiles all ranks into process groups, as an array's shape and strides would.
 
     `RankGroup(4, 8)` has four members, eight ranks apart. Tuples give a group over axes that are
     not adjacent, fastest first. A member's *position* is its place in ascending rank order.
@@ -30,56 +30,59 @@ class RankGroup:
     shape: int | tuple[int, ...]
     strides: int | tuple[int, ...] = 1
     axis: str = field(default="data", compare=False)
-    """What it is called in tables. Groups with the same members are equal under any name."""
+    """Tables show this name. Groups with the same members are equal under any name."""
     among: tuple[int, ...] | None = None
-    """The positions that take part, if not all do."""
+    """If set, only these positions take part."""
 
     @cached_property
     def dimensions(self) -> tuple[tuple[int, int], ...]:
-        """Size and stride of each."""
+        """Return the size and the stride of each dimension."""
         sizes, strides = (np.atleast_1d(each).tolist() for each in (self.shape, self.strides))
         return tuple(zip(sizes, strides, strict=True))
 
     @cached_property
     def size(self) -> int:
+        """Return the number of members that take part."""
         return len(self.among) if self.among else math.prod(size for size, _ in self.dimensions)
 
     @property
     def stride(self) -> int:
-        """Of the fastest dimension."""
+        """Return the stride of the fastest dimension."""
         return self.dimensions[0][1]
 
     def position_of(self, ranks: Counts) -> Counts:
+        """Return each rank's position in its group."""
         positions, weight = ranks * 0, 1
         for size, stride in self.dimensions:
             positions, weight = positions + ranks // stride % size * weight, weight * size
         return positions
 
     def tile_of(self, ranks: Counts) -> Counts:
-        """For each rank, the number of the group it is in."""
+        """Return the number of the group that each rank is in."""
         for size, stride in reversed(self.dimensions):
             ranks = ranks // (size * stride) * stride + ranks % stride
         return ranks
 
     def members(self, rank: int) -> Counts:
-        """The group that `rank` is in, ascending."""
+        """Return the ranks of the group that `rank` is in, ascending."""
         first = rank - sum(rank // stride % size * stride for size, stride in self.dimensions)
         return first + self._offsets
 
     def tiles(self, ranks: int) -> Counts:
-        """The members of every group among so many ranks, a row for each."""
+        """Return the members of every group among so many ranks, a row for each."""
         firsts = np.flatnonzero(self.position_of(np.arange(ranks)) == 0)
         return firsts[:, None] + self._offsets
 
     def only(self, *positions: int) -> "RankGroup":
-        """Some members alone, such as the first and the last of a pipeline."""
+        """Return the group of these positions alone, such as a pipeline's first and last."""
         return replace(self, among=tuple(sorted(set(positions))))
 
     def named(self, axis: str) -> "RankGroup":
+        """Return the same group under another name."""
         return replace(self, axis=axis)
 
     def split(self, size: int) -> tuple["RankGroup", "RankGroup"]:
-        """Groups of `size` neighbouring members, and the groups that lie across those."""
+        """Return groups of `size` neighbouring members, and the groups that lie across those."""
         inner, outer, left = [], [], size
         for length, stride in self.dimensions:
             taken = min(left, length)
@@ -99,7 +102,7 @@ class RankGroup:
 
 
 def _group_over(dimensions: list[tuple[int, int]], axis: str) -> RankGroup:
-    """In its simplest form, so that groups with the same members are equal."""
+    """Return the group in its simplest form, so that groups with the same members are equal."""
     merged: list[tuple[int, int]] = []
     for size, stride in sorted((d for d in dimensions if d[0] > 1), key=lambda d: d[1]):
         if merged and math.prod(merged[-1]) == stride:
@@ -114,7 +117,7 @@ def _group_over(dimensions: list[tuple[int, int]], axis: str) -> RankGroup:
 
 
 class ParallelDims(NamedTuple):
-    """The degree of each kind of parallelism. The data axes take the ranks that are left."""
+    """These are a job's degrees of parallelism. The data axes take the ranks that are left."""
 
     tensor: int = 1
     context: int = 1
@@ -122,10 +125,10 @@ class ParallelDims(NamedTuple):
     expert: int = 1
     expert_tensor: int = 1
     order: tuple[str, ...] = ("tensor", "context", "expert", "data", "pipeline")
-    """The axes, fastest first. The default is both Megatron's and torchtitan's."""
+    """The fastest axis comes first. The default is both Megatron's and torchtitan's."""
     virtual_stages: int = 1
     schedule: str | None = None
-    """The pipeline's schedule, or None without a pipeline."""
+    """This is None without a pipeline."""
 
     @property
     def enabled(self) -> set[str]:
@@ -145,7 +148,7 @@ class ParallelDims(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
-    """`ranks` must divide by the degrees of either grid."""
+    """A mesh lays ranks on a dense grid and an expert grid, whose degrees must divide `ranks`."""
 
     ranks: int
     dims: ParallelDims = ParallelDims()  # noqa: RUF009 - a named tuple is immutable
@@ -154,21 +157,23 @@ class Mesh:
     )
 
     def size(self, axis: str) -> int:
+        """Return the number of ranks along an axis."""
         return self._dimensions[axis][0]
 
     def group(self, *axes: str) -> RankGroup:
-        """The ranks that differ only along `axes`, which all belong to one grid."""
+        """Return the ranks that differ only along `axes`, which must belong to one grid."""
         if axes not in self._groups:
             varied = [axis for axis in axes if self.size(axis) > 1] or axes[:1]
             self._groups[axes] = _group_over([self._dimensions[a] for a in axes], "+".join(varied))
         return self._groups[axes]
 
     def coordinates(self, axis: str) -> Counts:
-        """Each rank's place along an axis."""
+        """Return each rank's place along an axis."""
         size, stride = self._dimensions[axis]
         return np.arange(self.ranks) // stride % size
 
     def ranks_of(self, pipeline_rank: int) -> Counts:
+        """Return the ranks of one pipeline stage, ascending."""
         size, stride = self._dimensions["pipeline"]
         return np.arange(self.ranks).reshape(-1, size, stride)[:, pipeline_rank].ravel()
 
@@ -189,19 +194,19 @@ class Mesh:
 
 
 class Footprint(NamedTuple):
-    """How a group lies on the nodes. Where its tiles differ, the one on the most nodes."""
+    """This says how a group lies on the nodes. Where its tiles differ, the widest counts."""
 
     ranks: int
     local: int
-    """Its ranks on one node."""
+    """So many of its ranks share one node."""
     nodes: int
     sharing: int
-    """Groups like it that use one node's network at once."""
+    """So many groups like it use one node's network at once."""
 
 
 @lru_cache(maxsize=1024)
 def footprint(group: RankGroup, ranks: int, ranks_per_node: int) -> Footprint:
-    """For an NVLink domain, pass its size as `ranks_per_node`."""
+    """Return how a group lies on nodes, or on NVLink domains if given their size instead."""
     nodes = group.tiles(ranks) // ranks_per_node
     enters = np.diff(nodes, axis=1, prepend=-1) > 0
     spans = enters.sum(axis=1)

@@ -1,1 +1,1 @@
-"""Tensors, ties, groups, layer costs, and the readers that produce them."""
+"""A model's tensors and operators, what one micro-batch costs, and the readers of models."""

@@ -1,4 +1,4 @@
-"""From a recorded forward to the whole of a micro-batch: recomputation and backward, in order."""
+"""Recomputation and backward for a recorded forward, and the memory that is live meanwhile."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,11 +11,11 @@ from zsim.model.workload import Recomputation
 
 Purpose = Literal["forward", "recompute", "input", "weight"]
 BlockOf = Callable[[str], str | None]
-"""Maps an operator's module to its block."""
+"""This maps an operator's module to its block."""
 
 
 class TapeStep(NamedTuple):
-    """DeviceOp that reads and writes values. A value lives from its writing to its last reading."""
+    """A step runs kernels that read and write values. A value lives until its last reading."""
 
     purpose: Purpose
     node: AutogradNode
@@ -24,13 +24,13 @@ class TapeStep(NamedTuple):
     work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     for_parameter: bool = False
-    """Whether it makes a parameter's gradient, which is the framework's to count."""
+    """If true, it makes a parameter's gradient, whose memory the framework counts."""
 
 
 class Backward:
-    """Follows autograd from `output` back through `nodes`, and lists the `steps`.
+    """This follows autograd from `output` back through `nodes`, and lists the `steps`.
 
-    PyTorch's checkpointing `stops_early`, once it has all that backward needs; Megatron's does not.
+    Recomputation that `stops_early` ends as soon as it has all that backward needs.
     """
 
     def __init__(self, nodes: Sequence[AutogradNode], output: Value, stops_early: bool) -> None:
@@ -38,7 +38,7 @@ class Backward:
         self.gradients: dict[Value, Value] = {}
         self._stops_early = stops_early
         self._again: dict[Value, Value] = {}
-        """For a value that was dropped after forward, the one made in its place."""
+        """This maps a value that was dropped after forward to the one made in its place."""
         self._regions: defaultdict[str | None, list[AutogradNode]] = defaultdict(list)
         for node in nodes:
             self._regions[node.checkpoint].append(node)
@@ -63,7 +63,7 @@ class Backward:
             self.steps.append(TapeStep("input", self.steps[-1].node, values, ()))
 
     def _recompute(self, nodes: list[AutogradNode]) -> tuple[Value, ...]:
-        """Run a region again. Gives its inputs, which the checkpoint holds until it is left."""
+        """Run a region again, and return its inputs, which are held until backward leaves it."""
         made = {value for node in nodes for value in node.outputs}
         held = tuple({v: None for node in nodes for v in node.inputs if v not in made})
         last = len(nodes) - 1
@@ -131,19 +131,23 @@ def _like(value: Value) -> Value:
 
 
 class LiveBytes(NamedTuple):
+    """This counts the bytes in use at one moment, or the change between two moments."""
+
     activations: int = 0
     weight_copies: int = 0
 
     @property
     def bytes(self) -> int:
+        """Return the total."""
         return self.activations + self.weight_copies
 
     def minus(self, other: "LiveBytes") -> "LiveBytes":
+        """Return the change from `other` to this."""
         return LiveBytes(self[0] - other[0], self[1] - other[1])
 
 
 class Liveness:
-    """A value that no step writes, such as a parameter, is someone else's and is not counted."""
+    """This finds when each value is live. One that no step writes, as a parameter, is left out."""
 
     def __init__(self, steps: Sequence[TapeStep]) -> None:
         self.steps = steps
@@ -157,11 +161,11 @@ class Liveness:
                 self.last_read[value.base or value] = index
 
     def live_across(self, index: int) -> list[Value]:
-        """The values written before step `index` that it, or a later one, reads."""
+        """Return the values written before step `index` that it, or a later one, reads."""
         return [v for v, born in self.born.items() if born < index <= self.last_read[v]]
 
     def live_bytes(self) -> Iterator[tuple[LiveBytes, LiveBytes]]:
-        """For each step, the level while it runs and the level after it."""
+        """Yield, for each step, the bytes that are live while it runs and after it."""
         dying = defaultdict(list)
         for value in self.born:
             dying[self.last_read[value]].append(value)
@@ -179,7 +183,7 @@ class Liveness:
 def recomputed(
     operators: Operators, block_of: BlockOf, modes: Mapping[str, Recomputation]
 ) -> Operators:
-    """`modes` is by block. A block that is called twice is two regions."""
+    """Mark the operators that backward runs again. A block that is called twice is two regions."""
     if set(modes.values()) == {"none"}:
         return operators
     seen: Counter[tuple[str, type]] = Counter()

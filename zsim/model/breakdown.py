@@ -1,4 +1,4 @@
-"""Where one micro-batch's time and saved bytes go, operator by operator."""
+"""Where one micro-batch's time, FLOPs and saved bytes go."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -16,25 +16,25 @@ from zsim.model.workload import Workload
 
 
 class OperatorRow(NamedTuple):
-    """Totals over the `calls` of one name in the same module of every block."""
+    """A row adds up the `calls` of one operator in the same module of every block."""
 
     module: str
     name: str
     kind: str
     calls: int
     flops: int
-    """Of forward."""
+    """Only forward counts."""
     saved_bytes: int
-    """What these calls made that stays until backward."""
+    """These calls made this much that stays until backward."""
     forward_seconds: float
     backward_seconds: float
-    """With recomputation, and without collectives."""
+    """This includes recomputation, and leaves out collectives."""
 
 
 def operator_rows(
     model: Model, workload: Workload, device: Device, segments: Collection[int] | None = None
 ) -> list[OperatorRow]:
-    """In call order, for the segments at these places in `model.segments`, or for all."""
+    """Return the rows in call order, for these indices into `model.segments` or for all."""
     timer, profiles = timer_of(device, workload), profiles_of(model, workload)
     prefixes = [graph.prefix for graph in model.graphs for _ in range(graph.segments)]
     prefixes = prefixes or [f"{s.name}." if s.is_block else "" for s in model.segments]
@@ -52,7 +52,7 @@ def operator_rows(
 
 
 def cpu_share(model: Model, workload: Workload, device: Device) -> float:
-    """Of a micro-batch's compute, the share in which the device waits for its next kernel."""
+    """Return the share of a micro-batch's compute time in which the device waits for the CPU."""
     timer, busy, paced = timer_of(device, workload), 0.0, 0.0
     for profile, count in Counter(profiles_of(model, workload)).items():
         for calls in (profile.forward, profile.recompute, profile.backward):
@@ -81,7 +81,7 @@ def _rows(prefix: str, profile: SegmentProfile, timer: KernelTimer) -> list[Oper
 
 
 def _in_any_block(module: str) -> str:
-    """`model.layers.3.mlp` as `model.layers.*.mlp`."""
+    """Turn `model.layers.3.mlp` into `model.layers.*.mlp`."""
     if not (block := block_of(module)):
         return module
     return f"{block.rstrip('0123456789')}*{module[len(block) :]}"
@@ -91,7 +91,7 @@ _ANY_PRECISION = Precision.model_validate("fp32")
 
 
 def flops_of(work: Iterable[DeviceOp]) -> int:
-    """Attention counts in full, causal or not, and twice in backward, as published figures do."""
+    """Return the FLOPs as papers count them: attention unmasked, and twice that in backward."""
     total = 0
     for kernel in work:
         if isinstance(kernel, Gemm):
@@ -102,7 +102,7 @@ def flops_of(work: Iterable[DeviceOp]) -> int:
 
 
 def flops_per_token(model: Model, sequence_length: int) -> float:
-    """Of the whole model's forward and backward, with nothing recomputed or done twice."""
+    """Return the FLOPs of forward and backward for one token, with nothing recomputed."""
     micro_batch = model.traced_with.micro_batch if model.traced_with else 1
     plain = Workload(sequence_length, micro_batch, _ANY_PRECISION)
     total = sum(

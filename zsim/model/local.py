@@ -12,9 +12,9 @@ from zsim.model.workload import Split, Workload
 
 
 def local_model(model: Model, workload: Workload) -> Model:
-    """Its tensors have one rank's shapes, and its operators the collectives that this takes.
+    """Return the model with one rank's shapes, and with the collectives that those need.
 
-    Where a dimension does not divide evenly, this is the rank with the most. It is `model`
+    Where a dimension does not divide evenly, this is the rank with the most. The result is `model`
     itself where nothing is divided or fused.
     """
     return _local_model(model, workload.split, workload.loss == "fused")
@@ -47,7 +47,7 @@ def _sharded(model: Model, split: Split) -> Model:
 
 
 class _ShardPlan:
-    """How the weights of one list of operators are cut."""
+    """This says how the weights of one list of operators are sharded."""
 
     def __init__(self, operators: Operators, split: Split) -> None:
         self.split, self.operators, self.partial = split, operators, set[str]()
@@ -85,7 +85,7 @@ class _ShardPlan:
 
 
 def _untied(model: Model) -> Model:
-    """The last segment gets its own copy of each tensor that it shares with the first."""
+    """Give the last segment its own copy of each tensor that it shares with the first."""
     first, last = model.segments[0], model.segments[-1]
     shared = [t for t in last.tensors if t in first.tensors and t.aliases and first is not last]
     if not shared:

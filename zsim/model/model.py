@@ -1,4 +1,4 @@
-"""The sizes of a transformer that decide how it can be divided."""
+"""A model as zsim sees it, and how every reader builds one from named parameters."""
 
 import math
 from collections import defaultdict
@@ -16,15 +16,17 @@ from zsim.model.workload import SampleBatch
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """These sizes of a transformer decide how it can be parallelized."""
+
     family: str | None
-    """Hugging Face's `model_type`; None for a model given by its sizes alone."""
+    """This is Hugging Face's `model_type`, or None for a model given by its sizes alone."""
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
     ffn: int
-    """Of a dense MLP, or of one expert where there is none."""
+    """This is the width of a dense MLP, or of one expert if no MLP is dense."""
     vocab: int
     gated_mlp: bool
     max_positions: int | None = None
@@ -37,50 +39,55 @@ class Architecture:
 
 
 class Graph(NamedTuple):
-    """The operators of some segments in a row. Equal blocks share one tuple of them."""
+    """A graph holds the operators of consecutive segments. Equal blocks share one tuple of them."""
 
     prefix: str
-    """What the names of their modules begin with, such as `model.layers.3.`."""
+    """The names of their modules begin with this, such as `model.layers.3.`."""
     operators: Operators
     segments: int = 1
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A model is its distinct tensors, the modules that use them, and what forward computes."""
+
     name: str
     tensors: Tensors
-    """In module order, as `named_parameters()` lists them."""
+    """They are in the order of `named_parameters()`."""
     modules: tuple[Module, ...]
-    """In call order. A tied tensor is in each module that uses it."""
+    """They are in call order. A tied tensor is in each module that uses it."""
     ready_order: Tensors
-    """As gradients arrive in backward. Frozen tensors keep their place."""
+    """Gradients arrive in this order in backward. Frozen tensors keep their place."""
     architecture: Architecture | None = None
     graphs: tuple[Graph, ...] = ()
-    """What forward computes. Without them activations are unknown."""
+    """These say what forward computes. Without them activations are unknown."""
     blocks: frozenset[str] | None = None
-    """The modules that are blocks, where those are not simply the outermost numbered ones."""
+    """If set, these modules are the blocks, in place of the outermost numbered ones."""
     traced_with: SampleBatch | None = None
-    """What it was fed, if its operators come from a trace."""
+    """If the operators come from a trace, it was made with this batch."""
     group_numbers: dict[str, int] = field(default_factory=dict)
-    """The optimizer group of each tensor, where the source states one."""
+    """This gives each tensor's optimizer group, where the source states one."""
     notes: tuple[str, ...] = ()
-    """What the reader had to assume."""
+    """These say what the reader had to assume."""
     warnings: tuple[str, ...] = ()
-    """What the source may have meant otherwise."""
+    """These say where the source may have meant something else."""
     reference: Literal["copy", "adapters-off"] | None = None
-    """How DPO's frozen model, which also runs every micro-batch forward, is had."""
+    """DPO's reference model is a frozen copy, or this model with its adapters off."""
     quantized_as: str | None = None
-    """The dtype that the source saves its linear layers in, if it packs them."""
+    """If set, the source stores its linear layers packed in this dtype."""
 
     @cached_property
     def trainable(self) -> Tensors:
+        """Return the tensors that get a gradient."""
         return tuple(t for t in self.tensors if t.trainable)
 
     @cached_property
     def frozen(self) -> Tensors:
+        """Return the tensors that get no gradient."""
         return tuple(t for t in self.tensors if not t.trainable)
 
     def block_of(self, module: str) -> str | None:
+        """Return the name of the block that contains `module`, if any does."""
         if self.blocks is None:
             return block_of(module)
         outward = accumulate(module.split("."), lambda outer, name: f"{outer}.{name}")
@@ -88,6 +95,7 @@ class Model:
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
+        """Return the blocks, and the runs of modules around them, in call order."""
         runs = enumerate(groupby(self.modules, lambda module: self.block_of(module.name)))
         return tuple(
             Segment(block or ("head" if index else "input"), bool(block), tuple(modules))
@@ -103,6 +111,7 @@ class Model:
         return replace(self, modules=tuple(modules), ready_order=_ready_order(modules), **changes)
 
     def graphs_with_segments(self) -> Iterator[tuple[Graph, tuple[Segment, ...]]]:
+        """Yield each graph with the segments that it covers."""
         first = 0
         for graph in self.graphs:
             yield graph, self.segments[first : first + graph.segments]
@@ -110,7 +119,7 @@ class Model:
 
 
 def rewritten(model: Model, rewrite: Callable[[Operators], Operators]) -> Model:
-    """The model with each distinct list of operators passed through `rewrite`."""
+    """Return the model with each distinct list of operators passed through `rewrite`."""
     distinct = {id(graph.operators): graph.operators for graph in model.graphs}
     new = {key: rewrite(operators) for key, operators in distinct.items()}
     graphs = (graph._replace(operators=new[id(graph.operators)]) for graph in model.graphs)
@@ -123,7 +132,7 @@ LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 
 class NamedParameter(NamedTuple):
-    """One name in `named_parameters(remove_duplicate=False)`."""
+    """This is one entry of `named_parameters(remove_duplicate=False)`."""
 
     name: str
     shape: tuple[int, ...]
@@ -132,14 +141,18 @@ class NamedParameter(NamedTuple):
 
     @property
     def module(self) -> str:
+        """Return the name of the module that owns it."""
         return self.name.rpartition(".")[0]
 
 
 def assemble(
     name: str, rows: Sequence[NamedParameter], calls: Mapping[str, ModuleKind] | None = None
 ) -> Model:
-    """`calls` has the modules as forward calls them. Without it they are in the rows' order, and
-    each one's kind is guessed from its name and shapes."""
+    """Return a model of these parameters, which has no operators yet.
+
+    `calls` lists the modules as forward calls them. Without it they are in the rows' order, and
+    each one's kind is guessed from its name and shapes.
+    """
     check_tensor_count(len(rows), "model")
     if sum(math.prod(max(size, 1) for size in row.shape) for row in rows) > MOST_ELEMENTS:
         raise ScenarioError(f"the limit is {MOST_ELEMENTS:.0e} parameters", "model")
@@ -158,21 +171,25 @@ def assemble(
 
 
 def check_tensor_count(count: int, key: str) -> None:
+    """Raise a `ScenarioError` at `key` if a model would have too many tensors."""
     if count > MOST_TENSORS:
         message = f"the limit is {MOST_TENSORS:,} tensors, and this has {count:,} or more"
         raise ScenarioError(message, key)
 
 
 def freeze(model: Model, patterns: Iterable[str], key: str) -> Model:
+    """Return the model with the tensors that match these globs frozen."""
     frozen = {t: replace(t, trainable=False) for t in matching(model.tensors, patterns, key)}
     return with_tensors(model, frozen)
 
 
 def stored_as(model: Model, tensors: Iterable[Tensor], dtype: str | None) -> Model:
+    """Return the model with these tensors in `dtype`, or with None in the scenario's precision."""
     return with_tensors(model, {t: replace(t, dtype=dtype) for t in tensors})
 
 
 def with_tensors(model: Model, replacements: Mapping[Tensor, Tensor]) -> Model:
+    """Return the model with some tensors replaced wherever they appear."""
     if not replacements:
         return model
 
@@ -214,7 +231,7 @@ def _tensors_by_name(
 
 
 def _guessed_kind(name: str, tensors: Tensors) -> ModuleKind:
-    """Only for a bare list of tensors, which states nothing else."""
+    """Guess a module's kind, for a bare list of tensors that states nothing else."""
     leaf = name.rpartition(".")[2].lower()
     if max(len(t.shape) for t in tensors) < 2:
         return "norm"
@@ -224,6 +241,6 @@ def _guessed_kind(name: str, tensors: Tensors) -> ModuleKind:
 
 
 def _ready_order(modules: Sequence[Module]) -> Tensors:
-    """Backward's order: a bias before its matrix, and a tied tensor at its first use."""
+    """Return backward's order: a bias before its matrix, and a tied tensor at its first use."""
     uses = (t for m in modules for t in (reversed(m.tensors) if m.kind == "norm" else m.tensors))
     return tuple(reversed(dict.fromkeys(uses)))

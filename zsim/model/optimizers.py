@@ -1,4 +1,4 @@
-"""Update rules: the state that each keeps, and the groups of tensors it is applied to."""
+"""Update rules: the state that each keeps, the tensors it applies to, and what it costs."""
 
 import math
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ NEWTON_SCHULZ_STEPS = 5
 
 
 class UpdateRule(NamedTuple):
+    """A rule names an optimizer's moments, and says how they are stored and used."""
+
     moments: tuple[str, ...]
     couples: Literal["norm", "matrix"] | None = None
-    """What an element's update needs from the rest of its tensor."""
+    """If set, an element's update needs its tensor's norm, or the whole matrix."""
     storage: Literal["floats", "8 bits", "factors"] = "floats"
-    """Of the moments. Factors are one number for each row and each column of a matrix."""
+    """Moments stored as factors have one number for each row and each column of a matrix."""
 
 
 _ADAM_MOMENTS = ("first moment", "second moment")
@@ -35,9 +37,11 @@ RULES = {
 
 @dataclass(frozen=True, eq=False)
 class ParameterGroup:
+    """The tensors of a group share one optimizer and its hyperparameters."""
+
     name: str
     tensors: Tensors
-    """In module order, frozen ones included."""
+    """They are in module order, and include the frozen ones."""
     optimizer: str
     lr: float
     weight_decay: float
@@ -48,26 +52,28 @@ class ParameterGroup:
 
     @property
     def rule(self) -> UpdateRule:
+        """Return the optimizer's update rule."""
         return RULES[self.optimizer]
 
     @property
     def trainable(self) -> Tensors:
+        """Return the tensors that are updated."""
         return tuple(t for t in self.tensors if t.trainable)
 
     def moment_width(self, precision: Precision) -> int:
-        """Bytes per element of one moment of a large matrix, but for scales and factors."""
+        """Return one moment's bytes per element of a large matrix, without scales or factors."""
         floats = FP32 if self.paged else precision.moment_bytes
         return {"floats": floats, "8 bits": 1, "factors": 0}[self.rule.storage]
 
 
 _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
-"""Counted in Hugging Face's, which is a chain of fp32 operators on one tensor at a time."""
+"""These were counted in Hugging Face's, a chain of fp32 operators on one tensor at a time."""
 
 
 def update_cost(
     group: ParameterGroup, implementation: str, precision: Precision, device: Device
 ) -> tuple[int, float]:
-    """Bytes of memory traffic per element, and seconds of launches per tensor."""
+    """Return the bytes of memory traffic per element, and the seconds of launches per tensor."""
     if group.rule.storage == "factors":
         return _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS * device.launch_seconds
     moments = len(group.rule.moments) * group.moment_width(precision)
@@ -81,6 +87,7 @@ def update_cost(
 
 
 def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
+    """Return the time of Muon's Newton-Schulz iterations on a matrix, or on a stack of them."""
     short, long = sorted(tensor.shape[-2:])
     stacked = math.prod(tensor.shape[:-2])
     flops = stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)

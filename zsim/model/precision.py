@@ -1,4 +1,4 @@
-"""The dtypes that each kind of state is stored in."""
+"""The dtypes that each kind of state is stored in, quantized weights included."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from zsim.schema import Section, choose
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 FP32 = WIDTHS["fp32"]
 Amount = TypeVar("Amount")
-"""A number, or a vector of them over ranks."""
+"""An amount is a number, or a vector of them over ranks."""
 _DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 PRECISIONS: dict[str, dict[str, str]] = {
@@ -39,6 +39,8 @@ FrozenDtype = Annotated[
 
 
 class Precision(Section):
+    """A precision gives the dtypes of parameters, gradients and optimizer state."""
+
     parameter: Dtype
     """The copy that forward and backward read."""
     gradient: Dtype
@@ -65,11 +67,12 @@ class Precision(Section):
 
     @classmethod
     def with_master(cls, dtype: str) -> Self:
-        """Computing in `dtype`, with an fp32 master copy unless that is fp32 already."""
+        """Return the precision that computes in `dtype`, with an fp32 master if it needs one."""
         return cls.model_validate(dtype if dtype == "fp32" else f"{dtype}-master")
 
     @property
     def name(self) -> str:
+        """Return the preset's name, or else a list of the dtypes."""
         named = (name for name, fields in PRECISIONS.items() if self == Precision(**fields))
         return next(named, ", ".join(f"{field} {dtype}" for field, dtype in self if dtype))
 
@@ -84,13 +87,15 @@ class Precision(Section):
 
     @property
     def compute(self) -> str:
+        """Return the dtype that GEMMs run in."""
         return self.autocast or self.parameter
 
     def dtype_of(self, tensor: Tensor) -> str:
-        """The dtype in which forward finds `tensor`."""
+        """Return the dtype in which forward finds `tensor`."""
         return self.compute if tensor.dtype == COMPUTE_DTYPE else tensor.dtype or self.parameter
 
     def width_of(self, tensor: Tensor) -> float:
+        """Return the bytes per element of `tensor` as forward finds it."""
         dtype = self.dtype_of(tensor)
         return WIDTHS.get(dtype) or PACKED_WIDTHS[dtype]
 
@@ -103,13 +108,13 @@ class Precision(Section):
     ) -> Amount: ...
 
     def weight_bytes(self, tensors: Iterable[Tensor], count: Any = elements_of) -> Any:
-        """Of `tensors` as forward reads them, or of the elements of them that `count` gives."""
+        """Return the bytes of `tensors` in forward, or of the elements that `count` gives."""
         return sized(tensors, self.width_of, count)
 
     def for_trained(self, dtype: str | None) -> "Precision":
-        """Of trained tensors that have a `dtype` of their own, as adapters can.
+        """Return the precision of trained tensors with a `dtype` of their own, such as adapters.
 
-        PyTorch keeps their gradients and moments in it too. Products run as for the rest.
+        PyTorch keeps their gradients and moments in it too. GEMMs run as for the rest.
         """
         if dtype is None or dtype == self.parameter:
             return self
@@ -121,35 +126,39 @@ class Precision(Section):
 
     @property
     def is_mixed_or_fp32(self) -> bool:
-        """Neither autocast nor 16 bits without a master: what DeepSpeed and Megatron offer."""
+        """Return whether parameters are fp32 or have a master copy, and autocast is off."""
         return not self.autocast and (self.parameter == "fp32" or bool(self.master))
 
     @property
     def scales_loss(self) -> bool:
-        """fp16 needs a loss scale, and so a check for overflow before every update."""
+        """Return whether the loss is scaled, which needs an overflow check before each update."""
         return self.compute == "fp16"
 
     @property
     def parameter_bytes(self) -> int:
+        """Return the bytes per element of a parameter."""
         return WIDTHS[self.parameter]
 
     @property
     def gradient_bytes(self) -> int:
+        """Return the bytes per element of a gradient."""
         return WIDTHS[self.gradient]
 
     @property
     def master_bytes(self) -> int:
+        """Return the bytes per element of the master copy, or 0 without one."""
         return WIDTHS[self.master] if self.master else 0
 
     @property
     def moment_bytes(self) -> int:
+        """Return the bytes per element of one moment."""
         return WIDTHS[self.moments]
 
 
 def sized(
     tensors: Iterable[Tensor], width: Callable[[Tensor], float], count: Callable[[Tensors], Amount]
 ) -> Amount:
-    """The bytes of the elements that `count` gives, at a `width` that may be half a byte."""
+    """Return the bytes of the elements that `count` gives, at a `width` that may be half a byte."""
     alike = defaultdict(list)
     for tensor in tensors:
         alike[tensor.dtype, tensor.trainable].append(tensor)
@@ -161,7 +170,7 @@ def sized(
 
 NF4, NF4_DOUBLE, INT8 = "nf4", "nf4 with quantized scales", "int8"
 PACKED_WIDTHS = {NF4: 0.5, NF4_DOUBLE: 0.5, INT8: 1.0}
-"""Bytes per element of the parameter itself, which is all that a framework shards."""
+"""These are the bytes per element without the scales, which no framework shards."""
 
 _BLOCK, _BLOCK_OF_SCALES = 64, 256
 _SCALE = 4
@@ -169,7 +178,7 @@ _CODE_BOOK, _CODE_BOOK_OF_SCALES = 16 * _SCALE, 256 * _SCALE
 
 
 def scale_bytes(shape: tuple[int, ...], dtype: str | None) -> int:
-    """What a matrix needs besides its packed elements. None for a float."""
+    """Return the bytes that bitsandbytes keeps beside a packed matrix, or 0 for floats."""
     blocks = -(-math.prod(shape) // _BLOCK)
     if dtype == NF4:
         return blocks * _SCALE + _CODE_BOOK

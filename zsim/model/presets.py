@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 
 class Preset(NamedTuple):
+    """A preset is a well-known model that needs no download."""
+
     hub: str
     config: dict[str, Any]
-    """The keys of its config.json that decide shapes."""
+    """These are the keys of its config.json that decide shapes."""
     note: str | None = None
 
 
@@ -22,7 +24,7 @@ _VARIANT = re.compile(r"(-(instruct|chat|it|pt|base|hf))+(?=-v[\d.]+$|$)|(?<=/)m
 
 
 def preset_on_hub(repository: str) -> str | None:
-    """The preset that has the shapes of a Hub repository, in its base or its tuned form."""
+    """Return the preset with the shapes of a Hub repository, whether base or tuned."""
     return _BY_HUB_NAME.get(_VARIANT.sub("", repository.strip().lower()))
 
 

@@ -27,23 +27,23 @@ from zsim.model.workload import Recomputation, Workload
 
 @dataclass(eq=False, slots=True)
 class ModuleWork:
-    """One module's part in one pass, with the work that follows it up to the next module.
+    """This is what one module runs in one pass, with whatever follows it up to the next module.
 
-    Levels count from where the segment's pass began.
+    Live bytes count from where the segment's pass began.
     """
 
     work: list[DeviceOp] = field(default_factory=list)
     for_weights: set[int] = field(default_factory=set)
-    """The places in `work` that serve only the weights' gradients."""
+    """These indices into `work` serve only the weights' gradients."""
     lead: LiveBytes | None = None
-    """The highest level before its parameters' gradients are made."""
+    """This is the most that is live before its parameters' gradients are made."""
     peak: LiveBytes | None = None
-    """The highest level from then on."""
+    """This is the most that is live from then on."""
 
 
 @dataclass(eq=False, slots=True)
 class OperatorCost:
-    """One call of forward, for the table of operators."""
+    """This is what one call of forward runs and saves, for the table of operators."""
 
     module: str
     name: str
@@ -56,27 +56,27 @@ class OperatorCost:
 
 @dataclass(eq=False)
 class SegmentProfile:
-    """Of one segment. Calls are in the order of its modules. Equal blocks share one."""
+    """A profile lists one segment's work by module, and its memory. Equal blocks share one."""
 
     forward: list[ModuleWork]
     recompute: list[ModuleWork]
-    """Empty unless the segment's forward runs again before its backward."""
+    """This is empty unless the segment's forward runs again before its backward."""
     backward: list[ModuleWork]
     lines: list[OperatorCost] = field(default_factory=list)
     forward_peak: LiveBytes = field(default_factory=LiveBytes)
     saved: LiveBytes = field(default_factory=LiveBytes)
-    """What forward adds to the level."""
+    """Forward leaves this much more live than it found."""
     cached: int = 0
-    """Bytes that autocast holds besides, until the whole forward ends."""
+    """Autocast holds these bytes besides, until the whole forward ends."""
     freed: LiveBytes = field(default_factory=LiveBytes)
-    """What backward takes off the level."""
+    """Backward leaves this much less live than it found."""
     held_for_weights: int = 0
-    """Bytes that the weights' gradients need, if they are put off."""
+    """These bytes stay live if the weights' gradients are deferred."""
     output_bytes: int = 0
 
 
 _Places = dict[AutogradNode, tuple[int, int]]
-"""Each node's segment and module, by number."""
+"""This gives the indices of each node's segment and module."""
 
 
 class _HiddenStates(NamedTuple):
@@ -87,7 +87,7 @@ class _HiddenStates(NamedTuple):
 
 @lru_cache(maxsize=32)
 def profiles_of(model: Model, workload: Workload) -> tuple[SegmentProfile, ...]:
-    """One for each of the model's segments."""
+    """Return a profile for each of the model's segments."""
     if not model.graphs:
         return _assumed_profiles(model, workload)
     modes = workload.recomputation(model.segments)
@@ -172,7 +172,7 @@ def _empty(segment: Segment, mode: Recomputation) -> SegmentProfile:
 def _places(
     nodes: Sequence[AutogradNode], prefix: str, segments: Sequence[Segment], block_of: BlockOf
 ) -> _Places:
-    """Each node's segment and module: its own if it has parameters, or else the last one called."""
+    """Place each node in its own module if that has parameters, or else in the last one called."""
     ahead: dict[str | None, list[tuple[int, int]]] = {}
     for number, segment in enumerate(segments):
         if segment.is_block:
@@ -192,7 +192,7 @@ def _places(
 
 
 class _Totals:
-    """Deals a graph's steps out to its segments' profiles."""
+    """This adds a graph's steps to the profiles of its segments."""
 
     def __init__(self, profiles: list[SegmentProfile], places: _Places, liveness: Liveness) -> None:
         self.profiles, self.places, self.liveness = profiles, places, liveness
@@ -201,18 +201,17 @@ class _Totals:
             profiles[number].lines.append(self.lines[node])
 
     def add_up(self, first_backward: int, cached: Sequence[Value]) -> None:
-        """`first_backward` is the first step after forward."""
         liveness, saved = self.liveness, self.liveness.live_across(first_backward)
         for value in saved:
             self.lines[liveness.steps[liveness.born[value]].node].saved += value.bytes
         self.profiles[-1].cached = sum(value.bytes for value in set(cached).difference(saved))
-        start = level = LiveBytes()
+        start = live = LiveBytes()
         current: tuple[int, bool] = (0, True)
         for step, (during, after) in zip(liveness.steps, liveness.live_bytes(), strict=True):
             number, position = self.places[step.node]
             profile, is_forward = self.profiles[number], step.purpose == "forward"
             if (number, is_forward) != current:
-                current, start = (number, is_forward), level
+                current, start = (number, is_forward), live
             if is_forward:
                 profile.forward[position].work += step.work
                 profile.forward_peak = _higher(profile.forward_peak, during.minus(start))
@@ -221,11 +220,11 @@ class _Totals:
             else:
                 self._add_backward(profile, position, step, during.minus(start))
                 profile.freed = start.minus(after)
-            level = after
+            live = after
         self._hold_for_weights()
 
     def _add_backward(
-        self, profile: SegmentProfile, position: int, step: TapeStep, level: LiveBytes
+        self, profile: SegmentProfile, position: int, step: TapeStep, live: LiveBytes
     ) -> None:
         again, line = step.purpose == "recompute", self.lines[step.node]
         call = (profile.recompute if again and profile.recompute else profile.backward)[position]
@@ -234,9 +233,9 @@ class _Totals:
         call.work += step.work
         (line.recompute if again else line.backward).extend(step.work)
         if step.for_parameter or call.peak is not None:
-            call.peak = _higher(call.peak, level)
+            call.peak = _higher(call.peak, live)
         else:
-            call.lead = _higher(call.lead, level)
+            call.lead = _higher(call.lead, live)
 
     def _hold_for_weights(self) -> None:
         held = {
@@ -250,12 +249,12 @@ class _Totals:
                 self.profiles[number].held_for_weights += value.bytes
 
 
-def _higher(level: LiveBytes | None, other: LiveBytes) -> LiveBytes:
-    return other if level is None or other.bytes > level.bytes else level
+def _higher(live: LiveBytes | None, other: LiveBytes) -> LiveBytes:
+    return other if live is None or other.bytes > live.bytes else live
 
 
 def _assumed_profiles(model: Model, workload: Workload) -> tuple[SegmentProfile, ...]:
-    """For a bare list of tensors: each matrix meets each token once, and nothing is saved."""
+    """Assume that each matrix of a bare list meets each token once, and that nothing is saved."""
     rows, dtype = workload.micro_batch * workload.local_length, workload.precision.compute
     known: dict[object, SegmentProfile] = {}
     profiles = []

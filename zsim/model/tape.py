@@ -16,17 +16,17 @@ Axes = tuple[str, ...]
 
 
 class LayerCollective(NamedTuple):
-    """A collective inside a layer."""
+    """This is a collective inside a layer, over some `axes` of the mesh."""
 
     op: str
     bytes: int
-    """The full buffer."""
+    """This is the size of the full buffer."""
     axes: Axes
     name: str
     overlaps: Literal["next", "previous"] | None = None
-    """The product or attention kernel that it runs beside; None blocks."""
+    """It overlaps the next or previous GEMM or attention kernel. With None it blocks."""
     pieces: int = 0
-    """If it feeds or is fed by that kernel, the pieces that both are cut into."""
+    """If it feeds or is fed by that kernel, both are pipelined in so many pieces."""
 
 
 DeviceOp = Kernel | LayerCollective
@@ -35,18 +35,18 @@ _IN_BACKWARD = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor on one rank."""
+    """A value is a tensor on one rank, with a shape and a dtype but no data."""
 
     shape: Shape
     dtype: str
     needs_gradient: bool = False
     role: Literal["activation", "parameter", "weight copy"] = "activation"
     base: "Value | None" = None
-    """Of a view, the value whose memory it shares."""
+    """If set, this value is a view of that one."""
     remade_by: "AutogradNode | None" = None
-    """Set where backward makes this value again rather than keep it."""
+    """If set, backward runs that node again rather than keep this value."""
     gradient_dtype: str | None = None
-    """Set where it is not the value's own."""
+    """If set, its gradient has this dtype in place of its own."""
     bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,32 +55,35 @@ class Value:
 
     @property
     def elements(self) -> int:
+        """Return the number of elements."""
         return math.prod(self.shape)
 
     @property
     def width(self) -> int:
+        """Return the size of the last dimension."""
         return self.shape[-1]
 
     @property
     def rows(self) -> int:
+        """Return the product of all dimensions but the last."""
         return math.prod(self.shape[:-1])
 
 
 class Gradient(NamedTuple):
-    """A part of a call's backward. It runs if any value in `of` needs a gradient."""
+    """This is one part of a node's backward. It runs if any value in `of` needs a gradient."""
 
     of: tuple[Value, ...]
     needs: tuple[Value, ...] = ()
-    """What forward must save for it."""
+    """Forward must save these values for it."""
     work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     in_place: Value | bool = False
-    """It takes no memory: True passes on the output's gradient, a Value is written over."""
+    """If set, it takes no memory: True passes on the output's gradient, a Value is overwritten."""
 
 
 @dataclass(eq=False, slots=True)
 class AutogradNode:
-    """One call in forward."""
+    """A node is one call in forward, with the `gradients` that backward runs for it."""
 
     name: str
     kind: str
@@ -91,13 +94,13 @@ class AutogradNode:
     gradients: tuple[Gradient, ...]
     scratch: int = 0
     checkpoint: str | None = None
-    """The region that backward runs again, if it lies in one."""
+    """If set, it lies in this activation checkpoint, which backward runs again."""
     kept: bool = False
-    """Whether its outputs are kept for that, so that it need not run again."""
+    """If true, its outputs are saved, so that it need not run again."""
 
 
 class Tape:
-    """Operators call these methods in order. `module` and `checkpoint` mark what they record."""
+    """A tape records what operators run, each node under the current `module` and `checkpoint`."""
 
     def __init__(self, parameters: Mapping[str, Value], workload: Workload) -> None:
         self.parameters, self.workload = parameters, workload
@@ -106,7 +109,7 @@ class Tape:
         self.module = ""
         self.checkpoint: str | None = None
         self.cached: list[Value] = []
-        """Values that live until forward ends, whoever reads them."""
+        """These values live until forward ends, whoever reads them."""
 
     def record(
         self,
@@ -120,7 +123,7 @@ class Tape:
         scratch: int = 0,
         kept: bool = False,
     ) -> Value:
-        """Add a call, and return its first output: the others get no gradient unless views."""
+        """Add a node, and return its first output. The others get a gradient only if views."""
         if any(value.needs_gradient for gradient in gradients for value in gradient.of):
             for output in outputs:
                 if output is outputs[0] or output.base or kind == "split":
@@ -131,15 +134,17 @@ class Tape:
         return outputs[0]
 
     def source(self, name: str, shape: Shape, dtype: str) -> Value:
-        """A value that depends on no other, such as the token ids."""
+        """Record a value that depends on no other, such as the token ids."""
         return self.record(name, (), (Value(shape, dtype),), kind="input")
 
     def view(self, value: Value, shape: Shape) -> Value:
+        """Record a reshape, which takes no memory and runs no kernel."""
         view = Value(shape, value.dtype, role=_derived_role(value), base=value.base or value)
         gradient = Gradient((value,), in_place=True)
         return self.record("view", (value,), (view,), (), (gradient,), kind="view")
 
     def cast(self, value: Value, dtype: str | None) -> Value:
+        """Record a copy in `dtype`. Return `value` itself if that is None or its own."""
         if dtype in (None, value.dtype):
             return value
         copy = Value(value.shape, dtype or value.dtype, role=_derived_role(value))
@@ -147,7 +152,7 @@ class Tape:
         return self.record("cast", (value,), (copy,), kernel, (Gradient((value,), (), kernel),))
 
     def autocast(self, value: Value, dtype: str | None) -> Value:
-        """A cast for a product. Autocast remembers those of trained weights until forward ends."""
+        """Record a cast for a GEMM. Those of trained weights are cached until forward ends."""
         copy = self.cast(value, dtype)
         if copy is not value and value.role == "parameter" and value.needs_gradient:
             self.cached.append(copy)
@@ -161,7 +166,7 @@ class Tape:
         shape: Shape | None = None,
         kind: str = "pointwise",
     ) -> Value:
-        """A function of one value, or with a `shape` a reduction or a copy of it."""
+        """Record a function of one value, or with a `shape` a reduction or a copy of it."""
         output = Value(shape or value.shape, value.dtype)
         needs = {"input": (value,), "output": (output,), None: ()}[saves]
         moved = value.bytes + output.bytes
@@ -169,6 +174,7 @@ class Tape:
         return self.record(name, (value,), (output,), (Elementwise(moved),), (gradient,), kind=kind)
 
     def add(self, left: Value, right: Value, name: str = "add") -> Value:
+        """Record a broadcast sum, which saves nothing."""
         output = _broadcast(left, right)
         gradients = [
             Gradient((side,), in_place=True)
@@ -180,6 +186,7 @@ class Tape:
         return self.record(name, (left, right), (output,), (kernel,), gradients)
 
     def multiply(self, left: Value, right: Value) -> Value:
+        """Record a broadcast product, which saves each side for the other's gradient."""
         output = _broadcast(left, right)
 
         def gradient(side: Value, other: Value) -> Gradient:
@@ -193,6 +200,7 @@ class Tape:
         return self.record("multiply", (left, right), (output,), (kernel,), gradients)
 
     def dropout(self, value: Value) -> Value:
+        """Record dropout, which saves its mask."""
         output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
         kernel = (Elementwise(2 * value.bytes + mask.bytes),)
         gradient = Gradient((value,), (mask,), kernel)
@@ -209,7 +217,7 @@ class Tape:
         kind: str = "matmul",
         kept: bool = False,
     ) -> Value:
-        """`left` times `right`. Each is saved only for the other's gradient."""
+        """Record `left` times `right`. Each is saved only for the other's gradient."""
         output = Value((kernel.batch * kernel.rows, kernel.columns), left.dtype)
         for_left, for_right = backward_gemms(kernel)
         gradients = [Gradient((left,), (right,), (for_left,))]
@@ -261,6 +269,7 @@ def bias_gradient(bias: Value | None, output: Value) -> list[Gradient]:
 
 
 def bytes_of(values: Sequence[Value]) -> int:
+    """Return the total size of the values."""
     return sum(value.bytes for value in values)
 
 

@@ -1,4 +1,4 @@
-"""A model as zsim sees it: distinct tensors, and the modules that use them in call order."""
+"""A model's distinct tensors, the modules that use them, and runs of those modules."""
 
 import math
 from collections.abc import Iterable
@@ -11,35 +11,35 @@ from zsim.errors import ScenarioError, suggestion
 
 ModuleKind = Literal["embedding", "linear", "experts", "norm", "other"]
 COMPUTE_DTYPE = "as products"
-"""As a tensor's dtype: whichever the scenario's products run in."""
+"""This dtype stands for whichever the scenario's GEMMs run in."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
-    """One logical parameter. Tied weights are one Tensor, with their other names in `aliases`."""
+    """A tensor is one logical parameter. Tied weights are one, with other names in `aliases`."""
 
     name: str
     shape: tuple[int, ...]
     trainable: bool = True
     aliases: tuple[str, ...] = ()
     dtype: str | None = None
-    """Set where it is not stored as the scenario's precision says."""
+    """If set, it is stored in this dtype and not as the scenario's precision says."""
     is_expert: bool = False
-    """Whether its first dimension runs through the experts, one after the other."""
+    """If true, its first dimension runs through the experts, one after the other."""
     fuses: tuple[str, ...] = ()
-    """The names of the tensors that were joined to make it."""
+    """It was made by concatenating the tensors of these names."""
     is_adapter: bool = False
-    """Whether LoRA added it."""
+    """If true, LoRA added it."""
     whole_shape: tuple[int, ...] = ()
-    """Of one rank's piece, the shape of the tensor that it is cut from."""
+    """If it is one rank's shard, the whole tensor has this shape."""
     shard_dim: int | None = None
-    """The dimension that the tensor axis divides; for an expert, the expert-tensor axis."""
+    """The tensor axis shards this dimension; for an expert, the expert-tensor axis does."""
     partial_gradient: bool = False
-    """Whether each tensor rank holds all of it, and makes only a part of its gradient."""
+    """If true, each tensor rank holds all of it, and makes only a part of its gradient."""
     copy_of: "Tensor | None" = None
-    """Of a tied head on another pipeline rank, the embedding."""
+    """If it is a tied head on another pipeline rank, this is the embedding."""
     known_as: tuple[str, ...] = ()
-    """Its names in the model's operators, where a wrapper has given it others."""
+    """The model's operators use these names for it, where a wrapper has given it others."""
     elements: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class Tensor:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All that it answers to."""
+        """Return every name that refers to it."""
         return *self.known_as, self.name, *self.aliases, *self.fuses
 
 
@@ -57,6 +57,8 @@ Tensors = tuple[Tensor, ...]
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Module:
+    """A module is a leaf of the model, with the tensors that it uses when it is called."""
+
     name: str
     kind: ModuleKind
     tensors: Tensors
@@ -64,7 +66,7 @@ class Module:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Modules called in a row: one block, or what lies before, between or after the blocks."""
+    """A segment is one block's modules, or those before, between or after the blocks."""
 
     name: str
     is_block: bool
@@ -72,21 +74,23 @@ class Segment:
 
     @cached_property
     def tensors(self) -> Tensors:
+        """Return its distinct tensors in call order."""
         return tuple(dict.fromkeys(t for module in self.modules for t in module.tensors))
 
 
 def block_of(module: str) -> str | None:
-    """The outermost numbered module around `module`, such as `model.layers.3`."""
+    """Return the outermost numbered module around `module`, such as `model.layers.3`."""
     parts = module.split(".")
     return next((".".join(parts[: i + 1]) for i, p in enumerate(parts) if p.isdigit()), None)
 
 
 def elements_of(tensors: Iterable[Tensor]) -> int:
+    """Return the total number of elements in the tensors."""
     return sum(t.elements for t in tensors)
 
 
 def matching(tensors: Tensors, patterns: Iterable[str], key: str) -> set[Tensor]:
-    """The tensors that have a name which matches a glob. Each glob must match something."""
+    """Return the tensors with a name that matches a glob. Each glob must match something."""
     found: set[Tensor] = set()
     for pattern in patterns:
         hits = {t for t in tensors if any(fnmatchcase(n, pattern) for n in t.names)}

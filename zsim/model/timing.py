@@ -1,4 +1,4 @@
-"""Turns a pass's work into seconds on a device, and says what runs beside which collective."""
+"""Turns a pass's kernels into seconds on a device, and finds which collectives they overlap."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -12,11 +12,11 @@ from zsim.model.workload import Workload
 
 
 class ComputeSpan(NamedTuple):
-    """Start the `collectives`, compute, and then wait for them."""
+    """In a span a rank starts the `collectives`, computes, and then waits for them."""
 
     seconds: float
     weight_seconds: float = 0.0
-    """Compute besides `seconds`, which serves only the weights' gradients."""
+    """This compute, besides `seconds`, serves only the weights' gradients."""
     collectives: tuple[LayerCollective, ...] = ()
 
 
@@ -24,23 +24,23 @@ ComputeSpans = tuple[ComputeSpan, ...]
 
 
 class KernelTimer:
-    """Times kernels on one device."""
+    """A timer gives the time of kernels on one device, and remembers each."""
 
     def __init__(self, device: Device, dispatch_seconds: float) -> None:
         self.device, self.dispatch_seconds = device, dispatch_seconds
         self._seconds: dict[tuple[type, Kernel], float] = {}
 
     def seconds(self, work: Iterable[DeviceOp]) -> float:
-        """Of the kernels in `work`, one after the other."""
+        """Return the time of the kernels in `work`, one after the other, without collectives."""
         return sum(self._kernel(item) for item in work if not isinstance(item, LayerCollective))
 
     def spans(self, calls: Sequence[ModuleWork]) -> list[ComputeSpans]:
-        """For each call of one pass through a segment."""
+        """Return the spans of each module in one pass through a segment."""
         slowdown = self.cpu_slowdown([item for call in calls for item in call.work])
         return [self._spans(call, slowdown) for call in calls]
 
     def cpu_slowdown(self, work: Sequence[DeviceOp]) -> float:
-        """At least 1: how much longer `work` takes because the CPU cannot issue it fast enough."""
+        """Return the factor, at least 1, by which the CPU's launch rate slows `work`."""
         busy = self.seconds(work)
         return max(1.0, len(work) * self.dispatch_seconds / busy) if busy else 1.0
 
@@ -70,7 +70,7 @@ class KernelTimer:
                 continue
             seconds, for_weights = self._kernel(item) * slowdown, index in call.for_weights
             collectives = tuple(beside.get(index, {}).values())
-            # Cut into pieces, one piece of the product runs before or after all of the transfer.
+            # Pipelined in pieces, one piece of the GEMM runs before or after all of the transfer.
             if pieces := max((e.pieces for e in collectives), default=0):
                 compute(seconds / pieces, for_weights)
                 seconds -= seconds / pieces
@@ -82,12 +82,13 @@ _timer = lru_cache(maxsize=16)(KernelTimer)
 
 
 def timer_of(device: Device, workload: Workload) -> KernelTimer:
+    """Return the shared timer for this device and the workload's cost of launching a kernel."""
     cost = device.wrapper_cost if workload.split.wrapped_kernels else 1
     return _timer(device, device.dispatch_seconds * cost)
 
 
 def _overlapping(work: Sequence[DeviceOp]) -> dict[int, dict[int, LayerCollective]]:
-    """The collectives beside each product or attention kernel, both by their place in `work`."""
+    """Return the collectives that overlap each kernel, both by their index in `work`."""
     beside: dict[int, dict[int, LayerCollective]] = {}
     for index, item in enumerate(work):
         if isinstance(item, LayerCollective) and item.overlaps:
@@ -100,5 +101,5 @@ def _overlapping(work: Sequence[DeviceOp]) -> dict[int, dict[int, LayerCollectiv
 
 
 def streaming_seconds(size: float, device: Device) -> float:
-    """Seconds to read or write `size` bytes of device memory."""
+    """Return the time to read or write `size` bytes of device memory."""
     return size / (device.memory_bandwidth * device.memory_efficiency)

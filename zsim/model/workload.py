@@ -1,4 +1,4 @@
-"""How one micro-batch and the layers that it passes through are divided among ranks."""
+"""What one micro-batch asks of the model, and how its layers are divided among ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,70 +14,72 @@ from zsim.schema import Count, Section
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStyle:
-    """What a framework's layers do. The default is the model's own code, sharded by PyTorch."""
+    """A style says what a framework's layers do. The default is the model's own code, sharded."""
 
     rewrite: Callable[[Any], Any] | None = None
-    """Turns a built-in family's `Model` into one with the framework's own layers."""
+    """If set, this turns a built-in family's `Model` into one with the framework's layers."""
     regathers_inputs: bool = False
-    """Whether a column-parallel layer saves only its own tokens, and gathers again in backward."""
+    """If true, a column-parallel layer saves its own tokens, and gathers again in backward."""
     overlaps_input_gradient: bool = False
-    """Whether it reduces its input's gradient while it computes its weight's."""
+    """If true, it reduces its input's gradient while it computes its weight's."""
     checkpoint_stops_early: bool = True
-    """Whether recomputation stops once it has all that backward needs."""
+    """If true, recomputation stops once it has all that backward needs."""
     pads_vocabulary_per_rank: bool = False
-    """Whether `vocab_multiple` applies to each tensor rank's rows, and not to the whole."""
+    """If true, `vocab_multiple` applies to each tensor rank's rows, and not to the whole."""
     merges_expert_adapters: bool = True
-    """Whether LoRA is added into a copy of the experts, as in PEFT, or runs as GEMMs of its own."""
+    """If true, LoRA is added into a copy of the experts, as in PEFT; if not, it runs apart."""
     overwrites_activations: bool = True
-    """Whether fused kernels write gradients over what they saved, as Liger's do."""
+    """If true, fused kernels write gradients over what they saved, as Liger's do."""
     stepwise_loss: bool = False
-    """Whether the in-place loss is a chain of elementwise kernels, and not a single one."""
+    """If true, the in-place loss is a chain of elementwise kernels, and not a single one."""
     splits_kv_heads: bool = False
-    """Whether a tensor rank can compute a part of a key-value head, and gather the rest."""
+    """If true, a tensor rank can compute a part of a key-value head, and gather the rest."""
     repeats_kv_heads: bool = True
-    """Whether all-to-all context parallelism can give one key-value head to several ranks."""
+    """If true, all-to-all context parallelism can give one key-value head to several ranks."""
     balances_all_to_all: bool = False
-    """Whether it, like a ring, gives each rank one early and one late piece of the sequence."""
+    """If true, it gives each rank an early and a late piece of the sequence, as a ring does."""
     experts_need_sequence_parallel: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
-    """The default divides nothing."""
+    """A split says how a micro-batch and its layers are divided. The default divides nothing."""
 
     dims: ParallelDims = field(default_factory=ParallelDims)
-    """The degrees within a stage, so that jobs that differ in their pipelines share profiles."""
+    """These leave out the pipeline, so that jobs that differ only in it share their profiles."""
     style: LayerStyle = field(default_factory=LayerStyle)
     sequence: bool = False
-    """Whether the tokens are divided over the tensor axis between the products."""
+    """If true, sequence parallelism shards the tokens between the tensor-parallel layers."""
     tensor_overlap: bool = False
     context_exchange: str = "ring"
-    """`ring`, `all-to-all` or `all-gather`."""
+    """This is `ring`, `all-to-all` or `all-gather`."""
     dispatcher: str = "alltoall"
-    """`alltoall`, `allgather`, or `flex`, which is DeepEP."""
+    """This is `alltoall`, `allgather`, or `flex`, which is DeepEP."""
     expert_nodes: int = 1
-    """The nodes, or NVLink domains, that share one set of experts. Only `flex` reads it."""
+    """So many nodes, or NVLink domains, share one set of experts. Only `flex` reads it."""
     expert_imbalance: float = 1.0
     capacity_factor: float | None = None
-    """Set where every expert's input is padded to its capacity."""
+    """If set, every expert's input is padded to its capacity."""
     router_bytes: int | None = None
-    """Of a routing weight; the default is an activation's."""
+    """A routing weight has this many bytes, or by default as many as an activation."""
     aux_loss: bool = False
     wrapped_kernels: bool = False
-    """Whether Python of Megatron's or Transformer Engine's stands around each kernel."""
+    """If true, the framework wraps each kernel in Python of its own, which slows launches."""
     loss_parallel: bool = True
     loss_fusion: bool = False
-    """Whether two of the split loss's three all-reduces travel as one."""
+    """If true, two of the split loss's three all-reduces travel as one."""
     vocab_multiple: int = 1
-    """One tensor rank's rows of the embedding are padded to a multiple of this."""
+    """The embedding's rows are padded to a multiple of this."""
     untied: bool = False
-    """Whether a tied head needs a copy of its own, because it is on another pipeline rank."""
+    """If true, a tied head needs a copy of its own, because it is on another pipeline rank."""
 
 
 USUAL_SEQUENCE_LENGTH = 2048
 
 
 class Inputs(Section):
+    """These are the shapes of what a traced model takes besides text."""
+
     image: Annotated[tuple[Count, ...], Field(min_length=3, max_length=4)] | None = None
     """One sample's channels, height and width, after its frames if it is a video."""
     audio: Annotated[tuple[Count, ...], Field(min_length=1, max_length=2)] | None = None
@@ -87,17 +89,18 @@ class Inputs(Section):
 
     @property
     def given(self) -> list[str]:
+        """Return the names of the fields that are set."""
         return [name for name, value in self if value is not None]
 
 
 class SampleBatch(NamedTuple):
-    """The fields are those of the scenario's `training`."""
+    """A model is traced with this batch. The fields are those of the scenario's `training`."""
 
     sequence_length: int | None = None
     micro_batch: int = 1
     inputs: Inputs = Inputs()
     unfused: bool = False
-    """Whether attention stores its scores."""
+    """If true, attention stores its scores."""
 
 
 Recomputation = Literal["none", "attention", "selective", "full"]
@@ -107,7 +110,7 @@ _MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "s
 
 @dataclass(frozen=True)
 class Workload:
-    """The fields are described in the scenario's `TrainingSection`."""
+    """A workload says how one micro-batch is run. `TrainingSection` describes its fields."""
 
     sequence_length: int
     micro_batch: int
@@ -120,31 +123,32 @@ class Workload:
     loss: str = "full"
     document_length: int | None = None
     fp8: Fp8Library | None = None
-    """Set where products run in fp8."""
+    """If set, this library runs the GEMMs in fp8."""
     split: Split = field(default_factory=Split)
     recomputed_blocks: frozenset[int] | None = None
-    """If set, the numbers of the blocks that are recomputed in full, whatever `recompute` is."""
+    """If set, the blocks of these numbers are recomputed in full, whatever `recompute` is."""
 
     @property
     def tokens(self) -> int:
-        """Of the whole micro-batch."""
+        """Return the tokens in the whole micro-batch."""
         return self.sequence_length * self.micro_batch
 
     @property
     def local_length(self) -> int:
-        """One context rank's part of a sequence."""
+        """Return the tokens of one sequence that one context rank has."""
         return -(-self.sequence_length // self.split.dims.context)
 
     @property
     def fused(self) -> bool:
-        """Whether fused kernels stand in for the chains of operators in Hugging Face's code."""
+        """Return whether fused kernels replace the chains of operators in Hugging Face's code."""
         return self.compile or self.kernels == "fused"
 
     def fuses(self, kernel: Literal["norm", "rotary", "activation"]) -> bool:
+        """Return whether this kind of operator runs as one fused kernel."""
         return self.compile or (self.fused and kernel not in self.eager_kernels)
 
     def recomputation(self, segments: Sequence[Segment]) -> dict[Segment, Recomputation]:
-        """How each segment is recomputed. A fraction is spread evenly over the blocks."""
+        """Return how each segment is recomputed. A fraction is spread evenly over the blocks."""
         modes: dict[Segment, Recomputation] = dict.fromkeys(segments, "none")
         for number, block in enumerate(s for s in segments if s.is_block):
             if self._recomputes(number):

@@ -16,7 +16,7 @@ Siblings = dict[str, list[Linear]]
 
 
 def fuse_projections(model: Model) -> Model:
-    """A fused tensor answers to the names of its parts. Parts trained unalike stay apart."""
+    """Join sibling projections into one tensor, unless they are trained or stored unalike."""
     lists: dict[tuple[int, tuple[str, ...]], Operators] = {}
     graphs: list[Graph] = []
     modules: list[Module] = []
@@ -90,7 +90,7 @@ def _joined(name: str, parts: list[Module]) -> Module:
 
 
 def _as_registered(modules: list[Module], operators: Operators, prefix: str) -> list[Module]:
-    """In call order, but attention's output projection comes before its other weights."""
+    """Return the modules in call order, but attention's output projection before its others."""
     first = output = None
     attended = False
     for operator in operators:

@@ -23,10 +23,12 @@ _NEEDS = {
     "context": ("context_exchange",),
     "pipeline": ("schedule", "virtual_stages", "layers"),
 }
-"""Settings that do nothing unless a degree is above 1."""
+"""These settings do nothing unless their degree is above 1."""
 
 
 class Arrangement(NamedTuple):
+    """An arrangement says how a job lies on the mesh, in its pipeline and inside its layers."""
+
     dims: ParallelDims
     pipeline: Pipeline
     split: Split
@@ -36,7 +38,7 @@ class Arrangement(NamedTuple):
 def arrange(
     settings: Settings, model: Model, tokens: int, conventions: Conventions, remarks: Remarks
 ) -> Arrangement:
-    """`tokens` is the sequence length."""
+    """Arrange a job whose sequences have so many `tokens`, or raise if its framework refuses."""
     _check_offered(settings, model, conventions)
     parallel = _with_defaults(settings.parallel, model, conventions, remarks)
     blocks = sum(1 for segment in model.segments if segment.is_block)
@@ -83,6 +85,7 @@ def _with_deepep(split: Split, cluster: Cluster) -> Split:
 
 
 def warn_of_slow_layout(job: Job) -> None:
+    """Warn of tensor parallelism across the network, and of a pipeline that mostly idles."""
     cluster, pipeline, warnings = job.cluster, job.pipeline, job.remarks.warnings
     for axis in ("tensor", "expert_tensor"):
         group, island = job.mesh.group(axis), cluster.ranks_per_island
@@ -109,7 +112,7 @@ def _check_offered(settings: Settings, model: Model, conventions: Conventions) -
             message = f"{framework} has no {name} parallelism here; use megatron, fsdp or generic"
             raise ScenarioError(message, f"parallel.{name}")
         if name != "pipeline" and not model.architecture:
-            message = "needs the model's architecture: give a preset, a config or sizes"
+            message = "this needs the model's architecture: give a preset, a config or sizes"
             raise ScenarioError(message, f"parallel.{name}")
     for degree, name, offered in (
         (parallel.context, "context_exchange", conventions.exchanges),
@@ -146,7 +149,7 @@ def _with_defaults(
 def _expert_tensor(
     parallel: ParallelSection, model: Model, conventions: Conventions, remarks: Remarks
 ) -> int | None:
-    """None follows `tensor`."""
+    """Return the experts' tensor degree, or None where it follows `tensor`."""
     stated = parallel.expert_tensor
     if not model.architecture or model.architecture.experts == 1:
         if stated not in (None, 1, parallel.tensor):

@@ -11,24 +11,24 @@ from zsim.scenario.parallel import SCHEDULES
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """The default is a framework that offers data parallelism alone."""
+    """Conventions say what parallelism a framework offers. The default is data parallelism."""
 
     degrees: tuple[str, ...] = ()
-    """The keys of `parallel` that may be above 1."""
+    """These keys of `parallel` may be above 1."""
     exchanges: tuple[str, ...] = ("ring", "all-to-all", "all-gather")
-    """Of context parallelism. The first is the default."""
+    """Context parallelism can take these forms. The first is the default."""
     schedules: tuple[str, ...] = SCHEDULES
     one_f_one_b: Literal["megatron", "pytorch"] = "megatron"
-    """Whose rounds and limits `1f1b` follows. The other schedules are PyTorch's."""
+    """`1f1b` follows this one's rounds and limits. The other schedules are PyTorch's."""
     round_size: int | None = None
-    """Of Megatron's interleaving, where it is not the number of pipeline ranks."""
+    """If set, Megatron interleaves rounds of so many micro-batches, not one per pipeline rank."""
     overlap_messages: bool = False
-    """In Megatron's 1F1B. PyTorch overlaps them in every schedule but GPipe and plain 1F1B."""
+    """If true, Megatron's 1F1B overlaps them. PyTorch does, except in GPipe and plain 1F1B."""
     order: tuple[str, ...] = ParallelDims().order
     splits_experts: bool = False
-    """Whether `expert_tensor` defaults to `tensor`."""
+    """If true, `expert_tensor` defaults to `tensor`."""
     layer_style: LayerStyle = field(default_factory=LayerStyle)
     inside_layers: Mapping[str, Any] = field(default_factory=dict)
-    """Further fields of the workload's `Split`."""
+    """These are further fields of the workload's `Split`."""
     recomputed_per_chunk: int | None = None
-    """Where full recomputation covers only each chunk's first blocks."""
+    """If set, full recomputation covers only so many of each chunk's first blocks."""

@@ -13,20 +13,24 @@ from zsim.model.model import Architecture
 from zsim.scenario.parallel import ParallelSection
 
 _FARTHEST = 1024
-"""How far from a stated number its replacement is looked for."""
+"""A replacement is looked for up to this far from a stated number."""
 
 
 _SECTIONS = {"ranks": "cluster", "accumulation": "training", "sequence_length": "training"}
 
 
 class Violation(NamedTuple):
+    """A violation is one reason why a framework would refuse a layout."""
+
     message: str
     fixed_by: tuple[str, ...]
-    """Fields of `Numbers`, the one to blame first."""
+    """Changing one of these fields of `Rules` or its `dims` may fix it. The first is to blame."""
 
 
 @dataclass(frozen=True)
 class Rules:
+    """This holds one layout against its framework's rules."""
+
     conventions: Conventions
     parallel: ParallelSection
     architecture: Architecture | None

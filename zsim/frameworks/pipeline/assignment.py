@@ -10,7 +10,7 @@ KEY = "parallel.layers"
 
 
 def assign_layers(blocks: int, chunks: int) -> tuple[int, ...]:
-    """Evenly if they divide. If not, the embedding and the loss count as one block each."""
+    """Return each chunk's blocks. If they do not divide, embedding and loss count as one each."""
     if blocks % chunks == 0:
         return (blocks // chunks,) * chunks
     share, left = divmod(blocks + 2, chunks)
@@ -22,10 +22,10 @@ def assign_layers(blocks: int, chunks: int) -> tuple[int, ...]:
 
 
 def check_layers(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int, ...]:
-    """The counts that a scenario states."""
+    """Return the counts that a scenario states, or raise if they do not fit the model."""
     if len(counts) != chunks or sum(counts) != blocks:
         raise ScenarioError(
-            f"needs {chunks} counts that add up to the model's {blocks} blocks, and has "
+            f"this needs {chunks} counts that add up to the model's {blocks} blocks, and has "
             f"{len(counts)} that add up to {sum(counts)}",
             KEY,
         )
@@ -35,13 +35,13 @@ def check_layers(counts: tuple[int, ...], blocks: int, chunks: int) -> tuple[int
 
 
 def format_counts(counts: tuple[int, ...]) -> str:
-    """Such as `7, 14 of 8, 7`."""
+    """Return the counts with their runs shortened, as in `7, 14 of 8, 7`."""
     runs = [(len(list(run)), count) for count, run in groupby(counts)]
     return ", ".join(f"{n} of {c}" if n > 2 else ", ".join([str(c)] * n) for n, c in runs)
 
 
 def positions_of(model: Model, counts: tuple[int, ...]) -> dict[Segment, int]:
-    """Each segment's chunk. What lies between two blocks goes with the earlier."""
+    """Return each segment's chunk. What lies between two blocks goes with the earlier."""
     ahead = [position for position, count in enumerate(counts) for _ in range(count)][::-1]
     positions, position = {}, 0
     for segment in model.segments:

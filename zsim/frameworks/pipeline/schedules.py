@@ -19,40 +19,41 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A job without one has one rank and one chunk, and alternates forward and backward."""
+    """A pipeline has a shape and a schedule. A job without one has one rank and one chunk."""
 
     micro_batches: int
     ranks: int = 1
     chunks: int = 1
-    """Per rank."""
+    """Each rank has this many chunks, or virtual stages."""
     schedule: str = "1f1b"
     round_size: int = 1
-    """Micro-batches that pass through one chunk before the rank turns to its next."""
+    """So many micro-batches pass through one chunk before the rank turns to its next."""
     blocks: tuple[int, ...] = ()
-    """Per chunk, in model order."""
+    """These are the numbers of blocks in each chunk, in model order."""
     overlaps_messages: bool = False
-    """Whether a rank computes while its sends and receives travel."""
+    """If true, a rank computes while its sends and receives travel."""
 
     @property
     def length(self) -> int:
-        """Chunks in the whole model."""
+        """Return the number of chunks in the whole model."""
         return self.ranks * self.chunks
 
     def position(self, rank: int, chunk: int) -> int:
-        """A chunk's place in model order. A V goes down the ranks and comes back up."""
+        """Return a chunk's place in model order. A V goes down the ranks and comes back up."""
         returns = self.schedule in V_SHAPED and chunk == 1
         return chunk * self.ranks + (self.ranks - 1 - rank if returns else rank)
 
     def rank_at(self, position: int) -> int:
+        """Return the rank that runs the chunk at this place in model order."""
         chunk, rank = divmod(position, self.ranks)
         return self.position(rank, chunk) % self.ranks
 
     def actions(self, rank: int) -> list[Action]:
-        """Each chunk sees its micro-batches in ascending order, in every kind of pass."""
+        """Return a rank's actions. Each chunk sees its micro-batches in ascending order."""
         return _SCHEDULES[self.schedule](self, rank)
 
     def warm_up(self, rank: int) -> int:
-        """Forward passes before a rank begins to alternate, in the schedules that go in rounds."""
+        """Return how many forwards a rank runs before it alternates, in schedules with rounds."""
         later_ranks = self.ranks - 1 - rank
         # Interleaved 1F1B sends once per pair of passes, so each later rank lags by two.
         lag = 2 if self.schedule == "1f1b" and self.chunks > 1 else 1
@@ -80,16 +81,17 @@ def _alternating(pipeline: Pipeline, warm_up: int, backward: Kind) -> list[Actio
 
 
 def gpipe(pipeline: Pipeline, rank: int) -> list[Action]:
+    """Run every forward, and then every backward."""
     return _in_rounds(pipeline, "F") + _in_rounds(pipeline, "B")
 
 
 def one_forward_one_backward(pipeline: Pipeline, rank: int) -> list[Action]:
-    """Interleaved where there are several chunks. Megatron and PyTorch differ in their rounds."""
+    """Alternate forward and backward after a warm-up, interleaved if there are several chunks."""
     return _alternating(pipeline, pipeline.warm_up(rank), "B")
 
 
 def zero_bubble(pipeline: Pipeline, rank: int) -> list[Action]:
-    """As 1F1B, but rank r puts each weight gradient off by r passes, to fill the last bubble."""
+    """Run 1F1B, but rank r defers each weight gradient by r passes, to fill the last bubble."""
     actions: list[Action] = []
     postponed: deque[Action] = deque()
     for action in _alternating(pipeline, pipeline.warm_up(rank), "I"):
@@ -102,7 +104,7 @@ def zero_bubble(pipeline: Pipeline, rank: int) -> list[Action]:
 
 
 def _numbered(passes: list[str]) -> list[Action]:
-    """Passes such as `F0`, a kind and a chunk, each on the next micro-batch that lacks it."""
+    """Turn names such as `F0`, a kind and a chunk, into actions on successive micro-batches."""
     kinds: dict[str, Kind] = {"F": "F", "B": "B", "I": "I", "W": "W"}
     done: Counter[str] = Counter()
     actions = []
@@ -115,7 +117,7 @@ def _numbered(passes: list[str]) -> list[Action]:
 
 
 def zero_bubble_v(pipeline: Pipeline, rank: int) -> list[Action]:
-    """ZB-V of Qi et al., "Pipeline Parallelism with Controllable Memory", in PyTorch's order."""
+    """Run ZB-V (Qi et al., "Pipeline Parallelism with Controllable Memory") in PyTorch's order."""
     rest = pipeline.ranks - rank
     # The pattern needs this many micro-batches; those that the job lacks are left out.
     batches = max(pipeline.micro_batches, 2 * pipeline.ranks - 1)
@@ -136,7 +138,7 @@ def zero_bubble_v(pipeline: Pipeline, rank: int) -> list[Action]:
 
 
 def dualpipe_v(pipeline: Pipeline, rank: int) -> list[Action]:
-    """DeepSeek's DualPipeV, in PyTorch's order: a paired forward and backward run in turn."""
+    """Run DeepSeek's DualPipeV in PyTorch's order: a paired forward and backward take turns."""
     later, so_far = pipeline.ranks - 1 - rank, rank + 1
     # The drain's second half leaves its weight gradients for later, oldest first.
     drain = ["B1", "B0"] * so_far

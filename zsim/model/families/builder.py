@@ -22,10 +22,10 @@ Config = Mapping[str, Any]
 
 
 class Builder:
-    """One segment. Methods take and give the names of values, and are called as forward runs.
+    """A builder collects one segment's operators. Its methods take and return names of values.
 
-    `registered` holds beginnings of module names, in the order of `named_parameters()`, where
-    that is not the order of the calls.
+    Call them in the order of forward. `registered` lists prefixes of module names in the order of
+    `named_parameters()`, where that differs from the order of the calls.
     """
 
     def __init__(self, hidden: int, registered: Sequence[str] = ()) -> None:
@@ -35,18 +35,18 @@ class Builder:
         self.calls: dict[str, ModuleKind] = {}
         self.shapes: dict[str, dict[str, Shape]] = {}
         self.ties: dict[str, str] = {}
-        """From a tensor's name here to the whole name of the tensor that it is."""
+        """This maps a tensor's name here to the full name of the tensor that it is tied to."""
 
     def add(
         self, kind: type[Operator], module: str, *inputs: str, width: int = 0, **fields: Any
     ) -> str:
-        """An operator with one output, as wide as its first input unless `width` is given."""
+        """Add an operator whose one output is `width` wide, or as wide as its first input."""
         name = self._new(width or self.widths[inputs[0]])
         self.operators.append(kind(module=module, inputs=inputs, outputs=(name,), **fields))
         return name
 
     def declare(self, module: str, kind: ModuleKind | None, **shapes: Shape) -> None:
-        """A module's parameters. One without a `kind` is never called."""
+        """Register a module's parameters. A module without a `kind` is never called."""
         self.shapes[module] = shapes
         if kind:
             self.calls[module] = kind
@@ -54,6 +54,7 @@ class Builder:
     def linear(
         self, module: str, source: str, width: int, bias: bool = False, **fields: Any
     ) -> str:
+        """Add a linear layer with `width` output features. `fields` are those of `Linear`."""
         shape = (width, self.widths[source])
         weight = shape[::-1] if fields.get("transposed") else shape
         self.declare(module, "linear", weight=weight, **({"bias": (width,)} if bias else {}))
@@ -62,30 +63,36 @@ class Builder:
     def norm(
         self, module: str, source: str, style: NormStyle, bias: bool = False, width: int = 0
     ) -> str:
+        """Add a norm over runs of `width` features, or over all of them."""
         shape = (width or self.widths[source],)
         self.declare(module, "norm", weight=shape, **({"bias": shape} if bias else {}))
         return self.add(Norm, module, source, style=style)
 
     def lookup(self, module: str, ids: str, rows: int, is_vocabulary: bool = False) -> str:
+        """Add an embedding table with so many `rows`."""
         hidden = self.widths[HIDDEN_STATES]
         self.declare(module, "embedding", weight=(rows, hidden))
         return self.add(Embedding, module, ids, width=hidden, is_vocabulary=is_vocabulary)
 
     def slices(self, module: str, source: str, *widths: int, unit: int = 1) -> tuple[str, ...]:
+        """Split the features of `source` into parts of these widths."""
         names = tuple(map(self._new, widths))
         operator = Slice(module=module, inputs=(source,), outputs=names, widths=widths, unit=unit)
         self.operators.append(operator)
         return names
 
     def dropout(self, module: str, source: str, rate: float) -> str:
+        """Add dropout, unless the rate is 0."""
         return self.add(Dropout, module, source) if rate else source
 
     def residual(self, states: str, update: str, dropout: float = 0.0) -> str:
+        """Add a sublayer's `update` to the hidden states, after any dropout."""
         return self.add(Add, "", states, self.dropout("", update, dropout))
 
     def modules_as_registered(self) -> list[str]:
+        """Return the modules' names in the order of `named_parameters()`."""
+
         def place(module: str) -> int:
-            """Of the name itself, or else of its longest listed beginning."""
             fits = [n for n in self.registered if module == n or module.startswith(f"{n}.")]
             return self.registered.index(max(fits, key=len)) if fits else len(self.registered)
 
@@ -98,6 +105,8 @@ class Builder:
 
 
 class ModelSpec(NamedTuple):
+    """A family returns this: its blocks, and the segments before and after them."""
+
     architecture: Architecture
     before: Builder
     block_prefix: str
@@ -106,6 +115,7 @@ class ModelSpec(NamedTuple):
 
 
 def build_model(name: str, spec: ModelSpec) -> Model:
+    """Return the model that `spec` describes. Blocks with one builder share their operators."""
     architecture, before, block_prefix, blocks, after = spec
     numbered = ((f"{block_prefix}.{number}.", block) for number, block in enumerate(blocks))
     parts = [("", before), *numbered, ("", after)]

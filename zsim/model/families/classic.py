@@ -11,6 +11,7 @@ from zsim.model.operators.pointwise import Activation, Add, FirstToken
 
 
 def gpt2(config: Config) -> ModelSpec:
+    """Describe GPT-2, which has learned positions and stores its matrices transposed."""
     usual_names = {
         "hidden_size": config["n_embd"],
         "num_attention_heads": config["n_head"],
@@ -46,6 +47,7 @@ def gpt2(config: Config) -> ModelSpec:
 
 
 def gpt_neox(config: Config) -> ModelSpec:
+    """Describe GPT-NeoX, which rotates a part of each head, and may run its sublayers abreast."""
     a = parts.architecture_of(config, gated_mlp=False)
     before, _, words = parts.embedding(a, "gpt_neox.embed_in")
     dropout, bias = config.get("hidden_dropout", 0.0), config.get("attention_bias", True)
@@ -76,7 +78,7 @@ def gpt_neox(config: Config) -> ModelSpec:
 
 
 def bert(config: Config) -> ModelSpec:
-    """An encoder, with a norm after each sublayer."""
+    """Describe BERT, an encoder with a norm after each sublayer."""
     a = parts.architecture_of(config, gated_mlp=False)
     dropout, function = config.get("hidden_dropout_prob", 0.1), parts.activation_of(config, "gelu")
     name = "bert.embeddings"
@@ -108,7 +110,7 @@ def bert(config: Config) -> ModelSpec:
 
 
 def _bert_heads(config: Config, function: str) -> Builder:
-    """Masked words, and for pretraining the next sentence too."""
+    """Return the head for masked words, and in pretraining for the next sentence too."""
     hidden, vocab, name = config["hidden_size"], config["vocab_size"], "cls.predictions"
     b, pooled = Builder(hidden), None
     if "BertForMaskedLM" not in (config.get("architectures") or ()):

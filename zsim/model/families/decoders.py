@@ -15,7 +15,7 @@ from zsim.model.operators.pointwise import Activation, Add, NormStyle
 def llama(
     config: Config, slides: Callable[[int], bool] = lambda _: False, **attention: Any
 ) -> ModelSpec:
-    """`attention` overrides the arguments of `grouped_attention`."""
+    """Describe Llama. `attention` overrides the arguments of `grouped_attention`."""
     a = parts.architecture_of(config)
     function, bias = parts.activation_of(config), config.get("mlp_bias", False)
     mlp = partial(parts.gated_mlp, width=a.ffn, function=function, bias=bias)
@@ -30,36 +30,42 @@ def llama(
 
 
 def attention_fields(config: Config) -> dict[str, Any]:
+    """Return the arguments of `grouped_attention` that most configs spell alike."""
     bias = config.get("attention_bias", False)
     return {"bias": bias, "output_bias": bias, "dropout": bool(config.get("attention_dropout"))}
 
 
 def mistral(config: Config) -> ModelSpec:
+    """Describe Mistral: Llama with a sliding window in every layer."""
     config = {"num_key_value_heads": 8, "sliding_window": 4096, **config, "mlp_bias": False}
     return llama(config, lambda _: True, bias=False, output_bias=False)
 
 
 def qwen2(config: Config) -> ModelSpec:
+    """Describe Qwen2: Llama with biases on queries, keys and values."""
     return llama(*qwen_windows(config), bias=True, output_bias=False)
 
 
 def qwen3(config: Config) -> ModelSpec:
+    """Describe Qwen3: Llama with a norm on each head's queries and keys."""
     return llama(*qwen_windows({"head_dim": 128, **config}), head_norm="rms")
 
 
 def qwen_windows(config: Config) -> tuple[Config, Callable[[int], bool]]:
-    """The later layers slide, and only if the config asks for it."""
+    """Return the config with its effective window, and a test for the layers that use it."""
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     first = config.get("max_window_layers", 28)
     return {**config, "sliding_window": window}, lambda layer: layer >= first
 
 
 def gemma2(config: Config) -> ModelSpec:
+    """Describe Gemma 2, which soft-caps its logits and has a window in every other layer."""
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     return _gemma({**caps, **config}, full_every=2, head_norm=None)
 
 
 def gemma3(config: Config) -> ModelSpec:
+    """Describe Gemma 3's language model, which has a norm on each head's queries and keys."""
     # Multimodal configs leave out whatever has its default.
     sizes = {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = {**sizes, **config, "attn_logit_softcapping": None}
@@ -67,7 +73,7 @@ def gemma3(config: Config) -> ModelSpec:
 
 
 def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> ModelSpec:
-    """A norm on both sides of each sublayer."""
+    """Describe a decoder with a norm on both sides of each sublayer."""
     config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
     a = parts.architecture_of(config)
     function = parts.activation_of(config, "gelu_pytorch_tanh")
@@ -89,7 +95,7 @@ def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Mode
 
 
 def phi3(config: Config) -> ModelSpec:
-    """Llama with one matrix for queries, keys and values, and one for the MLP's two inputs."""
+    """Describe Phi-3: Llama with fused projections in attention and in the MLP."""
     a = parts.architecture_of(config)
     fields = {"dropout": bool(config.get("attention_dropout")), "copies_output": True}
 

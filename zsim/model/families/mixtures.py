@@ -15,6 +15,7 @@ _EXPERTS_FIRST = ("mlp.experts", "mlp.gate", "mlp")
 
 
 def mixtral(config: Config) -> ModelSpec:
+    """Describe Mixtral: Mistral with experts in place of every MLP."""
     defaults = {"num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
     config = {**defaults, **config, "attention_bias": False}
     a = _architecture(config, config["intermediate_size"])
@@ -26,7 +27,7 @@ def mixtral(config: Config) -> ModelSpec:
 
 
 def qwen2_moe(config: Config) -> ModelSpec:
-    """With one shared expert, whose output a gate scales."""
+    """Describe Qwen2-MoE, which adds one shared expert whose output a gate scales."""
     a = _architecture(config, config["moe_intermediate_size"])
     function = parts.activation_of(config)
 
@@ -45,6 +46,7 @@ def qwen2_moe(config: Config) -> ModelSpec:
 
 
 def qwen3_moe(config: Config) -> ModelSpec:
+    """Describe Qwen3-MoE: Qwen3 with routed experts and no shared one."""
     a = _architecture(config, config["moe_intermediate_size"])
     experts = partial(parts.routed_experts, a=a, function=parts.activation_of(config))
     config, _ = qwen_windows(config)
@@ -75,16 +77,17 @@ def _qwen(
 
 
 def deepseek_v2(config: Config) -> ModelSpec:
+    """Describe DeepSeek-V2, which has two shared experts by default."""
     return _deepseek({"first_k_dense_replace": 0, "n_shared_experts": 2, **config})
 
 
 def deepseek_v3(config: Config) -> ModelSpec:
-    """Without the layer that predicts a second token, which transformers does not build."""
+    """Describe DeepSeek-V3 without its multi-token prediction, which transformers leaves out."""
     return _deepseek({"first_k_dense_replace": 3, "n_shared_experts": 1, **config})
 
 
 def _deepseek(config: Config) -> ModelSpec:
-    """Latent attention, dense first layers, and shared experts beside the routed ones."""
+    """Describe latent attention, dense first layers, and shared experts beside routed ones."""
     config = {
         **{"q_lora_rank": 1536, "kv_lora_rank": 512, "attention_bias": False},
         **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
@@ -113,7 +116,7 @@ def _deepseek(config: Config) -> ModelSpec:
 
 
 def gpt_oss(config: Config) -> ModelSpec:
-    """Attention sinks, a window in every other layer, and biases everywhere."""
+    """Describe gpt-oss: attention sinks, a window in every other layer, and biases everywhere."""
     config = {"head_dim": 64, "attention_bias": True, "sliding_window": 128, **config}
     a = _architecture(config, config["intermediate_size"])
 

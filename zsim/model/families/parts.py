@@ -18,6 +18,7 @@ PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
 
 
 def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Architecture:
+    """Read the sizes from a config in Llama's spelling. `more` adds to them or overrides them."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     sizes = {
         "family": config.get("model_type"),
@@ -36,7 +37,7 @@ def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Arch
 
 
 def attend(b: Builder, module: str, a: Architecture, *operands: str, **fields: Any) -> str:
-    """Attention over queries, keys and values."""
+    """Add core attention over queries, keys and values. `fields` are `CoreAttention`'s."""
     sizes = {"heads": a.heads, "kv_heads": a.kv_heads, "head_dim": a.head_dim}
     fields = sizes | {"value_dim": a.head_dim} | fields
     if fields.get("sinks"):
@@ -55,7 +56,7 @@ def grouped_attention(
     rotary: bool = True,
     **fields: Any,
 ) -> str:
-    """Llama's: each key and value head serves a group of query heads."""
+    """Add grouped-query attention with its four projections, as in Llama."""
     operands = []
     for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
         name, width, fused = f"self_attn.{letter}", heads * a.head_dim, "self_attn.qkv_proj"
@@ -70,7 +71,7 @@ def grouped_attention(
 
 
 def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -> str:
-    """DeepSeek's: queries, keys and values pass through narrow projections."""
+    """Add DeepSeek's attention, whose queries, keys and values pass through low-rank factors."""
     plain, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     value_dim, rank, bias = config["v_head_dim"], config["kv_lora_rank"], config["attention_bias"]
     width = a.heads * a.head_dim
@@ -98,6 +99,7 @@ def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -
 def gated_mlp(
     b: Builder, source: str, width: int, function: str, bias: bool = False, name: str = "mlp"
 ) -> str:
+    """Add an MLP with gate, up and down projections, as in Llama."""
     fields: dict[str, Any] = {"parallel": "column", "fuses_into": f"{name}.gate_up_proj"}
     gate = b.linear(f"{name}.gate_proj", source, width, bias, **fields)
     up = b.linear(f"{name}.up_proj", source, width, bias, **fields)
@@ -108,6 +110,7 @@ def gated_mlp(
 def plain_mlp(
     b: Builder, source: str, names: tuple[str, str], width: int, function: str, **fields: Any
 ) -> str:
+    """Add an MLP of two linear layers with these `names`. They have biases by default."""
     (up, down), fields = names, {"bias": True, **fields}
     inner = b.linear(up, source, width, parallel="column", **fields)
     inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
@@ -151,6 +154,7 @@ def pre_norm_block(
     dropout: float = 0.0,
     registered: Sequence[str] = (*PROJECTIONS, "self_attn", "mlp"),
 ) -> Builder:
+    """Return a block with a norm before each sublayer, and a residual connection around it."""
     b = Builder(a.hidden, registered)
     states = HIDDEN_STATES
     for name, sublayer in (("input_layernorm", attention), ("post_attention_layernorm", mlp)):
@@ -160,7 +164,7 @@ def pre_norm_block(
 
 
 def embedding(a: Architecture, name: str = "model.embed_tokens") -> tuple[Builder, str, str]:
-    """A model's first segment, its token ids, and their embeddings."""
+    """Return a model's first segment, its token ids, and their embeddings."""
     b = Builder(a.hidden)
     ids = b.add(TokenIds, name, width=1)
     return b, ids, b.lookup(name, ids, a.vocab, is_vocabulary=True)
@@ -193,10 +197,13 @@ def windows_of(config: Config, slides: Callable[[int], bool]) -> list[int | None
     """Return each layer's window. `slides` decides for a config without `layer_types`."""
     kinds, layers = config.get("layer_types"), config["num_hidden_layers"]
     if kinds is not None and len(kinds) < layers:
-        raise ScenarioError(f"has {len(kinds)} entries for {layers} layers", "layer_types")
+        raise ScenarioError(
+            f"this list has {len(kinds)} entries for {layers} layers", "layer_types"
+        )
     sliding = (kinds[n] == "sliding_attention" if kinds else slides(n) for n in range(layers))
     return [config.get("sliding_window") if each else None for each in sliding]
 
 
 def activation_of(config: Config, default: str = "silu") -> str:
+    """Return the name of the config's activation function."""
     return str(config.get("hidden_activation") or config.get("hidden_act") or default)

@@ -15,10 +15,10 @@ _CONTEXT, _KV = ("context",), "keys and values"
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Operator):
-    """Rotary positions, on queries or keys."""
+    """Apply rotary position embeddings to queries or keys."""
 
     share: float = 1.0
-    """Of each head, the part that is rotated."""
+    """This fraction of each head is rotated."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
@@ -34,9 +34,9 @@ class Rotary(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class SharedTables(Operator):
-    """What all blocks share: rotary tables, and masks that recomputation needs again.
+    """Hold what all blocks share: rotary tables, and masks that recomputation needs again.
 
-    They are counted once, at the head, and pass the stream on untouched.
+    They are counted once, at the head. The hidden states pass through untouched.
     """
 
     rotary_width: int = 0
@@ -60,7 +60,7 @@ class SharedTables(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class CoreAttention(MatmulOperator):
-    """Of queries, keys and values."""
+    """Compute attention from queries, keys and values, without the projections around it."""
 
     is_attention = True
     heads: int
@@ -72,11 +72,11 @@ class CoreAttention(MatmulOperator):
     dropout: bool = False
     softcap: bool = False
     sinks: bool = False
-    """Whether its module has a learned logit for each head, as in gpt-oss."""
+    """If true, its module has a learned logit for each head, as in gpt-oss."""
     wide_softmax: bool = True
-    """Whether unfused attention takes its softmax in fp32."""
+    """If true, unfused attention takes its softmax in fp32."""
     copies_output: bool = False
-    """Whether the queries lie head by head, so that eager code copies the output back."""
+    """If true, the queries lie head by head, so eager code copies the output back."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         workload, split = tape.workload, tape.split
@@ -140,7 +140,7 @@ class CoreAttention(MatmulOperator):
             )
             kernel = kernel._replace(keys=kernel.keys * ranks)
         keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
-        if kernel.batch > 1:  # A batched product copies a slice of a fused projection.
+        if kernel.batch > 1:  # A batched GEMM copies a slice of a fused projection.
             operands = queries, keys, values
             queries, keys, values = (tape.pointwise("copy", v) if v.base else v for v in operands)
         batch, dtype = kernel.batch * kernel.heads, kernel.dtype
@@ -170,7 +170,7 @@ class CoreAttention(MatmulOperator):
 
 
 def _by_document(kernel: Attention, document: int, sequence: int) -> Attention:
-    """Equal sequences with as many pairs of tokens as the documents, whose last is cut short."""
+    """Return the kernel on equal sequences with as many pairs of tokens as the documents."""
     whole, rest = divmod(sequence, document)
     count = math.ceil(sequence / document)
     typical = math.sqrt((whole * document**2 + rest**2) / count)
@@ -179,7 +179,7 @@ def _by_document(kernel: Attention, document: int, sequence: int) -> Attention:
 
 
 def _repeated(tape: Tape, value: Value, kernel: Attention) -> Value:
-    """Keys or values with a copy for each query head. One head of one sequence stays a view."""
+    """Repeat keys or values for each query head. One head of one sequence stays a view."""
     copies = kernel.heads // kernel.kv_heads
     is_view = kernel.kv_heads == 1 and (kernel.batch == 1 or kernel.implementation != "unfused")
     if copies == 1 or is_view:
@@ -194,10 +194,11 @@ def _trade_tokens_for_heads(tape: Tape, value: Value) -> Value:
 def _over_context(
     tape: Tape, kernel: Attention, *sizes: int
 ) -> tuple[tuple[DeviceOp, ...], tuple[DeviceOp, ...], int]:
-    """Forward, backward, and the bytes of others' keys and values, whose own are `sizes`.
+    """Return forward, backward, and the bytes that buffer other ranks' keys and values.
 
-    Each rank has one early and one late piece of the sequence, so against any rank's keys it does
-    the work of one causal block. The transfers are Transformer Engine's.
+    `sizes` are the bytes of a rank's own. Each rank has one early and one late piece of the
+    sequence, so against any rank's keys it does the work of one causal block. The transfers are
+    Transformer Engine's.
     """
     split, ranks, own = tape.split, tape.dims.context, sum(sizes)
     if ranks == 1 or split.context_exchange == "all-to-all":

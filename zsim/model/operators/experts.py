@@ -1,4 +1,4 @@
-"""A mixture of experts: choosing them, sending tokens to them, and their grouped products."""
+"""A mixture of experts: routing, dispatching tokens, and grouped GEMMs."""
 
 import math
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ _WEIGHTS = "routing weights"
 
 @dataclass(frozen=True, kw_only=True)
 class TopK(Operator):
-    """From the router's logits to the weights of each token's experts."""
+    """Turn the router's logits into the weights of each token's `chosen` experts."""
 
     chosen: int
     scores_all: bool = True
-    """Whether softmax or sigmoid runs over all experts, and not only over the chosen."""
+    """If true, softmax or sigmoid runs over all experts, and not only over the chosen."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (logits,), split = inputs, tape.split
@@ -47,18 +47,19 @@ class TopK(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(MatmulOperator):
-    """Of the tokens and their experts' weights. The module's matrices are stacked by expert."""
+    """Run the tokens through their weighted experts, whose matrices are stacked by expert."""
 
     experts: int
     function: str
     gated: bool = True
     transposed: bool = False
-    """Whether each matrix is stored as inputs x outputs, as in gpt-oss."""
+    """If true, each matrix is stored as inputs x outputs, as in gpt-oss."""
     adapted: tuple[str, ...] = ()
-    """The matrices that have a LoRA adapter for each expert."""
+    """These matrices have a LoRA adapter for each expert."""
 
     @property
     def inward(self) -> str:
+        """Return the name of the first of an expert's two matrices."""
         return "gate_up_proj" if self.gated else "up_proj"
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
@@ -120,7 +121,7 @@ class Experts(MatmulOperator):
         return tape.collective("all_to_all", output, tokens.rows, size, _BOTH, "tokens")
 
     def _copies(self, chosen: int, places: int, expert_ranks: int) -> float:
-        """Of `places` that share the experts evenly, how many a token needs if routed at random."""
+        """Return how many of the `places` that share the experts a random token is sent to."""
         elsewhere = self.experts - self.experts // min(places, expert_ranks)
         return places * (1 - math.comb(elsewhere, chosen) / math.comb(self.experts, chosen))
 
@@ -151,7 +152,7 @@ class Experts(MatmulOperator):
         merges = name in self.adapted and tape.split.style.merges_expert_adapters
         if merges:
             weight = self._merged(tape, weight, name)
-        # Autocast has no rule for PyTorch's grouped product, so eager code runs it as stored.
+        # Autocast has no rule for PyTorch's grouped GEMM, so eager code runs it as stored.
         weight = tape.autocast(weight, self.dtype if tape.workload.fused else None)
         kernel = Gemm(-(-source.rows // count), columns, inner, weight.dtype, count, True)
         source = tape.cast(source, weight.dtype)
@@ -177,20 +178,20 @@ class Experts(MatmulOperator):
         return tape.record("merge adapters", (weight, down, up), (merged,), work, gradients)
 
     def _update(self, tape: Tape, source: Value, name: str, kernel: Gemm) -> Value:
-        """On Megatron's layers the adapters are two more grouped products."""
+        """Run the adapters as two more grouped GEMMs."""
         down, up = self._factors(tape, name, source.dtype)
         low_rank = tape.matmul("adapters", source, down, kernel._replace(columns=up.width))
         return tape.matmul("adapters", low_rank, up, kernel._replace(inner=up.width))
 
 
 def _busiest(tape: Tape, rows: int) -> int:
-    """The rows of the busiest expert rank, which the others wait for."""
+    """Return the rows of the busiest expert rank, which the others wait for."""
     uneven = tape.dims.expert > 1 and not tape.split.capacity_factor
     return round(rows * tape.split.expert_imbalance) if uneven else rows
 
 
 def _permuted(tape: Tape, tokens: Value, rows: int) -> Value:
-    """A copy of each token for each of its experts, sorted by expert."""
+    """Return a copy of each token for each of its experts, sorted by expert."""
     routed, order = Value((rows, tokens.width), tokens.dtype), Value((rows, 2), "int64")
     sorting = [Elementwise(order.bytes)] * (2 if tape.workload.fused else 5)
     gradient = Gradient((tokens,), (order,), elementwise(tokens.bytes, 3 * routed.bytes))
@@ -199,7 +200,7 @@ def _permuted(tape: Tape, tokens: Value, rows: int) -> Value:
 
 
 def _combined(tape: Tape, routed: Value, weights: Value, like: Value) -> Value:
-    """The weighted sum of each token's rows. Fused kernels weigh them inside the activation."""
+    """Return each token's weighted sum. Fused kernels apply the weights inside the activation."""
     output, kept = Value(like.shape, like.dtype), []
     work = [Elementwise(routed.bytes + output.bytes)]
     if not tape.workload.fused:

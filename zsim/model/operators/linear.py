@@ -14,7 +14,7 @@ from zsim.model.workload import Split
 
 @dataclass(frozen=True, kw_only=True)
 class TokenIds(Operator):
-    """The micro-batch's token ids."""
+    """Produce the micro-batch's token ids."""
 
     def run(self, tape: Tape, *_: Value) -> Value:
         rows = tape.workload.micro_batch * tape.workload.local_length
@@ -26,7 +26,7 @@ class TokenIds(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Operator):
-    """A row of a table for each id."""
+    """Look up a row of the module's `weight` for each id."""
 
     is_vocabulary: bool = False
     adapted: bool = False
@@ -53,19 +53,19 @@ class Embedding(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(MatmulOperator):
-    """Its input times its module's `weight`, plus its `bias` if it has one."""
+    """Multiply the input by the module's `weight`, and add its `bias` if it has one."""
 
     parallel: Literal["column", "row"] | None = None
     """Column-parallel shards the output features, and row-parallel the input features."""
     transposed: bool = False
-    """Whether the weight is stored as inputs x outputs, as in GPT-2."""
+    """If true, the weight is stored as inputs x outputs, as in GPT-2."""
     fuses_into: str | None = None
-    """The module that Megatron makes of it and of its siblings."""
+    """Where sibling projections are fused, they become the module of this name."""
     is_head: bool = False
     adapted: bool = False
     adapter_dropout: bool = False
     in_fp32: bool = False
-    """Whether the model's code casts both operands to fp32 first, as some routers do."""
+    """If true, the model's code casts both operands to fp32 first, as some routers do."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs

@@ -11,18 +11,18 @@ from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value, el
 from zsim.model.workload import Split
 
 _CHUNKS = 8
-"""The usual number of chunks in a chunked loss."""
+"""A chunked loss usually has this many chunks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loss(MatmulOperator):
-    """Of logits. Autocast runs it in fp32."""
+    """Compute the cross-entropy of logits. Autocast runs it in fp32."""
 
     is_loss = True
     upcasts: bool = True
-    """Whether the model's code casts the logits to fp32 first."""
+    """If true, the model's code casts the logits to fp32 first."""
     is_split: bool = False
-    """Whether each tensor rank has only its own part of the vocabulary."""
+    """If true, each tensor rank has only its own part of the vocabulary."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (logits,), workload = inputs, tape.workload
@@ -65,7 +65,7 @@ class Loss(MatmulOperator):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedLinearLoss(MatmulOperator):
-    """Liger's fused linear cross-entropy: the logits exist for one chunk of tokens at a time.
+    """Compute the head and the loss for one chunk of tokens at a time, as Liger does.
 
     Forward also makes both gradients, and keeps them until backward.
     """
@@ -84,7 +84,7 @@ class FusedLinearLoss(MatmulOperator):
         work += _totals(tape, chunk) if self.is_split else []
         early = [Value(source.shape, source.dtype)]
         later: list[DeviceOp] = [Gemm(chunk, hidden, vocab, dtype)] if source.needs_gradient else []
-        if weight.needs_gradient:  # Each chunk's product is added to it in place.
+        if weight.needs_gradient:  # Each chunk's term is added to it in place.
             early.append(Value(weight.shape, weight.dtype))
             later += [Gemm(vocab, hidden, chunk, dtype), Elementwise(weight.bytes)]
         chunks, loss = -(-rows // chunk), Value((1,), "fp32")
@@ -108,13 +108,13 @@ class FusedLinearLoss(MatmulOperator):
 
 
 def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
-    """Each token's largest logit, its label's logit, and its sum of exponentials."""
+    """Return the all-reduces of each token's largest logit, label's logit and softmax sum."""
     sizes = [count * rows * FP32 for count in ((1, 2) if tape.split.loss_fusion else (1, 1, 1))]
     return [LayerCollective("all_reduce", size, ("tensor",), "loss") for size in sizes]
 
 
 def fuse_loss(operators: Operators) -> Operators:
-    """A soft cap between the two goes into the kernel. An adapted head cannot be fused."""
+    """Fuse the head, any soft cap and the loss into one operator, unless the head has LoRA."""
     for first, head in enumerate(operators):
         if isinstance(head, Linear) and head.is_head and not head.adapted:
             after = operators[first + 1]

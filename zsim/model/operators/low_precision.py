@@ -1,4 +1,4 @@
-"""Products in fp8. Weights, outputs and gradients keep their dtypes; the operands are cast."""
+"""GEMMs in fp8, and with frozen weights that bitsandbytes has quantized."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def fp8_matmul(
     bias: Value | None,
     kept: bool = False,
 ) -> Value:
-    """`kernel` is the product in the dtype that its result has."""
+    """Record a GEMM on operands cast to fp8. The result and the gradients keep their dtypes."""
     output = Value((kernel.batch * kernel.rows, kernel.columns), kernel.dtype)
     kernel = kernel._replace(dtype="fp8")
     for_input, for_weight = backward_gemms(kernel)
@@ -48,14 +48,14 @@ def fp8_matmul(
 
 
 def cast_with_known_scale(tape: Tape, value: Value) -> Value:
-    """Transformer Engine's delayed scaling: one kernel writes the cast and its transpose."""
+    """Cast to fp8 with delayed scaling: one kernel writes the cast and its transpose."""
     cast = Value(value.shape, "fp8", gradient_dtype=value.dtype)
     work, gradient = Elementwise(value.bytes + 2 * cast.bytes), Gradient((value,), in_place=True)
     return tape.record("cast to fp8", (value,), (cast,), (work,), (gradient,), scratch=cast.bytes)
 
 
 def _cast_now(tape: Tape, value: Value) -> Value:
-    """torchao's dynamic scaling. The cast serves one product, and is not saved."""
+    """Cast to fp8 with torchao's dynamic scaling. The cast serves one GEMM, and is not saved."""
     work = _casting(tape, value, measures=True)
     return tape.record("cast to fp8", (value,), (Value(value.shape, "fp8"),), work)
 
@@ -69,7 +69,7 @@ def _cast_again(
 
 
 def _casting(tape: Tape, value: Value, measures: bool) -> tuple[Elementwise, ...]:
-    """A pass to find the largest magnitude, and one to scale and round."""
+    """Return the kernels that find the largest magnitude, and then scale and round."""
     size, count = value.bytes, value.elements
     if tape.workload.fused:
         return elementwise(size, size + count) if measures else elementwise(size + count)
@@ -80,11 +80,12 @@ def _casting(tape: Tape, value: Value, measures: bool) -> tuple[Elementwise, ...
 def quantized_linear(
     tape: Tape, source: Value, weight: Value, columns: int, bias: Value | None, kept: bool
 ) -> Value:
+    """Record a linear layer whose frozen weight is packed in nf4 or int8."""
     dtype = tape.workload.precision.compute
     kernel = Gemm(source.rows, columns, weight.elements // max(columns, 1), dtype)
     if weight.dtype == INT8:
         return _int8_matmul(tape, source, weight, kernel, bias, kept)
-    # The matrix is unpacked for each product, and dropped at once. The result is cast back.
+    # The matrix is unpacked for each GEMM, and dropped at once. The result is cast back.
     matrix = Value(weight.shape, dtype)
     read = weight.bytes + scale_bytes(weight.shape, weight.dtype)
     tape.record("dequantize", (weight,), (matrix,), (Elementwise(read + matrix.bytes),))

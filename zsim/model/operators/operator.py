@@ -7,34 +7,34 @@ from zsim.model.tape import Tape, Value
 from zsim.model.workload import Split
 
 HIDDEN_STATES = "hidden states"
-"""The name of the value that a graph receives from the graph before it."""
+"""A graph receives the previous graph's output under this name."""
 TpPlacement = Literal["replicate", "partial_grad", "shard_tokens", "shard_features", "partial"]
-"""How a value lies on the tensor axis: as PyTorch's Replicate, Shard(0), Shard(-1) and Partial.
+"""A value lies on the tensor axis as PyTorch's Replicate, Shard(0), Shard(-1) or Partial.
 
 A `partial_grad` value is replicated, but each rank makes only one term of its gradient.
 """
 Sharded = tuple["Operator", list[TpPlacement], TpPlacement]
-"""One tensor rank's operator, the placements that its inputs need, and that of its outputs."""
+"""This is one rank's operator, the placements that its inputs need, and that of its outputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """One step of forward, as plain data. Shapes and dtypes follow from its inputs and weights."""
+    """An operator is one step of forward, as data. Shapes follow from its inputs and weights."""
 
     module: str
-    """The module that it runs in, below its graph's prefix."""
+    """It runs in this module, whose name is relative to its graph's prefix."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    """Names of values, which hold within one graph."""
+    """Inputs and outputs are names of values, which hold within one graph."""
     checkpoint: str | None = None
-    """The region that backward runs again, if it lies in one."""
+    """If set, it lies in this activation checkpoint, which backward runs again."""
     kept: bool = False
-    """Whether its result is kept through that, as selective recomputation does."""
+    """If true, selective recomputation saves its result instead."""
     is_attention: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
 
     def run(self, tape: Tape, *inputs: Value) -> Value | tuple[Value, ...]:
-        """Record its calls, and return its outputs."""
+        """Record its kernels and collectives on the tape, and return its outputs."""
         raise NotImplementedError
 
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
@@ -57,27 +57,30 @@ class Operator:
         return False
 
     def shard_dims(self) -> dict[str, int]:
-        """For each of its module's parameters that the tensor axis divides, the dimension."""
+        """Return the dimension along which the tensor axis shards each parameter that it does."""
         return {}
 
     def parameter(self, tape: Tape, name: str) -> Value:
+        """Return its module's parameter of this name."""
         return tape.parameters[self.path(name)]
 
     def optional_parameter(self, tape: Tape, name: str) -> Value | None:
+        """Return its module's parameter of this name, or None if there is none."""
         return tape.parameters.get(self.path(name))
 
     def path(self, name: str) -> str:
+        """Return the name of its module's parameter or child, relative to the graph's prefix."""
         return f"{self.module}.{name}" if self.module else name
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulOperator(Operator):
-    """An operator made of matrix products, which autocast runs in 16 bits."""
+    """Operators of this kind consist of GEMMs, which autocast runs in 16 bits."""
 
     dtype: str | None = None
-    """What its operands are cast to."""
+    """If set, its operands are cast to this."""
     fp8: bool = False
-    """Whether they are then cast to fp8 as well."""
+    """If true, they are then cast to fp8 as well."""
 
 
 Operators = tuple[Operator, ...]

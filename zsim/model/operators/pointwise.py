@@ -1,4 +1,4 @@
-"""Norms, activation functions and the other work between products.
+"""Norms, activation functions and the other work between GEMMs.
 
 Eager kernels follow Hugging Face's code call by call, since each call decides what is saved.
 """
@@ -17,7 +17,7 @@ NormStyle = Literal["layer", "rms", "rms-fp32"]
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Operator):
-    """Over each run of values as wide as its weight, so over each head if that is a head's."""
+    """Normalize each run of features as wide as the weight, which may be one head."""
 
     style: NormStyle
 
@@ -47,7 +47,7 @@ class Norm(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Operator):
-    """`function` of one input; or, `gated`, of the first of two (or of halves) times the second."""
+    """Apply `function`. If `gated`, apply it to the first input or half, and scale the second."""
 
     function: str
     gated: bool = False
@@ -58,13 +58,15 @@ class Activation(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Add(Operator):
+    """Add two values."""
+
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.add(inputs[0], inputs[1])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Multiply(Operator):
-    """The first input times the second, which has one number for each token."""
+    """Multiply the first input by the second, which has one number for each token."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.multiply(inputs[0], inputs[1])
@@ -72,13 +74,15 @@ class Multiply(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(Operator):
+    """Apply dropout, and save its mask."""
+
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.dropout(inputs[0])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slice(Operator):
-    """Cuts each row into parts."""
+    """Split each row into parts of these `widths`."""
 
     widths: tuple[int, ...]
     unit: int = 1
@@ -98,7 +102,7 @@ class Slice(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Concat(Operator):
-    """Copies its inputs side by side into rows of `columns`, repeating the narrower as needed."""
+    """Copy the inputs side by side into rows of `columns`, repeating the narrower as needed."""
 
     columns: int
 
@@ -114,7 +118,7 @@ class Concat(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class FirstToken(Operator):
-    """Of each sequence."""
+    """Select the first token of each sequence."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
@@ -127,7 +131,7 @@ class FirstToken(Operator):
 
 
 def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
-    """Eager slices are views that keep the whole alive, and backward copies them together."""
+    """Record a split into parts. Eager parts are views, which keep the whole alive."""
     fused = tape.workload.fused
     base = None if fused else source.base or source
     parts = tuple(Value((source.rows, width), source.dtype, base=base) for width in widths)
@@ -137,6 +141,7 @@ def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, .
 
 
 def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
+    """Record an activation function as `Activation` describes it, fused or call by call."""
     source = inputs[0]
     width = source.width // 2 if gated and len(inputs) == 1 else source.width
     if tape.workload.fuses("activation"):

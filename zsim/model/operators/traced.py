@@ -21,21 +21,24 @@ from zsim.model.tape import (
 )
 
 Size = int | str
-"""A number, or so many for each sample of the micro-batch, as in `512b`."""
+"""A size is a number, or so many for each sample of the micro-batch, as in `512b`."""
 AS_PARAMETERS = "as parameters"
-"""As a dtype: whichever the scenario's parameters have."""
+"""This dtype stands for whichever the scenario's parameters have."""
 
 
 @dataclass(frozen=True)
 class Output:
+    """This describes one result of a traced operator."""
+
     shape: tuple[Size, ...]
     dtype: str = AS_PARAMETERS
     like: tuple[int, ...] = ()
-    """If any, the inputs whose widest dtype it has instead."""
+    """If any are listed, it has the widest dtype of these inputs in place of `dtype`."""
     shares: int | None = None
-    """The input whose memory it is."""
+    """If set, it is a view of this input."""
 
     def made(self, tape: Tape, inputs: tuple[Value, ...]) -> Value:
+        """Return the value that this describes, given the operator's inputs."""
         dtypes = [inputs[place].dtype for place in self.like] or [_dtype(self.dtype, tape)]
         value = Value(_sized(self.shape, tape), max(dtypes, key=ELEMENT_BYTES.__getitem__))
         if self.shares is not None:
@@ -47,20 +50,20 @@ class Output:
 
 @dataclass(frozen=True)
 class Derivative:
-    """How backward makes the gradients of some inputs."""
+    """This says how backward makes the gradients `of` some inputs."""
 
     of: tuple[int, ...]
     saves: tuple[int, ...] = ()
-    """Places among the inputs and then the outputs."""
+    """These are indices into the inputs followed by the outputs."""
     kernels: int = 1
     """With none, it passes on the gradient of the output."""
     temporaries: int = 0
-    """Each as large as the largest of the values."""
+    """Each is as large as the largest of the values."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parameter(Operator):
-    """Hands one of its module's parameters to an operator that takes any value."""
+    """Hand one of the module's parameters to an operator that takes any value."""
 
     name: str
 
@@ -70,7 +73,7 @@ class Parameter(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer(Operator):
-    """A tensor that the model keeps between steps, and that is no activation."""
+    """Produce a tensor that the model keeps between steps, and that is no activation."""
 
     result: Output
 
@@ -80,7 +83,7 @@ class Buffer(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Cast(Operator):
-    """To `target`, or to the dtype of a second input. It is free where nothing changes."""
+    """Cast to `target`, or to the dtype of a second input. It is free where nothing changes."""
 
     target: str
 
@@ -90,16 +93,16 @@ class Cast(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Generic(Operator):
-    """Any PyTorch operator whose time is that of reading and writing its values."""
+    """Run any PyTorch operator whose time is that of reading and writing its values."""
 
     name: str
     results: tuple[Output, ...]
     derivatives: tuple[Derivative, ...] = ()
     also_differentiable: tuple[int, ...] = ()
-    """Outputs besides the first that get a gradient."""
+    """These outputs get a gradient, as the first always does."""
     kind: Literal["pointwise", "view", "input"] = "pointwise"
     widens: bool = False
-    """Whether autocast runs it in fp32."""
+    """If true, autocast runs it in fp32."""
 
     def run(self, tape: Tape, *inputs: Value) -> tuple[Value, ...]:
         if self.widens and tape.workload.precision.autocast:
@@ -117,7 +120,7 @@ class Generic(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class TracedLinear(Linear):
-    """A trace leaves out views that only rearrange, so the input may come in any shape."""
+    """Run a linear layer on an input of any shape, since a trace leaves out mere reshapes."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
@@ -129,13 +132,13 @@ class TracedLinear(Linear):
 
 @dataclass(frozen=True, kw_only=True)
 class Matmul(MatmulOperator):
-    """Of two values, plus a third if there is one."""
+    """Multiply two values, and add a third if there is one."""
 
     sizes: tuple[Size, Size, Size, Size]
-    """Products, rows, columns and the inner dimension."""
+    """These are the batch, the rows, the columns and the inner dimension."""
     kind: Literal["matmul", "attention"] = "matmul"
     groups: int = 0
-    """If any, the experts that the rows are dealt to. Autocast leaves such a product alone."""
+    """If set, the rows are spread over so many experts. Autocast leaves a grouped GEMM alone."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         batch, rows, columns, inner = _sized(self.sizes, tape)
@@ -151,11 +154,11 @@ class Matmul(MatmulOperator):
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution(MatmulOperator):
-    """Of an input, a weight and perhaps a bias. It is timed as the product that it amounts to."""
+    """Convolve an input with a weight and perhaps a bias, in the time of the equivalent GEMM."""
 
     shape: tuple[Size, ...]
     sizes: tuple[Size, Size, Size, Size]
-    """Groups, positions, and one group's outputs and inputs at a position."""
+    """These are the groups, the positions, and one group's outputs and inputs at a position."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         groups, rows, columns, inner = _sized(self.sizes, tape)
@@ -173,10 +176,10 @@ class Convolution(MatmulOperator):
 
 @dataclass(frozen=True, kw_only=True)
 class TracedAttention(CoreAttention):
-    """`scaled_dot_product_attention` of queries, keys, values and perhaps a mask."""
+    """Run `scaled_dot_product_attention` on queries, keys, values and perhaps a mask."""
 
     sizes: tuple[Size, Size, Size]
-    """Sequences, queries and keys."""
+    """These are the numbers of sequences, queries and keys."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         batch, queries, keys = _sized(self.sizes, tape)

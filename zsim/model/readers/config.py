@@ -1,4 +1,4 @@
-"""A Hugging Face config.json, in old and new spellings."""
+"""Hugging Face's config.json, in old and new spellings, and PEFT's adapter_config.json."""
 
 import json
 from collections.abc import Mapping
@@ -51,13 +51,13 @@ _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining
 
 
 def from_config(name: str, config: Config, sample: SampleBatch) -> Model:
-    """A family that zsim describes needs no torch. Any other is traced."""
+    """Return the config's model. A built-in family needs no torch, and any other is traced."""
     is_traced = not _is_described(config) or _other_head(config)
     return _from_text(name, json.dumps(config, default=str), sample if is_traced else SampleBatch())
 
 
 def described_by(config: Config) -> Model | None:
-    """The model, if its family is built in."""
+    """Return the config's model if its family is built in, and otherwise None."""
     return build_model("", _describe(config)) if _family(config) in FAMILIES else None
 
 
@@ -120,12 +120,12 @@ def _describe(config: Config) -> ModelSpec:
 
 
 _FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
-"""Formats that have no backward, so that they are widened for training."""
+"""These formats have no backward, so they are widened for training."""
 _BY_BITS = {4: NF4, 8: INT8}
 
 
 def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
-    """The dtype of those linear layers that stay frozen, if they stay packed; and notes."""
+    """Return the dtype of the frozen linear layers if they stay packed, and notes on it."""
     stated = config.get("quantization_config") or config.get("quantization")
     if not stated:
         return None, []
@@ -161,7 +161,7 @@ _UNMODELLED = (
 
 
 def read_adapter_config(path: Path) -> tuple[Lora, Any]:
-    """PEFT's adapter_config.json, and the base model that it names."""
+    """Return the LoRA settings in PEFT's adapter_config.json, and the base model that it names."""
     config = read_json(path)
     with naming(path):
         kind = config.get("peft_type", "lora") if isinstance(config, Mapping) else None

@@ -20,6 +20,8 @@ _ASSUMED_BLOCKS = 32
 
 
 class Sizes(Section):
+    """These sizes describe a decoder-only transformer."""
+
     layers: Count
     """Transformer blocks."""
     hidden: Count
@@ -46,17 +48,19 @@ class Sizes(Section):
     """Rows of a learned table of positions; without one they are rotary."""
 
     def build(self) -> Model:
+        """Return the model, which is the same object for equal sizes."""
         return _sized_model(self)
 
     def architecture(self) -> Architecture:
+        """Return the sizes with their defaults, or raise a `ScenarioError` if they conflict."""
         if self.hidden % self.heads:
-            raise ScenarioError(f"must divide hidden, which is {self.hidden}", "model.heads")
+            raise ScenarioError(f"this must divide hidden, which is {self.hidden}", "model.heads")
         if (self.experts is None) != (self.experts_per_token is None):
             missing = "experts_per_token" if self.experts else "experts"
             message = "a mixture of experts needs both experts and experts_per_token"
             raise ScenarioError(message, f"model.{missing}")
         if (self.experts_per_token or 1) > (self.experts or 1):
-            message = f"cannot exceed the {self.experts} experts"
+            message = f"this cannot exceed the {self.experts} experts"
             raise ScenarioError(message, "model.experts_per_token")
         ffn = self.ffn or 4 * self.hidden
         return Architecture(
@@ -83,6 +87,8 @@ def _sized_model(sizes: Sizes) -> Model:
 
 
 class InventoryRow(Section):
+    """A row describes one named parameter."""
+
     name: str
     """As in `named_parameters()`."""
     shape: tuple[Index, ...]
@@ -98,6 +104,8 @@ class InventoryRow(Section):
 
 
 class Inventory(Section):
+    """An inventory lists a model's parameters, and may say what forward computes."""
+
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     config: dict[str, Any] | None = None
@@ -110,6 +118,7 @@ class Inventory(Section):
     """What forward computes, as `zsim.from_torch` writes it when given a sample."""
 
     def build(self, name: str = "inventory", sample: SampleBatch | None = None) -> Model:
+        """Return the model, with the operators of its trace or of its config if it has either."""
         if not self.params:
             raise ScenarioError("list at least one tensor", "model.params")
         rows = [NamedParameter(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
@@ -127,7 +136,7 @@ class Inventory(Section):
         listed, untied = set(self.ready_order), set(range(len(model.tensors)))
         needed = {i for i, t in enumerate(model.tensors) if t.trainable}
         if len(listed) < len(self.ready_order) or not needed <= listed <= untied:
-            message = f"must list each trainable one of the {len(model.tensors)} untied rows once"
+            message = f"this must list each trainable one of the {len(untied)} untied rows once"
             raise ScenarioError(message, "model.ready_order")
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
 
@@ -140,10 +149,13 @@ def _as_traced(listed: Model, trace: StoredTrace, sample: SampleBatch) -> Model:
 
 
 class ParameterCount(Section):
+    """This describes a model by its size alone."""
+
     parameters: Count
     """The number of parameters, where nothing else is known."""
 
     def build(self) -> Model:
+        """Return a model of equal blocks with one matrix each."""
         blocks = min(_ASSUMED_BLOCKS, self.parameters)
         size, longer = divmod(self.parameters, blocks)
         sizes = [size + 1] * longer + [size] * (blocks - longer)

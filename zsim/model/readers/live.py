@@ -28,11 +28,12 @@ _FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_p
 
 
 def is_available() -> bool:
+    """Return whether torch and transformers are installed, as tracing a config needs."""
     return all(find_spec(package) for package in ("torch", "transformers"))
 
 
 def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
-    """Each name with its parameter. Two names for one object are a tie."""
+    """Return each named parameter with its torch tensor. Two names for one object are a tie."""
     first_names: dict[int, str] = {}
     rows = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -49,7 +50,7 @@ def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
 
 
 def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
-    """Any architecture that transformers has. Where tracing fails, its tensors and a warning."""
+    """Trace any model that transformers has. If that fails, return its tensors and a warning."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
         message = "a config.json needs this key, and an inventory needs params"
@@ -69,21 +70,22 @@ def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
 
 @lru_cache(maxsize=16)
 def _named(model: Model, name: str) -> Model:
-    """The same object each time, since what is worked out for a model is remembered by it."""
+    """Return the same object each time, since the caches of profiles go by identity."""
     return replace(model, name=name)
 
 
 @lru_cache(maxsize=16)
 def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
-    """With the only micro-batch that it holds for, if there is one."""
+    """Return the model, and the only micro-batch size that it holds for, if there is one."""
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
     found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
     rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
     listed = assemble("", rows)
     if "trace" not in found:
-        warning = f"The model cannot be traced, so its activations are unknown: {found['failure']}."
+        failure = found["failure"]
+        warning = f"The model cannot be traced, so its activations are unknown: {failure}."
         if sample.inputs.given:
-            raise ScenarioError(f"cannot be traced: {found['failure']}", "training.inputs")
+            raise ScenarioError(f"the model cannot be traced: {failure}", "training.inputs")
         return replace(listed, warnings=(warning,)), None
     trace = parse(StoredTrace, found["trace"])
     return trace.to_model(listed, sample), trace.recordings[0].micro_batch
@@ -144,7 +146,7 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
-    """`make()`, which gives JSON. A cache that is cut off or cannot be written only costs time."""
+    """Return the JSON that `make` gives. Only the first run of a scenario then imports torch."""
     text = json.dumps([key, _tracer_version()], sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()
     path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
@@ -158,7 +160,7 @@ def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
 
 @cache
 def _tracer_version() -> list[str]:
-    """All the code that a trace depends on."""
+    """Identify all the code that a trace depends on."""
     files = sorted(Path(__file__).parents[1].glob("tracing/*.py"))
     own = b"".join(file.read_bytes() for file in files)
     return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

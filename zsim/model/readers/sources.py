@@ -30,6 +30,8 @@ _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
 class Adapted(Section):
+    """This is another model with some tensors frozen, quantized or given LoRA adapters."""
+
     source: Any
     """Any other form of `model`."""
     frozen: Patterns = ()
@@ -41,17 +43,19 @@ class Adapted(Section):
     double_quantization: bool | None = None
     """Whether nf4's scales are quantized too."""
     unquantized_dtype: Dtype | None = None
-    """Of frozen tensors that are not quantized. `prepare_model_for_kbit_training` makes it fp32."""
+    """Other frozen tensors have this dtype. `prepare_model_for_kbit_training` makes it fp32."""
     reference: bool = False
     """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
 
 def load_model(source: object, folder: Path, sample: SampleBatch = _ANY_SAMPLE) -> Model:
-    """Paths in `source` are relative to `folder`. A model that is traced is fed `sample`."""
+    """Return the model that `source` gives. Paths start at `folder`; tracing uses `sample`."""
     if isinstance(source, str | Path):
         return _named(str(source), folder, sample)
     if not isinstance(source, Mapping):
-        raise ScenarioError("must be a preset, a path, sizes, an inventory or a count", "model")
+        raise ScenarioError(
+            "this must be a preset, a path, sizes, an inventory or a count", "model"
+        )
     if "source" in source:
         return _adapted(parse(Adapted, source, "model"), folder, sample)
     if "params" in source:
@@ -112,9 +116,9 @@ def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
 def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
     dtype = adapted.frozen_dtype or model.quantized_as or COMPUTE_DTYPE
     if adapted.double_quantization and dtype not in (NF4, NF4_DOUBLE):
-        raise ScenarioError("needs `frozen_dtype: nf4`", "model.double_quantization")
+        raise ScenarioError("this needs `frozen_dtype: nf4`", "model.double_quantization")
     if adapted.unquantized_dtype and dtype not in PACKED_WIDTHS:
-        raise ScenarioError("needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
+        raise ScenarioError("this needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
     if dtype in (NF4, NF4_DOUBLE) and adapted.double_quantization is not None:
         dtype = NF4_DOUBLE if adapted.double_quantization else NF4
     stated = adapted.frozen_dtype, adapted.double_quantization, adapted.unquantized_dtype
@@ -129,7 +133,7 @@ def _from_path(path: Path, sample: SampleBatch) -> Model:
         lora, base = read_adapter_config(folder / _ADAPTER)
         itself = folder.resolve(), path.resolve()
         if not isinstance(base, str) or (folder / base).resolve() in itself:
-            message = "names no base model; write {source: BASE, lora: FILE}"
+            message = "the adapter names no base model; write {source: BASE, lora: FILE}"
             raise ScenarioError(message, "base_model_name_or_path")
         is_local = (folder / base / _CONFIG).exists()
         model = _from_path(folder / base, sample) if is_local else _from_hub(base, sample)
@@ -151,7 +155,7 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
         return dict(read_json(path, mapping=True))
     content, _ = parse_yaml(read_text(path), str(path))
     if not isinstance(content, Mapping):
-        raise ScenarioError("expected an inventory, with the key params")
+        raise ScenarioError("zsim expected an inventory, with the key params")
     return content
 
 

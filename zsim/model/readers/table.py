@@ -22,18 +22,21 @@ _LONGEST_SHAPE = 200
 
 
 def is_table(path: Path) -> bool:
-    """Spreadsheets save tab-separated text as `.txt`, a name that JSON may have too."""
+    """Return whether the file is CSV or TSV. A `.txt` file is, unless it begins as JSON does."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix in (".csv", ".tsv") or (suffix == ".txt" and read_text(path).lstrip()[:1] != "{")
 
 
 def read_csv(path: Path) -> Model:
+    """Return the model whose parameters the table lists, one to a row."""
     columns, lines = _table(path)
     rows, doubtful = [], []
     for line, cells in lines:
         try:
             if any(cells[len(columns) :]):
-                raise ScenarioError("more cells than columns; put a shape with commas in quotes")
+                raise ScenarioError(
+                    "the row has more cells than columns; put a shape with commas in quotes"
+                )
             pairs = zip(columns, cells, strict=False)
             stated = {c: cell for c, cell in pairs if cell and c in InventoryRow.model_fields}
             shape = {"shape": _sizes(stated["shape"])} if "shape" in stated else {}
@@ -50,7 +53,7 @@ def read_csv(path: Path) -> Model:
 
 def _sizes(cell: str) -> list[str]:
     if len(cell) > _LONGEST_SHAPE or not (match := _SHAPE.fullmatch(cell)):
-        raise ScenarioError(f"longer than {_LONGEST_SHAPE} characters", "shape")
+        raise ScenarioError(f"the shape is longer than {_LONGEST_SHAPE} characters", "shape")
     text = match[1]
     if _TIMES.search(text):  # Then a comma or a blank can only group digits.
         return _TIMES.split(text)
@@ -82,7 +85,9 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         try:
             lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:
-            raise ScenarioError(f"not CSV: {error}", file=str(path), line=reader.line_num) from None
+            raise ScenarioError(
+                f"this is not CSV: {error}", file=str(path), line=reader.line_num
+            ) from None
         for index, (line, cells) in enumerate(lines):
             spelt = (re.sub(r"[\s-]", "_", cell.lower()) for cell in cells)
             columns = [_SYNONYMS.get(column, column) for column in spelt]
@@ -90,4 +95,4 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
                 if twice := {c for c in columns if c and columns.count(c) > 1}:
                     raise ScenarioError("this column is given twice", min(twice), str(path), line)
                 return columns, [row for row in lines[index + 1 :] if any(row[1])]
-    raise ScenarioError("no header row with the columns name and shape", file=str(path))
+    raise ScenarioError("there is no header row with the columns name and shape", file=str(path))

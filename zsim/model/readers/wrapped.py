@@ -32,7 +32,7 @@ _OTHER_HEAD = (
 
 
 def with_operators_of(config: Config, listed: Model, sample: SampleBatch) -> Model:
-    """The `listed` tensors, called as the config's model calls those that they stand for."""
+    """Give the `listed` tensors the operators of the config's model, or a note on why not."""
     described, reason = described_by(config), _UNKNOWN
     if described:
         listed = replace(listed, architecture=described.architecture)
@@ -74,7 +74,7 @@ def _matched(described: Model, listed: Model) -> Model | None:
         )
 
     def counterpart(module: Module, tensor: Tensor) -> Tensor:
-        """By the name that it has in that module, since the listed ones may not be tied."""
+        """Find a tensor by its name in that module, since the listed ones may not be tied."""
         inside = (name for name in tensor.names if name.rpartition(".")[0] == module.name)
         return new[own[next(inside, tensor.name)]]
 
@@ -119,7 +119,7 @@ def _with_adapters_of(own: dict[str, Tensor], described: Model) -> Model:
 
 
 def _with_head_of(listed: Model, described: Model) -> Model:
-    """The described model up to the first module of its head that is not listed; then the rest."""
+    """Return the described model with the listed modules in place of its head's missing ones."""
     own, last = _by_described_name(listed, described), described.graphs[-1]
     head = described.segments[-1].modules
     lacking = [m for m in head if not all(f"{m.name}.{_leaf(t)}" in own for t in m.tensors)]

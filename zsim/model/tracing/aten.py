@@ -153,4 +153,4 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.mv.default: lambda matrix, vector: torch.mm(matrix, vector[:, None])[:, 0],
     aten.dot.default: lambda left, right: (left * right).sum(),
 }
-"""In terms of other calls that cost and save the same. They are traced in its place."""
+"""These are traced as other calls that cost and save the same."""

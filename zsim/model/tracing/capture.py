@@ -23,25 +23,27 @@ from zsim.model.tracing.recorder import Recorder
 from zsim.progress import tracking
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-"""Of forward, by place and by name. Of a tensor on the meta device only the shape is known."""
+"""These are forward's positional and keyword arguments. A meta tensor gives only its shape."""
 _NO_LOSS = "Forward returns no loss, so the loss's own memory and time are not counted."
 
 
 class ForwardInputs(NamedTuple):
+    """This says what forward is called with while it is traced."""
+
     arguments: Callable[[int], Arguments]
-    """For a micro-batch of that many samples."""
+    """It makes the arguments for a micro-batch of so many samples."""
     sequence_length: int | None
-    """None if the model takes no tokens."""
+    """This is None if the model takes no tokens."""
     notes: tuple[str, ...] = ()
 
 
 def capture(
     module: Any, feed: ForwardInputs, micro_batch: int, and_others: bool = False
 ) -> StoredTrace:
-    """A trace that holds for `micro_batch`, `and_others` as far as the model allows.
+    """Return a trace that holds for `micro_batch`, `and_others` as far as the model allows.
 
-    That for two samples holds for any more, unless the model's calls change with them.
-    One sample is traced apart, since PyTorch then makes views where it would otherwise copy.
+    The trace of two samples holds for any more, unless the model's calls change with them. One
+    sample is traced apart, since PyTorch then makes views where it would otherwise copy.
     """
     _refuse_recurrent_layers(module)
     forward, found = _Forward(module, feed), dict[int | None, list[TracedCall]]()
@@ -132,7 +134,7 @@ def _traced_dtype(tensor: Any) -> Any:
 
 
 def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Parameters and buffers by name. A buffer that is wider than the parameters stays so."""
+    """Return fake parameters and buffers by name. A buffer wider than the parameters stays so."""
     narrowed = {parameter.dtype for parameter in module.parameters()}
     fakes = {}
     for t in (*module.parameters(), *module.buffers()):
@@ -147,7 +149,7 @@ def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _pattern(function: Any, arguments: Any, kind: Mapping[str, Any]) -> object:
-    """What a call's derivatives depend on: not its sizes, but which inputs are broadcast."""
+    """Return what a call's derivatives depend on: not its sizes, but which inputs broadcast."""
     size = torch.Size(kind["results"][0]["shape"]).numel()
     tensors = tuple((t.dtype, t.numel() == size) for t in tensors_in(arguments))
     settings = tuple(each for each in arguments[0] if isinstance(each, bool | float | None))
@@ -156,7 +158,7 @@ def _pattern(function: Any, arguments: Any, kind: Mapping[str, Any]) -> object:
 
 @contextmanager
 def _training(root: Any, running: list[str]) -> Iterator[None]:
-    """Keeps the names of the modules that are `running`. A part that is held in eval stays so."""
+    """Track the modules that are `running`, in training mode. A part held in eval stays so."""
 
     def leave(*_: Any) -> None:
         running.pop()
@@ -196,7 +198,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _declared_blocks(root: Any) -> tuple[str, ...] | None:
-    """The outermost layers that transformers would checkpoint."""
+    """Return the outermost layers that transformers would checkpoint."""
     if "transformers" not in imported:
         return None
     layer = import_module("transformers.modeling_layers").GradientCheckpointingLayer

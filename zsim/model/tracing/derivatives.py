@@ -17,19 +17,22 @@ _NO_DERIVATIVE = re.compile("is not differentiable|derivative for .* is not impl
 
 
 def tensors_in(tree: Any) -> list[Any]:
+    """Return the tensors in a nest of tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def storage_of(tensor: Any) -> int:
+    """Return a number that is equal for tensors that share memory."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def is_differentiable(tensor: Any) -> bool:
+    """Return whether a tensor of this dtype can have a gradient."""
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 def derivatives_of(function: Any, arguments: Any) -> dict[str, Any]:
-    """Those fields of a `Generic`. `arguments` are the positional and the named ones."""
+    """Return the fields of a `Generic` that describe the backward of this call."""
     found: list[Derivative] = []
     differentiable: set[int] = set()
     for place, tensor in enumerate(tensors_in(arguments)):

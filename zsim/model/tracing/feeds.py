@@ -26,14 +26,14 @@ _ORDINARY_TOKEN = 5
 
 
 def own_feed(sample: Any) -> tuple[ForwardInputs, int]:
-    """With the sample's own micro-batch: the first dimension of its first tensor."""
+    """Return inputs like a user's sample, and its micro-batch: its first tensor's length."""
     if isinstance(sample, Mapping):
         given: Arguments = (), dict(sample)
     else:
         given = tuple(sample) if isinstance(sample, tuple | list) else (sample,), {}
     tensors = [tensor for tensor in tensors_in(given) if tensor.ndim]
     if not tensors or not len(tensors[0]):
-        message = "must be forward's input, batch first: a tensor, or a tuple or dict with one"
+        message = "this must be forward's input, batch first: a tensor, or a tuple or dict with one"
         raise ScenarioError(message, "sample")
     own = len(tensors[0])
 
@@ -55,7 +55,7 @@ def _tokens(rows: int, length: int) -> Any:
 
 
 class HuggingFaceBatch:
-    """Full sequences with no padding, and the labels that the model's own loss takes."""
+    """This makes up unpadded inputs for a transformers model, with labels for its own loss."""
 
     def __init__(self, model: Any, sample: SampleBatch) -> None:
         self.config, self.task = model.config, type(model).__name__
@@ -81,6 +81,7 @@ class HuggingFaceBatch:
                 raise ScenarioError(f"{self.task} takes no such input", f"training.inputs.{key}")
 
     def feed(self) -> ForwardInputs:
+        """Return the inputs, or raise `Untraceable` if the model takes no text, image or audio."""
         if not (self.has_text or self.image or self.audio):
             raise Untraceable(f"zsim cannot make up {self.main} for {self.task}")
         notes = [f"training.inputs is taken to have {each}." for each in self.assumed]
@@ -150,7 +151,7 @@ class HuggingFaceBatch:
         grid = [max(1, round(each / side / merged)) * merged for each in (height, width)]
         shape = rows * grid[0] * grid[1], channels * vision.temporal_patch_size * side * side
         if (count := grid[0] * grid[1] // merged**2) > self.length:
-            message = f"is less than the {count:,} tokens of the image"
+            message = f"this is less than the {count:,} tokens of the image"
             raise ScenarioError(message, "training.sequence_length")
         ids = _tokens(rows, self.length)
         ids[:, :count] = self.config.image_token_id

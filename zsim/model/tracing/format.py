@@ -37,27 +37,30 @@ _AGAIN = "make the inventory again with zsim.from_torch(module, sample=...)"
 
 
 class TracedCall(NamedTuple):
-    """An operator while it is being traced. Values go by number."""
+    """This is an operator while it is being traced. Its values go by number."""
 
     kind: dict[str, Any]
-    """A key of `_OPERATORS` under `operator`, and that operator's own fields."""
+    """This holds a key of `_OPERATORS` under `operator`, and that operator's own fields."""
     module: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
 class Recording(Section):
+    """A recording stores the calls of one forward, with each distinct operator written once."""
+
     micro_batch: Count | None = None
-    """The only size that it holds for; without one, any."""
+    """If set, it holds for this size only."""
     kinds: tuple[dict[str, Any], ...]
-    """The distinct operators."""
+    """These are the distinct operators."""
     modules: tuple[str, ...]
-    """Their modules' names."""
+    """These are the names of their modules."""
     calls: tuple[tuple[int, ...], ...]
-    """A kind, a module and the inputs. Values are numbered as the calls make them."""
+    """Each is a kind, a module and the inputs. Values are numbered as the calls make them."""
 
     @classmethod
     def of(cls, calls: Sequence[TracedCall], micro_batch: int | None) -> "Recording":
+        """Return the recording of these calls."""
         kinds: dict[str, int] = {}
         modules: dict[str, int] = {}
         numbers = {value: n for n, value in enumerate(v for call in calls for v in call.outputs)}
@@ -70,6 +73,7 @@ class Recording(Section):
         return cls(micro_batch=micro_batch, kinds=distinct, modules=(*modules,), calls=(*rows,))
 
     def operators(self) -> Operators:
+        """Return the operators in call order."""
         blank = {"module": "", "inputs": (), "outputs": ()}
         kinds = [_reader(kind["operator"]).validate_python(kind | blank) for kind in self.kinds]
         names = map(str, count())
@@ -85,26 +89,29 @@ class Recording(Section):
 
 
 class StoredTrace(Section):
+    """A trace says what a model's forward computes, in a form that an inventory can store."""
+
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
-    """The format's version."""
+    """This is the format's version."""
     sequence_length: Count
-    """Tokens in one sample."""
+    """One sample has this many tokens."""
     blocks: tuple[str, ...] | None = None
-    """The modules that are recomputed and sharded as one, where the model says which."""
+    """If set, each of these modules is recomputed and sharded as one."""
     notes: tuple[str, ...] = ()
-    """What tracing had to assume."""
+    """These say what tracing had to assume."""
     recordings: tuple[Recording, ...]
     """The first that holds for the micro-batch is used."""
     checksum: str = ""
-    """Of all the above, and of the parameters' names and shapes."""
+    """This covers all the above, and the parameters' names and shapes."""
 
     def with_checksum(self, shapes: Mapping[str, Sequence[int]]) -> "StoredTrace":
+        """Return a copy whose checksum ties it to parameters of these names and shapes."""
         content = self.model_dump(exclude={"checksum"}, exclude_defaults=True), dict(shapes)
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return self.model_copy(update={"checksum": f"sha256:{digest[:16]}"})
 
     def to_model(self, listed: Model, sample: SampleBatch) -> Model:
-        """The model that computes this with the `listed` tensors."""
+        """Return the `listed` model with these operators, or raise if the trace does not fit."""
         shapes = {name: t.shape for t in listed.tensors for name in (t.name, *t.aliases)}
         if self.with_checksum(shapes).checksum != self.checksum:
             message = f"the trace, or a parameter's name or shape, has been changed; {_AGAIN}"
@@ -131,7 +138,7 @@ def _reader(operator: str) -> TypeAdapter[Operator]:
 
 
 def _modules(model: Model, operators: Operators) -> tuple[Module, ...]:
-    """In call order, once for each call. Backward reaches last those that are never called."""
+    """Return a module for each call, in order. Backward reaches last those never called."""
     owned: dict[str, dict[Tensor, None]] = {}
     for tensor in model.tensors:
         for name in (tensor.name, *tensor.aliases):

@@ -1,4 +1,4 @@
-"""The calls of one forward so far, and the value that each fake tensor stands for."""
+"""The calls of one forward so far, and what is known of each fake tensor."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count, islice
@@ -24,12 +24,12 @@ _BY_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 def dtype_name(tensor: Any) -> str:
-    """Of other dtypes only the width matters."""
+    """Return zsim's name for a tensor's dtype. An unusual one goes by its width."""
     return _DTYPES.get(tensor.dtype) or _BY_WIDTH[tensor.element_size()]
 
 
 def output(tensor: Any, like: Sequence[int] = (), shares: int | None = None) -> dict[str, Any]:
-    """The fields of an `Output`."""
+    """Return the fields of the `Output` that describes this tensor."""
     fields: dict[str, Any] = {"shape": list(tensor.shape)}
     if shares is not None:
         return fields | {"like": [shares], "shares": shares}
@@ -37,20 +37,22 @@ def output(tensor: Any, like: Sequence[int] = (), shares: int | None = None) -> 
 
 
 def view(name: str, results: list[Any], passes_to: Sequence[int] = ()) -> dict[str, Any]:
-    """A `Generic` that runs no kernel, and passes its gradient on to some inputs."""
+    """Return a `Generic` that runs no kernel, and passes its gradient on to some inputs."""
     derivatives = [{"of": [place], "kernels": 0} for place in passes_to]
     fields = {"name": name, "kind": "view", "results": results, "derivatives": derivatives}
     return {"operator": "generic", **fields}
 
 
 class CallLog:
+    """The log collects traced calls, and numbers the value that each fake tensor stands for."""
+
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         self.calls: list[TracedCall] = []
         self.modules = [""]
-        """The names of those that are running, outermost first."""
+        """These modules are running, outermost first."""
         self._parameters, self._numbers = parameters, count()
         self._values: dict[int, tuple[int, int | None]] = {}
-        """For a tensor's `id`, its value, and the last write to its memory that this includes."""
+        """This maps a tensor's `id` to its value, and the last write to its memory in that."""
         self._writes: dict[int, int] = {}
         self._detached: set[int] = set()
         self._names: dict[int, list[str]] = {}
@@ -59,13 +61,13 @@ class CallLog:
             self._names.setdefault(id(tensor), []).append(name)
 
     def parameter(self, tensor: Any) -> tuple[str, str] | None:
-        """Its module and its name there. A tied one is the running module's, if that has it."""
+        """Return a parameter's module and name, or None. A tied one prefers the running module."""
         places = [name.rpartition(".")[::2] for name in self._names.get(id(tensor), ())]
         own = (place for place in places if place[0] == self.modules[-1])
         return next(own, places[0] if places else None)
 
     def dimensions(self, parameter: Any) -> int:
-        """Of the parameter itself, whichever view of it this is."""
+        """Return how many dimensions the parameter has, whichever view of it this is."""
         return int(self._parameters[self._names[id(parameter)][0]].ndim)
 
     def same(self, rearranged: Any, source: Any) -> None:
@@ -77,7 +79,7 @@ class CallLog:
             self._bind(rearranged, self.read(source))
 
     def add(self, kind: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> TracedCall:
-        """A call on tensors. One that reads a parameter counts as that parameter's module's."""
+        """Log a call on tensors. One that reads a parameter belongs to that parameter's module."""
         owners = (place[0] for tensor in inputs if (place := self.parameter(tensor)))
         values = [self.read(tensor) for tensor in inputs]
         return self.add_values(kind, next(owners, self.modules[-1]), values, outputs)
@@ -85,18 +87,19 @@ class CallLog:
     def add_values(
         self, kind: dict[str, Any], module: str, inputs: Sequence[int], outputs: Sequence[Any]
     ) -> TracedCall:
+        """Log a call in `module` whose inputs are given as numbered values."""
         call = self._append(kind, module, inputs, len(outputs))
         for tensor, value in zip(outputs, call.outputs, strict=True):
             self._bind(tensor, value)
         return call
 
     def written(self, tensor: Any) -> None:
-        """Its value is now part of every other view of its memory."""
+        """Note a write in place, which every other view of the tensor's memory now sees."""
         self._writes[storage_of(tensor)] = value = self._values[id(tensor)][0]
         self._bind(tensor, value)
 
     def read(self, tensor: Any) -> int:
-        """Its value, which under `no_grad` is cut off from what made it."""
+        """Return a tensor's value, which under `no_grad` is detached."""
         value = self._current(tensor)
         if torch.is_grad_enabled() or value in self._detached or not is_differentiable(tensor):
             return value
@@ -135,22 +138,29 @@ _MOST_INTEGERS, _MOST_FLOATS = 2**20, 2**13
 
 
 class Constants:
-    """The caller keeps every fake tensor alive, so that its `id` is its own."""
+    """This holds real values for tensors that depend on no parameter or data, such as positions.
+
+    With them a model may branch on its own shapes and settings, and still be traced. The caller
+    keeps every fake tensor alive, so that its `id` is its own.
+    """
 
     def __init__(self) -> None:
         self._by_storage: dict[int, dict[int, Any]] = {}
 
     def of(self, fake: Any) -> Any:
-        """Its real value, or None."""
+        """Return a fake tensor's real value, or None."""
         return self._by_storage.get(storage_of(fake), {}).get(id(fake))
 
     def add(self, fake: Any, real: Any) -> None:
+        """Remember a fake tensor's real value."""
         self._by_storage.setdefault(storage_of(fake), {})[id(fake)] = real
 
     def cover(self, fakes: Sequence[Any]) -> bool:
+        """Return whether all these tensors have real values."""
         return all(self.of(fake) is not None for fake in fakes)
 
     def compute(self, function: Any, arguments: Any) -> Any:
+        """Call `function` on the real values of its arguments."""
         positional, named = tree_map_only(torch.Tensor, self.of, arguments)
         with unset_fake_temporarily(), torch.random.fork_rng(devices=[]):
             result = function(*positional, **named)
@@ -169,4 +179,5 @@ class Constants:
 
 
 def is_small(tensor: Any) -> bool:
+    """Return whether a tensor is small enough for its real value to be computed."""
     return bool(tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS))

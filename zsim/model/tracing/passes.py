@@ -12,6 +12,7 @@ class _NotProportional(Exception):
 
 
 def mark_attention_and_head(calls: Sequence[TracedCall]) -> list[TracedCall]:
+    """Return the calls with unfused attention marked, and each head just before its loss."""
     marked = _with_attention_marked(calls)
     for loss in [call for call in marked if call.kind["operator"] == "loss"]:
         marked = _with_head(marked, loss)
@@ -19,7 +20,7 @@ def mark_attention_and_head(calls: Sequence[TracedCall]) -> list[TracedCall]:
 
 
 def for_any_micro_batch(two: list[TracedCall], three: list[TracedCall]) -> list[TracedCall] | None:
-    """From the calls for two samples and for three. None unless only their sizes differ."""
+    """Generalize the calls for two samples and for three, or return None if not just sizes vary."""
     if [call[1:] for call in two] != [call[1:] for call in three]:
         return None
     try:
@@ -29,13 +30,13 @@ def for_any_micro_batch(two: list[TracedCall], three: list[TracedCall]) -> list[
 
 
 def longest_attention(calls: Sequence[TracedCall]) -> int:
-    """The tokens in a sample that came as pixels or sound: 1 if nothing attends to them."""
+    """Return the most queries that attention has in one sample, or 1 without attention."""
     attention = (c.kind for c in calls if "attention" in (c.kind["operator"], c.kind.get("kind")))
     return max((kind["sizes"][1] for kind in attention), default=1)
 
 
 def modules_with_gradients(calls: Sequence[TracedCall]) -> set[str]:
-    """Those whose parameters backward reaches."""
+    """Return the modules whose parameters backward reaches."""
     wanted, modules = set(calls[-1].outputs), set()
     for kind, module, inputs, outputs in reversed(calls):
         if wanted.isdisjoint(outputs):
@@ -62,7 +63,7 @@ def _scaled(two: Any, three: Any, key: str = "") -> Any:
 
 
 def _with_attention_marked(calls: Sequence[TracedCall]) -> list[TracedCall]:
-    """Attention that stores its scores is the products of two activations around a softmax."""
+    """Mark the matmuls of two activations around a softmax, which are unfused attention."""
     soft = {call.module for call in calls if call.kind.get("name") in ("softmax", "safe_softmax")}
     weights: set[int] = set()
     for kind, _, inputs, outputs in calls:

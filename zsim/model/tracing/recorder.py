@@ -36,36 +36,37 @@ _MULTIPLIES = re.compile(
     r"mm$|mv$|matmul|linear$|conv(olution|_)|attention|rnn|lstm|gru|fft|dist|ctc|_det|"
     r"linalg_(?!vector_norm|cross)|cholesky|solve|transformer"
 )
-"""PyTorch's operators whose time is not that of their memory traffic."""
+"""The time of these PyTorch operators is not that of their memory traffic."""
 _INTERPOLATES = re.compile("upsample|grid_sampler")
 _ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 """Like views, these launch no kernel."""
 _PROMOTES = ("cat", "stack", "where")
-"""Besides the pointwise operators, those whose result has the widest of their inputs' dtypes."""
+"""As with pointwise operators, the result of these has the widest of their inputs' dtypes."""
 _AUTOCAST_WIDENS = frozenset(
     "acos asin binary_cross_entropy_with_logits cosh cumprod cumsum erfinv exp expm1 huber_loss "  # noqa: SIM905
     "linalg_vector_norm log log10 log1p log2 _log_softmax logsumexp mse_loss native_group_norm "
     "native_layer_norm nll_loss_forward nll_loss2d_forward pow prod reciprocal rsqrt sinh "
     "smooth_l1_loss _softmax softplus sum tan".split()
 )
-"""From "CUDA Ops that can autocast to float32" in PyTorch's manual."""
+"""This list follows "CUDA Ops that can autocast to float32" in PyTorch's manual."""
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """Runs below autograd, so that it sees `linear` and attention whole."""
+    """The recorder logs each call below autograd, where it sees `linear` and attention whole."""
 
     def __init__(self, log: CallLog, constants: Constants) -> None:
         super().__init__()
         self.log, self.constants = log, constants
         self.underived: list[tuple[dict[str, Any], Any, Any]] = []
-        """Each `Generic` that still lacks its derivatives, with its function and arguments."""
+        """Each `Generic` here still lacks its derivatives, which its call will give."""
         self._fakes: dict[int, tuple[Any, Any]] = {}
         self._widened_from: dict[int, int] = {}
-        """For an fp32 value, the 16-bit one that its computation began with."""
+        """This maps an fp32 value to the 16-bit one that its computation began with."""
         self._in_function = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Log every PyTorch call that is made inside this context."""
         apply = vars(Function)["apply"].__func__
         watched = classmethod(lambda *given, **named: self._function(apply, *given, **named))
         with (
@@ -163,7 +164,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._widened_from[call.outputs[0]] = value
 
     def _from_constants(self, function: Any, arguments: Any) -> Any:
-        """The result of a call that must know values, if they are the same in every step."""
+        """Compute a call that must know its inputs' values, if they are the same in every step."""
         if self.constants.cover(tensors_in(arguments)):
             real = self.constants.compute(function, arguments)
             return tree_map_only(torch.Tensor, self._fake, real)
@@ -213,7 +214,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _literal(make: Any, data: Any, **options: Any) -> Any:
-    """`torch.tensor`, which would read the tensors in a list straight from their memory."""
+    """Stand in for `torch.tensor`, which would read a list's tensors straight from memory."""
     if isinstance(data, list | tuple):
         data = tree_map_only(torch.Tensor, lambda tensor: tensor.item(), data)
     return make(data, **options)
@@ -228,7 +229,7 @@ def _is_cast(source: Any, result: Any) -> bool:
 
 
 def _dtype_from(inputs: Sequence[Any], result: Any, promotes: bool) -> list[int]:
-    """The inputs that decide a result's dtype, in whichever precision the model runs."""
+    """Return the inputs that decide a result's dtype, in whichever precision the model runs."""
     floats = [n for n, tensor in enumerate(inputs) if tensor.is_floating_point()]
     deciding = ([n for n in floats if inputs[n].ndim] or floats) if promotes else floats[:1]
     widest = max((inputs[n].dtype for n in deciding), key=lambda d: d.itemsize, default=None)

@@ -1,4 +1,4 @@
-"""Autocast: products run in 16 bits, on copies of their operands."""
+"""Lower precision: autocast, fp8 GEMMs, and frozen weights as floats or quantized."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -15,14 +15,18 @@ from zsim.model.workload import Fp8Library
 
 
 def autocast(operators: Operators, dtype: str | None) -> Operators:
+    """Return the operators with their GEMMs in `dtype`, or unchanged for None."""
     if dtype is None:
         return operators
     return tuple(replace(o, dtype=dtype) if isinstance(o, MatmulOperator) else o for o in operators)
 
 
 def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
-    """torchao converts linear layers alone. Transformer Engine also runs the experts in fp8, and
-    casts before the all-gathers of sequence parallelism."""
+    """Return the operators with all linear layers in fp8 except the head and the routers.
+
+    Transformer Engine, unlike torchao, also runs the experts in fp8, and casts before the all-
+    gathers of sequence parallelism.
+    """
     if library is None:
         return operators
     converted: list[Operator] = [*_inner_linears(operators)]
@@ -39,7 +43,7 @@ def in_fp8(operators: Operators, library: Fp8Library | None) -> Operators:
 
 @lru_cache(maxsize=128)
 def fp8_weights(model: Model, library: Fp8Library) -> Tensors:
-    """Those of its matrices that are cast to fp8."""
+    """Return the model's matrices that this library casts to fp8."""
     operators = rewritten(model, lambda each: in_fp8(each, library)).named_operators()
     names = {name for name, op in operators if isinstance(op, MatmulOperator) and op.fp8}
     found = {t for module in model.modules if module.name in names for t in module.tensors}
@@ -48,7 +52,7 @@ def fp8_weights(model: Model, library: Fp8Library) -> Tensors:
 
 
 def _gathers_only_for(operator: Operator, linears: list[Operator], operators: Operators) -> bool:
-    """Whether it gathers an input of `linears` in forward, or their output's gradient."""
+    """Return whether it gathers an input of `linears` in forward, or their output's gradient."""
     if not isinstance(operator, Redistribute):
         return False
     if (operator.source, operator.target) == ("shard_tokens", "partial_grad"):
@@ -61,7 +65,7 @@ _KEY = "model.frozen_dtype"
 
 
 def frozen_as(model: Model, dtype: str, unquantized: str) -> Model:
-    """`unquantized` is the dtype of the frozen tensors that a quantized `dtype` leaves out."""
+    """Store the frozen tensors in `dtype`, and those that cannot be packed as `unquantized`."""
     if dtype not in PACKED_WIDTHS:
         return stored_as(model, model.frozen, dtype)
     model = stored_as(model, model.frozen, unquantized)
@@ -77,7 +81,7 @@ def frozen_as(model: Model, dtype: str, unquantized: str) -> Model:
 
 
 def _frozen_matrices(model: Model) -> list[Tensor]:
-    """Of the linear layers, but for the head, the routers and any that are tied."""
+    """Return the frozen linear weights, except the head's, the routers' and any that are tied."""
     linears = [module for module in model.modules[:-1] if module.kind == "linear"]
     if model.graphs:
         inner = inner_linear_names(model)

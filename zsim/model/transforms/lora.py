@@ -19,12 +19,14 @@ from zsim.schema import Count, Fraction, Patterns, Section
 _ALL_LINEAR = "all-linear"
 _OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
 _OLD_NAMES_IN_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
-"""What a stack's matrices were called as linear layers, and are still called in recipes."""
+"""Recipes still call a stack's matrices by the names that they had as linear layers."""
 _ALWAYS_STACKED = ("gpt_oss",)
 _Names = tuple[str, ...]
 
 
 class Lora(Section):
+    """These settings choose the matrices that get LoRA adapters, and the adapters' form."""
+
     rank: Count
     """The adapters' inner dimension."""
     targets: Patterns = (_ALL_LINEAR,)
@@ -34,7 +36,7 @@ class Lora(Section):
     modules_to_save: Patterns = ()
     """Modules that get a full trainable copy."""
     dtype: Dtype | None = None
-    """Of the adapters; the default is the scenario's precision. PEFT's own default is fp32."""
+    """The adapters' dtype; the default is the scenario's precision. PEFT's own default is fp32."""
     dropout: Fraction = 0.0
     """Above 0, each adapter of a linear layer saves a copy of its input, and a mask."""
     reference_pass: bool = False
@@ -42,17 +44,18 @@ class Lora(Section):
 
 
 class _Target(NamedTuple):
-    """A matrix that can be adapted, under one of its names."""
+    """A target is a matrix that can be adapted, under one of its names."""
 
     name: str
     tensor: Tensor
     is_linear: bool
-    """Whether `all-linear` takes it."""
+    """If true, `all-linear` takes it."""
     parts: int = 1
-    """The targets that share the tensor. Its adapter has the rank of all of them together."""
+    """So many targets share the tensor, whose adapter has the rank of all of them together."""
 
 
 def with_adapters(base: Model, lora: Lora) -> Model:
+    """Return the model frozen, with trainable adapters and copies where `lora` asks for them."""
     model = freeze(base, ["*"], "model.lora")
     wholes = [_Target(m.name, m.tensors[0], False) for m in model.modules]
     copied = {t.name for t in _named(wholes, lora.modules_to_save, "model.lora.modules_to_save")}
@@ -86,6 +89,8 @@ def with_adapters(base: Model, lora: Lora) -> Model:
 
 
 def without_adapters(operators: Operators) -> Operators:
+    """Return the operators with their adapters switched off."""
+
     def plain(operator: Operator) -> Operator:
         if isinstance(operator, Experts):
             return replace(operator, adapted=())
@@ -97,7 +102,7 @@ def without_adapters(operators: Operators) -> Operators:
 
 
 def _ranks(model: Model, lora: Lora) -> dict[str, int]:
-    """Of each adapter, by the name of its module or of its stack of experts."""
+    """Return each adapter's rank, by the name of its module or of its stack of experts."""
     stacks = [_Target(t.name, t, False) for t in model.tensors if t.is_expert and len(t.shape) == 3]
     named = _named(stacks, lora.target_parameters, "model.lora.target_parameters")
     ranks = {target.name: lora.rank for target in named}
@@ -177,7 +182,7 @@ def _copy(module: Module, dtype: str | None) -> Module:
 def _adapter(
     name: str, module: Module, matrix: Tensor, rank: int, flips: bool, dtype: str | None
 ) -> list[Module]:
-    """None for a bias. The factors of a stack have each expert's rows in turn."""
+    """Return the two factors, or nothing for a bias. A stack's have each expert's rows in turn."""
     if len(matrix.shape) < 2:
         return []
     experts = matrix.shape[0] if matrix.is_expert else 1

@@ -1,4 +1,4 @@
-"""The collective that takes a value from one placement on the tensor axis to another."""
+"""Tensor parallelism: a collective appears wherever a value is not placed as its reader needs."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,10 +29,12 @@ _COLLECTIVES: dict[tuple[TpPlacement, TpPlacement], tuple[str | None, str | None
 
 @dataclass(frozen=True, kw_only=True)
 class Redistribute(Operator):
+    """Move a value from one placement on the tensor axis to another."""
+
     source: TpPlacement
     target: TpPlacement
     fp8: bool = False
-    """Whether its all-gather, in forward or in backward, carries fp8."""
+    """If true, its all-gather, in forward or in backward, carries fp8."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (value,), split = inputs, tape.split
