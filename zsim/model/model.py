@@ -13,6 +13,10 @@ from zsim.model.operators.operator import Operator, Operators
 from zsim.model.tensors import Module, ModuleKind, Segment, Tensor, Tensors, block_of, matching
 from zsim.model.workload import SampleBatch
 
+MOST_TENSORS = 200_000
+MOST_ELEMENTS = 10**14
+LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -124,11 +128,6 @@ def rewritten(model: Model, rewrite: Callable[[Operators], Operators]) -> Model:
     new = {key: rewrite(operators) for key, operators in distinct.items()}
     graphs = (graph._replace(operators=new[id(graph.operators)]) for graph in model.graphs)
     return replace(model, graphs=tuple(graphs))
-
-
-MOST_TENSORS = 200_000
-MOST_ELEMENTS = 10**14
-LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 
 class NamedParameter(NamedTuple):

@@ -9,6 +9,8 @@ from zsim.model.precision import FP32, Precision
 from zsim.model.tensors import Tensor, Tensors
 
 NEWTON_SCHULZ_STEPS = 5
+_ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
+"""These were counted in Hugging Face's, a chain of fp32 operators on one tensor at a time."""
 
 
 class UpdateRule(NamedTuple):
@@ -64,10 +66,6 @@ class ParameterGroup:
         """Return one moment's bytes per element of a large matrix, without scales or factors."""
         floats = FP32 if self.paged else precision.moment_bytes
         return {"floats": floats, "8 bits": 1, "factors": 0}[self.rule.storage]
-
-
-_ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
-"""These were counted in Hugging Face's, a chain of fp32 operators on one tensor at a time."""
 
 
 def update_cost(

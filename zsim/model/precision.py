@@ -24,6 +24,13 @@ PRECISIONS: dict[str, dict[str, str]] = {
     "bf16-true": {"parameter": "bf16", "gradient": "bf16", "moments": "bf16"},
     "fp32": {"parameter": "fp32", "gradient": "fp32"},
 }
+NF4, NF4_DOUBLE, INT8 = "nf4", "nf4 with quantized scales", "int8"
+PACKED_WIDTHS = {NF4: 0.5, NF4_DOUBLE: 0.5, INT8: 1.0}
+"""These are the bytes per element without the scales, which no framework shards."""
+
+_BLOCK, _BLOCK_OF_SCALES = 64, 256
+_SCALE = 4
+_CODE_BOOK, _CODE_BOOK_OF_SCALES = 16 * _SCALE, 256 * _SCALE
 
 
 def _spelling(value: object) -> str:
@@ -166,15 +173,6 @@ def sized(
     sizes = (-(-counter(tuple(some)) * round(8 * width(some[0])) // 8) for some in alike.values())
     total: Amount = sum(sizes) if alike else count(())  # type: ignore[assignment]
     return total
-
-
-NF4, NF4_DOUBLE, INT8 = "nf4", "nf4 with quantized scales", "int8"
-PACKED_WIDTHS = {NF4: 0.5, NF4_DOUBLE: 0.5, INT8: 1.0}
-"""These are the bytes per element without the scales, which no framework shards."""
-
-_BLOCK, _BLOCK_OF_SCALES = 64, 256
-_SCALE = 4
-_CODE_BOOK, _CODE_BOOK_OF_SCALES = 16 * _SCALE, 256 * _SCALE
 
 
 def scale_bytes(shape: tuple[int, ...], dtype: str | None) -> int:

@@ -11,6 +11,11 @@ from zsim.model.precision import Precision
 from zsim.model.tensors import Segment
 from zsim.schema import Count, Section
 
+USUAL_SEQUENCE_LENGTH = 2048
+Recomputation = Literal["none", "attention", "selective", "full"]
+Fp8Library = Literal["transformer-engine", "torchao"]
+_MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "selective"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStyle:
@@ -74,9 +79,6 @@ class Split:
     """If true, a tied head needs a copy of its own, because it is on another pipeline rank."""
 
 
-USUAL_SEQUENCE_LENGTH = 2048
-
-
 class Inputs(Section):
     """These are the shapes of what a traced model takes besides text."""
 
@@ -101,11 +103,6 @@ class SampleBatch(NamedTuple):
     inputs: Inputs = Inputs()
     unfused: bool = False
     """If true, attention stores its scores."""
-
-
-Recomputation = Literal["none", "attention", "selective", "full"]
-Fp8Library = Literal["transformer-engine", "torchao"]
-_MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "selective"}
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class Linear(MatmulOperator):
         return self.is_head
 
     def is_kept(self, nth: int) -> bool:
-        return nth % 2 == 1
+        return nth % 2 == 1  # Every other GEMM is saved, and the rest run again.
 
     def shard_dims(self) -> dict[str, int]:
         if self.parallel == "column":

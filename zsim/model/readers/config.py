@@ -48,6 +48,13 @@ _OFF_IF_NULL = (
 )
 """For any other key, null means its default."""
 _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
+_FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
+"""These formats have no backward, so they are widened for training."""
+_BY_BITS = {4: NF4, 8: INT8}
+_UNMODELLED = (
+    *("use_dora", "rank_pattern", "layers_to_transform", "layer_replication", "lora_bias"),
+    *("exclude_modules", "trainable_token_indices"),
+)
 
 
 def from_config(name: str, config: Config, sample: SampleBatch) -> Model:
@@ -119,11 +126,6 @@ def _describe(config: Config) -> ModelSpec:
         raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None
 
 
-_FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
-"""These formats have no backward, so they are widened for training."""
-_BY_BITS = {4: NF4, 8: INT8}
-
-
 def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
     """Return the dtype of the frozen linear layers if they stay packed, and notes on it."""
     stated = config.get("quantization_config") or config.get("quantization")
@@ -152,12 +154,6 @@ def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]
         f"The weights are saved quantized by {method}, and are taken as widened for training; "
         "set frozen_dtype if they stay packed."
     ]
-
-
-_UNMODELLED = (
-    *("use_dora", "rank_pattern", "layers_to_transform", "layer_replication", "lora_bias"),
-    *("exclude_modules", "trainable_token_indices"),
-)
 
 
 def read_adapter_config(path: Path) -> tuple[Lora, Any]:

@@ -21,6 +21,7 @@ _DTYPES = {
     torch.bool: "bool",
 }
 _BY_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_MOST_INTEGERS, _MOST_FLOATS = 2**20, 2**13
 
 
 def dtype_name(tensor: Any) -> str:
@@ -132,9 +133,6 @@ class CallLog:
     def _bind(self, tensor: Any, value: int) -> None:
         self._alive.append(tensor)
         self._values[id(tensor)] = value, self._writes.get(storage_of(tensor))
-
-
-_MOST_INTEGERS, _MOST_FLOATS = 2**20, 2**13
 
 
 class Constants:
