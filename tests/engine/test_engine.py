@@ -14,8 +14,8 @@ from support import inventory, scenario
 import zsim
 from zsim.engine.run import run
 from zsim.frameworks.registry import FRAMEWORKS
-from zsim.hardware.cluster import RankGroup
 from zsim.hardware.collectives import collective_cost
+from zsim.mesh import RankGroup
 from zsim.program.writer import Writer
 from zsim.result import tables
 from zsim.result.traffic import traffic

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from zsim.hardware.devices import AttentionCurve, Device, ProductCurve
-from zsim.hardware.kernels import Attention, Product, Sweep, kernel_seconds
+from zsim.hardware.kernels import Attention, Elementwise, Gemm, kernel_seconds
 
 UNIT = Device("unit", 1, 1, 0.25, 1e30, 1, 2, 4, 1, 1, 1, launch_seconds=0)
 """It does one 16-bit operation a second, and its memory is never the limit."""
-TILE = Product(128, 256, 100, "bf16")
+TILE = Gemm(128, 256, 100, "bf16")
 HEAD = Attention(1, 1, 1, 128, 1000, 128, 128, "bf16")
 
 
@@ -25,9 +25,9 @@ def attention(kernel, **curve):
 
 
 def test_operations_are_counted_as_publications_do():
-    assert Product(2, 3, 5, "bf16", batch=7).flops == 2 * 210
+    assert Gemm(2, 3, 5, "bf16", batch=7).flops == 2 * 210
     assert Attention(2, 3, 1, 5, 7, 10, 20, "bf16").flops == 2 * 210 * 30
-    assert Sweep(100).flops == 0
+    assert Elementwise(100).flops == 0
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_each_dtype_has_its_rate(dtype, rate):
     ],
 )
 def test_the_best_tile_is_computed_whole(rows, columns, computed):
-    kernel = Product(rows, columns, 100, "bf16", batch=3, grouped=True)
+    kernel = Gemm(rows, columns, 100, "bf16", batch=3, grouped=True)
     curve = {"medium_tile_rate": 0.8, "small_tile_rate": 0.5, "ramp_depth": 20, "grouped_rate": 0.6}
     assert product(kernel, **curve) == pytest.approx(2 * 3 * computed * 120 / 0.6)
 
@@ -89,7 +89,7 @@ def test_rows_that_are_no_multiple_of_16_bytes_halve_the_matrix_units_rate(colum
 def test_a_product_reads_two_matrices_and_writes_one(dtype, read, written):
     device = replace(UNIT, matmul_efficiency=1e30, memory_bandwidth=2, launch_seconds=5)
     moved = 3 * ((10 * 7 + 7 * 16) * read + 10 * 16 * written)
-    assert kernel_seconds(Product(10, 16, 7, dtype, 3), device) == pytest.approx(5 + moved / 2)
+    assert kernel_seconds(Gemm(10, 16, 7, dtype, 3), device) == pytest.approx(5 + moved / 2)
 
 
 def test_a_sharpness_of_two_blends_three_and_four_into_five():

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.calibration.samples import Sample
-from zsim.hardware.cluster import Cluster, RankGroup
+from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
 from zsim.hardware.presets import SHEETS
+from zsim.mesh import RankGroup
 from zsim.units import MIB
 
 _CONSTANTS = (

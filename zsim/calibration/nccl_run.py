@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zsim.calibration.samples import Measurements, Sample, op_named
 from zsim.errors import ScenarioError
-from zsim.hardware.cluster import RankGroup
+from zsim.mesh import RankGroup
 from zsim.scenario.cluster import MAX_RANKS
 
 _LARGEST_TELLING_SHARE = 0.99

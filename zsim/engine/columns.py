@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.engine.records import CohortRecord, Span, Trace
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Durations
+from zsim.mesh import Counts
 
 
 @dataclass(frozen=True)

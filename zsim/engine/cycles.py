@@ -13,7 +13,7 @@ import numpy as np
 
 from zsim.engine.records import CohortRecord
 from zsim.engine.streams import Streams
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Message
 
 _LOOK_AHEAD = 8

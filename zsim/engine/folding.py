@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.hardware.cluster import Cluster, Counts, RankGroup
+from zsim.hardware.cluster import Cluster
+from zsim.mesh import Counts, RankGroup
 
 
 class Folding:
@@ -47,7 +48,7 @@ def fold_ranks(
         cohorts = _refined(cohorts, slow)
     for mask in masks:
         cohorts = _refined(cohorts, mask.astype(np.int64))
-    tilings, count = {replace(group, among=None) for group in groups}, cluster.degrees.pipeline
+    tilings, count = {replace(group, among=None) for group in groups}, cluster.dims.pipeline
     while cohorts.max() + 1 > count:
         count = cohorts.max() + 1
         for group in tilings:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zsim.hardware.cluster import RankGroup
+from zsim.mesh import RankGroup
 from zsim.program.operations import (
     COMPUTE,
     Allocate,

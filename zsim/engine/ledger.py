@@ -11,7 +11,8 @@ import numpy as np
 
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Moment, Run, Trace
-from zsim.hardware.cluster import Cluster, Counts
+from zsim.hardware.cluster import Cluster
+from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Size, Space
 
 Contents = dict[tuple[Category, str], Size]

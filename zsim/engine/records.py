@@ -10,7 +10,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Durations
+from zsim.mesh import Counts
 from zsim.program.operations import PHASES, Allocate, Pass, Program, Timed
 
 Moment = tuple[int, str]

@@ -15,9 +15,10 @@ from zsim.engine.clock import in_ticks
 from zsim.engine.folding import Folding
 from zsim.engine.links import Port, Transfer
 from zsim.engine.records import Span, Trace
-from zsim.hardware.cluster import Cluster, RankGroup
+from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import Cost
 from zsim.hardware.shares import Shares
+from zsim.mesh import RankGroup
 from zsim.program.operations import (
     COMPUTE,
     Allocate,

@@ -7,7 +7,8 @@ import numpy as np
 from zsim.errors import ScenarioError
 from zsim.frameworks.layout import Layout, state_weight, update_weight
 from zsim.frameworks.update import Updater
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Durations
+from zsim.mesh import Counts
 from zsim.partition.packing import fullest, lower_bound
 from zsim.partition.placement import Whole
 from zsim.program.operations import Compute

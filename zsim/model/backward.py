@@ -1,60 +1,58 @@
-"""From a recorded forward to the whole of a micro-batch: recomputation and backward, in order."""
+"""Recomputation and backward for a recorded forward, and the memory that is live meanwhile."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from zsim.hardware.kernels import Sweep
-from zsim.model.tape import Gradient, Node, Value, Work
+from zsim.model.operators.operator import Operators
+from zsim.model.tape import AutogradNode, DeviceOp, Gradient, Value, elementwise
+from zsim.model.workload import Recomputation
 
 Purpose = Literal["forward", "recompute", "input", "weight"]
+BlockOf = Callable[[str], str | None]
+"""This maps an operator's module to its block."""
 
 
-class Step(NamedTuple):
-    """Work that reads and writes values. A value lives from its writing to its last reading."""
+class TapeStep(NamedTuple):
+    """A step runs kernels that read and write values. A value lives until its last reading."""
 
     purpose: Purpose
-    node: Node
+    node: AutogradNode
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
-    work: tuple[Work, ...] = ()
+    work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     for_parameter: bool = False
-    """Whether it makes a parameter's gradient, which is the framework's to count."""
-
-
-def forward_steps(nodes: Iterable[Node]) -> list[Step]:
-    return [Step("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in nodes]
+    """If true, it makes a parameter's gradient, whose memory the framework counts."""
 
 
 class Backward:
-    """Follows autograd from `output` back through `nodes`, and lists the `steps`.
+    """This follows autograd from `output` back through `nodes`, and lists the `steps`.
 
-    PyTorch's checkpointing `stops_early`, once it has all that backward needs; Megatron's does not.
+    Recomputation that `stops_early` ends as soon as it has all that backward needs.
     """
 
-    def __init__(self, nodes: Sequence[Node], output: Value, stops_early: bool) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, nodes: Sequence[AutogradNode], output: Value, stops_early: bool) -> None:
+        self.steps: list[TapeStep] = []
         self.gradients: dict[Value, Value] = {}
         self._stops_early = stops_early
         self._again: dict[Value, Value] = {}
-        """For a value that was dropped after forward, the one made in its place."""
-        self._regions: defaultdict[str | None, list[Node]] = defaultdict(list)
+        """This maps a value that was dropped after forward to the one made in its place."""
+        self._regions: defaultdict[str | None, list[AutogradNode]] = defaultdict(list)
         for node in nodes:
             self._regions[node.checkpoint].append(node)
         if output.needs_gradient:
             self.gradients[output] = _like(output)
-            self.steps.append(Step("input", nodes[-1], (), (self.gradients[output],)))
+            self.steps.append(TapeStep("input", nodes[-1], (), (self.gradients[output],)))
         region: str | None = None
         held: tuple[Value, ...] = ()
         for node in reversed(nodes):
             if node.checkpoint != region:
                 self._release(held)
                 region, held = node.checkpoint, ()
-            if incoming := tuple(
-                self.gradients.pop(v) for v in node.outputs if v in self.gradients
-            ):
+            incoming = tuple(self.gradients.pop(v) for v in node.outputs if v in self.gradients)
+            if incoming:
                 if region is not None and region in self._regions:
                     held = self._recompute(self._regions.pop(region))
                 self._differentiate(node, incoming)
@@ -62,10 +60,10 @@ class Backward:
 
     def _release(self, values: tuple[Value, ...]) -> None:
         if values:
-            self.steps.append(Step("input", self.steps[-1].node, values, ()))
+            self.steps.append(TapeStep("input", self.steps[-1].node, values, ()))
 
-    def _recompute(self, nodes: list[Node]) -> tuple[Value, ...]:
-        """Run a region again. Gives its inputs, which the checkpoint holds until it is left."""
+    def _recompute(self, nodes: list[AutogradNode]) -> tuple[Value, ...]:
+        """Run a region again, and return its inputs, which are held until backward leaves it."""
         made = {value for node in nodes for value in node.outputs}
         held = tuple({v: None for node in nodes for v in node.inputs if v not in made})
         last = len(nodes) - 1
@@ -76,24 +74,24 @@ class Backward:
             # Inputs are saved before a kernel runs, so the last one may not run at all.
             skips = self._stops_early and index == last and needed.isdisjoint(node.outputs)
             if node.kept:
-                self.steps.append(Step("recompute", node, node.outputs, ()))
+                self.steps.append(TapeStep("recompute", node, node.outputs, ()))
             elif index <= last and not skips:
                 self._run_again(node, "recompute")
         return held
 
-    def _run_again(self, node: Node, purpose: Purpose) -> None:
+    def _run_again(self, node: AutogradNode, purpose: Purpose) -> None:
         reads = self._current(node.inputs)
         for value in node.outputs:
             base = value.base and self._again.get(value.base, value.base)
             remade_by = value.remade_by if purpose == "recompute" else None
             self._again[value] = replace(value, base=base, remade_by=remade_by)
         writes = self._current(node.outputs)
-        self.steps.append(Step(purpose, node, reads, writes, node.work, node.scratch))
+        self.steps.append(TapeStep(purpose, node, reads, writes, node.work, node.scratch))
 
     def _current(self, values: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(self._again.get(value, value) for value in values)
 
-    def _differentiate(self, node: Node, incoming: tuple[Value, ...]) -> None:
+    def _differentiate(self, node: AutogradNode, incoming: tuple[Value, ...]) -> None:
         wanted = _wanted(node)
         sums: list[tuple[Value, Value]] = []
         for value in self._current(value for gradient in wanted for value in gradient.needs):
@@ -106,13 +104,15 @@ class Backward:
             for_weights = all(value.role != "activation" for value in gradient.of)
             reads = (*incoming, *self._current(gradient.needs))
             purpose: Purpose = "weight" if for_weights else "input"
-            step = Step(purpose, node, reads, tuple(made), gradient.work, gradient.scratch)
+            step = TapeStep(purpose, node, reads, tuple(made), gradient.work, gradient.scratch)
             trains = any(v.needs_gradient and v.role == "parameter" for v in gradient.of)
             self.steps.append(step._replace(for_parameter=True) if trains else step)
             sums += zip(targets, made, strict=True)
         for value, new in sums:
             if old := self.gradients.get(value):
-                self.steps.append(Step("input", node, (old, new), (), (Sweep(3 * new.bytes),)))
+                self.steps.append(
+                    TapeStep("input", node, (old, new), (), elementwise(3 * new.bytes))
+                )
             self.gradients[value] = new
 
     def _gradient_for(self, value: Value, gradient: Gradient, incoming: Value) -> Value:
@@ -122,9 +122,82 @@ class Backward:
         return Value(value.shape, value.dtype, base=shared.base or shared)
 
 
-def _wanted(node: Node) -> list[Gradient]:
+def _wanted(node: AutogradNode) -> list[Gradient]:
     return [g for g in node.gradients if any(value.needs_gradient for value in g.of)]
 
 
 def _like(value: Value) -> Value:
     return Value(value.shape, value.gradient_dtype or value.dtype)
+
+
+class LiveBytes(NamedTuple):
+    """This counts the bytes in use at one moment, or the change between two moments."""
+
+    activations: int = 0
+    weight_copies: int = 0
+
+    @property
+    def bytes(self) -> int:
+        """Return the total."""
+        return self.activations + self.weight_copies
+
+    def minus(self, other: "LiveBytes") -> "LiveBytes":
+        """Return the change from `other` to this."""
+        return LiveBytes(self[0] - other[0], self[1] - other[1])
+
+
+class Liveness:
+    """This finds when each value is live. One that no step writes, as a parameter, is left out."""
+
+    def __init__(self, steps: Sequence[TapeStep]) -> None:
+        self.steps = steps
+        self.born: dict[Value, int] = {}
+        self.last_read: dict[Value, int] = {}
+        for index, step in enumerate(steps):
+            for value in step.writes:
+                if value.base is None:
+                    self.born[value] = index
+            for value in (*step.reads, *step.writes):
+                self.last_read[value.base or value] = index
+
+    def live_across(self, index: int) -> list[Value]:
+        """Return the values written before step `index` that it, or a later one, reads."""
+        return [v for v, born in self.born.items() if born < index <= self.last_read[v]]
+
+    def live_bytes(self) -> Iterator[tuple[LiveBytes, LiveBytes]]:
+        """Yield, for each step, the bytes that are live while it runs and after it."""
+        dying = defaultdict(list)
+        for value in self.born:
+            dying[self.last_read[value]].append(value)
+        live = {"activation": 0, "weight copy": 0}
+        for index, step in enumerate(self.steps):
+            for value in step.writes:
+                if value.base is None:
+                    live[value.role] += value.bytes
+            during = LiveBytes(live["activation"] + step.scratch, live["weight copy"])
+            for value in dying.get(index, ()):
+                live[value.role] -= value.bytes
+            yield during, LiveBytes(live["activation"], live["weight copy"])
+
+
+def recomputed(
+    operators: Operators, block_of: BlockOf, modes: Mapping[str, Recomputation]
+) -> Operators:
+    """Mark the operators that backward runs again. A block that is called twice is two regions."""
+    if set(modes.values()) == {"none"}:
+        return operators
+    seen: Counter[tuple[str, type]] = Counter()
+    marked, region, before = [], "", ""
+    for number, operator in enumerate(operators):
+        block = block_of(operator.module) or ""
+        if block != before:
+            region, before = f"{block} from {number}", block
+        mode = modes.get(block, "none")
+        if mode == "attention" and operator.is_attention:
+            operator = replace(operator, checkpoint=f"attention {number}")
+        elif mode in ("full", "selective"):
+            seen[block, type(operator)] += 1
+            kept = mode == "selective" and operator.is_kept(seen[block, type(operator)])
+            operator = replace(operator, checkpoint=region, kept=kept)
+        marked.append(operator)
+    return tuple(marked)

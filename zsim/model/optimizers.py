@@ -1,42 +1,50 @@
-"""Update rules: the state that each keeps, and the groups of tensors it is applied to."""
+"""Update rules: the state that each keeps, the tensors it applies to, and what it costs."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from zsim.hardware.devices import Device
+from zsim.hardware.kernels import peak_flops
 from zsim.model.precision import FP32, Precision
 from zsim.model.tensors import Tensor, Tensors
 
 NEWTON_SCHULZ_STEPS = 5
+_ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
+"""These were counted in Hugging Face's, a chain of fp32 operators on one tensor at a time."""
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
+    """A rule names an optimizer's moments, and says how they are stored and used."""
+
     moments: tuple[str, ...]
     couples: Literal["norm", "matrix"] | None = None
-    """What an element's update needs from the rest of its tensor."""
+    """If set, an element's update needs its tensor's norm, or the whole matrix."""
     storage: Literal["floats", "8 bits", "factors"] = "floats"
-    """Of the moments. Factors are one number for each row and each column of a matrix."""
+    """Moments stored as factors have one number for each row and each column of a matrix."""
 
 
 _ADAM_MOMENTS = ("first moment", "second moment")
 
 RULES = {
-    "adamw": Rule(_ADAM_MOMENTS),
-    "adam": Rule(_ADAM_MOMENTS),
-    "adamw-8bit": Rule(_ADAM_MOMENTS, storage="8 bits"),
-    "adafactor": Rule(("second moment",), storage="factors"),
-    "sgd": Rule(()),
-    "sgd-momentum": Rule(("momentum",)),
-    "lamb": Rule(_ADAM_MOMENTS, couples="norm"),
-    "muon": Rule(("momentum",), couples="matrix"),
+    "adamw": UpdateRule(_ADAM_MOMENTS),
+    "adam": UpdateRule(_ADAM_MOMENTS),
+    "adamw-8bit": UpdateRule(_ADAM_MOMENTS, storage="8 bits"),
+    "adafactor": UpdateRule(("second moment",), storage="factors"),
+    "sgd": UpdateRule(()),
+    "sgd-momentum": UpdateRule(("momentum",)),
+    "lamb": UpdateRule(_ADAM_MOMENTS, couples="norm"),
+    "muon": UpdateRule(("momentum",), couples="matrix"),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class ParameterGroup:
+    """The tensors of a group share one optimizer and its hyperparameters."""
+
     name: str
     tensors: Tensors
-    """In module order, frozen ones included."""
+    """They are in module order, and include the frozen ones."""
     optimizer: str
     lr: float
     weight_decay: float
@@ -46,21 +54,40 @@ class ParameterGroup:
     paged: bool = False
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> UpdateRule:
+        """Return the optimizer's update rule."""
         return RULES[self.optimizer]
 
     @property
     def trainable(self) -> Tensors:
+        """Return the tensors that are updated."""
         return tuple(t for t in self.tensors if t.trainable)
 
     def moment_width(self, precision: Precision) -> int:
-        """Bytes per element of one moment of a large matrix, but for scales and factors."""
+        """Return one moment's bytes per element of a large matrix, without scales or factors."""
         floats = FP32 if self.paged else precision.moment_bytes
         return {"floats": floats, "8 bits": 1, "factors": 0}[self.rule.storage]
 
 
-def orthogonalization_flops(tensor: Tensor) -> int:
-    """Muon's Newton-Schulz iterations. Leading dimensions are a stack of matrices."""
+def update_cost(
+    group: ParameterGroup, implementation: str, precision: Precision, device: Device
+) -> tuple[int, float]:
+    """Return the bytes of memory traffic per element, and the seconds of launches per tensor."""
+    if group.rule.storage == "factors":
+        return _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS * device.launch_seconds
+    moments = len(group.rule.moments) * group.moment_width(precision)
+    state = precision.parameter_bytes + precision.master_bytes + moments
+    touched = precision.gradient_bytes + 2 * state
+    if group.paged or group.rule.storage == "8 bits":  # bitsandbytes: a kernel for each tensor.
+        return touched, device.launch_seconds
+    passes = 1 if implementation == "fused" else 3
+    launches = 8 if implementation == "for-loop" else 0.1
+    return touched * passes, launches * device.launch_seconds
+
+
+def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
+    """Return the time of Muon's Newton-Schulz iterations on a matrix, or on a stack of them."""
     short, long = sorted(tensor.shape[-2:])
     stacked = math.prod(tensor.shape[:-2])
-    return stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
+    flops = stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
+    return flops / (peak_flops("bf16", device) * device.matmul_efficiency)

@@ -5,47 +5,48 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from zsim.hardware.kernels import Kernel, Product, Sweep
-from zsim.model.precision import WIDTHS
-from zsim.model.quantization import PACKED_WIDTHS
+from zsim.hardware.kernels import Elementwise, Gemm, Kernel
+from zsim.model.precision import PACKED_WIDTHS, WIDTHS
 from zsim.model.workload import Workload
 
 Shape = tuple[int, ...]
 ELEMENT_BYTES = WIDTHS | {"fp8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
 ELEMENT_BYTES |= {"int16": 2, "complex128": 16}
+Axes = tuple[str, ...]
 
 
-class Exchange(NamedTuple):
-    """A collective inside a layer."""
+class LayerCollective(NamedTuple):
+    """This is a collective inside a layer, over some `axes` of the mesh."""
 
     op: str
     bytes: int
-    """The full buffer."""
-    axes: tuple[str, ...]
+    """This is the size of the full buffer."""
+    axes: Axes
     name: str
-    beside: Literal["next", "previous"] | None = None
-    """The product or attention kernel that it runs beside; None blocks."""
+    overlaps: Literal["next", "previous"] | None = None
+    """It overlaps the next or previous GEMM or attention kernel. With None it blocks."""
     pieces: int = 0
-    """If it feeds or is fed by that kernel, the pieces that both are cut into."""
+    """If it feeds or is fed by that kernel, both are pipelined in so many pieces."""
 
 
-Work = Kernel | Exchange
+DeviceOp = Kernel | LayerCollective
+_IN_BACKWARD = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor on one rank."""
+    """A value is a tensor on one rank, with a shape and a dtype but no data."""
 
     shape: Shape
     dtype: str
     needs_gradient: bool = False
     role: Literal["activation", "parameter", "weight copy"] = "activation"
     base: "Value | None" = None
-    """Of a view, the value whose memory it shares."""
-    remade_by: "Node | None" = None
-    """Set where backward makes this value again rather than keep it."""
+    """If set, this value is a view of that one."""
+    remade_by: "AutogradNode | None" = None
+    """If set, backward runs that node again rather than keep this value."""
     gradient_dtype: str | None = None
-    """Set where it is not the value's own."""
+    """If set, its gradient has this dtype in place of its own."""
     bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,97 +55,104 @@ class Value:
 
     @property
     def elements(self) -> int:
+        """Return the number of elements."""
         return math.prod(self.shape)
 
     @property
     def width(self) -> int:
+        """Return the size of the last dimension."""
         return self.shape[-1]
 
     @property
     def rows(self) -> int:
+        """Return the product of all dimensions but the last."""
         return math.prod(self.shape[:-1])
 
 
 class Gradient(NamedTuple):
-    """A part of a call's backward. It runs if any value in `of` needs a gradient."""
+    """This is one part of a node's backward. It runs if any value in `of` needs a gradient."""
 
     of: tuple[Value, ...]
     needs: tuple[Value, ...] = ()
-    """What forward must save for it."""
-    work: tuple[Work, ...] = ()
+    """Forward must save these values for it."""
+    work: tuple[DeviceOp, ...] = ()
     scratch: int = 0
     in_place: Value | bool = False
-    """It takes no memory: True passes on the output's gradient, a Value is written over."""
+    """If set, it takes no memory: True passes on the output's gradient, a Value is overwritten."""
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    """One call in forward."""
+class AutogradNode:
+    """A node is one call in forward, with the `gradients` that backward runs for it."""
 
     name: str
     kind: str
     module: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    work: tuple[Work, ...]
+    work: tuple[DeviceOp, ...]
     gradients: tuple[Gradient, ...]
     scratch: int = 0
     checkpoint: str | None = None
-    """The region that backward runs again, if it lies in one."""
+    """If set, it lies in this activation checkpoint, which backward runs again."""
     kept: bool = False
-    """Whether its outputs are kept for that, so that it need not run again."""
+    """If true, its outputs are saved, so that it need not run again."""
 
 
 class Tape:
-    """Operators call these methods in order. `module` and `checkpoint` mark what they record."""
+    """A tape records what operators run, each node under the current `module` and `checkpoint`."""
 
     def __init__(self, parameters: Mapping[str, Value], workload: Workload) -> None:
         self.parameters, self.workload = parameters, workload
-        self.nodes: list[Node] = []
+        self.split, self.dims = workload.split, workload.split.dims
+        self.nodes: list[AutogradNode] = []
         self.module = ""
         self.checkpoint: str | None = None
         self.cached: list[Value] = []
-        """Values that live until forward ends, whoever reads them."""
+        """These values live until forward ends, whoever reads them."""
 
     def record(
         self,
         name: str,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
-        work: Sequence[Work] = (),
+        work: Sequence[DeviceOp] = (),
         gradients: Sequence[Gradient] = (),
         *,
         kind: str = "pointwise",
         scratch: int = 0,
         kept: bool = False,
     ) -> Value:
-        """Add a call, and return its first output: the others get no gradient unless views."""
+        """Add a node, and return its first output. The others get a gradient only if views."""
         if any(value.needs_gradient for gradient in gradients for value in gradient.of):
             for output in outputs:
                 if output is outputs[0] or output.base or kind == "split":
                     output.needs_gradient = True
-        calls = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
-        self.nodes.append(Node(name, kind, self.module, *calls, scratch, self.checkpoint, kept))
+        parts = tuple(inputs), tuple(outputs), tuple(work), tuple(gradients)
+        node = AutogradNode(name, kind, self.module, *parts, scratch, self.checkpoint, kept)
+        self.nodes.append(node)
         return outputs[0]
 
     def source(self, name: str, shape: Shape, dtype: str) -> Value:
-        """A value that depends on no other, such as the token ids."""
+        """Record a value that depends on no other, such as the token ids."""
         return self.record(name, (), (Value(shape, dtype),), kind="input")
 
     def view(self, value: Value, shape: Shape) -> Value:
+        """Record a reshape, which takes no memory and runs no kernel."""
         view = Value(shape, value.dtype, role=_derived_role(value), base=value.base or value)
         gradient = Gradient((value,), in_place=True)
         return self.record("view", (value,), (view,), (), (gradient,), kind="view")
 
     def cast(self, value: Value, dtype: str | None) -> Value:
+        """Record a copy in `dtype`. Return `value` itself if that is None or its own."""
         if dtype in (None, value.dtype):
             return value
         copy = Value(value.shape, dtype or value.dtype, role=_derived_role(value))
-        sweep = (Sweep(value.bytes + copy.bytes),)
-        return self.record("cast", (value,), (copy,), sweep, (Gradient((value,), (), sweep),))
+        kernel = (Elementwise(value.bytes + copy.bytes),)
+        return self.record("cast", (value,), (copy,), kernel, (Gradient((value,), (), kernel),))
 
     def autocast(self, value: Value, dtype: str | None) -> Value:
-        """A cast for a product. Autocast remembers those of trained weights until forward ends."""
+        """Record a cast for a GEMM. Those of trained weights are cached until forward ends."""
         copy = self.cast(value, dtype)
         if copy is not value and value.role == "parameter" and value.needs_gradient:
             self.cached.append(copy)
@@ -158,72 +166,71 @@ class Tape:
         shape: Shape | None = None,
         kind: str = "pointwise",
     ) -> Value:
-        """A function of one value, or with a `shape` a reduction or a copy of it."""
+        """Record a function of one value, or with a `shape` a reduction or a copy of it."""
         output = Value(shape or value.shape, value.dtype)
         needs = {"input": (value,), "output": (output,), None: ()}[saves]
         moved = value.bytes + output.bytes
-        gradient = Gradient((value,), needs, (Sweep(moved + bytes_of(needs)),))
-        return self.record(name, (value,), (output,), (Sweep(moved),), (gradient,), kind=kind)
+        gradient = Gradient((value,), needs, (Elementwise(moved + bytes_of(needs)),))
+        return self.record(name, (value,), (output,), (Elementwise(moved),), (gradient,), kind=kind)
 
     def add(self, left: Value, right: Value, name: str = "add") -> Value:
+        """Record a broadcast sum, which saves nothing."""
         output = _broadcast(left, right)
         gradients = [
             Gradient((side,), in_place=True)
             if side.bytes == output.bytes
-            else Gradient((side,), (), (Sweep(side.bytes + output.bytes),))
+            else Gradient((side,), (), (Elementwise(side.bytes + output.bytes),))
             for side in (left, right)
         ]
-        sweep = Sweep(bytes_of((left, right, output)))
-        return self.record(name, (left, right), (output,), (sweep,), gradients)
+        kernel = Elementwise(bytes_of((left, right, output)))
+        return self.record(name, (left, right), (output,), (kernel,), gradients)
 
-    def multiply(self, left: Value, right: Value, name: str = "multiply") -> Value:
+    def multiply(self, left: Value, right: Value) -> Value:
+        """Record a broadcast product, which saves each side for the other's gradient."""
         output = _broadcast(left, right)
 
         def gradient(side: Value, other: Value) -> Gradient:
-            sweep = Sweep(2 * output.bytes + other.bytes)
+            kernel = Elementwise(2 * output.bytes + other.bytes)
             if side.elements == output.elements:
-                return Gradient((side,), (other,), (sweep,))
-            return Gradient((side,), (other,), (sweep, Sweep(output.bytes)), output.bytes)
+                return Gradient((side,), (other,), (kernel,))
+            return Gradient((side,), (other,), (kernel, Elementwise(output.bytes)), output.bytes)
 
-        sweep = Sweep(bytes_of((left, right, output)))
+        kernel = Elementwise(bytes_of((left, right, output)))
         gradients = gradient(left, right), gradient(right, left)
-        return self.record(name, (left, right), (output,), (sweep,), gradients)
+        return self.record("multiply", (left, right), (output,), (kernel,), gradients)
 
     def dropout(self, value: Value) -> Value:
+        """Record dropout, which saves its mask."""
         output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
-        sweep = (Sweep(2 * value.bytes + mask.bytes),)
-        gradient = Gradient((value,), (mask,), sweep)
-        return self.record("dropout", (value,), (output, mask), sweep, (gradient,))
+        kernel = (Elementwise(2 * value.bytes + mask.bytes),)
+        gradient = Gradient((value,), (mask,), kernel)
+        return self.record("dropout", (value,), (output, mask), kernel, (gradient,))
 
-    def product(
+    def matmul(
         self,
         name: str,
         left: Value,
         right: Value,
-        kernel: Product,
+        kernel: Gemm,
         bias: Value | None = None,
         *,
         kind: str = "matmul",
         kept: bool = False,
     ) -> Value:
-        """`left` times `right`. Each is saved only for the other's gradient."""
-        rows, columns, inner = kernel.rows, kernel.columns, kernel.inner
-        output = Value((kernel.batch * rows, columns), left.dtype)
-        gradients = [
-            Gradient((left,), (right,), (kernel._replace(columns=inner, inner=columns),)),
-            Gradient((right,), (left,), (kernel._replace(rows=inner, inner=rows),)),
-        ]
-        if bias:
-            gradients.append(Gradient((bias,), (), (Sweep(output.bytes),)))
+        """Record `left` times `right`. Each is saved only for the other's gradient."""
+        output = Value((kernel.batch * kernel.rows, kernel.columns), left.dtype)
+        for_left, for_right = backward_gemms(kernel)
+        gradients = [Gradient((left,), (right,), (for_left,))]
+        gradients += [Gradient((right,), (left,), (for_right,)), *bias_gradient(bias, output)]
         inputs = (left, right, bias) if bias else (left, right)
         return self.record(name, inputs, (output,), (kernel,), gradients, kind=kind, kept=kept)
 
-    def exchange(
+    def communicate(
         self,
         value: Value,
         shape: Shape,
-        forward: Exchange | None,
-        backward: Exchange | None,
+        forward: LayerCollective | None,
+        backward: LayerCollective | None,
         kept: bool = False,
     ) -> Value:
         """Move `value` between ranks. One that keeps its shape without a transfer is a view."""
@@ -236,8 +243,33 @@ class Tape:
         name, work = (forward.op, (forward,)) if forward else ("local part", ())
         return self.record(name, (value,), (output,), work, (gradient,), kind="exchange", kept=kept)
 
+    def collective(
+        self, op: str, value: Value, rows: int, size: int, axes: Axes, name: str
+    ) -> Value:
+        """Record a collective of `size` bytes that leaves `rows`, and its reverse in backward."""
+        forward = LayerCollective(op, size, axes, name)
+        backward = forward._replace(op=_IN_BACKWARD.get(op, op))
+        return self.communicate(value, (rows, value.width), forward, backward)
+
+
+def elementwise(*sizes: int) -> tuple[Elementwise, ...]:
+    """Return a chain of elementwise kernels that read and write these numbers of bytes."""
+    return tuple(map(Elementwise, sizes))
+
+
+def backward_gemms(gemm: Gemm) -> tuple[Gemm, Gemm]:
+    """Return the GEMMs that make the gradients of the left operand and of the right."""
+    for_left = gemm._replace(columns=gemm.inner, inner=gemm.columns)
+    return for_left, gemm._replace(rows=gemm.inner, inner=gemm.rows)
+
+
+def bias_gradient(bias: Value | None, output: Value) -> list[Gradient]:
+    """Return the sum over the output's gradient that a bias needs, if there is one."""
+    return [Gradient((bias,), (), elementwise(output.bytes))] if bias else []
+
 
 def bytes_of(values: Sequence[Value]) -> int:
+    """Return the total size of the values."""
     return sum(value.bytes for value in values)
 
 

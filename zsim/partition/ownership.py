@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Cut, Placement, Replicated, sole_owner
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 
 
 class Pieces(NamedTuple):

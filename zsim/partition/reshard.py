@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.errors import ScenarioError
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.partition.placement import Dealt, Placement, Ranges, Replicated, Whole
 
 

@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.hardware.cluster import Counts, Durations, RankGroup
+from zsim.hardware.cluster import Durations
 from zsim.hardware.shares import EQUAL, Shares
+from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors
 
 COMPUTE = "compute"

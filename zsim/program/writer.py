@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.errors import ScenarioError
-from zsim.hardware.cluster import Cluster, Counts, RankGroup
+from zsim.hardware.cluster import Cluster
+from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors
 from zsim.program.operations import (
     COMMUNICATION,

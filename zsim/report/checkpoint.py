@@ -9,7 +9,7 @@ from rich.console import Group
 
 from zsim.errors import counted
 from zsim.frameworks.checkpoints.obstacles import degrees_of
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.tensors import Tensor
 from zsim.program.operations import STEP_PHASES
 from zsim.report import sentences

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.report.charts.chart import Table
 from zsim.report.views.lanes import sample_of
 from zsim.result import tables

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Work
 from zsim.result.outcome import Outcome
 

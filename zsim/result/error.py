@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.presets import ERRORS, NODES, SHEETS
 from zsim.mesh import RankGroup
-from zsim.model.quantization import INT8
+from zsim.model.precision import INT8
 from zsim.units import GIB
 
 if TYPE_CHECKING:

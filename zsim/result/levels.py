@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from zsim.engine.ledger import Profile
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Durations
+from zsim.mesh import Counts
 from zsim.program.operations import Category
 from zsim.result.memory import Memory, share_of
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
 from zsim.engine.records import Moment, Run
-from zsim.hardware.cluster import Cluster, Counts
+from zsim.hardware.cluster import Cluster
+from zsim.mesh import Counts
 from zsim.program.operations import Category, Size, Space
 
 During = Callable[[Moment], bool]

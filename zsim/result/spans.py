@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from zsim.engine.clock import in_ticks
 from zsim.engine.columns import span_columns
 from zsim.engine.records import CohortRecord, own_shares
-from zsim.hardware.cluster import Counts, Durations
+from zsim.hardware.cluster import Durations
+from zsim.mesh import Counts
 from zsim.program.operations import COMPUTE, Compute, Timed, Work
 
 Mask = NDArray[np.bool_]

@@ -12,7 +12,7 @@ from zsim.engine.columns import without_repeats
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord
 from zsim.errors import ScenarioError
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.breakdown import operator_rows
 from zsim.program.operations import STEP_PHASES, Category, Size, Space
 from zsim.result.levels import levels_table

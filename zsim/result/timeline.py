@@ -12,7 +12,7 @@ from zsim.engine.columns import span_columns
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Span
 from zsim.errors import rank_list
-from zsim.hardware.cluster import Counts, RankGroup
+from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome

@@ -13,7 +13,7 @@ from zsim.frameworks.checkpoints.files import Files, missing_state, rounded
 from zsim.frameworks.checkpoints.loading import bytes_read
 from zsim.frameworks.checkpoints.moves import blocks_between
 from zsim.frameworks.checkpoints.obstacles import degrees_of
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.result.summary import fit_figures

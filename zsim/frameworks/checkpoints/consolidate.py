@@ -6,7 +6,8 @@ import numpy as np
 
 from zsim.frameworks.checkpoints.files import Saved, own_state_bytes
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Cluster, Counts
+from zsim.hardware.cluster import Cluster
+from zsim.mesh import Counts
 from zsim.program.operations import Category, Space
 
 _MOST_STRETCHES = 16

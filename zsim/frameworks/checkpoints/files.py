@@ -13,7 +13,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.moments import moment_width
 from zsim.frameworks.weights import scales_of
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Replicated
 

@@ -11,7 +11,7 @@ from zsim.frameworks.checkpoints.files import Files, Saved
 from zsim.frameworks.checkpoints.full_weights import gather_before_saving
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Copy
 from zsim.schema import choose
 

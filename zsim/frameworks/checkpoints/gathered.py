@@ -19,9 +19,8 @@ from zsim.frameworks.checkpoints.pieces import model_group, whole_elements
 from zsim.frameworks.checkpoints.sharded import save_distributed
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
 from zsim.hardware.shares import Shares
-from zsim.mesh import RankGroup
+from zsim.mesh import Counts, RankGroup
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category, Size

@@ -16,7 +16,7 @@ from zsim.frameworks.job import Job
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.weights import allocate_beside_weights
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Program
 
 _STEPS_BEHIND_A_WRITE = 2

@@ -22,7 +22,7 @@ from zsim.frameworks.checkpoints.gathered import on_every_rank
 from zsim.frameworks.checkpoints.pieces import Holders, holders_of, whole_elements
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors
 from zsim.program.operations import Category, Space

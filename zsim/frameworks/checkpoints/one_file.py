@@ -17,7 +17,7 @@ from zsim.frameworks.checkpoints.pieces import whole_elements
 from zsim.frameworks.checkpoints.resuming import NewMoments, loading_space
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.tensors import Tensors
 from zsim.program.operations import Allocate, Category
 

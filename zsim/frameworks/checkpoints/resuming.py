@@ -7,7 +7,7 @@ import numpy as np
 from zsim.frameworks.checkpoints.chunks import chunks_read
 from zsim.frameworks.checkpoints.files import held_bytes, own_state_bytes
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Space
 
 _MOMENTS = (Category.FIRST_MOMENT, Category.SECOND_MOMENT, Category.MOMENTUM)

@@ -10,7 +10,7 @@ from zsim.frameworks.checkpoints.files import (
     under_every_name,
 )
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.partition.placement import Cut
 from zsim.program.operations import Category, Copy, Size
 

@@ -10,7 +10,7 @@ from zsim.frameworks.deepspeed.common import DeepSpeedLoop
 from zsim.frameworks.deepspeed.start import flatten_and_partition
 from zsim.frameworks.job import Job
 from zsim.frameworks.pinned import allocate_rounding
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Effect, Timed

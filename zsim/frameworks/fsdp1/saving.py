@@ -9,7 +9,7 @@ from zsim.frameworks.checkpoints.files import Saved, at_target, held_bytes, stat
 from zsim.frameworks.checkpoints.formats import Format, Formats
 from zsim.frameworks.checkpoints.gathered import gather
 from zsim.frameworks.loop import TrainingLoop
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Copy
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from zsim.frameworks.layout import Layout
 from zsim.frameworks.update import Updater
-from zsim.hardware.cluster import Counts
-from zsim.model.compute import streaming_seconds, update_cost
+from zsim.mesh import Counts
+from zsim.model.optimizers import update_cost
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
 from zsim.partition.placement import Cut, Placement, Whole
 from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer

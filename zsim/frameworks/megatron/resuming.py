@@ -16,7 +16,7 @@ from zsim.frameworks.layout import Layout
 from zsim.frameworks.loop import TrainingLoop
 from zsim.frameworks.megatron.offload import offloaded_shares
 from zsim.frameworks.moments import moment_of
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensors
 from zsim.program.operations import Allocate, Category

@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
-from zsim.model.families.builder import Builder, Config, Description
-from zsim.model.operators.attention import Attend, Rotary, Tables
-from zsim.model.operators.experts import Choose, Experts
-from zsim.model.operators.linear import Tokens
+from zsim.model.families.builder import Builder, Config, ModelSpec
+from zsim.model.model import Architecture
+from zsim.model.operators.attention import CoreAttention, Rotary, SharedTables
+from zsim.model.operators.experts import Experts, TopK
+from zsim.model.operators.linear import TokenIds
 from zsim.model.operators.loss import Loss
-from zsim.model.operators.operator import STREAM
-from zsim.model.operators.pointwise import Activation, Join, NormStyle
+from zsim.model.operators.operator import HIDDEN_STATES
+from zsim.model.operators.pointwise import Activation, Concat, NormStyle
 
 Sublayer = Callable[[Builder, str], str]
 PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
 
 
 def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Architecture:
+    """Read the sizes from a config in Llama's spelling. `more` adds to them or overrides them."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     sizes = {
         "family": config.get("model_type"),
@@ -36,12 +37,12 @@ def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Arch
 
 
 def attend(b: Builder, module: str, a: Architecture, *operands: str, **fields: Any) -> str:
-    """Attention over queries, keys and values."""
+    """Add core attention over queries, keys and values. `fields` are `CoreAttention`'s."""
     sizes = {"heads": a.heads, "kv_heads": a.kv_heads, "head_dim": a.head_dim}
     fields = sizes | {"value_dim": a.head_dim} | fields
     if fields.get("sinks"):
         b.declare(module, "other", sinks=(a.heads,))
-    return b.add(Attend, module, *operands, width=a.heads * fields["value_dim"], **fields)
+    return b.add(CoreAttention, module, *operands, width=a.heads * fields["value_dim"], **fields)
 
 
 def grouped_attention(
@@ -55,86 +56,83 @@ def grouped_attention(
     rotary: bool = True,
     **fields: Any,
 ) -> str:
-    """Llama's: each key and value head serves a group of query heads."""
+    """Add grouped-query attention with its four projections, as in Llama."""
     operands = []
     for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
-        name, width = f"self_attn.{letter}", heads * a.head_dim
-        fused = "self_attn.qkv_proj"
-        value = b.linear(f"{name}_proj", source, width, bias, cut="outputs", fuses_into=fused)
+        name, width, fused = f"self_attn.{letter}", heads * a.head_dim, "self_attn.qkv_proj"
+        value = b.linear(f"{name}_proj", source, width, bias, parallel="column", fuses_into=fused)
         if head_norm and letter != "v":
             value = b.norm(f"{name}_norm", value, head_norm, width=a.head_dim)
         operands.append(value)
     if rotary:
         operands[:2] = [b.add(Rotary, "self_attn", value) for value in operands[:2]]
     mixed = attend(b, "self_attn", a, *operands, **fields)
-    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, cut="inputs")
+    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, parallel="row")
 
 
 def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -> str:
-    """DeepSeek's: queries, keys and values pass through narrow projections."""
+    """Add DeepSeek's attention, whose queries, keys and values pass through low-rank factors."""
     plain, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     value_dim, rank, bias = config["v_head_dim"], config["kv_lora_rank"], config["attention_bias"]
     width = a.heads * a.head_dim
     if query_rank := config.get("q_lora_rank"):
         narrow = b.linear("self_attn.q_a_proj", source, query_rank, bias)
         narrow = b.norm("self_attn.q_a_layernorm", narrow, "rms")
-        queries = b.linear("self_attn.q_b_proj", narrow, width, cut="outputs")
+        queries = b.linear("self_attn.q_b_proj", narrow, width, parallel="column")
     else:
-        queries = b.linear("self_attn.q_proj", source, width, cut="outputs")
+        queries = b.linear("self_attn.q_proj", source, width, parallel="column")
     both = b.linear("self_attn.kv_a_proj_with_mqa", source, rank + rotated, bias)
     latent, positions = b.slices("self_attn", both, rank, rotated)
     latent = b.norm("self_attn.kv_a_layernorm", latent, "rms")
     queries = b.add(Rotary, "self_attn", queries, share=rotated / a.head_dim)
     positions = b.add(Rotary, "self_attn", positions)
-    wide = b.linear("self_attn.kv_b_proj", latent, a.heads * (plain + value_dim), cut="outputs")
+    wide = b.linear("self_attn.kv_b_proj", latent, a.heads * (plain + value_dim), parallel="column")
     keys, values = b.slices("self_attn", wide, a.heads * plain, a.heads * value_dim)
-    keys = b.add(Join, "self_attn", keys, positions, width=width, columns=width)
+    keys = b.add(Concat, "self_attn", keys, positions, width=width, columns=width)
     dropout = bool(config.get("attention_dropout"))
     # Only the memory-efficient kernel takes narrower values, and it writes token by token.
     fields = {"value_dim": value_dim, "dropout": dropout, "copies_output": value_dim == a.head_dim}
     mixed = attend(b, "self_attn", a, queries, keys, values, **fields)
-    return b.linear("self_attn.o_proj", mixed, a.hidden, bias, cut="inputs")
+    return b.linear("self_attn.o_proj", mixed, a.hidden, bias, parallel="row")
 
 
 def gated_mlp(
     b: Builder, source: str, width: int, function: str, bias: bool = False, name: str = "mlp"
 ) -> str:
-    fields: dict[str, Any] = {"cut": "outputs", "fuses_into": f"{name}.gate_up_proj"}
+    """Add an MLP with gate, up and down projections, as in Llama."""
+    fields: dict[str, Any] = {"parallel": "column", "fuses_into": f"{name}.gate_up_proj"}
     gate = b.linear(f"{name}.gate_proj", source, width, bias, **fields)
     up = b.linear(f"{name}.up_proj", source, width, bias, **fields)
     inner = b.add(Activation, name, gate, up, function=function, gated=True)
-    return b.linear(f"{name}.down_proj", inner, b.widths[source], bias, cut="inputs")
+    return b.linear(f"{name}.down_proj", inner, b.widths[source], bias, parallel="row")
 
 
 def plain_mlp(
-    b: Builder,
-    source: str,
-    names: tuple[str, str],
-    width: int,
-    function: str,
-    bias: bool = True,
-    transposed: bool = False,
+    b: Builder, source: str, names: tuple[str, str], width: int, function: str, **fields: Any
 ) -> str:
-    up, down = names
-    inner = b.linear(up, source, width, bias, cut="outputs", transposed=transposed)
+    """Add an MLP of two linear layers with these `names`. They have biases by default."""
+    (up, down), fields = names, {"bias": True, **fields}
+    inner = b.linear(up, source, width, parallel="column", **fields)
     inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
-    return b.linear(down, inner, b.widths[source], bias, cut="inputs", transposed=transposed)
+    return b.linear(down, inner, b.widths[source], parallel="row", **fields)
 
 
 def routed_experts(
     b: Builder,
     source: str,
-    logits: str,
     a: Architecture,
     function: str,
     *,
+    router: str = "mlp.gate",
+    router_in_fp32: bool = False,
     bias: bool = False,
     transposed: bool = False,
     scores_all: bool = True,
 ) -> str:
-    """The experts that the router's `logits` choose."""
+    """Add a router, and the experts that it chooses."""
+    logits = b.linear(router, source, a.experts, bias, in_fp32=router_in_fp32)
     chosen = a.active_experts
-    weights = b.add(Choose, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
+    weights = b.add(TopK, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
     inward = ("gate_up_proj", 2 * a.expert_ffn) if a.gated_mlp else ("up_proj", a.expert_ffn)
     shapes: dict[str, tuple[int, ...]] = {}
     for name, outputs, inputs in ((*inward, a.hidden), ("down_proj", a.hidden, a.expert_ffn)):
@@ -156,63 +154,56 @@ def pre_norm_block(
     dropout: float = 0.0,
     registered: Sequence[str] = (*PROJECTIONS, "self_attn", "mlp"),
 ) -> Builder:
+    """Return a block with a norm before each sublayer, and a residual connection around it."""
     b = Builder(a.hidden, registered)
-    stream = STREAM
+    states = HIDDEN_STATES
     for name, sublayer in (("input_layernorm", attention), ("post_attention_layernorm", mlp)):
-        update = sublayer(b, b.norm(name, stream, style, norm_bias))
-        stream = b.residual(stream, update, dropout)
+        update = sublayer(b, b.norm(name, states, style, norm_bias))
+        states = b.residual(states, update, dropout)
     return b
 
 
 def embedding(a: Architecture, name: str = "model.embed_tokens") -> tuple[Builder, str, str]:
-    """A model's first segment, its token ids, and their embeddings."""
+    """Return a model's first segment, its token ids, and their embeddings."""
     b = Builder(a.hidden)
-    ids = b.add(Tokens, name, width=1)
+    ids = b.add(TokenIds, name, width=1)
     return b, ids, b.lookup(name, ids, a.vocab, is_vocabulary=True)
 
 
-def head(
-    b: Builder, source: str, a: Architecture, tied_to: str | None, softcap: bool = False
-) -> str:
-    """The logits of the next token, and their loss."""
-    logits = b.linear("lm_head", source, a.vocab, cut="outputs", is_head=True)
+def head(b: Builder, source: str, a: Architecture, tied_to: str | None, cap: bool = False) -> None:
+    """Add the logits of the next token, with a soft `cap` if asked, and their loss."""
+    logits = b.linear("lm_head", source, a.vocab, parallel="column", is_head=True)
     if tied_to:
         b.ties["lm_head.weight"] = f"{tied_to}.weight"
-    if softcap:
-        logits = b.add(Activation, "lm_head", logits, function="softcap")
-    return b.add(Loss, "loss", logits)
+    b.add(Loss, "loss", b.add(Activation, "lm_head", logits, function="softcap") if cap else logits)
 
 
 def decoder(
     a: Architecture, config: Config, blocks: list[Builder], style: NormStyle = "rms"
-) -> Description:
-    """Llama's embedding, last norm and head around `blocks`."""
-    attends = {op for block in set(blocks) for op in block.operators if isinstance(op, Attend)}
-    windows = {op.window for op in attends}
-    after = Builder(a.hidden)
-    shared: dict[str, Any] = {
-        "masks": len(windows),
-        "windows": tuple(sorted(filter(None, windows))),
-    }
-    stream = after.add(Tables, "model.rotary_emb", STREAM, rotary_width=a.head_dim, **shared)
+) -> ModelSpec:
+    """Return a model with Llama's embedding, last norm and head around `blocks`."""
+    operators = (op for block in set(blocks) for op in block.operators)
+    windows = {op.window for op in operators if isinstance(op, CoreAttention)}
+    after, sizes = Builder(a.hidden), tuple(sorted(filter(None, windows)))
+    shared: dict[str, Any] = {"rotary_width": a.head_dim, "masks": len(windows), "windows": sizes}
+    states = after.add(SharedTables, "model.rotary_emb", HIDDEN_STATES, **shared)
     tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
     softcap = bool(config.get("final_logit_softcapping"))
-    head(after, after.norm("model.norm", stream, style), a, tied_to, softcap)
-    return Description(a, embedding(a)[0], "model.layers", blocks, after)
+    head(after, after.norm("model.norm", states, style), a, tied_to, softcap)
+    return ModelSpec(a, embedding(a)[0], "model.layers", blocks, after)
 
 
-def windows_of(config: Config, slides: Callable[[int], bool]) -> Callable[[int], int | None]:
-    """Each layer's window. `slides` is the family's rule for a config without `layer_types`."""
+def windows_of(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+    """Return each layer's window. `slides` decides for a config without `layer_types`."""
     kinds, layers = config.get("layer_types"), config["num_hidden_layers"]
     if kinds is not None and len(kinds) < layers:
-        raise ScenarioError(f"has {len(kinds)} entries for {layers} layers", "layer_types")
-
-    def window(layer: int) -> int | None:
-        is_sliding = kinds[layer] == "sliding_attention" if kinds else slides(layer)
-        return config.get("sliding_window") if is_sliding else None
-
-    return window
+        raise ScenarioError(
+            f"this list has {len(kinds)} entries for {layers} layers", "layer_types"
+        )
+    sliding = (kinds[n] == "sliding_attention" if kinds else slides(n) for n in range(layers))
+    return [config.get("sliding_window") if each else None for each in sliding]
 
 
 def activation_of(config: Config, default: str = "silu") -> str:
+    """Return the name of the config's activation function."""
     return str(config.get("hidden_activation") or config.get("hidden_act") or default)

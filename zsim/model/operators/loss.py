@@ -1,64 +1,76 @@
 """Cross-entropy, in the forms that decide how many copies of the logits exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from zsim.hardware.kernels import Product, Sweep
-from zsim.model.operators.operator import Multiplying
+from zsim.hardware.kernels import Elementwise, Gemm
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.operator import MatmulOperator, Operators, Sharded, TpPlacement
+from zsim.model.operators.pointwise import Activation
 from zsim.model.precision import FP32
-from zsim.model.tape import Exchange, Gradient, Tape, Value, Work
+from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value, elementwise
+from zsim.model.workload import Split
 
 _CHUNKS = 8
-"""torchtune's default."""
+"""A chunked loss usually has this many chunks."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loss(Multiplying):
-    """Of logits. Autocast runs it in fp32."""
+class Loss(MatmulOperator):
+    """Compute the cross-entropy of logits. Autocast runs it in fp32."""
 
+    is_loss = True
     upcasts: bool = True
-    """Whether the model's code casts the logits to fp32 first."""
+    """If true, the model's code casts the logits to fp32 first."""
     is_split: bool = False
-    """Whether each tensor rank has only its own part of the vocabulary."""
+    """If true, each tensor rank has only its own part of the vocabulary."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (logits,), workload = inputs, tape.workload
         labels = tape.source("labels", (logits.rows,), "int64")
         totals = _totals(tape, logits.rows) if self.is_split else []
-        wide, size = logits.elements * FP32, logits.bytes
+        wide, size, scratch = logits.elements * FP32, logits.bytes, 0
+        outputs = [Value((1,), "fp32")]
+        work: tuple[DeviceOp, ...]
         if workload.loss == "in-place":
             # One fp32 copy becomes the softmax, and then the gradient, which is cast back.
-            softmax = Value(logits.shape, "fp32")
-            gradient = Gradient(inputs, (softmax, labels), (Sweep(3 * wide + size),))
-            cast = Sweep(size + wide)
-            if workload.split.style == "megatron":  # Its own is a chain of operators.
-                passes = 4 if workload.split.loss_fusion or workload.compile else 8
-                work: list[Sweep | Exchange] = [cast, Sweep(passes * wide), *totals]
-                return _record(tape, inputs, work, gradient, softmax)
-            # The model returns its logits too, and accelerate makes a second fp32 copy of them.
-            work = [cast, Sweep(wide), *totals, cast]
-            return _record(tape, inputs, work, gradient, softmax, scratch=wide)
-        if workload.loss == "chunked":
+            outputs.append(Value(logits.shape, "fp32"))
+            gradient = Gradient(inputs, (outputs[1], labels), elementwise(3 * wide + size))
+            if tape.split.style.stepwise_loss:
+                passes = 4 if tape.split.loss_fusion or workload.compile else 8
+                work = *elementwise(size + wide, passes * wide), *totals
+            else:  # The model returns its logits too, and accelerate makes another fp32 copy.
+                work = *elementwise(size + wide, wide), *totals, Elementwise(size + wide)
+                scratch = wide
+        elif workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
-            forward, backward = ([Sweep(n * size // _CHUNKS)] * _CHUNKS for n in (1, 2))
-            gradient = Gradient(inputs, (logits, labels), tuple(backward), size // _CHUNKS, logits)
-            return _record(tape, inputs, [*forward, *totals], gradient)
-        if workload.compile:
-            gradient = Gradient(inputs, (logits, labels), (Sweep(2 * size),))
-            return _record(tape, inputs, [Sweep(2 * size), *totals], gradient)
-        source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
-        softmax = tape.pointwise("log softmax", source, "output", kind="loss")
-        gradient = Gradient((softmax,), (labels,), (Sweep(softmax.bytes),))
-        # The model's output holds the logits until the loss is known.
-        return _record(tape, (softmax, source, logits), [Sweep(labels.bytes), *totals], gradient)
+            forward, backward = (elementwise(n * size // _CHUNKS) * _CHUNKS for n in (1, 2))
+            gradient = Gradient(inputs, (logits, labels), backward, size // _CHUNKS, logits)
+            work = *forward, *totals
+        elif workload.compile:
+            gradient = Gradient(inputs, (logits, labels), elementwise(2 * size))
+            work = Elementwise(2 * size), *totals
+        else:
+            source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
+            softmax = tape.pointwise("log softmax", source, "output", kind="loss")
+            gradient = Gradient((softmax,), (labels,), elementwise(softmax.bytes))
+            # The model's output holds the logits until the loss is known.
+            inputs, work = (softmax, source, logits), (Elementwise(labels.bytes), *totals)
+        return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)
+
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        if found == ["shard_features"] and split.loss_parallel:
+            return replace(self, is_split=True), found, "replicate"
+        return self, ["replicate"], "replicate"
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadWithLoss(Multiplying):
-    """Liger's fused linear cross-entropy: the logits exist for one chunk of tokens at a time.
+class FusedLinearLoss(MatmulOperator):
+    """Compute the head and the loss for one chunk of tokens at a time, as Liger does.
 
     Forward also makes both gradients, and keeps them until backward.
     """
 
+    is_loss = True
     is_split: bool = False
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
@@ -68,50 +80,46 @@ class HeadWithLoss(Multiplying):
         dtype = matrix.dtype
         chunk = min(rows, 1 << (-(-rows // -(-vocab // hidden)) - 1).bit_length())
         logits = Value((chunk, vocab), dtype)
-        work: list[Work] = [Product(chunk, vocab, hidden, dtype), Sweep(3 * logits.bytes)]
+        work: list[DeviceOp] = [Gemm(chunk, vocab, hidden, dtype), Elementwise(3 * logits.bytes)]
         work += _totals(tape, chunk) if self.is_split else []
         early = [Value(source.shape, source.dtype)]
-        later: list[Work] = [Product(chunk, hidden, vocab, dtype)] if source.needs_gradient else []
-        if weight.needs_gradient:  # Each chunk's product is added to it in place.
+        later: list[DeviceOp] = [Gemm(chunk, hidden, vocab, dtype)] if source.needs_gradient else []
+        if weight.needs_gradient:  # Each chunk's term is added to it in place.
             early.append(Value(weight.shape, weight.dtype))
-            later += [Product(vocab, hidden, chunk, dtype), Sweep(weight.bytes)]
+            later += [Gemm(vocab, hidden, chunk, dtype), Elementwise(weight.bytes)]
         chunks, loss = -(-rows // chunk), Value((1,), "fp32")
-        tape.record(
-            *("linear", (source, matrix), (logits,), work * chunks), kind="matmul", kept=self.kept
-        )
-        gradient = Gradient((source, weight), (early[0],), in_place=early[0])
+        operands = source, matrix
+        tape.record("linear", operands, (logits,), work * chunks, kind="matmul", kept=self.kept)
+        gradients = [Gradient((source, weight), (early[0],), in_place=early[0])]
+        reads, writes = (*operands, logits), (loss, *early)
+        tape.record("early gradients", reads, writes, later * chunks, gradients, kind="loss")
         # The head's own gradient is the one made here, so it must be gone when that is counted.
-        handing_over = Value((1,), "fp32")
-        tape.record(
-            *(
-                "early gradients",
-                (source, matrix, logits),
-                (loss, *early),
-                later * chunks,
-                (gradient,),
-            ),
-            kind="loss",
-        )
         release = Gradient((loss,), tuple(early[1:]), in_place=True)
-        return tape.record("loss", (loss,), (handing_over,), (), (release,), kind="loss")
+        return tape.record("loss", (loss,), (Value((1,), "fp32"),), (), (release,), kind="loss")
 
-    def cuts(self) -> dict[str, int]:
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        return replace(self, is_split=True), ["partial_grad"], "replicate"
+
+    def spans_vocabulary(self) -> bool:
+        return True
+
+    def shard_dims(self) -> dict[str, int]:
         return {"weight": 0, "bias": 0}
 
 
-def _totals(tape: Tape, rows: int) -> list[Exchange]:
-    """Each token's largest logit, its label's logit, and its sum of exponentials."""
-    counts = (1, 2) if tape.workload.split.loss_fusion else (1, 1, 1)
-    return [Exchange("all_reduce", count * rows * FP32, ("tensor",), "loss") for count in counts]
+def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
+    """Return the all-reduces of each token's largest logit, label's logit and softmax sum."""
+    sizes = [count * rows * FP32 for count in ((1, 2) if tape.split.loss_fusion else (1, 1, 1))]
+    return [LayerCollective("all_reduce", size, ("tensor",), "loss") for size in sizes]
 
 
-def _record(
-    tape: Tape,
-    inputs: tuple[Value, ...],
-    work: list[Sweep | Exchange],
-    gradient: Gradient,
-    kept: Value | None = None,
-    scratch: int = 0,
-) -> Value:
-    outputs = [Value((1,), "fp32"), *([kept] if kept else [])]
-    return tape.record("loss", inputs, outputs, work, (gradient,), kind="loss", scratch=scratch)
+def fuse_loss(operators: Operators) -> Operators:
+    """Fuse the head, any soft cap and the loss into one operator, unless the head has LoRA."""
+    for first, head in enumerate(operators):
+        if isinstance(head, Linear) and head.is_head and not head.adapted:
+            after = operators[first + 1]
+            last = first + 1 + (isinstance(after, Activation) and after.function == "softcap")
+            if isinstance(loss := operators[last], Loss):
+                op = FusedLinearLoss(module=head.module, inputs=head.inputs, outputs=loss.outputs)
+                return (*operators[:first], op, *operators[last + 1 :])
+    return operators

@@ -1,14 +1,15 @@
-"""Norms, activation functions and the other work between products.
+"""Norms, activation functions and the other work between GEMMs.
 
 Eager kernels follow Hugging Face's code call by call, since each call decides what is saved.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from zsim.hardware.kernels import Sweep
-from zsim.model.operators.operator import Operator
-from zsim.model.tape import Gradient, Tape, Value, bytes_of
+from zsim.hardware.kernels import Elementwise
+from zsim.model.operators.operator import Operator, Sharded, TpPlacement
+from zsim.model.tape import Gradient, Shape, Tape, Value, bytes_of
+from zsim.model.workload import Split
 
 NormStyle = Literal["layer", "rms", "rms-fp32"]
 """`rms-fp32` applies its weight before it casts back, as Gemma and gpt-oss do."""
@@ -16,7 +17,7 @@ NormStyle = Literal["layer", "rms", "rms-fp32"]
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Operator):
-    """Over each run of values as wide as its weight, so over each head if that is a head's."""
+    """Normalize each run of features as wide as the weight, which may be one head."""
 
     style: NormStyle
 
@@ -34,21 +35,19 @@ class Norm(Operator):
             return tape.cast(tape.multiply(normalized, weight), source.dtype)
         return tape.multiply(tape.cast(normalized, source.dtype), weight)
 
-    def _one_kernel(
-        self, tape: Tape, source: Value, weight: Value, statistics: tuple[int, int]
-    ) -> Value:
+    def _one_kernel(self, tape: Tape, source: Value, weight: Value, statistics: Shape) -> Value:
         output = Value(source.shape, source.dtype)
         kept = [Value(statistics, "fp32") for _ in range(2 if self.style == "layer" else 1)]
-        in_place = self.style == "rms" and _runs_liger(tape)
-        backward = (Sweep(4 * source.bytes),)
+        in_place = self.style == "rms" and _overwrites_inputs(tape)
+        backward = (Elementwise(4 * source.bytes),)
         gradient = Gradient((source, weight), (source, *kept), backward, in_place=in_place)
-        work = (Sweep(2 * source.bytes),)
+        work = (Elementwise(2 * source.bytes),)
         return tape.record("norm", (source,), (output, *kept), work, (gradient,), kind="norm")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Operator):
-    """`function` of one input; or, `gated`, of the first of two (or of halves) times the second."""
+    """Apply `function`. If `gated`, apply it to the first input or half, and scale the second."""
 
     function: str
     gated: bool = False
@@ -59,13 +58,15 @@ class Activation(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Add(Operator):
+    """Add two values."""
+
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.add(inputs[0], inputs[1])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scale(Operator):
-    """The first input times the second, which has one number for each token."""
+class Multiply(Operator):
+    """Multiply the first input by the second, which has one number for each token."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.multiply(inputs[0], inputs[1])
@@ -73,13 +74,15 @@ class Scale(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(Operator):
+    """Apply dropout, and save its mask."""
+
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.dropout(inputs[0])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slice(Operator):
-    """Cuts each row into parts."""
+    """Split each row into parts of these `widths`."""
 
     widths: tuple[int, ...]
     unit: int = 1
@@ -88,50 +91,66 @@ class Slice(Operator):
     def run(self, tape: Tape, *inputs: Value) -> tuple[Value, ...]:
         return slices(tape, inputs[0], self.widths)
 
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        if found != ["shard_features"]:
+            return super().shard(found, split)
+        widths = [width // split.dims.tensor for width in self.widths]
+        own = replace(self, widths=tuple(max(width, self.unit) for width in widths))
+        # A rank with only a part of a head gathers the rest.
+        return own, ["partial_grad"] if min(widths) < self.unit else found, "shard_features"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Join(Operator):
-    """Copies its inputs side by side into rows of `columns`, repeating the narrower as needed."""
+class Concat(Operator):
+    """Copy the inputs side by side into rows of `columns`, repeating the narrower as needed."""
 
     columns: int
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         output = Value((inputs[0].rows, self.columns), inputs[0].dtype)
-        work = (Sweep(bytes_of((*inputs, output))),)
+        work = (Elementwise(bytes_of((*inputs, output))),)
         return tape.record("join", inputs, (output,), work, (Gradient(inputs, (), work),))
+
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        ranks = split.dims.tensor if "shard_features" in found else 1
+        return replace(self, columns=self.columns // ranks), *super().shard(found, split)[1:]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FirstToken(Operator):
-    """Of each sequence."""
+    """Select the first token of each sequence."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
         output = Value((tape.workload.micro_batch, source.width), source.dtype)
-        gradient = Gradient((source,), (), (Sweep(source.bytes),))
+        gradient = Gradient((source,), (), (Elementwise(source.bytes),))
         return tape.record("first token", inputs, (output,), (), (gradient,))
+
+    def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
+        return self, ["replicate"], "replicate"
 
 
 def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
-    """Eager slices are views that keep the whole alive, and backward copies them together."""
+    """Record a split into parts. Eager parts are views, which keep the whole alive."""
     fused = tape.workload.fused
     base = None if fused else source.base or source
     parts = tuple(Value((source.rows, width), source.dtype, base=base) for width in widths)
-    gradient = Gradient((source,), (), () if fused else (Sweep(2 * source.bytes),))
+    gradient = Gradient((source,), (), () if fused else (Elementwise(2 * source.bytes),))
     tape.record("slice", (source,), parts, (), (gradient,), kind="split")
     return parts
 
 
 def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
+    """Record an activation function as `Activation` describes it, fused or call by call."""
     source = inputs[0]
     width = source.width // 2 if gated and len(inputs) == 1 else source.width
     if tape.workload.fuses("activation"):
         output = Value((source.rows, width), source.dtype)
-        gradients = [Gradient(inputs, inputs, (Sweep(2 * bytes_of(inputs) + output.bytes),))]
-        if len(inputs) == 2 and _runs_liger(tape):  # One kernel writes over both inputs.
+        gradients = [Gradient(inputs, inputs, (Elementwise(2 * bytes_of(inputs) + output.bytes),))]
+        if len(inputs) == 2 and _overwrites_inputs(tape):  # One kernel writes over both inputs.
             first = gradients[0]._replace(of=inputs[:1], in_place=source)
             gradients = [first, Gradient(inputs[1:], inputs, in_place=inputs[1])]
-        work = (Sweep(bytes_of((*inputs, output))),)
+        work = (Elementwise(bytes_of((*inputs, output))),)
         return tape.record(function, inputs, (output,), work, gradients)
     if not gated:
         return _eager(tape, function, source)
@@ -142,9 +161,8 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
     return tape.multiply(_eager(tape, function, gate), up)
 
 
-def _runs_liger(tape: Tape) -> bool:
-    """Fused kernels on the model's own layers are taken to be Liger's."""
-    return tape.workload.kernels == "fused" and tape.workload.split.style != "megatron"
+def _overwrites_inputs(tape: Tape) -> bool:
+    return tape.workload.kernels == "fused" and tape.split.style.overwrites_activations
 
 
 def _eager(tape: Tape, function: str, source: Value) -> Value:

@@ -4,28 +4,41 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from zsim.hardware.kernels import Attention, Product, Sweep
-from zsim.model.operators.attention import Attend
+from zsim.hardware.kernels import Attention, Elementwise, Gemm
+from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
-from zsim.model.operators.operator import Multiplying, Operator
-from zsim.model.tape import ELEMENT_BYTES, Gradient, Shape, Tape, Value, bytes_of
+from zsim.model.operators.operator import MatmulOperator, Operator
+from zsim.model.tape import (
+    ELEMENT_BYTES,
+    Gradient,
+    Shape,
+    Tape,
+    Value,
+    backward_gemms,
+    bias_gradient,
+    bytes_of,
+    elementwise,
+)
 
 Size = int | str
-"""A number, or so many for each sample of the micro-batch, as in `512b`."""
+"""A size is a number, or so many for each sample of the micro-batch, as in `512b`."""
 AS_PARAMETERS = "as parameters"
-"""As a dtype: whichever the scenario's parameters have."""
+"""This dtype stands for whichever the scenario's parameters have."""
 
 
 @dataclass(frozen=True)
 class Output:
+    """This describes one result of a traced operator."""
+
     shape: tuple[Size, ...]
     dtype: str = AS_PARAMETERS
     like: tuple[int, ...] = ()
-    """If any, the inputs whose widest dtype it has instead."""
+    """If any are listed, it has the widest dtype of these inputs in place of `dtype`."""
     shares: int | None = None
-    """The input whose memory it is."""
+    """If set, it is a view of this input."""
 
     def made(self, tape: Tape, inputs: tuple[Value, ...]) -> Value:
+        """Return the value that this describes, given the operator's inputs."""
         dtypes = [inputs[place].dtype for place in self.like] or [_dtype(self.dtype, tape)]
         value = Value(_sized(self.shape, tape), max(dtypes, key=ELEMENT_BYTES.__getitem__))
         if self.shares is not None:
@@ -37,20 +50,20 @@ class Output:
 
 @dataclass(frozen=True)
 class Derivative:
-    """How backward makes the gradients of some inputs."""
+    """This says how backward makes the gradients `of` some inputs."""
 
     of: tuple[int, ...]
     saves: tuple[int, ...] = ()
-    """Places among the inputs and then the outputs."""
+    """These are indices into the inputs followed by the outputs."""
     kernels: int = 1
     """With none, it passes on the gradient of the output."""
     temporaries: int = 0
-    """Each as large as the largest of the values."""
+    """Each is as large as the largest of the values."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parameter(Operator):
-    """Hands one of its module's parameters to an operator that takes any value."""
+    """Hand one of the module's parameters to an operator that takes any value."""
 
     name: str
 
@@ -60,7 +73,7 @@ class Parameter(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer(Operator):
-    """A tensor that the model keeps between steps, and that is no activation."""
+    """Produce a tensor that the model keeps between steps, and that is no activation."""
 
     result: Output
 
@@ -70,7 +83,7 @@ class Buffer(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Cast(Operator):
-    """To `target`, or to the dtype of a second input. It is free where nothing changes."""
+    """Cast to `target`, or to the dtype of a second input. It is free where nothing changes."""
 
     target: str
 
@@ -80,16 +93,16 @@ class Cast(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Generic(Operator):
-    """Any PyTorch operator whose time is that of reading and writing its values."""
+    """Run any PyTorch operator whose time is that of reading and writing its values."""
 
     name: str
     results: tuple[Output, ...]
     derivatives: tuple[Derivative, ...] = ()
     also_differentiable: tuple[int, ...] = ()
-    """Outputs besides the first that get a gradient."""
+    """These outputs get a gradient, as the first always does."""
     kind: Literal["pointwise", "view", "input"] = "pointwise"
     widens: bool = False
-    """Whether autocast runs it in fp32."""
+    """If true, autocast runs it in fp32."""
 
     def run(self, tape: Tape, *inputs: Value) -> tuple[Value, ...]:
         if self.widens and tape.workload.precision.autocast:
@@ -98,7 +111,7 @@ class Generic(Operator):
         outputs = tuple(result.made(tape, inputs) for result in self.results)
         values = (*inputs, *outputs)
         gradients = [_gradient(each, values, outputs[0]) for each in self.derivatives]
-        work = (Sweep(bytes_of(values)),) if self.kind == "pointwise" else ()
+        work = (Elementwise(bytes_of(values)),) if self.kind == "pointwise" else ()
         tape.record(self.name, inputs, outputs, work, gradients, kind=self.kind)
         for place in self.also_differentiable:
             outputs[place].needs_gradient = outputs[0].needs_gradient
@@ -107,7 +120,7 @@ class Generic(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class TracedLinear(Linear):
-    """A trace leaves out views that only rearrange, so the input may come in any shape."""
+    """Run a linear layer on an input of any shape, since a trace leaves out mere reshapes."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
@@ -118,14 +131,14 @@ class TracedLinear(Linear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Multiplying):
-    """Of two values, plus a third if there is one."""
+class Matmul(MatmulOperator):
+    """Multiply two values, and add a third if there is one."""
 
     sizes: tuple[Size, Size, Size, Size]
-    """Products, rows, columns and the inner dimension."""
+    """These are the batch, the rows, the columns and the inner dimension."""
     kind: Literal["matmul", "attention"] = "matmul"
     groups: int = 0
-    """If any, the experts that the rows are dealt to. Autocast leaves such a product alone."""
+    """If set, the rows are spread over so many experts. Autocast leaves a grouped GEMM alone."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         batch, rows, columns, inner = _sized(self.sizes, tape)
@@ -134,41 +147,39 @@ class Matmul(Multiplying):
         if self.groups:
             batch = math.gcd(rows, self.groups)
             rows //= batch
-        kernel = Product(rows, columns, inner, dtype, batch, bool(self.groups))
+        kernel = Gemm(rows, columns, inner, dtype, batch, bool(self.groups))
         bias = inputs[2] if inputs[2:] else None
-        return tape.product("product", left, right, kernel, bias, kind=self.kind)
+        return tape.matmul("product", left, right, kernel, bias, kind=self.kind)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolution(Multiplying):
-    """Of an input, a weight and perhaps a bias. It is timed as the product that it amounts to."""
+class Convolution(MatmulOperator):
+    """Convolve an input with a weight and perhaps a bias, in the time of the equivalent GEMM."""
 
     shape: tuple[Size, ...]
     sizes: tuple[Size, Size, Size, Size]
-    """Groups, positions, and one group's outputs and inputs at a position."""
+    """These are the groups, the positions, and one group's outputs and inputs at a position."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         groups, rows, columns, inner = _sized(self.sizes, tape)
         dtype = self.dtype or inputs[1].dtype
         source, weight = (tape.autocast(value, dtype) for value in inputs[:2])
         output = Value(_sized(self.shape, tape), dtype)
-        kernel, both = Product(rows, columns, inner, dtype, groups), (source, weight)
+        kernel, both = Gemm(rows, columns, inner, dtype, groups), (source, weight)
         # PyTorch saves both operands, whichever gradient is wanted.
-        gradients = [
-            Gradient((source,), both, (kernel._replace(columns=inner, inner=columns),)),
-            Gradient((weight,), both, (kernel._replace(rows=inner, inner=rows),)),
-            *(Gradient((bias,), (), (Sweep(output.bytes),)) for bias in inputs[2:]),
-        ]
+        pairs = zip(both, backward_gemms(kernel), strict=True)
+        gradients = [Gradient((operand,), both, (gemm,)) for operand, gemm in pairs]
+        gradients += bias_gradient(inputs[2] if inputs[2:] else None, output)
         operands = (*both, *inputs[2:])
         return tape.record("convolution", operands, (output,), (kernel,), gradients, kind="matmul")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TracedAttend(Attend):
-    """`scaled_dot_product_attention` of queries, keys, values and perhaps a mask."""
+class TracedAttention(CoreAttention):
+    """Run `scaled_dot_product_attention` on queries, keys, values and perhaps a mask."""
 
     sizes: tuple[Size, Size, Size]
-    """Sequences, queries and keys."""
+    """These are the numbers of sequences, queries and keys."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         batch, queries, keys = _sized(self.sizes, tape)
@@ -180,18 +191,16 @@ class TracedAttend(Attend):
         )
         if implementation == "unfused":
             rows = batch * queries, batch * keys, batch * keys
-            flat = (
-                tape.view(v, (n, v.elements // n)) for v, n in zip(operands, rows, strict=False)
-            )
+            pairs = zip(operands, rows, strict=False)
+            flat = (tape.view(value, (n, value.elements // n)) for value, n in pairs)
             return self._unfused(tape, kernel, *flat)
         output = Value((batch * queries, self.heads * self.value_dim), dtype)
         outputs = output, Value((batch * queries, self.heads), "fp32")
         # A learned mask gets a gradient for every score, which is then summed.
         learned = any(mask.needs_gradient for mask in operands[3:])
         scores = Value((batch, self.heads, queries, keys), dtype).bytes if learned else 0
-        gradient = Gradient(
-            operands, (*operands, *outputs), (kernel._replace(backward=True),), scores
-        )
+        backward = kernel._replace(backward=True)
+        gradient = Gradient(operands, (*operands, *outputs), (backward,), scores)
         return tape.record(
             "attention", operands, outputs, (kernel,), (gradient,), kind="attention", kept=self.kept
         )
@@ -203,9 +212,8 @@ def _gradient(derivative: Derivative, values: tuple[Value, ...], output: Value) 
     if not derivative.kernels:
         return Gradient(of, needs, in_place=True)
     largest = max(output.bytes, of[0].bytes)
-    work = Sweep(output.bytes + bytes_of((*of, *needs))), Sweep(2 * largest)
-    more = work[1:] * (derivative.kernels - 1)
-    return Gradient(of, needs, (work[0], *more), derivative.temporaries * largest)
+    sizes = output.bytes + bytes_of((*of, *needs)), *[2 * largest] * (derivative.kernels - 1)
+    return Gradient(of, needs, elementwise(*sizes), derivative.temporaries * largest)
 
 
 def _sized(sizes: tuple[Size, ...], tape: Tape) -> Shape:

@@ -6,15 +6,13 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from zsim.errors import ScenarioError
-from zsim.model.architecture import Architecture
-from zsim.model.assembly import Row, assemble
-from zsim.model.families.builder import from_description
-from zsim.model.families.sizes import sized
+from zsim.model.families.builder import build_model
+from zsim.model.families.decoders import sized_decoder
+from zsim.model.model import Architecture, Model, NamedParameter, assemble
 from zsim.model.readers.config import described_by
 from zsim.model.readers.wrapped import with_operators_of
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.model.tracing.format import Trace
+from zsim.model.tracing.format import StoredTrace
+from zsim.model.workload import SampleBatch
 from zsim.schema import Count, Index, Section, parse, readable_up_to
 
 VERSION = 1
@@ -22,6 +20,8 @@ _ASSUMED_BLOCKS = 32
 
 
 class Sizes(Section):
+    """These sizes describe a decoder-only transformer."""
+
     layers: Count
     """Transformer blocks."""
     hidden: Count
@@ -48,17 +48,19 @@ class Sizes(Section):
     """Rows of a learned table of positions; without one they are rotary."""
 
     def build(self) -> Model:
+        """Return the model, which is the same object for equal sizes."""
         return _sized_model(self)
 
     def architecture(self) -> Architecture:
+        """Return the sizes with their defaults, or raise a `ScenarioError` if they conflict."""
         if self.hidden % self.heads:
-            raise ScenarioError(f"must divide hidden, which is {self.hidden}", "model.heads")
+            raise ScenarioError(f"this must divide hidden, which is {self.hidden}", "model.heads")
         if (self.experts is None) != (self.experts_per_token is None):
             missing = "experts_per_token" if self.experts else "experts"
             message = "a mixture of experts needs both experts and experts_per_token"
             raise ScenarioError(message, f"model.{missing}")
         if (self.experts_per_token or 1) > (self.experts or 1):
-            message = f"cannot exceed the {self.experts} experts"
+            message = f"this cannot exceed the {self.experts} experts"
             raise ScenarioError(message, "model.experts_per_token")
         ffn = self.ffn or 4 * self.hidden
         return Architecture(
@@ -80,11 +82,13 @@ class Sizes(Section):
 
 @lru_cache(maxsize=16)
 def _sized_model(sizes: Sizes) -> Model:
-    description = sized(sizes.architecture(), sizes.tied_embeddings, sizes.biases, sizes.positions)
-    return from_description(f"{sizes.layers} x {sizes.hidden} transformer", description)
+    spec = sized_decoder(sizes.architecture(), sizes.tied_embeddings, sizes.biases)
+    return build_model(f"{sizes.layers} x {sizes.hidden} transformer", spec)
 
 
 class InventoryRow(Section):
+    """A row describes one named parameter."""
+
     name: str
     """As in `named_parameters()`."""
     shape: tuple[Index, ...]
@@ -100,6 +104,8 @@ class InventoryRow(Section):
 
 
 class Inventory(Section):
+    """An inventory lists a model's parameters, and may say what forward computes."""
+
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     config: dict[str, Any] | None = None
@@ -111,48 +117,49 @@ class Inventory(Section):
     trace: Any = None
     """What forward computes, as `zsim.from_torch` writes it when given a sample."""
 
-    def build(self, name: str = "inventory", sample: Sample | None = None) -> Model:
+    def build(self, name: str = "inventory", sample: SampleBatch | None = None) -> Model:
+        """Return the model, with the operators of its trace or of its config if it has either."""
         if not self.params:
             raise ScenarioError("list at least one tensor", "model.params")
-        model = assemble(
-            name, [Row(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
-        )
+        rows = [NamedParameter(p.name, p.shape, p.requires_grad, p.tied_to) for p in self.params]
+        model, sample = assemble(name, rows), sample or SampleBatch()
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
         model = replace(model, group_numbers=numbers)
         if self.trace is not None:
-            model = _as_traced(model, parse(Trace, self.trace, "model.trace"), sample or Sample())
+            model = _as_traced(model, parse(StoredTrace, self.trace, "model.trace"), sample)
             described = described_by(self.config or {})
             model = replace(model, architecture=described.architecture if described else None)
         elif self.config:
-            model = with_operators_of(self.config, model, sample or Sample())
+            model = with_operators_of(self.config, model, sample)
         if self.ready_order is None:
             return model
-        listed = set(self.ready_order)
+        listed, untied = set(self.ready_order), set(range(len(model.tensors)))
         needed = {i for i, t in enumerate(model.tensors) if t.trainable}
-        if len(listed) < len(self.ready_order) or not needed <= listed <= set(
-            range(len(model.tensors))
-        ):
-            message = f"must list each trainable one of the {len(model.tensors)} untied rows once"
+        if len(listed) < len(self.ready_order) or not needed <= listed <= untied:
+            message = f"this must list each trainable one of the {len(untied)} untied rows once"
             raise ScenarioError(message, "model.ready_order")
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
 
 
-def _as_traced(listed: Model, trace: Trace, sample: Sample) -> Model:
+def _as_traced(listed: Model, trace: StoredTrace, sample: SampleBatch) -> Model:
     if given := sample.inputs.given:
         message = "a stored trace has the inputs of its sample; leave this out"
         raise ScenarioError(message, f"training.inputs.{given[0]}")
-    return trace.applied(listed, sample)
+    return trace.to_model(listed, sample)
 
 
 class ParameterCount(Section):
+    """This describes a model by its size alone."""
+
     parameters: Count
     """The number of parameters, where nothing else is known."""
 
     def build(self) -> Model:
+        """Return a model of equal blocks with one matrix each."""
         blocks = min(_ASSUMED_BLOCKS, self.parameters)
         size, longer = divmod(self.parameters, blocks)
         sizes = [size + 1] * longer + [size] * (blocks - longer)
-        rows = [Row(f"layers.{i}.weight", _squarish(each)) for i, each in enumerate(sizes)]
+        rows = [NamedParameter(f"layers.{i}.weight", _squarish(n)) for i, n in enumerate(sizes)]
         note = f"A bare count has no shapes: it is taken as {blocks} equal blocks of one matrix."
         return replace(assemble(f"{self.parameters:,} parameters", rows), notes=(note,))
 

@@ -1,64 +1,60 @@
 """Models that exist as torch modules: the user's own, or one that is built to be traced."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from zsim.errors import MissingExtra, ScenarioError, Untraceable
-from zsim.model.assembly import Row, assemble, check_tensor_count
 from zsim.model.families import FAMILIES
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model
-from zsim.model.tracing.cache import remembered
-from zsim.model.tracing.format import Trace
+from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count
+from zsim.model.tracing.format import VERSION, StoredTrace
+from zsim.model.workload import SampleBatch
 from zsim.progress import working
+from zsim.saving import save_for_editing
 from zsim.schema import parse
 
 # Through these a config can name code or weights to fetch.
-_FETCHING_KEYS = (
-    "auto_map",
-    "attn_implementation",
-    "experts_implementation",
-    "use_pretrained_backbone",
-)
+_FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_pretrained_backbone")
 
 
 def is_available() -> bool:
+    """Return whether torch and transformers are installed, as tracing a config needs."""
     return all(find_spec(package) for package in ("torch", "transformers"))
 
 
-def rows_of(module: Any) -> list[tuple[Row, Any]]:
-    """Each name with its parameter. Two names for one object are a tie."""
+def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
+    """Return each named parameter with its torch tensor. Two names for one object are a tie."""
     first_names: dict[int, str] = {}
     rows = []
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if type(parameter).__name__ == "UninitializedParameter":
             raise ScenarioError(f"{name} is lazy and has no shape yet; run one forward first")
         if not parameter.is_floating_point():
-            raise ScenarioError(
-                f"zsim does not model quantized weights, and {name} is {parameter.dtype}"
-            )
+            message = f"zsim does not model quantized weights, and {name} is {parameter.dtype}"
+            raise ScenarioError(message)
         first = first_names.setdefault(id(parameter), name)
-        shape = tuple(
-            getattr(parameter, "ds_shape", parameter.shape)
-        )  # Stage 3 empties the tensor.
-        rows.append(
-            (Row(name, shape, parameter.requires_grad, None if first == name else first), parameter)
-        )
+        shape = tuple(getattr(parameter, "ds_shape", parameter.shape))  # A sharded one is empty.
+        tied_to = None if first == name else first
+        rows.append((NamedParameter(name, shape, parameter.requires_grad, tied_to), parameter))
     return rows
 
 
-def traced(name: str, config: Mapping[str, Any], sample: Sample) -> Model:
-    """Any architecture that transformers has. Where tracing fails, its tensors and a warning."""
+def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
+    """Trace any model that transformers has. If that fails, return its tensors and a warning."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
-        raise ScenarioError(
-            "a config.json needs this key, and an inventory needs params", "model_type"
-        )
+        message = "a config.json needs this key, and an inventory needs params"
+        raise ScenarioError(message, "model_type")
     if not is_available():
         if family in FAMILIES:
             raise MissingExtra(f"tracing this {family!r} model", "torch")
@@ -74,26 +70,28 @@ def traced(name: str, config: Mapping[str, Any], sample: Sample) -> Model:
 
 @lru_cache(maxsize=16)
 def _named(model: Model, name: str) -> Model:
-    """The same object each time, since what is worked out for a model is remembered by it."""
+    """Return the same object each time, since the caches of profiles go by identity."""
     return replace(model, name=name)
 
 
 @lru_cache(maxsize=16)
-def _traced(text: str, sample: Sample) -> tuple[Model, int | None]:
-    """With the only micro-batch that it holds for, if there is one."""
+def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
+    """Return the model, and the only micro-batch size that it holds for, if there is one."""
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
-    found = remembered(key, lambda: _trace(json.loads(text), sample))
-    listed = assemble("", [Row(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]])
+    found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
+    rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
+    listed = assemble("", rows)
     if "trace" not in found:
-        warning = f"The model cannot be traced, so its activations are unknown: {found['failure']}."
+        failure = found["failure"]
+        warning = f"The model cannot be traced, so its activations are unknown: {failure}."
         if sample.inputs.given:
-            raise ScenarioError(f"cannot be traced: {found['failure']}", "training.inputs")
+            raise ScenarioError(f"the model cannot be traced: {failure}", "training.inputs")
         return replace(listed, warnings=(warning,)), None
-    trace = parse(Trace, found["trace"])
-    return trace.applied(listed, sample), trace.recordings[0].micro_batch
+    trace = parse(StoredTrace, found["trace"])
+    return trace.to_model(listed, sample), trace.recordings[0].micro_batch
 
 
-def _trace(config: Mapping[str, Any], sample: Sample) -> dict[str, Any]:
+def _trace(config: Mapping[str, Any], sample: SampleBatch) -> dict[str, Any]:
     with working("tracing"):
         with working("importing torch"):
             from zsim.model.tracing.capture import capture
@@ -115,10 +113,8 @@ def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
 
     if (family := str(config["model_type"])) not in transformers.CONFIG_MAPPING:
         remote = ", and zsim never runs a repository's own code" if "auto_map" in config else ""
-        message = (
-            f"transformers does not know {family!r}{remote}; use its safetensors or zsim.from_torch"
-        )
-        raise ScenarioError(message, "model_type")
+        hint = "use its safetensors or zsim.from_torch"
+        raise ScenarioError(f"transformers does not know {family!r}{remote}; {hint}", "model_type")
     _check_layers(config)
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager" if unfused else None}
     try:
@@ -145,5 +141,26 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _without_fetching(value) if isinstance(value, Mapping) else value
         for key, value in config.items()
-        if not key.removesuffix("_internal").endswith(_FETCHING_KEYS)
+        if not key.removesuffix("_internal").endswith(_FETCHING)
     }
+
+
+def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
+    """Return the JSON that `make` gives. Only the first run of a scenario then imports torch."""
+    text = json.dumps([key, _tracer_version()], sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    content = make()
+    with suppress(ScenarioError):
+        save_for_editing(path, json.dumps(content), force=True)
+    return content
+
+
+@cache
+def _tracer_version() -> list[str]:
+    """Identify all the code that a trace depends on."""
+    files = sorted(Path(__file__).parents[1].glob("tracing/*.py"))
+    own = b"".join(file.read_bytes() for file in files)
+    return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

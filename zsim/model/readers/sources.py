@@ -9,28 +9,29 @@ from typing import Any
 
 from zsim.errors import MissingExtra, ScenarioError
 from zsim.files import naming, read_json, read_text
-from zsim.model.assembly import freeze
-from zsim.model.precision import Dtype, FrozenDtype
+from zsim.model.model import Model, freeze
+from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
-from zsim.model.quantization import NF4, NF4_DOUBLE, PACKED_WIDTHS
 from zsim.model.readers import headers, hub
-from zsim.model.readers.config import from_config
+from zsim.model.readers.config import from_config, read_adapter_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
-from zsim.model.readers.lora import read_adapter_config
 from zsim.model.readers.table import is_table, read_csv
-from zsim.model.sample import Sample
-from zsim.model.tensors import AS_PRODUCTS, Model
-from zsim.model.transforms.frozen import frozen_as
+from zsim.model.tensors import COMPUTE_DTYPE
+from zsim.model.transforms.dtypes import frozen_as
 from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.model.workload import SampleBatch
 from zsim.schema import Patterns, Section, choose, parse
 from zsim.yaml_text import parse_yaml
 
-_ANY_SAMPLE = Sample()
+_ANY_SAMPLE = SampleBatch()
 _YAML = (".yaml", ".yml")
+_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
 class Adapted(Section):
+    """This is another model with some tensors frozen, quantized or given LoRA adapters."""
+
     source: Any
     """Any other form of `model`."""
     frozen: Patterns = ()
@@ -42,17 +43,19 @@ class Adapted(Section):
     double_quantization: bool | None = None
     """Whether nf4's scales are quantized too."""
     unquantized_dtype: Dtype | None = None
-    """Of frozen tensors that are not quantized. `prepare_model_for_kbit_training` makes it fp32."""
+    """Other frozen tensors have this dtype. `prepare_model_for_kbit_training` makes it fp32."""
     reference: bool = False
     """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
 
-def load_model(source: object, folder: Path, sample: Sample = _ANY_SAMPLE) -> Model:
-    """Paths in `source` are relative to `folder`. A model that is traced is fed `sample`."""
+def load_model(source: object, folder: Path, sample: SampleBatch = _ANY_SAMPLE) -> Model:
+    """Return the model that `source` gives. Paths start at `folder`; tracing uses `sample`."""
     if isinstance(source, str | Path):
         return _named(str(source), folder, sample)
     if not isinstance(source, Mapping):
-        raise ScenarioError("must be a preset, a path, sizes, an inventory or a count", "model")
+        raise ScenarioError(
+            "this must be a preset, a path, sizes, an inventory or a count", "model"
+        )
     if "source" in source:
         return _adapted(parse(Adapted, source, "model"), folder, sample)
     if "params" in source:
@@ -62,7 +65,7 @@ def load_model(source: object, folder: Path, sample: Sample = _ANY_SAMPLE) -> Mo
     return parse(Sizes, source, "model").build()
 
 
-def _named(source: str, folder: Path, sample: Sample) -> Model:
+def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
     if source.lower().startswith(hub.PREFIX):
         return _from_hub(source[len(hub.PREFIX) :], sample)
     path = folder / os.path.expanduser(source)  # noqa: PTH111 - Path's own raises on ~unknown
@@ -72,9 +75,7 @@ def _named(source: str, folder: Path, sample: Sample) -> Model:
             return _from_path(path, sample)
     if name := preset_on_hub(source):
         return _preset(name)
-    if "/" in source or source.lower().endswith(
-        (".json", ".csv", ".tsv", ".txt", ".safetensors", *_YAML)
-    ):
+    if "/" in source or source.lower().endswith(_SUFFIXES):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" if source.count("/") == 1 else ""
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
     return _preset(choose(source, PRESETS, "preset or file", "model"))
@@ -86,19 +87,18 @@ def _preset(name: str) -> Model:
     return replace(model, notes=(note,)) if note else model
 
 
-def _from_hub(repository: str, sample: Sample) -> Model:
+def _from_hub(repository: str, sample: SampleBatch) -> Model:
     """A preset needs no network."""
     name = preset_on_hub(repository)
     return _preset(name) if name else hub.from_hub(hub.PREFIX + repository, sample)
 
 
-def _adapted(adapted: Adapted, folder: Path, sample: Sample) -> Model:
+def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
     model = load_model(adapted.source, folder, sample)
     if isinstance(adapted.lora, str):
         path = folder / adapted.lora
-        model = with_adapters(
-            model, read_adapter_config(path / _ADAPTER if path.is_dir() else path)[0]
-        )
+        lora, _ = read_adapter_config(path / _ADAPTER if path.is_dir() else path)
+        model = with_adapters(model, lora)
     elif adapted.lora is not None:
         model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
     model = freeze(model, adapted.frozen, "model.frozen")
@@ -114,35 +114,30 @@ def _adapted(adapted: Adapted, folder: Path, sample: Sample) -> Model:
 
 
 def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
-    dtype = adapted.frozen_dtype or model.quantized_as or AS_PRODUCTS
+    dtype = adapted.frozen_dtype or model.quantized_as or COMPUTE_DTYPE
     if adapted.double_quantization and dtype not in (NF4, NF4_DOUBLE):
-        raise ScenarioError("needs `frozen_dtype: nf4`", "model.double_quantization")
+        raise ScenarioError("this needs `frozen_dtype: nf4`", "model.double_quantization")
     if adapted.unquantized_dtype and dtype not in PACKED_WIDTHS:
-        raise ScenarioError("needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
+        raise ScenarioError("this needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
     if dtype in (NF4, NF4_DOUBLE) and adapted.double_quantization is not None:
         dtype = NF4_DOUBLE if adapted.double_quantization else NF4
     stated = adapted.frozen_dtype, adapted.double_quantization, adapted.unquantized_dtype
     if not model.frozen or (stated == (None,) * 3 and all(t.dtype for t in model.frozen)):
         return model
-    return frozen_as(model, dtype, adapted.unquantized_dtype or AS_PRODUCTS)
+    return frozen_as(model, dtype, adapted.unquantized_dtype or COMPUTE_DTYPE)
 
 
-def _from_path(path: Path, sample: Sample) -> Model:
+def _from_path(path: Path, sample: SampleBatch) -> Model:
     folder = path if path.is_dir() else path.parent
     if path.name == _ADAPTER or ((path / _ADAPTER).exists() and not (path / _CONFIG).exists()):
         lora, base = read_adapter_config(folder / _ADAPTER)
-        if not isinstance(base, str) or (folder / base).resolve() in (
-            folder.resolve(),
-            path.resolve(),
-        ):
-            raise ScenarioError(
-                "names no base model; write {source: BASE, lora: FILE}", "base_model_name_or_path"
-            )
+        itself = folder.resolve(), path.resolve()
+        if not isinstance(base, str) or (folder / base).resolve() in itself:
+            message = "the adapter names no base model; write {source: BASE, lora: FILE}"
+            raise ScenarioError(message, "base_model_name_or_path")
         is_local = (folder / base / _CONFIG).exists()
-        model = with_adapters(
-            _from_path(folder / base, sample) if is_local else _from_hub(base, sample), lora
-        )
-        return _with_frozen_dtypes(model, Adapted(source=base))
+        model = _from_path(folder / base, sample) if is_local else _from_hub(base, sample)
+        return _with_frozen_dtypes(with_adapters(model, lora), Adapted(source=base))
     if path.is_dir() or path.name.lower().endswith((".safetensors", headers.INDEX)):
         return _from_weights(path, folder, sample)
     if is_table(path):
@@ -160,11 +155,11 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
         return dict(read_json(path, mapping=True))
     content, _ = parse_yaml(read_text(path), str(path))
     if not isinstance(content, Mapping):
-        raise ScenarioError("expected an inventory, with the key params")
+        raise ScenarioError("zsim expected an inventory, with the key params")
     return content
 
 
-def _from_weights(path: Path, folder: Path, sample: Sample) -> Model:
+def _from_weights(path: Path, folder: Path, sample: SampleBatch) -> Model:
     """Headers lack ties and order and include buffers, so a config.json beside them decides."""
     found = [*folder.glob(f"*{headers.INDEX}"), *folder.glob("*.safetensors")]
     if (folder / _CONFIG).exists():

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from zsim.errors import ScenarioError, counted
 from zsim.files import read_text
+from zsim.model.model import Model
 from zsim.model.readers.inline import Inventory, InventoryRow
-from zsim.model.tensors import Model
 from zsim.schema import parse
 
 _SYNONYMS = {"trainable": "requires_grad", "parameter": "name", "tensor": "name"}
@@ -22,23 +22,23 @@ _LONGEST_SHAPE = 200
 
 
 def is_table(path: Path) -> bool:
-    """Spreadsheets save tab-separated text as `.txt`, a name that JSON may have too."""
+    """Return whether the file is CSV or TSV. A `.txt` file is, unless it begins as JSON does."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix in (".csv", ".tsv") or (suffix == ".txt" and read_text(path).lstrip()[:1] != "{")
 
 
 def read_csv(path: Path) -> Model:
+    """Return the model whose parameters the table lists, one to a row."""
     columns, lines = _table(path)
     rows, doubtful = [], []
     for line, cells in lines:
         try:
             if any(cells[len(columns) :]):
-                raise ScenarioError("more cells than columns; put a shape with commas in quotes")
-            stated = {
-                c: cell
-                for c, cell in zip(columns, cells, strict=False)
-                if cell and c in InventoryRow.model_fields
-            }
+                raise ScenarioError(
+                    "the row has more cells than columns; put a shape with commas in quotes"
+                )
+            pairs = zip(columns, cells, strict=False)
+            stated = {c: cell for c, cell in pairs if cell and c in InventoryRow.model_fields}
             shape = {"shape": _sizes(stated["shape"])} if "shape" in stated else {}
             rows.append(parse(InventoryRow, stated | shape))
             if _GROUPED.fullmatch(stated["shape"]):
@@ -53,7 +53,7 @@ def read_csv(path: Path) -> Model:
 
 def _sizes(cell: str) -> list[str]:
     if len(cell) > _LONGEST_SHAPE or not (match := _SHAPE.fullmatch(cell)):
-        raise ScenarioError(f"longer than {_LONGEST_SHAPE} characters", "shape")
+        raise ScenarioError(f"the shape is longer than {_LONGEST_SHAPE} characters", "shape")
     text = match[1]
     if _TIMES.search(text):  # Then a comma or a blank can only group digits.
         return _TIMES.split(text)
@@ -61,9 +61,8 @@ def _sizes(cell: str) -> list[str]:
     if any(size.startswith("0") for size in sizes):
         raise ScenarioError(f"{text!r} has a zero or grouped digits; write it as 4096x128", "shape")
     if len(set(_BETWEEN.findall(text.rstrip(",")))) > 1 and _HOLDS_GROUPED.search(text):
-        raise ScenarioError(
-            f"{text!r} mixes grouped digits and sizes; write it as 4096x128", "shape"
-        )
+        message = f"{text!r} mixes grouped digits and sizes; write it as 4096x128"
+        raise ScenarioError(message, "shape")
     return sizes
 
 
@@ -81,13 +80,14 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header is the first row with `name` and `shape`, under any usual delimiter."""
     text = read_text(path)
     for delimiter in ",;\t":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
-        )
+        stream = io.StringIO(text, newline="")
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
         try:
             lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:
-            raise ScenarioError(f"not CSV: {error}", file=str(path), line=reader.line_num) from None
+            raise ScenarioError(
+                f"this is not CSV: {error}", file=str(path), line=reader.line_num
+            ) from None
         for index, (line, cells) in enumerate(lines):
             spelt = (re.sub(r"[\s-]", "_", cell.lower()) for cell in cells)
             columns = [_SYNONYMS.get(column, column) for column in spelt]
@@ -95,4 +95,4 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
                 if twice := {c for c in columns if c and columns.count(c) > 1}:
                     raise ScenarioError("this column is given twice", min(twice), str(path), line)
                 return columns, [row for row in lines[index + 1 :] if any(row[1])]
-    raise ScenarioError("no header row with the columns name and shape", file=str(path))
+    raise ScenarioError("there is no header row with the columns name and shape", file=str(path))

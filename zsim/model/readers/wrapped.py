@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import ready_order_of, with_tensors
 from zsim.model.families.builder import Config
-from zsim.model.operators.attention import Tables
+from zsim.model.model import Model, with_tensors
+from zsim.model.operators.attention import SharedTables
 from zsim.model.operators.linear import Linear
 from zsim.model.readers import live
 from zsim.model.readers.config import described_by
-from zsim.model.sample import Sample
-from zsim.model.tensors import Model, Module, Tensor
+from zsim.model.tensors import Module, Tensor
 from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.model.workload import SampleBatch
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|"
@@ -31,8 +31,8 @@ _OTHER_HEAD = (
 )
 
 
-def with_operators_of(config: Config, listed: Model, sample: Sample) -> Model:
-    """The `listed` tensors, called as the config's model calls those that they stand for."""
+def with_operators_of(config: Config, listed: Model, sample: SampleBatch) -> Model:
+    """Give the `listed` tensors the operators of the config's model, or a note on why not."""
     described, reason = described_by(config), _UNKNOWN
     if described:
         listed = replace(listed, architecture=described.architecture)
@@ -74,22 +74,15 @@ def _matched(described: Model, listed: Model) -> Model | None:
         )
 
     def counterpart(module: Module, tensor: Tensor) -> Tensor:
-        """By the name that it has in that module, since the listed ones may not be tied."""
+        """Find a tensor by its name in that module, since the listed ones may not be tied."""
         inside = (name for name in tensor.names if name.rpartition(".")[0] == module.name)
         return new[own[next(inside, tensor.name)]]
 
-    modules = tuple(
+    modules = [
         replace(m, tensors=tuple(counterpart(m, t) for t in m.tensors)) for m in described.modules
-    )
-    return replace(
-        with_tensors(listed, new),
-        modules=modules,
-        ready_order=ready_order_of(modules),
-        graphs=described.graphs,
-        blocks=described.blocks,
-        traced_with=described.traced_with,
-        notes=described.notes,
-    )
+    ]
+    taken = {key: getattr(described, key) for key in ("graphs", "blocks", "traced_with", "notes")}
+    return with_tensors(listed, new).with_modules(modules, **taken)
 
 
 def _by_described_name(listed: Model, described: Model) -> dict[str, Tensor]:
@@ -126,7 +119,7 @@ def _with_adapters_of(own: dict[str, Tensor], described: Model) -> Model:
 
 
 def _with_head_of(listed: Model, described: Model) -> Model:
-    """The described model up to the first module of its head that is not listed; then the rest."""
+    """Return the described model with the listed modules in place of its head's missing ones."""
     own, last = _by_described_name(listed, described), described.graphs[-1]
     head = described.segments[-1].modules
     lacking = [m for m in head if not all(f"{m.name}.{_leaf(t)}" in own for t in m.tensors)]
@@ -135,7 +128,7 @@ def _with_head_of(listed: Model, described: Model) -> Model:
     operators = list(last.operators[:end])
     modules = [module for module in described.modules if module.name not in dropped]
     tensors = {tensor: None for module in modules for tensor in module.tensors}
-    stream = last.operators[end].inputs[0] if end is not None else last.operators[-1].outputs[0]
+    states = last.operators[end].inputs[0] if end is not None else last.operators[-1].outputs[0]
     hidden = described.architecture.hidden if described.architecture else 0
     for module in _other_modules(own, {name for t in tensors for name in t.names}):
         if described.block_of(module.name):
@@ -143,9 +136,9 @@ def _with_head_of(listed: Model, described: Model) -> Model:
         modules.append(module)
         tensors |= dict.fromkeys(module.tensors)
         if any(_leaf(t) == "weight" and t.shape[1:] == (hidden,) for t in module.tensors):
-            operators.append(Linear(module=module.name, inputs=(stream,), outputs=(module.name,)))
+            operators.append(Linear(module=module.name, inputs=(states,), outputs=(module.name,)))
     if not operators:
-        operators.append(Tables(module="", inputs=(stream,), outputs=("end",), masks=0))
+        operators.append(SharedTables(module="", inputs=(states,), outputs=("end",), masks=0))
     graph = last._replace(operators=tuple(operators))
     model = replace(described, tensors=tuple(tensors), modules=tuple(modules), notes=(_OTHER_HEAD,))
     untied = {t: replace(t, aliases=tuple(n for n in t.aliases if n in own)) for t in tensors}

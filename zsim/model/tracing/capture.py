@@ -11,38 +11,42 @@ from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
 from zsim.errors import Untraceable
 from zsim.model.tracing import passes
-from zsim.model.tracing.constants import Constants
 from zsim.model.tracing.derivatives import derivatives_of, is_differentiable, tensors_in
-from zsim.model.tracing.format import Call, Recording, Trace
-from zsim.model.tracing.log import TRACED_DTYPE, Log, output, view
+from zsim.model.tracing.format import Recording, StoredTrace, TracedCall
+from zsim.model.tracing.log import TRACED_DTYPE, CallLog, Constants, output, view
 from zsim.model.tracing.recorder import Recorder
 from zsim.progress import tracking
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-"""Of forward, by place and by name. Of a tensor on the meta device only the shape is known."""
+"""These are forward's positional and keyword arguments. A meta tensor gives only its shape."""
 _NO_LOSS = "Forward returns no loss, so the loss's own memory and time are not counted."
 
 
-class Feed(NamedTuple):
+class ForwardInputs(NamedTuple):
+    """This says what forward is called with while it is traced."""
+
     arguments: Callable[[int], Arguments]
-    """For a micro-batch of that many samples."""
+    """It makes the arguments for a micro-batch of so many samples."""
     sequence_length: int | None
-    """None if the model takes no tokens."""
+    """This is None if the model takes no tokens."""
     notes: tuple[str, ...] = ()
 
 
-def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False) -> Trace:
-    """A trace that holds for `micro_batch`, `and_others` as far as the model allows.
+def capture(
+    module: Any, feed: ForwardInputs, micro_batch: int, and_others: bool = False
+) -> StoredTrace:
+    """Return a trace that holds for `micro_batch`, `and_others` as far as the model allows.
 
-    That for two samples holds for any more, unless the model's calls change with them.
-    One sample is traced apart, since PyTorch then makes views where it would otherwise copy.
+    The trace of two samples holds for any more, unless the model's calls change with them. One
+    sample is traced apart, since PyTorch then makes views where it would otherwise copy.
     """
     _refuse_recurrent_layers(module)
-    forward, found = _Forward(module, feed), dict[int | None, list[Call]]()
+    forward, found = _Forward(module, feed), dict[int | None, list[TracedCall]]()
     sizes = [1, 2, 3] if and_others else [2, 3] if micro_batch == 2 else [micro_batch]
     with tracking(sizes, f"tracing {type(module).__name__}") as tracked:
         for size in tracked:
@@ -50,18 +54,18 @@ def capture(module: Any, feed: Feed, micro_batch: int, and_others: bool = False)
             with nullcontext() if size == micro_batch else suppress(Untraceable):
                 found[size] = forward.calls(size)
         last = next(iter(found.values()), [])
-        if general := passes.for_any_micro_batch(found.get(2, ()), found.get(3, ())):
+        if general := passes.for_any_micro_batch(found.get(2, []), found.get(3, [])):
             found = {size: calls for size, calls in found.items() if size == 1} | {None: general}
         if micro_batch not in found and None not in found:
             found[micro_batch] = last = forward.calls(micro_batch)
     recordings = [Recording.of(calls, size) for size, calls in found.items()]
     shapes = {name: p.shape for name, p in module.named_parameters(remove_duplicate=False)}
-    return Trace(
+    return StoredTrace(
         sequence_length=feed.sequence_length or passes.longest_attention(last),
         blocks=_declared_blocks(module),
         notes=(*feed.notes, *forward.notes, *_unused(module, last)),
         recordings=tuple(recordings),
-    ).sealed(shapes)
+    ).with_checksum(shapes)
 
 
 def _refuse_recurrent_layers(module: Any) -> None:
@@ -73,40 +77,37 @@ def _refuse_recurrent_layers(module: Any) -> None:
 
 
 class _Forward:
-    def __init__(self, module: Any, feed: Feed) -> None:
+    def __init__(self, module: Any, feed: ForwardInputs) -> None:
         self.module, self.feed = module, feed
         self.notes: tuple[str, ...] = ()
         self._derivatives: dict[object, dict[str, Any]] = {}
 
-    def calls(self, micro_batch: int) -> list[Call]:
+    def calls(self, micro_batch: int) -> list[TracedCall]:
         arguments = self.feed.arguments(micro_batch)
         try:
             with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
-                return passes.finished(self._record(arguments))
+                return passes.mark_attention_and_head(self._record(arguments))
         except Untraceable:
             raise
         except Exception as error:  # The model's code may raise anything.
             cause = (str(error).strip().splitlines() or [""])[0]
             raise Untraceable(f"forward raised {type(error).__name__}: {cause:.200}") from error
 
-    def _record(self, arguments: Arguments) -> list[Call]:
+    def _record(self, arguments: Arguments) -> list[TracedCall]:
         parameters, buffers = _fake_state(self.module)
-        log, constants = Log(parameters), Constants()
+        log, constants = CallLog(parameters), Constants()
 
         def fed(real: Any) -> Any:
             fake = torch.empty(real.shape, dtype=_traced_dtype(real))
-            log.add(view("input", [output(fake)]) | {"kind": "input"}, (), [fake])
+            log.add(view("input", [output(fake)]) | {"kind": "input"}, [], [fake])
             if not real.is_meta:
                 constants.add(fake, real)
             return fake
 
         positional, named = tree_map_only(torch.Tensor, fed, arguments)
-        recorder = Recorder(log, constants)
+        recorder, state = Recorder(log, constants), parameters | buffers
         with _training(self.module, log.modules), recorder.recording():
-            state = parameters | buffers
-            result = torch.func.functional_call(
-                self.module, state, positional, named, tie_weights=False
-            )
+            result = functional_call(self.module, state, positional, named, tie_weights=False)
         self._end(log, result)
         for kind, function, given in recorder.underived:
             if (key := _pattern(function, given, kind)) not in self._derivatives:
@@ -114,7 +115,7 @@ class _Forward:
             kind |= {name: found for name, found in self._derivatives[key].items() if found}
         return log.calls
 
-    def _end(self, log: Log, result: Any) -> None:
+    def _end(self, log: CallLog, result: Any) -> None:
         """Backward starts from the loss, or from all that forward returns. Both live till now."""
         returned = tensors_in(dict(result) if isinstance(result, Mapping) else result)
         returned = [tensor for tensor in returned if is_differentiable(tensor)]
@@ -133,15 +134,12 @@ def _traced_dtype(tensor: Any) -> Any:
 
 
 def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Parameters and buffers by name. A buffer that is wider than the parameters stays so."""
+    """Return fake parameters and buffers by name. A buffer wider than the parameters stays so."""
     narrowed = {parameter.dtype for parameter in module.parameters()}
-    fakes = {
-        id(t): torch.empty(
-            getattr(t, "ds_shape", t.shape),
-            dtype=_traced_dtype(t) if t.dtype in narrowed else t.dtype,
-        )
-        for t in (*module.parameters(), *module.buffers())
-    }
+    fakes = {}
+    for t in (*module.parameters(), *module.buffers()):
+        dtype = _traced_dtype(t) if t.dtype in narrowed else t.dtype
+        fakes[id(t)] = torch.empty(getattr(t, "ds_shape", t.shape), dtype=dtype)
     for parameter in module.parameters():  # What is frozen is left to the scenario.
         fakes[id(parameter)].requires_grad_()
     return (
@@ -151,7 +149,7 @@ def _fake_state(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _pattern(function: Any, arguments: Any, kind: Mapping[str, Any]) -> object:
-    """What a call's derivatives depend on: not its sizes, but which inputs are broadcast."""
+    """Return what a call's derivatives depend on: not its sizes, but which inputs broadcast."""
     size = torch.Size(kind["results"][0]["shape"]).numel()
     tensors = tuple((t.dtype, t.numel() == size) for t in tensors_in(arguments))
     settings = tuple(each for each in arguments[0] if isinstance(each, bool | float | None))
@@ -160,7 +158,7 @@ def _pattern(function: Any, arguments: Any, kind: Mapping[str, Any]) -> object:
 
 @contextmanager
 def _training(root: Any, running: list[str]) -> Iterator[None]:
-    """Keeps the names of the modules that are `running`. A part that is held in eval stays so."""
+    """Track the modules that are `running`, in training mode. A part held in eval stays so."""
 
     def leave(*_: Any) -> None:
         running.pop()
@@ -200,7 +198,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _declared_blocks(root: Any) -> tuple[str, ...] | None:
-    """The outermost layers that transformers would checkpoint."""
+    """Return the outermost layers that transformers would checkpoint."""
     if "transformers" not in imported:
         return None
     layer = import_module("transformers.modeling_layers").GradientCheckpointingLayer
@@ -211,13 +209,11 @@ def _declared_blocks(root: Any) -> tuple[str, ...] | None:
     return tuple(names) or None
 
 
-def _unused(module: Any, calls: Sequence[Call]) -> tuple[str, ...]:
+def _unused(module: Any, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     reached = passes.modules_with_gradients(calls)
     named = list(module.named_parameters(remove_duplicate=False))
     used = {id(p) for name, p in named if name.rpartition(".")[0] in reached}
-    idle = {
-        name: p for name, p in module.named_parameters() if id(p) not in used and p.requires_grad
-    }
+    idle = {n: p for n, p in module.named_parameters() if id(p) not in used and p.requires_grad}
     if not idle:
         return ()
     return (

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from zsim.errors import ScenarioError, Untraceable
-from zsim.model.sample import USUAL_SEQUENCE_LENGTH, Sample
-from zsim.model.tracing.capture import Arguments, Feed
+from zsim.model.tracing.capture import Arguments, ForwardInputs
 from zsim.model.tracing.derivatives import tensors_in
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch
 
 _USUAL_SIDE, _USUAL_WAVEFORM = 224, 160_000
 _LABEL_PER_SAMPLE = (
@@ -25,15 +25,15 @@ _LABEL_PER_TOKEN = (
 _ORDINARY_TOKEN = 5
 
 
-def own_feed(sample: Any) -> tuple[Feed, int]:
-    """With the sample's own micro-batch: the first dimension of its first tensor."""
+def own_feed(sample: Any) -> tuple[ForwardInputs, int]:
+    """Return inputs like a user's sample, and its micro-batch: its first tensor's length."""
     if isinstance(sample, Mapping):
         given: Arguments = (), dict(sample)
     else:
         given = tuple(sample) if isinstance(sample, tuple | list) else (sample,), {}
     tensors = [tensor for tensor in tensors_in(given) if tensor.ndim]
     if not tensors or not len(tensors[0]):
-        message = "must be forward's input, batch first: a tensor, or a tuple or dict with one"
+        message = "this must be forward's input, batch first: a tensor, or a tuple or dict with one"
         raise ScenarioError(message, "sample")
     own = len(tensors[0])
 
@@ -47,7 +47,7 @@ def own_feed(sample: Any) -> tuple[Feed, int]:
 
     first = tensors[0]
     takes_tokens = first.ndim == 2 and not first.is_floating_point()
-    return Feed(arguments, first.shape[1] if takes_tokens else None), own
+    return ForwardInputs(arguments, first.shape[1] if takes_tokens else None), own
 
 
 def _tokens(rows: int, length: int) -> Any:
@@ -55,24 +55,22 @@ def _tokens(rows: int, length: int) -> Any:
 
 
 class HuggingFaceBatch:
-    """Full sequences with no padding, and the labels that the model's own loss takes."""
+    """This makes up unpadded inputs for a transformers model, with labels for its own loss."""
 
-    def __init__(self, model: Any, sample: Sample) -> None:
+    def __init__(self, model: Any, sample: SampleBatch) -> None:
         self.config, self.task = model.config, type(model).__name__
         self.takes = inspect.signature(model.forward).parameters
         self.main, self.inputs = model.main_input_name, sample.inputs
         self.stated_length, self.assumed = sample.sequence_length, list[str]()
         text = self.config.get_text_config()
-        limits = (
-            getattr(text, k, None) for k in ("max_target_positions", "max_position_embeddings")
-        )
+        keys = "max_target_positions", "max_position_embeddings"
+        limits = (getattr(text, key, None) for key in keys)
         longest = next((limit for limit in limits if limit and limit > 0), USUAL_SEQUENCE_LENGTH)
         self.length = sample.sequence_length or min(longest, USUAL_SEQUENCE_LENGTH)
         if self.task.endswith("ForSequenceClassification") and text.pad_token_id is None:
             text.pad_token_id = 0  # A decoder needs one to find each sample's last token.
-        self.has_text = "input_ids" in self.takes and (
-            self.main == "input_ids" or not self.config.is_encoder_decoder
-        )
+        encodes_other = self.main != "input_ids" and self.config.is_encoder_decoder
+        self.has_text = "input_ids" in self.takes and not encodes_other
         self.image, self.audio = self._image(), self._audio()
         self.decoder_length = None
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.takes:
@@ -82,14 +80,15 @@ class HuggingFaceBatch:
             if getattr(self, key) is None:
                 raise ScenarioError(f"{self.task} takes no such input", f"training.inputs.{key}")
 
-    def feed(self) -> Feed:
+    def feed(self) -> ForwardInputs:
+        """Return the inputs, or raise `Untraceable` if the model takes no text, image or audio."""
         if not (self.has_text or self.image or self.audio):
             raise Untraceable(f"zsim cannot make up {self.main} for {self.task}")
         notes = [f"training.inputs is taken to have {each}." for each in self.assumed]
         if self.stated_length and not self.has_text:
             notes.append(f"{self.task} reads no text, so sequence_length only counts its tokens.")
         length = self.length if self.has_text else self.stated_length
-        return Feed(self._arguments, length, tuple(notes))
+        return ForwardInputs(self._arguments, length, tuple(notes))
 
     def _stated(self, key: str, usual: Any) -> Any:
         if (stated := getattr(self.inputs, key)) is None:
@@ -99,9 +98,8 @@ class HuggingFaceBatch:
     def _image(self) -> Any:
         if "pixel_values" not in self.takes:
             return None
-        vision = getattr(self.config, "vision_config", None) or getattr(
-            self.config, "encoder", self.config
-        )
+        encoder = getattr(self.config, "encoder", self.config)
+        vision = getattr(self.config, "vision_config", None) or encoder
         size = getattr(vision, "image_size", None) or _USUAL_SIDE
         sides = [size, size] if isinstance(size, int) else list(size)
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
@@ -153,7 +151,7 @@ class HuggingFaceBatch:
         grid = [max(1, round(each / side / merged)) * merged for each in (height, width)]
         shape = rows * grid[0] * grid[1], channels * vision.temporal_patch_size * side * side
         if (count := grid[0] * grid[1] // merged**2) > self.length:
-            message = f"is less than the {count:,} tokens of the image"
+            message = f"this is less than the {count:,} tokens of the image"
             raise ScenarioError(message, "training.sequence_length")
         ids = _tokens(rows, self.length)
         ids[:, :count] = self.config.image_token_id

@@ -11,24 +11,24 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import TypeAdapter
 
 from zsim.errors import ScenarioError
-from zsim.model.assembly import ready_order_of
+from zsim.model.model import Graph, Model
 from zsim.model.operators import traced
-from zsim.model.operators.linear import Linear, Lookup
+from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operator, Operators
-from zsim.model.sample import Sample
-from zsim.model.tensors import Graph, Model, Module, ModuleKind, Tensor, Tensors
+from zsim.model.tensors import Module, Tensor, Tensors
+from zsim.model.workload import SampleBatch
 from zsim.schema import Count, Section, readable_up_to
 
 VERSION = 1
 _OPERATORS: dict[str, type[Operator]] = {
-    "attention": traced.TracedAttend,
+    "attention": traced.TracedAttention,
     "buffer": traced.Buffer,
     "cast": traced.Cast,
     "convolution": traced.Convolution,
     "generic": traced.Generic,
     "linear": traced.TracedLinear,
-    "lookup": Lookup,
+    "lookup": Embedding,
     "loss": Loss,
     "matmul": traced.Matmul,
     "parameter": traced.Parameter,
@@ -36,43 +36,44 @@ _OPERATORS: dict[str, type[Operator]] = {
 _AGAIN = "make the inventory again with zsim.from_torch(module, sample=...)"
 
 
-class Call(NamedTuple):
-    """An operator while it is being traced. Values go by number."""
+class TracedCall(NamedTuple):
+    """This is an operator while it is being traced. Its values go by number."""
 
     kind: dict[str, Any]
-    """A key of `_OPERATORS` under `operator`, and that operator's own fields."""
+    """This holds a key of `_OPERATORS` under `operator`, and that operator's own fields."""
     module: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
 class Recording(Section):
+    """A recording stores the calls of one forward, with each distinct operator written once."""
+
     micro_batch: Count | None = None
-    """The only size that it holds for; without one, any."""
+    """If set, it holds for this size only."""
     kinds: tuple[dict[str, Any], ...]
-    """The distinct operators."""
+    """These are the distinct operators."""
     modules: tuple[str, ...]
-    """Their modules' names."""
+    """These are the names of their modules."""
     calls: tuple[tuple[int, ...], ...]
-    """A kind, a module and the inputs. Values are numbered as the calls make them."""
+    """Each is a kind, a module and the inputs. Values are numbered as the calls make them."""
 
     @classmethod
-    def of(cls, calls: Sequence[Call], micro_batch: int | None) -> "Recording":
+    def of(cls, calls: Sequence[TracedCall], micro_batch: int | None) -> "Recording":
+        """Return the recording of these calls."""
         kinds: dict[str, int] = {}
         modules: dict[str, int] = {}
         numbers = {value: n for n, value in enumerate(v for call in calls for v in call.outputs)}
-        rows = tuple(
-            (
-                kinds.setdefault(json.dumps(call.kind), len(kinds)),
-                modules.setdefault(call.module, len(modules)),
-                *(numbers[value] for value in call.inputs),
-            )
-            for call in calls
-        )
+        rows = []
+        for call in calls:
+            kind = kinds.setdefault(json.dumps(call.kind), len(kinds))
+            module = modules.setdefault(call.module, len(modules))
+            rows.append((kind, module, *(numbers[value] for value in call.inputs)))
         distinct = tuple(map(json.loads, kinds))
-        return cls(micro_batch=micro_batch, kinds=distinct, modules=tuple(modules), calls=rows)
+        return cls(micro_batch=micro_batch, kinds=distinct, modules=(*modules,), calls=(*rows,))
 
     def operators(self) -> Operators:
+        """Return the operators in call order."""
         blank = {"module": "", "inputs": (), "outputs": ()}
         kinds = [_reader(kind["operator"]).validate_python(kind | blank) for kind in self.kinds]
         names = map(str, count())
@@ -87,29 +88,32 @@ class Recording(Section):
         )
 
 
-class Trace(Section):
+class StoredTrace(Section):
+    """A trace says what a model's forward computes, in a form that an inventory can store."""
+
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
-    """The format's version."""
+    """This is the format's version."""
     sequence_length: Count
-    """Tokens in one sample."""
+    """One sample has this many tokens."""
     blocks: tuple[str, ...] | None = None
-    """The modules that are recomputed and sharded as one, where the model says which."""
+    """If set, each of these modules is recomputed and sharded as one."""
     notes: tuple[str, ...] = ()
-    """What tracing had to assume."""
+    """These say what tracing had to assume."""
     recordings: tuple[Recording, ...]
     """The first that holds for the micro-batch is used."""
     checksum: str = ""
-    """Of all the above, and of the parameters' names and shapes."""
+    """This covers all the above, and the parameters' names and shapes."""
 
-    def sealed(self, shapes: Mapping[str, Sequence[int]]) -> "Trace":
+    def with_checksum(self, shapes: Mapping[str, Sequence[int]]) -> "StoredTrace":
+        """Return a copy whose checksum ties it to parameters of these names and shapes."""
         content = self.model_dump(exclude={"checksum"}, exclude_defaults=True), dict(shapes)
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return self.model_copy(update={"checksum": f"sha256:{digest[:16]}"})
 
-    def applied(self, listed: Model, sample: Sample) -> Model:
-        """The model that computes this with the `listed` tensors."""
+    def to_model(self, listed: Model, sample: SampleBatch) -> Model:
+        """Return the `listed` model with these operators, or raise if the trace does not fit."""
         shapes = {name: t.shape for t in listed.tensors for name in (t.name, *t.aliases)}
-        if self.sealed(shapes).checksum != self.checksum:
+        if self.with_checksum(shapes).checksum != self.checksum:
             message = f"the trace, or a parameter's name or shape, has been changed; {_AGAIN}"
             raise ScenarioError(message, "model.trace")
         if sample.sequence_length not in (None, self.sequence_length):
@@ -122,15 +126,10 @@ class Trace(Section):
             raise ScenarioError(f"{message}; {_AGAIN}", "training.micro_batch")
         operators = recording.operators()
         model = replace(listed, blocks=None if self.blocks is None else frozenset(self.blocks))
-        modules = _modules(model, operators)
-        model = replace(model, modules=modules)
-        return replace(
-            model,
-            ready_order=ready_order_of(modules),
-            graphs=(Graph("", operators, len(model.segments)),),
-            traced_with=sample._replace(sequence_length=self.sequence_length),
-            notes=(*listed.notes, *self.notes),
-        )
+        model = model.with_modules(_modules(model, operators), notes=(*listed.notes, *self.notes))
+        sample = sample._replace(sequence_length=self.sequence_length)
+        graph = Graph("", operators, len(model.segments))
+        return replace(model, graphs=(graph,), traced_with=sample)
 
 
 @cache
@@ -139,16 +138,13 @@ def _reader(operator: str) -> TypeAdapter[Operator]:
 
 
 def _modules(model: Model, operators: Operators) -> tuple[Module, ...]:
-    """In call order, once for each call. Backward reaches last those that are never called."""
+    """Return a module for each call, in order. Backward reaches last those never called."""
     owned: dict[str, dict[Tensor, None]] = {}
     for tensor in model.tensors:
         for name in (tensor.name, *tensor.aliases):
             owned.setdefault(name.rpartition(".")[0], {})[tensor] = None
-    users = [op for op in operators if isinstance(op, Linear | Lookup | traced.Parameter)]
-    by_name = {
-        op.module: Module(op.module, _kind(op, tuple(owned[op.module])), tuple(owned[op.module]))
-        for op in users
-    }
+    users = [op for op in operators if isinstance(op, Linear | Embedding | traced.Parameter)]
+    by_name = {op.module: _module(op, tuple(owned[op.module])) for op in users}
     modules = [by_name[name] for name, _ in groupby(op.module for op in users)]
     used = {tensor for module in modules for tensor in module.tensors}
     for name, tensors in reversed(owned.items()):
@@ -163,7 +159,8 @@ def _start_of_block(name: str, model: Model, modules: Iterable[Module]) -> int:
     return next((i for i, m in enumerate(modules) if model.block_of(m.name) == block), 0)
 
 
-def _kind(user: Operator, tensors: Tensors) -> ModuleKind:
-    if isinstance(user, Linear | Lookup):
-        return "linear" if isinstance(user, Linear) else "embedding"
-    return "norm" if all(len(tensor.shape) < 2 for tensor in tensors) else "other"
+def _module(user: Operator, tensors: Tensors) -> Module:
+    if isinstance(user, Linear | Embedding):
+        return Module(user.module, "linear" if isinstance(user, Linear) else "embedding", tensors)
+    is_norm = all(len(tensor.shape) < 2 for tensor in tensors)
+    return Module(user.module, "norm" if is_norm else "other", tensors)

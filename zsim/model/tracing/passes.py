@@ -4,22 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from zsim.model.tracing.format import Call
+from zsim.model.tracing.format import TracedCall
 
 
 class _NotProportional(Exception):
     pass
 
 
-def finished(calls: Sequence[Call]) -> list[Call]:
+def mark_attention_and_head(calls: Sequence[TracedCall]) -> list[TracedCall]:
+    """Return the calls with unfused attention marked, and each head just before its loss."""
     marked = _with_attention_marked(calls)
     for loss in [call for call in marked if call.kind["operator"] == "loss"]:
         marked = _with_head(marked, loss)
     return marked
 
 
-def for_any_micro_batch(two: Sequence[Call], three: Sequence[Call]) -> list[Call] | None:
-    """From the calls for two samples and for three. None unless only their sizes differ."""
+def for_any_micro_batch(two: list[TracedCall], three: list[TracedCall]) -> list[TracedCall] | None:
+    """Generalize the calls for two samples and for three, or return None if not just sizes vary."""
     if [call[1:] for call in two] != [call[1:] for call in three]:
         return None
     try:
@@ -28,14 +29,14 @@ def for_any_micro_batch(two: Sequence[Call], three: Sequence[Call]) -> list[Call
         return None
 
 
-def longest_attention(calls: Sequence[Call]) -> int:
-    """The tokens in a sample that came as pixels or sound: 1 if nothing attends to them."""
+def longest_attention(calls: Sequence[TracedCall]) -> int:
+    """Return the most queries that attention has in one sample, or 1 without attention."""
     attention = (c.kind for c in calls if "attention" in (c.kind["operator"], c.kind.get("kind")))
     return max((kind["sizes"][1] for kind in attention), default=1)
 
 
-def modules_with_gradients(calls: Sequence[Call]) -> set[str]:
-    """Those whose parameters backward reaches."""
+def modules_with_gradients(calls: Sequence[TracedCall]) -> set[str]:
+    """Return the modules whose parameters backward reaches."""
     wanted, modules = set(calls[-1].outputs), set()
     for kind, module, inputs, outputs in reversed(calls):
         if wanted.isdisjoint(outputs):
@@ -61,24 +62,22 @@ def _scaled(two: Any, three: Any, key: str = "") -> Any:
     raise _NotProportional
 
 
-def _with_attention_marked(calls: Sequence[Call]) -> list[Call]:
-    """Attention that stores its scores is the products of two activations around a softmax."""
+def _with_attention_marked(calls: Sequence[TracedCall]) -> list[TracedCall]:
+    """Mark the matmuls of two activations around a softmax, which are unfused attention."""
     soft = {call.module for call in calls if call.kind.get("name") in ("softmax", "safe_softmax")}
     weights: set[int] = set()
     for kind, _, inputs, outputs in calls:
         if kind["operator"] == "parameter" or (inputs and weights.issuperset(inputs)):
             weights.update(outputs)
-    return [
-        call._replace(kind=call.kind | {"kind": "attention"})
-        if call.kind["operator"] == "matmul"
-        and call.module in soft
-        and weights.isdisjoint(call.inputs)
-        else call
-        for call in calls
-    ]
+    marked = []
+    for call in calls:
+        is_matmul = call.kind["operator"] == "matmul" and weights.isdisjoint(call.inputs)
+        attends = is_matmul and call.module in soft
+        marked.append(call._replace(kind=call.kind | {"kind": "attention"}) if attends else call)
+    return marked
 
 
-def _with_head(calls: list[Call], loss: Call) -> list[Call]:
+def _with_head(calls: list[TracedCall], loss: TracedCall) -> list[TracedCall]:
     """Give the loss its cast, and put the head just before it, as `training.loss` expects."""
     *body, end = calls
     makers = {value: call for call in body for value in call.outputs}

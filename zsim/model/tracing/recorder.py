@@ -15,10 +15,17 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from zsim.errors import Untraceable
-from zsim.model.tracing.constants import Constants, is_small
+from zsim.model.tracing.aten import RECORDERS, REWRITES
 from zsim.model.tracing.derivatives import is_differentiable, storage_of, tensors_in
-from zsim.model.tracing.log import TRACED_DTYPE, Log, dtype_name, output, view
-from zsim.model.tracing.products import RECORDERS, REWRITES
+from zsim.model.tracing.log import (
+    TRACED_DTYPE,
+    CallLog,
+    Constants,
+    dtype_name,
+    is_small,
+    output,
+    view,
+)
 
 aten = torch.ops.aten
 MOST_CALLS = 200_000
@@ -29,36 +36,37 @@ _MULTIPLIES = re.compile(
     r"mm$|mv$|matmul|linear$|conv(olution|_)|attention|rnn|lstm|gru|fft|dist|ctc|_det|"
     r"linalg_(?!vector_norm|cross)|cholesky|solve|transformer"
 )
-"""PyTorch's operators whose time is not that of their memory traffic."""
+"""The time of these PyTorch operators is not that of their memory traffic."""
 _INTERPOLATES = re.compile("upsample|grid_sampler")
 _ALLOCATES = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 """Like views, these launch no kernel."""
 _PROMOTES = ("cat", "stack", "where")
-"""Besides the pointwise operators, those whose result has the widest of their inputs' dtypes."""
+"""As with pointwise operators, the result of these has the widest of their inputs' dtypes."""
 _AUTOCAST_WIDENS = frozenset(
     "acos asin binary_cross_entropy_with_logits cosh cumprod cumsum erfinv exp expm1 huber_loss "  # noqa: SIM905
     "linalg_vector_norm log log10 log1p log2 _log_softmax logsumexp mse_loss native_group_norm "
     "native_layer_norm nll_loss_forward nll_loss2d_forward pow prod reciprocal rsqrt sinh "
     "smooth_l1_loss _softmax softplus sum tan".split()
 )
-"""From "CUDA Ops that can autocast to float32" in PyTorch's manual."""
+"""This list follows "CUDA Ops that can autocast to float32" in PyTorch's manual."""
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """Runs below autograd, so that it sees `linear` and attention whole."""
+    """The recorder logs each call below autograd, where it sees `linear` and attention whole."""
 
-    def __init__(self, log: Log, constants: Constants) -> None:
+    def __init__(self, log: CallLog, constants: Constants) -> None:
         super().__init__()
         self.log, self.constants = log, constants
         self.underived: list[tuple[dict[str, Any], Any, Any]] = []
-        """Each `Generic` that still lacks its derivatives, with its function and arguments."""
+        """Each `Generic` here still lacks its derivatives, which its call will give."""
         self._fakes: dict[int, tuple[Any, Any]] = {}
         self._widened_from: dict[int, int] = {}
-        """For an fp32 value, the 16-bit one that its computation began with."""
+        """This maps an fp32 value to the 16-bit one that its computation began with."""
         self._in_function = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Log every PyTorch call that is made inside this context."""
         apply = vars(Function)["apply"].__func__
         watched = classmethod(lambda *given, **named: self._function(apply, *given, **named))
         with (
@@ -75,14 +83,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         if function.namespace in ("prim", "profiler"):
             return function(*positional, **(named or {}))
-        arguments = positional, named = tree_map_only(
-            torch.Tensor, self._fake, (positional, named or {})
-        )
+        arguments = tree_map_only(torch.Tensor, self._fake, (positional, named or {}))
         if len(self.log.calls) > MOST_CALLS:
             raise Untraceable(f"forward makes more than {MOST_CALLS:,} calls")
         if not (self._in_function or torch._C._is_fwd_grad_enabled()):
             self._refuse("runs under inference_mode, or in an autograd.Function that is hidden")
-        result = self._dispatch(function, positional, named)
+        result = self._dispatch(function, *arguments)
         # Models branch on `requires_grad`, which nothing passes on below autograd.
         passes_on = torch.is_grad_enabled() and function is not aten.detach.default
         if passes_on and any(tensor.requires_grad for tensor in tensors_in(arguments)):
@@ -144,11 +150,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._widened_from |= dict.fromkeys(call.outputs, began[0])
             if writes and shared[0] is not None:
                 log.written(outputs[0])
-            if (
-                torch.is_grad_enabled()
-                and name != "detach"
-                and any(map(is_differentiable, outputs))
-            ):
+            has_gradient = name != "detach" and any(map(is_differentiable, outputs))
+            if torch.is_grad_enabled() and has_gradient:
                 self.underived.append((kind, function, arguments))
 
     def _cast(self, source: Any, result: Any) -> None:
@@ -161,21 +164,19 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._widened_from[call.outputs[0]] = value
 
     def _from_constants(self, function: Any, arguments: Any) -> Any:
-        """The result of a call that must know values, if they are the same in every step."""
+        """Compute a call that must know its inputs' values, if they are the same in every step."""
         if self.constants.cover(tensors_in(arguments)):
             real = self.constants.compute(function, arguments)
             return tree_map_only(torch.Tensor, self._fake, real)
         if function is aten.index.Tensor and self.constants.cover(tensors_in(arguments[0][1])):
             source, indices = arguments[0]
             with self:
-                places = [
-                    index.nonzero().unbind(1) if _is_mask(index) else [index] for index in indices
-                ]
+                places = [i.nonzero().unbind(1) if _is_mask(i) else [i] for i in indices]
                 return function(source, [place for each in places for place in each])
         return self._refuse(f"depends on the values of its data, in {function._opname.strip('_')}")
 
     def _function(self, apply: Any, kind: Any, *positional: Any, **named: Any) -> Any:
-        """An `autograd.Function`: it saves what it says, and its backward is taken as one sweep."""
+        """Trace an `autograd.Function`, whose backward is taken as one elementwise kernel."""
         if kind is CheckpointFunction:  # The scenario says what is recomputed.
             return positional[0](*positional[2:])
         log, first, saved = self.log, len(self.log.calls), list[Any]()
@@ -213,7 +214,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _literal(make: Any, data: Any, **options: Any) -> Any:
-    """`torch.tensor`, which would read the tensors in a list straight from their memory."""
+    """Stand in for `torch.tensor`, which would read a list's tensors straight from memory."""
     if isinstance(data, list | tuple):
         data = tree_map_only(torch.Tensor, lambda tensor: tensor.item(), data)
     return make(data, **options)
@@ -228,7 +229,7 @@ def _is_cast(source: Any, result: Any) -> bool:
 
 
 def _dtype_from(inputs: Sequence[Any], result: Any, promotes: bool) -> list[int]:
-    """The inputs that decide a result's dtype, in whichever precision the model runs."""
+    """Return the inputs that decide a result's dtype, in whichever precision the model runs."""
     floats = [n for n, tensor in enumerate(inputs) if tensor.is_floating_point()]
     deciding = ([n for n in floats if inputs[n].ndim] or floats) if promotes else floats[:1]
     widest = max((inputs[n].dtype for n in deciding), key=lambda d: d.itemsize, default=None)

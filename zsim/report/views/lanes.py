@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from zsim.errors import rank_list, ranks_named
-from zsim.hardware.cluster import Counts
+from zsim.mesh import Counts
 from zsim.program.operations import COMPUTE, STEP_PHASES
 from zsim.result import tables
 from zsim.result.alike import rank_classes
