@@ -20,10 +20,10 @@ from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
 from zsim.hardware.presets import LINKS, NETWORKS, SHEETS
+from zsim.io.units import MIB
 from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
 from zsim.report.views.colours import INK, SERIES
-from zsim.result.error import NETWORK_BOUND
-from zsim.units import MIB
+from zsim.result.interval import NETWORK_BOUND
 
 SPREAD = ("Median error", "90th percentile")
 VERDICTS = ("fits", "tight", "out-of-memory")

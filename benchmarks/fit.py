@@ -12,7 +12,7 @@ import pandas as pd
 from benchmarks import kernel_fit, link_fit
 from benchmarks.solver import Constants, left_out, rounded, spread
 from docs.blocks import fill, markdown_table
-from zsim.units import MIB
+from zsim.io.units import MIB
 
 FITTED = Path(__file__).parents[1] / "zsim/hardware/data"
 _SPREAD = ("Median error", "90th percentile", "Source left out: median", "90th")

@@ -12,8 +12,8 @@ from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
 from zsim.hardware.presets import NETWORKS, SHEETS
+from zsim.io.units import MIB
 from zsim.scenario.cluster import ClusterSection
-from zsim.units import MIB
 
 SMALLEST = 2**16
 """Smaller messages take as long as these."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from zsim.units import GIB
+from zsim.io.units import GIB
 
 DATA = Path(__file__).parent / "data"
 _SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "gated_mlp", "tied_embeddings")

@@ -15,7 +15,7 @@ import zsim
 from benchmarks import measurements
 from benchmarks.solver import Constants, Prior, by_owner, solve
 from zsim.hardware.presets import SHEETS, SUSTAINED
-from zsim.simulation import simulate
+from zsim.simulation.run import simulate
 
 EVERY_CHIP = "every chip"
 PRIORS = {

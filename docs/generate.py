@@ -12,8 +12,9 @@ from pydantic.fields import FieldInfo
 
 import zsim
 from docs.blocks import DOCS, Row, fill, markdown_table
-from zsim.frameworks.options import Options
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.io.schema import Section
+from zsim.io.units import format_bandwidth, parse_bandwidth
 from zsim.model.precision import Precision
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.sources import Adapted
@@ -24,10 +25,9 @@ from zsim.report.charts.owners import owners_side_by_side
 from zsim.report.plots.draw import draw_all
 from zsim.report.plots.style import image_bytes
 from zsim.scenario.optimizer import GroupSection
+from zsim.scenario.options import Options
 from zsim.scenario.settings import Settings
-from zsim.schema import Section
-from zsim.simulation import simulate
-from zsim.units import format_bandwidth, parse_bandwidth
+from zsim.simulation.run import simulate
 from zsim.verification.faults import FAULTS
 
 _NAMES_WIDTH = 110

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
-from zsim import progress
 from zsim.cli.app import COLLECT_EVERY, main
+from zsim.io import progress
 
 os.environ["MPLBACKEND"] = "Agg"
 _cache = TemporaryDirectory()

@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 import zsim
-from zsim.frameworks.prepare import prepare
-from zsim.simulation import layouts_and_program, write_program
+from zsim.simulation.phases import write_program
+from zsim.simulation.prepare import prepare
+from zsim.simulation.run import layouts_of
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -65,9 +66,9 @@ def calls_of(result):
 
 
 def layout_of(data):
-    return write_program(zsim.load(data))[0]
+    return layouts_of(zsim.load(data))[0]
 
 
 def written(data):
     """Every stage's layouts, and the program."""
-    return layouts_and_program(prepare(zsim.load(data)))
+    return write_program(prepare(zsim.load(data)))

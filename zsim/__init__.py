@@ -12,21 +12,21 @@ if TYPE_CHECKING:
     from zsim.api.simulate import simulate as simulate
     from zsim.api.sweeps import compare as compare
     from zsim.api.sweeps import plan as plan
-    from zsim.errors import DeadlockError as DeadlockError
-    from zsim.errors import ScenarioError as ScenarioError
+    from zsim.io.errors import DeadlockError as DeadlockError
+    from zsim.io.errors import ScenarioError as ScenarioError
+    from zsim.jobfiles.opening import load as load
     from zsim.scenario.loading import Scenario as Scenario
-    from zsim.starter.opening import load as load
 
 _HOMES = {
-    "DeadlockError": "errors",
+    "DeadlockError": "io.errors",
     "Result": "api.result",
     "Scenario": "scenario.loading",
-    "ScenarioError": "errors",
+    "ScenarioError": "io.errors",
     "checkpoint": "api.checks",
     "collective_time": "api.simulate",
     "compare": "api.sweeps",
     "from_torch": "api.inventory",
-    "load": "starter.opening",
+    "load": "jobfiles.opening",
     "plan": "api.sweeps",
     "simulate": "api.simulate",
     "verify": "api.checks",

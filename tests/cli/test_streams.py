@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import scenario
 
-from zsim import progress
+from zsim.io import progress
 
 needs_dev_full = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 COMMANDS = [["--help"], ["--version"], ["schema"], ["run", "run.yaml"]]

@@ -20,7 +20,7 @@ from zsim.program.writer import Writer
 from zsim.result import tables
 from zsim.result.traffic import traffic
 from zsim.scenario.cluster import ClusterSection
-from zsim.simulation import simulate
+from zsim.simulation.run import simulate
 
 OVERLAPPED = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
 POOLS = ("activations", "autocast copies of weights", "temporaries of the running layer")

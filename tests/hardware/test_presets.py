@@ -5,8 +5,8 @@ from support import scenario
 
 import zsim
 from zsim.hardware.presets import KERNELS, NODES, SHEETS, SUSTAINED, device_of
+from zsim.io.units import GIB
 from zsim.scenario.cluster import ClusterSection
-from zsim.units import GIB
 
 
 def cluster_of(device, **keys):

@@ -6,9 +6,9 @@ import pytest
 from support import recording, scenario
 
 import zsim
-from zsim.frameworks.prepare import prepare
-from zsim.frameworks.route import Route
+from zsim.engine.streams import Route
 from zsim.model.families import FAMILIES
+from zsim.simulation.prepare import prepare
 
 RECORDED = recording("activations.json.gz")
 

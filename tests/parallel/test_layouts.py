@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from support import SCENARIOS, scenario, steady_collectives
 
 import zsim
-from zsim.frameworks.prepare import prepare
+from zsim.simulation.prepare import prepare
 
 DENSE = {"layers": 8, "hidden": 96, "heads": 12, "kv_heads": 4, "ffn": 192, "vocab": 96}
 EXPERTS = DENSE | {"experts": 4, "experts_per_token": 2, "gated_mlp": True}

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support import scenario, steady_collectives
 
 import zsim
-from zsim.frameworks.pipeline.assignment import assign_layers
-from zsim.frameworks.pipeline.schedules import Pipeline
+from zsim.parallel.assignment import assign_layers
+from zsim.parallel.schedules import Pipeline
 
 FREE_LINKS = {"intra_node": {"bandwidth": "1000 TB/s", "latency": 0}}
 

@@ -6,7 +6,7 @@ import pytest
 from support import recording
 
 import zsim
-from zsim.frameworks.prepare import prepare
+from zsim.simulation.prepare import prepare
 
 MEGATRON, TORCH = (recording(f"parallel/{name}.json.gz") for name in ("megatron", "torch"))
 OF_THE_MODEL = {"normalization", "add_bias_linear", "position_embedding_type", "clip_grad"}

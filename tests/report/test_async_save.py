@@ -5,10 +5,10 @@ import pytest
 from support import scenario
 
 import zsim
+from zsim.io.units import format_seconds
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.charts.chart import Layer
-from zsim.simulation import simulate
-from zsim.units import format_seconds
+from zsim.simulation.run import simulate
 
 MODEL = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 1024}
 

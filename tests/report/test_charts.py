@@ -9,6 +9,8 @@ from matplotlib.colors import to_hex
 from support import inventory, scenario
 
 import zsim
+from zsim.analysis.sweep import Runner, grid
+from zsim.io.units import format_seconds
 from zsim.report.charts import spans
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.charts.chart import Boxes, Labels
@@ -18,9 +20,7 @@ from zsim.report.page.figures import figure_of
 from zsim.report.plots.draw import draw
 from zsim.report.runs import ranked
 from zsim.report.views.excerpt import excerpt_of
-from zsim.simulation import simulate
-from zsim.study.sweep import Runner, grid
-from zsim.units import format_seconds
+from zsim.simulation.run import simulate
 
 MILLION = 10**6
 

@@ -17,7 +17,7 @@ from support import SCENARIOS, scenario
 import zsim
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.views import excerpt
-from zsim.simulation import simulate
+from zsim.simulation.run import simulate
 
 NAMES = [
     "=cmd|' /C calc'!A0",

@@ -7,8 +7,8 @@ import pytest
 from support import SCENARIOS, scenario
 
 import zsim
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report.traffic import LINKS
-from zsim.units import format_bytes, format_seconds
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright and Chromium")
 HOSTILE = "<script>window.ran=1</script><b>x</b>"

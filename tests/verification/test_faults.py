@@ -12,7 +12,7 @@ from zsim.verification.faults import FAULTS
 from zsim.verification.machine import Machine
 from zsim.verification.order import Order
 from zsim.verification.problem import Problem
-from zsim.verification.stage import Stage
+from zsim.verification.stage import StageRanks
 
 EVERYTHING_ON = SCENARIOS / "gpt2-verify.yaml"
 FIRST_STEP_AT_FAULT = {
@@ -72,7 +72,7 @@ def test_lost_moments_hide_behind_a_restore_before_the_first_step():
 def machine_for(data):
     layouts, program = written(data)
     problem = Problem(layouts[0].job)
-    return Machine([Stage(problem, layouts, snapshot.fresh_state(problem), 1.0)]), program
+    return Machine([StageRanks(problem, layouts, snapshot.fresh_state(problem), 1.0)]), program
 
 
 def test_a_checkpoint_without_one_owner_is_refused_with_what_is_missing():

@@ -5,7 +5,7 @@ import pytest
 from support import inventory, recording, scenario
 
 import zsim
-from zsim.frameworks.prepare import prepare
+from zsim.simulation.prepare import prepare
 from zsim.verification.problem import Problem
 from zsim.verification.reference import Reference
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from zsim.analysis.checkpoints import study_checkpoint
+from zsim.jobfiles.opening import load
 from zsim.scenario.loading import ScenarioLike
-from zsim.starter.opening import load
-from zsim.study.checkpoints import study_checkpoint
 from zsim.verification.proof import prove
 
 

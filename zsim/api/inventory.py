@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.model.readers.inline import VERSION
 from zsim.model.readers.live import rows_of
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from zsim.analysis.advice import advice_on
+from zsim.analysis.partitions import job_candidates
+from zsim.analysis.whole_run import whole_run_figures
+from zsim.io.units import format_seconds
 from zsim.mesh import AXES
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
 from zsim.result.traffic import traffic
-from zsim.study.advice import advice_on
-from zsim.study.partitions import job_candidates
-from zsim.study.whole_run import whole_run_figures
-from zsim.units import format_seconds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

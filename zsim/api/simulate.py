@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zsim import simulation
 from zsim.api.result import Result
 from zsim.hardware.collectives import OPS, collective_cost
+from zsim.io.schema import Bytes, choose, parse, parse_value
+from zsim.jobfiles.opening import load
 from zsim.scenario.calibration import with_calibration
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.loading import ScenarioLike
-from zsim.schema import Bytes, choose, parse, parse_value
-from zsim.starter.opening import load
+from zsim.simulation import run
 
 
 def simulate(scenario: ScenarioLike) -> Result:
     """Simulate a scenario, its path, or a dict shaped like the file."""
-    return Result(simulation.simulate(load(scenario)))
+    return Result(run.simulate(load(scenario)))
 
 
 def collective_time(cluster: Mapping[str, Any], op: str, size: int) -> float:

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from zsim.progress import showing
+from zsim.analysis.sweep import Runner, grid
+from zsim.io.progress import showing
+from zsim.jobfiles.opening import load
+from zsim.planner.question import Question
+from zsim.planner.search import search
 from zsim.scenario.loading import ScenarioLike
-from zsim.starter.opening import load
-from zsim.study.planning.question import Question
-from zsim.study.planning.search import search
-from zsim.study.sweep import Runner, grid
 
 
 def compare(

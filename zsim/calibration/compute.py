@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from functools import cache
 
-from zsim.errors import ScenarioError
-from zsim.result.error import CPU_BOUND, NETWORK_BOUND
+from zsim.io.errors import ScenarioError
+from zsim.io.units import format_seconds
+from zsim.result.interval import CPU_BOUND, NETWORK_BOUND
 from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
-from zsim.simulation import simulate
-from zsim.units import format_seconds
+from zsim.simulation.run import simulate
 
 _EFFICIENCIES = ("matmul_efficiency", "attention_efficiency", "memory_efficiency")
 _DELAYS = ("launch_seconds", "dispatch_seconds")

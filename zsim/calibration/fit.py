@@ -13,17 +13,17 @@ from zsim.calibration.nccl_json import read_nccl_json
 from zsim.calibration.nccl_log import read_nccl_log
 from zsim.calibration.profiler import read_trace
 from zsim.calibration.samples import Measurements, Sample
-from zsim.errors import ScenarioError
-from zsim.files import json_errors, read_text
 from zsim.hardware.devices import Link
 from zsim.hardware.names import could_be, preset_named, presets_like
 from zsim.hardware.presets import NODES
+from zsim.io.errors import ScenarioError
+from zsim.io.files import json_errors, read_text
+from zsim.io.schema import parse
+from zsim.io.units import MIB
 from zsim.scenario.calibration import VERSION
 from zsim.scenario.cluster import ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
-from zsim.schema import parse
-from zsim.simulation import simulate
-from zsim.units import MIB
+from zsim.simulation.run import simulate
 
 _MOST_TRACE_BYTES = 512 * MIB
 

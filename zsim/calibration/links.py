@@ -11,8 +11,8 @@ from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.devices import Link
 from zsim.hardware.presets import SHEETS
+from zsim.io.units import MIB
 from zsim.mesh import RankGroup
-from zsim.units import MIB
 
 _CONSTANTS = (
     "bandwidth",

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from zsim.calibration.nccl_run import Member, Row, Run, measurements_of
 from zsim.calibration.samples import Measurements
-from zsim.files import naming
-from zsim.schema import Count, Index, NonNegative, parse
+from zsim.io.files import naming
+from zsim.io.schema import Count, Index, NonNegative, parse
 
 _MOST_PER_PROCESS = 128
 

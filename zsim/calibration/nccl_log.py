@@ -5,7 +5,7 @@ from pathlib import Path
 
 from zsim.calibration.nccl_run import Member, Row, Run, measurements_of
 from zsim.calibration.samples import Measurements
-from zsim.files import naming
+from zsim.io.files import naming
 
 _MEMBER = re.compile(
     r"#\s*Rank\s+(?P<rank>\d{1,9})\s+(?:Group\s+(?P<group>-?\d{1,9})\s)?.*?\bon\s+(?P<host>\S+)"

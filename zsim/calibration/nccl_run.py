@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zsim.calibration.samples import Measurements, Sample, op_named
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.mesh import RankGroup
 from zsim.scenario.cluster import MAX_RANKS
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.calibration.samples import Measurements, Sample, is_time, op_named
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 
 Event = dict[str, Any]
 _WIDTHS = {

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zsim.io.schema import MOST_BYTES
 from zsim.scenario.cluster import MAX_RANKS
-from zsim.schema import MOST_BYTES
 
 _OPS = {
     "allreduce": "all_reduce",

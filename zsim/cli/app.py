@@ -12,9 +12,9 @@ import typer
 from zsim.cli import commands
 from zsim.cli.common import BAD_INPUT, CHECK_FAILED, INTERRUPTED, PIPE_CLOSED, tell, warn
 from zsim.cli.streams import OutputLost, guarded_streams
-from zsim.errors import DeadlockError, ScenarioError
-from zsim.files import forget_reads
-from zsim.progress import showing
+from zsim.io.errors import DeadlockError, ScenarioError
+from zsim.io.files import forget_reads
+from zsim.io.progress import showing
 
 COLLECT_EVERY = 50_000
 """Allocations. A program is millions of lasting objects, which Python's default rescans often."""

@@ -53,8 +53,8 @@ def read_scenario(
     ranks: int | None = None,
     device: str | None = None,
 ) -> "Scenario":
+    from zsim.jobfiles.opening import load
     from zsim.scenario.loading import parse_overrides
-    from zsim.starter.opening import load
 
     is_path = model is not None and os.path.exists(model)  # noqa: PTH110 - never raises
     flags = {

@@ -4,7 +4,7 @@ import numpy as np
 
 from zsim.engine.records import CohortRecord
 from zsim.engine.streams import Arrivals, World
-from zsim.errors import DeadlockError, ranks_named
+from zsim.io.errors import DeadlockError, ranks_named
 from zsim.program.operations import Collective, Message, Timed
 
 

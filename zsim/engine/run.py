@@ -15,11 +15,11 @@ from zsim.engine.isolation import Listing, isolated_passes
 from zsim.engine.records import CohortRecord, Run
 from zsim.engine.replay import Replayer
 from zsim.engine.streams import Events, Streams, World
-from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
+from zsim.io.errors import ScenarioError
+from zsim.io.progress import Task, working
 from zsim.program.operations import Pass, Program
-from zsim.progress import Task, working
 
 MAX_OPERATIONS = 10_000_000
 """Over all cohorts. A replayed pass counts as one."""
@@ -108,7 +108,7 @@ def _live(course: Course, replayer: Replayer, cycles: Cycles | None, task: Task)
     while (index := course.position) < len(casts):
         current = record.passes[index]
         if cast := casts[index]:
-            if cycles and current.label and (current.label.kind, current.label.chunk) == ("F", 0):
+            if cycles and current.label and current.label.starts_micro_batch:
                 task.done += cycles.look(streams.env.now)
             trace = yield replayer.replay(current, index, streams.number, cast)
         else:

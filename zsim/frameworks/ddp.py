@@ -3,19 +3,29 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from zsim.frameworks.buckets import Countdown, closed_after
-from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.framework import Change, Framework
-from zsim.frameworks.job import Job
-from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
-from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.offers import Choice, Habits, Offer, Stated, own_options
-from zsim.frameworks.options import KEY, Options, Scale
+from zsim.checkpoint import formats
+from zsim.frameworks.framework import (
+    Change,
+    Choice,
+    Framework,
+    Guarantees,
+    SearchSpace,
+    Stated,
+    own_options,
+)
+from zsim.io.schema import Positive
+from zsim.io.units import MIB
+from zsim.job.job import Job
+from zsim.job.layout import Layout, map_of, partition_of, shard_ranks, zero_stage_of
 from zsim.mesh import ParallelDims
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
-from zsim.schema import Positive
-from zsim.units import MIB
+from zsim.scenario.options import KEY, Options, Scale
+from zsim.training import comm
+from zsim.training.actions import StepPolicy
+from zsim.training.gradients import BucketTracker, Gradients, fill_buckets
+from zsim.training.hooks import Hooks, PassContext
+from zsim.training.stage import Stage
 
 PYTORCH = "PyTorch 2.13.0"
 _INT32 = 4
@@ -55,98 +65,99 @@ def rebuilt_buckets(job: Job) -> tuple[Tensors, ...]:
     caps = (int(options.bucket_cap_mb * MIB),) * 2 if options.bucket_cap_mb else (25 * MIB, MIB)
     cap, first_cap = (size / width for size in caps)
     if _looks_for_unused(job):
-        return closed_after(job.model.trainable, cap, first_cap)[::-1]
-    return closed_after((t for t in job.model.ready_order if t.trainable), cap, first_cap)
+        return fill_buckets(job.model.trainable, cap, first_cap)[::-1]
+    return fill_buckets((t for t in job.model.ready_order if t.trainable), cap, first_cap)
 
 
 def _looks_for_unused(job: Job) -> bool:
     return bool(job.options.find_unused_parameters and not job.options.static_graph)
 
 
-class Ddp(TrainingLoop):
-    warm_up_steps = 2
+class DdpHooks(Hooks):
+    """Follows DDP's reducer: each bucket is all-reduced as soon as its gradients are ready."""
 
-    def __init__(self, job: Job, layout: Layout) -> None:
-        super().__init__(job, layout)
-        self.accumulates_in_place = self.options.gradient_as_bucket_view
-        self.gradient_bytes = elements_of(self.model.trainable) * self.precision.gradient_bytes
-        self.buckets = rebuilt_buckets(job)
-        self.learns_order = not _looks_for_unused(job)
-        """Whether step 1 uses one bucket, and step 2 rebuilds them in the order it saw."""
+    policy = StepPolicy(warm_up_steps=2)
+
+    def __init__(self, layout: Layout) -> None:
+        job = layout.job
+        stage, width = (
+            Stage(job, layout, buckets=rebuilt_buckets(job)),
+            job.precision.gradient_bytes,
+        )
+        super().__init__(stage, Gradients(stage, width, job.options.gradient_as_bucket_view))
+        self.gradient_bytes = elements_of(job.model.trainable) * width
+        self.rebuilds_buckets = not _looks_for_unused(job)
+        """Whether step 1 uses one bucket, and step 2 rebuilds them in the order that it saw."""
         self.is_wrapped = job.cluster.ranks > 1
         """A script on one device runs without DDP, and so without its buckets."""
-        self.countdown = Countdown(())
+        self.step, self.tracker = 0, BucketTracker(())
         self.reductions: dict[Tensors, Collective] = {}
-        if self.precision.master:
+        if job.precision.master:
             job.remarks.notes.append(
                 f"{job.settings.sharding.framework} keeps no master copy by itself; "
                 "this one is simulated as if your optimizer kept it."
             )
 
-    @property
-    def synchronizes(self) -> bool:
-        return self.is_last_micro_batch or not self.options.no_sync
-
     def start(self) -> None:
-        self.allocate_parameters()
+        self.stage.allocate_parameters()
         if self.options.init_sync:
-            size = self.precision.weight_bytes(self.model.tensors)
-            self.out.wait(
-                self.out.collective("initial parameters", "broadcast", size, self.world, root=0)
-            )
-        category = Category.GRADIENT if self.accumulates_in_place else Category.COMMUNICATION
-        if self.is_wrapped or self.accumulates_in_place:
+            size = self.stage.precision.weight_bytes(self.stage.model.tensors)
+            self._broadcast_from_rank_0("initial parameters", size)
+        category = Category.GRADIENT if self.gradients.in_place else Category.COMMUNICATION
+        if self.is_wrapped or self.gradients.in_place:
             self.out.allocate("gradient buckets", category, self.gradient_bytes)
-        self.updater.allocate_master()
+        self.stage.optimizer.allocate_master()
 
-    def before_forward(self) -> None:
-        if (self.step, self.micro_batch) == (2, 0) and self.learns_order:
-            for count in (len(self.model.trainable) + 1, len(self.buckets)):
-                self.out.wait(
-                    self.out.collective(
-                        "bucket order", "broadcast", count * _INT32, self.world, root=0
-                    )
-                )
+    def before_step(self, step: int) -> None:
+        self.step = step
 
-    def before_backward(self) -> None:
-        one_bucket = self.step == 1 and self.learns_order
-        self.countdown = Countdown([self.model.trainable] if one_bucket else self.buckets)
-        self.reductions = {}
+    def before_pass(self, ctx: PassContext) -> None:
+        trainable, buckets = self.stage.model.trainable, self.stage.buckets
+        if ctx.kind == "B":
+            has_one_bucket = self.step == 1 and self.rebuilds_buckets
+            self.tracker = BucketTracker([trainable] if has_one_bucket else buckets)
+            self.reductions = {}
+        elif self.step == 2 and ctx.is_first and self.rebuilds_buckets:
+            for count in (len(trainable) + 1, len(buckets)):
+                self._broadcast_from_rank_0("bucket order", count * _INT32)
 
-    def gradient_ready(self, tensor: Tensor) -> None:
-        for bucket in self.countdown.completed_by(tensor) if self.synchronizes else ():
-            size = elements_of(bucket) * self.precision.gradient_bytes
-            self.reductions[bucket] = self.all_reduce(bucket, size)
+    def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
+        for bucket in self.tracker.mark_ready(tensor) if self._syncs(ctx) else ():
+            size = elements_of(bucket) * self.gradients.width
+            self.reductions[bucket] = comm.all_reduce(self.stage, bucket, size)
 
-    def after_backward(self) -> None:
-        if not self.synchronizes:
+    def after_pass(self, ctx: PassContext) -> None:
+        if ctx.kind != "B" or not self._syncs(ctx):
             return
-        last = [*self.reductions.values()][-1]
-        if _looks_for_unused(self.job):
-            size = len(self.model.trainable) * _INT32
-            last = self.out.collective("used tensors", "all_reduce", size, self.world)
+        job, last = self.stage.job, [*self.reductions.values()][-1]
+        if _looks_for_unused(job):
+            size = len(job.model.trainable) * _INT32
+            last = self.out.collective("used tensors", "all_reduce", size, job.cluster.world)
         self.out.wait(last)
-        if self.is_wrapped and not self.accumulates_in_place:
-            self.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
+        if self.is_wrapped and not self.gradients.in_place:
+            self.stage.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
 
     def update(self) -> None:
-        self.updater.measure_whole()
-        self.updater.apply()
-        self.share_parameters()
-        self.drop_gradients(self.gradients)
+        self.stage.optimizer.measure_whole()
+        self.stage.optimizer.step()
+        self.gradients.free()
 
-    def share_parameters(self) -> None:
-        """Nothing to share: every rank made the whole update."""
+    def _syncs(self, ctx: PassContext) -> bool:
+        return ctx.is_last or not self.options.no_sync
+
+    def _broadcast_from_rank_0(self, name: str, size: int) -> None:
+        world = self.stage.job.cluster.world
+        self.out.wait(self.out.collective(name, "broadcast", size, world, root=0))
 
 
-def _loop(job: Job) -> TrainingLoop:
-    stage = stage_of(job, 0, [0])
+def _hooks(job: Job) -> Hooks:
+    stage = zero_stage_of(job, 0, [0])
     partition = partition_of(job, "replicated", fixed=True)
     ownership = map_of(job, partition, shard_ranks(job, stage))
-    return Ddp(job, Layout(job, stage, partition, ownership, job.precision.master_bytes))
+    return DdpHooks(Layout(job, stage, partition, ownership, job.precision.master_bytes))
 
 
-def savings(layout: Layout) -> Iterator[Change]:
+def fixes(layout: Layout) -> Iterator[Change]:
     if not layout.job.options.gradient_as_bucket_view:
         yield {f"{KEY}.gradient_as_bucket_view": True}
     yield {"sharding": "fsdp"}
@@ -157,15 +168,17 @@ def offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     return own_options(job, choice.framework, searched) | searched
 
 
-OFFER = Offer(stages=(0,), options=offered, habits=lambda *_: Habits(state_on_device=True))
+SEARCH_SPACE = SearchSpace(
+    stages=(0,), options=offered, guarantees=lambda *_: Guarantees(state_on_device=True)
+)
 
 FRAMEWORK = Framework(
     name="ddp",
     follows=PYTORCH,
     options=DdpOptions,
-    loop=_loop,
+    hooks=_hooks,
     checkpoints=formats.DDP,
     precision="bf16-autocast",
-    savings=savings,
-    offer=OFFER,
+    fixes=fixes,
+    search_space=SEARCH_SPACE,
 )

@@ -1,32 +1,32 @@
 """The textbook schedule of the ZeRO paper, on any partition."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from types import UnionType
 from typing import Annotated, Self
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.buckets import Countdown, closed_after
-from zsim.frameworks.checkpoints import formats
-from zsim.frameworks.framework import Change, Framework
-from zsim.frameworks.job import Job
-from zsim.frameworks.layout import Holding, Layout, holdings_of, map_of, partition_of, stage_of
-from zsim.frameworks.loop import TrainingLoop
+from zsim.checkpoint import formats
+from zsim.frameworks.framework import Change, Framework, Guarantees, SearchSpace
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
-from zsim.frameworks.offers import Habits, Offer
-from zsim.frameworks.options import KEY, Options, Scale
-from zsim.frameworks.parallel.conventions import Conventions
-from zsim.frameworks.route import SegmentPass
-from zsim.frameworks.update import has_replicated
-from zsim.hardware.shares import EQUAL, Shares, within_group
-from zsim.mesh import Counts
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import Capacity, one_of
+from zsim.io.units import MIB
+from zsim.job.job import Job
+from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
+from zsim.job.passes import SegmentPass
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.model.workload import LayerStyle
-from zsim.partition.placement import Replicated, Whole
+from zsim.parallel.conventions import Conventions
+from zsim.partition.placement import Cut, Dealt, Ranges, Replicated
 from zsim.program.operations import Allocate, Category, Collective, Effect
+from zsim.scenario.options import KEY, Options, Scale
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.settings import Settings
-from zsim.schema import Capacity, one_of
-from zsim.units import MIB
+from zsim.training import comm
+from zsim.training.actions import PASSES, StepPolicy
+from zsim.training.gradients import BucketTracker, Gradients, fill_buckets
+from zsim.training.hooks import Hooks, PassContext
+from zsim.training.stage import Stage
 
 _BUCKETS_IN_FLIGHT = 2
 
@@ -49,214 +49,194 @@ class GenericOptions(Options):
         return self.model_copy(update={"bucket_size": scale.bytes(self.bucket_size)})
 
 
-class ShardedState(TrainingLoop):
-    """Stages 0 and 1: whole gradients stay on every rank, and are reduced once per step."""
+class GenericHooks(Hooks):
+    """Stages 0 and 1 keep whole gradients, and reduce them once a step.
 
-    accumulates_in_place = passes_are_steady = True
+    Stage 2 reduces every micro-batch, and keeps only the owned part.
+    """
 
-    def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
-        super().__init__(job, *layouts)
-        self.buckets, self.countdown = buckets, Countdown(buckets)
-        self.tied_buckets = [bucket for bucket in buckets if bucket[0] in job.tied]
-        """A tied embedding's copies have different owners, so they are summed before they go."""
-        self.in_flight: deque[Collective] = deque()
-        stage, replicates = self.layout.stage, any(map(has_replicated, layouts))
-        self.all_reduces = self.options.gradient_sync == "all-reduce" or (
-            (stage == 0 or replicates) and not self.options.gradient_sync
+    def __init__(self, stage: Stage) -> None:
+        self.shards_gradients = stage.layout.zero_stage >= 2
+        width = stage.precision.gradient_bytes
+        super().__init__(stage, Gradients(stage, width, in_place=not self.shards_gradients))
+        options, self.tied = self.options, stage.job.tied
+        self.policy = StepPolicy(
+            sees_first=PASSES if self.shards_gradients and self.tied else (),  # That .grad stays.
+            sees_last=("B", "W") if options.overlap and not self.shards_gradients else (),
+            passes_are_steady=True,
         )
-        if replicates and (stage > 1 or not self.all_reduces):
+        self.tracker = BucketTracker(())
+        self.in_flight: deque[Collective] = deque()
+        replicates = any(_has(layout, Replicated) for layout in stage.layouts)
+        usual = "all-reduce" if replicates or not stage.layout.zero_stage else "reduce-scatter"
+        self.all_reduces = (options.gradient_sync or usual) == "all-reduce"
+        if replicates and (self.shards_gradients or not self.all_reduces):
             message = "replicated tensors need whole gradients: stage 1 with all-reduce"
             raise ScenarioError(message, f"{KEY}.gradient_sync")
-        whole = all(isinstance(p, Whole | Replicated) for p in self.ownership.placements.values())
-        self.broadcasts = (
-            self.options.parameter_sync or ("broadcast" if whole else "")
-        ) == "broadcast"
+        usual = "all-gather" if _has(stage.layout, Cut | Dealt | Ranges) else "broadcast"
+        self.broadcasts = (options.parameter_sync or usual) == "broadcast"
 
     def start(self) -> None:
-        self.allocate_parameters()
-        self.allocate_gradients()
-        self.updater.allocate_master()
-
-    def allocate_gradients(self) -> None:
-        size = elements_of(self.model.trainable) * self.precision.gradient_bytes
-        self.out.allocate("gradients", Category.GRADIENT, size)
-
-    @property
-    def reduces_in_pass(self) -> bool:
-        return bool(self.completes_gradients and self.options.overlap)
-
-    def variant(self) -> Hashable:
-        return self.reduces_in_pass
-
-    def before_backward(self) -> None:
-        self.countdown = Countdown(self.buckets, in_order=False)
-
-    def gradient_ready(self, tensor: Tensor) -> None:
-        if self.reduces_in_pass and tensor not in self.job.tied:
-            self.in_flight.extend(map(self.reduce, self.countdown.completed_by(tensor)))
-
-    def after_pass(self) -> None:
-        if self.is_last_pass:
-            self.begin()
-            self.finish_reductions()
-            self.sum_tied_gradients(self.precision.gradient_bytes, Effect.LOCAL_COPIES)
-            self.in_flight.extend(map(self.reduce, self.tied_buckets))
-            self.drain()
-            self.sum_over_tensor_group(self.model.trainable, self.precision.gradient_bytes)
-
-    def finish_reductions(self) -> None:
-        if not self.options.overlap:
-            self.in_flight.extend(
-                self.reduce(b) for b in self.buckets if b not in self.tied_buckets
+        stage, trainable, width = self.stage, self.stage.model.trainable, self.gradients.width
+        if stage.layout.shards_parameters:
+            size = Layout.stored_parameter_bytes
+            stage.allocate_shards("parameter shard", Category.PARAMETER, size)
+        else:
+            stage.allocate_parameters()
+        if self.shards_gradients:
+            stage.allocate_shards(
+                "gradient shard", Category.GRADIENT, lambda x: x.ownership.stored(trainable) * width
             )
+        else:
+            self.out.allocate("gradients", Category.GRADIENT, elements_of(trainable) * width)
+        self.stage.optimizer.allocate_master()
 
-    def drain(self) -> None:
+    def before_pass(self, ctx: PassContext) -> None:
+        if ctx.kind != "F":
+            self.tracker = BucketTracker(self.stage.buckets, in_order=False)
+
+    def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
+        reduces = self.shards_gradients or (ctx.is_last and self.options.overlap)
+        for bucket in (
+            self.tracker.mark_ready(tensor) if reduces and tensor not in self.tied else ()
+        ):
+            self._reduce(bucket)
+            # Without a bound, a slow link would let whole gradients pile up.
+            most = _BUCKETS_IN_FLIGHT if self.options.overlap else 0
+            if self.shards_gradients and len(self.in_flight) > most:
+                self.out.wait(self.in_flight.popleft())
+
+    def after_pass(self, ctx: PassContext) -> None:
+        if self.shards_gradients:
+            self._wait_for_reductions()
+
+    def finalize_gradients(self) -> None:
+        stage, width = self.stage, self.gradients.width
+        for bucket in () if self.shards_gradients or self.options.overlap else stage.buckets:
+            if bucket[0] not in self.tied:
+                self._reduce(bucket)
+        # A tied embedding's copies have different owners, so they are summed before they go.
+        comm.sum_tied_gradients(stage, width, Effect.LOCAL_COPIES)
+        for bucket in (bucket for bucket in stage.buckets if bucket[0] in self.tied):
+            self._reduce(bucket)
+        self._wait_for_reductions()
+        comm.sum_over_tensor_group(stage, stage.model.trainable, width)
+
+    def update(self) -> None:
+        if self.all_reduces and not self.shards_gradients:
+            self.stage.optimizer.measure_whole()
+        else:
+            self.stage.optimizer.measure_shards()
+        self.stage.optimizer.step()
+        if self.stage.layout.shards_parameters:  # Forward gathers them.
+            return
+        sharded = (
+            tuple(t for t in group.trainable if not isinstance(layout.ownership[t], Replicated))
+            for layout in self.stage.layouts
+            for group in layout.job.groups
+        )
+        self.out.wait(*(op for tensors in sharded if tensors for op in self._from_owners(tensors)))
+
+    def _reduce(self, bucket: Tensors) -> None:
+        stage, width, releases = self.stage, self.gradients.width, self.gradients.take(bucket)
+        if self.all_reduces:
+            last = comm.all_reduce(stage, bucket, elements_of(bucket) * width, releases=releases)
+        else:
+            owned = stage.layout_of(bucket).ownership.stored(bucket)
+            if self.options.equal_shares:
+                owned[:] = owned.max()
+            size = int(owned.sum()) * width
+            last = comm.reduce_scatter(stage, bucket, size, owned, releases=releases)[-1]
+        self.in_flight.append(last)
+
+    def _wait_for_reductions(self) -> None:
         self.out.wait(*self.in_flight)
         self.in_flight.clear()
 
-    def reduce(self, bucket: Tensors) -> Collective:
-        width, releases = self.precision.gradient_bytes, self.take_gradients(bucket)
-        if self.all_reduces:
-            return self.all_reduce(bucket, elements_of(bucket) * width, releases=releases)
-        owned = self.layout_of(bucket).ownership.stored(bucket)
-        if self.options.equal_shares:
-            owned[:] = owned.max()
-        return self.reduce_scatter(bucket, int(owned.sum()) * width, owned, releases=releases)[-1]
-
-    def update(self) -> None:
-        self.measure()
-        self.updater.apply()
-        sharded = (
-            tuple(t for t in group.trainable if not isinstance(layout.ownership[t], Replicated))
-            for layout in self.layouts
-            for group in layout.job.groups
-        )
-        self.out.wait(*(op for tensors in sharded if tensors for op in self.share_out(tensors)))
-
-    def measure(self) -> None:
-        if self.all_reduces:
-            self.updater.measure_whole()
-        else:
-            self.updater.measure_shards()
-
-    def share_out(self, tensors: Tensors) -> list[Collective]:
-        """Tensors of one layout."""
-        ownership, weight_bytes = self.layout_of(tensors).ownership, self.precision.weight_bytes
+    def _from_owners(self, tensors: Tensors) -> list[Collective]:
+        """Start to bring one layout's parameters to every rank of its shard group."""
+        stage, ownership = self.stage, self.stage.layout_of(tensors).ownership
         if self.broadcasts:
-            owned = weight_bytes(tensors, ownership.owned)
+            sizes = stage.precision.weight_bytes(tensors, ownership.owned)
             by_owner = ownership.by_owner(tensors).items()
-            return [self.broadcast(own, owned[owner], owner) for owner, own in by_owner]
-        size, shares = self.parameter_buffer(tensors)
-        return [self.all_gather(tensors, size, shares=shares)]
-
-    def parameter_buffer(self, tensors: Tensors) -> tuple[int, Shares]:
-        owned = self.precision.weight_bytes(tensors, self.layout_of(tensors).ownership.stored)
-        if self.options.equal_shares:
-            return int(owned.max()) * len(owned), EQUAL
-        return self.padded_bytes(tensors), within_group(owned)
+            return [comm.broadcast(stage, own, sizes[owner], owner) for owner, own in by_owner]
+        size, shares = stage.gather_buffer(tensors)
+        return [comm.all_gather(stage, tensors, size, shares=shares)]
 
 
-class ShardedGradients(ShardedState):
-    """Stage 2: every micro-batch is reduced, and only the owned part is kept."""
+class GenericStage3Hooks(GenericHooks):
+    """In stage 3 a segment's parameters are whole only while it runs, or is the next to run."""
 
-    accumulates_in_place = False
-
-    def allocate_gradients(self) -> None:
-        def size(layout: Layout) -> Counts:
-            return layout.ownership.stored(self.model.trainable) * self.precision.gradient_bytes
-
-        self.allocate_shares("gradient shard", Category.GRADIENT, size)
-
-    def variant(self) -> Hashable:
-        return bool(self.job.tied) and self.micro_batch == 0  # Their gradient then stays.
-
-    def gradient_ready(self, tensor: Tensor) -> None:
-        for bucket in () if tensor in self.job.tied else self.countdown.completed_by(tensor):
-            self.in_flight.append(self.reduce(bucket))
-            # Without a bound, a slow link would let whole gradients pile up.
-            if len(self.in_flight) > (_BUCKETS_IN_FLIGHT if self.options.overlap else 0):
-                self.out.wait(self.in_flight.popleft())
-
-    def after_backward(self) -> None:
-        self.drain()
-
-    def finish_reductions(self) -> None:
-        """Each pass has finished its own."""
-
-    def measure(self) -> None:
-        self.updater.measure_shards()
-
-
-class ShardedParameters(ShardedGradients):
-    """Stage 3: a segment's parameters exist whole only while it runs, or is next to."""
-
-    def __init__(self, job: Job, layouts: list[Layout], buckets: tuple[Tensors, ...]) -> None:
-        super().__init__(job, layouts, buckets)
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
         self.upcoming: deque[Segment] = deque()
         self.gathered: deque[tuple[Allocate, list[Collective]]] = deque()
-        self.turns_at_once = job.pipeline.ranks == 1
-        """Whether backward follows its forward directly, so that prefetching can run into it."""
 
-    def allocate_parameters(self) -> None:
-        self.allocate_shares("parameter shard", Category.PARAMETER, Layout.stored_parameter_bytes)
+    def before_pass(self, ctx: PassContext) -> None:
+        super().before_pass(ctx)
+        passes = ctx.chunk.forward if ctx.kind == "F" else ctx.chunk.backward
+        if self.stage.job.pipeline.ranks == 1:  # Backward is next, so prefetching runs on into it.
+            passes = ctx.chunk.forward + ctx.chunk.backward if ctx.kind == "F" else []
+        if ctx.kind != "W":  # A weight's gradient does not depend on the weight.
+            self.upcoming.extend(segment_pass.segment for segment_pass in passes)
 
-    def before_forward(self) -> None:
-        passes = self.chunk.forward + (self.chunk.backward if self.turns_at_once else [])
-        self.upcoming.extend(segment_pass.segment for segment_pass in passes)
-
-    def before_backward(self) -> None:
-        super().before_backward()
-        if not self.turns_at_once and self.kind != "W":
-            self.upcoming.extend(segment_pass.segment for segment_pass in self.chunk.backward)
-
-    def enter_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
-        if self.kind == "W":  # A weight's gradient does not depend on the weight.
+    def before_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
+        if ctx.kind == "W":
             return
+        stage = self.stage
         while self.upcoming and len(self.gathered) <= (1 if self.options.overlap else 0):
-            parts = self.by_layout(self.upcoming.popleft().tensors)
-            copied = (part for part in parts if self.layout_of(part).ownership.ranks > 1)
-            size = sum(map(self.padded_bytes, copied))
+            parts = stage.by_layout(self.upcoming.popleft().tensors)
+            copied = (part for part in parts if stage.layout_of(part).ownership.ranks > 1)
+            size = sum(map(stage.padded_bytes, copied))
             copy = self.out.allocate("gathered parameters", Category.PARAMETER, size)
-            self.gathered.append((copy, [op for part in parts for op in self.share_out(part)]))
+            self.gathered.append((copy, [op for part in parts for op in self._from_owners(part)]))
         self.out.wait(*self.gathered[0][1])
 
-    def leave_segment(self, segment_pass: SegmentPass, backward: bool) -> None:
-        if self.kind == "W":
+    def after_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
+        if ctx.kind == "W":
             return
         copy, _ = self.gathered.popleft()
         # A tensor that the next segment has prefetched for itself stays whole.
         kept = {t for _, gathers in self.gathered for gather in gathers for t in gather.tensors}
         self.out.free(copy, drops=tuple(t for t in segment_pass.segment.tensors if t not in kept))
 
-    def update(self) -> None:
-        self.measure()
-        self.updater.apply()
+
+def _has(layout: Layout, placement: type | UnionType) -> bool:
+    return any(isinstance(each, placement) for each in layout.ownership.placements.values())
 
 
-def _loop(job: Job) -> TrainingLoop:
-    stage = stage_of(job, 1, range(4))
-    held = [_laid_out(holding, stage) for holding in holdings_of(job, stage)]
-    loop = (ShardedState, ShardedState, ShardedGradients, ShardedParameters)[stage]
-    return loop(job, [layout for layout, _ in held], tuple(b for _, some in held for b in some))
+def _hooks(job: Job) -> Hooks:
+    zero_stage = zero_stage_of(job, 1, range(4))
+    laid_out = [_lay_out(shard_set, zero_stage) for shard_set in shard_sets_of(job, zero_stage)]
+    buckets = tuple(bucket for _, own in laid_out for bucket in own)
+    stage = Stage(job, *(layout for layout, _ in laid_out), buckets=buckets)
+    return (GenericStage3Hooks if zero_stage == 3 else GenericHooks)(stage)
 
 
-def _laid_out(holding: Holding, stage: int) -> tuple[Layout, tuple[Tensors, ...]]:
-    """With its buckets, none of which spans two chunks."""
-    job, model = holding.job, holding.job.model
+def _lay_out(shard_set: ShardSet, stage: int) -> tuple[Layout, tuple[Tensors, ...]]:
+    """Return the layout and its buckets, none of which spans two chunks."""
+    job, model = shard_set.job, shard_set.job.model
     cap = job.options.bucket_size / job.precision.gradient_bytes
     buckets: tuple[Tensors, ...] = ()
     for chunk in reversed(job.chunks):
         trainable = set(chunk.trainable)
         ready = [t for t in model.ready_order if t in trainable]
-        buckets += closed_after((t for t in ready if t not in job.tied), cap)
+        buckets += fill_buckets((t for t in ready if t not in job.tied), cap)
         buckets += tuple((t,) for t in ready if t in job.tied)
     request = {"buckets": buckets}
     if stage == 3:
         request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(job)}
     partition = partition_of(job, "slice")
-    ownership = map_of(job, partition, holding.shard_ranks, **request)
-    width = job.precision.master_bytes
-    return Layout(job, stage, partition, ownership, width, of_experts=holding.of_experts), buckets
+    layout = Layout(
+        job,
+        stage,
+        partition,
+        map_of(job, partition, shard_set.shard_ranks, **request),
+        job.precision.master_bytes,
+        buffers="padded to the largest share" if job.options.equal_shares else "cut as owned",
+        of_experts=shard_set.of_experts,
+    )
+    return layout, buckets
 
 
 def _first_uses(job: Job) -> tuple[Tensors, ...]:
@@ -271,14 +251,14 @@ def _conventions(settings: Settings, _: GenericOptions) -> Conventions:
     return Conventions(degrees=DEGREES, layer_style=style)
 
 
-def _savings(layout: Layout) -> Iterator[Change]:
-    yield from ({"sharding.stage": stage} for stage in range(layout.stage + 1, 4))
+def _fixes(layout: Layout) -> Iterator[Change]:
+    yield from ({"sharding.stage": stage} for stage in range(layout.zero_stage + 1, 4))
 
 
-OFFER = Offer(
+SEARCH_SPACE = SearchSpace(
     stages=(0, 1, 2, 3),
     options=lambda choice, *_: {"bucket_size": choice.bucket_size},
-    habits=lambda *_: Habits(state_on_device=True),
+    guarantees=lambda *_: Guarantees(state_on_device=True),
     partitions=("slice", "balanced", "hybrid"),
     hybrid=True,
     schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
@@ -289,10 +269,10 @@ FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
     options=GenericOptions,
-    loop=_loop,
+    hooks=_hooks,
     checkpoints=formats.GENERIC,
     conventions=_conventions,
-    savings=_savings,
-    offer=OFFER,
+    fixes=_fixes,
+    search_space=SEARCH_SPACE,
     launchable=False,
 )

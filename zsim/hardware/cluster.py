@@ -47,7 +47,7 @@ class Cluster:
         return -(-self.ranks // self.ranks_per_node)
 
     @property
-    def ranks_per_island(self) -> int:
+    def ranks_per_domain(self) -> int:
         """Those that `intra_node` joins: a node, or a larger NVLink domain."""
         return max(self.ranks_per_node, self.fabric.nvlink_domain)
 

@@ -58,7 +58,7 @@ def collective_cost(
     op = "send" if op == "shift" else op
     if group.size == 1:
         return Cost(0.0, 0.0, "intra_node")
-    shape = footprint(group, cluster.ranks, cluster.ranks_per_island)
+    shape = footprint(group, cluster.ranks, cluster.ranks_per_domain)
     uplinks = _uplink_load(cluster, op, group, shape) * shares.busiest_node
     load = max(_card_load(cluster, op, shape, shares), uplinks)
     has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
@@ -116,7 +116,7 @@ def _card_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> f
 
     Groups share an island's cards, and a rank drives only its own.
     """
-    shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_island
+    shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_domain
     senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
     return max(shared, min(cluster.fabric.cards, cluster.ranks_per_node) / senders)
 
@@ -126,7 +126,7 @@ def _uplink_load(cluster: Cluster, op: str, group: RankGroup, shape: Footprint) 
     nodes, oversubscription = cluster.fabric.nodes_per_switch, cluster.fabric.oversubscription
     if oversubscription == 1:
         return 0.0
-    below = max(nodes * cluster.ranks_per_node, cluster.ranks_per_island)
+    below = max(nodes * cluster.ranks_per_node, cluster.ranks_per_domain)
     leaf = footprint(group, cluster.ranks, below)
     if leaf.nodes == 1:
         return 0.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zsim.units import MIB
+from zsim.io.units import MIB
 
 
 @dataclass(frozen=True)

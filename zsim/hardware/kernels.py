@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from zsim.errors import ScenarioError
 from zsim.hardware.devices import Device
+from zsim.io.errors import ScenarioError
 
 _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _ALIGNMENT_BYTES = 16

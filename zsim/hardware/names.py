@@ -2,8 +2,8 @@
 
 import re
 
-from zsim.errors import suggestion
 from zsim.hardware.presets import NODES, SHEETS
+from zsim.io.errors import suggestion
 
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct", "gpu"}
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from zsim.hardware.devices import AttentionCurve, Device, Link, ProductCurve
-from zsim.units import GIB
+from zsim.io.units import GIB
 
 Constants = Mapping[str, Mapping[str, float]]
 """By owner (`every chip`, a chip, an attention kernel, a link or a network), then by name."""

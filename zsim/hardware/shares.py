@@ -34,6 +34,6 @@ def among_replicas(cluster: Cluster, shard_group: RankGroup, shares: Counts) -> 
         return EQUAL
     ranks = np.arange(cluster.ranks)
     buffers = shares[shard_group.position_of(ranks)] / shares.max()
-    nodes = ranks // cluster.ranks_per_island
-    by_node = np.bincount(nodes, buffers) / min(cluster.ranks, cluster.ranks_per_island)
+    nodes = ranks // cluster.ranks_per_domain
+    by_node = np.bincount(nodes, buffers) / min(cluster.ranks, cluster.ranks_per_domain)
     return Shares(mean_buffer=float(buffers.mean()), busiest_node=float(by_node.max()))

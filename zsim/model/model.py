@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.tensors import Module, ModuleKind, Segment, Tensor, Tensors, block_of, matching
 from zsim.model.workload import SampleBatch

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self, TypeVar, overload
 
 from pydantic import BeforeValidator
 
+from zsim.io.schema import Section, choose
 from zsim.model.tensors import COMPUTE_DTYPE, Tensor, Tensors, elements_of
-from zsim.schema import Section, choose
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}
 FP32 = WIDTHS["fp32"]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal
 
-from zsim.errors import ScenarioError, suggestion
+from zsim.io.errors import ScenarioError, suggestion
 
 ModuleKind = Literal["embedding", "linear", "experts", "norm", "other"]
 COMPUTE_DTYPE = "as products"

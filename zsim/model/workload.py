@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from zsim.io.schema import Count, Section
 from zsim.mesh import ParallelDims
 from zsim.model.precision import Precision
 from zsim.model.tensors import Segment
-from zsim.schema import Count, Section
 
 USUAL_SEQUENCE_LENGTH = 2048
 Recomputation = Literal["none", "attention", "selective", "full"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zsim.errors import rank_list
+from zsim.io.errors import rank_list
 from zsim.model.model import Model
 from zsim.model.tensors import elements_of
 from zsim.partition.choice import Partition

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from zsim.errors import ScenarioError, suggestion
+from zsim.io.errors import ScenarioError, suggestion
+from zsim.io.schema import Count, Section, choose, one_of
 from zsim.model.tensors import Tensors
 from zsim.partition import even, strategies
 from zsim.partition.explicit import checked
 from zsim.partition.mapfile import read_map
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.request import Placements, Request, Strategy
-from zsim.schema import Count, Section, choose, one_of
 
 STRATEGIES: dict[str, Strategy] = {
     "greedy": strategies.greedy,

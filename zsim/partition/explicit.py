@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from zsim.errors import ScenarioError, suggestion
+from zsim.io.errors import ScenarioError, suggestion
+from zsim.io.units import parse_count
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Ranges, Replicated, Whole
 from zsim.partition.request import Placements, Request
-from zsim.units import parse_count
 
 EVERY_RANK = "replicated"
 Owners = int | str | Sequence[Sequence[int]]

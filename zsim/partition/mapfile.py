@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from zsim.errors import ScenarioError
-from zsim.files import naming, read_json
+from zsim.io.errors import ScenarioError
+from zsim.io.files import naming, read_json
+from zsim.io.schema import Count, Section, parse, readable_up_to
 from zsim.partition.explicit import EVERY_RANK, checked
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.placement import Dealt, Placement, Replicated, Whole
 from zsim.partition.request import Placements, Request
-from zsim.schema import Count, Section, parse, readable_up_to
 
 VERSION = 2
 """Version 1 is one map, and is still written where a job has only one."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
 from zsim.partition.placement import Dealt, Placement, Ranges, Replicated, Whole
 

@@ -198,6 +198,13 @@ class Label(NamedTuple):
     """`F`, `B`, or backward's halves: `I` for the input's gradient and `W` for the weights'."""
     micro_batch: int
     chunk: int = 0
+    model: str = "policy"
+    """The model that is trained, or its `reference`."""
+
+    @property
+    def starts_micro_batch(self) -> bool:
+        """Return whether this is the first pass that a micro-batch makes on its stage."""
+        return (self.kind, self.chunk, self.model) == ("F", 0, "policy")
 
 
 @dataclass(eq=False, slots=True)

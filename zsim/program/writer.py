@@ -8,8 +8,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import MOST_BYTES
+from zsim.io.units import format_bytes
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors
 from zsim.program.operations import (
@@ -32,8 +34,6 @@ from zsim.program.operations import (
     Timed,
     Wait,
 )
-from zsim.schema import MOST_BYTES
-from zsim.units import format_bytes
 
 T = TypeVar("T", bound=Timed)
 

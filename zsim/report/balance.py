@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from zsim.errors import rank_list
+from zsim.analysis.partitions import Candidate
+from zsim.io.errors import rank_list
+from zsim.io.units import format_bytes
 from zsim.report.charts.chart import Table
 from zsim.result.outcome import Outcome
-from zsim.study.partitions import Candidate
-from zsim.units import format_bytes
 
 PARTITION_LEGEND = (
     "* in use. State is the optimizer's. A ratio is the busiest rank over the mean. Above bound: "

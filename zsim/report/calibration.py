@@ -6,12 +6,12 @@ import numpy as np
 from rich.console import Group, RenderableType
 
 from zsim.calibration.fit import Calibration
+from zsim.io.units import MIB, format_bytes, format_seconds
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, table
 from zsim.report.sentences import range_sentence
-from zsim.result.error import StepRange
+from zsim.result.interval import StepRange
 from zsim.scenario.document import dump_document
-from zsim.units import MIB, format_bytes, format_seconds
 
 _POOR = 0.15
 _ABSURD = 10

@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 from rich.console import Group
 
-from zsim.errors import counted
-from zsim.frameworks.checkpoints.obstacles import degrees_of
+from zsim.analysis.checkpoints import CheckpointStudy
+from zsim.checkpoint.obstacles import degrees_of
+from zsim.io.errors import counted
+from zsim.io.units import format_bytes, format_seconds
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensor
 from zsim.program.operations import STEP_PHASES
@@ -16,8 +18,6 @@ from zsim.report import sentences
 from zsim.report.console import labelled, opening, table
 from zsim.report.whole_run import without_resume
 from zsim.result.outcome import Outcome
-from zsim.study.checkpoints import CheckpointStudy
-from zsim.units import format_bytes, format_seconds
 
 _MOST_NAMES = 4
 _MOST_MOVES = 5
@@ -117,7 +117,7 @@ def _intervals(study: CheckpointStudy) -> str:
 
 def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     allowed = f"not allowed: {study.obstacle}" if study.obstacle else "allowed"
-    job, group = resuming.job, resuming.layout.shard_group.size
+    job, group = resuming.job, resuming.layouts[0].shard_group.size
     peak = sentences.peak_sentence(resuming.verdict.worst)
     copies = f" in shard groups of {group}" if 1 < group < job.data_group.size else ""
     axes = [f"{axis} {size}" for axis, size in degrees_of(job).items() if size > 1]
@@ -132,7 +132,7 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     return "\n".join(
         [
             f"to {counted(job.cluster.ranks, 'rank')}{mesh}{copies} "
-            f"({resuming.layout.partition.name}), "
+            f"({resuming.layouts[0].partition.name}), "
             f"at a global batch of {job.global_batch:,}: {allowed}",
             f"the new job's memory: {resuming.verdict.word}; {peak}",
             f"each rank reads {_spread(study.reads)}",

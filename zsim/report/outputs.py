@@ -9,10 +9,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from zsim.analysis.advice import Advice
+from zsim.analysis.checkpoints import CheckpointStudy
+from zsim.analysis.sweep import Point
+from zsim.analysis.whole_run import whole_run_figures
 from zsim.calibration.fit import Calibration
-from zsim.errors import ScenarioError
-from zsim.files import was_read
-from zsim.progress import working
+from zsim.io.errors import ScenarioError
+from zsim.io.files import was_read
+from zsim.io.output_files import save_folder
+from zsim.io.progress import working
+from zsim.jobfiles.launch.settings import job_file_of, launch_settings
+from zsim.planner.search import Search
 from zsim.report.charts.calibration import calibration_charts
 from zsim.report.charts.catalogue import PLOTS, Plots, plots_of
 from zsim.report.charts.frontier import frontier_chart
@@ -30,15 +37,8 @@ from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
 from zsim.result.traffic import traffic
-from zsim.saving import save_folder
 from zsim.scenario.document import dump_document
-from zsim.simulation import simulate
-from zsim.starter.launch.settings import job_file_of, launch_settings
-from zsim.study.advice import Advice
-from zsim.study.checkpoints import CheckpointStudy
-from zsim.study.planning.search import Search
-from zsim.study.sweep import Point
-from zsim.study.whole_run import whole_run_figures
+from zsim.simulation.run import simulate
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MOST_OWNER_CHARTS = 6

@@ -6,18 +6,18 @@ from textwrap import fill
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from zsim.errors import counted
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.io.errors import counted
+from zsim.io.units import MIB, format_bytes, format_seconds
+from zsim.jobfiles.launch.settings import launch_settings
+from zsim.planner.goals import Cheapest, fits
+from zsim.planner.search import Search
 from zsim.report import sentences
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, printable, table
 from zsim.report.runs import range_text, ranges_sentence, value_text
 from zsim.report.whole_run import amount, whole_run_sentence, with_range
 from zsim.result.summary import Row
-from zsim.starter.launch.settings import launch_settings
-from zsim.study.planning.goals import Cheapest, fits
-from zsim.study.planning.search import Search
-from zsim.units import MIB, format_bytes, format_seconds
 
 Lines = list[tuple[str, str]]
 _HEADER_WIDTH = 9
@@ -180,7 +180,7 @@ def _cells(row: Row, names_cluster: bool) -> dict[str, str]:
 
 
 def layout_name(row: Row) -> str:
-    several_stages = len(FRAMEWORKS[row["framework"]].offer.stages) > 1
+    several_stages = len(FRAMEWORKS[row["framework"]].search_space.stages) > 1
     sharers, chunks = row["ranks"] // (row["tensor"] * row["pipeline"]), row["virtual_stages"]
     degrees = {name: row[name] for name in ("tensor", "context", "expert", "pipeline")}
     splits = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]

@@ -4,8 +4,8 @@ import math
 
 from rich.console import Group
 
-from zsim.errors import counted
-from zsim.frameworks.layout import Layout
+from zsim.io.errors import counted
+from zsim.job.layout import Layout
 from zsim.mesh import DENSE_AXES
 from zsim.report.console import labelled, opening
 from zsim.verification.audit import RULES

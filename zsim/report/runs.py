@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from rich.console import Group
 
-from zsim.errors import counted
-from zsim.frameworks.prepare import framework_of
+from zsim.analysis.sweep import Point
+from zsim.frameworks.registry import framework_of
+from zsim.io.errors import counted
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report.charts.chart import Table
 from zsim.report.console import labelled, opening, table
 from zsim.report.whole_run import with_range
-from zsim.result.error import is_tie
+from zsim.result.interval import is_tie
 from zsim.result.summary import Row
-from zsim.study.sweep import Point
-from zsim.units import format_bytes, format_seconds
 
 _FIGURES = (
     "verdict",

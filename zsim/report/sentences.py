@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zsim.errors import rank_list
+from zsim.analysis.advice import Advice
+from zsim.analysis.limits import Limit
+from zsim.analysis.remedies import Remedy
+from zsim.io.errors import rank_list
+from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
 from zsim.report.balance import balance_sentence
@@ -13,14 +17,10 @@ from zsim.report.runs import range_text, value_text
 from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.report.whole_run import whole_run_sentence
 from zsim.result.alike import alike_ranks
-from zsim.result.error import StepRange
+from zsim.result.interval import StepRange
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
-from zsim.study.advice import Advice
-from zsim.study.limits import Limit
-from zsim.study.remedies import Remedy
-from zsim.units import GIB, format_bytes, format_seconds
 
 RANK_HEADERS = (
     "ranks",
@@ -111,7 +111,7 @@ def short_job(outcome: Outcome) -> str:
 def _layout(outcome: Outcome) -> str:
     sizes = {axis: outcome.job.mesh.size(axis) for axis in _MODEL_AXES}
     degrees = [f"{axis} {size}" for axis, size in sizes.items() if size > 1]
-    return ", ".join([f"{outcome.framework.name} stage {outcome.layout.stage}", *degrees])
+    return ", ".join([f"{outcome.framework.name} stage {outcome.layouts[0].zero_stage}", *degrees])
 
 
 def split_sentence(outcome: Outcome) -> str:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rich.console import Group
 
+from zsim.analysis.advice import Advice
+from zsim.analysis.partitions import Candidate
 from zsim.report import sentences
 from zsim.report.balance import MESH_LEGEND, PARTITION_LEGEND, partition_table
 from zsim.report.console import labelled, opening, table
 from zsim.result.outcome import Outcome
-from zsim.study.advice import Advice
-from zsim.study.partitions import Candidate
 
 
 def run_screen(outcome: Outcome, advice: Advice) -> Group:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zsim.io.units import format_bytes, format_seconds
 from zsim.mesh import Counts
 from zsim.report.charts.chart import Table
 from zsim.report.views.lanes import sample_of
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.traffic import traffic
-from zsim.units import format_bytes, format_seconds
 
 Span = Mapping[Any, Any]
 """A row of the timeline table."""

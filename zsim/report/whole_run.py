@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from zsim.analysis.whole_run import whole_run_of
+from zsim.io.units import format_seconds
 from zsim.result.outcome import Outcome
-from zsim.study.whole_run import whole_run_of
-from zsim.units import format_seconds
 
 
 def amount(value: float, digits: int = 3) -> str:

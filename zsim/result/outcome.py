@@ -6,39 +6,39 @@ from functools import cached_property
 
 import numpy as np
 
+from zsim.checkpoint.formats import Format, format_of
 from zsim.engine.critical import critical_spans
 from zsim.engine.records import Moment, Run, Span
-from zsim.frameworks.checkpoints.formats import Format, format_of
 from zsim.frameworks.framework import Framework
-from zsim.frameworks.job import Job
-from zsim.frameworks.layout import Layout
-from zsim.frameworks.loads import Loads, loads_of
-from zsim.frameworks.prepare import framework_of
+from zsim.frameworks.registry import framework_of
+from zsim.job.job import Job
+from zsim.job.layout import Layout
+from zsim.job.moments import all_moment_bytes
 from zsim.mesh import Counts
 from zsim.model.breakdown import cpu_share, flops_per_token
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
-from zsim.result.error import StepRange, step_range
+from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, in_phases
 from zsim.result.resuming import Fault, fault_of
 from zsim.result.stall import Stall, stall_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
 from zsim.result.verdict import Verdict, judge
 from zsim.scenario.loading import Scenario
+from zsim.training.loads import Loads, loads_of
 
 
 @dataclass(frozen=True)
 class Outcome:
     scenario: Scenario
-    layout: Layout
-    """The first of `layouts`, and without a mesh the only one."""
-    run: Run
     layouts: tuple[Layout, ...]
+    """One for each pipeline stage, and a second where its experts are sharded apart."""
+    run: Run
 
     @property
     def job(self) -> Job:
-        return self.layout.job.whole
+        return self.layouts[0].job.whole
 
     @property
     def framework(self) -> Framework:
@@ -70,7 +70,7 @@ class Outcome:
     @cached_property
     def cpu_share(self) -> float:
         """Of the layers' compute, the share in which the device waits for the CPU."""
-        return cpu_share(self.layout.job.model, self.job.workload, self.job.cluster.device)
+        return cpu_share(self.layouts[0].job.model, self.job.workload, self.job.cluster.device)
 
     @cached_property
     def cohort_steps(self) -> list[CohortStep]:
@@ -119,7 +119,7 @@ class Outcome:
 
     @cached_property
     def checkpoint_format(self) -> Format:
-        return format_of(self.layout, self.framework.checkpoints)
+        return format_of(self.layouts[0], self.framework.checkpoints)
 
     @cached_property
     def stall(self) -> Stall:
@@ -171,7 +171,7 @@ class Outcome:
             positions = layout.shard_group.position_of(ranks)
             owned[ranks] += layout.ownership.owned(tensors)[positions]
             master[ranks] += layout.master_bytes()[positions]
-            moments[ranks] += layout.moment_bytes()[positions]
+            moments[ranks] += all_moment_bytes(layout)[positions]
             elements[ranks] += elements_of(tensors)
         return {
             "rank": np.arange(cluster.ranks),

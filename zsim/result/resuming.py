@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from zsim.checkpoint.files import missing_state
 from zsim.engine.records import Moment
-from zsim.frameworks.checkpoints.files import missing_state
+from zsim.io.units import format_seconds
 from zsim.program.operations import STEP_PHASES
 from zsim.result.verdict import judge
-from zsim.units import format_seconds
 
 if TYPE_CHECKING:
     from zsim.result.outcome import Outcome

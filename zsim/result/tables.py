@@ -11,7 +11,7 @@ import pandas as pd
 from zsim.engine.columns import without_repeats
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
 from zsim.model.breakdown import operator_rows
 from zsim.program.operations import STEP_PHASES, Category, Size, Space
@@ -39,7 +39,7 @@ def parameters(outcome: Outcome) -> pd.DataFrame:
 
 
 def operators(outcome: Outcome) -> pd.DataFrame:
-    job = outcome.layout.job
+    job = outcome.layouts[0].job
     own = {s.modules[0] for chunk in job.chunks for s in chunk.segments}
     places = {place for place, s in enumerate(job.model.segments) if s.modules[0] in own}
     rows = operator_rows(job.model, job.workload, job.cluster.device, places)
@@ -95,12 +95,13 @@ def distinct_spans(outcome: Outcome, of_ranks: Counts) -> pd.DataFrame:
 def passes(outcome: Outcome) -> pd.DataFrame:
     """The steady step's forward and backward passes, on the first rank of each pipeline rank."""
     firsts = {cohort.pipeline_rank: cohort for cohort in reversed(outcome.run.cohorts)}
-    rows = [
-        (stage, *label, cohort.edges[index], cohort.edges[index + 1])
-        for stage, cohort in sorted(firsts.items())
-        for index in cohort.passes_in(STEP_PHASES, outcome.steady_step)
-        if (label := cohort.passes[index].label)
-    ]
+    times: dict[tuple[int, str, int, int], list[float]] = {}
+    for stage, cohort in sorted(firsts.items()):
+        for index in cohort.passes_in(STEP_PHASES, outcome.steady_step):
+            if label := cohort.passes[index].label:  # A reference's forward lengthens the policy's.
+                own = times.setdefault((stage, *label[:3]), cohort.edges[index : index + 2])
+                own[1] = cohort.edges[index + 1]
+    rows = [(*key, *edges) for key, edges in times.items()]
     columns = ["pipeline_rank", "kind", "micro_batch", "chunk", "start", "end"]
     return pd.DataFrame(rows, columns=columns)
 

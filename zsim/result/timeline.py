@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from zsim.engine.columns import span_columns
 from zsim.engine.garbage import collector_paused
 from zsim.engine.records import CohortRecord, Span
-from zsim.errors import rank_list
+from zsim.io.errors import rank_list
 from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.alike import alike_ranks

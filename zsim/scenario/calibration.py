@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from zsim.errors import ScenarioError
-from zsim.files import naming, read_text
+from zsim.io.errors import ScenarioError
+from zsim.io.files import naming, read_text
+from zsim.io.schema import Count, Section, parse, readable_up_to
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.document import parse_document
-from zsim.schema import Count, Section, parse, readable_up_to
 
 VERSION = 1
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from zsim.errors import ScenarioError
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Device, Fabric, Link
 from zsim.hardware.names import preset_named
 from zsim.hardware.presets import NETWORKS, NODES, Node, network_of
 from zsim.hardware.storage import Storage
-from zsim.schema import (
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import (
     Bandwidth,
     Bytes,
     Capacity,
@@ -24,7 +24,7 @@ from zsim.schema import (
     Section,
     one_of,
 )
-from zsim.units import GIB
+from zsim.io.units import GIB
 
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256

@@ -7,9 +7,9 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from zsim.errors import ScenarioError
-from zsim.files import parse_json
-from zsim.yaml_text import parse_yaml
+from zsim.io.errors import ScenarioError
+from zsim.io.files import parse_json
+from zsim.io.yaml_text import parse_yaml
 
 _LINES_OF_JSON_UP_TO = 100_000
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from zsim.units import parse_number
+from zsim.io.units import parse_number
 
 
 class _Usual(NamedTuple):

@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError
-from zsim.files import read_text, relative
+from zsim.io.errors import ScenarioError
+from zsim.io.files import read_text, relative
+from zsim.io.schema import parse
 from zsim.scenario.calibration import with_calibration
 from zsim.scenario.document import dump_document, parse_document
 from zsim.scenario.settings import VERSION, Settings
-from zsim.schema import parse
 
 # The key that a section's short form, such as `device: h200`, stands for.
 _SHORT_FORMS = {

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import Fraction, NonNegative, Patterns, Positive, Section, choose, one_of
 from zsim.model.model import Model
 from zsim.model.optimizers import RULES, ParameterGroup
 from zsim.model.tensors import Tensor, Tensors, matching
-from zsim.schema import Fraction, NonNegative, Patterns, Positive, Section, choose, one_of
 
 _PAGEABLE = ("adam", "adamw", "adamw-8bit")
 _Beta = Annotated[Fraction, Field(lt=1)]

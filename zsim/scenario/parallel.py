@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from zsim.schema import Count, Index, Section, one_of
+from zsim.io.schema import Count, Index, Section, one_of
 
 SCHEDULES = ("1f1b", "gpipe", "zero-bubble", "zero-bubble-v", "dualpipe-v")
 DEGREES = ("tensor", "context", "pipeline", "expert", "expert_tensor")

@@ -5,15 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from zsim.errors import ScenarioError
-from zsim.model.precision import Precision
-from zsim.model.workload import Inputs
-from zsim.partition.choice import Partition
-from zsim.scenario.checkpoint import CheckpointSection
-from zsim.scenario.cluster import ClusterSection
-from zsim.scenario.optimizer import OptimizerSection
-from zsim.scenario.parallel import ParallelSection
-from zsim.schema import (
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import (
     ONE_OR_MORE,
     Bytes,
     Count,
@@ -25,7 +18,14 @@ from zsim.schema import (
     one_of,
     readable_up_to,
 )
-from zsim.units import parse_number
+from zsim.io.units import parse_number
+from zsim.model.precision import Precision
+from zsim.model.workload import Inputs
+from zsim.partition.choice import Partition
+from zsim.scenario.checkpoint import CheckpointSection
+from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.optimizer import OptimizerSection
+from zsim.scenario.parallel import ParallelSection
 
 VERSION = 1
 _ATTENTION = ("flash", "flash1", "flash2", "flash3", "cudnn", "unfused")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.errors import counted, rank_list
-from zsim.frameworks.checkpoints.files import missing_state
-from zsim.frameworks.layout import Layout
+from zsim.checkpoint.files import missing_state
+from zsim.io.errors import counted, rank_list
+from zsim.job.layout import Layout
 from zsim.mesh import Mesh
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Replicated

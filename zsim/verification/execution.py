@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.coupled import blockwise
-from zsim.frameworks.layout import Layout
+from zsim.io.errors import ScenarioError
+from zsim.job.layout import Layout
 from zsim.program.operations import Program
-from zsim.simulation import layouts_and_program
+from zsim.simulation.phases import write_program
+from zsim.training.muon_lamb import blockwise
 from zsim.verification import snapshot
 from zsim.verification.faults import Fault
 from zsim.verification.machine import Machine
@@ -24,7 +24,7 @@ from zsim.verification.problem import FIRST_LOSS_SCALE, Problem
 from zsim.verification.reference import Reference
 from zsim.verification.rules import Values
 from zsim.verification.shrink import moved, shrunk
-from zsim.verification.stage import Stage
+from zsim.verification.stage import StageRanks
 
 TOLERANCE = 1e-12
 """Relative to the largest magnitude that the reference has for the quantity."""
@@ -57,12 +57,12 @@ class Execution:
 
 def execute(real: Layouts, fault: Fault, steps: int = 10, restore_after: int = 6) -> Execution:
     """The framework's own program first, then a save, and a restore on other ranks."""
-    before, first_program = layouts_and_program(shrunk(real, max(restore_after, 1)))
+    before, first_program = write_program(shrunk(real, max(restore_after, 1)))
     _require_whole_for_adafactor(*real, *before)
     for obstacle in filter(None, (need(before) for need in fault.needs)):
         raise ScenarioError(f"this fault cannot arise here: {obstacle}", "--inject")
     problem = _problem(before)
-    after, second_program = layouts_and_program(
+    after, second_program = write_program(
         moved(before, steps - restore_after, keeps_pieces=bool(problem.blocks))
     )
     execution = Execution(problem, before[0], after[0], restore_after)
@@ -146,7 +146,7 @@ def _compare(
 
 
 def _pairs(
-    stage: Stage, reference: Reference, parameters: Values
+    stage: StageRanks, reference: Reference, parameters: Values
 ) -> Iterator[tuple[str, Values, Values, Held]]:
     """A quantity's name, its values on every rank, the reference's, and which of them count."""
     network, size = stage.network, stage.problem.size

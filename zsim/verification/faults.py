@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.frameworks.layout import Layout
+from zsim.job.layout import Layout
+from zsim.job.moments import all_moment_bytes
 from zsim.mesh import Mesh
 from zsim.model.tensors import Tensor, Tensors
 from zsim.partition.placement import Replicated
@@ -19,7 +20,7 @@ from zsim.verification.pieces import Layouts
 from zsim.verification.problem import Places, Problem
 from zsim.verification.rules import Values
 from zsim.verification.snapshot import Piece
-from zsim.verification.stage import Stage
+from zsim.verification.stage import StageRanks
 
 Need = Callable[[Layouts], str | None]
 """Why the fault cannot arise, if it cannot."""
@@ -31,7 +32,7 @@ class Fault:
     description: str = ""
     needs: tuple[Need, ...] = ()
     rewrite: rewrites.Rewrite = lambda _, program: program
-    stage: type[Stage] = Stage
+    stage: type[StageRanks] = StageRanks
     load: Load = lambda problem, saved, _: snapshot.load(problem, saved)
 
 
@@ -92,20 +93,20 @@ _GROUPS = _need(
     lambda x: sum(any(t.elements for t in g.trainable) for g in x.job.whole.groups) > 1,
     "there is one parameter group; set optimizer.groups",
 )
-_MOMENTS = _need(lambda x: x.moment_bytes().any(), "this optimizer keeps no moments")
+_MOMENTS = _need(lambda x: all_moment_bytes(x).any(), "this optimizer keeps no moments")
 _ACCUMULATES = _need(
     lambda x: x.job.settings.training.accumulation > 1,
     "there is one micro-batch; set training.accumulation",
 )
 
 
-class _TiedTwice(Stage):
+class _TiedTwice(StageRanks):
     def update(self, tensors: Tensors) -> None:
         self.optimizer.update(tuple(t for t in tensors if t.aliases), *self.decided_gradient())
         super().update(tensors)
 
 
-class _WrongGroup(Stage):
+class _WrongGroup(StageRanks):
     def update(self, tensors: Tensors) -> None:
         groups = [group for group in self.problem.groups if group.trainable]
         other = {group.name: groups[i - 1] for i, group in enumerate(groups)}
@@ -117,12 +118,12 @@ class _WrongGroup(Stage):
         super().update(tensors)
 
 
-class _StaleReferences(Stage):
+class _StaleReferences(StageRanks):
     def write_back(self, places: Places) -> None:
         """The optimizer's tensors are no longer the model's."""
 
 
-class _ReplicatedNorm(Stage):
+class _ReplicatedNorm(StageRanks):
     def in_norm(self) -> NDArray[np.bool_]:
         return np.asarray(self.network.counted.any(axis=0, keepdims=True))
 

@@ -8,15 +8,15 @@ from zsim.program.operations import Collective, Effect, Message
 from zsim.verification import pieces
 from zsim.verification.order import Happening
 from zsim.verification.rules import Values
-from zsim.verification.stage import Stage
+from zsim.verification.stage import StageRanks
 
-Calls = list[tuple[Stage, Collective]]
+Calls = list[tuple[StageRanks, Collective]]
 
 
 class Machine:
     """A rank meets those in the same row of the other stages."""
 
-    def __init__(self, stages: list[Stage]) -> None:
+    def __init__(self, stages: list[StageRanks]) -> None:
         self.stages = stages
         self._wires: defaultdict[tuple[int, int, str], deque[Values]] = defaultdict(deque)
         self._joint = {

@@ -102,8 +102,10 @@ class Order:
     def _events(self, stage: int, passes: list[Pass]) -> Iterator[Event]:
         streams = self._streams[stage]
         for each in passes:
-            if each.label:
-                yield each.label
+            # The reference model's passes change no training state.
+            label = each.label if each.label and each.label.model == "policy" else None
+            if label:
+                yield label
             for operation in self._essentials[id(each.operations)]:
                 if isinstance(operation, Timed) and self._is_put_off(operation):
                     streams.issue(operation)
@@ -112,8 +114,8 @@ class Order:
                     yield from streams.finish(operation.after)
                 if isinstance(operation, Timed | Free):
                     yield operation
-            if each.label:
-                yield Finished(each.label)
+            if label:
+                yield Finished(label)
 
     def _is_put_off(self, operation: Timed) -> bool:
         waits = operation.op == "recv" if isinstance(operation, Message) else self.late

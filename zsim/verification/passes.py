@@ -8,7 +8,7 @@ from zsim.model.tensors import Segment, Tensors
 from zsim.program.operations import Compute, Effect, Label
 from zsim.verification import pieces
 from zsim.verification.network import Network
-from zsim.verification.problem import Batch, Problem
+from zsim.verification.problem import Problem, StepData
 from zsim.verification.rules import Values
 
 Way = tuple[Effect, int]
@@ -18,7 +18,7 @@ Way = tuple[Effect, int]
 class Passes:
     """The collectives inside a layer are not run: they are taken to do what `Network` says."""
 
-    def __init__(self, problem: Problem, network: Network, batch: Batch) -> None:
+    def __init__(self, problem: Problem, network: Network, batch: StepData) -> None:
         self.problem, self.network, self.job = problem, network, network.job
         self.inputs, self.label = batch.inputs, Label("F", 0)
         shape = (len(batch.inputs), *network.owned.shape)
@@ -52,7 +52,7 @@ class Passes:
             self._spread_signal()
 
     def finish(self) -> None:
-        kind, micro_batch, chunk = self.label
+        kind, micro_batch, chunk, _ = self.label
         if kind == "F":
             activations = self._kept[micro_batch, chunk] = [self._entering]
             for segment in self._segments:
@@ -118,7 +118,7 @@ class Passes:
         return total
 
     def _spread_signal(self) -> None:
-        _, micro_batch, chunk = self.label
+        _, micro_batch, chunk, _ = self.label
         *inputs, output = self._kept.pop((micro_batch, chunk), None) or [self._missing()]
         is_last = self._position == self.job.pipeline.length - 1
         flowing = (

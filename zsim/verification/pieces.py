@@ -5,12 +5,12 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.frameworks.layout import Layout
+from zsim.job.layout import Layout
 from zsim.mesh import Counts, Mesh, RankGroup
 from zsim.model.tensors import Tensor
 
 Layouts = tuple[Layout, ...]
-"""Stage by stage, the dense tensors' before the experts'."""
+"""StageRanks by stage, the dense tensors' before the experts'."""
 
 
 def by_stage(layouts: Layouts) -> list[Layouts]:

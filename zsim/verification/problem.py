@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.frameworks.job import Job
+from zsim.job.job import Job
 from zsim.model.local import local_model
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Tensor, Tensors
@@ -40,7 +40,7 @@ class Flat:
         return np.concatenate([np.arange(0), *(np.arange(s.start, s.stop) for s in spans)])
 
 
-class Batch(NamedTuple):
+class StepData(NamedTuple):
     """By micro-batch, then by share: each rank of a stage brings a share of the tokens."""
 
     inputs: Values
@@ -84,10 +84,10 @@ class Problem(Flat):
     def with_rates(self, groups: Iterable[ParameterGroup]) -> tuple[ParameterGroup, ...]:
         return tuple(replace(g, lr=g.lr * self._rates.get(g.name, 1)) for g in groups)
 
-    def batch(self, step: int, shares: int) -> Batch:
+    def batch(self, step: int, shares: int) -> StepData:
         shape = (self.job.pipeline.micro_batches, shares, self.size)
         random = np.random.default_rng([self.job.cluster.seed, step])
-        batch = Batch(random.uniform(-2, 2, shape[:2]), random.uniform(-2, 2, shape))
+        batch = StepData(random.uniform(-2, 2, shape[:2]), random.uniform(-2, 2, shape))
         if self.job.precision.scales_loss and step in OVERFLOW_STEPS:
             batch.data[0, -1, self._overflow] = np.inf
         return batch

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from zsim.frameworks.layout import Layout
-from zsim.frameworks.prepare import prepare
-from zsim.frameworks.weights import scales_of
+from zsim.io.schema import choose
+from zsim.job.layout import Layout
+from zsim.job.weights import scales_of
 from zsim.scenario.loading import Scenario
-from zsim.schema import choose
-from zsim.simulation import layouts_and_program
+from zsim.simulation.phases import write_program
+from zsim.simulation.prepare import prepare
 from zsim.verification.audit import Finding, audit
 from zsim.verification.execution import TOLERANCE, Execution, execute
 from zsim.verification.faults import FAULTS, Fault
@@ -65,6 +65,6 @@ class Proof:
 def prove(scenario: Scenario, inject: str | None = None) -> Proof:
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
     with scenario.origin.locating():
-        layouts, program = layouts_and_program(prepare(scenario))
+        layouts, program = write_program(prepare(scenario))
     execution = execute(layouts, FAULTS[fault] if fault else Fault())
     return Proof(layouts[0], audit(layouts, program), execution, fault)

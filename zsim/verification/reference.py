@@ -5,7 +5,7 @@ import numpy as np
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.tensors import Tensor
 from zsim.verification import rules
-from zsim.verification.problem import FIRST_LOSS_SCALE, Batch, Problem
+from zsim.verification.problem import FIRST_LOSS_SCALE, Problem, StepData
 from zsim.verification.rules import Values
 
 
@@ -21,7 +21,7 @@ class Reference:
     def parameters(self) -> Values:
         return self.problem.compute_copy(self.master)
 
-    def train(self, batch: Batch) -> None:
+    def train(self, batch: StepData) -> None:
         problem, parameters = self.problem, self.parameters
         segments = [problem.places(segment.tensors) for segment in problem.model.segments]
         activations = [batch.inputs]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from zsim.frameworks.update import NORM_NAME
 from zsim.program.operations import (
     COMPUTE,
     Collective,
@@ -16,6 +15,7 @@ from zsim.program.operations import (
     Timed,
     Wait,
 )
+from zsim.training.optimizer import NORM_NAME
 from zsim.verification.pieces import Layouts
 
 Rewrite = Callable[[Layouts, Program], Program]

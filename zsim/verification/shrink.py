@@ -7,17 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from zsim.frameworks.generic import GenericOptions
-from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.options import Scale
-from zsim.frameworks.pipeline.schedules import Pipeline
+from zsim.job.job import Job
 from zsim.mesh import Mesh, ParallelDims
 from zsim.model.local import local_model
 from zsim.model.model import with_tensors
 from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.parallel.schedules import Pipeline
 from zsim.partition.choice import STRATEGIES, Partition
 from zsim.partition.explicit import EVERY_RANK, Owners
 from zsim.partition.placement import Placement, Replicated
 from zsim.scenario.checkpoint import CheckpointSection
+from zsim.scenario.options import Scale
+from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import ShardingSection
 from zsim.verification.pieces import Layouts
 from zsim.verification.small_mesh import Grid, small_grid, small_pipeline

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from zsim.frameworks.pipeline.assignment import assign_layers
-from zsim.frameworks.pipeline.schedules import Pipeline
 from zsim.mesh import AXES, Mesh, ParallelDims
+from zsim.parallel.assignment import assign_layers
+from zsim.parallel.schedules import Pipeline
 
 _KEPT_RANKS = 9
 """Of one stage."""

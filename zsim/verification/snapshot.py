@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.errors import ScenarioError, rank_list
+from zsim.io.errors import ScenarioError, rank_list
 from zsim.verification.machine import Machine
 from zsim.verification.problem import Places, Problem
 from zsim.verification.rules import Values
-from zsim.verification.stage import Stage
+from zsim.verification.stage import StageRanks
 
 
 class Piece(NamedTuple):
@@ -25,7 +25,7 @@ def save(machine: Machine) -> list[Piece]:
     return [piece for stage in machine.stages for piece in _written(stage)]
 
 
-def _written(stage: Stage) -> Iterator[Piece]:
+def _written(stage: StageRanks) -> Iterator[Piece]:
     network = stage.network
     writes = network.owned & network.counted
     for layout in network.layouts:

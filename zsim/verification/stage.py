@@ -14,11 +14,11 @@ from zsim.verification.optimizer import ShardedOptimizer
 from zsim.verification.order import Event, Finished
 from zsim.verification.passes import Passes
 from zsim.verification.pieces import Layouts
-from zsim.verification.problem import Batch, Places, Problem
+from zsim.verification.problem import Places, Problem, StepData
 from zsim.verification.rules import Values
 
 
-class Stage:
+class StageRanks:
     def __init__(
         self, problem: Problem, layouts: Layouts, state: Values, loss_scale: float
     ) -> None:
@@ -50,7 +50,7 @@ class Stage:
             Effect.CACHED_PARAMETER: self._restore_from_cache,
         }
 
-    def begin_step(self, batch: Batch) -> None:
+    def begin_step(self, batch: StepData) -> None:
         self.passes = Passes(self.problem, self.network, batch)
         self.summed_squares: dict[tuple[str, Tensors], Values] = {}
         """By the name and the tensors of the collective that summed them."""

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from zsim.errors import rank_list
-from zsim.frameworks.coupled import joining_group
+from zsim.io.errors import rank_list
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Replicated
 from zsim.program.operations import Collective, Compute, Effect, Free, Label, Timed
+from zsim.training.muon_lamb import joining_group
 from zsim.verification import pieces
 from zsim.verification.order import Event
 from zsim.verification.pieces import Layouts

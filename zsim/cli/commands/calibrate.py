@@ -8,8 +8,8 @@ from typer import Option
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Force, OutFolder, Overrides
-from zsim.errors import ScenarioError
-from zsim.progress import working
+from zsim.io.errors import ScenarioError
+from zsim.io.progress import working
 
 
 def calibrate(
@@ -31,9 +31,9 @@ def calibrate(
 ) -> None:
     """Fit links and compute to your measurements."""
     from zsim.calibration import fit
+    from zsim.io.schema import Seconds, parse_value
     from zsim.report.calibration import calibration_screen
     from zsim.report.console import show
-    from zsim.schema import Seconds, parse_value
 
     if overrides and not scenario:
         raise ScenarioError("changes a --scenario; without one, use --device", "--set")

@@ -6,8 +6,8 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Force, OutFolder, Overrides, ScenarioFile
-from zsim.errors import ScenarioError
-from zsim.progress import working
+from zsim.io.errors import ScenarioError
+from zsim.io.progress import working
 
 
 def checkpoint(
@@ -34,10 +34,10 @@ def checkpoint(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a save and a resume, and find how often to save."""
+    from zsim.analysis.checkpoints import study_checkpoint
     from zsim.report.checkpoint import checkpoint_screen
     from zsim.report.console import show
     from zsim.scenario.loading import parse_overrides
-    from zsim.study.checkpoints import study_checkpoint
 
     if all_moves and not (out and (resume_on or partition or parallel)):
         raise ScenarioError("--all-moves needs --out, and --resume-on, --parallel or --partition")

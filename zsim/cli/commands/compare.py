@@ -7,7 +7,7 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Axes, Force, Jobs, OutFolder, Overrides, Scheduler
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 
 
 def compare(
@@ -21,10 +21,10 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Simulate several scenarios, or one with several values, side by side."""
+    from zsim.analysis.sweep import Runner, grid
     from zsim.report.console import show
     from zsim.report.runs import run_names, runs_figures, runs_screen
     from zsim.scenario.loading import parse_axes
-    from zsim.study.sweep import Runner, grid
 
     points = grid([common.read_scenario(file, overrides) for file in files], parse_axes(axes or ()))
     runner = Runner(jobs, scheduler)

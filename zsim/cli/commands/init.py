@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from zsim.cli import common
-from zsim.progress import working
+from zsim.io.progress import working
 
 
 def init(
@@ -25,8 +25,8 @@ def init(
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
 ) -> None:
     """Write a scenario from the files you already have."""
-    from zsim.saving import save_for_editing
-    from zsim.starter.compose import Given, compose
+    from zsim.io.output_files import save_for_editing
+    from zsim.jobfiles.compose import Given, compose
 
     given = Given(
         model=model, ranks=ranks, device=device, deepspeed=deepspeed, accelerate=accelerate

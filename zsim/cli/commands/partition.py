@@ -7,7 +7,7 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Force, Overrides, ScenarioFile
-from zsim.progress import working
+from zsim.io.progress import working
 
 
 def partition(
@@ -24,15 +24,15 @@ def partition(
     as_json: AsJson = False,
 ) -> None:
     """Set the scenario's ownership map beside those of other strategies."""
+    from zsim.analysis.partitions import USUAL_STRATEGIES, job_candidates
+    from zsim.io.output_files import save_file
     from zsim.partition.mapfile import map_text
     from zsim.report.console import show
     from zsim.report.terminal import partition_screen
-    from zsim.saving import save_file
-    from zsim.simulation import write_layouts
-    from zsim.study.partitions import USUAL_STRATEGIES, job_candidates
+    from zsim.simulation.run import layouts_of
 
     with working("partitioning"):
-        layouts = write_layouts(common.read_scenario(file, overrides))
+        layouts = layouts_of(common.read_scenario(file, overrides))
         shown = job_candidates(layouts, strategies or USUAL_STRATEGIES)
     job = layouts[0].job
     common.warn(job.remarks.warnings)

@@ -8,7 +8,7 @@ from typer import Option
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Axes, Force, Jobs, OutFolder, Overrides, ScenarioFile, Scheduler
-from zsim.progress import working
+from zsim.io.progress import working
 
 
 def plan(
@@ -52,15 +52,15 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest settings that fit in every phase."""
+    from zsim.analysis.sweep import Runner
+    from zsim.io.schema import Count, choose, parse_value
+    from zsim.jobfiles.launch.settings import launch_settings
+    from zsim.planner.question import Question
+    from zsim.planner.search import search
+    from zsim.planner.space import AXES
     from zsim.report.console import show
     from zsim.report.plan import plan_screen
     from zsim.scenario.loading import parse_axes, parse_overrides
-    from zsim.schema import Count, choose, parse_value
-    from zsim.starter.launch.settings import launch_settings
-    from zsim.study.planning.question import Question
-    from zsim.study.planning.search import search
-    from zsim.study.planning.space import AXES
-    from zsim.study.sweep import Runner
 
     wanted: int | str = (
         choose(picked, ["yours"], "plan", "--pick")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from zsim.cli.common import Force, Overrides, ScenarioFile, read_scenario, tell, warn
-from zsim.progress import working
+from zsim.io.progress import working
 
 _KINDS = (
     "timeline",
@@ -32,12 +32,12 @@ def plot(
     overrides: Overrides = None,
 ) -> None:
     """Draw one plot of a scenario."""
+    from zsim.io.output_files import save_file
+    from zsim.io.schema import choose
     from zsim.report.charts.catalogue import PLOTS
     from zsim.report.plots.draw import draw_all
     from zsim.report.plots.style import image_bytes, image_suffix
-    from zsim.saving import save_file
-    from zsim.schema import choose
-    from zsim.simulation import simulate
+    from zsim.simulation.run import simulate
 
     kind = choose(kind, tuple(PLOTS), "plot")
     suffix = image_suffix(image := image or Path(f"{kind}.png"))

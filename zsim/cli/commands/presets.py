@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from zsim.cli.common import AsJson, print_json
-from zsim.units import format_bandwidth, format_bytes
+from zsim.io.units import format_bandwidth, format_bytes
 
 
 def presets(as_json: AsJson = False) -> None:

@@ -20,7 +20,7 @@ from zsim.cli.common import (
     tell_written,
     warn,
 )
-from zsim.progress import working
+from zsim.io.progress import working
 
 
 def run(
@@ -37,13 +37,13 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a scenario, and print its verdict, step time and peaks."""
+    from zsim.analysis.advice import advice_on
+    from zsim.analysis.whole_run import whole_run_figures
     from zsim.report.console import show
     from zsim.report.terminal import run_screen
     from zsim.report.views.excerpt import excerpt_of
     from zsim.result.summary import summary
-    from zsim.simulation import simulate
-    from zsim.study.advice import advice_on
-    from zsim.study.whole_run import whole_run_figures
+    from zsim.simulation.run import simulate
 
     with working("simulating"):
         outcome = simulate(read_scenario(file, overrides, model, ranks, device))

@@ -6,7 +6,7 @@ import typer
 
 from zsim.cli import common
 from zsim.cli.common import AsJson, Overrides, ScenarioFile
-from zsim.progress import working
+from zsim.io.progress import working
 
 
 def verify(

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSpeedConfig, Zero
 from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, stated_ds_config
-from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.options import KEY, agree
+from zsim.io.errors import ScenarioError
+from zsim.job.job import Job
 from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.scenario.optimizer import OptimizerSection
+from zsim.scenario.options import KEY, agree
+from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings, TrainingSection
 
 _SOURCE = "the ds_config"

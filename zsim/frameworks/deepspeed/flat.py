@@ -6,21 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.deepspeed.common import DeepSpeedLoop
-from zsim.frameworks.deepspeed.start import flatten_and_partition
-from zsim.frameworks.job import Job
-from zsim.frameworks.pinned import allocate_rounding
+from zsim.frameworks.deepspeed.engine import DeepSpeedEngine, GradientBucket
+from zsim.io.units import format_bytes
+from zsim.job.job import Job
 from zsim.mesh import Counts
 from zsim.model.precision import FP32
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Effect, Timed
+from zsim.training import comm
+from zsim.training.gradients import Gradients
+from zsim.training.hooks import Hooks, PassContext
 
 _ALIGNMENT_BYTES = 16
 _ENGINE_BUCKET = 500_000_000  # Fixed, whatever reduce_bucket_size says.
 
 
-class Call(NamedTuple):
-    """One collective of a bucket."""
+class BucketPart(NamedTuple):
+    """One collective reduces this part of a bucket."""
 
     elements: int
     tensors: Tensors
@@ -28,7 +30,9 @@ class Call(NamedTuple):
     root: int | None = None
 
 
-class Flat(DeepSpeedLoop):
+class FlatEngine(DeepSpeedEngine):
+    """Keeps the parameters whole, in one flat buffer for each group."""
+
     def __init__(self, job: Job) -> None:
         zero, ranks = job.options.zero_optimization, job.cluster.ranks
         if zero.stage == 0:
@@ -47,234 +51,259 @@ class Flat(DeepSpeedLoop):
             job, "slice", flats=flats, flat_multiple=2 * ranks, tensor_alignment=alignment
         )
 
-    def start(self) -> None:
+    def allocate_weights(self) -> None:
+        """Allocate the parameters and the master copy."""
         frozen = self.precision.weight_bytes(self.model.frozen)
         size = self.padded_bytes(self.model.trainable) + frozen
         self.out.allocate("parameters", Category.PARAMETER, size)
-        if self.layout.stage:
-            flatten_and_partition(self, size)
-        self.updater.allocate_master()
+        if self.layout.zero_stage:
+            self._flatten_and_partition(size)
+        self.optimizer.allocate_master()
 
-    def gather_groups(self) -> None:
+    def all_gather_groups(self) -> None:
+        """Bring each group's updated slices to every rank, one group after the other."""
         for tensors in self.groups:
-            self.out.wait(
-                self.all_gather(tensors, self.ownership.padded_elements(tensors) * self.width)
+            size = self.ownership.padded_elements(tensors) * self.width
+            self.out.wait(comm.all_gather(self, tensors, size))
+
+    def _flatten_and_partition(self, parameters: int) -> None:
+        """Write the temporaries of a rank whose device holds `parameters` bytes of weights.
+
+        A group is flattened on the device only if there is room, so that copy is left out.
+        """
+        out, device = self.out, self.job.cluster.device
+        flat = max(map(self.padded_bytes, self.groups))
+        room = device.memory - device.reserve - parameters
+        if flat > room and not device.unified_memory:  # The tensors and their flat copy.
+            out.scratch("group flattened on the host", Category.TEMPORARY, 2 * flat, "host")
+        if not self.offloads:  # The clone is then smaller than the moments that follow.
+            return
+        clone = flat // self.ownership.ranks
+        out.scratch("clone of the rank's partition", Category.TEMPORARY, clone)
+        if 0 <= room < clone + (parameters + clone) * device.fragmentation:
+            self.job.remarks.warnings.append(
+                f"At start-up DeepSpeed clones {format_bytes(clone)} of weights on the device "
+                "before it offloads them. Releases before 0.18.3 clone on the host, and do not "
+                "have this peak."
             )
 
 
-class Unsharded(Flat):
-    """Stage 0: the engine itself all-reduces, after backward."""
+class EngineAllReduceHooks(Hooks):
+    """In stage 0 the engine itself all-reduces whole gradients, after the last backward.
 
-    def after_backward(self) -> None:
-        if not self.is_last_micro_batch:
-            return
-        bucket: Tensors = ()
-        filled, parts = 0, self.parts()
-        for part in parts:
-            bucket, filled = bucket + part, filled + self.ownership.padded_elements(part)
-            if filled > _ENGINE_BUCKET or part is parts[-1]:
-                self.send(bucket)
-                bucket, filled = (), 0
+    So it does for `BF16_Optimizer`: stage 1 with bf16 weights and an fp32 gradient of each group.
+    """
 
-    def parts(self) -> list[Tensors]:
-        """What the engine sees as one gradient."""
-        return [(tensor,) for tensor in self.model.trainable]
+    stage: FlatEngine
 
-    def send(self, bucket: Tensors) -> None:
-        elements = self.ownership.padded_elements(bucket)
-        copies = sum({self.precision.gradient_bytes, self.wire_width})
-        flat = self.out.allocate("flattened bucket", Category.COMMUNICATION, elements * copies)
-        self.copy_on_device("flatten the bucket", elements * copies)
-        self.out.wait(self.all_reduce(bucket, elements * self.wire_width, releases=(flat,)))
-
-    def update(self) -> None:
-        self.updater.measure_whole()
-        wide = self.out.allocate(
-            "flat fp32 gradient", Category.TEMPORARY, self.layout.master_bytes()
-        )
-        self.drop_gradients(self.gradients if self.layout.master_width else ())
-        self.updater.apply()
-        self.out.free(wide, *self.take_gradients(self.gradients))
-
-
-class Bf16Optimizer(Unsharded):
-    """Stage 1 with bf16 and fp32 accumulation: sliced state, and a whole fp32 gradient."""
+    def __init__(self, engine: FlatEngine) -> None:
+        super().__init__(engine, Gradients(engine, engine.width))
+        self.is_bf16_optimizer = engine.zero.stage == 1
 
     def start(self) -> None:
-        super().start()
-        size = self.ownership.padded_elements(self.model.trainable) * FP32
-        self.out.allocate("fp32 gradients", Category.GRADIENT, size)
+        engine = self.stage
+        engine.allocate_weights()
+        if self.is_bf16_optimizer:
+            size = engine.padded_elements(engine.model.trainable) * FP32
+            self.out.allocate("fp32 gradients", Category.GRADIENT, size)
 
-    def parts(self) -> list[Tensors]:
-        return self.groups
+    def after_pass(self, ctx: PassContext) -> None:
+        if ctx.kind != "B" or not ctx.is_last:
+            return
+        engine = self.stage
+        parts = engine.groups if self.is_bf16_optimizer else [(t,) for t in engine.model.trainable]
+        bucket: Tensors = ()
+        filled = 0
+        for part in parts:
+            bucket, filled = bucket + part, filled + engine.padded_elements(part)
+            if filled > _ENGINE_BUCKET or part is parts[-1]:
+                self._all_reduce(bucket, filled)
+                bucket, filled = (), 0
 
     def update(self) -> None:
-        self.updater.measure_whole()
-        self.updater.apply()
-        self.gather_groups()
-        self.drop_gradients(self.gradients)
+        engine = self.stage
+        engine.optimizer.measure_whole()
+        if self.is_bf16_optimizer:
+            engine.optimizer.step()
+            engine.all_gather_groups()
+        else:
+            size = engine.layout.master_bytes()
+            flat = self.out.allocate("flat fp32 gradient", Category.TEMPORARY, size)
+            if engine.layout.master_width:
+                self.gradients.free()
+            engine.optimizer.step()
+            self.out.free(flat)
+        self.gradients.free()
+
+    def _all_reduce(self, bucket: Tensors, elements: int) -> None:
+        engine, wire_width = self.stage, self.stage.wire_width
+        size = elements * sum({engine.precision.gradient_bytes, wire_width})
+        flat = self.out.allocate("flattened bucket", Category.COMMUNICATION, size)
+        engine.copy_on_device("flatten the bucket", size)
+        self.out.wait(comm.all_reduce(engine, bucket, elements * wire_width, releases=(flat,)))
 
 
-class PartitionedGradients(Flat):
-    """Stage 2: every micro-batch is reduced during backward, and ranks keep what they touch."""
+class Stage1And2Hooks(Hooks):
+    """Stage 2 reduces every micro-batch during backward, and ranks keep what touches their slice.
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.accumulates_wide = self.precision.gradient_bytes > self.width
+    Stage 1 reduces only the last micro-batch, and after its backward unless `overlap_comm` is set.
+    """
+
+    stage: FlatEngine
+
+    def __init__(self, engine: FlatEngine) -> None:
+        super().__init__(engine, Gradients(engine, engine.width))
+        self.bucket = GradientBucket(engine.zero, self.gradients, self._reduce)
+        self.accumulates_wide = engine.precision.gradient_bytes > engine.width
         self.buffer: Allocate | None = None
         self.in_flight: Timed | None = None
         self.kept: list[Allocate] = []
         """The step's reduced gradients."""
         self.arrived: list[Allocate] = []
         """This micro-batch's, which are added to them as it ends."""
-        self.touched_bytes = self.ownership.touched(self.model.trainable, whole=True) * self.width
-        self.unallocated = self.touched_bytes
+        touched = engine.ownership.touched(engine.model.trainable, whole=True)
+        self.touched_bytes = self.unallocated = touched * engine.width
 
     def start(self) -> None:
-        super().start()
-        if self.offloads:
-            accumulates = self.job.settings.training.accumulation > 1
-            width = FP32 + self.width + accumulates * self.precision.gradient_bytes
-            size = self.ownership.stored(self.model.trainable) * width
+        self.stage.allocate_weights()
+        if self.stage.offloads:
+            accumulates = self.stage.job.settings.training.accumulation > 1
+            width = FP32 + self.stage.width + accumulates * self.stage.precision.gradient_bytes
+            size = self.stage.ownership.stored(self.stage.model.trainable) * width
             self.out.allocate("gradients and staging", Category.GRADIENT, size, "host")
-            if self.zero.offload_optimizer.pin_memory:
+            if self.stage.zero.offload_optimizer.pin_memory:
                 # The master, its gradient, the 16-bit staging copy and the accumulator.
-                widths = (FP32, FP32, self.width, *([self.width] if accumulates else []))
-                shares = (int(self.ownership.stored(group).max()) for group in self.groups)
-                allocate_rounding(self.job, self.out, (n * w for n in shares for w in widths))
+                widths = (
+                    FP32,
+                    FP32,
+                    self.stage.width,
+                    *([self.stage.width] if accumulates else []),
+                )
+                shares = (
+                    int(self.stage.ownership.stored(group).max()) for group in self.stage.groups
+                )
+                self.stage.allocate_pinned_rounding(n * w for n in shares for w in widths)
 
-    def gradient_ready(self, tensor: Tensor) -> None:
-        self.allocate_buffer()
-        self.add_to_bucket(tensor)
-
-    def allocate_buffer(self) -> None:
-        if self.zero.contiguous_gradients and not self.buffer:
-            size = self.zero.reduce_bucket_size * self.width * (1 + self.zero.overlaps)
+    def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
+        zero = self.stage.zero
+        if zero.contiguous_gradients and not self.buffer:
+            size = zero.reduce_bucket_size * self.stage.width * (1 + zero.overlaps)
             self.buffer = self.out.allocate("gradient bucket", Category.COMMUNICATION, size)
+        if zero.stage == 2 or (ctx.is_last and zero.overlaps):
+            self.bucket.add(ctx, tensor)
 
-    def after_backward(self) -> None:
-        self.flush_bucket()
+    def after_pass(self, ctx: PassContext) -> None:
+        zero = self.stage.zero
+        if ctx.kind != "B" or not (zero.stage == 2 or ctx.is_last):
+            return
+        for tensors in self.stage.groups if zero.stage == 1 and not zero.overlaps else ():
+            for tensor in tensors:
+                self.bucket.add(ctx, tensor)
+        self.bucket.flush(ctx)
         self.out.wait(self.in_flight)
         self.out.free(self.buffer, *(self.arrived if self.kept else ()))
         self.kept = self.kept or self.arrived
-        self.buffer, self.in_flight, self.arrived, self.unallocated = (
-            None,
-            None,
-            [],
-            self.touched_bytes,
-        )
+        self.buffer = self.in_flight = None
+        self.arrived, self.unallocated = [], self.touched_bytes
 
-    def send(self, bucket: Tensors) -> None:
-        out, zero = self.out, self.zero
+    def update(self) -> None:
+        self.stage.measure(self.stage.groups, overflow=self.stage.precision.parameter != "fp32")
+        for tensors in self.stage.groups:
+            used_up = self.kept if tensors is self.stage.groups[-1] else ()
+            self.stage.update_piece(tensors, self.stage.precision.gradient_bytes, used_up)
+        self.kept = []
+        if self.stage.offloads:
+            self.out.copy(
+                "parameters to device",
+                self.stage.ownership.stored(self.stage.model.trainable) * self.stage.width,
+                "pcie",
+            )
+        self.stage.all_gather_groups()
+
+    def _reduce(self, ctx: PassContext, bucket: Tensors) -> None:
+        out, zero = self.out, self.stage.zero
         out.wait(self.in_flight)
-        calls = list(self._calls(bucket))
+        calls = list(self._parts(bucket))
         in_place = zero.contiguous_gradients and not zero.reduce_scatter
-        copies = 0 if in_place else self.width
-        if self.wire_width != self.width:
-            copies += self.wire_width
+        copies = 0 if in_place else self.stage.width
+        if self.stage.wire_width != self.stage.width:
+            copies += self.stage.wire_width
         flat = out.allocate(
             "flattened bucket", Category.COMMUNICATION, max(c.elements for c in calls) * copies
         )
-        self.copy_on_device("fill the bucket", elements_of(bucket) * (self.width + copies))
+        self.stage.copy_on_device(
+            "fill the bucket", elements_of(bucket) * (self.stage.width + copies)
+        )
         for call in calls:
             op, size = (
                 "all_reduce" if call.root is None else "reduce",
-                call.elements * self.wire_width,
+                call.elements * self.stage.wire_width,
             )
             releases = (flat,) if call is calls[-1] else ()
             self.in_flight = out.collective(
                 "gradients",
                 op,
                 size,
-                self.world,
+                self.stage.job.cluster.world,
                 effect=Effect.GRADIENT,
                 tensors=call.tensors,
                 root=call.root,
                 owners=call.owners,
                 releases=releases,
             )
-        if self.offloads:
+        if self.stage.offloads:
             self.in_flight = out.copy(
-                "gradients to host", self._offloaded(bucket), "pcie", stream=COMMUNICATION
+                "gradients to host", self._offloaded(ctx, bucket), "pcie", stream=COMMUNICATION
             )
         if not zero.overlaps:
             out.wait(self.in_flight)
         self._keep(bucket)
 
-    def _calls(self, bucket: Tensors) -> Iterator[Call]:
-        zero, total = self.zero, elements_of(bucket)
+    def _parts(self, bucket: Tensors) -> Iterator[BucketPart]:
+        zero, total = self.stage.zero, elements_of(bucket)
         by_owner = zero.contiguous_gradients and zero.reduce_scatter and total
         if not by_owner or (
             zero.use_multi_rank_bucket_allreduce and total <= zero.reduce_bucket_size
         ):
-            yield Call(total, bucket)
+            yield BucketPart(total, bucket)
             return
         shares: Counter[int] = Counter()
-        for pieces in (self.ownership[tensor].pieces() for tensor in bucket):
+        for pieces in (self.stage.ownership[tensor].pieces() for tensor in bucket):
             shares.update(dict(zip(pieces.rank.tolist(), pieces.elements.tolist(), strict=True)))
-        own = self.ownership.by_owner(bucket)
+        own = self.stage.ownership.by_owner(bucket)
         if not zero.use_multi_rank_bucket_allreduce:
-            yield from (Call(n, own[owner], (owner,), owner) for owner, n in shares.items())
+            yield from (BucketPart(n, own[owner], (owner,), owner) for owner, n in shares.items())
             return
         owners, filled = [], 0  # An oversized gradient is cut at its owners' boundaries.
         for owner, elements in shares.items():
             owners.append(owner)
             filled, total = filled + elements, total - elements
             if filled > zero.reduce_bucket_size or not total:
-                yield Call(filled, bucket, tuple(owners))
+                yield BucketPart(filled, bucket, tuple(owners))
                 owners, filled = [], 0
 
-    def _offloaded(self, bucket: Tensors) -> Counts:
-        """Bytes over PCIe: to and from the host's accumulator, then in fp32 for the update."""
-        first = self.micro_batch == 0 or self.zero.stage == 1
-        width = self.width if first else 2 * self.width
-        if self.is_last_micro_batch:
+    def _offloaded(self, ctx: PassContext, bucket: Tensors) -> Counts:
+        """Return the bytes that go to and from the host's accumulator, or to its update."""
+        first = ctx.is_first or self.stage.zero.stage == 1
+        width = self.stage.width if first else 2 * self.stage.width
+        if ctx.is_last:
             width = FP32 if first else width + FP32
-        return self.ownership.owned(bucket) * width
+        return self.stage.ownership.owned(bucket) * width
 
     def _keep(self, bucket: Tensors) -> None:
         """A rank keeps, whole, every gradient that touches its slice."""
-        if self.offloads or (self.accumulates_wide and (self.kept or self.arrived)):
+        if self.stage.offloads or (self.accumulates_wide and (self.kept or self.arrived)):
             size = None
         elif self.accumulates_wide:
-            size = self.ownership.stored(self.model.trainable) * FP32
-        elif self.zero.contiguous_gradients:  # One buffer for all, made for the first of them.
-            size = np.where(self.ownership.touched(bucket), self.unallocated, 0)
+            size = self.stage.ownership.stored(self.stage.model.trainable) * FP32
+        elif (
+            self.stage.zero.contiguous_gradients
+        ):  # One buffer for all, made for the first of them.
+            size = np.where(self.stage.ownership.touched(bucket), self.unallocated, 0)
             self.unallocated = self.unallocated - size
         else:
-            self.drop_gradients(bucket)
-            size = self.ownership.touched(bucket, whole=True) * self.width
+            self.gradients.free(bucket)
+            size = self.stage.ownership.touched(bucket, whole=True) * self.stage.width
         if size is not None and size.any():
             self.arrived.append(self.out.allocate("owned gradients", Category.GRADIENT, size))
-        self.drop_gradients(bucket)
-
-    def update(self) -> None:
-        self.measure(self.groups, overflow=self.precision.parameter != "fp32")
-        for tensors in self.groups:
-            used_up = self.kept if tensors is self.groups[-1] else ()
-            self.update_piece(tensors, self.precision.gradient_bytes, used_up)
-        self.kept = []
-        if self.offloads:
-            self.out.copy(
-                "parameters to device",
-                self.ownership.stored(self.model.trainable) * self.width,
-                "pcie",
-            )
-        self.gather_groups()
-
-
-class ZeroOne(PartitionedGradients):
-    """Stage 1: only the last micro-batch is reduced, and after backward unless `overlap_comm`."""
-
-    def gradient_ready(self, tensor: Tensor) -> None:
-        self.allocate_buffer()
-        if self.is_last_micro_batch and self.zero.overlaps:
-            self.add_to_bucket(tensor)
-
-    def after_backward(self) -> None:
-        if not self.is_last_micro_batch:
-            return
-        for tensors in () if self.zero.overlaps else self.groups:
-            for tensor in tensors:
-                self.add_to_bucket(tensor)
-        super().after_backward()
+        self.gradients.free(bucket)

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
-from zsim.errors import suggestion
-from zsim.frameworks.job import Remarks
-from zsim.frameworks.options import KEY, Options, Scale
+from zsim.io.errors import suggestion
+from zsim.io.schema import Count, Fraction, Index, NonNegative, one_of
 from zsim.model.precision import Dtype
-from zsim.schema import Count, Fraction, Index, NonNegative, one_of
+from zsim.scenario.options import KEY, Options, Scale
+from zsim.scenario.remarks import Remarks
 
 _REMOVED = "this feature, which DeepSpeed has removed"
 
@@ -209,7 +209,7 @@ class DataTypes(_LooselyRead):
     )
 
 
-class Optimizer(_LooselyRead):
+class OptimizerConfig(_LooselyRead):
     type: str | None = None
     """Adam, AdamW, Lamb, Muon or SGD; another is simulated as one with as much state."""
     params: dict[str, object] = Field(default_factory=dict)
@@ -229,7 +229,7 @@ class DeepSpeedConfig(_LooselyRead):
     """The accumulation dtype."""
     communication_data_type: Dtype | None = None
     """Of gradients on the wire; the default is the model's."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerConfig = OptimizerConfig()
     """The update rule."""
     gradient_clipping: NonNegative | None = None
     """The default is 1; 0 is none."""

@@ -5,10 +5,10 @@ from typing import Any
 
 from zsim.frameworks.deepspeed.keys import BATCH_KEYS
 from zsim.frameworks.deepspeed.reading import stated_ds_config, usual_name
-from zsim.frameworks.job import Job
-from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Stated
+from zsim.frameworks.framework import GRADIENT_BYTES, Choice, Guarantees, SearchSpace, Stated
+from zsim.io.units import MIB
+from zsim.job.job import Job
 from zsim.mesh import ParallelDims
-from zsim.units import MIB
 
 
 def _options(choice: Choice, _: ParallelDims, job: Job) -> Stated:
@@ -38,13 +38,15 @@ def _without(section: Mapping[str, Any], keys: Iterable[str]) -> Stated:
     return {key: value for key, value in section.items() if usual_name(key) not in dropped}
 
 
-def _habits(_: Choice, __: ParallelDims, job: Job) -> Habits:
+def _guarantees(_: Choice, __: ParallelDims, job: Job) -> Guarantees:
     if job.settings.sharding.framework != "deepspeed":
-        return Habits(state_on_device=True)
+        return Guarantees(state_on_device=True)
     zero = job.options.zero_optimization
-    return Habits(
+    return Guarantees(
         state_on_device=not zero.offloads_optimizer and zero.offload_param.device == "none"
     )
 
 
-OFFER = Offer(stages=(1, 2, 3), options=_options, habits=_habits, buckets=(100 * MIB, 1000 * MIB))
+SEARCH_SPACE = SearchSpace(
+    stages=(1, 2, 3), options=_options, guarantees=_guarantees, buckets=(100 * MIB, 1000 * MIB)
+)

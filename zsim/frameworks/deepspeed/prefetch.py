@@ -5,12 +5,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from zsim.frameworks.deepspeed.keys import Zero
-from zsim.frameworks.pipeline.chunks import Chunk
-from zsim.frameworks.route import ModuleCall
+from zsim.job.chunks import Chunk
+from zsim.job.passes import ModuleCall
 from zsim.model.tensors import Tensor, Tensors, elements_of
 
 
-class Moves(NamedTuple):
+class Fetches(NamedTuple):
     """What happens around one module's call, in this order."""
 
     ahead: list[Tensors]
@@ -22,21 +22,21 @@ class Moves(NamedTuple):
     """After the module has run."""
 
 
-def plan_moves(chunk: Chunk, zero: Zero, persistent: set[Tensor]) -> dict[ModuleCall, Moves]:
+def plan_fetches(chunk: Chunk, zero: Zero, persistent: set[Tensor]) -> dict[ModuleCall, Fetches]:
     trace = list(_trace(chunk))
     coordinator = _Coordinator(
         [call.module.tensors if call else () for call in trace], zero, persistent
     )
-    moves = {}
+    fetches = {}
     ahead: list[Tensors] = []
     for step, call in enumerate(trace):
         missing, prefetch = coordinator.fetch(step), coordinator.prefetch(step)
         if call:
-            moves[call] = Moves(ahead, missing, prefetch, coordinator.release(step))
+            fetches[call] = Fetches(ahead, missing, prefetch, coordinator.release(step))
             ahead = []
         elif prefetch:
             ahead.append(prefetch)
-    return moves
+    return fetches
 
 
 def _trace(chunk: Chunk) -> Iterator[ModuleCall | None]:

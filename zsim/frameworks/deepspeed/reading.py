@@ -7,12 +7,12 @@ from typing import Any
 
 import hjson
 
-from zsim.errors import ScenarioError
-from zsim.files import check_depth, read_text, without_duplicates
 from zsim.frameworks.deepspeed.keys import DeepSpeedConfig, Zero
-from zsim.frameworks.job import Remarks
-from zsim.frameworks.options import KEY, Options, parse_options
-from zsim.units import parse_number
+from zsim.io.errors import ScenarioError
+from zsim.io.files import check_depth, read_text, without_duplicates
+from zsim.io.units import parse_number
+from zsim.scenario.options import KEY, Options, parse_options
+from zsim.scenario.remarks import Remarks
 
 _ZERO = f"{KEY}.zero_optimization"
 _OLD_OFFLOAD_KEYS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}

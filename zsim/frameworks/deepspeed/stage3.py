@@ -4,72 +4,88 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.buckets import closed_after
-from zsim.frameworks.deepspeed.common import DeepSpeedLoop
-from zsim.frameworks.deepspeed.prefetch import plan_moves
-from zsim.frameworks.job import Job
-from zsim.frameworks.options import KEY
-from zsim.frameworks.pinned import allocate_rounding
-from zsim.frameworks.route import ModuleCall
+from zsim.frameworks.deepspeed.engine import DeepSpeedEngine, GradientBucket
+from zsim.frameworks.deepspeed.prefetch import Fetches, plan_fetches
+from zsim.io.errors import ScenarioError
+from zsim.job.chunks import Chunk
+from zsim.job.job import Job
+from zsim.job.passes import ModuleCall
 from zsim.mesh import RankGroup
 from zsim.model.precision import FP32, PACKED_WIDTHS
 from zsim.model.tensors import Module, Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
+from zsim.scenario.options import KEY
+from zsim.training import comm
+from zsim.training.gradients import Gradients, fill_buckets
+from zsim.training.hooks import Hooks, PassContext
 
 _REDUCTIONS_IN_FLIGHT = 2
 _SECONDARY_STREAM = "secondary communication"
 
 
-class ZeroThree(DeepSpeedLoop):
+class Stage3Hooks(Hooks):
+    """Gathers each module's tensors as the prefetcher plans, and reduces every micro-batch."""
+
+    stage: DeepSpeedEngine
+
     def __init__(self, job: Job) -> None:
-        super().__init__(job, "tensor-slice", flats=(job.model.tensors,))
-        self.ranks, self.secondary_group = (
-            job.cluster.ranks,
-            RankGroup(self.zero.zero_hpz_partition_size or 1),
-        )
+        engine = DeepSpeedEngine(job, "tensor-slice", flats=(job.model.tensors,))
+        super().__init__(engine, Gradients(engine, engine.width))
+        self.ranks = job.cluster.ranks
+        self.secondary_group = RankGroup(engine.zero.zero_hpz_partition_size or 1)
         if self.ranks % self.secondary_group.size:
             key = f"{KEY}.zero_optimization.zero_hpz_partition_size"
             raise ScenarioError(f"must divide the {self.ranks} ranks", key)
-        self.offloads_parameters = self.zero.offload_param.device != "none"
-        self.parameter_space = "host" if self.offloads_parameters else "device"
-        self.padded = {t: self.ownership.padded_elements([t]) for t in self.model.tensors}
+        if not engine.zero.gather_16bit_weights_on_model_save:
+            engine.gather_obstacle = (
+                "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use "
+                "checkpoint.export offline"
+            )
+        self.offloads_parameters = engine.layout.parameter_space == "host"
+        self.bucket = GradientBucket(engine.zero, self.gradients, self._reduce)
+        self.padded = {t: engine.padded_elements((t,)) for t in job.model.tensors}
         self.persistent = self._persistent()
-        self.moves = plan_moves(self.chunk, self.zero, set(self.persistent))
+        self.fetches: dict[ModuleCall, Fetches] = {}
+        self.saving: set[ModuleCall] = set()
         self.whole: dict[Tensor, Allocate] = {}
-        self.saving = self._calls_that_save_weights()
         self.saved: dict[Module, Allocate] = {}
         self.arriving: dict[Tensor, Collective] = {}
         self.secondary: dict[Tensor, Allocate] = {}
         self.reductions: deque[Timed] = deque()
 
     def _persistent(self) -> Tensors:
-        chosen, room = [], self.zero.model_persistence_threshold
-        for tensor in self.model.tensors:
-            if tensor.elements <= min(self.zero.param_persistence_threshold, room):
+        chosen, room = [], self.stage.zero.model_persistence_threshold
+        for tensor in self.stage.model.tensors:
+            if tensor.elements <= min(self.stage.zero.param_persistence_threshold, room):
                 chosen.append(tensor)
                 room -= tensor.elements
         return tuple(chosen)
 
     def start(self) -> None:
-        out, state_space = self.out, self.layout.state_space
-        if any(t.dtype in PACKED_WIDTHS for t in self.model.frozen):  # It skips zero.Init.
-            size = self._bytes(self.model.tensors)
+        out, state_space = self.out, self.stage.layout.state_space
+        if any(t.dtype in PACKED_WIDTHS for t in self.stage.model.frozen):  # It skips zero.Init.
+            size = self._bytes(self.stage.model.tensors)
             out.scratch("quantized model before it is cut", Category.PARAMETER, size)
-        shard = self.precision.weight_bytes(self.model.tensors, self.ownership.stored)
-        out.allocate("parameter shard", Category.PARAMETER, shard, self.parameter_space)
-        width = self.precision.gradient_bytes + FP32 * self.offloads
+        shard = self.stage.precision.weight_bytes(
+            self.stage.model.tensors, self.stage.ownership.stored
+        )
+        out.allocate(
+            "parameter shard", Category.PARAMETER, shard, self.stage.layout.parameter_space
+        )
+        width = self.stage.precision.gradient_bytes + FP32 * self.stage.offloads
         out.allocate(
             "gradient shard",
             Category.GRADIENT,
-            self.ownership.stored(self.model.trainable) * width,
+            self.stage.ownership.stored(self.stage.model.trainable) * width,
             state_space,
         )
-        self.updater.allocate_master()
+        self.stage.optimizer.allocate_master()
         self._pin()
-        if self.zero.contiguous_gradients:
+        if self.stage.zero.contiguous_gradients:
             out.allocate(
-                "gradient bucket", Category.COMMUNICATION, self.zero.reduce_bucket_size * self.width
+                "gradient bucket",
+                Category.COMMUNICATION,
+                self.stage.zero.reduce_bucket_size * self.stage.width,
             )
         out.allocate("persistent parameters", Category.PARAMETER, self._bytes(self.persistent))
         self._gather_persistent()
@@ -77,40 +93,42 @@ class ZeroThree(DeepSpeedLoop):
     def _pin(self) -> None:
         blocks: list[int] = []
         freed: list[int] = []
-        if self.offloads and self.zero.offload_optimizer.pin_memory:
+        if self.stage.offloads and self.stage.zero.offload_optimizer.pin_memory:
             blocks += [
                 self._share(piece) * FP32 for piece in self._sub_groups()
             ] * 2  # Master, gradient.
-            blocks.append(self._share(self.model.trainable) * self.precision.gradient_bytes)
+            blocks.append(
+                self._share(self.stage.model.trainable) * self.stage.precision.gradient_bytes
+            )
         if (
             self.offloads_parameters
         ):  # Each group's flat buffer is pinned, whatever the config says.
-            blocks += [self._share(group) * self.width for group in self.groups]
-        if self.offloads_parameters and self.zero.offload_param.pin_memory:
+            blocks += [self._share(group) * self.stage.width for group in self.stage.groups]
+        if self.offloads_parameters and self.stage.zero.offload_param.pin_memory:
             # zero.Init pins each tensor's shard; trainable ones then move to the flat buffer.
             on_device = set(self.persistent)
-            for tensor in (t for t in self.model.tensors if t not in on_device):
+            for tensor in (t for t in self.stage.model.tensors if t not in on_device):
                 (freed if tensor.trainable else blocks).append(self._bytes((tensor,)) // self.ranks)
-        allocate_rounding(self.job, self.out, blocks, freed)
+        self.stage.allocate_pinned_rounding(blocks, freed)
 
     def _share(self, tensors: Iterable[Tensor]) -> int:
         return sum(self.padded[t] for t in tensors) // self.ranks
 
     def _sub_groups(self) -> list[Tensors]:
-        limit = self.zero.sub_group_size
+        limit = self.stage.zero.sub_group_size
         return [
             piece
-            for tensors in self.groups
-            for piece in closed_after(tensors, limit, size=lambda t: self._share([t]))
+            for tensors in self.stage.groups
+            for piece in fill_buckets(tensors, limit, size=lambda t: self._share([t]))
         ]
 
-    def _calls_that_save_weights(self) -> set[ModuleCall]:
+    def _calls_that_save_weights(self, chunk: Chunk) -> set[ModuleCall]:
         """PyTorch's own linear function saves a view of the weight, which outlives the release."""
-        if self.zero.memory_efficient_linear:
+        if self.stage.zero.memory_efficient_linear:
             return set()
         last: dict[Module, ModuleCall] = {}
         saving = set()
-        for segment_pass in (*self.chunk.forward, *self.chunk.backward):
+        for segment_pass in (*chunk.forward, *chunk.backward):
             for call in (call for call in segment_pass.calls if call.module.kind == "linear"):
                 if call.kind == "backward":
                     saving.add(last[call.module])
@@ -118,17 +136,14 @@ class ZeroThree(DeepSpeedLoop):
                     last[call.module] = call
         return saving
 
-    def obstacle_to_gathering(self) -> str | None:
-        if self.zero.gather_16bit_weights_on_model_save:
-            return None
-        return (
-            "stage 3 needs stage3_gather_16bit_weights_on_model_save for this; or use "
-            "checkpoint.export offline"
-        )
+    def before_pass(self, ctx: PassContext) -> None:
+        if ctx.chunk.forward[0].calls[0] not in self.fetches:
+            self.fetches |= plan_fetches(ctx.chunk, self.stage.zero, set(self.persistent))
+            self.saving |= self._calls_that_save_weights(ctx.chunk)
 
-    def enter_module(self, call: ModuleCall) -> None:
-        moves = self.moves[call]
-        for tensors in (*moves.ahead, moves.missing):
+    def before_module(self, ctx: PassContext, call: ModuleCall) -> None:
+        fetches = self.fetches[call]
+        for tensors in (*fetches.ahead, fetches.missing):
             self._gather(tensors)
         for tensor in call.module.tensors:
             if gather := self.arriving.get(tensor):
@@ -137,10 +152,10 @@ class ZeroThree(DeepSpeedLoop):
                     self.out.scratch("all-gather buffer", Category.COMMUNICATION, gather.bytes)
                 for arrived in gather.tensors:
                     del self.arriving[arrived]
-        self._gather(moves.prefetch)
+        self._gather(fetches.prefetch)
 
-    def leave_module(self, call: ModuleCall) -> None:
-        released = self.moves[call].release
+    def after_module(self, ctx: PassContext, call: ModuleCall) -> None:
+        released = self.fetches[call].release
         for tensor in released if self.secondary_group.size > 1 else ():
             if tensor not in self.secondary:
                 size = self._bytes((tensor,)) // self.secondary_group.size
@@ -155,31 +170,33 @@ class ZeroThree(DeepSpeedLoop):
         elif call.kind == "backward" and call.module in self.saved:
             self.out.free(self.saved.pop(call.module))
 
-    def gradient_ready(self, tensor: Tensor) -> None:
-        self.add_to_bucket(tensor)
+    def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
+        self.bucket.add(ctx, tensor)
 
-    def send(self, bucket: Tensors) -> None:
-        out, zero, releases = self.out, self.zero, self.take_gradients(bucket)
+    def _reduce(self, ctx: PassContext, bucket: Tensors) -> None:
+        out, zero, releases = self.out, self.stage.zero, self.gradients.take(bucket)
         padded = sum(self.padded[t] for t in bucket)
-        self.copy_on_device("fill the bucket", padded * (self.width + self.wire_width))
+        self.stage.copy_on_device(
+            "fill the bucket", padded * (self.stage.width + self.stage.wire_width)
+        )
         if (
             zero.contiguous_gradients
             and not zero.reduce_scatter
             and elements_of(bucket) <= zero.reduce_bucket_size
         ):
-            last: Timed = self.all_reduce(
-                bucket, elements_of(bucket) * self.wire_width, releases=releases
+            last: Timed = comm.all_reduce(
+                self.stage, bucket, elements_of(bucket) * self.stage.wire_width, releases=releases
             )
         else:
             flat = out.allocate(
-                "flattened bucket", Category.COMMUNICATION, padded * self.wire_width
+                "flattened bucket", Category.COMMUNICATION, padded * self.stage.wire_width
             )
-            (last,) = self.reduce_scatter(
-                bucket, padded * self.wire_width, releases=(flat, *releases)
+            (last,) = comm.reduce_scatter(
+                self.stage, bucket, padded * self.stage.wire_width, releases=(flat, *releases)
             )
-        if self.offloads:
-            width = self.width if self.micro_batch == 0 else 2 * self.width
-            if self.is_last_micro_batch:
+        if self.stage.offloads:
+            width = self.stage.width if ctx.is_first else 2 * self.stage.width
+            if ctx.is_last:
                 width += FP32
             last = out.copy(
                 "gradients to host", padded // self.ranks * width, "pcie", stream=COMMUNICATION
@@ -188,18 +205,18 @@ class ZeroThree(DeepSpeedLoop):
         if len(self.reductions) > _REDUCTIONS_IN_FLIGHT * zero.overlaps:
             out.wait(self.reductions.popleft())
 
-    def after_backward(self) -> None:
-        self.flush_bucket()
+    def after_pass(self, ctx: PassContext) -> None:
+        self.bucket.flush(ctx)
         self.out.wait(*self.reductions)
         self.reductions.clear()
 
     def update(self) -> None:
         pieces = self._sub_groups()
-        self.measure(pieces, overflow=False)
+        self.stage.measure(pieces, overflow=False)
         for tensors in pieces:
-            self.update_piece(tensors, self.precision.gradient_bytes)
-            if self.offloads != self.offloads_parameters:
-                name = "parameters to device" if self.offloads else "parameters to host"
+            self.stage.update_piece(tensors, self.stage.precision.gradient_bytes)
+            if self.stage.offloads != self.offloads_parameters:
+                name = "parameters to device" if self.stage.offloads else "parameters to host"
                 self.out.copy(name, self._bytes(tensors) // self.ranks, "pcie")
         self.out.free(*self.secondary.values())
         self.secondary = {}
@@ -230,11 +247,11 @@ class ZeroThree(DeepSpeedLoop):
     def _from_owners(self, tensors: Tensors) -> Collective:
         size = self._bytes(tensors)
         if not self.offloads_parameters:
-            return self.all_gather(tensors, size)
+            return comm.all_gather(self.stage, tensors, size)
         upload = self.out.copy(
             "parameters to device", size // self.ranks, "pcie", stream="to device"
         )
-        return self.all_gather(tensors, size, after=(upload,))
+        return comm.all_gather(self.stage, tensors, size, after=(upload,))
 
     def _bytes(self, tensors: Tensors) -> int:
-        return math.ceil(sum(self.padded[t] * self.precision.width_of(t) for t in tensors))
+        return math.ceil(sum(self.padded[t] * self.stage.precision.width_of(t) for t in tensors))

@@ -4,22 +4,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.caveats import Caveats
 from zsim.frameworks.ddp import PYTORCH
-from zsim.frameworks.framework import Change, Framework
+from zsim.frameworks.framework import (
+    Change,
+    Choice,
+    Framework,
+    Guarantees,
+    SearchSpace,
+    Stated,
+    own_options,
+)
 from zsim.frameworks.fsdp1.flats import flats_of
-from zsim.frameworks.fsdp1.loop import Fsdp1
+from zsim.frameworks.fsdp1.hooks import Fsdp1Hooks
 from zsim.frameworks.fsdp1.options import Fsdp1Options
 from zsim.frameworks.fsdp1.saving import FORMATS
-from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.layout import Layout, map_of, partition_of, shard_ranks, stage_of
-from zsim.frameworks.offers import Choice, Habits, Offer, Stated, own_options
-from zsim.frameworks.options import KEY, agree, parse_options
+from zsim.io.errors import ScenarioError
+from zsim.job.caveats import Caveats
+from zsim.job.job import Job
+from zsim.job.layout import Layout, map_of, partition_of, shard_ranks, zero_stage_of
 from zsim.mesh import ParallelDims
 from zsim.model.model import Model
 from zsim.model.precision import Precision
+from zsim.program.operations import Space
+from zsim.scenario.options import KEY, agree, parse_options
+from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
+from zsim.training.hooks import Hooks
 
 _ALIGNMENT_BYTES = 16
 _CAVEATS: Caveats = {
@@ -46,10 +56,11 @@ def _configure(
     return settings.model_copy(update={"training": training}), options
 
 
-def _loop(job: Job) -> Fsdp1:
-    options, stage, flats = job.options, stage_of(job, 3, [3]), flats_of(job)
+def _hooks(job: Job) -> Hooks:
+    options, stage, flats = job.options, zero_stage_of(job, 3, [3]), flats_of(job)
     partition = partition_of(job, "slice", fixed=True)
     alignment = _ALIGNMENT_BYTES // job.precision.parameter_bytes if options.use_orig_params else 1
+    space: Space = "host" if options.cpu_offload else "device"
     layout = Layout(
         job,
         stage,
@@ -57,7 +68,8 @@ def _loop(job: Job) -> Fsdp1:
         map_of(job, partition, _shard_ranks(job), flats=flats.all, tensor_alignment=alignment),
         job.precision.master_bytes,
         pads_moments=not options.use_orig_params,
-        state_space="host" if options.cpu_offload else "device",
+        state_space=space,
+        parameter_space=space,
         master_is_parameter=True,
         flats=flats.all,
         optimizer_sees="flat pieces" if options.use_orig_params else "flat groups",
@@ -72,7 +84,7 @@ def _loop(job: Job) -> Fsdp1:
             "Without use_orig_params a flat parameter cannot be divided among optimizer groups; "
             "they are simulated as stated."
         )
-    return Fsdp1(job, layout, flats)
+    return Fsdp1Hooks(layout, flats)
 
 
 def _shard_ranks(job: Job) -> int:
@@ -88,7 +100,7 @@ def _shard_ranks(job: Job) -> int:
     return shard_ranks(job, 3)
 
 
-def _savings(layout: Layout) -> Iterator[Change]:
+def _fixes(layout: Layout) -> Iterator[Change]:
     options = layout.job.options
     if options.no_sync:
         yield {f"{KEY}.no_sync": False}
@@ -103,10 +115,10 @@ def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
     return own_options(job, "fsdp1", ("cpu_offload",)) | {"sharding_strategy": strategy}
 
 
-OFFER = Offer(
+SEARCH_SPACE = SearchSpace(
     stages=(3,),
     options=_offered,
-    habits=lambda *_: Habits(state_on_device=True),
+    guarantees=lambda *_: Guarantees(state_on_device=True),
     buckets=(),
     hybrid=True,
     variants=("", "no reshard"),
@@ -117,12 +129,12 @@ FRAMEWORK = Framework(
     name="fsdp1",
     follows=f"FSDP1 of {PYTORCH}",
     options=Fsdp1Options,
-    loop=_loop,
+    hooks=_hooks,
     checkpoints=FORMATS,
     configure=_configure,
     casting="when gathered",
     caveats=_CAVEATS,
     lacks=("int8",),
-    savings=_savings,
-    offer=OFFER,
+    fixes=_fixes,
+    search_space=SEARCH_SPACE,
 )

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.job import Job
-from zsim.frameworks.options import KEY
+from zsim.io.errors import ScenarioError
+from zsim.job.job import Job
 from zsim.model.tensors import Module, Segment, Tensor, Tensors
+from zsim.scenario.options import KEY
 
 
 class Flats(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator
 
-from zsim.frameworks.options import Options
+from zsim.io.schema import choose, one_of
 from zsim.model.precision import Dtype
-from zsim.schema import choose, one_of
+from zsim.scenario.options import Options
 
 _STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 _BY_SPELLING = {name.lower().lstrip("_"): name for name in _STRATEGIES}

@@ -6,29 +6,30 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.buckets import closed_after
 from zsim.frameworks.framework import Change, Framework
-from zsim.frameworks.job import Job, Remarks
-from zsim.frameworks.layout import (
+from zsim.frameworks.megatron.formats import FORMATS
+from zsim.frameworks.megatron.hooks import ChunkBucket, DistributedOptimizerHooks, MegatronHooks
+from zsim.frameworks.megatron.offer import SEARCH_SPACE
+from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
+from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
+from zsim.io.errors import ScenarioError
+from zsim.job.job import Job
+from zsim.job.layout import (
     Layout,
-    holdings_of,
     map_of,
     partition_of,
     require_whole,
-    stage_of,
+    shard_sets_of,
+    zero_stage_of,
 )
-from zsim.frameworks.loop import TrainingLoop
-from zsim.frameworks.megatron.formats import FORMATS
-from zsim.frameworks.megatron.loops import Bucket, Distributed, LayerWise, Offloaded, Unsharded
-from zsim.frameworks.megatron.offer import OFFER
-from zsim.frameworks.megatron.options import LEAST_BUCKET, MegatronOptions
-from zsim.frameworks.megatron.parallelism import conventions_of, options_behind, parallel_of
-from zsim.frameworks.options import KEY, agree, parse_options
 from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.model.tensors import Tensors
+from zsim.scenario.options import KEY, agree, parse_options
+from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
+from zsim.training.gradients import fill_buckets
+from zsim.training.hooks import Hooks
 
 _OFFLOADABLE = {"adam", "adamw", "sgd", "sgd-momentum"}
 _TENSOR_ALIGNMENT = 64
@@ -112,32 +113,32 @@ def _obstacle_to_offload(job: Job) -> str | None:
     return None if job.precision.is_mixed_or_fp32 else "fp32 weights or an fp32 master copy"
 
 
-def _buckets(job: Job, alignment: int = 1, alone: Tensors = ()) -> list[Bucket]:
+def _buckets(job: Job, alignment: int = 1, alone: Tensors = ()) -> list[ChunkBucket]:
     """Each chunk has its own. Only the model's first is cut, since only its backward comes last."""
     cap = job.options.bucket_size or max(LEAST_BUCKET, 1_000_000 * job.data_group.size)
     held = set(job.model.trainable)
-    buckets: list[Bucket] = []
+    buckets: list[ChunkBucket] = []
     for number, chunk in enumerate(job.chunks):
         is_cut = job.options.overlap_grad_reduce and (job.pipeline_rank, number) == (0, 0)
         tensors = (t for t in reversed(chunk.tensors) if t in held)
         for _, run in groupby(tensors, lambda t: t in alone):
-            closed = closed_after(run, cap if is_cut else math.inf, alignment=alignment)
-            buckets += (Bucket(bucket, number) for bucket in closed)
+            closed = fill_buckets(run, cap if is_cut else math.inf, alignment=alignment)
+            buckets += (ChunkBucket(bucket, number) for bucket in closed)
     return buckets
 
 
-def _distributed(job: Job) -> TrainingLoop:
+def _distributed(job: Job) -> Hooks:
     if any(group.optimizer == "muon" for group in job.groups):
         message = "Megatron's Muon refuses the distributed optimizer; use the snake partition"
         raise ScenarioError(message, "optimizer.name")
-    stage, partition = stage_of(job, 1, [1]), partition_of(job, "bucket-slice", fixed=True)
+    stage, partition = zero_stage_of(job, 1, [1]), partition_of(job, "bucket-slice", fixed=True)
     multiple = (
         _HIGH_BANDWIDTH_MULTIPLE
         if job.options.pad_buckets_for_high_nccl_busbw
         else _BUCKET_MULTIPLE
     )
     layouts, buckets = [], []
-    for part, ranks, of_experts in holdings_of(job, stage, apart=False):
+    for part, ranks, of_experts in shard_sets_of(job, stage, apart=False):
         # Both ends of a pipeline must cut a tied embedding alike, so it has its own bucket.
         own = _buckets(part, _TENSOR_ALIGNMENT, alone=job.tied)
         ownership = map_of(
@@ -155,10 +156,10 @@ def _distributed(job: Job) -> TrainingLoop:
             Layout(part, stage, partition, ownership, width, of_experts=of_experts, **stored)
         )
         buckets += own
-    return (Offloaded if job.options.optimizer_cpu_offload else Distributed)(job, layouts, buckets)
+    return DistributedOptimizerHooks(job, layouts, buckets)
 
 
-def _whole_tensors(job: Job, stage: int) -> TrainingLoop:
+def _whole_tensors(job: Job, stage: int) -> Hooks:
     if job.options.overlap_param_gather:
         raise ScenarioError("needs the distributed optimizer", f"{KEY}.overlap_param_gather")
     partition = partition_of(job, "snake" if stage else "replicated", fixed=not stage)
@@ -167,16 +168,16 @@ def _whole_tensors(job: Job, stage: int) -> TrainingLoop:
             f"Megatron's layer-wise optimizer itself uses snake, not {partition.name}."
         )
     layouts, width = [], job.precision.master_bytes
-    holdings = holdings_of(job, stage_of(job, stage, [stage]), hybrid=False, apart=False)
-    for part, ranks, of_experts in holdings:
+    shard_sets = shard_sets_of(job, zero_stage_of(job, stage, [stage]), hybrid=False, apart=False)
+    for part, ranks, of_experts in shard_sets:
         ownership = map_of(part, partition, ranks)
         require_whole(part, ownership, "Megatron's layer-wise optimizer")
         layouts.append(Layout(part, stage, partition, ownership, width, of_experts=of_experts))
     buckets = [bucket for layout in layouts for bucket in _buckets(layout.job)]
-    return (LayerWise if stage else Unsharded)(job, layouts, buckets)
+    return MegatronHooks(job, layouts, buckets)
 
 
-def _loop(job: Job) -> TrainingLoop:
+def _hooks(job: Job) -> Hooks:
     sharding, distributed = job.settings.sharding, job.options.use_distributed_optimizer
     muon = any(group.optimizer == "muon" for group in job.groups)
     if muon and job.precision.scales_loss:
@@ -192,8 +193,8 @@ def _loop(job: Job) -> TrainingLoop:
     return _distributed(job) if distributed else _whole_tensors(job, int(layer_wise))
 
 
-def _savings(layout: Layout) -> Iterator[Change]:
-    if not layout.stage:
+def _fixes(layout: Layout) -> Iterator[Change]:
+    if not layout.zero_stage:
         yield {"sharding.stage": None, f"{KEY}.use_distributed_optimizer": True}
     if not layout.job.splits_model:
         yield {"sharding": "fsdp"}
@@ -210,7 +211,7 @@ FRAMEWORK: Framework = Framework(
     name="megatron",
     follows="Megatron-Core 0.16.1",
     options=MegatronOptions,
-    loop=_loop,
+    hooks=_hooks,
     checkpoints=FORMATS,
     conventions=conventions_of,
     options_behind=options_behind,
@@ -220,6 +221,6 @@ FRAMEWORK: Framework = Framework(
     kernels="fused",
     loss="in-place",
     configure=_configure,
-    savings=_savings,
-    offer=OFFER,
+    fixes=_fixes,
+    search_space=SEARCH_SPACE,
 )

@@ -4,24 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from zsim.frameworks.checkpoints import files, gathered, obstacles, sharded
-from zsim.frameworks.checkpoints.formats import ASYNC, DISTRIBUTED, Format, Formats
-from zsim.frameworks.loop import TrainingLoop
+from zsim.checkpoint import files, gathered, obstacles, sharded
+from zsim.checkpoint.formats import ASYNC, DISTRIBUTED, Format, Formats
 from zsim.frameworks.megatron import resuming
 from zsim.program.operations import Category
+from zsim.training.stage import Stage
 
 
-def _save_own_files(loop: TrainingLoop, saved: files.Saved) -> None:
+def _save_own_files(stage: Stage, saved: files.Saved) -> None:
     """Write a distributed checkpoint, for which offloaded state needs no copy on the host."""
-    out, written = loop.out, saved.files
-    if not (offloaded := resuming.offloaded_bytes(loop)).any():
-        sharded.save_distributed(loop, saved)
+    out, written = stage.out, saved.files
+    if not (offloaded := resuming.offloaded_bytes(stage)).any():
+        sharded.save_distributed(stage, saved)
         return
-    sharded.agree(loop, "save plan")
+    sharded.agree(stage, "save plan")
     size = written.total - np.minimum(
-        offloaded // loop.layout.replica_group.size, written.optimizer
+        offloaded // stage.layout.replica_group.size, written.optimizer
     )
-    size *= not loop.job.cluster.device.unified_memory
+    size *= not stage.job.cluster.device.unified_memory
     held = out.allocate("host copies", Category.CHECKPOINT, size, "host")
     out.copy("copy to host", size, "pcie")
     out.copy("write", written.total, "storage", releases=(held,))

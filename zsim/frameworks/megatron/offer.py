@@ -1,10 +1,17 @@
 """What Megatron offers a search for plans."""
 
-from zsim.frameworks.job import Job
+from zsim.frameworks.framework import (
+    GRADIENT_BYTES,
+    Choice,
+    Guarantees,
+    SearchSpace,
+    Stated,
+    own_options,
+)
 from zsim.frameworks.megatron.parallelism import LAYOUT_OPTIONS
-from zsim.frameworks.offers import GRADIENT_BYTES, Choice, Habits, Offer, Stated, own_options
+from zsim.io.units import MIB
+from zsim.job.job import Job
 from zsim.mesh import ParallelDims
-from zsim.units import MIB
 
 _OF_INTERLEAVING = ("overlap_p2p_comm", "align_param_gather")
 _DISPATCHER = "moe_token_dispatcher_type"
@@ -39,16 +46,16 @@ def _options(choice: Choice, shape: ParallelDims, job: Job) -> Stated:
     return options
 
 
-def _habits(choice: Choice, shape: ParallelDims, job: Job) -> Habits:
+def _guarantees(choice: Choice, shape: ParallelDims, job: Job) -> Guarantees:
     """Return what is promised. A plan keeps the job's own offload, and then its state may move."""
     offloads = job.settings.sharding.framework == "megatron" and job.options.optimizer_cpu_offload
-    return Habits(state_on_device=not offloads, whole_gradients="always")
+    return Guarantees(state_on_device=not offloads, whole_gradients="always")
 
 
-OFFER = Offer(
+SEARCH_SPACE = SearchSpace(
     stages=(1,),
     options=_options,
-    habits=_habits,
+    guarantees=_guarantees,
     buckets=(100 * MIB, 400 * MIB),
     hybrid=True,
     recomputations=("none", "attention", 0.5, "full"),

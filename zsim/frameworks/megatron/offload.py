@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.layout import Layout
-from zsim.frameworks.update import Updater
+from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.optimizers import update_cost
 from zsim.model.precision import FP32
@@ -15,11 +14,12 @@ from zsim.model.timing import streaming_seconds
 from zsim.partition.placement import Cut, Placement, Whole
 from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer
+from zsim.training.optimizer import Optimizer
 
 _COPY_STREAM = "gradients to the host"
 
 
-class Pieces(NamedTuple):
+class OffloadedPieces(NamedTuple):
     """Parts of tensors, as the rank of the shard group and the elements of each."""
 
     rank: Counts
@@ -71,11 +71,11 @@ class Share:
         )
         if self.holds_master:
             np.bitwise_or.at(cached, pieces.rank, _rounded(pieces.elements * width))
-        return waste + cached
+        return np.asarray(waste + cached)
 
 
-class HybridUpdater(Updater):
-    """An updater whose state and work are divided between the device and the host."""
+class HybridOptimizer(Optimizer):
+    """An optimizer whose state and work are divided between the device and the host."""
 
     def __init__(self, layouts: Sequence[Layout], out: Writer, buckets: Sequence[Tensors]) -> None:
         super().__init__(layouts, out)
@@ -98,7 +98,7 @@ class HybridUpdater(Updater):
                 out.copy("copy to host", share.on_host * job.precision.parameter_bytes, "pcie")
         out.free(*first)
 
-    def apply(self, tensors: Tensors | None = None) -> None:
+    def step(self, tensors: Tensors | None = None) -> None:
         """Update everything. The first time creates the moments and the host's gradients."""
         for share in self.shares:
             with self.out.over(share.layout.shard_group):
@@ -137,12 +137,12 @@ class HybridUpdater(Updater):
         out.wait(copy)
 
 
-def offloaded_shares(updater: Updater) -> list[Share]:
+def offloaded_shares(optimizer: Optimizer) -> list[Share]:
     """Return the share of each layout, or none if the optimizer is not offloaded."""
-    return updater.shares if isinstance(updater, HybridUpdater) else []
+    return optimizer.shares if isinstance(optimizer, HybridOptimizer) else []
 
 
-def _offloaded(placements: dict[Tensor, Placement], ranks: int, fraction: float) -> Pieces:
+def _offloaded(placements: dict[Tensor, Placement], ranks: int, fraction: float) -> OffloadedPieces:
     """Return the pieces that each rank takes, matrices first, until it has reached the fraction."""
     ordered = sorted(placements, key=lambda tensor: len(tensor.shape) == 1)
     found = [part.pieces() for t in ordered for part in _by_expert(t, placements[t])]
@@ -152,10 +152,10 @@ def _offloaded(placements: dict[Tensor, Placement], ranks: int, fraction: float)
     )
     order = np.argsort(rank, kind="stable")
     rank, elements = rank[order], elements[order]
-    total = Pieces(rank, elements, ranks).sum()
+    total = OffloadedPieces(rank, elements, ranks).sum()
     before = np.cumsum(elements) - elements - (np.cumsum(total) - total)[rank]
     taken = before < total[rank] * fraction
-    return Pieces(rank[taken], elements[taken], ranks)
+    return OffloadedPieces(rank[taken], elements[taken], ranks)
 
 
 def _by_expert(tensor: Tensor, placement: Placement) -> list[Placement]:

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field
 
-from zsim.frameworks.options import Options, Scale
-from zsim.schema import Count, NonNegative, Positive, one_of
+from zsim.io.schema import Count, NonNegative, Positive, one_of
+from zsim.scenario.options import Options, Scale
 
 LEAST_BUCKET = 40_000_000
 _DISPATCHERS = ("allgather", "alltoall", "flex")

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection
 
-from zsim.errors import ScenarioError
-from zsim.frameworks.job import Job, Remarks
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.frameworks.megatron.options import AXES, MegatronOptions
-from zsim.frameworks.options import KEY, agree
-from zsim.frameworks.parallel.conventions import Conventions
+from zsim.io.errors import ScenarioError
+from zsim.job.job import Job
 from zsim.model.model import Model
 from zsim.model.precision import FP32
+from zsim.parallel.conventions import Conventions
+from zsim.scenario.options import KEY, agree
 from zsim.scenario.parallel import DEGREES, ParallelSection
+from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
 
 _SAME_AS = {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.model.families.builder import Builder, Config, ModelSpec
 from zsim.model.model import Architecture
 from zsim.model.operators.attention import CoreAttention, Rotary, SharedTables

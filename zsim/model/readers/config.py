@@ -7,8 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import MissingExtra, ScenarioError
-from zsim.files import naming, read_json
+from zsim.io.errors import MissingExtra, ScenarioError
+from zsim.io.files import naming, read_json
+from zsim.io.schema import Count, Fraction, Index, Positive, parse, parse_value
 from zsim.model.families import FAMILIES
 from zsim.model.families.builder import Config, ModelSpec, build_model
 from zsim.model.model import Model
@@ -16,7 +17,6 @@ from zsim.model.precision import INT8, NF4, NF4_DOUBLE
 from zsim.model.readers import live
 from zsim.model.transforms.lora import Lora
 from zsim.model.workload import SampleBatch
-from zsim.schema import Count, Fraction, Index, Positive, parse, parse_value
 
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "head_dim"),

@@ -7,11 +7,11 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import ScenarioError, counted
-from zsim.files import MOST_BYTES, parse_json, read_json
+from zsim.io.errors import ScenarioError, counted
+from zsim.io.files import MOST_BYTES, parse_json, read_json
+from zsim.io.schema import Index, parse_value
 from zsim.model.model import LOOKUP_WORDS, Model, NamedParameter, assemble
 from zsim.model.tensors import block_of
-from zsim.schema import Index, parse_value
 
 INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.*\D|)\d+(-of-0*(\d{1,5})\.safetensors)")

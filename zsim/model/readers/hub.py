@@ -4,8 +4,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import MissingExtra, ScenarioError
-from zsim.files import read_json
+from zsim.io.errors import MissingExtra, ScenarioError
+from zsim.io.files import read_json
 from zsim.model.model import Model
 from zsim.model.readers.config import from_config
 from zsim.model.readers.headers import from_headers

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import Count, Index, Section, parse, readable_up_to
 from zsim.model.families.builder import build_model
 from zsim.model.families.decoders import sized_decoder
 from zsim.model.model import Architecture, Model, NamedParameter, assemble
@@ -13,7 +14,6 @@ from zsim.model.readers.config import described_by
 from zsim.model.readers.wrapped import with_operators_of
 from zsim.model.tracing.format import StoredTrace
 from zsim.model.workload import SampleBatch
-from zsim.schema import Count, Index, Section, parse, readable_up_to
 
 VERSION = 1
 _ASSUMED_BLOCKS = 32

@@ -14,14 +14,14 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from zsim.errors import MissingExtra, ScenarioError, Untraceable
+from zsim.io.errors import MissingExtra, ScenarioError, Untraceable
+from zsim.io.output_files import save_for_editing
+from zsim.io.progress import working
+from zsim.io.schema import parse
 from zsim.model.families import FAMILIES
 from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count
 from zsim.model.tracing.format import VERSION, StoredTrace
 from zsim.model.workload import SampleBatch
-from zsim.progress import working
-from zsim.saving import save_for_editing
-from zsim.schema import parse
 
 # Through these a config can name code or weights to fetch.
 _FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_pretrained_backbone")

@@ -7,8 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from zsim.errors import MissingExtra, ScenarioError
-from zsim.files import naming, read_json, read_text
+from zsim.io.errors import MissingExtra, ScenarioError
+from zsim.io.files import naming, read_json, read_text
+from zsim.io.schema import Patterns, Section, choose, parse
+from zsim.io.yaml_text import parse_yaml
 from zsim.model.model import Model, freeze
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
@@ -20,8 +22,6 @@ from zsim.model.tensors import COMPUTE_DTYPE
 from zsim.model.transforms.dtypes import frozen_as
 from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.model.workload import SampleBatch
-from zsim.schema import Patterns, Section, choose, parse
-from zsim.yaml_text import parse_yaml
 
 _ANY_SAMPLE = SampleBatch()
 _YAML = (".yaml", ".yml")

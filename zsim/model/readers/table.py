@@ -6,11 +6,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from zsim.errors import ScenarioError, counted
-from zsim.files import read_text
+from zsim.io.errors import ScenarioError, counted
+from zsim.io.files import read_text
+from zsim.io.schema import parse
 from zsim.model.model import Model
 from zsim.model.readers.inline import Inventory, InventoryRow
-from zsim.schema import parse
 
 _SYNONYMS = {"trainable": "requires_grad", "parameter": "name", "tensor": "name"}
 _SHAPE = re.compile(r"(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*", re.DOTALL)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.model.families.builder import Config
 from zsim.model.model import Model, with_tensors
 from zsim.model.operators.attention import SharedTables

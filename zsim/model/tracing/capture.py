@@ -14,13 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
-from zsim.errors import Untraceable
+from zsim.io.errors import Untraceable
+from zsim.io.progress import tracking
 from zsim.model.tracing import passes
 from zsim.model.tracing.derivatives import derivatives_of, is_differentiable, tensors_in
 from zsim.model.tracing.format import Recording, StoredTrace, TracedCall
 from zsim.model.tracing.log import TRACED_DTYPE, CallLog, Constants, output, view
 from zsim.model.tracing.recorder import Recorder
-from zsim.progress import tracking
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """These are forward's positional and keyword arguments. A meta tensor gives only its shape."""

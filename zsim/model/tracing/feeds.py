@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from zsim.errors import ScenarioError, Untraceable
+from zsim.io.errors import ScenarioError, Untraceable
 from zsim.model.tracing.capture import Arguments, ForwardInputs
 from zsim.model.tracing.derivatives import tensors_in
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch

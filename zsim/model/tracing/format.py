@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import Count, Section, readable_up_to
 from zsim.model.model import Graph, Model
 from zsim.model.operators import traced
 from zsim.model.operators.linear import Embedding, Linear
@@ -18,7 +19,6 @@ from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.tensors import Module, Tensor, Tensors
 from zsim.model.workload import SampleBatch
-from zsim.schema import Count, Section, readable_up_to
 
 VERSION = 1
 _OPERATORS: dict[str, type[Operator]] = {

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
-from zsim.errors import Untraceable
+from zsim.io.errors import Untraceable
 from zsim.model.tracing.aten import RECORDERS, REWRITES
 from zsim.model.tracing.derivatives import is_differentiable, storage_of, tensors_in
 from zsim.model.tracing.log import (

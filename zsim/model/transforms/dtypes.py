@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from zsim.errors import ScenarioError
+from zsim.io.errors import ScenarioError
 from zsim.model.model import Model, rewritten, stored_as
 from zsim.model.operators.experts import Experts, TopK
 from zsim.model.operators.linear import Linear

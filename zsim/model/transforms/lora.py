@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from zsim.errors import ScenarioError, suggestion
+from zsim.io.errors import ScenarioError, suggestion
+from zsim.io.schema import Count, Fraction, Patterns, Section
 from zsim.model.model import Graph, Model, check_tensor_count, freeze
 from zsim.model.operators.experts import Experts
 from zsim.model.operators.linear import Embedding, Linear
@@ -14,7 +15,6 @@ from zsim.model.operators.operator import Operator, Operators
 from zsim.model.precision import Dtype
 from zsim.model.tensors import Module, Tensor, block_of
 from zsim.model.transforms.dtypes import inner_linear_names
-from zsim.schema import Count, Fraction, Patterns, Section
 
 _ALL_LINEAR = "all-linear"
 _OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}

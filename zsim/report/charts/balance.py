@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from zsim.frameworks.layout import Layout
+from zsim.analysis.partitions import candidates
+from zsim.io.units import format_bytes, format_seconds
+from zsim.job.layout import Layout
 from zsim.report.balance import partition_table
 from zsim.report.charts.chart import Axis, Chart, Heading, Line, Mark
 from zsim.report.charts.scales import Columns, rank_axis
 from zsim.report.views.colours import BLUE, GREY, INK
-from zsim.study.partitions import candidates
-from zsim.units import format_bytes, format_seconds
 
 _BAND = 1.65
 """From one floor to the next, in heights of the highest bar."""

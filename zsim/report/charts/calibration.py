@@ -3,10 +3,10 @@
 from itertools import cycle, groupby
 
 from zsim.calibration.fit import Calibration
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report.calibration import residuals_table
 from zsim.report.charts.chart import MARKERS, Axis, Boxes, Chart, Dots, Line, Mark, Table
 from zsim.report.views.colours import BLUE, GREY, INK, SERIES
-from zsim.units import format_bytes, format_seconds
 
 _SIZES = [(2**power, format_bytes(2**power).replace(".00", "")) for power in range(0, 45, 5)]
 _TIMES = [(10.0**power, format_seconds(10.0**power)) for power in range(-7, 3)]

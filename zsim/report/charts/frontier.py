@@ -3,13 +3,13 @@
 from itertools import cycle
 
 from zsim.frameworks.registry import FRAMEWORKS
+from zsim.io.units import GIB, format_bytes, format_seconds
+from zsim.planner.goals import Cheapest
+from zsim.planner.search import Search
 from zsim.report.charts.chart import MARKERS, Axis, Chart, Dots, Line, Mark, Marker, Note
 from zsim.report.plan import layout_name, plan_subject, plans_table
 from zsim.report.views.colours import GREY, INK, SERIES, VERMILION
 from zsim.result.summary import Row
-from zsim.study.planning.goals import Cheapest
-from zsim.study.planning.search import Search
-from zsim.units import GIB, format_bytes, format_seconds
 
 _WIDE = 5
 """Times that differ by more than this factor get a log scale."""

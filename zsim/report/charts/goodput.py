@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from zsim.analysis.goodput import Risk
+from zsim.io.units import format_seconds
 from zsim.report.charts.chart import Axis, Chart, Dots, Line, Mark, Marker, Table
 from zsim.report.views.colours import BLUE, INK, ORANGE
-from zsim.study.goodput import Risk
-from zsim.units import format_seconds
 
 _RANGE = 12
 _MARKERS: dict[str, Marker] = {"best": "ring", "stated": "diamond"}

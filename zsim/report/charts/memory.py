@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zsim.errors import counted
+from zsim.io.errors import counted
+from zsim.io.units import byte_unit, format_bytes, format_seconds
 from zsim.program.operations import Category
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Layer, Line, Mark, Note, Table
@@ -20,7 +21,6 @@ from zsim.result import tables
 from zsim.result.memory import in_phases
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
-from zsim.units import byte_unit, format_bytes, format_seconds
 
 _COLUMNS = 1000
 _FAR_ABOVE = 4

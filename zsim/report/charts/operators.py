@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from zsim.io.units import byte_unit, format_bytes, format_seconds
 from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Mark, Table
 from zsim.report.charts.scales import time_unit
 from zsim.report.views.colours import COMPUTING, SKY
-from zsim.units import byte_unit, format_bytes, format_seconds
 
 _MOST_ROWS = 12
 _MOST_UNNAMED = 1 / 3

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Chart, Table
 from zsim.report.charts.scales import Columns, time_unit
@@ -13,7 +14,6 @@ from zsim.report.charts.spans import span_marks, with_roles
 from zsim.report.views.lanes import TOUCHING, steady_spans
 from zsim.result.outcome import Outcome
 from zsim.result.timing import compute_seconds
-from zsim.units import format_bytes, format_seconds
 
 _MOST_ROWS = 32
 _MOST_TICKS = 16

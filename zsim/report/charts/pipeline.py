@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
+from zsim.io.units import format_seconds
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Labels, Mark, Table
 from zsim.report.charts.scales import time_unit
-from zsim.report.views.colours import INK, PASSES
+from zsim.report.views.colours import INK, PASS_COLOURS
 from zsim.result import tables
 from zsim.result.outcome import Outcome
-from zsim.units import format_seconds
 
 _NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 _HALF_ROW = 0.4
@@ -34,10 +34,10 @@ def pipeline_chart(outcome: Outcome) -> Chart:
         right = left + own["seconds"].to_numpy() * scale
         tips = _tips(own, name) if len(passes) <= _MOST_DETAILS else []
         sides = left, left + _DRAWN * (right - left), rows - _HALF_ROW, rows + _HALF_ROW
-        marks.append(Boxes(name, PASSES[kind], *sides, tips=tips))
+        marks.append(Boxes(name, PASS_COLOURS[kind], *sides, tips=tips))
         if tips:
             texts = own["micro_batch"].astype(str).tolist()
-            marks.append(Labels("", PASSES[kind], left, right, rows, texts))
+            marks.append(Labels("", PASS_COLOURS[kind], left, right, rows, texts))
     if len(second := passes[passes["chunk"] % 2 == 1]):
         left, rows = second["start"].to_numpy() * scale, second["pipeline_rank"].to_numpy()
         right = left + _DRAWN * second["seconds"].to_numpy() * scale

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Line, Mark, Table
 from zsim.report.charts.scales import time_unit
 from zsim.report.runs import Run, verdict_text
 from zsim.report.views.colours import INK, STEP_PARTS, VERDICTS
-from zsim.units import GIB, format_bytes, format_seconds
 
 _MOST_RUNS = 40
 _HALF_BAR = 0.22

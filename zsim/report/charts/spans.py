@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report.charts.chart import Boxes, Labels, Mark
 from zsim.report.traffic import Span, awaited, span_text
 from zsim.report.views.colours import COMPUTING, EXPOSED, GREY, OPERATIONS, PAPER
 from zsim.report.views.lanes import TOUCHING
-from zsim.units import format_bytes, format_seconds
 
 WAITING, STALLED = "waiting for another rank", "exposed: compute stands still"
 _COLOURS = {WAITING: GREY} | COMPUTING | OPERATIONS | {STALLED: EXPOSED}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from zsim.io.units import format_bytes, format_seconds
 from zsim.report import sentences
 from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Heading, Mark, Table
 from zsim.report.charts.scales import time_unit
@@ -13,7 +14,6 @@ from zsim.report.views.colours import INK
 from zsim.report.views.intervals import Intervals, covered, without
 from zsim.report.views.lanes import class_name, lanes_of, sample_of, steady_spans
 from zsim.result.outcome import Outcome
-from zsim.units import format_bytes, format_seconds
 
 _MOST_CLASSES = 8
 _HEADING_ROWS = 0.9

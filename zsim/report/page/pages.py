@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+from zsim.analysis.advice import Advice, advice_on
+from zsim.analysis.sweep import Point
+from zsim.jobfiles.launch.settings import launch_settings
+from zsim.planner.search import Search
 from zsim.report import sentences, traffic
 from zsim.report.balance import PARTITION_LEGEND
 from zsim.report.charts.catalogue import Plots, plots_of
@@ -22,11 +26,7 @@ from zsim.report.plan import (
 from zsim.report.runs import featured, ranked, run_names, runs_answer, runs_findings, runs_table
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
-from zsim.simulation import simulate
-from zsim.starter.launch.settings import launch_settings
-from zsim.study.advice import Advice, advice_on
-from zsim.study.planning.search import Search
-from zsim.study.sweep import Point
+from zsim.simulation.run import simulate
 
 _MOST_PLANS = 20
 _MOST_SCENARIO_CHARACTERS = 300_000

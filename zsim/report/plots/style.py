@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.transforms import ScaledTranslation
 
-from zsim.errors import ScenarioError, suggestion
+from zsim.io.errors import ScenarioError, suggestion
 from zsim.report.console import printable
 from zsim.report.views.colours import GREY, INK, MUTED
 

@@ -40,7 +40,7 @@ OPERATIONS = {
     "shift": _SAND,
     "copy": OLIVE,
 }
-PASSES = {"F": SKY, "B": BLUE, "I": INDIGO, "W": GREEN}
+PASS_COLOURS = {"F": SKY, "B": BLUE, "I": INDIGO, "W": GREEN}
 """In a pipeline's chart, where nothing else competes with them."""
 EXPOSED = VERMILION
 CATEGORIES = {

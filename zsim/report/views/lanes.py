@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from zsim.errors import rank_list, ranks_named
+from zsim.io.errors import rank_list, ranks_named
 from zsim.mesh import Counts
 from zsim.program.operations import COMPUTE, STEP_PHASES
 from zsim.result import tables

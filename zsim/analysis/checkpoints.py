@@ -1,0 +1,231 @@
+"""One checkpoint's whole life: its files, its phases, a move to other ranks, and its interval."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zsim.analysis.goodput import Risk, risk_of
+from zsim.analysis.remedies import Remedy, remedy_for
+from zsim.checkpoint.files import Files, missing_state, rounded
+from zsim.checkpoint.loading import bytes_read
+from zsim.checkpoint.moves import blocks_between
+from zsim.checkpoint.obstacles import degrees_of
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import parse
+from zsim.mesh import Counts
+from zsim.program.operations import STEP_PHASES
+from zsim.result.outcome import Outcome
+from zsim.result.summary import fit_figures
+from zsim.result.tables import check_rows
+from zsim.result.timing import phase_seconds
+from zsim.scenario.loading import Scenario
+from zsim.scenario.parallel import ParallelSection
+from zsim.simulation.run import simulate, with_resume
+
+
+@dataclass(frozen=True)
+class CheckpointStudy:
+    saving: Outcome
+    resuming: Outcome | None
+    """The job that loads it on other ranks, on another mesh, or under another strategy."""
+
+    @cached_property
+    def files(self) -> Files:
+        return self.saving.checkpoint_format.of(self.saving.layouts).files
+
+    @cached_property
+    def risk(self) -> Risk | None:
+        return risk_of(self.saving)
+
+    @cached_property
+    def remedy(self) -> Remedy | None:
+        return remedy_for(self.saving)
+
+    @cached_property
+    def missing(self) -> dict[str, int]:
+        return missing_state(*self.saving.layouts)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the format does not allow the move."""
+        if self.missing:
+            return "the checkpoint is incomplete"
+        old, new = self.saving, self.resuming or self.saving
+        return old.checkpoint_format.obstacle(old.layouts, new.layouts)
+
+    @cached_property
+    def cannot_resume(self) -> str | None:
+        """Return why the checkpoint cannot resume, in this job or in the new one."""
+        if fault := self.saving.checkpoint_fault:
+            return fault.reason
+        if not self.resuming:
+            return None
+        if self.obstacle:
+            return f"the new job cannot load it, as {self.obstacle}"
+        fit = self.resuming.verdict_in(("init", "resume", *STEP_PHASES)).worst
+        if first := fit.first_overflow:
+            return f"the new job runs out of {fit.space} memory in {first.phase}"
+        return None
+
+    @cached_property
+    def moves(self) -> pd.DataFrame:
+        """Into the first shard group of each data group. On a mesh, ranges are within `region`."""
+        old, new = self.saving, self.resuming or self.saving
+        blocks, rows = [], 0
+        for block in blocks_between(old.layouts, new.layouts):
+            check_rows(rows := rows + len(block.moves.start), "moves")
+            blocks.append(block)
+        counts = [len(block.moves.start) for block in blocks]
+        names, regions, moves, widths = zip(*blocks, strict=True)
+        start, stop, strides, old_rank, new_rank = zip(*moves, strict=True)
+        columns = {
+            "tensor": np.repeat(np.array(names, dtype=object), counts),
+            "start": np.concatenate(start),
+            "stop": np.concatenate(stop),
+            "stride": np.repeat(strides, counts),
+            "old_rank": np.concatenate(old_rank),
+            "new_rank": np.concatenate(new_rank),
+            "bytes": rounded(
+                np.concatenate([m.elements for m in moves]) * np.repeat(widths, counts)
+            ),
+        }
+        if old.job.splits_model or new.job.splits_model:
+            columns["region"] = np.repeat(np.array(regions, dtype=object), counts)
+        return pd.DataFrame(columns)
+
+    @cached_property
+    def reads(self) -> Counts:
+        """Bytes that each rank of the resuming job reads."""
+        outcome = self.resuming or self.saving
+        chosen, written_by = outcome.checkpoint_format, self.saving.layouts if self.resuming else ()
+        return bytes_read(chosen, chosen.of(outcome.layouts), written_by)
+
+    def phases(self) -> list[dict[str, Any]]:
+        names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
+        fault = bool(self.saving.checkpoint_fault)
+        return [_phase(self.saving, name, fault) for name in dict.fromkeys(names)]
+
+    def figures(self) -> dict[str, Any]:
+        """These keys are the public JSON."""
+        outcome, settings = self.saving, self.saving.job.settings.checkpoint
+        return {
+            "verdict": outcome.verdict.word,
+            "cannot_resume": self.cannot_resume,
+            "format": outcome.checkpoint_format.call,
+            "phases": self.phases(),
+            "step_time": outcome.step_time,
+            **outcome.step_time_range.figures(),
+            "stall": outcome.stall._asdict() | {"timeout": settings.timeout},
+            "files": {
+                f"{line}_bytes": sizes.tolist() for line, sizes in self.files._asdict().items()
+            },
+            "missing": self.missing,
+            "remedy": self.remedy and self.remedy.figures(),
+            **self._risk_figures(),
+            "reshard": self.resuming and self._reshard(self.resuming),
+        }
+
+    def _risk_figures(self) -> dict[str, Any]:
+        if not (risk := self.risk):
+            unknown = dict.fromkeys(("restart_time", "time_between_failures", "goodput"))
+            return unknown | {"intervals": {}}
+        intervals = {
+            name: {
+                "interval": seconds,
+                "share_saving": risk.share_saving(seconds),
+                "goodput": risk.expected_goodput(seconds),
+                "simulated_goodput": risk.simulated_goodput(seconds, self.saving.job.cluster.seed),
+            }
+            for name, seconds in risk.intervals.items()
+        }
+        return {
+            "restart_time": risk.restart,
+            "time_between_failures": risk.time_between_failures,
+            "goodput": risk.goodput,
+            "intervals": intervals,
+        }
+
+    def _reshard(self, resuming: Outcome) -> dict[str, Any]:
+        return {
+            "ranks": resuming.job.cluster.ranks,
+            "parallel": degrees_of(resuming.job) | {"data": resuming.job.mesh.size("data")},
+            "partition": resuming.layouts[0].partition.name,
+            "allowed": not self.obstacle,
+            "obstacle": self.obstacle,
+            "verdict": resuming.verdict.word,
+            "shard_group": resuming.layouts[0].shard_group.size,
+            "resume": _phase(
+                resuming, "resume", bool(self.obstacle or self.saving.checkpoint_fault)
+            ),
+            "read_bytes": self.reads.tolist(),
+            "moves": self.moves.to_dict("records"),
+        }
+
+
+def study_checkpoint(
+    scenario: Scenario,
+    resume_on: int | None = None,
+    partition: Any = None,
+    parallel: Mapping[str, Any] | None = None,
+) -> CheckpointStudy:
+    """A resume through the host is always simulated, unless the scenario names another way.
+
+    `parallel` has the keys of that section which the new job changes.
+    """
+    settings = scenario.settings
+    if parallel is not None:
+        parse(ParallelSection, parallel, "parallel")
+    scenario = with_resume(scenario)
+    saving = simulate(scenario)
+    if resume_on is None and partition is None and not parallel:
+        return CheckpointStudy(saving, None)
+    if settings.checkpoint.stated("resume") and settings.checkpoint.resume == "none":
+        raise ScenarioError("must be host or device to resume on other ranks", "checkpoint.resume")
+    change: dict[str, Any] = dict.fromkeys(
+        ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
+    )
+    change["cluster.ranks"] = settings.cluster.ranks if resume_on is None else resume_on
+    change |= saving.framework.batch_in_training(saving.job) | _to_mesh(saving, parallel or {})
+    if partition is not None:
+        change["sharding.partition"] = partition
+    moved = scenario.replace(change)
+    if group := settings.sharding.shard_group:
+        new = moved.settings.parallel
+        tensor, pipeline = (
+            getattr(new, axis) if new.stated(axis) else saving.job.mesh.size(axis)
+            for axis in ("tensor", "pipeline")
+        )
+        along_data = moved.settings.cluster.ranks // (tensor * pipeline)
+        if group == saving.job.data_group.size or along_data % group:
+            moved = moved.replace({"sharding.shard_group": None})
+    return CheckpointStudy(saving, simulate(moved, resumes_from=saving.layouts))
+
+
+def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides for `parallel`. What only made sense for the old pipeline is dropped."""
+    dropped: tuple[str, ...] = ()
+    if parallel.keys() & {"pipeline", "virtual_stages", "schedule"}:
+        dropped = ("layers",)
+    if parallel.get("pipeline") == 1:
+        dropped += ("virtual_stages", "schedule")
+    keys = dict.fromkeys(dropped) | dict(parallel)
+    restated = dict.fromkeys(saving.framework.options_behind(saving.job, keys))
+    return restated | {f"parallel.{key}": value for key, value in keys.items()}
+
+
+def _phase(outcome: Outcome, name: str, is_unusable: bool) -> dict[str, Any]:
+    """Return a phase's row. Room for a resume is no comfort if there is nothing to load."""
+    verdict = outcome.verdict_in(STEP_PHASES if name == "training" else (name,))
+    is_moot = is_unusable and name == "resume" and verdict.worst.room >= 0
+    seconds = {"training": outcome.step_time, "save": outcome.stall.total}.get(name)
+    return {
+        "phase": name,
+        "seconds": phase_seconds(outcome.run, name) if seconds is None else seconds,
+        "verdict": "impossible" if is_moot else verdict.word,
+        "device": fit_figures(verdict.device),
+        "host": fit_figures(verdict.host),
+    }

@@ -1,0 +1,139 @@
+"""Many runs at once, on this machine's cores or on a Dask cluster."""
+
+import math
+import signal
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from joblib import Parallel, delayed
+
+from zsim.analysis.stated_activations import varied
+from zsim.analysis.whole_run import whole_run_figures
+from zsim.io.errors import MissingExtra, ScenarioError
+from zsim.io.progress import tracking
+from zsim.result.summary import Row, headline
+from zsim.scenario.loading import Scenario
+from zsim.simulation.run import simulate
+
+MOST_POINTS = 100_000
+_FEW = 3
+"""So few points finish before worker processes would have started."""
+_CONNECT_SECONDS = 10
+
+
+class Point(NamedTuple):
+    base: Scenario
+    overrides: Mapping[str, Any]
+    labels: Mapping[str, Any]
+    """The first columns of its row."""
+
+    @property
+    def scenario(self) -> Scenario:
+        return varied(self.base, self.overrides)
+
+
+@dataclass
+class Runner:
+    jobs: int | None = None
+    scheduler: str | None = None
+    interrupted: bool = field(default=False, init=False)
+
+    def run(self, points: Sequence[Point]) -> list[tuple[Point, Row]]:
+        """A row per point, in order. After Ctrl-C, those that had finished."""
+        if self.interrupted or not points:
+            return []
+        rows: dict[int, Row] = {}
+        try:
+            with (
+                closing(self._finishing(points)) as finishing,
+                tracking(finishing, f"{len(points):,} runs", len(points)) as finished,
+            ):
+                for index, row in finished:
+                    rows[index] = row
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return [(points[index], rows[index]) for index in sorted(rows)]
+
+    def _finishing(self, points: Sequence[Point]) -> Generator[tuple[int, Row], None, None]:
+        if self.scheduler:
+            yield from _on_cluster(points, self.scheduler)
+        else:
+            jobs = self.jobs or (1 if len(points) <= _FEW else -1)
+            work = Parallel(jobs, return_as="generator_unordered", batch_size=1)
+            with _workers_ignore_ctrl_c():
+                finishing = work(delayed(_evaluate)(*task) for task in enumerate(points))
+            yield from finishing
+
+
+@contextmanager
+def _workers_ignore_ctrl_c() -> Iterator[None]:
+    """Processes started here inherit the ignored signal, so only this one reacts to Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def check_axes(axes: Mapping[str, Sequence[Any]]) -> None:
+    for key, values in axes.items():
+        if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
+            raise ScenarioError(f"expected a list of values, not {values!r}", key)
+    check_points(math.prod(map(len, axes.values())))
+
+
+def check_points(count: int) -> None:
+    if count > MOST_POINTS:
+        message = f"these values make at least {count:,} runs, and the limit is {MOST_POINTS:,}"
+        raise ScenarioError(f"{message}; vary fewer keys or values")
+
+
+def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> list[Point]:
+    """Every scenario with every combination of the axes' values."""
+    check_axes(axes)
+    check_points(len(scenarios) * math.prod(map(len, axes.values())))
+    points = []
+    for (index, scenario), values in product(enumerate(scenarios), product(*axes.values())):
+        overrides = dict(zip(axes, values, strict=True))
+        name = str(scenario.origin.file or f"scenario {index}")
+        points.append(Point(scenario, overrides, {"scenario": name, **overrides}))
+    return points
+
+
+def refusal(point: Point, cause: str) -> Row:
+    return {**point.labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
+
+
+def _evaluate(index: int, point: Point) -> tuple[int, Row]:
+    try:
+        outcome = simulate(point.scenario)
+        figures = headline(outcome) | whole_run_figures(outcome)
+        return index, {**point.labels, **figures, "warnings": outcome.warnings, "error": None}
+    except Exception as error:  # One point's failure must not lose the others.
+        return index, refusal(
+            point, str(error) if isinstance(error, ScenarioError) else repr(error)
+        )
+
+
+def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Row]]:
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise MissingExtra("a Dask cluster", "cluster") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ScenarioError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        # Dask would look inside a bare tuple for tasks.
+        futures = [client.submit(partial(_evaluate, *t), pure=False) for t in enumerate(points)]
+        for future in as_completed(futures, loop=client.loop):
+            yield future.result()

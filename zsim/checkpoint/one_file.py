@@ -1,0 +1,122 @@
+"""Full state dicts as accelerate saves and loads them: the weights, and then the optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from zsim.checkpoint.files import (
+    Saved,
+    at_target,
+    full_weights,
+    saved_weights,
+    weight_bytes,
+)
+from zsim.checkpoint.gathered import assemble
+from zsim.checkpoint.pieces import whole_elements
+from zsim.checkpoint.resuming import NewMoments, loading_space
+from zsim.job.layout import Layout
+from zsim.mesh import Counts
+from zsim.model.tensors import Tensors
+from zsim.program.operations import Allocate, Category
+from zsim.training.stage import Stage
+
+
+def save_tensor_by_tensor(stage: Stage, saved: Saved) -> None:
+    """Write a save in which every rank gathers each tensor, and the target alone keeps it."""
+    unit = _largest_tensor(stage)
+
+    def weights(layout: Layout) -> Tensors:
+        return full_weights(layout, saved_weights(layout))
+
+    save_full_dicts(
+        stage,
+        saved,
+        lambda: assemble(stage, saved.layouts, weights, unit, with_state=False),
+        lambda: assemble(stage, saved.layouts, lambda _: (), unit, with_state=True),
+        usually_in_turns=True,
+    )
+
+
+def save_full_dicts(
+    stage: Stage,
+    saved: Saved,
+    gather_weights: Callable[[], None],
+    gather_state: Callable[[], None],
+    usually_in_turns: bool,
+) -> None:
+    """Write the two gathers. In turns, the weights are written and freed before the second."""
+    out, files, stated = stage.out, saved.files, stage.job.settings.checkpoint.save_in_turns
+    in_turns = usually_in_turns if stated is None else stated
+    held: list[Allocate] = []
+    for size, gather in (
+        (files.weights + files.frozen, gather_weights),
+        (files.optimizer, gather_state),
+    ):
+        held.append(out.allocate("gathered state", Category.CHECKPOINT, size, "host"))
+        gather()
+        out.copy("copy to host", size, "pcie")
+        if in_turns:
+            out.copy("write", size, "storage", releases=(held.pop(),))
+    if held:
+        out.copy("write", files.total, "storage", releases=tuple(held))
+
+
+def load_by_broadcast(stage: Stage, read: Counts) -> None:
+    """Write a resume in which the target reads each file and broadcasts it tensor by tensor."""
+    out, job, layout = stage.out, stage.job, stage.layout
+    weights, unit = weights_file_bytes(stage), _largest_tensor(stage)
+    state, turns = int(read.max()) - weights, len(job.whole.model.tensors)
+    moments = NewMoments(stage)
+    held = [read_file(stage, at_target(job, weights))]
+    on_device = layout.state_space == "device" and not job.cluster.device.unified_memory
+    if layout.shards_parameters and on_device:  # Each filled shard is also copied to the host.
+        own = (e.per_rank(e.stored_parameter_bytes(saved_weights(e))) for e in stage.layouts)
+        held.append(out.allocate("host copies", Category.CHECKPOINT, np.sum([*own], 0), "host"))
+    broadcast_file(stage, weights, unit, turns, *held)
+    file = read_file(stage, at_target(job, state))
+    if not moments.in_place:  # An update with zero gradients makes the moments, to be filled.
+        moments.make()
+        if not any(each.category is Category.GRADIENT for each in out.live):
+            own = (
+                e.per_rank(e.stored_parameter_bytes(e.job.model.trainable)) for e in stage.layouts
+            )
+            out.scratch("zero gradients", Category.GRADIENT, np.sum([*own], 0), layout.state_space)
+    broadcast_file(stage, state, unit, turns, file)
+
+
+def weights_file_bytes(stage: Stage) -> int:
+    """Return the size of the file of weights, which holds those of every pipeline rank."""
+    whole = stage.job.whole
+    tensors = whole.model.tensors
+    if whole.settings.checkpoint.exclude_frozen_parameters:
+        tensors = whole.model.trainable
+    return weight_bytes(stage.layout, full_weights(stage.layout, tensors))
+
+
+def read_file(stage: Stage, size: Counts) -> Allocate:
+    """Write a `torch.load` of `size` bytes on each rank, and return the memory that holds them."""
+    held = stage.out.allocate("loaded checkpoint", Category.CHECKPOINT, size, loading_space(stage))
+    stage.out.copy("read", size, "storage")
+    return held
+
+
+def broadcast_file(stage: Stage, size: int, unit: int, turns: int, *held: Allocate) -> None:
+    """Write the target's broadcast of a file through `unit` bytes of each device; free `held`."""
+    out, job = stage.out, stage.job
+    buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, unit if size else 0)
+    out.copy("copy to device", at_target(job, size), "pcie")
+    fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "turns": turns}
+    fields["releases"] = (*held, buffer)
+    out.wait(
+        out.collective("loaded checkpoint", "broadcast", size, stage.job.cluster.world, **fields)
+    )
+
+
+def _largest_tensor(stage: Stage) -> int:
+    largest = max(
+        max(layout.ownership.padded_elements([t]), whole_elements(t))
+        for layout in stage.layouts
+        for t in layout.job.model.tensors
+    )
+    return largest * max(stage.layout.stored_width, stage.precision.moment_bytes)

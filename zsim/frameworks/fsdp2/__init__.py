@@ -1,0 +1,174 @@
+"""PyTorch's FSDP2 (`fully_shard`), alone or over DTensor's splits and its pipelines."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from zsim.checkpoint import formats
+from zsim.frameworks.ddp import PYTORCH
+from zsim.frameworks.framework import (
+    Change,
+    Choice,
+    Framework,
+    Guarantees,
+    SearchSpace,
+    Stated,
+    own_options,
+)
+from zsim.frameworks.fsdp2.hooks import Fsdp2Hooks, PipelinedFsdp2Hooks
+from zsim.frameworks.fsdp2.options import FsdpOptions
+from zsim.job.caveats import Caveats
+from zsim.job.job import Job
+from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
+from zsim.mesh import ParallelDims
+from zsim.model.model import Model
+from zsim.model.precision import Precision
+from zsim.model.tensors import elements_of
+from zsim.parallel.conventions import Conventions
+from zsim.partition.choice import Partition
+from zsim.program.operations import Space
+from zsim.scenario.options import KEY, agree, parse_options
+from zsim.scenario.parallel import DEGREES
+from zsim.scenario.remarks import Remarks
+from zsim.scenario.settings import Settings
+from zsim.training.hooks import Hooks
+from zsim.training.stage import Stage
+
+_NOTICEABLE_PADDING = 0.1
+_CAVEATS: Caveats = {
+    "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is a float, as is assumed.",
+    "adamw-8bit": "bitsandbytes' optimizers take no sharded tensors; torchao's AdamW8bit does, "
+    "with the same bytes.",
+}
+
+
+def _configure(
+    settings: Settings, _: Model, __: Path, remarks: Remarks
+) -> tuple[Settings, FsdpOptions]:
+    options, training = (
+        parse_options(FsdpOptions, settings.sharding.options, remarks),
+        settings.training,
+    )
+    if (dtype := options.param_dtype) and not (
+        training.precision and training.precision.parameter == dtype
+    ):
+        precision = Precision.with_master(dtype)
+        training = agree(training, "precision", precision, "training", "param_dtype")
+    if settings.parallel.pipeline > 1 and options.stated("requires_gradient_sync"):
+        remarks.notes.append(
+            "requires_gradient_sync has no effect: a pipeline reduces once a step."
+        )
+    if settings.parallel.pipeline > 1 and options.reshard_after_forward is None:
+        remarks.assumptions[f"{KEY}.reshard_after_forward"] = "false"
+        options = options.model_copy(update={"reshard_after_forward": False})
+    return settings.model_copy(update={"training": training}), options
+
+
+def _conventions(_: Settings, options: FsdpOptions) -> Conventions:
+    inside = {"loss_parallel": options.loss_parallel}
+    return Conventions(degrees=DEGREES, one_f_one_b="pytorch", inside_layers=inside)
+
+
+def _hooks(job: Job) -> Hooks:
+    stage = zero_stage_of(job, 3, [3])
+    layouts = (_layout(shard_set, stage) for shard_set in shard_sets_of(job, stage))
+    return (PipelinedFsdp2Hooks if job.pipeline.ranks > 1 else Fsdp2Hooks)(Stage(job, *layouts))
+
+
+def _layout(shard_set: ShardSet, stage: int) -> Layout:
+    job, ranks, of_experts = shard_set
+    partition = partition_of(job, "rows", fixed=True)
+    if of_experts and any(t.shape[0] < ranks for t in job.model.tensors):
+        # torchtitan then cuts within each expert, which gives shares of these sizes.
+        partition = Partition(strategy="tensor-slice")
+    elif partition.name == "rows":
+        _warn_of_padding(job, ranks)
+    space: Space = "host" if job.options.offload_policy == "cpu" else "device"
+    return Layout(
+        job,
+        stage,
+        partition,
+        map_of(job, partition, ranks, flats=(job.model.tensors,)),
+        job.precision.master_bytes,
+        pads_moments=False,
+        state_space=space,
+        parameter_space=space,
+        gathers_reference_whole=True,
+        master_is_parameter=True,
+        of_experts=of_experts,
+    )
+
+
+def _warn_of_padding(job: Job, ranks: int) -> None:
+    """Each tensor's rows are padded to a multiple of the ranks, which few rows make costly."""
+    padding = {
+        t: -t.shape[0] % ranks * math.prod(t.shape[1:]) for t in job.model.tensors if t.shape
+    }
+    share = sum(padding.values()) / max(elements_of(job.model.tensors), 1)
+    if share > _NOTICEABLE_PADDING:
+        worst = max(padding, key=padding.__getitem__)
+        remedy = "set parallel.expert, or shard" if worst.is_expert else "shard"
+        job.remarks.warnings.append(
+            f"FSDP2 pads each tensor's first dimension to a multiple of the {ranks:,} ranks, and "
+            f"{worst.name} has only {worst.shape[0]:,} rows: state and traffic are {1 + share:.1f} "
+            f"times the model's. To avoid it, {remedy} on another dimension, as fsdp1 and "
+            "generic's tensor-slice do."
+        )
+
+
+def _fixes(layout: Layout) -> Iterator[Change]:
+    options = layout.job.options
+    if not options.requires_gradient_sync:
+        yield {f"{KEY}.requires_gradient_sync": True}
+    if options.reshard_after_forward is False:
+        yield {f"{KEY}.reshard_after_forward": True}
+    if options.wrap == "blocks":
+        yield {f"{KEY}.wrap": "blocks-and-ends"}
+    if options.offload_policy == "none":
+        yield {f"{KEY}.offload_policy": "cpu"}
+
+
+def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
+    own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy"))
+    return own | ({"reshard_after_forward": False} if choice.variant else {})
+
+
+def _guarantees(choice: Choice, shape: ParallelDims, job: Job) -> Guarantees:
+    if shape.pipeline > 1:
+        return Guarantees(state_on_device=True, whole_gradients="once made", whole_weights=True)
+    gathers = 1 if choice.variant else 2
+    keeps = job.settings.sharding.framework == "fsdp" and not job.options.requires_gradient_sync
+    return Guarantees(
+        state_on_device=True,
+        whole_gradients="once made" if keeps else None,
+        whole_weights=bool(choice.variant),
+        gathers=gathers,
+        copies=gathers if keeps else gathers + 1,
+    )
+
+
+SEARCH_SPACE = SearchSpace(
+    stages=(3,),
+    options=_offered,
+    guarantees=_guarantees,
+    buckets=(),
+    hybrid=True,
+    variants=("", "no reshard"),
+    schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
+    most_chunks=2,
+)
+
+FRAMEWORK = Framework(
+    name="fsdp",
+    follows=f"FSDP2 of {PYTORCH}",
+    options=FsdpOptions,
+    hooks=_hooks,
+    checkpoints=formats.FSDP,
+    conventions=_conventions,
+    casting="when gathered",
+    caveats=_CAVEATS,
+    lacks=("int8", "adafactor", "a paged optimizer"),
+    configure=_configure,
+    fixes=_fixes,
+    search_space=SEARCH_SPACE,
+)

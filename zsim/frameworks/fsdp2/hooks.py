@@ -1,0 +1,275 @@
+"""When FSDP2 gathers, frees and reduces its units.
+
+A unit is what one call of `fully_shard` wraps. It is all-gathered before it runs, and freed after.
+When its backward ends, its gradients are reduce-scattered onto the ranks that own their rows. Each
+rank updates its own rows, and the others see them in the next forward's all-gather.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from zsim.frameworks.fsdp2.options import FsdpOptions
+from zsim.job.chunks import Chunk
+from zsim.job.passes import SegmentPass
+from zsim.model.precision import WIDTHS
+from zsim.model.tensors import Tensors, elements_of
+from zsim.program.operations import Allocate, Category, Collective, Effect, Timed
+from zsim.training import comm
+from zsim.training.actions import PASSES, StepPolicy
+from zsim.training.gradients import Gradients
+from zsim.training.hooks import Hooks, PassContext
+from zsim.training.stage import Stage
+
+
+@dataclass(eq=False)
+class FsdpUnit:
+    """These parameters are gathered and reduced together, as in PyTorch's `FSDPParamGroup`."""
+
+    tensors: Tensors
+    reshards_after_forward: bool
+    all_gather: tuple[list[Collective], Allocate] | None = None
+    """The all-gathers that are under way, and their flat buffer."""
+    unsharded: Allocate | None = None
+    gradient_shards: list[Allocate] = field(default_factory=list)
+
+
+class ChunkUnits:
+    """Wraps a chunk's blocks, and its ends if asked. The root unit takes the rest."""
+
+    def __init__(self, chunk: Chunk, options: FsdpOptions) -> None:
+        uses = Counter(t for segment in chunk.segments for t in segment.tensors)
+        ends = [segment for segment in chunk.segments if not segment.is_block]
+        wraps_ends = options.wrap == "blocks-and-ends" and all(
+            uses[t] == 1 for end in ends for t in end.tensors
+        )
+        self.inner = {
+            segment: FsdpUnit(
+                tuple(t for t in segment.tensors if uses[t] == 1),
+                # The head's backward comes next, so it would be gathered again at once.
+                options.reshard_after_forward is not False
+                and (segment.is_block or not chunk.ends_model or segment is not chunk.segments[-1]),
+            )
+            for segment in chunk.segments
+            if segment.is_block or wraps_ends
+        }
+        wrapped = {t for unit in self.inner.values() for t in unit.tensors}
+        # Where the ends are wrapped, torchtitan leaves the root at its default: it stays whole.
+        reshards = options.wrap == "blocks" and bool(options.reshard_after_forward)
+        self.root = FsdpUnit(tuple(t for t in chunk.tensors if t not in wrapped), reshards)
+        self.all = [self.root, *self.inner.values()]
+
+
+class Fsdp2Hooks(Hooks):
+    """Follows `fully_shard` without a pipeline."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage, Gradients(stage, stage.precision.parameter_bytes))
+        options, always_syncs = self.options, self.options.requires_gradient_sync
+        self.policy = StepPolicy(sees_last=() if always_syncs else PASSES, passes_are_steady=True)
+        self.units = [ChunkUnits(chunk, options) for chunk in stage.job.chunks]
+        self.reduce_width = WIDTHS[options.reduce_dtype or stage.precision.gradient]
+        accumulates = stage.job.pipeline.micro_batches > 1 and not always_syncs
+        self.held_width = self.reduce_width if accumulates else self.gradients.width
+        """The bytes per element of the unsharded gradients that are about to be reduced."""
+        self.offloads = stage.layout.parameter_space == "host"
+        self.pins = self.offloads and options.pin_memory
+        self.upcoming: list[FsdpUnit] = []
+        """The units that this pass has yet to enter, in order."""
+        self.last_all_gather_buffer: Allocate | None = None
+        self.last_reduce_scatter: tuple[Collective, Allocate] | None = None
+        self.last_reduction: Timed | None = None
+
+    def start(self) -> None:
+        stage, model = self.stage, self.stage.model
+        stage.allocate_parameter_shards()
+        if self.pins:  # PyTorch keeps the gradients' pinned blocks cached between steps.
+            gradients = [self._shard_bytes((t,)) for t in model.trainable]
+            frozen = [self._shard_bytes((t,)) for t in model.frozen]
+            self.out.allocate("gradient shard", Category.GRADIENT, sum(gradients), "host")
+            stage.allocate_pinned_rounding(gradients * 2 + frozen)
+
+    def before_pass(self, ctx: PassContext) -> None:
+        units = self.units[ctx.chunk.index]
+        passes = ctx.chunk.forward if ctx.kind == "F" else ctx.chunk.backward
+        inner = (units.inner.get(segment_pass.segment) for segment_pass in passes)
+        self.upcoming = [units.root, *filter(None, inner)]
+        self._enter_next_unit(ctx)
+
+    def before_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
+        if segment_pass.segment in self.units[ctx.chunk.index].inner:
+            self._enter_next_unit(ctx)
+
+    def after_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
+        if unit := self.units[ctx.chunk.index].inner.get(segment_pass.segment):
+            self._leave(ctx, unit)
+
+    def after_pass(self, ctx: PassContext) -> None:
+        units = self.units[ctx.chunk.index]
+        if ctx.kind == "F":
+            self.out.free(self.last_all_gather_buffer)
+            self.last_all_gather_buffer = None
+        self._leave(ctx, units.root)
+        if ctx.kind != "F":
+            self._end_backward(units)
+
+    def update(self) -> None:
+        self.stage.optimizer.measure_shards()
+        self.stage.optimizer.step()
+        for unit in (unit for units in self.units for unit in units.all):
+            self.out.free(*unit.gradient_shards)
+
+    def _enter_next_unit(self, ctx: PassContext) -> None:
+        """Wait for the unit's parameters, and start to gather those of the units after it."""
+        unit, is_forward = self.upcoming.pop(0), ctx.kind == "F"
+        self._start_all_gather(unit)
+        self._copy_out(unit, keeps_buffer=is_forward)
+        depth = self.options.forward_prefetch if is_forward else self.options.backward_prefetch
+        for later in self.upcoming[:depth]:
+            self._start_all_gather(later)
+
+    def _leave(self, ctx: PassContext, unit: FsdpUnit) -> None:
+        if ctx.kind != "F":
+            self._post_backward(ctx, unit)
+        elif unit.reshards_after_forward:
+            self._reshard(unit)
+
+    def _post_backward(self, ctx: PassContext, unit: FsdpUnit) -> None:
+        self._reshard(unit)
+        if ctx.is_last or self.options.requires_gradient_sync:
+            self._reduce_scatter(unit)
+        else:
+            self._keep_gradients(ctx, unit)
+
+    def _end_backward(self, units: ChunkUnits) -> None:
+        for unit in units.all:  # Backward never reached the frozen ones.
+            self._reshard(unit)
+        self._wait_for_reductions()
+
+    def _start_all_gather(self, unit: FsdpUnit) -> None:
+        if unit.unsharded or unit.all_gather or not unit.tensors:
+            return
+        stage, out, gathers = self.stage, self.out, []
+        size = stage.padded_bytes(unit.tensors)
+        buffer = out.allocate("all-gather buffer", Category.COMMUNICATION, size)
+        for tensors in stage.by_layout(unit.tensors):
+            after: tuple[Timed, ...] = ()
+            if self.offloads:
+                shard = self._shard_bytes(tensors)
+                after = (out.copy("parameters to device", shard, "pcie", stream="to device"),)
+            gathers.append(
+                comm.all_gather(stage, tensors, stage.padded_bytes(tensors), after=after)
+            )
+        unit.all_gather = gathers, buffer
+
+    def _copy_out(self, unit: FsdpUnit, keeps_buffer: bool) -> None:
+        """Copy the parameters out of the flat buffer, which forward keeps until the next unit's."""
+        if not unit.all_gather:
+            return
+        (gathers, buffer), unit.all_gather = unit.all_gather, None
+        size = sum(gather.bytes for gather in gathers)
+        self.out.wait(*gathers)
+        self.out.free(self.last_all_gather_buffer)
+        unit.unsharded = self.out.allocate("gathered parameters", Category.PARAMETER, size)
+        self.stage.copy_on_device("copy out of the all-gather", size)
+        self.last_all_gather_buffer = buffer if keeps_buffer else None
+        self.out.free(None if keeps_buffer else buffer)
+
+    def _reshard(self, unit: FsdpUnit) -> None:
+        if unit.unsharded:
+            self.out.free(unit.unsharded, drops=unit.tensors)
+            unit.unsharded = None
+
+    def _keep_gradients(self, ctx: PassContext, unit: FsdpUnit) -> None:
+        """From the first micro-batch on, unsharded gradients accumulate in the reduce dtype."""
+        if ctx.is_first and self.reduce_width != self.gradients.width:
+            tensors = [t for t in unit.tensors if t.trainable]
+            self.gradients.free(tensors)
+            for t in tensors:
+                size = t.elements * self.reduce_width
+                self.gradients.held[t] = self.out.allocate("gradients", Category.GRADIENT, size)
+
+    def _reduce_scatter(self, unit: FsdpUnit) -> None:
+        """Copy the unit's gradients into one buffer, and sum each rank's rows onto that rank."""
+        stage, out, width = self.stage, self.out, self.reduce_width
+        needs_shards = not unit.gradient_shards and not self.pins
+        for tensors in stage.by_layout(tuple(t for t in unit.tensors if t.trainable)):
+            size, shard = stage.padded_elements(tensors) * width, self._shard_bytes(tensors)
+            for tensor in (t for t in tensors if t.partial_gradient):
+                comm.sum_over_tensor_group(stage, (tensor,), self.held_width, Effect.LOCAL_COPIES)
+            self._free_reduce_scatter_buffer()
+            buffer = out.allocate("reduce-scatter buffer", Category.COMMUNICATION, size)
+            stage.copy_on_device("copy into the reduce-scatter", elements_of(tensors) * width)
+            self.gradients.free(tensors)
+            if needs_shards:
+                space = stage.layout.state_space
+                unit.gradient_shards += [
+                    out.allocate("gradient shard", Category.GRADIENT, shard, space)
+                ]
+            calls = comm.reduce_scatter(stage, tensors, size)
+            self.last_reduce_scatter, self.last_reduction = (calls[0], buffer), calls[-1]
+            if self.offloads:
+                self.last_reduction = out.copy(
+                    "gradients to host", shard, "pcie", stream="to host", after=(calls[-1],)
+                )
+
+    def _free_reduce_scatter_buffer(self) -> None:
+        """Only one is alive at a time, so compute waits here for the previous unit's reduction."""
+        if self.last_reduce_scatter:
+            (scatter, buffer), self.last_reduce_scatter = self.last_reduce_scatter, None
+            self.out.wait(scatter)
+            self.out.free(buffer)
+
+    def _wait_for_reductions(self) -> None:
+        self._free_reduce_scatter_buffer()
+        self.out.wait(self.last_reduction)
+        self.last_reduction = None
+
+    def _shard_bytes(self, tensors: Tensors) -> int:
+        layout = self.stage.layout_of(tensors)
+        ownership = layout.ownership
+        return layout.stored_bytes(tensors, ownership.padded_elements) // ownership.ranks
+
+
+class PipelinedFsdp2Hooks(Fsdp2Hooks):
+    """Backward leaves parameters and gradients whole. Each chunk reduces once, after its last."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self.held_width = self.reduce_width
+        self.policy = StepPolicy(
+            unshard="ahead" if stage.job.pipeline.overlaps_messages else None,
+            reduce="after last backward",
+            sees_last=(),
+            # With resharding, what a pass gathers depends on the pass before it.
+            reuses_passes=not self.options.reshard_after_forward,
+            passes_are_steady=True,
+        )
+
+    def unshard(self, chunk: int) -> None:
+        for unit in self.units[chunk].all:
+            self._start_all_gather(unit)
+
+    def wait_for_unshard(self, chunk: int) -> None:
+        for unit in self.units[chunk].all:
+            self._copy_out(unit, keeps_buffer=False)
+
+    def reshard(self, chunk: int) -> None:
+        for unit in self.units[chunk].all:
+            self._reshard(unit)
+
+    def reduce_gradients(self, chunk: int) -> None:
+        for unit in self.units[chunk].all:
+            self._reshard(unit)
+            self._reduce_scatter(unit)
+        self._wait_for_reductions()
+
+    def finalize_gradients(self) -> None:
+        stage = self.stage
+        comm.sum_tied_gradients(stage, stage.layout.stored_width / stage.ownership.ranks)
+
+    def _post_backward(self, ctx: PassContext, unit: FsdpUnit) -> None:
+        if ctx.kind != "I":
+            self._keep_gradients(ctx, unit)
+
+    def _end_backward(self, units: ChunkUnits) -> None:
+        """Keep everything, since the schedule says when to reshard and reduce."""

@@ -1,0 +1,49 @@
+"""The arguments of `fully_shard`, and how the model is wrapped."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import BeforeValidator
+
+from zsim.io.schema import Index, one_of
+from zsim.model.precision import Dtype
+from zsim.scenario.options import Options
+
+
+def _not_a_mesh_size(value: object) -> object:
+    if type(value) is int:
+        raise ValueError("zsim does not model resharding to a smaller mesh; use true or false")
+    return value
+
+
+class FsdpOptions(Options):
+    reshard_after_forward: Annotated[bool, BeforeValidator(_not_a_mesh_size)] | None = None
+    """Whether backward gathers units again. Left out: all but the root; none in a pipeline."""
+    param_dtype: Dtype | None = None
+    """Of the gathered parameters; a 16-bit one means the precision with an fp32 master."""
+    reduce_dtype: Dtype | None = None
+    """Of the reduce-scatter; the default is the precision's gradient dtype."""
+    requires_gradient_sync: bool = True
+    """False: all micro-batches but the last keep whole gradients and reduce nothing."""
+    forward_prefetch: Index = 1
+    """Units gathered ahead in forward. One is what the CPU's running ahead gives."""
+    backward_prefetch: Index = 1
+    """Units gathered ahead in backward."""
+    offload_policy: Annotated[str, one_of("policy", "none", "cpu")] = "none"
+    """`cpu`: shards, gradients and the update are on the host."""
+    pin_memory: bool = True
+    """Each offloaded shard and gradient takes the next power of two. Copies are timed as pinned."""
+    wrap: Annotated[str, one_of("wrapping", "blocks", "blocks-and-ends")] = "blocks"
+    """`blocks-and-ends`: the embedding, and the last norm with the head, are units too."""
+    loss_parallel: bool = True
+    """Under tensor parallelism, whether the loss is taken on the split logits."""
+
+    ignored: ClassVar = {
+        "output_dtype": "a cast of each unit's output",
+        "cast_forward_inputs": "a cast of each unit's input",
+    }
+    refused: ClassVar = {
+        "shard_placement_fn": "sharding on other dimensions",
+        "ignored_params": "parameters left out of sharding",
+        "mp_policy": "a policy object (give its param_dtype and reduce_dtype as options)",
+        "mesh": "a device mesh (set sharding.shard_group)",
+    }

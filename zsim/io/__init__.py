@@ -1,0 +1,1 @@
+"""What every layer needs to talk to users: errors, units, schemas, files and progress."""

@@ -1,0 +1,134 @@
+"""Reading users' files."""
+
+import gzip
+import json
+import logging
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from zsim.io.errors import ScenarioError
+from zsim.io.units import MIB
+
+MOST_BYTES = 64 * MIB
+MOST_DEPTH = 40
+_GZIP_MAGIC = b"\x1f\x8b"
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
+"""Latin-1 takes any bytes, so UnicodeDammit never goes on to a declared or a guessed encoding."""
+_HEAD = 256  # Only zeros this early are refused: a log that several nodes wrote may have holes.
+_read: set[Path] = set()
+
+# It would tell of replaced characters in every empty file.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
+
+
+def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
+    """Return the text of a plain or gzipped file, with Unix line ends.
+
+    It may be UTF-8, Windows-1252, or UTF-16 with its byte-order mark.
+    """
+    from bs4.dammit import UnicodeDammit  # It is slow to import, and `--help` reads no file.
+
+    decoded = UnicodeDammit(_read_bytes(path, most_bytes), user_encodings=_ENCODINGS)
+    _read.add(path.absolute())
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    if (marked := decoded.detector.sniffed_encoding) not in (None, encoding):
+        cause = f"its byte-order mark says {marked}, but it is damaged or cut off"
+    elif "\0" in text[:_HEAD]:
+        cause = "it has zero bytes, so it is UTF-16 without a byte-order mark, or not text"
+    elif encoding == _ENCODINGS[-1]:
+        cause = "it is not UTF-8, UTF-16 or Windows-1252"
+    else:
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ScenarioError(f"{cause}; save it as UTF-8", file=str(path))
+
+
+def _read_bytes(path: Path, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file).read(
+                most + 1
+            )
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise ScenarioError("a damaged or cut-off gzip file", file=str(path)) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ScenarioError(f"cannot read it: {cause}", file=str(path)) from None
+    if len(raw) > most:
+        raise ScenarioError(
+            f"the limit for this file is {most // MIB:,} MiB, unpacked", file=str(path)
+        )
+    return raw
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the file to any ScenarioError that has none."""
+    try:
+        yield
+    except ScenarioError as error:
+        error.file = error.file or str(path)
+        raise
+
+
+def read_json(path: Path, mapping: bool = False) -> Any:
+    content = parse_json(read_text(path), str(path))
+    if mapping and not isinstance(content, dict):
+        raise ScenarioError("expected a JSON object", file=str(path))
+    return content
+
+
+def parse_json(text: str, file: str | None) -> Any:
+    with json_errors(file):
+        content = json.loads(text, object_pairs_hook=partial(without_duplicates, file=file))
+    check_depth(content, file)
+    return content
+
+
+@contextmanager
+def json_errors(file: str | None) -> Iterator[None]:
+    """Turn whatever `json.loads` raises into a ScenarioError."""
+    try:
+        yield
+    except ScenarioError:
+        raise
+    except json.JSONDecodeError as error:
+        raise ScenarioError(f"not JSON: {error.msg}", file=file, line=error.lineno) from None
+    except (RecursionError, ValueError):
+        raise ScenarioError("nested too deeply, or a number is too long", file=file) from None
+
+
+def check_depth(content: Any, file: str | None) -> None:
+    level = [content]
+    for _ in range(MOST_DEPTH + 1):
+        nested = (item for item in level if isinstance(item, dict | list))
+        level = [
+            each for item in nested for each in (item.values() if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise ScenarioError(f"nested more than {MOST_DEPTH} levels deep", file=file)
+
+
+def without_duplicates(pairs: list[tuple[str, Any]], file: str | None) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ScenarioError("a duplicate key; keep one", twice, file)
+    return content
+
+
+def was_read(path: Path) -> bool:
+    """Whether `read_text` has read this file, under any name, since `forget_reads`."""
+    return any(read.exists() and read.samefile(path) for read in _read)
+
+
+def forget_reads() -> None:
+    _read.clear()
+
+
+def relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()

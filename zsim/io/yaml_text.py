@@ -1,0 +1,113 @@
+"""YAML text as plain data, with the line that each key is on."""
+
+import re
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from zsim.io.errors import ScenarioError
+from zsim.io.files import MOST_DEPTH
+from zsim.io.units import DOTTED_THOUSANDS, MIB
+
+_MOST_YAML_CHARACTERS = 4 * MIB
+_MOST_NODES = 500_000
+"""After aliases are expanded."""
+_LAST_THREE_DIGITS = re.compile(r"0\d\d\b.*")
+
+
+def parse_yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
+    if len(text) > _MOST_YAML_CHARACTERS:
+        raise ScenarioError(
+            "the limit for YAML is 4 MiB; keep a large inventory in JSON or CSV", file=file
+        )
+    yaml, walk = YAML(typ="safe", pure=True), _Walk(file)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            root = _only_document(yaml, text, file)
+            walk.visit(root, "", 0)
+            return root and yaml.constructor.construct_document(root), walk.lines
+    except ScenarioError:
+        raise
+    except RecursionError:
+        raise walk.too_deep() from None
+    except (YAMLError, ValueError, TypeError, KeyError, AssertionError, AttributeError) as error:
+        mark, problem = (
+            getattr(error, "problem_mark", None),
+            getattr(error, "problem", None) or error,
+        )
+        if "\t" in text or "\N{NO-BREAK SPACE}" in text:
+            problem = f"{problem}; the file has tabs or no-break spaces, where YAML wants spaces"
+        if isinstance(error, DuplicateKeyError):
+            problem = f"{str(problem).partition(' with value')[0]}; keep one"
+        raise ScenarioError(
+            f"not valid YAML: {problem!s:.200}", None, file, mark and mark.line + 1
+        ) from None
+
+
+def _only_document(yaml: YAML, text: str, file: str | None) -> Node | None:
+    """A `---` with nothing after it starts no second one."""
+    roots: list[Node] = [
+        root
+        for root in yaml.compose_all(text)
+        if not isinstance(root, ScalarNode) or root.value or root.style
+    ]
+    if len(roots) > 1:
+        line = roots[1].start_mark.line + 1
+        raise ScenarioError("a second YAML document; keep one in each file", None, file, line)
+    return roots[0] if roots else None
+
+
+class _Walk:
+    """Notes lines, and bounds what aliases can expand to before anything is built."""
+
+    def __init__(self, file: str | None) -> None:
+        self.file, self.nodes = file, 0
+        self.lines: dict[str, int] = {}
+
+    def too_deep(self) -> ScenarioError:
+        return ScenarioError(f"nested more than {MOST_DEPTH} levels deep", file=self.file)
+
+    def visit(self, node: Node | None, prefix: str, depth: int) -> None:
+        self.nodes += 1
+        if depth > MOST_DEPTH:
+            raise self.too_deep()
+        if self.nodes > _MOST_NODES:
+            raise ScenarioError(
+                f"aliases expand to more than {_MOST_NODES:,} values", file=self.file
+            )
+        children: list[tuple[object, Node, Node]] = []
+        if isinstance(node, MappingNode):
+            children = [(key.value, key, value) for key, value in node.value]
+        elif isinstance(node, SequenceNode):
+            children = [(index, item, item) for index, item in enumerate(node.value)]
+        elif isinstance(node, ScalarNode) and DOTTED_THOUSANDS.fullmatch(node.value):
+            node.tag = (
+                "tag:yaml.org,2002:str"  # As the float 32.0, `32.000` would pass for a count.
+            )
+        previous = None
+        for name, start, child in children:
+            self._refuse_split_number(previous, start)
+            previous = child
+            if isinstance(name, list):
+                raise ScenarioError(
+                    "a key must be a word", None, self.file, start.start_mark.line + 1
+                )
+            self.lines[f"{prefix}{name}"] = start.start_mark.line + 1
+            self.visit(child, f"{prefix}{name}.", depth + 1)
+
+    def _refuse_split_number(self, left: Node | None, right: Node) -> None:
+        """Between brackets, the comma of `4,096` would make it 4 and 96."""
+        if (
+            isinstance(left, ScalarNode)
+            and isinstance(right, ScalarNode)
+            and right.start_mark.index == left.end_mark.index + 1
+            and right.start_mark.line == left.end_mark.line
+            and left.value.isdigit()
+            and _LAST_THREE_DIGITS.fullmatch(right.value)
+        ):
+            message = f"the comma splits {left.value},{right.value} in two; leave it out"
+            raise ScenarioError(message, None, self.file, right.start_mark.line + 1)

@@ -1,0 +1,1 @@
+"""A checked scenario made ready to run, and each pipeline stage's part of it."""

@@ -1,0 +1,73 @@
+"""The dtypes that a framework leaves the weights in, and what it keeps beside them."""
+
+from collections import Counter
+from typing import Literal
+
+from zsim.job.job import Job
+from zsim.model.model import Model, stored_as
+from zsim.model.precision import WIDTHS, Precision, scale_bytes
+from zsim.model.tensors import Tensors, elements_of
+from zsim.model.timing import streaming_seconds
+from zsim.model.transforms.dtypes import fp8_weights
+from zsim.program.operations import Category
+from zsim.program.writer import Writer
+from zsim.scenario.remarks import Remarks
+
+Casting = Literal["none", "when gathered", "at start-up"]
+"""When a framework casts the floats that it is given to the precision's parameter dtype."""
+
+
+def as_held(model: Model, precision: Precision, casting: Casting, remarks: Remarks) -> Model:
+    """The model with the dtypes that forward finds. All that is trained has the same one."""
+    others = [t for t in model.tensors if t.dtype in WIDTHS and t.dtype != precision.parameter]
+    if casting == "at start-up" and others:
+        remarks.notes.append(
+            f"This framework casts the whole model to {precision.parameter}, "
+            f"{others[0].dtype} adapters and frozen weights too."
+        )
+        return stored_as(model, others, None)
+    if casting == "when gathered" and precision.master:  # These are stored as any other tensor.
+        model = stored_as(model, (t for t in others if t.dtype == precision.master), None)
+    sizes: Counter[str] = Counter()
+    for tensor in model.trainable:
+        sizes[precision.dtype_of(tensor)] += tensor.elements
+    trained = max(sizes, key=sizes.__getitem__)
+    if len(sizes) > 1:
+        remarks.notes.append(f"Every trained tensor is taken as {trained}, as most of them are.")
+        model = stored_as(model, model.trainable, trained)
+    if trained != precision.parameter:
+        model = stored_as(model, (t for t in model.frozen if not t.dtype), precision.parameter)
+    return model
+
+
+def scales_of(tensors: Tensors) -> int:
+    return sum(scale_bytes(t.shape, t.dtype) for t in tensors if t.dtype)
+
+
+def allocate_beside_weights(job: Job, out: Writer) -> None:
+    """Neither is a parameter, so no framework shards or offloads them."""
+    sizes = {
+        "scales of quantized weights": scales_of(job.model.frozen),
+        "fp8 copies of weights": _fp8_copies(job) * elements_of(_kept_in_fp8(job)),
+    }
+    for name, size in sizes.items():
+        if size:
+            out.allocate(name, Category.PARAMETER, size)
+
+
+def refresh_fp8_copies(job: Job, out: Writer) -> None:
+    """Once a step, since the weights changed."""
+    if tensors := _kept_in_fp8(job):
+        moved = job.precision.weight_bytes(tensors) + _fp8_copies(job) * elements_of(tensors)
+        launches = len(tensors) * job.cluster.device.launch_seconds
+        out.compute("cast weights to fp8", streaming_seconds(moved, job.cluster.device) + launches)
+
+
+def _kept_in_fp8(job: Job) -> Tensors:
+    """Megatron has Transformer Engine keep its casts. torchao keeps none."""
+    library = job.workload.fp8
+    return fp8_weights(job.model, library) if library == "transformer-engine" else ()
+
+
+def _fp8_copies(job: Job) -> int:
+    return 2 if job.cluster.device.fp8_needs_transposes else 1

@@ -1,0 +1,108 @@
+"""A scenario whose values each say where they came from."""
+
+import json
+import re
+from pathlib import Path
+from textwrap import wrap
+from typing import Any, NamedTuple
+
+from zsim.io.errors import ScenarioError
+from zsim.io.files import relative
+from zsim.scenario.settings import VERSION, Settings
+
+_PLAIN = re.compile(
+    r"(?!(true|false|null|yes|no|on|off)$)[A-Za-z][\w./-]*|\d[\d.]* [A-Za-z/]+", re.I | re.A
+)
+
+
+class Entry(NamedTuple):
+    value: Any
+    origin: str
+    """Starts with `read`, `derived` or `assumed`."""
+
+    @property
+    def is_stated(self) -> bool:
+        return not self.origin.startswith("assumed")
+
+    def gives(self, value: Any) -> "Entry":
+        """Another value, which follows from this one."""
+        return Entry(value, re.sub("^read", "derived", self.origin))
+
+
+def first_on(*entries: Entry) -> Entry:
+    """The first that is true; or else the first that is stated; or else the first."""
+    return max(entries, key=lambda entry: (bool(entry.value), entry.is_stated))
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.warnings: list[str] = []
+        """What the job asks for and zsim does not simulate, or the tool would refuse."""
+        self.notes: list[str] = []
+        """What the files leave open, and what is worth knowing about how they were read."""
+
+    def put(self, key: str, value: Any, origin: str) -> None:
+        """The first value for a key stands."""
+        if value is not None:
+            self.entries.setdefault(key, Entry(value, origin))
+
+    def get(self, key: str) -> Any:
+        return self.entries[key].value if key in self.entries else None
+
+    def choose_framework(self, name: str, origin: str) -> None:
+        if (earlier := self.get("sharding.framework")) not in (None, name):
+            raise ScenarioError(f"one file says {earlier} and another {name}; give one of them")
+        self.put("sharding.framework", name, origin)
+
+    def data(self, folder: Path) -> dict[str, Any]:
+        """As the file would be read. Paths are relative to `folder`."""
+        return _values(self._tree(folder))
+
+    def text(self, folder: Path) -> str:
+        lines = _lines(self._tree(folder), "")
+        width = min(max(len(line) for line, _ in lines), 48)
+        body = [f"{line:{width}}  # {origin}" if origin else line for line, origin in lines]
+        for remark in (*self.warnings, *self.notes):
+            body += wrap(_printable(remark), 100, initial_indent="# - ", subsequent_indent="#   ")
+        return "\n".join(
+            ["# Check the assumed values, then: zsim run FILE", f"version: {VERSION}", *body, ""]
+        )
+
+    def _tree(self, folder: Path) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        sections = list(Settings.model_fields)
+        for key in sorted(self.entries, key=lambda key: sections.index(key.partition(".")[0])):
+            *path, last = key.split(".")
+            branch = tree
+            for name in path:
+                branch = branch.setdefault(name, {})
+            value, origin = self.entries[key]
+            branch[last] = Entry(
+                relative(value, folder) if isinstance(value, Path) else value, origin
+            )
+        if list(tree.get("model", ())) == ["source"]:
+            tree["model"] = tree["model"]["source"]
+        return tree
+
+
+def _values(tree: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: item.value if isinstance(item, Entry) else _values(item) for key, item in tree.items()
+    }
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _lines(tree: dict[str, Any], indent: str) -> list[tuple[str, str]]:
+    lines = []
+    for key, item in tree.items():
+        if isinstance(item, Entry):
+            plain = isinstance(item.value, str) and _PLAIN.fullmatch(item.value)
+            value = item.value if plain else json.dumps(item.value)
+            lines.append((f"{indent}{key}: {value}", _printable(item.origin)))
+        else:
+            lines += [(f"{indent}{key}:", ""), *_lines(item, f"{indent}  ")]
+    return lines

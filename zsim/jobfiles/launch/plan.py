@@ -1,0 +1,193 @@
+"""A plan's settings as flat values, to be compared with those of a job file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zsim.frameworks.registry import framework_of
+from zsim.io.schema import parse
+from zsim.job.job import Job
+from zsim.model.presets import PRESETS
+from zsim.model.readers import hub
+from zsim.model.readers.config import read_adapter_config
+from zsim.model.tensors import elements_of
+from zsim.model.transforms.lora import Lora
+
+Values = dict[str, Any]
+OPTIONS = "sharding.options."
+_WHOLE_SHARES: dict[str | float, str] = {0: "none", 1: "full"}
+_SAID_ELSEWHERE = {
+    "deepspeed": (
+        *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+        *("bf16", "fp16", "gradient_clipping", "optimizer"),
+    ),
+    "megatron": (
+        *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
+        *("virtual_pipeline_model_parallel_size", "expert_model_parallel_size", "cp_comm_type"),
+        *("expert_tensor_parallel_size", "sequence_parallel", "tp_comm_overlap"),
+        *("num_distributed_optimizer_instances", "use_distributed_optimizer"),
+        *("grad_reduce_in_fp32", "recompute_method", "recompute_num_layers"),
+        *("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
+        *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+    ),
+    "fsdp": ("param_dtype",),
+}
+"""Options whose effect shows in another key."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    values: Values
+    before: Values
+    """The job file's; empty for a new file."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def option(self, name: str) -> Any:
+        return self.values.get(OPTIONS + name)
+
+    def changes(self, *starts: str) -> bool:
+        """Whether a key that starts so differs from the job file's."""
+        keys = (key for key in self.values | self.before if key.startswith(starts))
+        return not self.before or any(self.values.get(k) != self.before.get(k) for k in keys)
+
+    def fuses(self, kernel: str) -> bool:
+        """Apart from what `compile` does."""
+        workload = self.job.workload
+        return workload.kernels == "fused" and kernel not in workload.eager_kernels
+
+    @property
+    def data_ranks(self) -> int:
+        split = self["parallel.tensor"] * self["parallel.pipeline"] * self["parallel.context"]
+        return int(self["cluster.ranks"] // split)
+
+    @property
+    def model_name(self) -> str:
+        """A Hub name or a path, or a placeholder for a model that has neither."""
+        source = base_model(self.job)
+        if not isinstance(source, str | Path):
+            return "YOUR_MODEL"
+        if (path := self.job.folder / source).exists():
+            return str((path.parent if path.name == "config.json" else path).resolve())
+        preset = PRESETS.get(str(source).lower())
+        return preset.hub if preset else str(source).removeprefix(hub.PREFIX)
+
+    @property
+    def lora(self) -> Lora | None:
+        stated = self._adapted.get("lora")
+        if isinstance(stated, str):
+            path = self.job.folder / stated
+            return read_adapter_config(path / "adapter_config.json" if path.is_dir() else path)[0]
+        return None if stated is None else parse(Lora, stated)
+
+    @property
+    def frozen_dtype(self) -> str | None:
+        return self._adapted.get("frozen_dtype")
+
+    @property
+    def _adapted(self) -> Mapping[str, Any]:
+        model = self.job.settings.model
+        return model if isinstance(model, Mapping) and "source" in model else {}
+
+    @property
+    def blocks(self) -> int:
+        return sum(1 for segment in self.job.model.segments if segment.is_block)
+
+
+def base_model(job: Job) -> Any:
+    """The scenario's model without adapters."""
+    model = job.settings.model
+    return model["source"] if isinstance(model, Mapping) and "source" in model else model
+
+
+def is_fine_tuning(job: Job) -> bool:
+    """Whether it has adapters, frozen weights or a reference model."""
+    model = job.settings.model
+    has_reference = isinstance(model, Mapping) and bool(model.get("reference"))
+    return has_reference or bool(job.model.frozen)
+
+
+def values_of(job: Job) -> Values:
+    """By scenario key, with defaults filled in. What has no effect in this job is left out."""
+    settings, workload, sharding = job.settings, job.workload, job.settings.sharding
+    training, parallel = settings.training, settings.parallel
+    sharers = job.cluster.ranks // (parallel.tensor * parallel.pipeline)
+    options = job.options.model_dump(exclude=set(_SAID_ELSEWHERE.get(sharding.framework, ())))
+    values = {
+        "model.parameters": elements_of(job.model.tensors),
+        "model.trainable": elements_of(job.model.trainable),
+        "cluster.ranks": job.cluster.ranks,
+        "cluster.ranks_per_node": job.cluster.ranks_per_node,
+        **_parallel_values(job),
+        "training.sequence_length": workload.sequence_length,
+        "training.micro_batch": training.micro_batch,
+        "training.accumulation": training.accumulation,
+        "training.precision": job.workload.precision.name,
+        "training.recompute": _WHOLE_SHARES.get(training.recompute, training.recompute),
+        "training.attention": training.attention,
+        "training.kernels": workload.kernels,
+        "training.loss": workload.loss,
+        "training.compile": training.compile,
+        "training.matmul_dtype": training.matmul_dtype,
+        "optimizer.name": settings.optimizer.name,
+        "optimizer.implementation": settings.optimizer.implementation,
+        "optimizer.clip_norm": settings.optimizer.clip_norm,
+        "sharding.framework": sharding.framework,
+        "checkpoint.mode": settings.checkpoint.mode
+        or next(iter(framework_of(settings).checkpoints)),
+        **_flat(options, OPTIONS),
+    }
+    if sharding.framework == "megatron":
+        is_distributed = job.options.use_distributed_optimizer
+        is_sharded = sharding.stage != 0 if is_distributed is None else is_distributed
+        values["sharding.stage"] = int(is_sharded)
+        sharers = sharers if is_sharded else 1
+    if sharding.framework != "ddp" and (sharding.shard_group or sharers) < sharers:
+        values["sharding.shard_group"] = sharding.shard_group
+    return {key: value for key, value in values.items() if key not in _idle_options(job)}
+
+
+def _parallel_values(job: Job) -> Values:
+    parallel = job.settings.parallel
+    values: Values = {
+        name: getattr(parallel, name) for name in ("tensor", "context", "pipeline", "expert")
+    }
+    if parallel.tensor > 1:
+        values |= {
+            "sequence": parallel.sequence is not False,
+            "tensor_overlap": parallel.tensor_overlap,
+        }
+    if parallel.context > 1:
+        values["context_exchange"] = job.workload.split.context_exchange
+    if any(tensor.is_expert for tensor in job.model.tensors):
+        values["expert_tensor"] = job.workload.split.dims.expert_tensor
+    if parallel.pipeline > 1:
+        layers = job.pipeline.blocks
+        values |= {"schedule": parallel.schedule, "layers": layers}
+        values["virtual_stages"] = job.pipeline.chunks
+    return {f"parallel.{name}": value for name, value in values.items()}
+
+
+def _idle_options(job: Job) -> set[str]:
+    parallel, idle = job.settings.parallel, set()
+    if job.settings.training.accumulation == 1 or parallel.pipeline > 1:
+        idle |= {"requires_gradient_sync", "no_sync"}
+    if job.pipeline.chunks == 1:
+        idle |= {"overlap_p2p_comm", "align_param_gather", "microbatch_group_size_per_vp_stage"}
+    if parallel.pipeline == 1:
+        idle.add("align_grad_reduce")
+    if parallel.tensor == 1:
+        idle.add("loss_parallel")
+    return {OPTIONS + name for name in idle}
+
+
+def _flat(data: Mapping[str, Any], prefix: str) -> Values:
+    flat: Values = {}
+    for key, value in data.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

@@ -1,0 +1,166 @@
+"""The ds_config of a job under Trainer or accelerate, and its `"auto"` values."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import hjson
+
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS
+from zsim.frameworks.deepspeed.reading import is_auto, read_ds_config, stated_ds_config, usual_name
+from zsim.io.errors import ScenarioError
+from zsim.jobfiles.documents import Document
+from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.keys import Keys, Stated, flattened, named_document
+from zsim.jobfiles.launch.plan import Plan
+from zsim.jobfiles.reading import Reading
+from zsim.jobfiles.tools.accelerate import distributed_type, leave_sharding_to_trainer
+from zsim.model.optimizers import RULES
+
+TOTAL, MICRO_BATCH, ACCUMULATION = BATCH_KEYS
+CLIPPING = "gradient_clipping"
+_IN_ACCELERATE = {
+    "zero_stage": "zero_optimization.stage",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_param_device": "zero_optimization.offload_param.device",
+    "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    ACCUMULATION: ACCUMULATION,
+    CLIPPING: CLIPPING,
+}
+_FROM_TRAINER = (*BATCH_KEYS, CLIPPING, "bf16", "fp16")
+
+
+@dataclass
+class DsConfig:
+    keys: Keys
+    """Those that are not `"auto"`."""
+    document: Document | None
+    """None where accelerate's own keys stand for it."""
+    origin: str
+
+    @property
+    def half(self) -> Entry:
+        """The 16-bit dtype that it turns on, if any."""
+        for name, dtype in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+            if (entry := self.keys.switch(f"{name}.enabled")).value:
+                return entry.gives(dtype)
+        return Entry(None, "assumed")
+
+    @property
+    def optimizer(self) -> Entry:
+        entry = self.keys.word("optimizer.type", default="")
+        name = entry.value.lower()
+        if name == "sgd" and self.keys.is_on("optimizer.params.momentum"):
+            name = "sgd-momentum"
+        return entry.gives(name if name in RULES else None)
+
+
+def ds_config_of(job: Reading) -> DsConfig | None:
+    if stated := job.keys.find("deepspeed"):
+        return _from_document(stated, job)
+    kind = distributed_type(job.accelerate)
+    if kind.value != "deepspeed":
+        return None
+    if stated := job.accelerate.find("deepspeed_config_file"):
+        if both := job.accelerate.find(*_IN_ACCELERATE):
+            raise both.error("accelerate refuses this beside deepspeed_config_file; remove one")
+        return _from_document(stated, job)
+    keys = Keys(job.accelerate.home)
+    for name, place in _IN_ACCELERATE.items():
+        if (stated := job.accelerate.find(name)) and not is_auto(stated.value):
+            keys.add(place, stated)
+    return DsConfig(keys, None, kind.gives(None).origin)
+
+
+def _from_document(stated: Stated, job: Reading) -> DsConfig:
+    document = named_document(stated, job.files, "json", "--deepspeed")
+    keys = Keys(document)
+    for path, value in flattened(_content(document), ()):
+        if not is_auto(value):
+            keys.add(".".join(path).lower(), Stated(value, document, path))
+    return DsConfig(keys, document, f"derived from {stated.place}")
+
+
+def _content(document: Document) -> dict[str, Any]:
+    if document.path:
+        return read_ds_config(document.path)
+    with suppress(hjson.HjsonDecodeError):
+        if isinstance(content := hjson.loads(document.text, object_pairs_hook=dict), dict):
+            return content
+    raise ScenarioError("not JSON that DeepSpeed could read", file=document.name)
+
+
+def leaves_batch_to_trainer(document: Document) -> bool:
+    return is_auto(_content(document).get(MICRO_BATCH))
+
+
+def put_ds_config(job: Reading, config: DsConfig, set_aside: list[str]) -> None:
+    """`set_aside` are its keys for which the scenario's own value counts."""
+    draft, document, keys = job.draft, config.document, config.keys
+    draft.choose_framework("deepspeed", config.origin)
+    old_style = keys.find("zero_optimization")
+    usual = int(old_style is not None and old_style.value is True) if document else 2
+    keys.tool = "DeepSpeed" if document else "accelerate"
+    stage = keys.get(int, "zero_optimization.stage", default=usual)
+    job.put("sharding.stage", stage)
+    for name in set_aside:
+        draft.put(f"sharding.options.{name}", "auto", "derived: the scenario's value counts")
+    if document and document.path:
+        key = "sharding.options.file" if set_aside else "sharding.options"
+        draft.put(key, document.path, "read each time the scenario runs")
+    elif document:
+        for name, value in _content(document).items():
+            if name.isidentifier():
+                draft.put(f"sharding.options.{name}", value, f"read from {document.name}")
+    else:
+        job.put("sharding.options.zero_optimization.stage", stage)
+        for name in keys.stated.keys() - {ACCUMULATION, CLIPPING}:
+            job.put(f"sharding.options.{name}", keys.get(Any, name))
+    _put_start(job, stage.value)
+
+
+def _put_start(job: Reading, stage: int) -> None:
+    at_once = job.accelerate.switch("zero3_init_flag", default=None)
+    if at_once.value is None or stage != 3:
+        return
+    job.put("checkpoint.start", at_once.gives("meta" if at_once.value else "every-device"))
+
+
+def write_ds_config(job: Reading, plan: Plan, batch: int) -> None:
+    """`batch` is Trainer's own, per device. What was `"auto"` stays so."""
+    own = {
+        MICRO_BATCH: batch,
+        ACCUMULATION: plan["training.accumulation"],
+        TOTAL: batch * plan["training.accumulation"] * plan.data_ranks,
+        CLIPPING: plan["optimizer.clip_norm"] or 0,
+    }
+    config = ds_config_of(job)
+    wanted, _ = stated_ds_config(plan.job.settings.sharding.options, plan.job.folder)
+    stage = plan.option("zero_optimization.stage")
+    if config and (config.document or not plan.changes("sharding.")):
+        if config.document and plan.changes("sharding."):
+            _edit(config.document, wanted, stage)
+        for name in own.keys() & config.keys.stated.keys():
+            config.keys.set(own[name], name)
+        return
+    leave_sharding_to_trainer(job.accelerate)
+    if (dtype := plan.job.workload.precision.parameter) != "fp32":
+        own[dtype] = {**wanted.get(dtype, {}), "enabled": True}
+    document = job.files.new("ds_config.json", job.keys.home, "deepspeed")
+    document.edits |= {(name,): value for name, value in (wanted | own).items()}
+    if not isinstance(wanted.get("zero_optimization"), dict):
+        document.edits["zero_optimization",] = {}
+    document.edits["zero_optimization", "stage"] = stage
+
+
+def _edit(document: Document, wanted: dict[str, Any], stage: int) -> None:
+    old, new = (
+        {
+            path: value
+            for path, value in flattened(content, ())
+            if not isinstance(value, dict) and usual_name(path[0]) not in _FROM_TRAINER
+        }
+        for content in (_content(document), wanted)
+    )
+    new["zero_optimization", "stage"] = stage
+    document.edits |= {path: new.get(path) for path in old | new if old.get(path) != new.get(path)}

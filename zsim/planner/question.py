@@ -1,0 +1,162 @@
+"""From a scenario and what the user asks to the spaces that are searched."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from zsim.analysis.sweep import check_axes
+from zsim.frameworks.framework import Choice
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.io.errors import ScenarioError
+from zsim.io.schema import Capacity, Count, Index, Positive, choose, parse_value
+from zsim.job.job import Job
+from zsim.jobfiles.launch.settings import launch_settings, tool_of
+from zsim.model.precision import PRECISIONS
+from zsim.planner.shapes import columns_of
+from zsim.planner.space import AS_GIVEN, AXES, LAYOUT_AXES, SHAPE_AXES, CandidateSpace
+from zsim.scenario.cluster import MAX_RANKS
+from zsim.scenario.loading import Scenario
+from zsim.simulation.prepare import prepare
+from zsim.simulation.run import layouts_of
+
+Price = float | str | Mapping[str, float | str]
+"""Of one device for an hour: a number, or one for each of several devices, as `h200=3,a100=1`."""
+_KINDS = {"sharding.stage": Index, "sharding.shard_group": Count, "bucket_size": Capacity}
+_DERIVED = {
+    **dict.fromkeys(
+        ("cluster.ranks", "training.accumulation"),
+        "follows from the global batch; use --set, --fewest or --global-batch",
+    ),
+    **dict.fromkeys(
+        ("parallel", "parallel.layers"), "vary the degrees instead, such as parallel.pipeline"
+    ),
+}
+_RANKS_PER_SEQUENCE = (2, 4, 8)
+"""Clusters that are tried beyond one rank for each sequence of a step."""
+
+
+@dataclass(frozen=True)
+class Question:
+    axes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    pins: Sequence[str] = ()
+    global_batch: int | None = None
+    fewest: bool = False
+    price: Price | None = None
+    days: float | str | None = None
+    exhaustive: bool = False
+    listed: int = 8
+    """How many of the best plans are wanted."""
+
+    @property
+    def deadline(self) -> float | None:
+        return None if self.days is None else parse_value(Positive, self.days, "--days")
+
+
+def spaces_of(scenario: Scenario, question: Question) -> list[CandidateSpace]:
+    """One for each device, with the scenario's rank count."""
+    check_axes(question.axes)
+    if derived := question.axes.keys() & _DERIVED.keys():
+        raise ScenarioError(_DERIVED[min(derived)], min(derived))
+    if question.deadline and not scenario.settings.training.tokens:
+        raise ScenarioError("needs the run's length; add --set training.tokens=COUNT", "--days")
+    if question.deadline and question.fewest:
+        raise ScenarioError("asks another question than --fewest; give one of them", "--days")
+    clusters = _priced(question.price)
+    if len(clusters) > 1 and not question.deadline:
+        raise ScenarioError("several devices are compared only under --days", "--price")
+    return [_space_of(scenario.replace(cluster), question) for cluster in clusters]
+
+
+def resized(space: CandidateSpace) -> Iterator[CandidateSpace]:
+    """On part of a node or whole nodes, such that the global batch can divide. Smallest first."""
+    total, cluster = space.global_batch, space.base.settings.cluster
+    node = cluster.model_copy(update={"ranks": MAX_RANKS, "jitter": 0}).build().ranks_per_node
+    base = space.base.replace({"cluster.stragglers": None, "checkpoint.target_rank": None})
+    counts = {n for n in range(1, total + 1) if total % n == 0}
+    for ranks in sorted(counts | {total * n for n in _RANKS_PER_SEQUENCE} | {space.ranks}):
+        if (ranks <= node or ranks % node == 0) and ranks <= MAX_RANKS:
+            built = cluster.model_copy(
+                update={"ranks": ranks, "stragglers": {}, "jitter": 0}
+            ).build()
+            yield replace(space, base=base, cluster=built)
+
+
+def _priced(price: Price | None) -> list[dict[str, Any]]:
+    """The overrides for each device that has a price."""
+    if isinstance(price, str) and "=" in price:
+        price = dict(pair.partition("=")[::2] for pair in price.split(","))
+    if not isinstance(price, Mapping):
+        return [{} if price is None else {"cluster.price": parse_value(Positive, price, "--price")}]
+    if not price:
+        raise ScenarioError("names no device", "--price")
+    return [
+        {"cluster.device": device.strip(), "cluster.price": parse_value(Positive, own, "--price")}
+        for device, own in price.items()
+    ]
+
+
+def _space_of(scenario: Scenario, question: Question) -> CandidateSpace:
+    """What a framework's own options decided is written out, so that it holds under any other."""
+    with scenario.origin.locating():
+        job = prepare(scenario)
+    settings, pins = job.settings, _pins(question.pins)
+    is_named = settings.sharding.stated("framework")
+    given = _given(scenario) if is_named or set(pins) & set(LAYOUT_AXES) else None
+    own = _own_values(job) | (given._asdict() if given else {})
+    asked = {key: [own[AXES[key]]] for key in pins}
+    asked |= {key: _checked(scenario, key, values) for key, values in question.axes.items()}
+    settled: dict[str, Any] = {
+        "optimizer.name": settings.optimizer.name,
+        "optimizer.clip_norm": settings.optimizer.clip_norm,
+    }
+    if precision := settings.training.precision:
+        named = precision.name in PRECISIONS
+        settled["training.precision"] = (
+            precision.name if named else precision.model_dump(exclude_none=True)
+        )
+    tool = tool_of(scenario, job)
+    return CandidateSpace(
+        scenario.replace(settled),
+        job,
+        job.cluster,
+        question.global_batch or job.global_batch,
+        asked,
+        given if is_named else None,
+        tool,
+        frozenset([*question.axes, *(launch_settings(scenario).differences if tool else ())]),
+    )
+
+
+def _pins(stated: Sequence[str]) -> list[str]:
+    pins = [choose(pin, (*AXES, "parallel"), "axis", "--pin") for pin in stated]
+    if "bucket_size" in pins:
+        message = "each framework states it differently; use --vary bucket_size=SIZE"
+        raise ScenarioError(message, "--pin")
+    return [key for pin in pins for key in (SHAPE_AXES if pin == "parallel" else [pin])]
+
+
+def _own_values(job: Job) -> dict[str, Any]:
+    """By column."""
+    return columns_of(job.cluster.dims) | {
+        "schedule": job.settings.parallel.schedule,
+        "micro_batch": job.settings.training.micro_batch,
+        "recompute": job.settings.training.recompute,
+        "loss": job.workload.loss,
+        "checkpoint": job.settings.checkpoint.mode,
+    }
+
+
+def _given(scenario: Scenario) -> Choice:
+    layout = layouts_of(scenario)[0]
+    name, partition = layout.job.settings.sharding.framework, layout.partition.name
+    return Choice(name, layout.zero_stage, partition, layout.shard_group.size, None, AS_GIVEN)
+
+
+def _checked(scenario: Scenario, key: str, values: Sequence[Any]) -> list[Any]:
+    section, _, name = key.partition(".")
+    if key == "sharding.framework":
+        return [choose(value, FRAMEWORKS, "framework", key) for value in values]
+    if key in AXES and section in ("parallel", "training"):
+        read = (getattr(scenario.replace({key: value}).settings, section) for value in values)
+        return list(dict.fromkeys(getattr(each, name) for each in read))
+    return [parse_value(_KINDS[key], value, key) if key in _KINDS else value for value in values]

@@ -1,0 +1,78 @@
+"""What a plan becomes under the tool that would start it, so that it is simulated as launched."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from zsim.frameworks.registry import FRAMEWORKS
+from zsim.job.job import Job
+from zsim.jobfiles.job_file import TOOLS
+from zsim.jobfiles.launch.plan import OPTIONS
+from zsim.jobfiles.launch.settings import launch_settings, tools_for
+from zsim.jobfiles.tools.tool import Tool
+from zsim.model.precision import PRECISIONS
+from zsim.scenario.loading import Scenario
+
+BUCKET_SIZE = f"{OPTIONS}bucket_size"
+_PRECISION = "training.precision"
+_TOOL_DECIDES = (
+    *(_PRECISION, "training.kernels", "training.attention", "training.compile"),
+    *("optimizer.implementation", "parallel.sequence", BUCKET_SIZE),
+    *(OPTIONS + n for n in ("gradient_as_bucket_view", "reduce_dtype", "wrap", "loss_parallel")),
+)
+"""None of these may undo one of a framework's `Guarantees`, on which the bounds rest."""
+_MUST_STAY = ("optimizer.name", "training.matmul_dtype", "training.loss", "sharding.shard_group")
+
+
+class Terms(NamedTuple):
+    overrides: tuple[tuple[str, Any], ...] = ()
+    tool: Tool | None = None
+    is_possible: bool = True
+    """Whether the tool can start it without training something else."""
+
+    def recomputations(self, blocks_a_chunk: float) -> tuple[str | float, ...]:
+        """Those that the tool can state exactly. Empty leaves them to the framework."""
+        if not (tool := self.tool):
+            return ()
+        return tuple(
+            each
+            for each in tool.recomputations or ()
+            if isinstance(each, str) or not (tool.recomputes_by_chunk and each * blocks_a_chunk % 1)
+        )
+
+
+def implied(job: Job, framework: str, loss: str) -> dict[str, Any]:
+    """What a job file's keys mean under another framework, or with another loss."""
+    overrides: dict[str, Any] = {}
+    precision = job.workload.precision
+    if framework != job.settings.sharding.framework and (precision.autocast or precision.master):
+        layout = FRAMEWORKS[framework].precision.partition("-")[2]
+        overrides[_PRECISION] = f"{precision.compute}-{layout}"
+    if loss == "fused" != job.workload.loss and job.settings.training.kernels is None:
+        overrides["training.kernels"] = "fused"  # Liger's one switch turns on both.
+    return overrides
+
+
+def terms_of(plan: Scenario, overrides: dict[str, Any], own: Tool, held: Collection[str]) -> Terms:
+    """Found by writing `plan` with `overrides`, and reading it back. `held` keys are the user's."""
+    overrides = {key: value for key, value in overrides.items() if key not in held}
+    launch = launch_settings(plan.replace(overrides))
+    read = {
+        key: theirs
+        for key, (ours, theirs) in launch.differences.items()
+        if key not in held and ours != theirs
+    }
+    if "sharding.framework" in read:  # On one rank a tool wraps nothing, and has other options.
+        read = {key: value for key, value in read.items() if not key.startswith("sharding.")}
+    if _PRECISION in read and read[_PRECISION] not in PRECISIONS:
+        del read[_PRECISION]
+    is_possible = read.keys().isdisjoint(_MUST_STAY) and read.get(_PRECISION) != "bf16-true"
+    if is_possible:
+        overrides |= {key: read[key] for key in _TOOL_DECIDES if key in read}
+    tool = next((tool for tool in (own, *TOOLS) if tool.name == launch.tool), None)
+    return Terms(tuple(overrides.items()), tool, is_possible)
+
+
+def only_pretrained(framework: str, degrees: Collection[str]) -> bool:
+    """Whether the new job files that could start this would all train every weight."""
+    tools = tools_for(framework, degrees)
+    return bool(tools) and not any(tool.fine_tunes for tool in tools)

@@ -1,0 +1,141 @@
+"""How far a real step may lie from the simulated one.
+
+The factors in hardware/data/errors.json are those of published runs, each predicted by a fit that
+never saw its source. docs/accuracy.md gives the method.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from zsim.hardware.collectives import collective_cost
+from zsim.hardware.presets import ERRORS, NODES, SHEETS
+from zsim.io.units import GIB
+from zsim.mesh import RankGroup
+from zsim.model.precision import INT8
+
+if TYPE_CHECKING:
+    from zsim.result.outcome import Outcome
+
+CPU_BOUND = 0.2
+"""The share of compute spent waiting for the CPU, above which the host decides the step."""
+NETWORK_BOUND = 0.2
+"""The exposed communication, as a share of the step, above which a job counts as bound by it."""
+_THROUGH_HOST = ("pcie-host", "pcie-bridge")
+
+
+class StepRange(NamedTuple):
+    """Seconds, meant to hold four real runs in five."""
+
+    low: float
+    high: float
+    reason: str
+
+    def figures(self) -> dict[str, Any]:
+        """These keys are the public JSON."""
+        return {"step_time_range": [self.low, self.high], "step_time_range_reason": self.reason}
+
+
+def step_range(outcome: "Outcome") -> StepRange:
+    job, step = outcome.job, outcome.step_time
+    cluster = job.settings.cluster
+    is_calibrated = all(map(cluster.device.stated, ("matmul_efficiency", "memory_efficiency")))
+    if is_calibrated:
+        bands = {"the device is calibrated": "calibrated"}
+    else:
+        bands = _unfamiliar(_work(outcome))
+        if outcome.cpu_share > CPU_BOUND:
+            bands["the CPU paces it, and few such runs were measured"] = "unfamiliar"
+    has_network = job.cluster.ranks > job.cluster.ranks_per_domain
+    link = cluster.inter_node if has_network else cluster.intra_node
+    # A device's efficiencies say nothing about the network.
+    if not (is_calibrated and link.stated("efficiency")):
+        bands |= _unfamiliar(_network(outcome))
+        if outcome.exposed_share > NETWORK_BOUND:
+            bands["transfers bind it"] = "network-bound"
+    shortest = longest = step
+    if _link_inside(outcome) in _THROUGH_HOST:
+        shortest, longest = _on_other_hosts(outcome)
+        slowest, fastest = ERRORS["through_host"]
+        bands[f"its cards talk through the host, and hosts differ {fastest / slowest:.0f}-fold"] = (
+            "usual"
+        )
+    bands = bands or {"jobs like it were measured": "usual"}
+    lows, highs = zip(*(ERRORS["factors"][band] for band in bands.values()), strict=True)
+    return StepRange(shortest * min(1, *lows), longest * max(1, *highs), "; ".join(bands))
+
+
+def is_tie(one: float, other: float) -> bool:
+    """Whether zsim cannot tell two speeds apart, of one model on one cluster."""
+    return abs(math.log(one / other)) <= math.log(ERRORS["tie"])
+
+
+def _link_inside(outcome: "Outcome") -> str | None:
+    """Return the kind of link between a node's ranks, if zsim relies on a preset for its rate."""
+    section = outcome.job.settings.cluster
+    if outcome.job.cluster.ranks_per_node == 1 or section.intra_node.stated("efficiency"):
+        return None
+    return SHEETS.get(section.device.preset, {}).get("link")
+
+
+def _on_other_hosts(outcome: "Outcome") -> tuple[float, float]:
+    """Return the step on the fastest and on the slowest host whose rate was reported."""
+    from zsim.result.traffic import traffic  # It imports the outcome, which imports this file.
+
+    cluster, step = outcome.job.cluster, outcome.step_time
+    local = cluster.ranks_per_node
+    at_full_rate = 2 * (local - 1) / local * GIB / cluster.intra_node.bandwidth
+    share = at_full_rate / collective_cost(cluster, "all_reduce", GIB, RankGroup(local)).seconds
+    slower, faster = (share / reported for reported in ERRORS["through_host"])
+    table = traffic(outcome)
+    busy, exposed = table.loc[table["link"] == "intra_node", ["seconds", "exposed"]].sum()
+    # What compute hides today stays hidden, and all the time that a slower link adds may show.
+    return step - min(exposed, busy * max(0, 1 - faster)), step + busy * max(0, slower - 1)
+
+
+def _unfamiliar(traits: dict[str, bool]) -> dict[str, str]:
+    return {f"no measured run {how}": "unfamiliar" for how, applies in traits.items() if applies}
+
+
+def _work(outcome: "Outcome") -> dict[str, bool]:
+    """What may set the job's compute apart from that of every published run."""
+    job, measured = outcome.job, ERRORS["measured"]
+    device, workload = job.cluster.device, job.workload
+    rules = sorted({group.optimizer for group in job.groups} - {"adam", "adamw"})
+    framework = job.settings.sharding.framework
+    preset = NODES[job.settings.cluster.device.preset].device
+    return {
+        f"on the {device.name}": SHEETS.get(device.name, {}).get("chip") not in measured["chips"]
+        or device.relative is not None,
+        "on a device with this peak": device.peak_flops != preset.peak_flops,
+        f"with sequences over {measured['length']:,}": workload.sequence_length
+        > measured["length"],
+        "at the fp32 rate": device.runs_as_fp32(workload.precision.compute),
+        f"under {framework} on several ranks": job.cluster.ranks > 1
+        and framework not in measured["frameworks"],
+        f"with offload under {framework}": outcome.layouts[0].state_space == "host"
+        and framework not in measured["offloading"],
+        "with a paged optimizer": any(group.paged for group in job.groups),
+        "of a model outside the built-in families": not (
+            job.model.architecture and job.model.graphs
+        ),
+        "with int8 weights": any(tensor.dtype == INT8 for tensor in job.model.frozen),
+        f"with {' or '.join(rules)}": bool(rules),
+        f"under {job.pipeline.schedule}": job.pipeline.schedule not in ("1f1b", "gpipe"),
+    }
+
+
+def _network(outcome: "Outcome") -> dict[str, bool]:
+    """The same for its transfers."""
+    cluster, measured = outcome.job.cluster, ERRORS["measured"]
+    most, link = measured["ranks"], _link_inside(outcome)
+    network = outcome.job.settings.cluster.fabric.network
+    island, fabric = cluster.ranks_per_domain, cluster.fabric
+    below_one_switch = max(island, fabric.nodes_per_switch * cluster.ranks_per_node)
+    return {
+        f"on over {most:,} ranks": cluster.ranks > most,
+        "over PCIe": link is not None and link not in measured["links"],
+        f"over {network}": cluster.ranks > island and network not in measured["networks"],
+        "in an NVLink domain": cluster.nodes > 1 and island > cluster.ranks_per_node,
+        "on an oversubscribed fabric": fabric.oversubscription > 1
+        and cluster.ranks > below_one_switch,
+    }

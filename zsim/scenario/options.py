@@ -1,0 +1,97 @@
+"""A framework's own settings. Each is modelled, has no effect, is warned of, or is refused."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+from zsim.io.errors import ScenarioError, suggestion
+from zsim.io.schema import Section, parse
+from zsim.scenario.remarks import Remarks
+
+KEY = "sharding.options"
+
+
+class Scale(NamedTuple):
+    """How `verify` shrinks a job."""
+
+    elements: Callable[[float], int]
+    gradient_width: int
+    ranks: int
+
+    def bytes(self, size: float) -> int:
+        return self.elements(size / self.gradient_width) * self.gradient_width
+
+
+class Options(Section):
+    """The fields are the modelled options."""
+
+    ignored: ClassVar[Mapping[str, str]] = {}
+    """Options that move no bytes and take no time worth modelling, each with the reason."""
+    inert: ClassVar[Mapping[str, str]] = {}
+    """Options that look as if they matter and do not. Setting one earns a note."""
+    unmodelled: ClassVar[Mapping[str, str]] = {}
+    """Features that the job is simulated without, each with what it is. Earns a warning."""
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Options that zsim cannot simulate when they are switched on, each with what it is."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [*cls.model_fields, *cls.ignored, *cls.inert, *cls.unmodelled, *cls.refused]
+
+    @classmethod
+    def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
+        """An error, unless the framework itself lets an unknown option pass here."""
+        raise ScenarioError(f"unknown option; {suggestion(name, cls.names())}", key)
+
+    def shrunk(self, scale: Scale) -> Self:
+        """With thresholds scaled down, so that a small model still fills several buckets."""
+        return self
+
+
+S = TypeVar("S", bound=Section)
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+def parse_options(options: type[O], stated: Any, remarks: Remarks) -> O:
+    return parse(options, _modelled(options, stated, remarks, KEY), KEY)
+
+
+def _modelled(options: type[Options], stated: Any, remarks: Remarks, key: str) -> dict[str, Any]:
+    if not isinstance(stated, Mapping):
+        raise ScenarioError(f"must be keys with values, not {stated!r:.60}", key)
+    kept = {}
+    for name, value in stated.items():
+        if field := options.model_fields.get(name):
+            nested = isinstance(field.default, Options) and value is not None
+            kept[name] = (
+                _modelled(type(field.default), value, remarks, f"{key}.{name}") if nested else value
+            )
+        elif name in options.inert:
+            remarks.notes.append(f"{name} has no effect: {options.inert[name]}.")
+        elif name in options.refused and _is_on(value):
+            raise ScenarioError(
+                f"zsim does not model {options.refused[name]}; remove it", f"{key}.{name}"
+            )
+        elif name in options.unmodelled and _is_on(value):
+            what = options.unmodelled[name]
+            remarks.warnings.append(f"zsim does not model {what}: simulated without {name}.")
+        elif name not in options.names():
+            options.meet_unknown(str(name), f"{key}.{name}", remarks)
+    return kept
+
+
+def agree(section: S, field: str, value: Any, key: str, source: str) -> S:
+    """`section` with the value that the option `source` decides, unless it states another."""
+    if value is None:
+        return section
+    if section.stated(field) and getattr(section, field) != value:
+        message = f"is {getattr(section, field)} here, but {source} makes it {value}; remove one"
+        raise ScenarioError(message, f"{key}.{field}")
+    return section.model_copy(update={field: value})
+
+
+def _is_on(value: Any) -> bool:
+    if isinstance(value, Mapping) and "enabled" in value:
+        value = value["enabled"]
+    if isinstance(value, Mapping):
+        return any(map(_is_on, value.values()))
+    return bool(value) and str(value).lower() not in ("false", "auto", "none", "no_shard", "-1")

@@ -1,0 +1,210 @@
+"""From a scenario to the job that it describes, with the defaults that were taken."""
+
+from dataclasses import replace
+
+from zsim.frameworks.registry import framework_of
+from zsim.hardware.devices import Device
+from zsim.hardware.kernels import peak_flops
+from zsim.io.errors import ScenarioError
+from zsim.io.units import format_bandwidth, format_bytes
+from zsim.job.caveats import notes_for
+from zsim.job.job import Job
+from zsim.job.layout import Layout
+from zsim.job.weights import as_held
+from zsim.mesh import footprint
+from zsim.model.model import Model
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.loss import Loss
+from zsim.model.operators.traced import Matmul
+from zsim.model.precision import Precision
+from zsim.model.readers import live
+from zsim.model.readers.sources import load_model
+from zsim.model.tensors import elements_of
+from zsim.model.transforms.dtypes import fp8_weights
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
+from zsim.parallel.arrangement import arrange
+from zsim.scenario.forgotten_units import forgotten_units
+from zsim.scenario.loading import Scenario
+from zsim.scenario.options import parse_options
+from zsim.scenario.parallel import DEGREES
+from zsim.scenario.remarks import Remarks
+from zsim.scenario.settings import Settings
+
+
+def prepare(scenario: Scenario) -> Job:
+    framework, folder = framework_of(scenario.settings), scenario.origin.folder
+    sharding = scenario.settings.sharding
+    if sharding.framework != framework.name:  # Spelt another way.
+        scenario = scenario.replace({"sharding.framework": framework.name})
+    settings = scenario.settings
+    model = load_model(settings.model, folder, sample_of(settings))
+    if not elements_of(model.trainable):
+        raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
+    remarks = Remarks(
+        [*forgotten_units(scenario.data, framework.name), *model.warnings], list(model.notes)
+    )
+    if framework.configure:
+        settings, options = framework.configure(settings, model, folder, remarks)
+    else:
+        options = parse_options(framework.options, settings.sharding.options, remarks)
+    training = settings.training
+    if model.traced_with and sample_of(settings) != sample_of(scenario.settings):
+        model = load_model(settings.model, folder, sample_of(settings))  # As a ds_config has it.
+    refuse_what_is_not_traced(settings, model)
+    precision = training.precision or Precision.model_validate(framework.precision)
+    model = as_held(model, precision, framework.casting, remarks)
+    longest = model.architecture and model.architecture.max_positions
+    length = training.sequence_length or min(
+        USUAL_SEQUENCE_LENGTH, longest or USUAL_SEQUENCE_LENGTH
+    )
+    if model.traced_with:
+        length = model.traced_with.sequence_length or length
+    arranged = arrange(settings, model, length, framework.conventions(settings, options), remarks)
+    workload = Workload(
+        sequence_length=length,
+        micro_batch=training.micro_batch,
+        precision=precision,
+        recompute=training.recompute,
+        attention=training.attention,
+        compile=training.compile,
+        kernels=training.kernels or framework.kernels,
+        eager_kernels=frozenset(training.eager_kernels),
+        loss=training.loss or framework.loss,
+        document_length=training.document_length,
+        fp8=framework.fp8 if training.matmul_dtype else None,
+        split=arranged.split,
+        recomputed_blocks=arranged.recomputed_blocks,
+    )
+    remarks.warnings += limits_of_trace(model, workload)
+    groups = settings.optimizer.build(model)
+    cluster = replace(settings.cluster.build(), dims=arranged.dims)
+    remarks.notes += cluster.device.notes(workload.precision.compute)
+    if workload.fp8:
+        _check_fp8(model, cluster.device)
+    if not model.graphs:
+        remarks.notes.append(
+            "Nothing says what this model computes, so the step time assumes that every matrix "
+            "multiplies every token once, and counts no attention."
+        )
+    job = Job(
+        settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
+    )
+    warn_of_slow_layout(job)
+    remarks.notes += notes_for(job, framework.caveats, framework.lacks)
+    return job
+
+
+def _check_fp8(model: Model, device: Device) -> None:
+    peak_flops("fp8", device)  # Refuses a device without it.
+    if not fp8_weights(model, "transformer-engine"):
+        message = "zsim knows no product of this model that could run in fp8; remove this key"
+        raise ScenarioError(message, "training.matmul_dtype")
+
+
+def list_defaults(layout: Layout) -> dict[str, str]:
+    """Every value that shapes the answer and that the scenario left out."""
+    job = layout.job
+    settings, cluster, training = job.settings, job.cluster, job.settings.training
+    values: dict[str, object] = {
+        "cluster.device": cluster.device.name,
+        "cluster.device.reserve": format_bytes(cluster.device.reserve),
+        "cluster.device.fragmentation": cluster.device.fragmentation,
+        "cluster.ranks_per_node": cluster.ranks_per_node,
+        "cluster.intra_node.bandwidth": format_bandwidth(cluster.intra_node.bandwidth),
+        "cluster.inter_node.bandwidth": format_bandwidth(cluster.inter_node.bandwidth)
+        if cluster.nodes > 1
+        else None,
+        "cluster.host_memory": format_bytes(cluster.host_memory),
+        "cluster.storage.bandwidth": format_bandwidth(cluster.storage.bandwidth),
+        "training.sequence_length": job.workload.sequence_length,
+        "training.kernels": job.workload.kernels,
+        "training.loss": job.workload.loss,
+        "training.precision": job.workload.precision.name,
+        **{
+            f"training.{key}": getattr(training, key)
+            for key in ("micro_batch", "accumulation", "recompute", "attention", "compile")
+        },
+        "optimizer.name": settings.optimizer.name,
+        "optimizer.implementation": settings.optimizer.implementation,
+        "optimizer.clip_norm": settings.optimizer.clip_norm or "none",
+        "sharding.framework": settings.sharding.framework,
+        "sharding.stage": layout.zero_stage,
+        "sharding.partition": layout.partition.name,
+        "sharding.shard_group": layout.ownership.ranks,
+    }
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in values.items()
+        if value is not None and not _is_stated(settings, key)
+    }
+
+
+def _is_stated(settings: Settings, key: str) -> bool:
+    *path, last = key.split(".")
+    section = settings
+    for name in path:
+        section = getattr(section, name)
+    return section.stated(last)
+
+
+def sample_of(settings: Settings) -> SampleBatch:
+    training = settings.training
+    unfused = training.attention == "unfused"
+    return SampleBatch(training.sequence_length, training.micro_batch, training.inputs, unfused)
+
+
+def refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
+    given = settings.training.inputs.given
+    if given and not model.traced_with:
+        message = "only a traced model takes this, and this one is not traced; leave it out"
+        if not live.is_available():
+            message += ", or for a vision-language model pip install 'zsim[torch]'"
+        raise ScenarioError(message, f"training.inputs.{given[0]}")
+    for name in DEGREES if model.traced_with else ():
+        if (getattr(settings.parallel, name) or 1) > 1:
+            message = "a trace does not say how a model is cut; use a built-in family or sizes"
+            raise ScenarioError(message, f"parallel.{name}")
+
+
+def limits_of_trace(model: Model, workload: Workload) -> list[str]:
+    """A warning for each setting that leaves a traced model as it is."""
+    if not model.traced_with:
+        return []
+    operators = model.graphs[0].operators
+    has_loss = any(isinstance(op, Loss) for op in operators)
+    has_head = any(isinstance(op, Linear) and op.is_head for op in operators)
+    stores_scores = any(isinstance(op, Matmul) and op.kind == "attention" for op in operators)
+    limits = {
+        "Its norms and activation functions are counted as traced, and not as fused or compiled": (
+            workload.fused
+        ),
+        f"Its loss is counted as traced, and not as {workload.loss}": (
+            workload.loss != "full" and not (has_head if workload.loss == "fused" else has_loss)
+        ),
+        "Its attention spans whole sequences, whatever training.document_length is": (
+            workload.document_length
+        ),
+        "Its own code stores the scores of attention, so no fused kernel is counted there": (
+            stores_scores and not model.traced_with.unfused
+        ),
+    }
+    return [f"The model is traced. {limit}." for limit, applies in limits.items() if applies]
+
+
+def warn_of_slow_layout(job: Job) -> None:
+    """Warn of tensor parallelism across the network, and of a pipeline that mostly idles."""
+    cluster, pipeline, warnings = job.cluster, job.pipeline, job.remarks.warnings
+    for axis in ("tensor", "expert_tensor"):
+        group, island = job.mesh.group(axis), cluster.ranks_per_domain
+        if group.size > 1 and (spread := footprint(group, cluster.ranks, island)).nodes > 1:
+            what = "nodes" if island == cluster.ranks_per_node else "NVLink domains"
+            warnings.append(
+                f"parallel.{axis} {group.size} spans {spread.nodes} {what} of {island} ranks, so "
+                f"every block waits for the network. Choose a degree that divides {island}."
+            )
+            break
+    if pipeline.micro_batches < pipeline.ranks:
+        warnings.append(
+            f"{pipeline.ranks} pipeline ranks share fewer micro-batches ({pipeline.micro_batches}) "
+            "and idle for most of the step. Raise training.accumulation."
+        )

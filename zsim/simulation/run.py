@@ -1,0 +1,47 @@
+"""The one entry point: a scenario goes in, and its outcome comes out."""
+
+from zsim.engine.garbage import collector_paused
+from zsim.engine.run import run
+from zsim.job.job import Job
+from zsim.job.layout import Layout
+from zsim.result.outcome import Outcome
+from zsim.scenario.loading import Scenario
+from zsim.simulation.phases import write_program
+from zsim.simulation.prepare import prepare
+
+
+@collector_paused()
+def simulate(
+    scenario: Scenario, fold: bool = True, resumes_from: tuple[Layout, ...] = ()
+) -> Outcome:
+    """Return the scenario's outcome. It resumes its own checkpoint, or that of `resumes_from`."""
+    with scenario.origin.locating():
+        job = job_of(scenario)
+        layouts, program = write_program(job, resumes_from)
+        return Outcome(scenario, layouts, run(program, job.cluster, fold))
+
+
+def layouts_of(scenario: Scenario) -> tuple[Layout, ...]:
+    """Return the layouts of a scenario whose program can be written, without running it."""
+    with scenario.origin.locating():
+        return write_program(job_of(scenario)).layouts
+
+
+def with_resume(scenario: Scenario) -> Scenario:
+    """Return the scenario with a resume through the host, unless it says how to resume."""
+    if scenario.settings.checkpoint.stated("resume"):
+        return scenario
+    return scenario.replace({"checkpoint.resume": "host"})
+
+
+def job_of(scenario: Scenario) -> Job:
+    """Return the job. A whole run has failures, so one that states its tokens also resumes."""
+    settings = scenario.settings
+    job = prepare(with_resume(scenario) if settings.training.tokens else scenario)
+    origin = scenario.origin
+    if job.settings.checkpoint.resume != settings.checkpoint.resume:
+        job.remarks.assumptions["checkpoint.resume"] = job.settings.checkpoint.resume
+    job.remarks.warnings += origin.warnings
+    job.remarks.notes += origin.notes
+    job.remarks.assumptions |= origin.assumed
+    return job

@@ -1,0 +1,95 @@
+"""The `.grad` tensors that autograd makes, and the buckets that they travel in."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+
+from zsim.job.passes import ModuleCall
+from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.timing import streaming_seconds
+from zsim.program.operations import Allocate, Category
+from zsim.training.stage import Stage
+
+
+class Gradients:
+    """Tracks the memory of each parameter's `.grad`, whose elements have `width` bytes.
+
+    With `in_place`, the framework keeps a buffer of its own, and autograd adds into that.
+    """
+
+    def __init__(self, stage: Stage, width: int, in_place: bool = False) -> None:
+        self.stage, self.width, self.in_place = stage, width, in_place
+        self.held: dict[Tensor, Allocate] = {}
+        self._partial: dict[Tensor, Allocate] = {}
+
+    def accumulate(self, call: ModuleCall) -> None:
+        """Allocate the gradients that a module's backward makes, or add them to those held."""
+        out, width = self.stage.out, self.width
+        if self.in_place:
+            width = self.stage.precision.parameter_bytes
+        for tensor in call.partial + call.complete:
+            size, earlier = tensor.elements * width, self._partial.pop(tensor, None)
+            if earlier:  # A tied weight's second gradient, and their sum.
+                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
+            if tensor in call.partial:
+                self._partial[tensor] = earlier or out.allocate(
+                    "gradients", Category.GRADIENT, size
+                )
+            elif not self.in_place and tensor not in self.held:
+                self.held[tensor] = earlier or out.allocate("gradients", Category.GRADIENT, size)
+            elif earlier:
+                out.free(earlier)
+            else:
+                out.scratch("gradient being added", Category.GRADIENT, size)
+
+    def adding_seconds(self, tensors: Tensors) -> float:
+        """Return the time to add new gradients to those held: two reads and a write."""
+        added = elements_of(t for t in tensors if self.in_place or t in self.held)
+        width = self.stage.precision.parameter_bytes + 2 * self.width
+        return streaming_seconds(added * width, self.stage.job.cluster.device)
+
+    def take(self, tensors: Iterable[Tensor]) -> tuple[Allocate, ...]:
+        """Hand over the allocations of some gradients, for the caller to free."""
+        return tuple(self.held.pop(t) for t in list(tensors) if t in self.held)
+
+    def free(self, tensors: Iterable[Tensor] | None = None) -> None:
+        """Set the `.grad` of these tensors, or of all, to None."""
+        self.stage.out.free(*self.take(self.held if tensors is None else tensors))
+
+
+def fill_buckets(
+    tensors: Iterable[Tensor],
+    cap: float,
+    first_cap: float | None = None,
+    size: Callable[[Tensor], int] = attrgetter("elements"),
+    alignment: int = 1,
+) -> tuple[Tensors, ...]:
+    """Put tensors into buckets in order. The tensor that reaches the cap closes its bucket."""
+    buckets: list[list[Tensor]] = [[]]
+    filled, limit = 0, first_cap or cap
+    for tensor in tensors:
+        buckets[-1].append(tensor)
+        filled += -filled % alignment + size(tensor)
+        if filled >= limit:
+            buckets.append([])
+            filled, limit = 0, cap
+    return tuple(tuple(bucket) for bucket in buckets if bucket)
+
+
+class BucketTracker:
+    """Follows one backward pass, and tells when each bucket has all its gradients."""
+
+    def __init__(self, buckets: Sequence[Tensors], in_order: bool = True) -> None:
+        self.buckets, self.in_order = buckets, in_order
+        self.index_of = {t: index for index, bucket in enumerate(buckets) for t in bucket}
+        self.missing = [len(bucket) for bucket in buckets]
+        self.sent = 0
+
+    def mark_ready(self, tensor: Tensor) -> Iterator[Tensors]:
+        """Yield the buckets that can leave now. With `in_order`, none leaves before an earlier."""
+        index = self.index_of[tensor]
+        self.missing[index] -= 1
+        if not self.in_order and not self.missing[index]:
+            yield self.buckets[index]
+        while self.in_order and self.sent < len(self.buckets) and not self.missing[self.sent]:
+            self.sent += 1
+            yield self.buckets[self.sent - 1]

@@ -1,0 +1,96 @@
+"""Follows a step's actions, and writes the program that a framework's hooks make of them."""
+
+from collections.abc import Sequence
+
+from zsim.job.weights import refresh_fp8_copies
+from zsim.parallel.schedules import PassKind
+from zsim.program.operations import Allocate, Label, Pass
+from zsim.training.actions import Action, step_actions
+from zsim.training.autograd import Autograd
+from zsim.training.hooks import Hooks, PassContext
+from zsim.training.p2p import P2pWriter
+from zsim.training.reference import ReferenceHooks
+
+
+class Interpreter:
+    """Writes one pipeline stage's steps. Equal passes and equal steps are written only once."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks, self.policy, self.out, self.job = (
+            hooks,
+            hooks.policy,
+            hooks.out,
+            hooks.stage.job,
+        )
+        self.reference = ReferenceHooks(hooks.stage)
+        self.actions = step_actions(self.job, self.policy)
+        self.step = 0
+        self._autograd = {"policy": Autograd(hooks), "reference": Autograd(self.reference)}
+        self._p2p = P2pWriter(self.job, self.out)
+        self._written: dict[PassContext, Pass] = {}
+        self._passes: list[Pass] = []
+        self._left_for_update: dict[Allocate, None] = {}
+        self._steady_step: list[Pass] = []
+
+    def write_step(self) -> None:
+        """Add the next optimizer step to the program."""
+        out, self.step = self.out, self.step + 1
+        if self._steady_step:
+            out.repeat(self._steady_step, self.step)
+            return
+        first = len(out.passes)
+        out.begin(self.step, "forward")
+        self.hooks.before_step(self.step)
+        if self._passes and self.policy.passes_are_steady:
+            out.repeat(self._passes, self.step)
+            out.live |= self._left_for_update
+        else:
+            held, self._written = set(out.live), {}
+            self._follow(self.actions[:-1])
+            self._passes = out.passes[first + 1 :]
+            self._left_for_update = {each: None for each in out.live if each not in held}
+        self._follow(self.actions[-1:])
+        if self.step > self.policy.warm_up_steps:
+            self._steady_step = out.passes[first:]
+
+    def _follow(self, actions: Sequence[Action]) -> None:
+        for action in actions:
+            match action.kind:
+                case "F" | "B" | "I" | "W":
+                    self._run_pass(action, action.kind)
+                case "P2P":
+                    self._p2p.write(action.p2p, self.step, action.phase)
+                case _:
+                    self.out.begin(self.step, action.phase)
+                    self._call_hook(action)
+
+    def _run_pass(self, action: Action, kind: PassKind) -> None:
+        batch, policy = action.batch, self.policy
+        ctx = PassContext(
+            kind,
+            self.job.chunks_of(action.model, batch.sequences, batch.length)[action.chunk],
+            is_first=batch.number == 0 and kind in policy.sees_first,
+            is_last=batch.is_last and kind in policy.sees_last,
+        )
+        label = Label(kind, batch.number, action.chunk, action.model)
+        if policy.reuses_passes and (earlier := self._written.get(ctx)):
+            self.out.rerun(earlier, self.step, label)
+        else:
+            self._written[ctx] = self.out.begin(self.step, action.phase, label=label)
+            self._autograd[action.model].run(ctx)
+
+    def _call_hook(self, action: Action) -> None:
+        match action.kind:
+            case "UNSHARD":
+                self.hooks.unshard(action.chunk)
+            case "WAIT_UNSHARD":
+                self.hooks.wait_for_unshard(action.chunk)
+            case "RESHARD":
+                self.hooks.reshard(action.chunk)
+            case "REDUCE_GRAD":
+                self.hooks.reduce_gradients(action.chunk)
+            case "FINALIZE_GRADS":
+                self.hooks.finalize_gradients()
+            case "UPDATE":
+                self.hooks.update()
+                refresh_fp8_copies(self.job, self.out)
