@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from zsim.checkpoint import formats
+from zsim.checkpointing import formats
 from zsim.frameworks.framework import (
     Change,
     Choice,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from zsim.checkpoint.formats import Formats
+from zsim.checkpointing.formats import Formats
 from zsim.io.units import MIB
 from zsim.job.caveats import Caveats, Feature
 from zsim.job.job import Job

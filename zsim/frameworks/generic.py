@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Self
 
-from zsim.checkpoint import formats
+from zsim.checkpointing import formats
 from zsim.frameworks.framework import Change, Framework, Guarantees, SearchSpace
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.io.errors import ScenarioError

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from zsim.checkpoint import formats
+from zsim.checkpointing import formats
 from zsim.frameworks.ddp import PYTORCH, DdpHooks, DdpOptions, fixes, offered, rebuilt_buckets
 from zsim.frameworks.framework import Change, Choice, Framework, Guarantees, SearchSpace, Stated
 from zsim.io.errors import ScenarioError

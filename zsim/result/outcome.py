@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zsim.checkpoint.formats import Format, format_of
+from zsim.checkpointing.formats import Format, format_of
 from zsim.engine.critical import critical_spans
 from zsim.engine.records import Moment, Run, Span
 from zsim.frameworks.framework import Framework

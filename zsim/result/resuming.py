@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from zsim.checkpoint.files import missing_state
+from zsim.checkpointing.files import missing_state
 from zsim.engine.records import Moment
 from zsim.io.units import format_seconds
 from zsim.program.operations import STEP_PHASES

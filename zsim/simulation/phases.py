@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.checkpoint.export import export
-from zsim.checkpoint.files import Saved
-from zsim.checkpoint.formats import Format, Formats, format_of, mode_of
-from zsim.checkpoint.loading import bytes_read, start_up
-from zsim.checkpoint.sharded import agree
+from zsim.checkpointing.export import export
+from zsim.checkpointing.files import Saved
+from zsim.checkpointing.formats import Format, Formats, format_of, mode_of
+from zsim.checkpointing.loading import bytes_read, start_up
+from zsim.checkpointing.sharded import agree
 from zsim.engine.run import check_size
 from zsim.frameworks.registry import framework_of
 from zsim.io.errors import ScenarioError

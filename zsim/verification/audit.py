@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.checkpoint.files import missing_state
+from zsim.checkpointing.files import missing_state
 from zsim.io.errors import counted, rank_list
 from zsim.job.layout import Layout
 from zsim.mesh import Mesh

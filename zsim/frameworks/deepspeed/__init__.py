@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from zsim.checkpoint import formats
+from zsim.checkpointing import formats
 from zsim.frameworks.deepspeed.config import batch_moved_to_training, configure
 from zsim.frameworks.deepspeed.flat import EngineAllReduceHooks, FlatEngine, Stage1And2Hooks
 from zsim.frameworks.deepspeed.keys import DeepSpeedConfig

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from zsim.checkpoint import files, one_file, resuming, sharded
-from zsim.checkpoint.files import Saved, at_target, held_bytes, state_widths
-from zsim.checkpoint.formats import Format, Formats
-from zsim.checkpoint.gathered import gather
+from zsim.checkpointing import files, one_file, resuming, sharded
+from zsim.checkpointing.files import Saved, at_target, held_bytes, state_widths
+from zsim.checkpointing.formats import Format, Formats
+from zsim.checkpointing.gathered import gather
 from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Copy
 from zsim.training.stage import Stage

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from zsim.checkpoint import formats
+from zsim.checkpointing import formats
 from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import (
     Change,

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from zsim.checkpoint import files, gathered, obstacles, sharded
-from zsim.checkpoint.formats import ASYNC, DISTRIBUTED, Format, Formats
+from zsim.checkpointing import files, gathered, obstacles, sharded
+from zsim.checkpointing.formats import ASYNC, DISTRIBUTED, Format, Formats
 from zsim.frameworks.megatron import resuming
 from zsim.program.operations import Category
 from zsim.training.stage import Stage

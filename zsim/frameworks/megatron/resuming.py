@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     at_each_target,
     held_bytes,
     saved_weights,
     state_bytes,
 )
-from zsim.checkpoint.gathered import buckets_by_buffer, on_every_rank
-from zsim.checkpoint.resuming import CHUNKS_AT_ONCE, largest_chunk
+from zsim.checkpointing.gathered import buckets_by_buffer, on_every_rank
+from zsim.checkpointing.resuming import CHUNKS_AT_ONCE, largest_chunk
 from zsim.frameworks.megatron.offload import offloaded_shares
 from zsim.job.layout import Layout
 from zsim.job.moments import moment_of

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     Saved,
     at_target,
     full_weights,
     saved_weights,
     weight_bytes,
 )
-from zsim.checkpoint.gathered import assemble
-from zsim.checkpoint.pieces import whole_elements
-from zsim.checkpoint.resuming import NewMoments, loading_space
+from zsim.checkpointing.gathered import assemble
+from zsim.checkpointing.pieces import whole_elements
+from zsim.checkpointing.resuming import NewMoments, loading_space
 from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensors

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.checkpoint.files import Saved, own_state_bytes
+from zsim.checkpointing.files import Saved, own_state_bytes
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import Category, Space

@@ -1,14 +1,14 @@
 """Writing the full weights, for inference."""
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     Saved,
     at_target,
     weight_bytes,
     without_copies,
 )
-from zsim.checkpoint.formats import Format
-from zsim.checkpoint.full_weights import gather_on_every_device, gather_on_host
-from zsim.checkpoint.pieces import whole_elements
+from zsim.checkpointing.formats import Format
+from zsim.checkpointing.full_weights import gather_on_every_device, gather_on_host
+from zsim.checkpointing.pieces import whole_elements
 from zsim.model.precision import FP32
 from zsim.model.tensors import elements_of
 from zsim.program.operations import Category

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.checkpoint.files import saved_weights, state_widths
-from zsim.checkpoint.pieces import corners, first_ranks, is_replica
+from zsim.checkpointing.files import saved_weights, state_widths
+from zsim.checkpointing.pieces import corners, first_ranks, is_replica
 from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensor

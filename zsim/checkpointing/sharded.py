@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     Saved,
     held_bytes,
     saved_frozen,

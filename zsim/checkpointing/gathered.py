@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     Count,
     Saved,
     at_each_target,
@@ -15,8 +15,8 @@ from zsim.checkpoint.files import (
     state_bytes,
     weight_bytes,
 )
-from zsim.checkpoint.pieces import model_group, whole_elements
-from zsim.checkpoint.sharded import save_distributed
+from zsim.checkpointing.pieces import model_group, whole_elements
+from zsim.checkpointing.sharded import save_distributed
 from zsim.hardware.shares import Shares
 from zsim.job.layout import Layout
 from zsim.mesh import Counts, RankGroup

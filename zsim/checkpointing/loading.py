@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from zsim.checkpoint.chunks import chunks_read
-from zsim.checkpoint.files import (
+from zsim.checkpointing.chunks import chunks_read
+from zsim.checkpointing.files import (
     Saved,
     at_each_target,
     own_state_bytes,
@@ -17,9 +17,9 @@ from zsim.checkpoint.files import (
     state_widths,
     without_copies,
 )
-from zsim.checkpoint.formats import Format
-from zsim.checkpoint.gathered import on_every_rank
-from zsim.checkpoint.pieces import Holders, holders_of, whole_elements
+from zsim.checkpointing.formats import Format
+from zsim.checkpointing.gathered import on_every_rank
+from zsim.checkpointing.pieces import Holders, holders_of, whole_elements
 from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.precision import WIDTHS

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from zsim.checkpoint.chunks import chunks_read
-from zsim.checkpoint.files import held_bytes, own_state_bytes
+from zsim.checkpointing.chunks import chunks_read
+from zsim.checkpointing.files import held_bytes, own_state_bytes
 from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Space
 from zsim.training.stage import Stage

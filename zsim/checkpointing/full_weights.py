@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
-from zsim.checkpoint.files import (
+from zsim.checkpointing.files import (
     Saved,
     at_target,
     under_every_name,
     weight_bytes,
     without_copies,
 )
-from zsim.checkpoint.gathered import assemble
-from zsim.checkpoint.pieces import whole_elements
+from zsim.checkpointing.gathered import assemble
+from zsim.checkpointing.pieces import whole_elements
 from zsim.io.errors import ScenarioError
 from zsim.job.layout import Layout
 from zsim.model.tensors import Tensors

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.checkpoint.pieces import Holders, holders_of, whole_elements
+from zsim.checkpointing.pieces import Holders, holders_of, whole_elements
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.job.moments import all_moment_bytes, moment_width

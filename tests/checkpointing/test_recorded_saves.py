@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import inventory, on_cpu, recording, scenario
 
 import zsim
-from zsim.checkpoint.consolidate import Levels, _node_peaks
+from zsim.checkpointing.consolidate import Levels, _node_peaks
 from zsim.simulation.run import simulate
 
 RECORDED = recording("frameworks/checkpoint_memory.json.gz")

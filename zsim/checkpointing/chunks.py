@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.checkpoint.files import rounded, saved_weights, state_widths
-from zsim.checkpoint.moves import Part, overlaps, parts_in
-from zsim.checkpoint.pieces import first_ranks, model_group
+from zsim.checkpointing.files import rounded, saved_weights, state_widths
+from zsim.checkpointing.moves import Part, overlaps, parts_in
+from zsim.checkpointing.pieces import first_ranks, model_group
 from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensor

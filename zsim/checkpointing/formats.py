@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from zsim.checkpoint import files, obstacles, one_file, resuming, sharded
-from zsim.checkpoint.consolidate import consolidate
-from zsim.checkpoint.files import Files, Saved
-from zsim.checkpoint.full_weights import gather_before_saving
+from zsim.checkpointing import files, obstacles, one_file, resuming, sharded
+from zsim.checkpointing.consolidate import consolidate
+from zsim.checkpointing.files import Files, Saved
+from zsim.checkpointing.full_weights import gather_before_saving
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import choose
 from zsim.job.layout import Layout
