@@ -82,11 +82,11 @@ def test_a_batch_runs_at_its_own_shape(framework, monkeypatch):
 
     def with_a_long_one(job, policy):
         return [
-            a._replace(batch=a.batch._replace(length=4096)) if a.batch.number == 1 else a
+            a._replace(batch=a.batch._replace(length=65536)) if a.batch.number == 1 else a
             for a in step_actions(job, policy)
         ]
 
-    (long, peak), (short, _) = run(4096), run(64)
+    (long, peak), (short, _) = run(65536), run(64)
     monkeypatch.setattr(interpreter, "step_actions", with_a_long_one)
     seconds, mixed_peak = run(64)
     assert seconds == pytest.approx(long) and seconds != pytest.approx(short)
