@@ -55,11 +55,10 @@ def test_frozen_shards_move_too():
     moved = zsim.checkpoint(scenario(inventory(60, 24, frozen=[0]), 2, sharding="fsdp"), 3)[
         "reshard"
     ]
-    assert (
-        sum(move["bytes"] for move in moved["moves"])
-        == sum(moved["read_bytes"])
-        == 60 * 4 + 24 * 12
-    )
+    size = 60 * 4 + 24 * 12
+    assert sum(move["bytes"] for move in moved["moves"]) == size
+    # An old half is read whole, and the middle third lies in both.
+    assert moved["read_bytes"] == [size // 2, size, size // 2]
 
 
 def test_saves_cannot_come_faster_than_they_are_written():

@@ -125,7 +125,7 @@ def test_saved_on_32_and_resumed_on_128():
     assert [(m["old_rank"], m["new_rank"], m["stop"] - m["start"]) for m in moved["moves"]] == [
         (r // 4, r, 10) for r in range(128)
     ]
-    assert set(moved["read_bytes"]) == {10 * 12 + 1280 * 2}
+    assert set(moved["read_bytes"]) == {40 * 12 + 1280 * 2}  # An old shard is read whole.
     bound = zsim.checkpoint(scenario(model, 32, sharding="deepspeed"), resume_on=128)["reshard"]
     assert not bound["allowed"]
     assert "ds_to_universal" in bound["obstacle"]

@@ -69,7 +69,8 @@ def test_rows_that_do_not_divide_are_not_counted_twice():
     data = job("fsdp", model=DENSE | {"vocab": VOCAB + 1}, parallel={"tensor": 4})
     found = study(data, parallel={"tensor": 2})
     assert found.files.size == 12 * (P + 2 * HIDDEN)
-    assert found.moves.bytes.sum() == found.reads.sum() == 12 * (P + 2 * HIDDEN + NORMS)
+    assert found.moves.bytes.sum() == 12 * (P + 2 * HIDDEN + NORMS)
+    assert found.reads.sum() > found.moves.bytes.sum()  # Old chunks are read whole.
 
 
 @pytest.mark.parametrize("mode", ["dp_reshardable", "dp_zero_gather_scatter"])

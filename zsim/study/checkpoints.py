@@ -201,7 +201,7 @@ def study_checkpoint(
         along_data = moved.settings.cluster.ranks // (tensor * pipeline)
         if group == saving.job.data_group.size or along_data % group:
             moved = moved.replace({"sharding.shard_group": None})
-    return CheckpointStudy(saving, simulate(moved))
+    return CheckpointStudy(saving, simulate(moved, saved_by=saving.layouts))
 
 
 def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
