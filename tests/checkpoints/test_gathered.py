@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import inventory, recording, scenario
+from support import inventory, recording, scenario, written
 
 import zsim
 from zsim.frameworks.megatron.offload import Share
+from zsim.program.operations import Collective
 
 CASES = recording("frameworks/megatron_saves.json.gz")["cases"]
 ONE_TENSOR = 4 * 2 * 352 * 128
@@ -184,3 +185,29 @@ def test_a_resume_allocates_adams_moments_again_and_joins_gated_weights(gated, o
     assert set(peaks(result, "resume", "device", "gradient")) == set(
         peaks(result, "init", "device", "gradient")
     )
+
+
+@pytest.mark.parametrize(("stage", "sizes"), [(1, [12 * P]), (3, [2 * P, 12 * P])])
+def test_a_full_state_dict_gathers_only_what_is_sharded(stage, sizes):
+    sharding = {"framework": "generic", "stage": stage}
+    data = scenario(inventory(A, B, C), sharding=sharding, checkpoint={"mode": "consolidated"})
+    calls = zsim.simulate(data).collectives
+    assert calls[calls.phase == "save"].bytes.tolist() == sizes
+
+
+def test_one_rank_needs_no_buffer_for_a_full_state_dict():
+    data = scenario(inventory(A, B, C), 1, checkpoint={"mode": "consolidated"})
+    assert extra(zsim.simulate(data), "save", "device") == [0]
+
+
+def test_weights_are_gathered_by_module_and_state_by_tensor():
+    model = {"layers": 1, "hidden": 16, "heads": 4, "vocab": 32, "biases": True}
+    _, program = written(scenario(model, sharding="fsdp", checkpoint={"mode": "consolidated"}))
+    calls = [op for each in program if each.phase == "save" for op in each.operations]
+    # Six linear layers and three norms have a bias; the embedding and the head have none.
+    assert [op.turns for op in calls if isinstance(op, Collective)] == [11, 20]
+
+
+def test_frozen_weights_are_copied_to_the_host_after_a_gather():
+    result = megatron("fully_reshardable", 1, inventory(A, B, frozen=[1]))
+    assert moved(result, "copy to host") == [12 * A, 2 * (A + B)]

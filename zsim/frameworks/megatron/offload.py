@@ -70,7 +70,7 @@ class Share:
         )
         if self.holds_master:
             np.bitwise_or.at(cached, pieces.rank, _rounded(pieces.elements * width))
-        return waste + cached
+        return np.asarray(waste + cached)
 
 
 class HybridUpdater(Updater):
