@@ -211,3 +211,27 @@ def test_weights_are_gathered_by_module_and_state_by_tensor():
 def test_frozen_weights_are_copied_to_the_host_after_a_gather():
     result = megatron("fully_reshardable", 1, inventory(A, B, frozen=[1]))
     assert moved(result, "copy to host") == [12 * A, 2 * (A + B)]
+
+
+def test_a_scatter_pads_two_buckets_at_a_time_and_starts_from_the_first_rank():
+    result = megatron("dp_zero_gather_scatter", 1, options=BUCKET_EACH)
+    assert extra(result, "resume", "host") == [12 * P + 8 * A + 12 * P]
+    calls = megatron("dp_zero_gather_scatter").collectives
+    assert calls[calls.phase == "resume"].root.tolist() == [0]
+
+
+@pytest.mark.parametrize(("options", "passing"), [({}, 8 + 6), (BUCKET_EACH, 12)])
+def test_the_dense_and_the_experts_optimizer_resume_one_after_the_other(options, passing):
+    model = {"layers": 1, "hidden": 64, "heads": 4, "ffn": 256, "vocab": 128, "gated_mlp": True}
+    model |= {"experts": 4, "experts_per_token": 2}
+    experts, joined = 2 * 3 * 64 * 256, 2 * 2 * 2 * 64 * 256
+    dense = 2 * 128 * 64 + 4 * 64 * 64 + 3 * 64 + 4 * 64
+    own, scattered = (
+        megatron(mode, 4, model, options, parallel={"expert": 2})
+        for mode in ("dp_reshardable", "dp_zero_gather_scatter")
+    )
+    # What `dp_reshardable` loaded refers to the old moments, and so keeps those of both alive.
+    assert extra(own, "resume", "device") == (8 * own.ranks.owned_elements + joined).tolist()
+    assert extra(scattered, "resume", "device") == [8 * experts // 2 + joined] * 4
+    host = extra(scattered, "resume", "host")
+    assert (host[0], host[3]) == (12 * (dense + experts) + passing * experts, 6 * experts)

@@ -114,3 +114,32 @@ def test_what_megatron_cannot_offload_is_refused(data, message):
 def test_an_option_that_needs_offload_says_so(option, kind, remark):
     result = zsim.simulate(job(optimizer_cpu_offload=False, **{option: True}))
     assert remark in " ".join(result.to_dict()[kind])
+
+
+def copied(result, phase):
+    rows = result.timeline
+    rows = rows[(rows["rank"] == 0) & (rows.phase == phase) & rows.name.str.startswith("copy to")]
+    return rows.bytes.tolist()
+
+
+def test_start_up_copies_all_weights_and_a_resume_only_what_the_device_holds():
+    result = zsim.simulate(job() | {"checkpoint": {"resume": "host"}})
+    assert copied(result, "init") == [2 * 4 * N, 2 * 2 * N]
+    assert copied(result, "resume") == [2 * 4 * N]
+
+
+def test_a_resume_first_makes_a_step_on_random_gradients():
+    data = job(inventory(*[(3, 2**20)] * 8), 1, optimizer_offload_fraction=7 / 8)
+    data["sharding"]["options"]["grad_reduce_in_fp32"] = True
+    rows = zsim.simulate(data | {"checkpoint": {"resume": "host"}}).memory
+    rows = rows[(rows.phase == "resume") & (rows.space == "device")]
+    assert rows[rows.category == "checkpoint"].bytes.tolist() == [2 * 8 * N + 4 * N]
+
+
+def test_each_expert_is_a_piece_of_its_own_owner():
+    model = {"layers": 1, "hidden": 64, "heads": 4, "vocab": 128, "ffn": 256}
+    result = zsim.simulate(job(model | {"experts": 4, "experts_per_token": 2}, 4))
+    rows = result.memory
+    rows = rows[(rows.phase == "update") & (rows.category == "master")]
+    assert set(rows.space) == {"host"}
+    assert rows.bytes.tolist() == (4 * result.ranks.owned_elements).tolist()
