@@ -37,7 +37,7 @@ class CheckpointSection(Section):
     gather_on_save: bool = False
     """Each save first gathers and writes the full weights, as Hugging Face's Trainer does."""
     resume: Annotated[str, one_of("way to resume", *_RESUMES)] = "none"
-    """Load the checkpoint in a new job, through the `host` or to the `device`, or `in-place`."""
+    """Load it through the `host` (the default with `tokens`), to the `device`, or `in-place`."""
     export: Annotated[str, one_of("way to export", *_EXPORTS)] = "none"
     """Write full weights: `gather` them on a host or `every-device`, or merge files `offline`."""
     interval: _Span | None = None
