@@ -15,6 +15,7 @@ Caveats = Mapping[Feature, str]
 
 
 def notes_for(job: Job, caveats: Caveats, lacks: Collection[Feature]) -> list[str]:
+    """Return a note for each feature of the job that its framework lacks or has a caveat on."""
     name = job.settings.sharding.framework
     notes = {f: f"{name} does not offer {f} by itself; it is simulated as stated." for f in lacks}
     notes |= caveats
@@ -22,7 +23,7 @@ def notes_for(job: Job, caveats: Caveats, lacks: Collection[Feature]) -> list[st
 
 
 def remark_on_moments(layouts: Sequence[Layout]) -> None:
-    """Of one pipeline rank."""
+    """Remark on one stage's moments, where Adafactor cannot factor them or they are paged."""
     job = layouts[0].job
     flattened = [
         tensor
@@ -46,6 +47,7 @@ def remark_on_moments(layouts: Sequence[Layout]) -> None:
 
 
 def features_of(job: Job) -> Iterator[Feature]:
+    """Yield the fine-tuning features that the job uses."""
     dtypes, rules = {t.dtype for t in job.model.frozen}, {g.optimizer for g in job.groups}
     used: dict[Feature, bool] = {
         "nf4": not dtypes.isdisjoint((NF4, NF4_DOUBLE)),

@@ -118,7 +118,7 @@ def split_into_stages(whole: Job) -> list[Job]:
 
 
 def _groups(whole: Job, model: Model) -> tuple[ParameterGroup, ...]:
-    """Both copies of a tied weight are in the group that it would be in without a pipeline."""
+    """Return the parameter groups. A tied weight's copy joins the group of its original."""
     workload = replace(whole.workload, split=replace(whole.workload.split, untied=False))
     groups = whole.settings.optimizer.build(local_model(whole.model, workload))
     group_of = {t.name: group.name for group in groups for t in group.tensors}

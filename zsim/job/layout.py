@@ -24,7 +24,7 @@ from zsim.program.operations import Space
 
 @dataclass(frozen=True)
 class Layout:
-    """Of one pipeline rank's dense tensors, or of its experts. Vectors cover one shard group."""
+    """A layout places one stage's dense tensors, or its experts. Vectors cover one shard group."""
 
     job: Job
     """The part of the job whose tensors these are."""
@@ -36,9 +36,10 @@ class Layout:
     """Bytes per element of the master copy."""
     pads_master: bool = True
     pads_moments: bool = True
+    """Whether the master copy and the moments cover a shard's padding too."""
     state_space: Space = "device"
     parameter_space: Space = "device"
-    """Where sharded parameters rest."""
+    """Where the optimizer's state rests, and where sharded parameters do."""
     buffers: Literal["cut equally", "cut as owned", "padded to the largest share"] = "cut equally"
     """How the ranks share a buffer of parameters that they all-gather."""
     gathers_reference_whole: bool = False
@@ -49,75 +50,82 @@ class Layout:
     """What the optimizer is given: a rank's part of each tensor, with or without its shape, or
     one vector for each group."""
     flats: tuple[Tensors, ...] = ()
-    """Set where a group is several such vectors: the tensors of each."""
+    """The tensors of each such vector, where a group is several of them."""
     workers: dict[str, int] = field(default_factory=dict)
-    """For a matrix that is sent whole to one rank for its update, that rank."""
+    """The rank that orthogonalizes each matrix, where Muon sends it to one."""
     of_experts: bool = False
 
     @property
     def pipeline_rank(self) -> int:
+        """Return the pipeline stage that holds these tensors."""
         return self.job.pipeline_rank
 
     @cached_property
     def data_group(self) -> RankGroup:
-        """The ranks that compute with these same tensors."""
+        """Return the ranks that compute with these same tensors."""
         return self.job.mesh.group("expert_data") if self.of_experts else self.job.data_group
 
     @cached_property
     def shard_group(self) -> RankGroup:
+        """Return the ranks that divide one copy of the state among them."""
         return self.data_group.split(self.ownership.ranks)[0]
 
     @cached_property
     def replica_group(self) -> RankGroup:
-        """The ranks that own the same share."""
+        """Return the ranks that own the same shard, under hybrid sharding."""
         return self.data_group.split(self.ownership.ranks)[1]
 
     def per_rank(self, values: Counts) -> Counts:
-        """A vector over the shard group as one over all ranks, zero in other pipeline ranks."""
+        """Return a vector over the shard group as one over all ranks, with 0 in other stages."""
         spread = values[self.shard_group.position_of(np.arange(self.job.cluster.ranks))]
         return np.where(self.job.mesh.coordinates("pipeline") == self.pipeline_rank, spread, 0)
 
     @property
     def shards_parameters(self) -> bool:
+        """Return whether ranks keep only their own shard of the parameters."""
         return self.zero_stage == 3
 
     @property
     def stored_width(self) -> int:
-        """Bytes per element of the trained parameters that a rank keeps between steps."""
+        """Return the bytes per element of the trained parameters between steps."""
         return self.master_width * self.master_is_parameter or self.job.precision.parameter_bytes
 
     def stored_width_of(self, tensor: Tensor) -> float:
+        """Return the same for one tensor, which may be frozen in a dtype of its own."""
         has_own_dtype = tensor.dtype and not tensor.trainable
         return self.job.precision.width_of(tensor) if has_own_dtype else self.stored_width
 
     def stored_bytes(self, tensors: Iterable[Tensor], count: Callable[[Tensors], Amount]) -> Amount:
-        """Of the elements that `count` gives, as they are kept between steps."""
+        """Return the bytes, between steps, of the elements that `count` gives."""
         return sized(tensors, self.stored_width_of, count)
 
     def stored_parameter_bytes(self, tensors: Tensors | None = None) -> Counts:
-        """Of `tensors`, or of all."""
+        """Return the bytes that each rank keeps of `tensors`, or of all parameters."""
         tensors = self.job.model.tensors if tensors is None else tensors
         if self.shards_parameters:
             return self.stored_bytes(tensors, self.ownership.stored)
         return np.full(self.ownership.ranks, self.stored_bytes(tensors, elements_of))
 
     def state_elements(self, tensors: Tensors) -> Counts:
+        """Return the elements of `tensors` for which each rank keeps moments."""
         return (
             self.ownership.stored(tensors) if self.pads_moments else self.ownership.owned(tensors)
         )
 
     def flat_elements(self, tensors: Tensors) -> list[Counts]:
-        """Of each flat vector in which the optimizer is given some of one group's `tensors`."""
+        """Return the same for each flat vector in which the optimizer is given them."""
         chosen = set(tensors)
         flats = (tuple(t for t in flat if t in chosen) for flat in self.flats or (tensors,))
         return [self.state_elements(flat) for flat in flats]
 
     def master_bytes(self) -> Counts:
+        """Return the bytes of each rank's master copy."""
         count = self.ownership.stored if self.pads_master else self.ownership.owned
         return count(self.job.model.trainable) * self.master_width
 
 
 def zero_stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
+    """Return the scenario's ZeRO stage or the `default`, and refuse one that is not `allowed`."""
     sharding = job.settings.sharding
     if sharding.stage is not None and sharding.stage not in allowed:
         stages = " or ".join(map(str, allowed))
@@ -129,7 +137,7 @@ def zero_stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
 
 
 def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
-    """The size of the shard group. Only a `hybrid` framework can keep several copies."""
+    """Return the size of the shard group. Only a `hybrid` framework can keep several copies."""
     stated, ranks = job.settings.sharding.shard_group, job.data_group.size
     default = ranks if stage else 1
     if stated and ranks % stated:
@@ -146,7 +154,7 @@ def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
 
 
 class ShardSet(NamedTuple):
-    """Tensors that are sharded over one group, and so share a `Layout`."""
+    """These tensors are sharded over one group, and so will share a `Layout`."""
 
     job: Job
     shard_ranks: int
@@ -154,9 +162,9 @@ class ShardSet(NamedTuple):
 
 
 def shard_sets_of(job: Job, stage: int, hybrid: bool = True, apart: bool = True) -> list[ShardSet]:
-    """The dense tensors, then the experts, if these have a data group of their own.
+    """Return the dense tensors, and then the experts if those have a data group of their own.
 
-    Without `apart`, experts that are not dealt over ranks count as dense.
+    Without `apart`, experts that are not spread over ranks count as dense.
     """
     ranks, mesh = shard_ranks(job, stage, hybrid), job.mesh
     own_group = apart and mesh.group("expert_data") != job.data_group
@@ -177,7 +185,7 @@ def shard_sets_of(job: Job, stage: int, hybrid: bool = True, apart: bool = True)
 
 
 def partition_of(job: Job, default: str, fixed: bool = False) -> Partition:
-    """The scenario's partition. A framework with a `fixed` one refuses the others."""
+    """Return the scenario's partition. A framework with a `fixed` one refuses the others."""
     partition = job.settings.sharding.partition.or_default(default)
     if fixed and partition.name != default:
         message = (
@@ -210,6 +218,7 @@ def _names_elsewhere(job: Job) -> set[str]:
 
 
 def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:
+    """Refuse a map that splits any tensor, since `what` cannot run on it."""
     for tensor in job.model.tensors:
         if tensor in ownership and ownership.is_split(tensor):
             message = f"{what} keeps tensors whole, and this splits {tensor.name!r}; use generic"
@@ -217,18 +226,18 @@ def require_whole(job: Job, ownership: OwnershipMap, what: str) -> None:
 
 
 def state_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
-    """Bytes of optimizer state. Plain SGD has none, and still has elements to update."""
+    """Return a tensor's bytes of optimizer state. Plain SGD counts one for each element."""
     moments = len(group.rule.moments) * group.moment_width(job.precision)
     return tensor.elements * max(job.precision.master_bytes + moments, 1)
 
 
 def joined(matrix: Tensor) -> Tensor:
-    """With the pieces of the other tensor ranks."""
+    """Return a matrix as it is once the other tensor ranks' pieces have been joined to it."""
     return replace(matrix, shape=matrix.shape[:-2] + matrix.whole_shape[-2:])
 
 
 def update_weight(job: Job, group: ParameterGroup, tensor: Tensor) -> int:
-    """Nanoseconds to update the tensor whole."""
+    """Return the nanoseconds that it takes to update the whole tensor."""
     device, implementation = job.cluster.device, job.settings.optimizer.implementation
     traffic, launches = update_cost(group, implementation, job.precision, device)
     given = tensor if job.settings.optimizer.gather == "none" else joined(tensor)

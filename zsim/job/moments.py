@@ -18,15 +18,16 @@ from zsim.model.tensors import Tensor
 _BLOCK, _SMALLEST_IN_8_BITS, _SMALLEST_PAGED = 256, 4096, 100_000
 
 
-class Moment(NamedTuple):
-    """Bytes of one of a rule's moments, per rank of the shard group."""
+class MomentBytes(NamedTuple):
+    """One of a rule's moments takes so many bytes on each rank of the shard group."""
 
     resident: Counts
     paged: Counts
-    """In managed memory, which the driver moves to the host when the device is full."""
+    """These lie in managed memory, which the driver moves to the host when the device is full."""
 
     @property
     def total(self) -> Counts:
+        """Return the resident and the paged bytes together."""
         return self.resident + self.paged
 
 
@@ -38,11 +39,14 @@ def all_moment_bytes(layout: Layout) -> Counts:
     return total
 
 
-def moment_of(layout: Layout, group: ParameterGroup) -> Moment:
+def moment_of(layout: Layout, group: ParameterGroup) -> MomentBytes:
+    """Return the size of one of a parameter group's moments."""
     tensors, storage = group.trainable, group.rule.storage
     resident, paged = np.zeros((2, layout.ownership.ranks), dtype=np.int64)
     if storage == "floats" and not group.paged:
-        return Moment(layout.state_elements(tensors) * layout.job.precision.moment_bytes, paged)
+        return MomentBytes(
+            layout.state_elements(tensors) * layout.job.precision.moment_bytes, paged
+        )
     if layout.optimizer_sees == "flat groups":
         return _of_vector(group, layout.state_elements(tensors), stays_wide=False)
     tables = _tables(layout.job.model)
@@ -52,33 +56,33 @@ def moment_of(layout: Layout, group: ParameterGroup) -> Moment:
     for (_, shape, is_table), (tensor, *others) in alike.items():
         elements = layout.state_elements((tensor,))
         if storage == "factors" and is_factored(layout, tensor):
-            moment = Moment(_factors(shape, elements) * FP32, 0 * elements)
+            moment = MomentBytes(_factors(shape, elements) * FP32, 0 * elements)
         else:
             moment = _of_vector(group, elements, stays_wide=is_table)
         resident += moment.resident * (1 + len(others))
         paged += moment.paged * (1 + len(others))
-    return Moment(resident, paged)
+    return MomentBytes(resident, paged)
 
 
 def is_factored(layout: Layout, tensor: Tensor) -> bool:
-    """Whether Adafactor is given this tensor as a matrix, or as whole rows of one."""
+    """Return whether Adafactor is given this tensor as a matrix, or as whole rows of one."""
     if len(tensor.shape) < 2 or layout.optimizer_sees != "tensors":
         return False
     return layout.partition.name == "rows" or not layout.ownership.is_split(tensor)
 
 
-def _of_vector(group: ParameterGroup, elements: Counts, stays_wide: bool) -> Moment:
+def _of_vector(group: ParameterGroup, elements: Counts, stays_wide: bool) -> MomentBytes:
     values, scales = elements * FP32, 0 * elements
     if group.rule.storage == "8 bits" and not stays_wide:
         narrow = elements >= _SMALLEST_IN_8_BITS
         values = np.where(narrow, elements, values)
         scales = np.where(narrow, -(-elements // _BLOCK) * FP32, 0)
     paged = np.where(group.paged & (elements >= _SMALLEST_PAGED), values, 0)
-    return Moment(values + scales - paged, paged)
+    return MomentBytes(values + scales - paged, paged)
 
 
 def _factors(shape: tuple[int, ...], elements: Counts) -> Counts:
-    """One for each row held, and one for each column of every matrix that they belong to."""
+    """There is a factor for each row held, and for each column of every matrix that is touched."""
     rows = elements // max(shape[-1], 1)
     return rows + -(-rows // max(shape[-2], 1)) * shape[-1]
 
@@ -90,7 +94,7 @@ def _tables(model: Model) -> frozenset[Tensor]:
 
 
 def moment_width(layout: Layout, group: ParameterGroup, tensor: Tensor) -> float:
-    """Bytes per element of one moment of `tensor`, over all its owners."""
+    """Return the bytes per element of one moment of `tensor`, over all its owners."""
     storage, count = group.rule.storage, max(tensor.elements, 1)
     if storage == "factors":
         factored = is_factored(layout, tensor)

@@ -18,7 +18,7 @@ Casting = Literal["none", "when gathered", "at start-up"]
 
 
 def as_held(model: Model, precision: Precision, casting: Casting, remarks: Remarks) -> Model:
-    """The model with the dtypes that forward finds. All that is trained has the same one."""
+    """Return the model with the dtypes that forward finds. All trained tensors share one."""
     others = [t for t in model.tensors if t.dtype in WIDTHS and t.dtype != precision.parameter]
     if casting == "at start-up" and others:
         remarks.notes.append(
@@ -41,11 +41,12 @@ def as_held(model: Model, precision: Precision, casting: Casting, remarks: Remar
 
 
 def scales_of(tensors: Tensors) -> int:
+    """Return the bytes of the scales that go with quantized tensors."""
     return sum(scale_bytes(t.shape, t.dtype) for t in tensors if t.dtype)
 
 
 def allocate_beside_weights(job: Job, out: Writer) -> None:
-    """Neither is a parameter, so no framework shards or offloads them."""
+    """Allocate quantization scales and fp8 copies, which no framework shards or offloads."""
     sizes = {
         "scales of quantized weights": scales_of(job.model.frozen),
         "fp8 copies of weights": _fp8_copies(job) * elements_of(_kept_in_fp8(job)),
@@ -56,7 +57,7 @@ def allocate_beside_weights(job: Job, out: Writer) -> None:
 
 
 def refresh_fp8_copies(job: Job, out: Writer) -> None:
-    """Once a step, since the weights changed."""
+    """Write the casts that bring kept fp8 copies up to date after an update."""
     if tensors := _kept_in_fp8(job):
         moved = job.precision.weight_bytes(tensors) + _fp8_copies(job) * elements_of(tensors)
         launches = len(tensors) * job.cluster.device.launch_seconds
@@ -64,7 +65,7 @@ def refresh_fp8_copies(job: Job, out: Writer) -> None:
 
 
 def _kept_in_fp8(job: Job) -> Tensors:
-    """Megatron has Transformer Engine keep its casts. torchao keeps none."""
+    """Transformer Engine keeps its casts between steps, and torchao keeps none."""
     library = job.workload.fp8
     return fp8_weights(job.model, library) if library == "transformer-engine" else ()
 

@@ -32,6 +32,7 @@ from zsim.scenario.settings import Settings
 
 
 def prepare(scenario: Scenario) -> Job:
+    """Return the scenario's job, with every name resolved and every default filled in."""
     framework, folder = framework_of(scenario.settings), scenario.origin.folder
     sharding = scenario.settings.sharding
     if sharding.framework != framework.name:  # Spelt another way.
@@ -50,7 +51,7 @@ def prepare(scenario: Scenario) -> Job:
     training = settings.training
     if model.traced_with and sample_of(settings) != sample_of(scenario.settings):
         model = load_model(settings.model, folder, sample_of(settings))  # As a ds_config has it.
-    refuse_what_is_not_traced(settings, model)
+    _refuse_what_is_not_traced(settings, model)
     precision = training.precision or Precision.model_validate(framework.precision)
     model = as_held(model, precision, framework.casting, remarks)
     longest = model.architecture and model.architecture.max_positions
@@ -75,7 +76,7 @@ def prepare(scenario: Scenario) -> Job:
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
     )
-    remarks.warnings += limits_of_trace(model, workload)
+    remarks.warnings += _limits_of_trace(model, workload)
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), dims=arranged.dims)
     remarks.notes += cluster.device.notes(workload.precision.compute)
@@ -89,7 +90,7 @@ def prepare(scenario: Scenario) -> Job:
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
-    warn_of_slow_layout(job)
+    _warn_of_slow_layout(job)
     remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job
 
@@ -102,7 +103,7 @@ def _check_fp8(model: Model, device: Device) -> None:
 
 
 def list_defaults(layout: Layout) -> dict[str, str]:
-    """Every value that shapes the answer and that the scenario left out."""
+    """Return every value that shapes the answer and that the scenario left out."""
     job = layout.job
     settings, cluster, training = job.settings, job.cluster, job.settings.training
     values: dict[str, object] = {
@@ -148,12 +149,13 @@ def _is_stated(settings: Settings, key: str) -> bool:
 
 
 def sample_of(settings: Settings) -> SampleBatch:
+    """Return the batch that a model is traced with."""
     training = settings.training
     unfused = training.attention == "unfused"
     return SampleBatch(training.sequence_length, training.micro_batch, training.inputs, unfused)
 
 
-def refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
+def _refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
     given = settings.training.inputs.given
     if given and not model.traced_with:
         message = "only a traced model takes this, and this one is not traced; leave it out"
@@ -166,8 +168,8 @@ def refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
             raise ScenarioError(message, f"parallel.{name}")
 
 
-def limits_of_trace(model: Model, workload: Workload) -> list[str]:
-    """A warning for each setting that leaves a traced model as it is."""
+def _limits_of_trace(model: Model, workload: Workload) -> list[str]:
+    """Return a warning for each setting that leaves a traced model as it is."""
     if not model.traced_with:
         return []
     operators = model.graphs[0].operators
@@ -191,7 +193,7 @@ def limits_of_trace(model: Model, workload: Workload) -> list[str]:
     return [f"The model is traced. {limit}." for limit, applies in limits.items() if applies]
 
 
-def warn_of_slow_layout(job: Job) -> None:
+def _warn_of_slow_layout(job: Job) -> None:
     """Warn of tensor parallelism across the network, and of a pipeline that mostly idles."""
     cluster, pipeline, warnings = job.cluster, job.pipeline, job.remarks.warnings
     for axis in ("tensor", "expert_tensor"):

@@ -18,21 +18,26 @@ from zsim.training.optimizer import Optimizer
 
 @dataclass(frozen=True)
 class Loads:
+    """Each rank of the shard group holds so much state, and updates for so long."""
+
     state_bytes: Counts
     update_seconds: Durations | None
-    """None where the optimizer cannot run on this map."""
+    """This is None where the optimizer cannot run on this map."""
     above_bound: float | None
     """How far the busiest rank is above what any map of whole tensors must reach."""
 
     @property
     def state_imbalance(self) -> float:
+        """Return the busiest rank's bytes of state over the mean."""
         return _imbalance(self.state_bytes)
 
     @property
     def update_imbalance(self) -> float | None:
+        """Return the slowest rank's update time over the mean."""
         return None if self.update_seconds is None else _imbalance(self.update_seconds)
 
     def figures(self) -> dict[str, float | None]:
+        """Return the figures that tables and JSON show."""
         return {
             "busiest_state_bytes": int(self.state_bytes.max()),
             "state_imbalance": self.state_imbalance,
@@ -42,6 +47,7 @@ class Loads:
 
 
 def loads_of(layout: Layout) -> Loads:
+    """Return what a layout's map costs each rank."""
     state = layout.master_bytes() + all_moment_bytes(layout)
     return Loads(state, _update_seconds(layout), _above_bound(layout))
 

@@ -1,4 +1,4 @@
-"""Update rules that need a whole tensor, on a map or a mesh that divides it."""
+"""Muon and LAMB need a whole tensor for its update, which a map or a mesh may divide."""
 
 from collections import defaultdict
 from functools import partial
@@ -17,12 +17,12 @@ from zsim.program.operations import Category, Effect
 from zsim.program.writer import Writer
 
 _DIRECTION_BYTES = 2  # Muon orthogonalizes in bf16.
-_SQUARES_BYTES = 2 * 4  # Of a tensor's weights and of its direction.
+_SQUARES_BYTES = 2 * 4  # The norms of a tensor's weights and of its direction.
 _ALONE = RankGroup(1)
 
 
 def piece_group(layout: Layout, group: ParameterGroup, tensor: Tensor) -> RankGroup:
-    """The ranks whose pieces of a tensor its rule needs together. Muon takes experts one by one."""
+    """Return the ranks whose pieces of a tensor its rule needs. Muon takes experts one by one."""
     axes = (
         ["expert_tensor" if tensor.is_expert else "tensor"] if tensor.shard_dim is not None else []
     )
@@ -32,7 +32,7 @@ def piece_group(layout: Layout, group: ParameterGroup, tensor: Tensor) -> RankGr
 
 
 def blockwise(layout: Layout) -> Tensors:
-    """Pieces that Muon takes for whole matrices, as in Megatron's default `muon_tp_mode`."""
+    """Return the pieces that Muon takes for whole matrices, as Megatron's default mode does."""
     return tuple(
         tensor
         for group in layout.job.groups
@@ -42,26 +42,26 @@ def blockwise(layout: Layout) -> Tensors:
 
 
 def joining_group(layout: Layout, group: ParameterGroup, tensor: Tensor) -> RankGroup:
-    """The `piece_group`, if the pieces are brought together."""
+    """Return the `piece_group` if the pieces are brought together, and else the rank alone."""
     if group.rule.couples == "matrix" and layout.job.settings.optimizer.gather == "none":
         return _ALONE
     return piece_group(layout, group, tensor)
 
 
 def is_coupled(layout: Layout, group: ParameterGroup, tensor: Tensor) -> bool:
-    """Whether its update needs other ranks."""
+    """Return whether the tensor's update needs data from other ranks."""
     return layout.ownership.is_split(tensor) or joining_group(layout, group, tensor).size > 1
 
 
 def largest_matrix(layout: Layout, group: ParameterGroup, matrices: Tensors) -> Counts:
-    """Per rank, the elements of the largest that it orthogonalizes."""
+    """Return the elements of the largest matrix that each rank orthogonalizes."""
     by_ranks = _by_joining_group(layout, group, matrices).items()
     sizes = [layout.ownership.largest(some, whole=True) * ranks.size for ranks, some in by_ranks]
     return np.asarray(np.max(sizes, axis=0))
 
 
 def write_coupling(layout: Layout, out: Writer, group: ParameterGroup, prepare: Durations) -> None:
-    """Everything before the final update of the group's divided tensors."""
+    """Write the collectives and compute that precede the update of a group's divided tensors."""
     job, gather = layout.job, layout.job.settings.optimizer.gather
     split = tuple(filter(layout.ownership.is_split, group.tensors))
     if group.rule.couples == "matrix" and gather == "none":
@@ -117,7 +117,7 @@ def _call(
 
 
 def _seconds(layout: Layout, matrix: Tensor) -> float:
-    """To orthogonalize it with its pieces joined. Each of their ranks does all of it."""
+    """Return the time to orthogonalize a matrix. Each rank with a piece of it does all of it."""
     return orthogonalization_seconds(joined(matrix), layout.job.cluster.device)
 
 

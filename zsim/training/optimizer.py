@@ -24,19 +24,21 @@ _MATRIX_TEMPORARIES = 3 * 2  # Three 16-bit matrices in one Newton-Schulz iterat
 
 
 class Optimizer:
-    """For one pipeline rank. The first layout is that of its dense tensors."""
+    """Writes one stage's optimizer. The first layout is that of its dense tensors."""
 
     def __init__(self, layouts: Sequence[Layout], out: Writer) -> None:
         self.layouts, self.out, self.job = layouts, out, layouts[0].job
         self.settings = self.job.settings.optimizer
-        self._shares = [_Share(layout, out) for layout in layouts]
+        self._updates = [_LayoutUpdate(layout, out) for layout in layouts]
         self._trainable = tuple(t for layout in layouts for t in layout.job.model.trainable)
 
     @property
     def must_measure(self) -> bool:
+        """Return whether clipping or loss scaling needs a look at the gradients."""
         return self.settings.clip_norm is not None or self.job.precision.scales_loss
 
     def allocate_master(self) -> None:
+        """Allocate the master copy, unless the parameter shard serves as one."""
         for layout in self.layouts:
             if layout.master_width and not layout.master_is_parameter:
                 with self.out.over(layout.shard_group):
@@ -44,15 +46,15 @@ class Optimizer:
                     self.out.allocate("master copy", Category.MASTER, size, layout.state_space)
 
     def measure_whole(self, always: bool = False) -> None:
-        """Every rank has its tensors' whole gradient, so only the model's axes need to agree.
+        """Clip and check for overflow, where every rank has its tensors' whole gradient.
 
-        With `always` they agree on the norm even where nothing is clipped.
+        With `always` the model's axes agree on the norm even where nothing is clipped.
         """
         wants_norm = bool(self.settings.clip_norm) or (always and self.job.splits_model)
         if not (wants_norm or self.must_measure):
             return
         self._measure(Effect.MEASURE_WHOLE)
-        self._agree_along_model(wants_norm, self.job.precision.scales_loss)
+        self._all_reduce_over_model_axes(wants_norm, self.job.precision.scales_loss)
 
     def measure_shards(
         self,
@@ -60,7 +62,7 @@ class Optimizer:
         overflow: bool = False,
         at_once: bool = False,
     ) -> None:
-        """No rank has a whole gradient, so all that hold one copy agree on norm and overflow.
+        """Clip and check for overflow, which the owners of the shards must all-reduce.
 
         `norms` and `overflow` are all-reduces that the framework makes even when not needed.
         They go axis by axis, or where there is only one copy, `at_once` over all ranks.
@@ -72,31 +74,33 @@ class Optimizer:
             self._measure(Effect.MEASURE_OWNED)
         dense, axes = self.layouts[0], map(self.job.mesh.group, ("tensor", "pipeline"))
         if not dense.zero_stage and self.job.splits_model:  # Each rank owns all that it holds.
-            self._agree_along_model(bool(norms), overflow)
+            self._all_reduce_over_model_axes(bool(norms), overflow)
             return
         groups = [dense.shard_group, *(group for group in axes if group.size > 1)]
         if at_once and dense.replica_group.size == 1:
             groups = [self.job.cluster.world]
-        self._agree(norms, overflow, groups)
+        self._all_reduce_checks(norms, overflow, groups)
 
     def step(self, tensors: Tensors | None = None) -> None:
         """Update the owned elements of `tensors`, or of all. The first time creates the moments."""
-        for share in self._shares:
-            own = share.job.model.trainable
+        for update in self._updates:
+            own = update.job.model.trainable
             if tensors is not None:
-                own = tuple(t for t in tensors if t in share.ownership)
+                own = tuple(t for t in tensors if t in update.ownership)
             if own:
-                with self.out.over(share.layout.shard_group):
-                    share.update(own)
+                with self.out.over(update.layout.shard_group):
+                    update.write(own)
 
-    def _agree(self, norms: Sequence[Tensors], overflow: bool, groups: list[RankGroup]) -> None:
+    def _all_reduce_checks(
+        self, norms: Sequence[Tensors], overflow: bool, groups: list[RankGroup]
+    ) -> None:
         for group in groups if overflow else ():
-            self._sum("overflow", Effect.OVERFLOW, self._trainable, group)
+            self._all_reduce_scalar("overflow", Effect.OVERFLOW, self._trainable, group)
         for tensors in norms:
             for group in groups:
-                self._sum(NORM_NAME, Effect.NORM, tensors, group)
+                self._all_reduce_scalar(NORM_NAME, Effect.NORM, tensors, group)
 
-    def _agree_along_model(self, norm: bool, overflow: bool) -> None:
+    def _all_reduce_over_model_axes(self, norm: bool, overflow: bool) -> None:
         """Experts that lie on a grid of their own have their norm summed over that."""
         mesh, trainable = self.job.mesh, self._trainable
         sums = [(NORM_NAME, trainable, mesh.group("tensor", "pipeline"))]
@@ -104,20 +108,16 @@ class Optimizer:
             dense, experts = (
                 tuple(t for t in trainable if t.is_expert is e) for e in (False, True)
             )
-            sums = [
-                (NORM_NAME, dense, mesh.group("tensor", "pipeline")),
-                (
-                    f"experts' {NORM_NAME}",
-                    experts,
-                    mesh.group("expert_tensor", "expert", "pipeline"),
-                ),
-            ]
+            of_experts = mesh.group("expert_tensor", "expert", "pipeline")
+            sums = [(NORM_NAME, dense, sums[0][2]), (f"experts' {NORM_NAME}", experts, of_experts)]
         sums = [(name, tensors, group) for name, tensors, group in sums if group.size > 1]
-        self._agree([], overflow, [group for *_, group in sums])
+        self._all_reduce_checks([], overflow, [group for *_, group in sums])
         for name, tensors, group in sums if norm else ():
-            self._sum(name, Effect.NORM, tensors, group)
+            self._all_reduce_scalar(name, Effect.NORM, tensors, group)
 
-    def _sum(self, name: str, effect: Effect, tensors: Tensors, group: RankGroup) -> None:
+    def _all_reduce_scalar(
+        self, name: str, effect: Effect, tensors: Tensors, group: RankGroup
+    ) -> None:
         fields: dict[str, Any] = {"effect": effect, "tensors": tensors}
         self.out.wait(self.out.collective(name, "all_reduce", SCALAR_BYTES, group, **fields))
 
@@ -131,8 +131,8 @@ class Optimizer:
                 self.out.compute("gradient norm", count * each, effect=effect, tensors=tensors)
 
 
-class _Share:
-    """The update of one layout's tensors."""
+class _LayoutUpdate:
+    """Writes the update of one layout's tensors."""
 
     def __init__(self, layout: Layout, out: Writer) -> None:
         self.layout, self.out = layout, out
@@ -140,7 +140,7 @@ class _Share:
         self.settings = self.job.settings.optimizer
         self.has_moments: set[Tensor] = set()
 
-    def update(self, tensors: Tensors) -> None:
+    def write(self, tensors: Tensors) -> None:
         chosen, space = set(tensors), self.layout.state_space
         parts = (
             replace(g, tensors=tuple(t for t in g.tensors if t in chosen)) for g in self.job.groups
@@ -222,12 +222,12 @@ class _Share:
         return self.ownership.largest(group.tensors)
 
     def _adafactor_width(self) -> int:
-        """Two fp32 tensors, and for 16-bit weights fp32 copies of them and of their gradient."""
+        """Adafactor makes two fp32 tensors, and fp32 copies of 16-bit weights and gradients."""
         is_wide = FP32 in (self.layout.master_width, self.job.precision.parameter_bytes)
         return FP32 * (2 if is_wide else 4)
 
     def _for_loop_elements(self, group: ParameterGroup) -> Counts:
-        """Adam's denominator and its square root, while the last tensor's is still held."""
+        """Adam makes a denominator and its square root while the last tensor's is still held."""
         peak, previous = np.zeros((2, self.ownership.ranks), dtype=np.int64)
         if self.layout.optimizer_sees == "flat groups":
             for flat in self.layout.flat_elements(group.tensors):
