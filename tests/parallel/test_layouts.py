@@ -109,8 +109,9 @@ def test_experts_are_sharded_and_reduced_over_their_own_group(framework):
 def test_a_mesh_saves_resumes_and_exports(mode):
     data = job(16, "fsdp", EXPERTS, batches=2, tensor=2, pipeline=2, expert=2)
     checkpoint = {"mode": mode, "resume": "host", "export": "gather", "start": "every-rank"}
-    ranks = zsim.simulate(data | {"checkpoint": checkpoint}).ranks
-    assert ranks.checkpoint_host_peak_bytes.sum() >= ranks.moment_bytes.sum()
+    result = zsim.simulate(data | {"checkpoint": checkpoint})
+    both_moments = 8 * result.parameters.elements.sum()  # Each is saved once, however many hold it.
+    assert result.ranks.checkpoint_host_peak_bytes.sum() >= both_moments
 
 
 @settings(max_examples=8, phases=[Phase.generate])
