@@ -5,7 +5,7 @@ import pytest
 from support import inventory, recording, scenario, written
 
 import zsim
-from zsim.frameworks.megatron.offload import Share
+from zsim.frameworks.megatron.offload import OffloadedState
 from zsim.program.operations import Collective
 
 CASES = recording("frameworks/megatron_saves.json.gz")["cases"]
@@ -51,7 +51,7 @@ def recorded(request):
     parallel = {"pipeline": case["pp"], "expert": case["ep"]}
     parallel["virtual_stages"] = case["virtual_stages"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Share, "pinning_waste", lambda _: 0)
+        patch.setattr(OffloadedState, "pinning_waste", lambda _: 0)
         return case, megatron(
             case["mode"],
             case["world"],

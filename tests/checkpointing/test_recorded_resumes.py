@@ -5,7 +5,7 @@ import pytest
 from support import inventory, recording, scenario
 
 import zsim
-from zsim.checkpointing.loading import bytes_read
+from zsim.checkpointing.formats import bytes_read
 from zsim.simulation.run import simulate
 
 CASES = recording("frameworks/resumes.json")["cases"]

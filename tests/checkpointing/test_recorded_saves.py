@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import inventory, on_cpu, recording, scenario
 
 import zsim
-from zsim.checkpointing.consolidate import Levels, _node_peaks
+from zsim.frameworks.zero1.checkpoints import TurnBytes, _node_peaks
 from zsim.simulation.run import simulate
 
 RECORDED = recording("frameworks/checkpoint_memory.json.gz")
@@ -95,7 +95,7 @@ def test_each_nodes_peak_while_two_shard_groups_consolidate(per_node):
     cluster = simulate(
         zsim.load(scenario(ranks=8, cluster={"ranks_per_node": per_node}))
     ).job.cluster
-    levels = Levels(*np.array([[0, 110, 330, 220], [0, 20, 60, 40], [0, 25, 75, 85]]))
+    levels = TurnBytes(*np.array([[0, 110, 330, 220], [0, 20, 60, 40], [0, 25, 75, 85]]))
     seats, turns = np.arange(8) % 4, np.array([1, 2, 3])
     held = [
         np.select(

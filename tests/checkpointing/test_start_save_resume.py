@@ -7,8 +7,8 @@ import pytest
 from support import inventory, scenario
 
 import zsim
-from zsim.checkpointing.chunks import chunks_read
-from zsim.checkpointing.loading import bytes_read
+from zsim.checkpointing.formats import bytes_read
+from zsim.checkpointing.resharding import chunks_read
 from zsim.result.timing import phase_seconds
 from zsim.simulation.run import layouts_of, simulate
 

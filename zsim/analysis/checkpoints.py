@@ -11,9 +11,8 @@ import pandas as pd
 from zsim.analysis.goodput import Risk, risk_of
 from zsim.analysis.remedies import Remedy, remedy_for
 from zsim.checkpointing.files import Files, missing_state, rounded
-from zsim.checkpointing.loading import bytes_read
-from zsim.checkpointing.moves import blocks_between
-from zsim.checkpointing.obstacles import degrees_of
+from zsim.checkpointing.formats import bytes_read
+from zsim.checkpointing.resharding import blocks_between, degrees_of
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import parse
 from zsim.mesh import Counts

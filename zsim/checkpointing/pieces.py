@@ -1,4 +1,4 @@
-"""Which part of each whole tensor the ranks of a mesh compute with."""
+"""The piece of each whole tensor that a rank computes with under tensor and expert parallelism."""
 
 import math
 from collections import defaultdict
@@ -12,11 +12,9 @@ from zsim.job.layout import Layout
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensor, Tensors
 
-Shape = tuple[int, ...]
 
-
-class Holders(NamedTuple):
-    """Data groups of one layout whose pieces are equally large."""
+class PieceHolders(NamedTuple):
+    """These ranks of one layout hold equally large pieces, since a cut may be uneven."""
 
     layout: Layout
     ranks: Counts
@@ -24,10 +22,11 @@ class Holders(NamedTuple):
     """The elements of each piece that is smaller than the one in the ownership map."""
 
     def elements(self, tensor: Tensor) -> int:
+        """Return the elements of their piece of the tensor."""
         return self.short.get(tensor, tensor.elements)
 
     def owned(self, tensors: Iterable[Tensor]) -> Counts:
-        """Per rank of the shard group."""
+        """Return the elements of these pieces that each rank of the shard group owns."""
         tensors, ownership = tuple(tensors), self.layout.ownership
         total = ownership.owned(t for t in tensors if t not in self.short)
         for tensor in (t for t in tensors if self.short.get(t)):
@@ -37,29 +36,30 @@ class Holders(NamedTuple):
         return total
 
     def spread(self, values: Counts, group: RankGroup) -> Counts:
-        """A vector over `group` as one over all ranks, zero where these are not."""
+        """Return a vector over `group` as one over all ranks, with zero for the other ranks."""
         sizes = np.zeros(self.layout.job.cluster.ranks, dtype=np.int64)
         sizes[self.ranks] = values[group.position_of(self.ranks)]
         return sizes
 
 
 def whole_elements(tensor: Tensor) -> int:
+    """Return the tensor's elements before tensor or expert parallelism cut it."""
     return math.prod(tensor.whole_shape)
 
 
 def model_group(layout: Layout) -> RankGroup:
-    """The ranks that have one piece each of the layout's tensors."""
+    """Return the ranks that have one piece each of the layout's tensors."""
     axes = ("expert_tensor", "expert") if layout.of_experts else ("tensor",)
     return layout.job.mesh.group(*axes)
 
 
 def first_ranks(layout: Layout) -> Counts:
-    """The first rank of each of the layout's data groups."""
+    """Return the first rank of each of the layout's data groups."""
     return model_group(layout).members(int(layout.job.mesh.ranks_of(layout.pipeline_rank)[0]))
 
 
-def corners(layout: Layout, tensor: Tensor, shape: Shape, ranks: Counts) -> Counts:
-    """A row per rank: where its block of `shape` starts in the whole, as `tensor` is divided."""
+def corners(layout: Layout, tensor: Tensor, shape: tuple[int, ...], ranks: Counts) -> Counts:
+    """Return a row for each rank: the index in the whole `tensor` at which its block starts."""
     mesh, index = layout.job.mesh, np.zeros((len(ranks), len(shape)), dtype=np.int64)
     axis = "expert_tensor" if tensor.is_expert else "tensor"
     if tensor.is_expert:
@@ -71,17 +71,20 @@ def corners(layout: Layout, tensor: Tensor, shape: Shape, ranks: Counts) -> Coun
 
 
 def is_replica(layout: Layout, tensor: Tensor, ranks: Counts) -> NDArray[np.bool_]:
-    """Per rank, whether the first of its tensor group holds the same piece."""
+    """Return for each rank whether the first of its tensor group holds the same piece."""
     group = layout.job.mesh.group("expert_tensor" if tensor.is_expert else "tensor")
     return np.asarray((group.position_of(ranks) > 0) & (tensor.shard_dim is None))
 
 
-def holders_of(layout: Layout, once: bool) -> list[Holders]:
-    """With `once`, a tensor that is replicated over the tensor axis counts on its first rank."""
+def holders_of(layout: Layout, once: bool) -> list[PieceHolders]:
+    """Return the layout's ranks, grouped by the sizes of their pieces.
+
+    With `once`, a tensor that is replicated over the tensor axis counts only on its first rank.
+    """
     mesh, firsts = layout.job.mesh, first_ranks(layout)
     ranks = mesh.ranks_of(layout.pipeline_rank)
     if len(firsts) == 1:
-        return [Holders(layout, ranks, {})]
+        return [PieceHolders(layout, ranks, {})]
     kinds = _by_geometry(layout.job.model.tensors)
     sizes = np.zeros((len(firsts), len(kinds)), dtype=np.int64)
     for column, (tensor, *_) in enumerate(kinds):
@@ -94,7 +97,7 @@ def holders_of(layout: Layout, once: bool) -> list[Holders]:
         positions[tuple(row)].append(position)
     rank_positions = model_group(layout).position_of(ranks)
     return [
-        Holders(
+        PieceHolders(
             layout,
             ranks[np.isin(rank_positions, alike)],
             {t: n for kind, n in zip(kinds, row, strict=True) for t in kind if n < t.elements},

@@ -1,22 +1,26 @@
-"""PyTorch's DistributedDataParallel: replicated state, and gradients all-reduced in buckets."""
+"""PyTorch's DistributedDataParallel: replicated state, and gradients all-reduced in buckets.
+
+Start at `DdpHooks.gradient_ready`.
+"""
 
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from zsim.checkpointing import formats
+from zsim.checkpointing.formats import ASYNC, DISTRIBUTED, TORCH_SAVE
 from zsim.frameworks.framework import (
     Change,
     Choice,
     Framework,
     Guarantees,
     SearchSpace,
-    Stated,
+    StatedOptions,
     own_options,
+    replicated_stage,
 )
 from zsim.io.schema import Positive
 from zsim.io.units import MIB
 from zsim.job.job import Job
-from zsim.job.layout import Layout, map_of, partition_of, shard_ranks, zero_stage_of
+from zsim.job.layout import Layout
 from zsim.mesh import ParallelDims
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import Category, Collective
@@ -32,6 +36,8 @@ _INT32 = 4
 
 
 class DdpOptions(Options):
+    """These are the arguments of `DistributedDataParallel`."""
+
     bucket_cap_mb: Positive | None = None
     """MiB at which a bucket closes. Left out: 1 for the first bucket, then 25."""
     gradient_as_bucket_view: bool = False
@@ -60,7 +66,7 @@ class DdpOptions(Options):
 
 
 def rebuilt_buckets(job: Job) -> tuple[Tensors, ...]:
-    """The buckets from step 2 on, in the order they are reduced."""
+    """Return the buckets from step 2 on, in the order in which they are reduced."""
     options, width = job.options, job.precision.gradient_bytes
     caps = (int(options.bucket_cap_mb * MIB),) * 2 if options.bucket_cap_mb else (25 * MIB, MIB)
     cap, first_cap = (size / width for size in caps)
@@ -78,12 +84,8 @@ class DdpHooks(Hooks):
 
     policy = StepPolicy(warm_up_steps=2)
 
-    def __init__(self, layout: Layout) -> None:
-        job = layout.job
-        stage, width = (
-            Stage(job, layout, buckets=rebuilt_buckets(job)),
-            job.precision.gradient_bytes,
-        )
+    def __init__(self, stage: Stage) -> None:
+        job, width = stage.job, stage.precision.gradient_bytes
         super().__init__(stage, Gradients(stage, width, job.options.gradient_as_bucket_view))
         self.gradient_bytes = elements_of(job.model.trainable) * width
         self.rebuilds_buckets = not _looks_for_unused(job)
@@ -99,14 +101,15 @@ class DdpHooks(Hooks):
             )
 
     def start(self) -> None:
-        self.stage.allocate_parameters()
+        stage = self.stage
+        stage.allocate_parameters()
         if self.options.init_sync:
-            size = self.stage.precision.weight_bytes(self.stage.model.tensors)
+            size = stage.precision.weight_bytes(stage.model.tensors)
             self._broadcast_from_rank_0("initial parameters", size)
         category = Category.GRADIENT if self.gradients.in_place else Category.COMMUNICATION
         if self.is_wrapped or self.gradients.in_place:
             self.out.allocate("gradient buckets", category, self.gradient_bytes)
-        self.stage.optimizer.allocate_master()
+        stage.optimizer.allocate_master()
 
     def before_step(self, step: int) -> None:
         self.step = step
@@ -150,35 +153,28 @@ class DdpHooks(Hooks):
         self.out.wait(self.out.collective(name, "broadcast", size, world, root=0))
 
 
-def _hooks(job: Job) -> Hooks:
-    stage = zero_stage_of(job, 0, [0])
-    partition = partition_of(job, "replicated", fixed=True)
-    ownership = map_of(job, partition, shard_ranks(job, stage))
-    return DdpHooks(Layout(job, stage, partition, ownership, job.precision.master_bytes))
-
-
-def fixes(layout: Layout) -> Iterator[Change]:
+def ddp_fixes(layout: Layout) -> Iterator[Change]:
+    """Yield the changes that could lower the peak memory of a job under DDP."""
     if not layout.job.options.gradient_as_bucket_view:
         yield {f"{KEY}.gradient_as_bucket_view": True}
     yield {"sharding": "fsdp"}
 
 
-def offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
+def planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
+    """Return DDP's options in a plan: the choice's buckets, with the gradients inside them."""
     searched = {"gradient_as_bucket_view": True, "bucket_cap_mb": (choice.bucket_size or 0) / MIB}
     return own_options(job, choice.framework, searched) | searched
 
-
-SEARCH_SPACE = SearchSpace(
-    stages=(0,), options=offered, guarantees=lambda *_: Guarantees(state_on_device=True)
-)
 
 FRAMEWORK = Framework(
     name="ddp",
     follows=PYTORCH,
     options=DdpOptions,
-    hooks=_hooks,
-    checkpoints=formats.DDP,
+    hooks=lambda job: DdpHooks(replicated_stage(job, rebuilt_buckets(job))),
+    checkpoints={"consolidated": TORCH_SAVE, "sharded": DISTRIBUTED, "async": ASYNC},
     precision="bf16-autocast",
-    fixes=fixes,
-    search_space=SEARCH_SPACE,
+    fixes=ddp_fixes,
+    search_space=SearchSpace(
+        stages=(0,), options=planned_options, guarantees=lambda *_: Guarantees(state_on_device=True)
+    ),
 )

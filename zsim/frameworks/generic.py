@@ -1,11 +1,13 @@
-"""The textbook schedule of the ZeRO paper, on any partition."""
+"""The textbook schedule of the ZeRO paper, on any partition.
+
+Start at `GenericHooks`, which serves stages 0 to 2. Stage 3 adds its gathers in a subclass.
+"""
 
 from collections import deque
 from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Self
 
-from zsim.checkpointing import formats
 from zsim.frameworks.framework import Change, Framework, Guarantees, SearchSpace
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.io.errors import ScenarioError
@@ -29,12 +31,13 @@ from zsim.training.hooks import Hooks, PassContext
 from zsim.training.stage import Stage
 
 _BUCKETS_IN_FLIGHT = 2
+_Reduction = Annotated[str, one_of("collective", "all-reduce", "reduce-scatter")]
 
 
 class GenericOptions(Options):
-    gradient_sync: Annotated[str, one_of("collective", "all-reduce", "reduce-scatter")] | None = (
-        None
-    )
+    """These choose the collectives, and how they are bucketed and overlapped."""
+
+    gradient_sync: _Reduction | None = None
     """`reduce-scatter`, or `all-reduce` (the default in stage 0)."""
     parameter_sync: Annotated[str, one_of("collective", "broadcast", "all-gather")] | None = None
     """`broadcast` (the default for whole tensors), or `all-gather`."""
@@ -89,7 +92,7 @@ class GenericHooks(Hooks):
             )
         else:
             self.out.allocate("gradients", Category.GRADIENT, elements_of(trainable) * width)
-        self.stage.optimizer.allocate_master()
+        stage.optimizer.allocate_master()
 
     def before_pass(self, ctx: PassContext) -> None:
         if ctx.kind != "F":
@@ -97,13 +100,13 @@ class GenericHooks(Hooks):
 
     def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
         reduces = self.shards_gradients or (ctx.is_last and self.options.overlap)
-        for bucket in (
-            self.tracker.mark_ready(tensor) if reduces and tensor not in self.tied else ()
-        ):
+        if not reduces or tensor in self.tied:
+            return
+        for bucket in self.tracker.mark_ready(tensor):
             self._reduce(bucket)
             # Without a bound, a slow link would let whole gradients pile up.
-            most = _BUCKETS_IN_FLIGHT if self.options.overlap else 0
-            if self.shards_gradients and len(self.in_flight) > most:
+            limit = _BUCKETS_IN_FLIGHT if self.options.overlap else 0
+            if self.shards_gradients and len(self.in_flight) > limit:
                 self.out.wait(self.in_flight.popleft())
 
     def after_pass(self, ctx: PassContext) -> None:
@@ -123,16 +126,17 @@ class GenericHooks(Hooks):
         comm.sum_over_tensor_group(stage, stage.model.trainable, width)
 
     def update(self) -> None:
+        stage = self.stage
         if self.all_reduces and not self.shards_gradients:
-            self.stage.optimizer.measure_whole()
+            stage.optimizer.measure_whole()
         else:
-            self.stage.optimizer.measure_shards()
-        self.stage.optimizer.step()
-        if self.stage.layout.shards_parameters:  # Forward gathers them.
+            stage.optimizer.measure_shards()
+        stage.optimizer.step()
+        if stage.layout.shards_parameters:  # Forward gathers them.
             return
         sharded = (
             tuple(t for t in group.trainable if not isinstance(layout.ownership[t], Replicated))
-            for layout in self.stage.layouts
+            for layout in stage.layouts
             for group in layout.job.groups
         )
         self.out.wait(*(op for tensors in sharded if tensors for op in self._from_owners(tensors)))
@@ -205,7 +209,7 @@ def _has(layout: Layout, placement: type | UnionType) -> bool:
     return any(isinstance(each, placement) for each in layout.ownership.placements.values())
 
 
-def _hooks(job: Job) -> Hooks:
+def _build_hooks(job: Job) -> Hooks:
     zero_stage = zero_stage_of(job, 1, range(4))
     laid_out = [_lay_out(shard_set, zero_stage) for shard_set in shard_sets_of(job, zero_stage)]
     buckets = tuple(bucket for _, own in laid_out for bucket in own)
@@ -213,7 +217,7 @@ def _hooks(job: Job) -> Hooks:
     return (GenericStage3Hooks if zero_stage == 3 else GenericHooks)(stage)
 
 
-def _lay_out(shard_set: ShardSet, stage: int) -> tuple[Layout, tuple[Tensors, ...]]:
+def _lay_out(shard_set: ShardSet, zero_stage: int) -> tuple[Layout, tuple[Tensors, ...]]:
     """Return the layout and its buckets, none of which spans two chunks."""
     job, model = shard_set.job, shard_set.job.model
     cap = job.options.bucket_size / job.precision.gradient_bytes
@@ -224,12 +228,12 @@ def _lay_out(shard_set: ShardSet, stage: int) -> tuple[Layout, tuple[Tensors, ..
         buckets += fill_buckets((t for t in ready if t not in job.tied), cap)
         buckets += tuple((t,) for t in ready if t in job.tied)
     request = {"buckets": buckets}
-    if stage == 3:
+    if zero_stage == 3:
         request = {"buckets": (*buckets, model.frozen), "flats": _first_uses(job)}
     partition = partition_of(job, "slice")
     layout = Layout(
         job,
-        stage,
+        zero_stage,
         partition,
         map_of(job, partition, shard_set.shard_ranks, **request),
         job.precision.master_bytes,
@@ -240,13 +244,14 @@ def _lay_out(shard_set: ShardSet, stage: int) -> tuple[Layout, tuple[Tensors, ..
 
 
 def _first_uses(job: Job) -> tuple[Tensors, ...]:
+    """Return for each segment the tensors that no earlier segment uses."""
     segments, held = [s for chunk in job.chunks for s in chunk.segments], set(job.model.tensors)
     first = {t: segment for segment in reversed(segments) for t in segment.tensors if t in held}
     return tuple(tuple(t for t in s.tensors if first.get(t) is s) for s in segments)
 
 
 def _conventions(settings: Settings, _: GenericOptions) -> Conventions:
-    """Matrices are split in Megatron's way, which is the textbook's."""
+    """Return conventions that split matrices in Megatron's way, which is the textbook's."""
     style = MEGATRON_LAYERS if settings.parallel.tensor > 1 else LayerStyle()
     return Conventions(degrees=DEGREES, layer_style=style)
 
@@ -255,24 +260,21 @@ def _fixes(layout: Layout) -> Iterator[Change]:
     yield from ({"sharding.stage": stage} for stage in range(layout.zero_stage + 1, 4))
 
 
-SEARCH_SPACE = SearchSpace(
-    stages=(0, 1, 2, 3),
-    options=lambda choice, *_: {"bucket_size": choice.bucket_size},
-    guarantees=lambda *_: Guarantees(state_on_device=True),
-    partitions=("slice", "balanced", "hybrid"),
-    hybrid=True,
-    schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
-    unasked=False,
-)
-
 FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
     options=GenericOptions,
-    hooks=_hooks,
-    checkpoints=formats.GENERIC,
+    hooks=_build_hooks,
     conventions=_conventions,
     fixes=_fixes,
-    search_space=SEARCH_SPACE,
+    search_space=SearchSpace(
+        stages=(0, 1, 2, 3),
+        options=lambda choice, *_: {"bucket_size": choice.bucket_size},
+        guarantees=lambda *_: Guarantees(state_on_device=True),
+        partitions=("slice", "balanced", "hybrid"),
+        hybrid=True,
+        schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
+        unasked=False,
+    ),
     launchable=False,
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zsim.frameworks.deepspeed.keys import BATCH_KEYS
+from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.hardware.names import presets_like
 from zsim.io.errors import ScenarioError
 from zsim.io.files import naming

@@ -8,7 +8,7 @@ import pandas as pd
 from rich.console import Group
 
 from zsim.analysis.checkpoints import CheckpointStudy
-from zsim.checkpointing.obstacles import degrees_of
+from zsim.checkpointing.resharding import degrees_of
 from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
 from zsim.mesh import Counts

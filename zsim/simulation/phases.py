@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.checkpointing.export import export
 from zsim.checkpointing.files import Saved
-from zsim.checkpointing.formats import Format, Formats, format_of, mode_of
-from zsim.checkpointing.loading import bytes_read, start_up
-from zsim.checkpointing.sharded import agree
+from zsim.checkpointing.formats import Format, Formats, bytes_read, export, format_of, mode_of
+from zsim.checkpointing.loading import start_up
+from zsim.checkpointing.saving import barrier
 from zsim.engine.run import check_size
 from zsim.frameworks.registry import framework_of
 from zsim.io.errors import ScenarioError
@@ -86,7 +85,7 @@ def _begin_together(stage: Stage, step: int, phase: str) -> None:
     """No stage runs ahead into the next phase, whose memory would then add to the last one's."""
     if stage.job.pipeline.ranks > 1:
         stage.out.begin(step, stage.out.passes[-1].phase)
-        agree(stage, "barrier")
+        barrier(stage, "barrier")
     stage.out.begin(step, phase)
 
 
@@ -122,8 +121,3 @@ def _remark(layouts: Sequence[Layout], formats: Formats) -> None:
         notes.append(chosen.note)
     if settings.staging and (mode != "async" or settings.only_target):
         notes.append("checkpoint.staging has no effect: the save is not async.")
-    if job.splits_model and chosen.reads == "scattered state":
-        notes.append(
-            f"Megatron's {mode} save gathers the state of each data group on one of its ranks, "
-            "not the whole model on one."
-        )

@@ -1,22 +1,41 @@
-"""DeepSpeed's ZeRO, configured by the user's own ds_config."""
+"""DeepSpeed's ZeRO, configured by the user's own ds_config.
 
-from collections.abc import Iterator
+Start at `Stage1And2Hooks` in `hooks.py`, or at `Stage3Hooks` in `hooks_stage3.py`. Both stand on
+`DeepSpeedEngine`, which lays out the state. This file chooses the hooks by the config's stage.
+"""
 
-from zsim.checkpointing import formats
-from zsim.frameworks.deepspeed.config import batch_moved_to_training, configure
-from zsim.frameworks.deepspeed.flat import EngineAllReduceHooks, FlatEngine, Stage1And2Hooks
-from zsim.frameworks.deepspeed.keys import DeepSpeedConfig
-from zsim.frameworks.deepspeed.offer import SEARCH_SPACE
-from zsim.frameworks.deepspeed.stage3 import Stage3Hooks
-from zsim.frameworks.framework import Change, Framework
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from zsim.frameworks.deepspeed.checkpoints import FORMATS
+from zsim.frameworks.deepspeed.config import (
+    batch_moved_to_training,
+    configure,
+    stated_ds_config,
+    usual_name,
+)
+from zsim.frameworks.deepspeed.hooks import EngineAllReduceHooks, FlatEngine, Stage1And2Hooks
+from zsim.frameworks.deepspeed.hooks_stage3 import Stage3Hooks
+from zsim.frameworks.deepspeed.options import BATCH_KEYS, DeepSpeedConfig
+from zsim.frameworks.framework import (
+    GRADIENT_BYTES,
+    Change,
+    Choice,
+    Framework,
+    Guarantees,
+    SearchSpace,
+    StatedOptions,
+)
+from zsim.io.units import MIB
 from zsim.job.job import Job
 from zsim.job.layout import Layout
+from zsim.mesh import ParallelDims
 from zsim.parallel.conventions import Conventions
 from zsim.scenario.options import KEY
 from zsim.training.hooks import Hooks
 
 
-def _hooks(job: Job) -> Hooks:
+def _build_hooks(job: Job) -> Hooks:
     zero, precision = job.options.zero_optimization, job.precision
     wide_gradients = (precision.parameter, precision.gradient) == ("bf16", "fp32")
     if zero.stage == 3:
@@ -39,16 +58,56 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{zero}.offload_param.device": "cpu"}
 
 
+def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
+    """Return the job's own ds_config, if it has one, with only the searched keys changed."""
+    own: StatedOptions = {}
+    if job.settings.sharding.framework == "deepspeed":
+        own, _notes = stated_ds_config(job.settings.sharding.options, job.folder)
+    elements = (choice.bucket_size or 0) // GRADIENT_BYTES
+    searched = {"stage": choice.stage, "reduce_bucket_size": elements}
+    if choice.stage == 3:
+        searched["stage3_prefetch_bucket_size"] = elements
+    own_zero = next((v for k, v in own.items() if usual_name(k) == "zero_optimization"), None)
+    zero = _without(own_zero if isinstance(own_zero, Mapping) else {}, searched) | searched
+    if "overlap_comm" not in map(usual_name, zero):
+        zero["overlap_comm"] = True
+    kept = _without(own, ("zero_optimization", *BATCH_KEYS)) | {"zero_optimization": zero}
+    precision = job.settings.training.precision
+    if (dtype := precision.parameter if precision else "bf16") != "fp32":
+        key = next((k for k in kept if usual_name(k) == dtype), dtype)
+        kept[key] = {**(kept.get(key) or {}), "enabled": True}
+    return kept | {"gradient_clipping": job.settings.optimizer.clip_norm or 0}
+
+
+def _without(section: Mapping[str, Any], keys: Iterable[str]) -> StatedOptions:
+    """Return the section without these keys, however they are spelt."""
+    dropped = set(map(usual_name, keys))
+    return {key: value for key, value in section.items() if usual_name(key) not in dropped}
+
+
+def _guarantees(_: Choice, __: ParallelDims, job: Job) -> Guarantees:
+    if job.settings.sharding.framework != "deepspeed":
+        return Guarantees(state_on_device=True)
+    zero = job.options.zero_optimization
+    offloads = zero.offloads_optimizer or zero.offload_param.device != "none"
+    return Guarantees(state_on_device=not offloads)
+
+
 FRAMEWORK = Framework(
     name="deepspeed",
     follows="DeepSpeed 0.20.3",
     options=DeepSpeedConfig,
-    hooks=_hooks,
-    checkpoints=formats.DEEPSPEED,
+    hooks=_build_hooks,
+    checkpoints=FORMATS,
     conventions=lambda *_: Conventions(degrees=("context",), exchanges=("all-to-all",)),  # Ulysses
     casting="at start-up",
     configure=configure,
     fixes=_fixes,
     batch_in_training=batch_moved_to_training,
-    search_space=SEARCH_SPACE,
+    search_space=SearchSpace(
+        stages=(1, 2, 3),
+        options=_planned_options,
+        guarantees=_guarantees,
+        buckets=(100 * MIB, 1000 * MIB),
+    ),
 )

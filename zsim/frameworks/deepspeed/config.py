@@ -1,24 +1,42 @@
-"""Lets the ds_config decide stage, precision, batch sizes, clipping and optimizer."""
+"""Reads a ds_config, and lets it decide stage, precision, batch sizes, clipping and optimizer.
+
+It is read as users write it: in Hjson, with old keys, "auto", and sizes that DeepSpeed rejects.
+"""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from zsim.frameworks.deepspeed.keys import BATCH_KEYS, STAGE_THREE_SIZES, DeepSpeedConfig, Zero
-from zsim.frameworks.deepspeed.reading import is_auto, parse_ds_config, stated_ds_config
+import hjson
+
+from zsim.frameworks.deepspeed.options import (
+    BATCH_KEYS,
+    STAGE_THREE_SIZES,
+    DeepSpeedConfig,
+    ZeroConfig,
+)
 from zsim.io.errors import ScenarioError
+from zsim.io.files import check_depth, read_text, without_duplicates
+from zsim.io.units import parse_number
 from zsim.job.job import Job
 from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.scenario.optimizer import OptimizerSection
-from zsim.scenario.options import KEY, agree
+from zsim.scenario.options import KEY, Options, agree, parse_options
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings, TrainingSection
 
+_ZERO = f"{KEY}.zero_optimization"
+_OLD_OFFLOAD_KEYS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
+_RENAMED = {
+    "bfloat16": "bf16",
+    "gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+}
 _SOURCE = "the ds_config"
 _USUAL_CLIP_NORM = 1.0  # DeepSpeed's default, and Trainer's too.
-_TRAINERS_BATCH = 8
-_HALVES = ("bf16", "bfloat16", "fp16")
+_AUTO_MICRO_BATCH = 8
+_HALF_PRECISION_KEYS = ("bf16", "bfloat16", "fp16")
 _STAGE_THREE_KEYS = {
     *STAGE_THREE_SIZES,
     "offload_param",
@@ -32,23 +50,18 @@ _ONE_STATE_OPTIMIZERS = ("lion", "adagrad", "rmsprop")
 def configure(
     settings: Settings, model: Model, folder: Path, remarks: Remarks
 ) -> tuple[Settings, DeepSpeedConfig]:
+    """Return the checked ds_config, with the settings as it decides them."""
     stated, path = stated_ds_config(settings.sharding.options, folder)
+    hidden = model.architecture.hidden if model.architecture else None
     try:
-        config = parse_ds_config(
-            stated, model.architecture.hidden if model.architecture else None, remarks
-        )
+        config = _parse_ds_config(stated, hidden, remarks)
     except ScenarioError as error:
         if path:
             error.file, error.key = str(path), (error.key or "").removeprefix(f"{KEY}.")
         raise
     zero = config.zero_optimization
-    sharding = agree(
-        settings.sharding,
-        "stage",
-        zero.stage if zero.stated("stage") else None,
-        "sharding",
-        _SOURCE,
-    )
+    own_stage = zero.stage if zero.stated("stage") else None
+    sharding = agree(settings.sharding, "stage", own_stage, "sharding", _SOURCE)
     # With no ds_config at all, the scenario's defaults stand instead of DeepSpeed's.
     stage = (0 if stated else 1) if sharding.stage is None else sharding.stage
     if stated and sharding.stage is None:
@@ -63,21 +76,17 @@ def configure(
     data_ranks = max(1, settings.cluster.ranks // settings.parallel.context)
     training = _batch_sizes(settings.training, config, data_ranks)
     if is_auto(stated.get("train_micro_batch_size_per_gpu")) and not training.stated("micro_batch"):
-        training = training.model_copy(update={"micro_batch": _TRAINERS_BATCH})
-        remarks.assumptions["training.micro_batch"] = f"{_TRAINERS_BATCH} (as Trainer fills it)"
-    training = training.model_copy(
-        update={"precision": _precision(training.precision, config, stated, remarks)}
-    )
+        training = training.model_copy(update={"micro_batch": _AUTO_MICRO_BATCH})
+        remarks.assumptions["training.micro_batch"] = f"{_AUTO_MICRO_BATCH} (as Trainer fills it)"
+    precision = _precision(training.precision, config, stated, remarks)
+    training = training.model_copy(update={"precision": precision})
     optimizer = _optimizer(settings.optimizer, config, remarks)
-    return (
-        settings.model_copy(
-            update={"sharding": sharding, "training": training, "optimizer": optimizer}
-        ),
-        config.model_copy(update={"zero_optimization": zero.model_copy(update={"stage": stage})}),
-    )
+    sections = {"sharding": sharding, "training": training, "optimizer": optimizer}
+    staged = {"zero_optimization": zero.model_copy(update={"stage": stage})}
+    return settings.model_copy(update=sections), config.model_copy(update=staged)
 
 
-def _warn_of_offloads(zero: Zero, remarks: Remarks) -> None:
+def _warn_of_offloads(zero: ZeroConfig, remarks: Remarks) -> None:
     if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
         remarks.warnings.append(
             "zsim does not model NVMe offload: simulated as cpu, "
@@ -91,7 +100,7 @@ def _warn_of_offloads(zero: Zero, remarks: Remarks) -> None:
 
 
 def batch_moved_to_training(job: Job) -> dict[str, Any]:
-    """Overrides after which the scenario alone states the batch, so that it can be changed."""
+    """Return the change after which only `training` states the batch, so that it can vary."""
     stated = {f"{KEY}.{key}": "auto" for key in BATCH_KEYS if getattr(job.options, key, None)}
     training = job.settings.training
     own = {f"training.{key}": getattr(training, key) for key in ("micro_batch", "accumulation")}
@@ -99,30 +108,21 @@ def batch_moved_to_training(job: Job) -> dict[str, Any]:
 
 
 def _batch_sizes(training: TrainingSection, config: DeepSpeedConfig, ranks: int) -> TrainingSection:
-    training = agree(
-        training, "micro_batch", config.train_micro_batch_size_per_gpu, "training", _SOURCE
-    )
-    training = agree(
-        training, "accumulation", config.gradient_accumulation_steps, "training", _SOURCE
-    )
+    size, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
+    training = agree(training, "micro_batch", size, "training", _SOURCE)
+    training = agree(training, "accumulation", steps, "training", _SOURCE)
     if not (total := config.train_batch_size):
         return training
+    size, steps = training.micro_batch, training.accumulation
     if not training.stated("micro_batch"):
-        training = training.model_copy(
-            update={"micro_batch": max(1, total // (ranks * training.accumulation))}
-        )
+        training = training.model_copy(update={"micro_batch": max(1, total // (ranks * steps))})
     elif not training.stated("accumulation"):
-        training = training.model_copy(
-            update={"accumulation": max(1, total // (ranks * training.micro_batch))}
-        )
-    if total != training.micro_batch * training.accumulation * ranks:
-        product = (
-            f"micro-batch {training.micro_batch} x accumulation {training.accumulation} "
-            f"x {ranks} ranks"
-        )
-        raise ScenarioError(
-            f"{total} is not {product}; change one of them", f"{KEY}.train_batch_size"
-        )
+        training = training.model_copy(update={"accumulation": max(1, total // (ranks * size))})
+    size, steps = training.micro_batch, training.accumulation
+    if total != size * steps * ranks:
+        product = f"micro-batch {size} x accumulation {steps} x {ranks} ranks"
+        message = f"{total} is not {product}; change one of them"
+        raise ScenarioError(message, f"{KEY}.train_batch_size")
     return training
 
 
@@ -135,16 +135,15 @@ def _precision(
         raise ScenarioError("bf16 and fp16 cannot both be enabled", f"{KEY}.fp16.enabled")
     if own and (switches.get(own.parameter) is False or enabled not in ([], [own.parameter])):
         theirs = f"enables {enabled[0]}" if enabled else f"disables {own.parameter}"
-        raise ScenarioError(
-            f"is {own.name} here, but {_SOURCE} {theirs}; remove one", "training.precision"
-        )
+        message = f"is {own.name} here, but {_SOURCE} {theirs}; remove one"
+        raise ScenarioError(message, "training.precision")
     if own and not own.is_mixed_or_fp32:
         remarks.notes.append(
             f"DeepSpeed does not offer {own.name} by itself; it is simulated as stated."
         )
     if not own:
         own = Precision.with_master(enabled[0] if enabled else "fp32" if stated else "bf16")
-        if not enabled and any(_leaves_to_trainer(stated, name) for name in _HALVES):
+        if not enabled and any(_leaves_to_trainer(stated, name) for name in _HALF_PRECISION_KEYS):
             remarks.warnings.append(
                 'Trainer makes "auto" fp32 unless it is given bf16 or fp16. If it is, set '
                 "training.precision to bf16-master or fp16-master."
@@ -179,3 +178,136 @@ def _optimizer(
         clip = _USUAL_CLIP_NORM
         remarks.assumptions["optimizer.clip_norm"] = str(clip)
     return agree(optimizer, "clip_norm", clip, "optimizer", _SOURCE)
+
+
+def stated_ds_config(options: Any, folder: Path) -> tuple[dict[str, Any], Path | None]:
+    """Return the ds_config, and its file if it has one. Keys beside `file` replace the file's."""
+    options = {"file": options} if isinstance(options, str | Path) else options
+    if not isinstance(options, Mapping) or not isinstance(options.get("file", ""), str | Path):
+        raise ScenarioError("must be a ds_config or its path", KEY)
+    own = {key: value for key, value in options.items() if key != "file"}
+    if "file" not in options:
+        return own, None
+    return _merged(read_ds_config(path := folder / options["file"]), own), path
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not isinstance(base, Mapping) or not isinstance(changes, Mapping):
+        return changes
+    return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}
+
+
+def read_ds_config(path: Path) -> dict[str, Any]:
+    """Return a ds_config file's content, which DeepSpeed reads as Hjson."""
+    refuse_duplicates = partial(without_duplicates, file=str(path))
+    try:
+        content = hjson.loads(read_text(path), object_pairs_hook=refuse_duplicates)
+    except hjson.HjsonDecodeError as error:
+        raise ScenarioError(f"not JSON: {error.msg}", file=str(path), line=error.lineno) from None
+    except (RecursionError, OverflowError, IndexError):
+        raise ScenarioError("not JSON that DeepSpeed could read", file=str(path)) from None
+    check_depth(content, str(path))
+    known = set(DeepSpeedConfig.names())
+    if not isinstance(content, dict) or known.isdisjoint(map(usual_name, content)):
+        message = "a ds_config is an object with keys such as zero_optimization"
+        raise ScenarioError(message, file=str(path))
+    return content
+
+
+def _parse_ds_config(
+    stated: Mapping[str, Any], hidden: int | None, remarks: Remarks
+) -> DeepSpeedConfig:
+    """Return the checked config. "auto" sizes are filled as by Trainer, and the rest are unset."""
+    config = _renamed(stated, KEY)
+    _warn_of_keys(stated, DeepSpeedConfig, remarks)
+    zero = config.get("zero_optimization", {})
+    if isinstance(zero, bool):
+        zero = {"stage": int(zero)}
+    if isinstance(zero, Mapping):
+        _warn_of_keys(zero, ZeroConfig, remarks)
+        zero = _renamed(zero, _ZERO)
+        _move_old_offload_keys(zero, remarks)
+        _fill_auto_sizes(zero, hidden, remarks)
+        _coerce_sizes(zero, remarks)
+    config["zero_optimization"] = zero
+    return parse_options(DeepSpeedConfig, _without_auto(config), remarks)
+
+
+def is_auto(value: Any) -> bool:
+    """Return whether a value is "auto", which leaves it to Hugging Face's Trainer."""
+    return isinstance(value, str) and value.lower() == "auto"
+
+
+def _without_auto(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {key: None if is_auto(item) else _without_auto(item) for key, item in value.items()}
+
+
+def usual_name(key: object) -> str:
+    """Return a key as zsim's schema spells it."""
+    name = str(key).lower().removeprefix("stage3_")
+    return _RENAMED.get(name, name)
+
+
+def _renamed(section: Mapping[Any, Any], key: str) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for stated, value in section.items():
+        if (name := usual_name(stated)) in result:
+            raise ScenarioError("is given twice; keep one", f"{key}.{stated}")
+        result[name] = value
+    return result
+
+
+def _warn_of_keys(section: Mapping[Any, Any], options: type[Options], remarks: Remarks) -> None:
+    """Warn of the keys that zsim can read and DeepSpeed cannot."""
+    for key in map(str, section):
+        if key in options.refused:
+            remarks.warnings.append(f"DeepSpeed will not start with {key}, even switched off.")
+        elif key != key.lower() and usual_name(key) in options.names():
+            remarks.warnings.append(f"DeepSpeed reads {key} only in lower case; write that.")
+
+
+def _move_old_offload_keys(zero: dict[str, Any], remarks: Remarks) -> None:
+    for old, new in _OLD_OFFLOAD_KEYS.items():
+        if old not in zero:
+            continue
+        device = "cpu" if str(zero.pop(old)).lower() in ("true", "1") else "none"
+        if new not in zero:
+            zero[new] = {"device": device}
+        elif isinstance(zero[new], Mapping) and zero[new].get("device", "none") == device:
+            remarks.warnings.append(
+                f"DeepSpeed will not start with both {old} and {new}; remove {old}."
+            )
+        else:
+            message = f"contradicts {new}, which replaces it; remove it"
+            raise ScenarioError(message, f"{_ZERO}.{old}")
+
+
+def _fill_auto_sizes(zero: dict[str, Any], hidden: int | None, remarks: Remarks) -> None:
+    h = hidden or 0
+    why = "as Trainer fills it" if h else "DeepSpeed's default, as the hidden size is unknown"
+    sizes = {"reduce_bucket_size": h * h}
+    if str(zero.get("stage")) == "3":
+        sizes |= {"prefetch_bucket_size": int(0.9 * h * h), "param_persistence_threshold": 10 * h}
+    for name, size in sizes.items():
+        if is_auto(zero.get(name)):
+            zero[name] = size if hidden else ZeroConfig.model_fields[name].default
+            remarks.assumptions[f"{_ZERO}.{name}"] = f"{zero[name]:,} ({why})"
+
+
+def _coerce_sizes(zero: dict[str, Any], remarks: Remarks) -> None:
+    """Make sizes integers. DeepSpeed takes 5e8 and "500000000", but no "5e8" and no fraction."""
+    for name, value in zero.items():
+        if not name.endswith(("_size", "_threshold", "_parameters", "_distance")):
+            continue
+        try:
+            number = parse_number(value)
+        except ValueError:
+            continue  # The schema names the fault.
+        if not number.is_integer() or (isinstance(value, str) and "e" in value.lower()):
+            zero[name] = int(number)
+            remarks.warnings.append(
+                f"DeepSpeed will not start with {name}: {value!r}. "
+                f"It is simulated as {int(number)}; write that."
+            )

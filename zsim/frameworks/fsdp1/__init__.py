@@ -1,4 +1,7 @@
-"""PyTorch's first FSDP (`FullyShardedDataParallel`), which shards flat parameters."""
+"""PyTorch's first FSDP (`FullyShardedDataParallel`), which shards flat parameters.
+
+Start at `Fsdp1Hooks` in `hooks.py`. This file cuts each flat parameter equally among the ranks.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,13 +14,12 @@ from zsim.frameworks.framework import (
     Framework,
     Guarantees,
     SearchSpace,
-    Stated,
+    StatedOptions,
     own_options,
 )
-from zsim.frameworks.fsdp1.flats import flats_of
-from zsim.frameworks.fsdp1.hooks import Fsdp1Hooks
+from zsim.frameworks.fsdp1.checkpoints import FORMATS
+from zsim.frameworks.fsdp1.hooks import Fsdp1Hooks, wrapping_of
 from zsim.frameworks.fsdp1.options import Fsdp1Options
-from zsim.frameworks.fsdp1.saving import FORMATS
 from zsim.io.errors import ScenarioError
 from zsim.job.caveats import Caveats
 from zsim.job.job import Job
@@ -56,22 +58,22 @@ def _configure(
     return settings.model_copy(update={"training": training}), options
 
 
-def _hooks(job: Job) -> Hooks:
-    options, stage, flats = job.options, zero_stage_of(job, 3, [3]), flats_of(job)
+def _build_hooks(job: Job) -> Hooks:
+    options, zero_stage, wrapping = job.options, zero_stage_of(job, 3, [3]), wrapping_of(job)
     partition = partition_of(job, "slice", fixed=True)
     alignment = _ALIGNMENT_BYTES // job.precision.parameter_bytes if options.use_orig_params else 1
     space: Space = "host" if options.cpu_offload else "device"
     layout = Layout(
         job,
-        stage,
+        zero_stage,
         partition,
-        map_of(job, partition, _shard_ranks(job), flats=flats.all, tensor_alignment=alignment),
+        map_of(job, partition, _shard_ranks(job), flats=wrapping.all, tensor_alignment=alignment),
         job.precision.master_bytes,
         pads_moments=not options.use_orig_params,
         state_space=space,
         parameter_space=space,
         master_is_parameter=True,
-        flats=flats.all,
+        flats=wrapping.all,
         optimizer_sees="flat pieces" if options.use_orig_params else "flat groups",
     )
     if coupled := next((group.optimizer for group in job.groups if group.rule.couples), None):
@@ -84,7 +86,7 @@ def _hooks(job: Job) -> Hooks:
             "Without use_orig_params a flat parameter cannot be divided among optimizer groups; "
             "they are simulated as stated."
         )
-    return Fsdp1Hooks(layout, flats)
+    return Fsdp1Hooks(layout, wrapping)
 
 
 def _shard_ranks(job: Job) -> int:
@@ -110,31 +112,29 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.cpu_offload": True}
 
 
-def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
+def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
     strategy = "SHARD_GRAD_OP" if choice.variant else "FULL_SHARD"
     return own_options(job, "fsdp1", ("cpu_offload",)) | {"sharding_strategy": strategy}
 
-
-SEARCH_SPACE = SearchSpace(
-    stages=(3,),
-    options=_offered,
-    guarantees=lambda *_: Guarantees(state_on_device=True),
-    buckets=(),
-    hybrid=True,
-    variants=("", "no reshard"),
-    unasked=False,  # FSDP2 replaces it.
-)
 
 FRAMEWORK = Framework(
     name="fsdp1",
     follows=f"FSDP1 of {PYTORCH}",
     options=Fsdp1Options,
-    hooks=_hooks,
+    hooks=_build_hooks,
     checkpoints=FORMATS,
     configure=_configure,
     casting="when gathered",
     caveats=_CAVEATS,
     lacks=("int8",),
     fixes=_fixes,
-    search_space=SEARCH_SPACE,
+    search_space=SearchSpace(
+        stages=(3,),
+        options=_planned_options,
+        guarantees=lambda *_: Guarantees(state_on_device=True),
+        buckets=(),
+        hybrid=True,
+        variants=("", "no reshard"),
+        unasked=False,  # FSDP2 replaces it.
+    ),
 )

@@ -23,14 +23,16 @@ def _offload(value: object) -> object:
 
 
 class Fsdp1Options(Options):
+    """These are the wrapper's arguments, and those of its mixed precision."""
+
     sharding_strategy: Annotated[str, BeforeValidator(_strategy)] = "FULL_SHARD"
     """`FULL_SHARD`, `SHARD_GRAD_OP`, `NO_SHARD`, `HYBRID_SHARD` or `_HYBRID_SHARD_ZERO2`."""
     use_orig_params: bool = False
     """The optimizer sees each tensor's piece; tensors are aligned, and may be frozen singly."""
     param_dtype: Dtype | None = None
-    """Of the gathered parameters; a 16-bit one means the precision with an fp32 master."""
+    """The dtype of gathered parameters; a 16-bit one implies an fp32 master copy."""
     reduce_dtype: Dtype | None = None
-    """Of the reduce-scatter; the default is the precision's gradient dtype."""
+    """The dtype of the reduce-scatter; the default is the precision's gradient dtype."""
     cpu_offload: Annotated[bool, BeforeValidator(_offload)] = False
     """Shards, gradients and the update are on the host; the first two in pinned blocks."""
     no_sync: bool = False
@@ -55,5 +57,5 @@ class Fsdp1Options(Options):
 
     @property
     def keeps_parameters(self) -> bool:
-        """From a unit's forward to its backward."""
+        """Return whether a unit stays gathered from its forward to its backward."""
         return self.sharding_strategy not in ("FULL_SHARD", "HYBRID_SHARD")

@@ -1,10 +1,12 @@
-"""PyTorch's FSDP2 (`fully_shard`), alone or over DTensor's splits and its pipelines."""
+"""PyTorch's FSDP2 (`fully_shard`), alone or over DTensor's splits and its pipelines.
+
+Start at `Fsdp2Hooks` in `hooks.py`. This file gives each rank its rows of every tensor.
+"""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from zsim.checkpointing import formats
 from zsim.frameworks.ddp import PYTORCH
 from zsim.frameworks.framework import (
     Change,
@@ -12,11 +14,11 @@ from zsim.frameworks.framework import (
     Framework,
     Guarantees,
     SearchSpace,
-    Stated,
+    StatedOptions,
     own_options,
 )
 from zsim.frameworks.fsdp2.hooks import Fsdp2Hooks, PipelinedFsdp2Hooks
-from zsim.frameworks.fsdp2.options import FsdpOptions
+from zsim.frameworks.fsdp2.options import Fsdp2Options
 from zsim.job.caveats import Caveats
 from zsim.job.job import Job
 from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
@@ -44,14 +46,10 @@ _CAVEATS: Caveats = {
 
 def _configure(
     settings: Settings, _: Model, __: Path, remarks: Remarks
-) -> tuple[Settings, FsdpOptions]:
-    options, training = (
-        parse_options(FsdpOptions, settings.sharding.options, remarks),
-        settings.training,
-    )
-    if (dtype := options.param_dtype) and not (
-        training.precision and training.precision.parameter == dtype
-    ):
+) -> tuple[Settings, Fsdp2Options]:
+    options = parse_options(Fsdp2Options, settings.sharding.options, remarks)
+    training, dtype = settings.training, options.param_dtype
+    if dtype and not (training.precision and training.precision.parameter == dtype):
         precision = Precision.with_master(dtype)
         training = agree(training, "precision", precision, "training", "param_dtype")
     if settings.parallel.pipeline > 1 and options.stated("requires_gradient_sync"):
@@ -64,18 +62,17 @@ def _configure(
     return settings.model_copy(update={"training": training}), options
 
 
-def _conventions(_: Settings, options: FsdpOptions) -> Conventions:
+def _conventions(_: Settings, options: Fsdp2Options) -> Conventions:
     inside = {"loss_parallel": options.loss_parallel}
     return Conventions(degrees=DEGREES, one_f_one_b="pytorch", inside_layers=inside)
 
 
-def _hooks(job: Job) -> Hooks:
-    stage = zero_stage_of(job, 3, [3])
-    layouts = (_layout(shard_set, stage) for shard_set in shard_sets_of(job, stage))
+def _build_hooks(job: Job) -> Hooks:
+    layouts = map(_layout, shard_sets_of(job, zero_stage_of(job, 3, [3])))
     return (PipelinedFsdp2Hooks if job.pipeline.ranks > 1 else Fsdp2Hooks)(Stage(job, *layouts))
 
 
-def _layout(shard_set: ShardSet, stage: int) -> Layout:
+def _layout(shard_set: ShardSet) -> Layout:
     job, ranks, of_experts = shard_set
     partition = partition_of(job, "rows", fixed=True)
     if of_experts and any(t.shape[0] < ranks for t in job.model.tensors):
@@ -86,10 +83,10 @@ def _layout(shard_set: ShardSet, stage: int) -> Layout:
     space: Space = "host" if job.options.offload_policy == "cpu" else "device"
     return Layout(
         job,
-        stage,
-        partition,
-        map_of(job, partition, ranks, flats=(job.model.tensors,)),
-        job.precision.master_bytes,
+        zero_stage=3,
+        partition=partition,
+        ownership=map_of(job, partition, ranks, flats=(job.model.tensors,)),
+        master_width=job.precision.master_bytes,
         pads_moments=False,
         state_space=space,
         parameter_space=space,
@@ -100,18 +97,18 @@ def _layout(shard_set: ShardSet, stage: int) -> Layout:
 
 
 def _warn_of_padding(job: Job, ranks: int) -> None:
-    """Each tensor's rows are padded to a multiple of the ranks, which few rows make costly."""
+    """Warn where tensors have so few rows that padding them for the ranks is costly."""
     padding = {
         t: -t.shape[0] % ranks * math.prod(t.shape[1:]) for t in job.model.tensors if t.shape
     }
     share = sum(padding.values()) / max(elements_of(job.model.tensors), 1)
     if share > _NOTICEABLE_PADDING:
         worst = max(padding, key=padding.__getitem__)
-        remedy = "set parallel.expert, or shard" if worst.is_expert else "shard"
+        fix = "set parallel.expert, or shard" if worst.is_expert else "shard"
         job.remarks.warnings.append(
             f"FSDP2 pads each tensor's first dimension to a multiple of the {ranks:,} ranks, and "
             f"{worst.name} has only {worst.shape[0]:,} rows: state and traffic are {1 + share:.1f} "
-            f"times the model's. To avoid it, {remedy} on another dimension, as fsdp1 and "
+            f"times the model's. To avoid it, {fix} on another dimension, as fsdp1 and "
             "generic's tensor-slice do."
         )
 
@@ -128,13 +125,13 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.offload_policy": "cpu"}
 
 
-def _offered(choice: Choice, _: ParallelDims, job: Job) -> Stated:
+def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
     own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy"))
     return own | ({"reshard_after_forward": False} if choice.variant else {})
 
 
-def _guarantees(choice: Choice, shape: ParallelDims, job: Job) -> Guarantees:
-    if shape.pipeline > 1:
+def _guarantees(choice: Choice, dims: ParallelDims, job: Job) -> Guarantees:
+    if dims.pipeline > 1:
         return Guarantees(state_on_device=True, whole_gradients="once made", whole_weights=True)
     gathers = 1 if choice.variant else 2
     keeps = job.settings.sharding.framework == "fsdp" and not job.options.requires_gradient_sync
@@ -147,28 +144,25 @@ def _guarantees(choice: Choice, shape: ParallelDims, job: Job) -> Guarantees:
     )
 
 
-SEARCH_SPACE = SearchSpace(
-    stages=(3,),
-    options=_offered,
-    guarantees=_guarantees,
-    buckets=(),
-    hybrid=True,
-    variants=("", "no reshard"),
-    schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
-    most_chunks=2,
-)
-
 FRAMEWORK = Framework(
     name="fsdp",
     follows=f"FSDP2 of {PYTORCH}",
-    options=FsdpOptions,
-    hooks=_hooks,
-    checkpoints=formats.FSDP,
+    options=Fsdp2Options,
+    hooks=_build_hooks,
     conventions=_conventions,
     casting="when gathered",
     caveats=_CAVEATS,
     lacks=("int8", "adafactor", "a paged optimizer"),
     configure=_configure,
     fixes=_fixes,
-    search_space=SEARCH_SPACE,
+    search_space=SearchSpace(
+        stages=(3,),
+        options=_planned_options,
+        guarantees=_guarantees,
+        buckets=(),
+        hybrid=True,
+        variants=("", "no reshard"),
+        schedules=("1f1b", "zero-bubble", "zero-bubble-v", "dualpipe-v"),
+        most_chunks=2,
+    ),
 )

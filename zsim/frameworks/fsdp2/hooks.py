@@ -8,7 +8,7 @@ rank updates its own rows, and the others see them in the next forward's all-gat
 from collections import Counter
 from dataclasses import dataclass, field
 
-from zsim.frameworks.fsdp2.options import FsdpOptions
+from zsim.frameworks.fsdp2.options import Fsdp2Options
 from zsim.job.chunks import Chunk
 from zsim.job.passes import SegmentPass
 from zsim.model.precision import WIDTHS
@@ -36,7 +36,7 @@ class FsdpUnit:
 class ChunkUnits:
     """Wraps a chunk's blocks, and its ends if asked. The root unit takes the rest."""
 
-    def __init__(self, chunk: Chunk, options: FsdpOptions) -> None:
+    def __init__(self, chunk: Chunk, options: Fsdp2Options) -> None:
         uses = Counter(t for segment in chunk.segments for t in segment.tensors)
         ends = [segment for segment in chunk.segments if not segment.is_block]
         wraps_ends = options.wrap == "blocks-and-ends" and all(
@@ -156,9 +156,8 @@ class Fsdp2Hooks(Hooks):
             if self.offloads:
                 shard = self._shard_bytes(tensors)
                 after = (out.copy("parameters to device", shard, "pcie", stream="to device"),)
-            gathers.append(
-                comm.all_gather(stage, tensors, stage.padded_bytes(tensors), after=after)
-            )
+            size = stage.padded_bytes(tensors)
+            gathers.append(comm.all_gather(stage, tensors, size, after=after))
         unit.all_gather = gathers, buffer
 
     def _copy_out(self, unit: FsdpUnit, keeps_buffer: bool) -> None:
@@ -191,7 +190,7 @@ class Fsdp2Hooks(Hooks):
     def _reduce_scatter(self, unit: FsdpUnit) -> None:
         """Copy the unit's gradients into one buffer, and sum each rank's rows onto that rank."""
         stage, out, width = self.stage, self.out, self.reduce_width
-        needs_shards = not unit.gradient_shards and not self.pins
+        needs_shards, space = not unit.gradient_shards and not self.pins, stage.layout.state_space
         for tensors in stage.by_layout(tuple(t for t in unit.tensors if t.trainable)):
             size, shard = stage.padded_elements(tensors) * width, self._shard_bytes(tensors)
             for tensor in (t for t in tensors if t.partial_gradient):
@@ -201,10 +200,8 @@ class Fsdp2Hooks(Hooks):
             stage.copy_on_device("copy into the reduce-scatter", elements_of(tensors) * width)
             self.gradients.free(tensors)
             if needs_shards:
-                space = stage.layout.state_space
-                unit.gradient_shards += [
-                    out.allocate("gradient shard", Category.GRADIENT, shard, space)
-                ]
+                own = out.allocate("gradient shard", Category.GRADIENT, shard, space)
+                unit.gradient_shards.append(own)
             calls = comm.reduce_scatter(stage, tensors, size)
             self.last_reduce_scatter, self.last_reduction = (calls[0], buffer), calls[-1]
             if self.offloads:

@@ -15,13 +15,15 @@ def _not_a_mesh_size(value: object) -> object:
     return value
 
 
-class FsdpOptions(Options):
+class Fsdp2Options(Options):
+    """These are the arguments of `fully_shard` and of its policies."""
+
     reshard_after_forward: Annotated[bool, BeforeValidator(_not_a_mesh_size)] | None = None
     """Whether backward gathers units again. Left out: all but the root; none in a pipeline."""
     param_dtype: Dtype | None = None
-    """Of the gathered parameters; a 16-bit one means the precision with an fp32 master."""
+    """The dtype of gathered parameters; a 16-bit one implies an fp32 master copy."""
     reduce_dtype: Dtype | None = None
-    """Of the reduce-scatter; the default is the precision's gradient dtype."""
+    """The dtype of the reduce-scatter; the default is the precision's gradient dtype."""
     requires_gradient_sync: bool = True
     """False: all micro-batches but the last keep whole gradients and reduce nothing."""
     forward_prefetch: Index = 1

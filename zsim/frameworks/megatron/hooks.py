@@ -34,15 +34,15 @@ class MegatronHooks(Hooks):
     def __init__(self, job: Job, layouts: list[Layout], buckets: list[ChunkBucket]) -> None:
         stage = Stage(job, *layouts, buckets=tuple(bucket.tensors for bucket in buckets))
         super().__init__(stage, Gradients(stage, job.precision.gradient_bytes, in_place=True))
-        options, is_first_of_one = self.options, job.pipeline_rank == 0 and job.pipeline.chunks == 1
+        options, starts_model = self.options, job.pipeline_rank == 0 and job.pipeline.chunks == 1
         if not options.overlap_grad_reduce:
             policy = StepPolicy(reduce="after schedule", sees_last=())
-        elif options.align_grad_reduce and not is_first_of_one:
+        elif options.align_grad_reduce and not starts_model:
             policy = StepPolicy(reduce="aligned", sees_last=())
         else:
             policy = StepPolicy(sees_last=("B",))
         self.policy = replace(policy, sees_first=(), passes_are_steady=True)
-        self.of_chunk = [
+        self.chunk_buckets = [
             [index for index, bucket in enumerate(buckets) if bucket.chunk == chunk]
             for chunk in range(job.pipeline.chunks)
         ]
@@ -72,7 +72,7 @@ class MegatronHooks(Hooks):
             self.reductions += map(self._reduce, self.tracker.mark_ready(tensor))
 
     def reduce_gradients(self, chunk: int) -> None:
-        self.reductions += (self._reduce(self.stage.buckets[i]) for i in self.of_chunk[chunk])
+        self.reductions += (self._reduce(self.stage.buckets[i]) for i in self.chunk_buckets[chunk])
 
     def finalize_gradients(self) -> None:
         self.out.wait(*self.reductions)
@@ -129,8 +129,8 @@ class DistributedOptimizerHooks(MegatronHooks):
         self.stale: set[int] = set()
         """The buckets whose new parameters forward has yet to wait for."""
         buffers = [(b.chunk, stage.layout_of(b.tensors).of_experts) for b in buckets]
-        self.followed = {i for i in range(1, len(buffers)) if buffers[i - 1] == buffers[i]}
-        """The buckets after which forward needs another of the same buffer: the one before."""
+        self.prefetching = {i for i in range(1, len(buffers)) if buffers[i - 1] == buffers[i]}
+        """The buckets whose use prefetches the one before them, which forward needs next."""
 
     def before_step(self, step: int) -> None:
         super().before_step(step)
@@ -138,7 +138,7 @@ class DistributedOptimizerHooks(MegatronHooks):
             self.gathers, self.stale = {}, set(range(len(self.stage.buckets)))
 
     def unshard(self, chunk: int) -> None:
-        for index in self.of_chunk[chunk]:
+        for index in self.chunk_buckets[chunk]:
             self._all_gather(index)
 
     def before_module(self, ctx: PassContext, call: ModuleCall) -> None:
@@ -146,7 +146,7 @@ class DistributedOptimizerHooks(MegatronHooks):
             if (index := self.tracker.index_of.get(tensor, -1)) in self.stale:
                 self.stale.remove(index)
                 self.out.wait(self._all_gather(index))
-                if index in self.followed:
+                if index in self.prefetching:
                     self._all_gather(index - 1)
 
     def _reduce(self, bucket: Tensors) -> Collective:
@@ -157,7 +157,7 @@ class DistributedOptimizerHooks(MegatronHooks):
         # The experts' optimizer gathers every buffer again after the dense one's.
         for _ in () if self.options.overlap_param_gather else self.stage.layouts:
             self.gathers = {}
-            for chunk in range(len(self.of_chunk)):
+            for chunk in range(len(self.chunk_buckets)):
                 self.unshard(chunk)
             self.out.wait(*self.gathers.values())
 

@@ -20,7 +20,7 @@ _COPY_STREAM = "gradients to the host"
 
 
 class OffloadedPieces(NamedTuple):
-    """Parts of tensors, as the rank of the shard group and the elements of each."""
+    """Lists pieces of tensors, each by its rank in the shard group and its elements."""
 
     rank: Counts
     elements: Counts
@@ -33,17 +33,16 @@ class OffloadedPieces(NamedTuple):
         return total
 
 
-class Share:
-    """Where the state of one layout lies. Its vectors cover the shard group."""
+class OffloadedState:
+    """Says how much of one layout's state lies on the host. Its vectors cover the shard group."""
 
     def __init__(self, layout: Layout, buckets: Sequence[Tensors]) -> None:
         job, ownership = layout.job, layout.ownership
         self.layout, fraction = layout, job.options.optimizer_offload_fraction
         in_buffers = [t for bucket in buckets for t in bucket if t in ownership]
         self.pieces = _offloaded({t: ownership[t] for t in in_buffers}, ownership.ranks, fraction)
-        self.before_sharding = _offloaded(
-            {t: Whole(t.elements, 0) for t in job.model.trainable}, 1, fraction
-        )
+        whole: dict[Tensor, Placement] = {t: Whole(t.elements, 0) for t in job.model.trainable}
+        self.before_sharding = _offloaded(whole, 1, fraction)
         """What the optimizer offloads when it is first built, on whole tensors."""
         self.on_host = self.pieces.sum()
         self.on_device = ownership.owned(job.model.trainable) - self.on_host
@@ -64,22 +63,21 @@ class Share:
         """
         job, pieces = self.layout.job, self.pieces
         blocks = job.options.pin_cpu_grads + (not self.holds_master)
-        waste = blocks * pieces.sum(_rounded(pieces.elements * FP32) - pieces.elements * FP32)
+        waste = blocks * pieces.sum(_powers_of_two(pieces.elements * FP32) - pieces.elements * FP32)
         width = job.precision.parameter_bytes
-        cached = np.full(
-            pieces.ranks, np.bitwise_or.reduce(_rounded(self.before_sharding.elements * width))
-        )
+        first_blocks = _powers_of_two(self.before_sharding.elements * width)
+        cached = np.full(pieces.ranks, np.bitwise_or.reduce(first_blocks))
         if self.holds_master:
-            np.bitwise_or.at(cached, pieces.rank, _rounded(pieces.elements * width))
+            np.bitwise_or.at(cached, pieces.rank, _powers_of_two(pieces.elements * width))
         return np.asarray(waste + cached)
 
 
 class HybridOptimizer(Optimizer):
-    """An optimizer whose state and work are divided between the device and the host."""
+    """Divides the optimizer's state and work between the device and the host."""
 
     def __init__(self, layouts: Sequence[Layout], out: Writer, buckets: Sequence[Tensors]) -> None:
         super().__init__(layouts, out)
-        self.shares = [Share(layout, buckets) for layout in layouts]
+        self.shares = [OffloadedState(layout, buckets) for layout in layouts]
         self._has_state = False
 
     def allocate_master(self) -> None:
@@ -107,7 +105,7 @@ class HybridOptimizer(Optimizer):
                 self._update(share)
         self._has_state = True
 
-    def _allocate_state(self, share: Share) -> None:
+    def _allocate_state(self, share: OffloadedState) -> None:
         out, job = self.out, share.layout.job
         for moment in job.groups[0].rule.moments:
             width = job.precision.moment_bytes
@@ -120,8 +118,8 @@ class HybridOptimizer(Optimizer):
             waste = share.pinning_waste()
             out.allocate("rounding of pinned blocks", Category.COMMUNICATION, waste, "host")
 
-    def _update(self, share: Share) -> None:
-        """Casts happen on the device, so fp32 travels both ways."""
+    def _update(self, share: OffloadedState) -> None:
+        """Write both updates. Casts happen on the device, so fp32 travels both ways."""
         out, job, size = self.out, share.layout.job, share.on_host * FP32
         cluster, group, precision = job.cluster, job.groups[0], job.precision
         overlaps = job.options.overlap_cpu_optimizer_d2h_h2d
@@ -137,7 +135,7 @@ class HybridOptimizer(Optimizer):
         out.wait(copy)
 
 
-def offloaded_shares(optimizer: Optimizer) -> list[Share]:
+def offloaded_shares(optimizer: Optimizer) -> list[OffloadedState]:
     """Return the share of each layout, or none if the optimizer is not offloaded."""
     return optimizer.shares if isinstance(optimizer, HybridOptimizer) else []
 
@@ -167,5 +165,5 @@ def _by_expert(tensor: Tensor, placement: Placement) -> list[Placement]:
     return [Whole(each, 0)] * count
 
 
-def _rounded(sizes: Counts) -> Counts:
+def _powers_of_two(sizes: Counts) -> Counts:
     return np.left_shift(1, np.frexp(sizes - 1)[1].astype(np.int64))

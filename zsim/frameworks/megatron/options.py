@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 from zsim.io.schema import Count, NonNegative, Positive, one_of
 from zsim.scenario.options import Options, Scale
 
-LEAST_BUCKET = 40_000_000
+MIN_BUCKET_SIZE = 40_000_000
 _DISPATCHERS = ("allgather", "alltoall", "flex")
 AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "dp": "data", "pp": "pipeline"}
 CUDA_GRAPHS = dict.fromkeys(
@@ -23,6 +23,8 @@ def _order(value: str) -> str:
 
 
 class MegatronOptions(Options):
+    """These are fields of Megatron-Core's configurations, under their own names."""
+
     use_distributed_optimizer: bool | None = None
     """Left out it is on, unless the stage is 0 or the partition keeps tensors whole."""
     grad_reduce_in_fp32: bool = False
@@ -66,7 +68,7 @@ class MegatronOptions(Options):
     expert_tensor_parallel_size: Count | None = None
     """`parallel.expert_tensor`."""
     order: Annotated[str, AfterValidator(_order)] = "-".join(AXES)
-    """Of the axes in a rank's number, fastest first."""
+    """The order of the axes in a rank's number, fastest first."""
     make_vocab_size_divisible_by: Count = 1
     """Pad each tensor rank's rows of the vocabulary to a multiple of this. The script's is 128."""
     cross_entropy_loss_fusion: bool = False
@@ -84,11 +86,11 @@ class MegatronOptions(Options):
     num_layers_in_first_pipeline_stage: Count | None = None
     """Blocks on the first pipeline rank, over all its chunks."""
     num_layers_in_last_pipeline_stage: Count | None = None
-    """Blocks on the last."""
+    """Blocks on the last pipeline rank, over all its chunks."""
     account_for_embedding_in_pipeline_split: bool = False
-    """The embedding counts as a block when they are dealt."""
+    """The embedding counts as a block when layers are assigned."""
     account_for_loss_in_pipeline_split: bool = False
-    """The loss does."""
+    """The loss counts as a block when layers are assigned."""
     recompute_method: Annotated[str, one_of("method", "uniform", "block")] = "uniform"
     """Under full recomputation, `block` covers only each chunk's first `recompute_num_layers`."""
     recompute_num_layers: Count = 1
@@ -96,13 +98,13 @@ class MegatronOptions(Options):
     moe_token_dispatcher_type: Annotated[str, one_of("dispatcher", *_DISPATCHERS)] = "allgather"
     """How tokens reach their experts: `allgather`, `alltoall`, or `flex`, which is DeepEP."""
     moe_router_dtype: Annotated[str, one_of("dtype", "fp32", "fp64")] | None = None
-    """Of the routing weights; the default is the activations'."""
+    """The dtype of the routing weights; the default is the activations'."""
     moe_aux_loss_coeff: NonNegative = 0.0
     """Above 0, each block all-reduces its token counts."""
     moe_expert_capacity_factor: Positive | None = None
-    """An expert's most tokens over the mean."""
+    """The most tokens that an expert takes, as a multiple of the mean."""
     moe_pad_expert_input_to_capacity: bool = False
-    """Every expert gets that many."""
+    """Every expert's input is padded to that capacity."""
 
     ignored: ClassVar = {
         **dict.fromkeys(
@@ -168,7 +170,7 @@ class MegatronOptions(Options):
     }
 
     def shrunk(self, scale: Scale) -> Self:
-        cap = scale.elements(self.bucket_size or LEAST_BUCKET)
+        cap = scale.elements(self.bucket_size or MIN_BUCKET_SIZE)
         return self.model_copy(
             update={"bucket_size": cap, "pad_buckets_for_high_nccl_busbw": False}
         )

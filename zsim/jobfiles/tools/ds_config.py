@@ -6,8 +6,8 @@ from typing import Any
 
 import hjson
 
-from zsim.frameworks.deepspeed.keys import BATCH_KEYS
-from zsim.frameworks.deepspeed.reading import is_auto, read_ds_config, stated_ds_config, usual_name
+from zsim.frameworks.deepspeed.config import is_auto, read_ds_config, stated_ds_config, usual_name
+from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import Document
 from zsim.jobfiles.draft import Entry

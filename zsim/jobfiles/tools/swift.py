@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from zsim.frameworks.deepspeed.keys import BATCH_KEYS
+from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.jobfiles.launch.plan import Plan
 from zsim.jobfiles.reading import Reading
 from zsim.jobfiles.tools import adapters, trainer_core, trainer_writing

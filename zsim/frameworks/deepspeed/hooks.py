@@ -1,33 +1,86 @@
-"""Stages 0 to 2, in which each optimizer group is one flat buffer."""
+"""When DeepSpeed reduces and gathers in stages 0 to 2, where each group is one flat buffer.
+
+The engine and the gradient bucket serve stage 3 too.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from zsim.frameworks.deepspeed.engine import DeepSpeedEngine, GradientBucket
+from zsim.frameworks.deepspeed.options import ZeroConfig
 from zsim.io.units import format_bytes
 from zsim.job.job import Job
+from zsim.job.layout import Layout, map_of, partition_of, shard_ranks
 from zsim.mesh import Counts
-from zsim.model.precision import FP32
+from zsim.model.precision import FP32, WIDTHS
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.program.operations import COMMUNICATION, Allocate, Category, Effect, Timed
 from zsim.training import comm
 from zsim.training.gradients import Gradients
 from zsim.training.hooks import Hooks, PassContext
+from zsim.training.stage import Stage
 
+_NORM_WIDTH = 8  # Each gradient is cast to float64 for its norm.
 _ALIGNMENT_BYTES = 16
 _ENGINE_BUCKET = 500_000_000  # Fixed, whatever reduce_bucket_size says.
 
 
-class BucketPart(NamedTuple):
-    """One collective reduces this part of a bucket."""
+class DeepSpeedEngine(Stage):
+    """Lays a job out as the ds_config says. `request` goes to the partition `strategy`."""
 
-    elements: int
-    tensors: Tensors
-    owners: tuple[int, ...] | None = None
-    root: int | None = None
+    def __init__(self, job: Job, strategy: str, **request: Any) -> None:
+        self.zero: ZeroConfig = job.options.zero_optimization
+        stage, precision = self.zero.stage, job.precision
+        partition = partition_of(job, strategy, fixed=True)
+        is_fp32 = precision.parameter == "fp32"
+        offloads_parameters = stage == 3 and self.zero.offload_param.device != "none"
+        layout = Layout(
+            job,
+            stage,
+            partition,
+            map_of(job, partition, shard_ranks(job, stage, hybrid=False), **request),
+            # ZeRO keeps a master even in fp32.
+            master_width=FP32 if stage and is_fp32 else precision.master_bytes,
+            state_space="host" if stage and self.zero.offloads_optimizer else "device",
+            parameter_space="host" if offloads_parameters else "device",
+            master_is_parameter=stage == 3 and is_fp32 and not self.zero.offloads_optimizer,
+            optimizer_sees="flat groups" if stage else "tensors",
+        )
+        super().__init__(job, layout)
+        self.width = precision.parameter_bytes
+        self.wire_width = WIDTHS[job.options.communication_data_type or precision.parameter]
+        """The bytes per element of a gradient as it is made, and as it is reduced."""
+        self.offloads = layout.state_space == "host"
+        self.groups = [group.trainable for group in job.groups if group.trainable]
+
+    def measure(self, pieces: list[Tensors], overflow: bool) -> None:
+        """Agree on the gradient's norm, piece by piece, and on `overflow` if asked."""
+        if not self.offloads:
+            largest = self.ownership.largest(self.model.trainable)
+            self.out.scratch("float64 copy for the norm", Category.TEMPORARY, largest * _NORM_WIDTH)
+        wanted = self.zero.compute_grad_norm or self.job.settings.optimizer.clip_norm
+        self.optimizer.measure_shards(pieces if wanted else [], overflow)
+
+    def update_piece(
+        self, tensors: Tensors, gradient_width: int, used_up: Sequence[Allocate] = ()
+    ) -> None:
+        """Update some tensors from one flat fp32 gradient, which is cast from a flat copy.
+
+        The gradients that are `used_up` by that are freed before the optimizer runs.
+        """
+        out, share = self.out, self.ownership.stored(tensors)
+        flat = None
+        if not self.offloads:
+            flat = out.allocate("flat fp32 gradient", Category.TEMPORARY, share * FP32)
+            if gradient_width != FP32:
+                out.scratch("flat gradient", Category.TEMPORARY, share * gradient_width)
+            moved = int(share.max()) * (FP32 + gradient_width)
+            self.copy_on_device("flatten and cast gradients", moved)
+        out.free(*used_up)
+        self.optimizer.step(tensors)
+        out.free(flat)
 
 
 class FlatEngine(DeepSpeedEngine):
@@ -44,9 +97,8 @@ class FlatEngine(DeepSpeedEngine):
                 tuple(t for first in range(min(ranks, len(f))) for t in f[first::ranks])
                 for f in flats
             )
-        alignment = (
-            _ALIGNMENT_BYTES // job.precision.parameter_bytes if zero.parameter_alignment else 1
-        )
+        width = job.precision.parameter_bytes
+        alignment = _ALIGNMENT_BYTES // width if zero.parameter_alignment else 1
         super().__init__(
             job, "slice", flats=flats, flat_multiple=2 * ranks, tensor_alignment=alignment
         )
@@ -86,6 +138,42 @@ class FlatEngine(DeepSpeedEngine):
                 "before it offloads them. Releases before 0.18.3 clone on the host, and do not "
                 "have this peak."
             )
+
+
+class GradientBucket:
+    """Gradients collect here during backward, and are given to `send` when the bucket is full."""
+
+    def __init__(
+        self, zero: ZeroConfig, gradients: Gradients, send: Callable[[PassContext, Tensors], None]
+    ) -> None:
+        self.zero, self.gradients, self.send = zero, gradients, send
+        self.tensors: list[Tensor] = []
+        self.elements = 0
+
+    def add(self, ctx: PassContext, tensor: Tensor) -> None:
+        """Add a gradient. The bucket leaves first if that would overfill it."""
+        cap = self.zero.reduce_bucket_size
+        if self.elements + tensor.elements > cap:
+            self.flush(ctx)
+        self.tensors.append(tensor)
+        self.elements += tensor.elements
+        if self.zero.contiguous_gradients and tensor.elements <= cap:  # It is copied in.
+            self.gradients.free([tensor])
+
+    def flush(self, ctx: PassContext) -> None:
+        """Send what the bucket holds."""
+        if self.tensors:
+            self.send(ctx, tuple(self.tensors))
+        self.tensors, self.elements = [], 0
+
+
+class BucketPart(NamedTuple):
+    """One collective reduces this part of a bucket."""
+
+    elements: int
+    tensors: Tensors
+    owners: tuple[int, ...] | None = None
+    root: int | None = None
 
 
 class EngineAllReduceHooks(Hooks):
@@ -160,29 +248,24 @@ class Stage1And2Hooks(Hooks):
         self.kept: list[Allocate] = []
         """The step's reduced gradients."""
         self.arrived: list[Allocate] = []
-        """This micro-batch's, which are added to them as it ends."""
+        """This micro-batch's reduced gradients, which are added to the kept ones as it ends."""
         touched = engine.ownership.touched(engine.model.trainable, whole=True)
         self.touched_bytes = self.unallocated = touched * engine.width
 
     def start(self) -> None:
-        self.stage.allocate_weights()
-        if self.stage.offloads:
-            accumulates = self.stage.job.settings.training.accumulation > 1
-            width = FP32 + self.stage.width + accumulates * self.stage.precision.gradient_bytes
-            size = self.stage.ownership.stored(self.stage.model.trainable) * width
-            self.out.allocate("gradients and staging", Category.GRADIENT, size, "host")
-            if self.stage.zero.offload_optimizer.pin_memory:
-                # The master, its gradient, the 16-bit staging copy and the accumulator.
-                widths = (
-                    FP32,
-                    FP32,
-                    self.stage.width,
-                    *([self.stage.width] if accumulates else []),
-                )
-                shares = (
-                    int(self.stage.ownership.stored(group).max()) for group in self.stage.groups
-                )
-                self.stage.allocate_pinned_rounding(n * w for n in shares for w in widths)
+        engine = self.stage
+        engine.allocate_weights()
+        if not engine.offloads:
+            return
+        accumulates = engine.job.settings.training.accumulation > 1
+        width = FP32 + engine.width + accumulates * engine.precision.gradient_bytes
+        size = engine.ownership.stored(engine.model.trainable) * width
+        self.out.allocate("gradients and staging", Category.GRADIENT, size, "host")
+        if engine.zero.offload_optimizer.pin_memory:
+            # The master, its gradient, the 16-bit staging copy and the accumulator.
+            widths = [FP32, FP32, engine.width] + [engine.width] * accumulates
+            shares = (int(engine.ownership.stored(group).max()) for group in engine.groups)
+            engine.allocate_pinned_rounding(n * w for n in shares for w in widths)
 
     def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
         zero = self.stage.zero
@@ -207,64 +290,53 @@ class Stage1And2Hooks(Hooks):
         self.arrived, self.unallocated = [], self.touched_bytes
 
     def update(self) -> None:
-        self.stage.measure(self.stage.groups, overflow=self.stage.precision.parameter != "fp32")
-        for tensors in self.stage.groups:
-            used_up = self.kept if tensors is self.stage.groups[-1] else ()
-            self.stage.update_piece(tensors, self.stage.precision.gradient_bytes, used_up)
+        engine = self.stage
+        engine.measure(engine.groups, overflow=engine.precision.parameter != "fp32")
+        for tensors in engine.groups:
+            used_up = self.kept if tensors is engine.groups[-1] else ()
+            engine.update_piece(tensors, engine.precision.gradient_bytes, used_up)
         self.kept = []
-        if self.stage.offloads:
-            self.out.copy(
-                "parameters to device",
-                self.stage.ownership.stored(self.stage.model.trainable) * self.stage.width,
-                "pcie",
-            )
-        self.stage.all_gather_groups()
+        if engine.offloads:
+            size = engine.ownership.stored(engine.model.trainable) * engine.width
+            self.out.copy("parameters to device", size, "pcie")
+        engine.all_gather_groups()
 
     def _reduce(self, ctx: PassContext, bucket: Tensors) -> None:
-        out, zero = self.out, self.stage.zero
+        engine, out, zero = self.stage, self.out, self.stage.zero
         out.wait(self.in_flight)
-        calls = list(self._parts(bucket))
+        parts = list(self._parts(bucket))
         in_place = zero.contiguous_gradients and not zero.reduce_scatter
-        copies = 0 if in_place else self.stage.width
-        if self.stage.wire_width != self.stage.width:
-            copies += self.stage.wire_width
-        flat = out.allocate(
-            "flattened bucket", Category.COMMUNICATION, max(c.elements for c in calls) * copies
-        )
-        self.stage.copy_on_device(
-            "fill the bucket", elements_of(bucket) * (self.stage.width + copies)
-        )
-        for call in calls:
-            op, size = (
-                "all_reduce" if call.root is None else "reduce",
-                call.elements * self.stage.wire_width,
-            )
-            releases = (flat,) if call is calls[-1] else ()
+        copy_width = 0 if in_place else engine.width
+        if engine.wire_width != engine.width:
+            copy_width += engine.wire_width
+        size = max(part.elements for part in parts) * copy_width
+        flat = out.allocate("flattened bucket", Category.COMMUNICATION, size)
+        engine.copy_on_device("fill the bucket", elements_of(bucket) * (engine.width + copy_width))
+        for part in parts:
             self.in_flight = out.collective(
                 "gradients",
-                op,
-                size,
-                self.stage.job.cluster.world,
+                "all_reduce" if part.root is None else "reduce",
+                part.elements * engine.wire_width,
+                engine.job.cluster.world,
                 effect=Effect.GRADIENT,
-                tensors=call.tensors,
-                root=call.root,
-                owners=call.owners,
-                releases=releases,
+                tensors=part.tensors,
+                root=part.root,
+                owners=part.owners,
+                releases=(flat,) if part is parts[-1] else (),
             )
-        if self.stage.offloads:
-            self.in_flight = out.copy(
-                "gradients to host", self._offloaded(ctx, bucket), "pcie", stream=COMMUNICATION
-            )
+        if engine.offloads:
+            moved = self._offloaded(ctx, bucket)
+            self.in_flight = out.copy("gradients to host", moved, "pcie", stream=COMMUNICATION)
         if not zero.overlaps:
             out.wait(self.in_flight)
         self._keep(bucket)
 
     def _parts(self, bucket: Tensors) -> Iterator[BucketPart]:
+        """Yield the whole bucket, or the parts of it that are reduced for their owners alone."""
         zero, total = self.stage.zero, elements_of(bucket)
         by_owner = zero.contiguous_gradients and zero.reduce_scatter and total
-        if not by_owner or (
-            zero.use_multi_rank_bucket_allreduce and total <= zero.reduce_bucket_size
-        ):
+        fits = total <= zero.reduce_bucket_size
+        if not by_owner or (zero.use_multi_rank_bucket_allreduce and fits):
             yield BucketPart(total, bucket)
             return
         shares: Counter[int] = Counter()
@@ -284,26 +356,26 @@ class Stage1And2Hooks(Hooks):
 
     def _offloaded(self, ctx: PassContext, bucket: Tensors) -> Counts:
         """Return the bytes that go to and from the host's accumulator, or to its update."""
-        first = ctx.is_first or self.stage.zero.stage == 1
-        width = self.stage.width if first else 2 * self.stage.width
+        engine = self.stage
+        first = ctx.is_first or engine.zero.stage == 1
+        width = engine.width if first else 2 * engine.width
         if ctx.is_last:
             width = FP32 if first else width + FP32
-        return self.stage.ownership.owned(bucket) * width
+        return engine.ownership.owned(bucket) * width
 
     def _keep(self, bucket: Tensors) -> None:
-        """A rank keeps, whole, every gradient that touches its slice."""
-        if self.stage.offloads or (self.accumulates_wide and (self.kept or self.arrived)):
+        """Allocate what each rank keeps of a bucket: every gradient that touches its slice."""
+        engine = self.stage
+        if engine.offloads or (self.accumulates_wide and (self.kept or self.arrived)):
             size = None
         elif self.accumulates_wide:
-            size = self.stage.ownership.stored(self.stage.model.trainable) * FP32
-        elif (
-            self.stage.zero.contiguous_gradients
-        ):  # One buffer for all, made for the first of them.
-            size = np.where(self.stage.ownership.touched(bucket), self.unallocated, 0)
+            size = engine.ownership.stored(engine.model.trainable) * FP32
+        elif engine.zero.contiguous_gradients:  # One buffer for all, made for the first of them.
+            size = np.where(engine.ownership.touched(bucket), self.unallocated, 0)
             self.unallocated = self.unallocated - size
         else:
             self.gradients.free(bucket)
-            size = self.stage.ownership.touched(bucket, whole=True) * self.stage.width
+            size = engine.ownership.touched(bucket, whole=True) * engine.width
         if size is not None and size.any():
             self.arrived.append(self.out.allocate("owned gradients", Category.GRADIENT, size))
         self.gradients.free(bucket)

@@ -1,24 +1,28 @@
 """Full state dicts as accelerate saves and loads them: the weights, and then the optimizer."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from zsim.checkpointing.files import (
+    ElementCount,
     Saved,
+    Weights,
     at_target,
     full_weights,
+    held_weight_bytes,
+    piece_elements,
     saved_weights,
+    state_bytes,
     weight_bytes,
 )
-from zsim.checkpointing.gathered import assemble
-from zsim.checkpointing.pieces import whole_elements
-from zsim.checkpointing.resuming import NewMoments, loading_space
+from zsim.checkpointing.loading import NewMoments, loading_space
+from zsim.checkpointing.pieces import model_group, whole_elements
+from zsim.hardware.shares import Shares
 from zsim.job.layout import Layout
-from zsim.mesh import Counts
-from zsim.model.tensors import Tensors
-from zsim.program.operations import Allocate, Category
+from zsim.mesh import Counts, RankGroup
+from zsim.model.tensors import Tensor, Tensors
+from zsim.program.operations import Allocate, Category, Size
 from zsim.training.stage import Stage
 
 
@@ -71,17 +75,15 @@ def load_by_broadcast(stage: Stage, read: Counts) -> None:
     held = [read_file(stage, at_target(job, weights))]
     on_device = layout.state_space == "device" and not job.cluster.device.unified_memory
     if layout.shards_parameters and on_device:  # Each filled shard is also copied to the host.
-        own = (e.per_rank(e.stored_parameter_bytes(saved_weights(e))) for e in stage.layouts)
-        held.append(out.allocate("host copies", Category.CHECKPOINT, np.sum([*own], 0), "host"))
+        own = held_weight_bytes(stage.layouts, saved_weights)
+        held.append(out.allocate("host copies", Category.CHECKPOINT, own, "host"))
     broadcast_file(stage, weights, unit, turns, *held)
     file = read_file(stage, at_target(job, state))
     if not moments.in_place:  # An update with zero gradients makes the moments, to be filled.
         moments.make()
         if not any(each.category is Category.GRADIENT for each in out.live):
-            own = (
-                e.per_rank(e.stored_parameter_bytes(e.job.model.trainable)) for e in stage.layouts
-            )
-            out.scratch("zero gradients", Category.GRADIENT, np.sum([*own], 0), layout.state_space)
+            own = held_weight_bytes(stage.layouts, lambda each: each.job.model.trainable)
+            out.scratch("zero gradients", Category.GRADIENT, own, layout.state_space)
     broadcast_file(stage, state, unit, turns, file)
 
 
@@ -108,9 +110,7 @@ def broadcast_file(stage: Stage, size: int, unit: int, turns: int, *held: Alloca
     out.copy("copy to device", at_target(job, size), "pcie")
     fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "turns": turns}
     fields["releases"] = (*held, buffer)
-    out.wait(
-        out.collective("loaded checkpoint", "broadcast", size, stage.job.cluster.world, **fields)
-    )
+    out.wait(out.collective("loaded checkpoint", "broadcast", size, job.cluster.world, **fields))
 
 
 def _largest_tensor(stage: Stage) -> int:
@@ -120,3 +120,51 @@ def _largest_tensor(stage: Stage) -> int:
         for t in layout.job.model.tensors
     )
     return largest * max(stage.layout.stored_width, stage.precision.moment_bytes)
+
+
+def assemble(
+    stage: Stage, layouts: Sequence[Layout], weights: Weights, unit: int, with_state: bool
+) -> None:
+    """Gather over the data axes, then over the axes that cut tensors, then from other stages."""
+
+    def state(layout: Layout, count: ElementCount) -> int:
+        return state_bytes(layout, lambda t: 0 if t.copy_of else count(t)) if with_state else 0
+
+    def size(layout: Layout, count: ElementCount) -> int:
+        return state(layout, count) + weight_bytes(layout, weights(layout), count)
+
+    def if_cut(tensor: Tensor) -> int:
+        return 0 if tensor.shape == tensor.whole_shape else whole_elements(tensor)
+
+    for layout in stage.layouts:
+        tensors = layout.job.model.tensors
+        turns = len(tensors) if with_state else len(stage.model.modules)
+        sharded = (size if layout.shards_parameters else state)(layout, piece_elements)
+        even = 1.0 if layout.flats else layout.ownership.evenly_cut(tensors)
+        gather(stage, layout.shard_group, sharded, unit, turns, even)
+        gather(stage, model_group(layout), size(layout, if_cut), unit, turns)
+    sent: Counter[int] = Counter()
+    job, out = stage.job, stage.out
+    target = int(job.mesh.coordinates("pipeline")[job.settings.checkpoint.target_rank])
+    for layout in layouts:
+        if layout.pipeline_rank != target and job.pipeline_rank in (target, layout.pipeline_rank):
+            sent[layout.pipeline_rank] += size(layout, whole_elements)
+    for sender, count in sent.items():
+        if job.pipeline_rank == target:
+            out.wait(out.recv("state", count, sender))
+        else:
+            out.wait(out.send("state", count, target))
+
+
+def gather(
+    stage: Stage, group: RankGroup, size: int, unit: Size, turns: int, even: float = 1.0
+) -> None:
+    """Gather `size` bytes in `turns`, through a device buffer of `unit` bytes.
+
+    The `even` part of them comes equally from all ranks, and the rest from its owners.
+    """
+    out = stage.out
+    if size and group.size > 1:
+        held = (out.allocate("gather buffer", Category.CHECKPOINT, unit),)
+        fields: dict[str, Any] = {"turns": turns, "shares": Shares(even), "releases": held}
+        out.wait(out.collective("state", "all_gather", size, group, **fields))

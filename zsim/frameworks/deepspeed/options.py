@@ -16,20 +16,22 @@ _REMOVED = "this feature, which DeepSpeed has removed"
 
 
 class _LooselyRead(Options):
-    """A section in which DeepSpeed looks up the keys that it knows, and sees no others."""
+    """In such a section DeepSpeed looks up the keys that it knows, and ignores the others."""
 
     @classmethod
     def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
         shown = key.removeprefix(f"{KEY}.")
         if near := get_close_matches(name, cls.names(), n=1, cutoff=0.8):
             remarks.warnings.append(f"DeepSpeed ignores {shown}; did you mean '{near[0]}'?")
-        elif name in Zero.names():
+        elif name in ZeroConfig.names():
             remarks.warnings.append(f"DeepSpeed ignores {shown} outside zero_optimization.")
         else:
             remarks.notes.append(f"DeepSpeed ignores {shown}, and so does zsim.")
 
 
-class Offload(Options):
+class OffloadConfig(Options):
+    """This is the section `offload_optimizer` or `offload_param`."""
+
     device: Annotated[str, one_of("device", "none", "cpu", "nvme")] = "none"
     """`cpu` or `none`; `nvme` is simulated as `cpu`, with a warning."""
     ratio: Fraction = 1.0
@@ -66,7 +68,9 @@ STAGE_THREE_SIZES = (
 )
 
 
-class Zero(Options):
+class ZeroConfig(Options):
+    """This is the section `zero_optimization`."""
+
     stage: Annotated[Index, Field(le=3)] = 0
     """0 to 3."""
     reduce_bucket_size: Count = 500_000_000
@@ -85,9 +89,9 @@ class Zero(Options):
     """Starts each tensor on a 16-byte boundary."""
     compute_grad_norm: bool = True
     """Whether the norm is all-reduced even without clipping."""
-    offload_optimizer: Offload = Offload()
+    offload_optimizer: OffloadConfig = OffloadConfig()
     """Master, moments and the update go to the host."""
-    offload_param: Offload = Offload()
+    offload_param: OffloadConfig = OffloadConfig()
     """Stage 3: the parameter shard goes to the host."""
     sub_group_size: Index = 1_000_000_000
     """Stage 3: a rank's elements per piece of the update."""
@@ -151,10 +155,12 @@ class Zero(Options):
 
     @property
     def offloads_optimizer(self) -> bool:
+        """Return whether the optimizer's state and update are on the host."""
         return self.offload_optimizer.device != "none"
 
     @property
     def overlaps(self) -> bool:
+        """Return `overlap_comm`, or its default in this stage."""
         return self.stage == 3 if self.overlap_comm is None else self.overlap_comm
 
     def shrunk(self, scale: Scale) -> Self:
@@ -167,7 +173,9 @@ class Zero(Options):
         return self.model_copy(update=sizes | {"zero_hpz_partition_size": secondary})
 
 
-class HalfPrecision(Options):
+class HalfPrecisionConfig(Options):
+    """This is the section `bf16` or `fp16`."""
+
     enabled: bool | None = None
     """Train in this dtype, with an fp32 master."""
 
@@ -199,7 +207,9 @@ class HalfPrecision(Options):
         )
 
 
-class DataTypes(_LooselyRead):
+class DataTypesConfig(_LooselyRead):
+    """This is the section `data_types`."""
+
     grad_accum_dtype: Dtype | None = None
     """`fp32` widens the accumulated gradients."""
 
@@ -210,6 +220,8 @@ class DataTypes(_LooselyRead):
 
 
 class OptimizerConfig(_LooselyRead):
+    """This is the section `optimizer`."""
+
     type: str | None = None
     """Adam, AdamW, Lamb, Muon or SGD; another is simulated as one with as much state."""
     params: dict[str, object] = Field(default_factory=dict)
@@ -219,16 +231,18 @@ class OptimizerConfig(_LooselyRead):
 
 
 class DeepSpeedConfig(_LooselyRead):
-    zero_optimization: Zero = Zero()
+    """This is a whole ds_config, checked."""
+
+    zero_optimization: ZeroConfig = ZeroConfig()
     """ZeRO's settings; `true` is stage 1."""
-    bf16: HalfPrecision = HalfPrecision()
+    bf16: HalfPrecisionConfig = HalfPrecisionConfig()
     """Also spelt `bfloat16`."""
-    fp16: HalfPrecision = HalfPrecision()
+    fp16: HalfPrecisionConfig = HalfPrecisionConfig()
     """With a loss scale."""
-    data_types: DataTypes = DataTypes()
+    data_types: DataTypesConfig = DataTypesConfig()
     """The accumulation dtype."""
     communication_data_type: Dtype | None = None
-    """Of gradients on the wire; the default is the model's."""
+    """The dtype in which gradients are reduced; the default is the model's."""
     optimizer: OptimizerConfig = OptimizerConfig()
     """The update rule."""
     gradient_clipping: NonNegative | None = None

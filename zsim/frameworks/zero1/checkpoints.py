@@ -1,22 +1,30 @@
-"""ZeroRedundancyOptimizer's `consolidate_state_dict`: every shard is broadcast to all ranks."""
+"""ZeroRedundancyOptimizer's `consolidate_state_dict`, and the load of what it saved."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from zsim.checkpointing.files import Saved, own_state_bytes
+from zsim.checkpointing.formats import TORCH_SAVE, Formats
+from zsim.checkpointing.loading import load_files, loading_space
+from zsim.checkpointing.saving import save_through_host
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import Category, Space
 from zsim.training.stage import Stage
 
-_MOST_STRETCHES = 16
-"""Turns are merged into this many stretches, each with its exact peak, to keep the run short."""
+_ON_THE_SECOND_COPY = (
+    "After a resume through the host, ZeroRedundancyOptimizer keeps a second copy of each rank's "
+    "state for the rest of training. Calling optimizer.state.clear() after loading frees it."
+)
+_MAX_SPANS = 16
+"""Turns are merged into this many spans, each with its exact peak, to keep the run short."""
 _SERIALIZE_SECONDS_PER_BYTE = 70e-9  # Recorded: torch.ByteTensor(bytearray) goes byte by byte.
 
 
-class Copies(NamedTuple):
-    """How many copies of a shard one memory space holds."""
+class ShardCopies(NamedTuple):
+    """Counts the copies of a shard that one memory space holds."""
 
     sender: int
     receiver: int
@@ -26,29 +34,32 @@ class Copies(NamedTuple):
     """The target keeps every shard here."""
 
 
-_ONE_POOL: dict[Space, Copies] = {"device": Copies(11, 3, True, True)}
-_TWO_POOLS: dict[Space, Copies] = {
-    "device": Copies(1, 2, True, False),
-    "host": Copies(11, 2, False, True),
+_ONE_POOL: dict[Space, ShardCopies] = {"device": ShardCopies(11, 3, True, True)}
+_TWO_POOLS: dict[Space, ShardCopies] = {
+    "device": ShardCopies(1, 2, True, False),
+    "host": ShardCopies(11, 2, False, True),
 }
 
 
-class Levels(NamedTuple):
-    """Bytes on each kind of rank, by whose turn it is."""
+class TurnBytes(NamedTuple):
+    """Holds the bytes on each kind of rank, as vectors over the rank whose turn it is to send."""
 
     sender: Counts
     bystander: Counts
     target: Counts
 
 
-def consolidate(stage: Stage, saved: Saved) -> None:
+def _consolidate(stage: Stage, saved: Saved) -> None:
+    """Write `consolidate_state_dict`, in which each rank in turn broadcasts its pickled state."""
     out, cluster, group = stage.out, stage.job.cluster, stage.layout.shard_group
     shards, unified = own_state_bytes(stage.layout), cluster.device.unified_memory
     target = stage.job.settings.checkpoint.target_rank % group.size
     pools = _ONE_POOL if unified else _TWO_POOLS
-    levels = {space: _levels(shards, target, copies, unified) for space, copies in pools.items()}
+    levels = {
+        space: _turn_bytes(shards, target, copies, unified) for space, copies in pools.items()
+    }
     senders = np.delete(np.arange(group.size), target)
-    for turns in filter(len, np.array_split(senders, _MOST_STRETCHES)):
+    for turns in filter(len, np.array_split(senders, _MAX_SPANS)):
         held = [
             out.allocate(
                 "consolidation buffers",
@@ -61,44 +72,38 @@ def consolidate(stage: Stage, saved: Saved) -> None:
         ]
         sent = int(shards[turns].sum())
         out.compute("serialize", sent * _SERIALIZE_SECONDS_PER_BYTE)
-        root, count = int(turns[0]), len(turns)
-        out.wait(
-            out.collective("optimizer shard", "broadcast", sent, group, root=root, turns=count)
-        )
+        fields: dict[str, Any] = {"root": int(turns[0]), "turns": len(turns)}
+        out.wait(out.collective("optimizer shard", "broadcast", sent, group, **fields))
         out.free(*held)
     arriving = shards.sum() - shards[target] if unified else shards.sum()
     whole = np.where(np.arange(group.size) == target, arriving, 0)
-    kept = out.allocate("consolidated state", Category.CHECKPOINT, whole, "host")
-    out.copy("copy to host", saved.files.total, "pcie")
-    out.copy("write", saved.files.total, "storage", releases=(kept,))
+    save_through_host(stage, "consolidated state", whole, saved.files.total, saved.files.total)
 
 
-def _levels(shards: Counts, target: int, copies: Copies, unified: bool) -> Levels:
+def _turn_bytes(shards: Counts, target: int, copies: ShardCopies, unified: bool) -> TurnBytes:
     senders = np.delete(np.arange(len(shards)), target)
     previous = np.zeros_like(shards)
     previous[senders[1:]] = shards[senders[:-1]] * copies.keeps_previous
     kept = shards * ((np.arange(len(shards)) != target) | (not unified)) * copies.collects
-    return Levels(
+    return TurnBytes(
         copies.sender * shards + previous,
         copies.receiver * shards + previous,
         copies.receiver * shards + np.cumsum(kept) - kept,
     )
 
 
-def _rank_peaks(levels: Levels, turns: Counts, target: int) -> Counts:
-    standing_by = np.sort(np.r_[0, levels.bystander[turns]])
-    peaks = np.full(len(levels.sender), standing_by[-1])
+def _rank_peaks(levels: TurnBytes, turns: Counts, target: int) -> Counts:
+    second, highest = np.sort(np.r_[0, levels.bystander[turns]])[-2:]
+    peaks = np.full(len(levels.sender), highest)
     # A sender stands by in every turn but its own.
-    in_others = np.where(
-        levels.bystander[turns] == standing_by[-1], standing_by[-2], standing_by[-1]
-    )
+    in_others = np.where(levels.bystander[turns] == highest, second, highest)
     peaks[turns] = np.maximum(in_others, levels.sender[turns])
     peaks[target] = levels.target[turns].max()
     return peaks
 
 
-def _node_peaks(levels: Levels, turns: Counts, target: int, cluster: Cluster) -> Counts:
-    """One rank of a group sends at a time, so a node holds less than the sum of its peaks."""
+def _node_peaks(levels: TurnBytes, turns: Counts, target: int, cluster: Cluster) -> Counts:
+    """Return each node's peak, which is below the sum of its ranks' since one sends at a time."""
     node_of, nodes = cluster.node_of_rank, cluster.nodes
     firsts = np.arange(0, cluster.ranks, len(levels.sender))
     targets = np.bincount(node_of[firsts + target], minlength=nodes)
@@ -113,3 +118,24 @@ def _node_peaks(levels: Levels, turns: Counts, target: int, cluster: Cluster) ->
     level = (others[node] - sending) * levels.bystander[turn] + sending * levels.sender[turn]
     np.maximum.at(peaks, node, level + targets[node] * levels.target[turn])
     return peaks
+
+
+def _load(stage: Stage, read: Counts) -> bool:
+    """Write a resume in which the wrapper and its local optimizer each copy the rank's state.
+
+    Return whether that makes two copies, with which training then goes on.
+    """
+    job = stage.job
+    if loading_space(stage) == "device" or job.cluster.device.unified_memory:
+        load_files(stage, read)
+        return False
+    load_files(stage, read, stage.layout.per_rank(own_state_bytes(stage.layout)))
+    job.remarks.notes.append(_ON_THE_SECOND_COPY)
+    return True
+
+
+FORMATS: Formats = {
+    "consolidated": replace(
+        TORCH_SAVE, call="consolidate_state_dict", save=_consolidate, resume=_load
+    )
+}

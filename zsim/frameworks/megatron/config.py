@@ -1,15 +1,17 @@
-"""Megatron's own names for a layout, read into the scenario's `parallel` section."""
+"""Lets Megatron's options decide the scenario's precision, shard group and mesh."""
 
 from collections.abc import Collection
+from pathlib import Path
 
+from zsim.frameworks.framework import Framework
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.frameworks.megatron.options import AXES, MegatronOptions
 from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.model.model import Model
-from zsim.model.precision import FP32
+from zsim.model.precision import FP32, Precision
 from zsim.parallel.conventions import Conventions
-from zsim.scenario.options import KEY, agree
+from zsim.scenario.options import KEY, agree, parse_options
 from zsim.scenario.parallel import DEGREES, ParallelSection
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
@@ -28,12 +30,82 @@ _EXCHANGES = {"p2p": "ring", "a2a": "all-to-all", "all_gather": "all-gather", No
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 _EMBEDDING, _LOSS = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
 LAYOUT_OPTIONS = (*_SAME_AS, "cp_comm_type", _FIRST, _LAST, _EMBEDDING, _LOSS)
-"""Those that say what the section `parallel` does."""
+"""These options state what the section `parallel` states too."""
 
 
-def parallel_of(
+def configure(
+    settings: Settings, model: Model, _: Path, remarks: Remarks
+) -> tuple[Settings, MegatronOptions]:
+    """Return the checked options, with the precision, shard group and mesh that they decide."""
+    options = parse_options(MegatronOptions, settings.sharding.options, remarks)
+    training, sharding = settings.training, settings.sharding
+    parallel = _parallel_of(settings.parallel, options, model, remarks)
+    precision = training.precision or Precision.model_validate(Framework.precision)
+    if options.grad_reduce_in_fp32:
+        widened = precision.model_copy(update={"gradient": "fp32"})
+        training = training.model_copy(update={"precision": widened})
+    elif precision.gradient == "bf16" and not options.stated("grad_reduce_in_fp32"):
+        remarks.assumptions[f"{KEY}.grad_reduce_in_fp32"] = (
+            "false (as Megatron-Core; Megatron-LM's --bf16 turns it on)"
+        )
+    if not precision.is_mixed_or_fp32:
+        remarks.notes.append(
+            f"Megatron does not offer {precision.name} by itself; it is simulated as stated."
+        )
+    if copies := options.num_distributed_optimizer_instances:
+        key = "num_distributed_optimizer_instances"
+        ranks = settings.cluster.ranks // (parallel.tensor * parallel.pipeline)
+        if ranks % copies:
+            raise ScenarioError(f"must divide the {ranks} ranks", f"{KEY}.{key}")
+        if options.use_distributed_optimizer is not False:
+            sharding = agree(sharding, "shard_group", ranks // copies, "sharding", key)
+    if options.stated("bucket_size") and not options.overlap_grad_reduce:
+        remarks.notes.append("bucket_size has no effect without overlap_grad_reduce.")
+    if options.overlap_param_gather and not options.overlap_grad_reduce:
+        remarks.notes.append(
+            "Without overlap_grad_reduce there is one bucket, so no gather overlaps."
+        )
+    if options.recompute_method == "uniform" and options.recompute_num_layers > 1:
+        remarks.notes.append(
+            f"Recomputation is simulated block by block, not {options.recompute_num_layers} at a "
+            "time: the same work, with more inputs kept and fewer activations rebuilt at once."
+        )
+    _remark_on_offload(options, precision, remarks)
+    sections = {"training": training, "sharding": sharding, "parallel": parallel}
+    return settings.model_copy(update=sections), options
+
+
+def _remark_on_offload(options: MegatronOptions, precision: Precision, remarks: Remarks) -> None:
+    is_aware = options.use_precision_aware_optimizer
+    if not options.optimizer_cpu_offload:
+        if is_aware and options.stated("use_precision_aware_optimizer"):
+            remarks.warnings.append(
+                "zsim does not model narrower optimizer state: simulated without "
+                "use_precision_aware_optimizer."
+            )
+        remarks.notes += (
+            f"{key} has no effect without optimizer_cpu_offload."
+            for key in ("optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d")
+            if options.stated(key)
+        )
+        return
+    for key, value in (
+        ("optimizer_offload_fraction", "1 (as ms-swift; Megatron-Core alone offloads nothing)"),
+        ("use_precision_aware_optimizer", "true (Megatron-Core alone leaves it off)"),
+    ):
+        if not options.stated(key):
+            remarks.assumptions[f"{KEY}.{key}"] = value
+    if not (is_aware and precision.master):
+        remarks.warnings.append(
+            "Megatron-Core 0.16.1 can resume an offloaded optimizer only with 16-bit weights and "
+            "use_precision_aware_optimizer; this job's resume would end in a KeyError."
+        )
+
+
+def _parallel_of(
     parallel: ParallelSection, options: MegatronOptions, model: Model, remarks: Remarks
 ) -> ParallelSection:
+    """Return the section `parallel`, with what Megatron's own names for its fields state."""
     for option, field in _SAME_AS.items():
         parallel = agree(parallel, field, getattr(options, option), "parallel", option)
     exchange = _EXCHANGES[options.cp_comm_type]
@@ -59,7 +131,7 @@ def parallel_of(
 
 
 def options_behind(job: Job, fields: Collection[str]) -> list[str]:
-    """The keys of the job's own options that state some `fields` of `parallel` a second time."""
+    """Return the keys of the job's own options that state some `fields` of `parallel` again."""
     field_of = _SAME_AS | {"cp_comm_type": "context_exchange"}
     field_of |= dict.fromkeys((_FIRST, _LAST, _EMBEDDING, _LOSS), "layers")
     stated = (option for option in field_of if job.options.stated(option))
@@ -67,6 +139,7 @@ def options_behind(job: Job, fields: Collection[str]) -> list[str]:
 
 
 def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
+    """Return how Megatron uses a mesh under these options."""
     interleaves = (settings.parallel.virtual_stages or 1) > 1
     by_block = options.recompute_method == "block" and settings.training.recompute == "full"
     padded = options.moe_pad_expert_input_to_capacity
@@ -94,14 +167,14 @@ def conventions_of(settings: Settings, options: MegatronOptions) -> Conventions:
 def _layers(
     options: MegatronOptions, stated: list[str], blocks: int, ranks: int, chunks: int
 ) -> tuple[int, ...]:
-    """Blocks per chunk in model order, as the `stated` options for the pipeline's ends give."""
+    """Return each chunk's blocks in model order, as the `stated` options for the ends say."""
     key = f"{KEY}.{stated[0]}"
     if stated[0] in (_EMBEDDING, _LOSS):
         share, left = divmod(blocks + len(stated), ranks * chunks)
         if left or not share:
             raise ScenarioError(
                 f"{blocks} blocks and {len(stated)} counted ends do not divide over "
-                f"{ranks * chunks} chunks; without this option zsim deals the remainder",
+                f"{ranks * chunks} chunks; without this option zsim spreads the remainder",
                 key,
             )
         counts = [share] * (ranks * chunks)
