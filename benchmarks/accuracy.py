@@ -18,7 +18,7 @@ from benchmarks.fit import FITTED, stored
 from benchmarks.solver import left_out, spread
 from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.calibration.fit import calibrate
-from zsim.calibration.samples import Measurements, Sample
+from zsim.calibration.measurements import Measurements, TimedCollective
 from zsim.hardware.presets import LINKS, NETWORKS, SHEETS
 from zsim.io.units import MIB
 from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
@@ -52,7 +52,7 @@ def held_out_errors(log: pd.DataFrame) -> list[float]:
     errors = []
     for side in (0, 1):
         samples = [
-            Sample(r.op, r.size_bytes, r.ranks, r.gpus_per_node, r.time_us / 1e6)
+            TimedCollective(r.op, r.size_bytes, r.ranks, r.gpus_per_node, r.time_us / 1e6)
             for r in log[half == side].itertuples()
         ]
         cluster = calibrate(Measurements(samples), device=first.device).cluster | {

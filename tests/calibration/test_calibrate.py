@@ -7,7 +7,7 @@ from support import scenario
 
 import zsim
 from zsim.calibration.fit import calibrate, read_measurements
-from zsim.calibration.samples import Measurements, Sample
+from zsim.calibration.measurements import Measurements, TimedCollective
 
 
 @pytest.mark.parametrize("layout", ["old", "mpirun", "srun", "new"])
@@ -195,7 +195,9 @@ def test_a_fit_follows_how_the_rate_changes_with_the_ranks(device, measured, oth
     def seconds(ranks, rate):
         return (ranks - 1) / ranks * 4 / rate
 
-    samples = [Sample("all_gather", 4 * 10**9, n, 8, seconds(n, r)) for n, r in measured.items()]
+    samples = [
+        TimedCollective("all_gather", 4 * 10**9, n, 8, seconds(n, r)) for n, r in measured.items()
+    ]
     cluster = calibrate(Measurements(samples), device=device).cluster
     for ranks, rate in (measured | others).items():
         found = zsim.collective_time(cluster | {"ranks": ranks}, "all_gather", 4 * 10**9)

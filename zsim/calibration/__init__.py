@@ -1,1 +1,1 @@
-"""Fits a cluster to the measurements of its owner."""
+"""This package fits a cluster's constants to measurements of it. Start at `fit`."""

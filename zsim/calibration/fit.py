@@ -1,4 +1,4 @@
-"""From a user's files to a calibrated `cluster` section."""
+"""This module turns a user's measurements into a calibrated `cluster` section."""
 
 import json
 import statistics
@@ -7,12 +7,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from zsim.calibration.compute import doubts_about, fit_compute, with_device
-from zsim.calibration.links import fit_links, is_between_nodes, predicted, with_link
-from zsim.calibration.nccl_json import read_nccl_json
-from zsim.calibration.nccl_log import read_nccl_log
+from zsim.calibration.constants import (
+    fit_caveats,
+    fit_compute,
+    fit_links,
+    is_between_nodes,
+    predicted_seconds,
+    with_device,
+    with_link,
+)
+from zsim.calibration.measurements import Measurements, TimedCollective
+from zsim.calibration.nccl_tests import read_nccl_json, read_nccl_log
 from zsim.calibration.profiler import read_trace
-from zsim.calibration.samples import Measurements, Sample
 from zsim.hardware.devices import Link
 from zsim.hardware.names import could_be, preset_named, presets_like
 from zsim.hardware.presets import NODES
@@ -26,39 +32,44 @@ from zsim.scenario.loading import Scenario
 from zsim.simulation.run import simulate
 
 _MOST_TRACE_BYTES = 512 * MIB
+_HARDWARE_KEYS = ("device", "ranks_per_node", "intra_node", "inter_node", "fabric")
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """This is a fitted `cluster` section, and how well it agrees with the measurements."""
+
     cluster: dict[str, Any]
     residuals: list[dict[str, Any]]
-    """A row per timed collective."""
+    """Each timed collective has a row, with its measured, preset and fitted seconds."""
     step: dict[str, Any] | None
-    """The measured seconds, the preset's, and the range that the calibrated job gets."""
+    """This has the measured and preset step times, and the calibrated job's 80% interval."""
     notes: list[str]
 
     def document(self) -> dict[str, Any]:
+        """Return the content of the calibration file."""
         return {"version": VERSION, "cluster": self.cluster}
 
     def typical_error(self, column: str = "fitted") -> float | None:
-        """The median over collectives of 1 MiB and up, or over all if none is that large."""
+        """Return the median relative error of collectives from 1 MiB, or of all if none is."""
         rows = [row for row in self.residuals if row["bytes"] >= MIB] or self.residuals
         return statistics.median(abs(r[column] / r["seconds"] - 1) for r in rows) if rows else None
 
     def figures(self) -> dict[str, Any]:
+        """Return the calibration as data for JSON."""
         return asdict(self) | {"median_error": self.typical_error()}
 
 
 def read_measurements(paths: Sequence[Path], ranks: int | None = None) -> Measurements:
-    """A collective's time includes waiting for late ranks, so of equal calls the fastest counts."""
+    """Return the measurements in nccl-tests logs and profiler traces.
+
+    A collective's time includes waiting for late ranks, so of equal calls the fastest counts.
+    """
     merged = Measurements()
     for path in paths:
         text = read_text(path, _MOST_TRACE_BYTES)
-        found = (
-            _read_json(path, text, ranks)
-            if text.lstrip()[:1] == "{"
-            else read_nccl_log(path, text, ranks)
-        )
+        read = _read_json if text.lstrip()[:1] == "{" else read_nccl_log
+        found = read(path, text, ranks)
         names = filter(None, (merged.device, found.device))
         if len({tuple(presets_like(name)) or name for name in names}) > 1:
             message = f"measured on {found.device}, and an earlier file on {merged.device}"
@@ -81,6 +92,7 @@ def calibrate(
     device: str | None = None,
     ranks_per_node: int | None = None,
 ) -> Calibration:
+    """Fit the links to the timed collectives, and the device to the scenario's step time."""
     if step_time is not None and step_time <= 0:
         raise ScenarioError("must be above 0", "--step-time")
     if scenario and measured.step_times and not step_time:
@@ -113,11 +125,12 @@ def calibrate(
         calibrated = simulate(with_device(linked, fitted))
         step = {"measured": step_time, "preset": preset.step_time}
         step |= calibrated.step_time_range.figures()
-        notes += doubts_about(preset)
+        notes += fit_caveats(preset)
     if scenario and (keys := _overriding_keys(scenario, section)):
         notes.append(f"Remove {', '.join(keys)} from the scenario, or it wins over the fit.")
     residuals = [
-        sample._asdict() | {"preset": predicted(before, sample), "fitted": predicted(after, sample)}
+        sample._asdict()
+        | {"preset": predicted_seconds(before, sample), "fitted": predicted_seconds(after, sample)}
         for sample in samples
     ]
     return Calibration(section, residuals, step, notes)
@@ -132,17 +145,13 @@ def _read_json(path: Path, text: str, ranks: int | None) -> Measurements:
 
 def _starting_point(
     measured: Measurements,
-    samples: list[Sample],
+    samples: list[TimedCollective],
     scenario: Scenario | None,
     device: str | None,
     notes: list[str],
 ) -> dict[str, Any]:
     stated = scenario.cluster_data if scenario else {}
-    kept = {
-        k: v
-        for k, v in stated.items()
-        if k in ("device", "ranks_per_node", "intra_node", "inter_node", "fabric")
-    }
+    kept = {key: value for key, value in stated.items() if key in _HARDWARE_KEYS}
     own = ClusterSection.model_validate({"ranks": 1} | kept).device
     preset = device or _preset_of(measured.device, own.preset if scenario else None, notes)
     extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
@@ -154,35 +163,32 @@ def _starting_point(
     per_node = next(spanning, per_node)
     if not all(sample.ranks_per_node for sample in samples):
         notes.append(f"Nodes are taken to have {per_node} ranks; --ranks-per-node says otherwise.")
-    return kept | {
-        "device": extra | {"preset": chosen},
-        "ranks": per_node,
-        "ranks_per_node": per_node,
-    }
+    size = {"ranks": per_node, "ranks_per_node": per_node}
+    return kept | {"device": extra | {"preset": chosen}} | size
 
 
-def _preset_of(named: str | None, scenarios: str | None, notes: list[str]) -> str | None:
+def _preset_of(named: str | None, in_scenario: str | None, notes: list[str]) -> str | None:
     if not named:
-        if not scenarios:
+        if not in_scenario:
             assumed = DeviceSection().preset
             notes.append(f"The files name no device, so {assumed} is assumed; give --device.")
-        return scenarios
-    if not scenarios:
+        return in_scenario
+    if not in_scenario:
         try:
             return preset_named(named)
         except ValueError:
             message = f"the files were measured on {named}, and that names no single preset"
             raise ScenarioError(f"{message}; give --device, then state its own memory") from None
     if not presets_like(named):
-        notes.append(f"No preset is a {named}; check that {scenarios} has its memory and rates.")
-    elif not could_be(named, scenarios):
-        message = f"runs on {scenarios}, and the files were measured on {named}"
+        notes.append(f"No preset is a {named}; check that {in_scenario} has its memory and rates.")
+    elif not could_be(named, in_scenario):
+        message = f"runs on {in_scenario}, and the files were measured on {named}"
         raise ScenarioError(message, "--scenario")
-    return scenarios
+    return in_scenario
 
 
 def _overriding_keys(scenario: Scenario, section: dict[str, Any]) -> list[str]:
-    """Those that the scenario states, and that would win over what was fitted."""
+    """Return the scenario's keys that would win over what was fitted."""
     stated = scenario.data["cluster"]
     return [
         f"cluster.{name}.{key}"
@@ -194,7 +200,7 @@ def _overriding_keys(scenario: Scenario, section: dict[str, Any]) -> list[str]:
 
 
 def _link_section(link: Link) -> dict[str, Any]:
-    """Every constant is written, so that the file means the same when a preset is refitted."""
+    """Return all of a link's constants, so that a refitted preset does not change the file."""
     return {name: float(f"{value:.4g}") for name, value in asdict(link).items()} | {
         "bandwidth": f"{link.bandwidth / 1e9:.5g} GB/s",
         "latency": f"{link.latency * 1e6:.4g} us",

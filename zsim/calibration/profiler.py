@@ -1,4 +1,4 @@
-"""Reads collectives and step times from a torch.profiler trace."""
+"""This module reads torch.profiler traces."""
 
 import math
 import re
@@ -8,24 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zsim.calibration.samples import Measurements, Sample, is_time, op_named
+from zsim.calibration.measurements import Measurements, TimedCollective, is_time, op_named
 from zsim.io.errors import ScenarioError
 
 Event = dict[str, Any]
 _WIDTHS = {
-    "double": 8,
-    "long": 8,
-    "float8": 1,
-    "bfloat": 2,
-    "half": 2,
-    "short": 2,
-    "char": 1,
-    "byte": 1,
-    "bool": 1,
+    **dict.fromkeys(("double", "long"), 8),
+    **dict.fromkeys(("bfloat", "half", "short"), 2),
+    **dict.fromkeys(("float8", "char", "byte", "bool"), 1),
 }
 
 
 def read_trace(path: Path, trace: Any, ranks: int | None) -> Measurements:
+    """Return a trace's collectives and step times. `ranks` counts if it has no world size."""
     try:
         found = _measurements(trace, ranks, path.name)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -53,7 +48,7 @@ def _measurements(trace: Any, ranks: int | None, name: str) -> Measurements:
         group = int(details.get("Group size") or found.ranks or 0)
         size = _input_bytes(details) * (group if op == "all_gather" else 1)
         stride = _stride(details, group, found.ranks or group, per_node)
-        sample = Sample(op, size, group, per_node, timed["dur"] * 1e-6, stride or 1)
+        sample = TimedCollective(op, size, group, per_node, timed["dur"] * 1e-6, stride or 1)
         if sample.is_usable and stride:
             found.samples.append(sample)
         unplaced += sample.is_usable and not stride
@@ -84,7 +79,7 @@ def _stride(details: Event, size: int, world: int, per_node: int | None) -> int 
 
 
 def _collectives(events: list[Event]) -> Iterator[tuple[Event, Event]]:
-    """The event that describes each collective, and the one that times it."""
+    """Yield the event that describes each collective, and the one that times it."""
     calls: defaultdict[Any, list[Event]] = defaultdict(list)
     launches = {}
     for event in sorted(events, key=lambda event: event["ts"]):
@@ -95,9 +90,8 @@ def _collectives(events: list[Event]) -> Iterator[tuple[Event, Event]]:
             calls[event["tid"]].append(event)
         elif "runtime" in category or "driver" in category:
             launches[event.get("args", {}).get("correlation")] = event
-    for kernel in (
-        e for e in events if e.get("cat", "").lower() == "kernel" and "nccl" in e["name"]
-    ):
+    kernels = (e for e in events if e.get("cat", "").lower() == "kernel" and "nccl" in e["name"])
+    for kernel in kernels:
         if "In msg nelems" in kernel["args"]:
             yield kernel, kernel
         elif launch := launches.get(kernel["args"].get("correlation")):
