@@ -8,8 +8,8 @@ import pytest
 from ruamel.yaml import YAML
 
 import zsim
-from zsim.jobfiles.launch.plan import values_of
 from zsim.jobfiles.launch.settings import launch_settings
+from zsim.jobfiles.planned import flat_settings
 from zsim.simulation.prepare import prepare
 
 JOBS = Path(__file__).parents[1] / "data/jobs"
@@ -47,7 +47,9 @@ def test_init_marks_every_value_and_means_what_run_means(cli, tmp_path):
     assert all(re.search(":$|# (read|derived|assumed)", line) for line in lines)
     assert "--device names another" in path.read_text()
     assert YAML(typ="safe").load(path)["model"]["reference"] is True
-    assert values_of(prepare(zsim.load(path))) == values_of(prepare(loaded("llamafactory-dpo")))
+    assert flat_settings(prepare(zsim.load(path))) == flat_settings(
+        prepare(loaded("llamafactory-dpo"))
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -117,6 +119,6 @@ def test_reading_back_what_was_written_gives_the_plan(name, changes, saved):
     before, launch = job.read_bytes(), launch_settings(plan)
     written = {file: saved(text, f"out/{file}") for file, text in launch.files.items()}
     read = zsim.load(written[job.name], overrides_of(CASES[name]))
-    assert values_of(prepare(read)) == values_of(prepare(plan))
+    assert flat_settings(prepare(read)) == flat_settings(prepare(plan))
     assert launch.exact
     assert job.read_bytes() == before

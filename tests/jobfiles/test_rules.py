@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 import zsim
-from zsim.jobfiles.launch.plan import values_of
 from zsim.jobfiles.launch.settings import launch_settings
+from zsim.jobfiles.planned import flat_settings
 from zsim.simulation.prepare import prepare
 
 MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -412,7 +412,7 @@ def test_other_ranks_keep_the_global_batch_but_not_the_size_of_one_node(read):
 def test_flags_are_changed_however_they_are_written(script, read):
     plan = read(script).replace({"training.micro_batch": 1, "training.recompute": "full"})
     written = launch_settings(plan).files["job.sh"]
-    assert values_of(prepare(read(written))) == values_of(prepare(plan))
+    assert flat_settings(prepare(read(written))) == flat_settings(prepare(plan))
     assert ("size 9" in written) == ("size 9" in script)
 
 

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from zsim import ScenarioError
-from zsim.jobfiles.shell.script import follow
-from zsim.jobfiles.shell.unknown import shown, unset
+from zsim.jobfiles.shell.script import interpret
+from zsim.jobfiles.shell.unknown import readable, unset
 
 SCRIPTS = r"""
 A=3; B=$((A * (2 + 2) / 5 - 2 ** 2 % 3)); C=`expr $A \* 4`; D=$(expr 7 / 2); launch $B $C $D $[A+1]
@@ -83,7 +83,7 @@ DECIDED = SCRIPTS.split("---")
 
 
 def words_of(script):
-    commands = follow(script, {}, lambda _: None).commands
+    commands = interpret(script, {}, lambda _: None).commands
     return next(command.words[1:] for command in commands if command.words[0] == "launch")
 
 
@@ -115,7 +115,7 @@ def test_the_words_are_those_that_bash_gives(script):
     ],
 )
 def test_what_only_running_would_tell_stays_unknown(script, words):
-    assert list(map(shown, words_of(script))) == words
+    assert list(map(readable, words_of(script))) == words
 
 
 def test_nothing_is_run(tmp_path):
@@ -134,4 +134,4 @@ def test_nothing_is_run(tmp_path):
 )
 def test_a_script_past_the_limits_is_refused(script):
     with pytest.raises(ScenarioError):
-        follow(script, {}, lambda _: None)
+        interpret(script, {}, lambda _: None)

@@ -1,4 +1,4 @@
-"""The files that make up one job, and the changes that are to be made to copies of them."""
+"""This module holds the files that make up one job, and the edits for copies of them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,43 +19,47 @@ _MOST_PARENTS = 6
 
 @dataclass(eq=False)
 class Document:
+    """A document is one config file or script, or a JSON text inside one."""
+
     name: str
     text: str
     syntax: Syntax
     path: Path | None = None
-    """None where the text stands inside another file, or is new."""
+    """This is None if the text stands inside another file, or is new."""
     named_at: "tuple[Document, KeyPath, object] | None" = None
-    """The document and key that point to this one, and the value there."""
+    """These are the document and key that point to this one, and the value there."""
     edits: dict[KeyPath, Any] = field(default_factory=dict)
-    """None removes a key."""
+    """These are the new values by key. None removes a key."""
     is_inline: bool = False
-    """Whether its key takes only the JSON text itself, and no path."""
+    """If true, its key takes only the JSON text itself, and no path."""
     has_dashes: bool = False
-    """Whether its flags are spelt as Megatron-LM's: dashes between words, and switches bare."""
+    """If true, flags are spelt as in Megatron-LM: dashes between words, and bare switches."""
     script: Script | None = None
     command: Command | None = None
-    """The script's launch."""
+    """This is the script's command that launches the training."""
 
     @property
     def holds_json(self) -> bool:
-        """A command that is put together as a string has no one way to quote it."""
+        """Return whether a value can be JSON, which a command built as a string cannot quote."""
         return not self.command or self.command.end is not None
 
 
 class JobFiles:
+    """This finds and opens a job's files. `replaced` maps names to texts to read instead."""
+
     def __init__(self, main: Path, replaced: dict[str, str] | None = None) -> None:
-        """`replaced` has texts that are read in place of files, by the name that the job uses."""
         self.main, self.replaced = main, dict(replaced or {})
         self.documents: list[Document] = []
 
     def open(self, name: str, syntax: Syntax, named_in: Path | None) -> Document | None:
-        """A file that the job names, if it can be found from the job file or from `named_in`."""
+        """Open a file that the job names, or return None if it cannot be found."""
         if name in self.replaced:
             return self.add(Path(after_unknown(name)).name, self.replaced[name], syntax)
         path = self.find(name) or self.find(name, start=named_in)
         return self.add(path.name, read_text(path), syntax, path) if path else None
 
     def add(self, name: str, text: str, syntax: Syntax, path: Path | None = None) -> Document:
+        """Add a document under a name that no other has, and return it."""
         taken = [document.name for document in self.documents]
         while name in taken:
             name = f"other_{name}"
@@ -63,22 +67,22 @@ class JobFiles:
         return self.documents[-1]
 
     def named_by(self, document: Document, path: KeyPath) -> Document | None:
-        """The one that a key points to, if it is open already."""
+        """Return the document that a key points to, if it is open already."""
         named = (d for d in self.documents if d.named_at and d.named_at[:2] == (document, path))
         return next(named, None)
 
-    def new(self, name: str, home: Document, key: str, text: str = "{}\n") -> Document:
-        """A JSON file that `key` will point to if anything is set in it."""
-        path = (f"--{key}" if home.syntax == "script" else key,)
-        document = self.named_by(home, path) or self.add(name, text, "json")
-        document.named_at = home, path, None
+    def new(self, name: str, parent: Document, key: str, text: str = "{}\n") -> Document:
+        """Return a JSON document that `key` will point to if anything is set in it."""
+        path = (f"--{key}" if parent.syntax == "script" else key,)
+        document = self.named_by(parent, path) or self.add(name, text, "json")
+        document.named_at = parent, path, None
         return document
 
     def find(self, name: str, is_model: bool = False, start: Path | None = None) -> Path | None:
-        """Paths start where the job is launched, which no file records.
+        """Return the path that the job means by `name`, or None if there is none.
 
-        So the job file's folder is tried, then those above it, then the working folder. Last, for
-        a file, comes its bare name beside the job file.
+        No file records the folder that the job is launched from. So the job file's folder is tried,
+        then those above it, then the working folder, and last the bare name beside the job file.
         """
         known = after_unknown(name)
         path = Path(known if known == name else known.lstrip("/"))

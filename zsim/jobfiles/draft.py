@@ -1,4 +1,4 @@
-"""A scenario whose values each say where they came from."""
+"""A draft is a scenario whose values each say where they came from."""
 
 import json
 import re
@@ -16,50 +16,57 @@ _PLAIN = re.compile(
 
 
 class Entry(NamedTuple):
+    """An entry is a value and its origin, which starts with `read`, `derived` or `assumed`."""
+
     value: Any
     origin: str
-    """Starts with `read`, `derived` or `assumed`."""
 
     @property
     def is_stated(self) -> bool:
+        """Return whether the value comes from the user, and is not assumed."""
         return not self.origin.startswith("assumed")
 
-    def gives(self, value: Any) -> "Entry":
-        """Another value, which follows from this one."""
+    def derive(self, value: Any) -> "Entry":
+        """Return an entry for another value that follows from this one."""
         return Entry(value, re.sub("^read", "derived", self.origin))
 
 
-def first_on(*entries: Entry) -> Entry:
-    """The first that is true; or else the first that is stated; or else the first."""
+def first_enabled(*entries: Entry) -> Entry:
+    """Return the first true entry, or else the first stated one, or else the first."""
     return max(entries, key=lambda entry: (bool(entry.value), entry.is_stated))
 
 
 class Draft:
+    """A draft collects entries by dotted scenario key."""
+
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.warnings: list[str] = []
-        """What the job asks for and zsim does not simulate, or the tool would refuse."""
+        """These say what zsim does not simulate, or what the tool would refuse."""
         self.notes: list[str] = []
-        """What the files leave open, and what is worth knowing about how they were read."""
+        """These say what the files leave open, and how they were read."""
 
     def put(self, key: str, value: Any, origin: str) -> None:
-        """The first value for a key stands."""
+        """Set a key, unless it is set already or the value is None."""
         if value is not None:
             self.entries.setdefault(key, Entry(value, origin))
 
     def get(self, key: str) -> Any:
+        """Return a key's value, or None if it has none."""
         return self.entries[key].value if key in self.entries else None
 
     def choose_framework(self, name: str, origin: str) -> None:
+        """Set the framework, or raise a `ScenarioError` if another one is set."""
         if (earlier := self.get("sharding.framework")) not in (None, name):
             raise ScenarioError(f"one file says {earlier} and another {name}; give one of them")
         self.put("sharding.framework", name, origin)
 
     def data(self, folder: Path) -> dict[str, Any]:
-        """As the file would be read. Paths are relative to `folder`."""
+        """Return the scenario as nested dicts, with paths relative to `folder`."""
         return _values(self._tree(folder))
 
     def text(self, folder: Path) -> str:
+        """Return the scenario as YAML, with each value's origin in a comment."""
         lines = _lines(self._tree(folder), "")
         width = min(max(len(line) for line, _ in lines), 48)
         body = [f"{line:{width}}  # {origin}" if origin else line for line, origin in lines]

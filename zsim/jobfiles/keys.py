@@ -1,4 +1,4 @@
-"""A job's settings by name, whether they stand in flags, YAML, JSON or TOML."""
+"""This module reads and sets a job's settings by name, in flags, YAML, JSON or TOML alike."""
 
 import json
 import re
@@ -12,53 +12,59 @@ from zsim.io.files import check_depth
 from zsim.io.schema import Count, NonNegative, choose, parse_value
 from zsim.jobfiles.documents import Document, JobFiles, KeyPath, Syntax
 from zsim.jobfiles.draft import Entry
-from zsim.jobfiles.shell.unknown import first_unknown, is_unknown, shown, without_unset
+from zsim.jobfiles.shell.unknown import first_unknown, is_unknown, readable, without_unset
 from zsim.scenario.document import parse_document
 
 _NOTHING = ("", "none", "null")
 _TAKE_A_PATH = ("fsdp_config", "accelerator_config")
-"""Trainer's other mappings are given as JSON text alone."""
+"""Trainer takes its other mappings only as JSON text."""
 
 
-class Stated(NamedTuple):
+class Statement(NamedTuple):
+    """A statement is a value and the place where the user wrote it."""
+
     value: Any
     document: Document
     path: KeyPath
-    """In the document. A flag's is its one spelling, dashes included."""
+    """This is the key within the document, or a flag as it is spelt, dashes included."""
     line: int | None = None
 
     @property
     def place(self) -> str:
+        """Return the key and the file's name, for a message."""
         return f"{'.'.join(self.path)} in {self.document.name}"
 
     def error(self, message: str) -> ScenarioError:
+        """Return an error that points to this statement."""
         file = str(self.document.path or self.document.name)
         return ScenarioError(message, ".".join(self.path), file, self.line)
 
 
 class Keys:
-    """Names have underscores, and dots between sections. Several names are one setting's aliases.
+    """These are a job's statements by name, with underscores in names and dots between sections.
 
-    A getter's `default` is the tool's own, and `tool` names it in the entry's origin.
+    A method that takes several `names` treats them as aliases. A getter's `default` is the tool's
+    own, and `tool` names that tool in the entry's origin.
     """
 
-    def __init__(self, home: Document, path: KeyPath = (), prefix: str = "") -> None:
-        self.home, self.path, self.prefix = home, path, prefix
-        """Where a new key goes, and what its name starts with."""
-        self.stated: dict[str, list[Stated]] = {}
-        """For each name, its statements; the first one counts."""
+    def __init__(self, document: Document, path: KeyPath = (), prefix: str = "") -> None:
+        self.document, self.path, self.prefix = document, path, prefix
+        """These say where a new key goes, and what its name starts with."""
+        self.statements: dict[str, list[Statement]] = {}
+        """A name may be stated several times, and the first statement counts."""
         self.tool = "the tool"
 
     @classmethod
-    def of_document(cls, document: Document) -> "Keys":
-        keys, (data, lines) = cls(document), parsed(document)
+    def from_document(cls, document: Document) -> "Keys":
+        """Return the keys of a YAML, JSON or TOML document."""
+        keys, (data, lines) = cls(document), _parse(document)
         for path, value in flattened(data, ()):
-            keys.add(".".join(path), Stated(value, document, path, lines.get(".".join(path))))
+            keys.add(".".join(path), Statement(value, document, path, lines.get(".".join(path))))
         return keys
 
     @classmethod
-    def of_flags(cls, words: Sequence[str], document: Document) -> "Keys":
-        """A bare flag is true, and one with several values is a list. The last statement wins."""
+    def from_flags(cls, words: Sequence[str], document: Document) -> "Keys":
+        """Return the keys of flags. A bare flag is true, and a repeated one has its last value."""
         keys = cls(document)
         flags: list[list[str]] = [[""]]
         for word in words:
@@ -70,59 +76,62 @@ class Keys:
             # `$MORE_FLAGS` after a value is no second value.
             values[1:] = [value for value in values[1:] if not is_unknown(value)]
             value = values if len(values) > 1 else values[0] if values else True
-            keys.add(flag[2:], Stated(value, document, (flag,), _line_of(flag, document)))
+            keys.add(flag[2:], Statement(value, document, (flag,), _line_of(flag, document)))
         return keys
 
-    def add(self, name: str, stated: Stated) -> None:
-        self.stated.setdefault(name.replace("-", "_"), []).append(stated)
+    def add(self, name: str, stated: Statement) -> None:
+        """Add a statement, which yields to the earlier ones of that name."""
+        self.statements.setdefault(name.replace("-", "_"), []).append(stated)
 
     def over(self, lower: "Keys") -> "Keys":
-        """These keys, and `lower`'s where they are silent. New keys go to `lower`."""
-        keys = Keys(lower.home, lower.path, lower.prefix)
-        for name, statements in (*self.stated.items(), *lower.stated.items()):
-            keys.stated.setdefault(name, []).extend(statements)
+        """Return these keys with `lower`'s as a fallback. New keys go to `lower`."""
+        keys = Keys(lower.document, lower.path, lower.prefix)
+        for name, statements in (*self.statements.items(), *lower.statements.items()):
+            keys.statements.setdefault(name, []).extend(statements)
         return keys
 
-    def starting(self, *starts: str) -> dict[str, list[Stated]]:
-        """The keys whose names start with one of these, without it."""
+    def with_prefix(self, *prefixes: str) -> dict[str, list[Statement]]:
+        """Return the statements whose names have one of these prefixes, with it removed."""
         return {
-            name.removeprefix(next(s for s in starts if name.startswith(s))): statements
-            for name, statements in self.stated.items()
-            if name.startswith(starts)
+            name.removeprefix(next(s for s in prefixes if name.startswith(s))): statements
+            for name, statements in self.statements.items()
+            if name.startswith(prefixes)
         }
 
     def section(self, name: str, files: JobFiles, optional_prefix: str = "") -> "Keys":
-        """A key whose value is a mapping, or a JSON file or text that holds one."""
+        """Return the keys of a nested mapping, which may be given as a JSON file or text."""
         stated = self.find(name)
         if stated and not isinstance(stated.value, Mapping):
-            keys = Keys.of_document(named_document(stated, files, "json"))
-        elif not stated and self.home.syntax == "script":
-            keys = Keys(files.new(f"{name}.json", self.home, name))
+            keys = Keys.from_document(named_document(stated, files, "json"))
+        elif not stated and self.document.syntax == "script":
+            keys = Keys(files.new(f"{name}.json", self.document, name))
         else:
-            keys = Keys(stated.document, stated.path) if stated else Keys(self.home, (name,))
-            keys.stated = self.starting(f"{name}.")
-        if keys.home.named_at and not keys.path and not keys.home.path:
-            keys.home.is_inline = name not in _TAKE_A_PATH
-        if optional_prefix and keys.starting(optional_prefix):
-            keys.prefix, keys.stated = optional_prefix, keys.starting(optional_prefix, "")
+            keys = Keys(stated.document, stated.path) if stated else Keys(self.document, (name,))
+            keys.statements = self.with_prefix(f"{name}.")
+        if keys.document.named_at and not keys.path and not keys.document.path:
+            keys.document.is_inline = name not in _TAKE_A_PATH
+        if optional_prefix and keys.with_prefix(optional_prefix):
+            keys.prefix, keys.statements = optional_prefix, keys.with_prefix(optional_prefix, "")
         keys.tool = self.tool
         return keys
 
-    def find(self, *names: str) -> Stated | None:
-        """An empty value, or the word None, states nothing."""
-        found = (self.stated[name][0] for name in names if name in self.stated)
+    def find(self, *names: str) -> Statement | None:
+        """Return the statement that counts, if any. An empty value or `None` states nothing."""
+        found = (self.statements[name][0] for name in names if name in self.statements)
         return next((s for s in found if s.value is not None and s.value not in ("", "None")), None)
 
     def has(self, *names: str) -> bool:
+        """Return whether any of these names is stated."""
         return self.find(*names) is not None
 
     def is_on(self, name: str) -> bool:
-        """For keys of any kind: whether it is stated, and neither false, zero nor empty."""
+        """Return whether a key of any type is stated, and is neither false, zero nor empty."""
         stated = self.find(name)
         off = (*_NOTHING, "false", "no", "off", "0", "0.0", "[]", "{}")
         return stated is not None and str(stated.value).lower() not in off
 
     def get(self, kind: Any, *names: str, default: Any = None) -> Entry:
+        """Return the value parsed as the type `kind`, or raise an error at its statement."""
         if not (stated := self.find(*names)):
             return Entry(default, f"assumed, as {self.tool} does without {names[0]}")
         if unknown := first_unknown(" ".join(map(str, _as_list(stated.value)))):
@@ -136,17 +145,21 @@ class Keys:
             raise stated.error(error.message) from None
 
     def count(self, *names: str, default: int | None = None) -> Entry:
+        """Return a positive integer."""
         return self.get(Count, *names, default=default)
 
     def number(self, *names: str, default: float | None = None) -> Entry:
+        """Return a number that is not negative."""
         return self.get(NonNegative, *names, default=default)
 
-    def word(self, *names: str, default: str | None = None) -> Entry:
+    def string(self, *names: str, default: str | None = None) -> Entry:
+        """Return a string without the blanks around it."""
         entry = self.get(str | int | float, *names, default=default)
         return entry if entry.value is None else entry._replace(value=str(entry.value).strip())
 
     def choice(self, choices: Iterable[str], *names: str, default: str | None = None) -> Entry:
-        entry, stated = self.word(*names, default=default), self.find(*names)
+        """Return one of `choices`, whatever the case in which it is written."""
+        entry, stated = self.string(*names, default=default), self.find(*names)
         if not stated:
             return entry
         by_lower_case = {choice.lower(): choice for choice in choices}
@@ -156,41 +169,46 @@ class Keys:
             raise stated.error(error.message) from None
 
     def switch(self, *names: str, default: bool | None = False) -> Entry:
-        """`--no_NAME` turns one off, as argparse and tyro let it."""
+        """Return a boolean, which `--no_NAME` turns off as in argparse and tyro."""
         if negated := self.find(*map(_negated, names)):
             return Entry(False, f"read from {negated.place}")
         if (stated := self.find(*names)) and not without_unset(str(stated.value)):
             return Entry(True, f"read from {stated.place}")
         return self.get(bool, *names, default=default)
 
-    def words(self, *names: str, default: Sequence[str] = ()) -> Entry:
-        """A list, or words with commas between them."""
+    def strings(self, *names: str, default: Sequence[str] = ()) -> Entry:
+        """Return a list of strings, which may be written as words with commas between them."""
         entry = self.get(list[str | int] | str, *names, default=list(default))
         items = map(str, _as_list(entry.value))
         parts = (re.split(r"[,\s]+", i) if re.fullmatch(r"[\w.,\s-]*", i) else [i] for i in items)
         return entry._replace(value=[word for part in parts for word in part if word])
 
     def set(self, value: Any, *names: str) -> None:
-        """Changes the statement that counts, or adds one. None removes them all."""
+        """Record an edit that changes or adds the key. None removes all its statements."""
         self._remove(*map(_negated, names))
-        first = next((self.stated[name][0] for name in names if name in self.stated), None)
+        first = next((self.statements[name][0] for name in names if name in self.statements), None)
         if value is None:
             self._remove(*names)
         elif first is None:
             name = self.prefix + names[0]
-            is_flag = self.home.syntax == "script"
-            self.home.edits[(f"--{name}",) if is_flag else (*self.path, *name.split("."))] = value
+            is_flag = self.document.syntax == "script"
+            self.document.edits[(f"--{name}",) if is_flag else (*self.path, *name.split("."))] = (
+                value
+            )
         elif str(first.value).lower() != str(value).lower():
             first.document.edits[first.path] = value
 
     def _remove(self, *names: str) -> None:
-        for stated in (each for name in names for each in self.stated.get(name, ())):
+        for stated in (each for name in names for each in self.statements.get(name, ())):
             if stated.value is not None:
                 stated.document.edits[stated.path] = None
 
 
-def named_document(stated: Stated, files: JobFiles, syntax: Syntax, flag: str = "") -> Document:
-    """The file that a key names, or the JSON text that it holds. `flag` of `init` replaces it."""
+def named_document(stated: Statement, files: JobFiles, syntax: Syntax, flag: str = "") -> Document:
+    """Return the file that a key names, or the JSON text that it holds.
+
+    `flag` is the option of `zsim init` that an error offers if the file is missing.
+    """
     if known := files.named_by(stated.document, stated.path):
         return known
     name = json.dumps(stated.value) if isinstance(stated.value, dict) else str(stated.value).strip()
@@ -201,15 +219,15 @@ def named_document(stated: Stated, files: JobFiles, syntax: Syntax, flag: str = 
         document = opened
     else:
         raise stated.error(
-            f"there is no file {shown(name)} in the job file's folder or above it; copy it beside "
-            "the job file" + (f", or give it to `zsim init` with {flag}" if flag else "")
+            f"there is no file {readable(name)} in the job file's folder or above it; copy it "
+            "beside the job file" + (f", or give it to `zsim init` with {flag}" if flag else "")
         )
     document.named_at = stated.document, stated.path, name
     return document
 
 
 def flag_pattern(flag: str) -> str:
-    """With dashes or underscores, as most tools take either."""
+    """Return a regex for the flag with dashes or underscores, as most tools take either."""
     name = "[-_]".join(map(re.escape, re.split("[-_]", flag.removeprefix("--"))))
     return rf"(?<![\w.])(?<![\w-]-)--{name}(?![\w.-])"
 
@@ -231,7 +249,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def parsed(document: Document) -> tuple[Mapping[Any, Any], dict[str, int]]:
+def _parse(document: Document) -> tuple[Mapping[Any, Any], dict[str, int]]:
     file = str(document.path or document.name)
     lines: dict[str, int] = {}
     if document.syntax == "toml":
@@ -248,6 +266,7 @@ def parsed(document: Document) -> tuple[Mapping[Any, Any], dict[str, int]]:
 
 
 def flattened(data: Mapping[Any, Any], path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the path and value of every key at every depth, sections included."""
     for key, value in data.items():
         yield (*path, str(key)), value
         if isinstance(value, Mapping):

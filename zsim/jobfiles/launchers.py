@@ -1,14 +1,15 @@
-"""What stands before the training program in a command, and how many ranks it starts."""
+"""This module finds the launcher in a command, and the nodes and ranks that it asks for."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
+from zsim.io.errors import counted
 from zsim.jobfiles.documents import Document
-from zsim.jobfiles.draft import Entry
-from zsim.jobfiles.keys import Keys, Stated
-from zsim.jobfiles.shell.arithmetic import Variables
-from zsim.jobfiles.shell.unknown import shown
+from zsim.jobfiles.draft import Draft, Entry
+from zsim.jobfiles.keys import Keys, Statement
+from zsim.jobfiles.shell.unknown import Variables, first_unknown, readable
 
 _LAUNCHERS = {
     "torchrun": "torchrun",
@@ -19,7 +20,7 @@ _LAUNCHERS = {
     "deepspeed": "deepspeed",
 }
 _TOOLS = ("trl", "llamafactory-cli", "lmf", "axolotl", "megatron", "swift")
-"""Commands that start their own launcher."""
+"""These commands start their own launcher."""
 _TRAINING_COMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "kto", "orpo", "grpo", "rloo", "reward")
 _BARE_FLAGS = {
     *("standalone", "no_python", "use_env", "run_path", "no_local_rank", "no_ssh_check", "no_ssh"),
@@ -34,32 +35,36 @@ _SLURM_VARIABLES = {
     "ntasks": ("SLURM_NTASKS", "SLURM_NPROCS"),
 }
 _SHORT_FLAGS = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks"}
+_UNKNOWN = Entry(None, "assumed")
+_ONE_NODE = Entry(1, "assumed")
+_ALL_DEVICES = ("auto", "gpu", "all", "-1")
 
 
 @dataclass
 class Launcher:
+    """A launcher starts the training program, with flags, variables and Slurm's settings."""
+
     name: str
-    """`torchrun`, `accelerate`, `deepspeed`, `srun`, `python`, a tool's own command, or empty."""
+    """This is `torchrun`, `accelerate`, `deepspeed`, `srun`, `python`, a tool's name, or empty."""
     keys: Keys
-    """Its flags."""
     variables: Variables = field(default_factory=dict)
     slurm: dict[str, Entry] = field(default_factory=dict)
 
 
 def split_command(words: list[str], script: Document) -> tuple[str, Keys, list[str]] | None:
-    """The launcher's name and flags, and the program with its arguments."""
-    names = [PurePosixPath(shown(word)).name for word in words]
+    """Return the launcher's name, its flags and the program's words, or None for no launch."""
+    names = [PurePosixPath(readable(word)).name for word in words]
     for index, name in enumerate(names):
         following = "".join(words[index + 1 : index + 2])
         if name in _LAUNCHERS and (name != "accelerate" or following == "launch"):
             flags, rest = _leading_flags(words[index + (2 if name == "accelerate" else 1) :])
-            return _LAUNCHERS[name], Keys.of_flags(flags, script), rest
+            return _LAUNCHERS[name], Keys.from_flags(flags, script), rest
         if name in _TOOLS and following in _TRAINING_COMMANDS:
             return name, Keys(script), [name, *words[index + 1 :]]
         if name.endswith((".py", ".sh")) or (names[index - 1] == "-m" and "." in name):
             if {*names[:index]} & {"srun", "mpirun"}:
                 flags = [_SHORT_FLAGS.get(word, word) for word in words[:index]]
-                return "srun", Keys.of_flags(_with_one_value(flags), script), words[index:]
+                return "srun", Keys.from_flags(_with_one_value(flags), script), words[index:]
             return "python", Keys(script), words[index:]
     return None
 
@@ -72,7 +77,9 @@ def _leading_flags(words: list[str]) -> tuple[list[str], list[str]]:
             is_bare = "=" in word or word.lstrip("-").replace("-", "_") in _BARE_FLAGS
             index += 1 if is_bare or following.startswith("-") or following.endswith(".py") else 2
         elif (
-            following.startswith("-") and shown(word).startswith("$") and _has_program(words, index)
+            following.startswith("-")
+            and readable(word).startswith("$")
+            and _has_program(words, index)
         ):
             index += 1  # More flags, in a variable that the script does not set.
         else:
@@ -90,11 +97,11 @@ def _with_one_value(words: list[str]) -> list[str]:
 
 
 def slurm_settings(script: Document) -> dict[str, Entry]:
-    """The counts in `#SBATCH` lines, and the `device` that they name."""
+    """Return the counts in `#SBATCH` lines, and the `device` that they name."""
     lines = re.findall(r"(?m)^#SBATCH[ \t]+([^#\n]*)", script.text)
     text = re.sub(r"(?<!\S)-([Nn])(?=\d)", r"-\1 ", " ".join(lines))
     words = [_SHORT_FLAGS.get(word, word.replace('"', "")) for word in text.split()]
-    keys, found = Keys.of_flags(_with_one_value(words), script), {}
+    keys, found = Keys.from_flags(_with_one_value(words), script), {}
     for name in ("nodes", "ntasks", "ntasks_per_node", "gpus_per_node", "gres"):
         pattern = r"(?:gpu:)?(?:([\w.-]+):)?(\d+)(?:-\d+)?"
         if (stated := keys.find(name)) and (match := re.fullmatch(pattern, str(stated.value))):
@@ -103,12 +110,13 @@ def slurm_settings(script: Document) -> dict[str, Entry]:
             if match[1]:
                 found["device"] = Entry(match[1], origin)
     if {"nodes", "ntasks_per_node"} <= found.keys():
-        tasks = found["nodes"].gives(found["nodes"].value * found["ntasks_per_node"].value)
+        tasks = found["nodes"].derive(found["nodes"].value * found["ntasks_per_node"].value)
         found.setdefault("ntasks", tasks)
     return found
 
 
 def slurm_variables(slurm: dict[str, Entry]) -> Variables:
+    """Return the environment variables that Slurm sets for these counts."""
     return {
         variable: [str(slurm[name].value)]
         for name, variables in _SLURM_VARIABLES.items()
@@ -118,7 +126,101 @@ def slurm_variables(slurm: dict[str, Entry]) -> Variables:
 
 
 def variable_keys(variables: Variables, script: Document) -> Keys:
+    """Return shell variables as keys, so that they can be read and edited like flags."""
     keys = Keys(script)
     for name, items in variables.items():
-        keys.add(name, Stated(" ".join(items), script, (name,)))
+        keys.add(name, Statement(" ".join(items), script, (name,)))
     return keys
+
+
+class LaunchSize(NamedTuple):
+    """A launch asks for these counts, any of which may be unknown."""
+
+    ranks: Entry = _UNKNOWN
+    nodes: Entry = _UNKNOWN
+    per_node: Entry = _UNKNOWN
+
+
+def launch_size(launcher: Launcher, accelerate: Keys) -> LaunchSize:
+    """Return the counts that the launcher's flags, its variables or Slurm state."""
+    keys, slurm = launcher.keys, launcher.slurm
+    variables = variable_keys(launcher.variables, keys.document)
+    devices = _list_length(variables, "CUDA_VISIBLE_DEVICES") or slurm.get(
+        "gpus_per_node", _UNKNOWN
+    )
+    if launcher.name == "torchrun":
+        per_node = _count(keys, "nproc_per_node", _ONE_NODE, devices)
+        return LaunchSize(nodes=_count(keys, "nnodes", _ONE_NODE), per_node=per_node)
+    if accelerate.has("num_processes"):
+        return LaunchSize(
+            _count(accelerate, "num_processes"), _count(accelerate, "num_machines", _ONE_NODE)
+        )
+    if launcher.name == "deepspeed":
+        return _deepspeed_size(keys, devices)
+    if launcher.name == "srun":
+        nodes = _count(keys, "nodes", slurm.get("nodes", _ONE_NODE))
+        if keys.has("ntasks_per_node"):
+            return LaunchSize(nodes=nodes, per_node=_count(keys, "ntasks_per_node"))
+        return LaunchSize(_count(keys, "ntasks", slurm.get("ntasks", _UNKNOWN)), nodes)
+    if launcher.name == "python" and not variables.has("NGPU"):
+        return LaunchSize(Entry(1, "derived from a start without a launcher"), _ONE_NODE)
+    per_node = _count(variables, "NPROC_PER_NODE", _count(variables, "NGPU", devices))
+    return LaunchSize(nodes=_count(variables, "NNODES", _ONE_NODE), per_node=per_node)
+
+
+def _deepspeed_size(keys: Keys, devices: Entry) -> LaunchSize:
+    if (stated := keys.find("include")) and not first_unknown(str(stated.value)):
+        slots = [host.partition(":")[2] for host in str(stated.value).split("@")]
+        origin = f"derived from {stated.place}"
+        ranks = sum(len(each.split(",")) for each in slots) if all(slots) else None
+        return LaunchSize(Entry(ranks, origin), Entry(len(slots), origin))
+    nodes = _count(keys, "num_nodes", _UNKNOWN if keys.has("hostfile", "include") else _ONE_NODE)
+    return LaunchSize(nodes=nodes, per_node=_count(keys, "num_gpus", devices, devices))
+
+
+def _count(
+    keys: Keys, name: str, default: Entry = _UNKNOWN, all_devices: Entry = _UNKNOWN
+) -> Entry:
+    if not (stated := keys.find(name)):
+        return default
+    if unknown := first_unknown(text := str(stated.value)):
+        return Entry(None, f"{stated.place} depends on {unknown}")
+    if text.lower() in _ALL_DEVICES:
+        return all_devices
+    if (most := text.partition(":")[2]).isdigit():  # An elastic range of nodes.
+        return Entry(int(most), f"read from {stated.place}")
+    return keys.count(name)
+
+
+def _list_length(keys: Keys, name: str) -> Entry | None:
+    if (stated := keys.find(name)) and not first_unknown(stated.value):
+        return Entry(len(stated.value.split(",")), f"derived from {stated.place}")
+    return None
+
+
+def put_launch_size(draft: Draft, size: LaunchSize) -> str:
+    """Put the cluster's counts that the draft lacks, and return why one is unknown, if any is."""
+    ranks, nodes, per_node = size
+    if nodes.value and per_node.value:
+        product = per_node.derive(nodes.value * per_node.value)
+        ranks = product._replace(origin=f"{product.origin}, on {counted(nodes.value, 'node')}")
+    elif nodes.value and ranks.value:
+        per_node = (nodes if nodes.is_stated else ranks).derive(-(-ranks.value // nodes.value))
+    draft.put("cluster.ranks", *ranks)
+    given = draft.get("cluster.ranks")
+    if per_node.value and given and ranks.value not in (None, given):
+        # A job on one node may use only part of it, so it does not tell a node's size.
+        is_kept = nodes.value > 1 and given % min(given, per_node.value) == 0
+        each = (
+            f"{min(given, per_node.value)} GPUs, as there" if is_kept else "the device's usual GPUs"
+        )
+        draft.notes.append(
+            f"The job has {counted(ranks.value, 'rank')} on {counted(nodes.value, 'node')}. With "
+            f"--ranks {given}, has a node {each}? If not, set cluster.ranks_per_node."
+        )
+        per_node = per_node if is_kept else _UNKNOWN
+    elif nodes.is_stated and nodes.value and given and not per_node.value:
+        per_node = nodes.derive(-(-given // nodes.value))
+    if per_node.value:
+        draft.put("cluster.ranks_per_node", min(per_node.value, given or 1), per_node.origin)
+    return next((entry.origin for entry in size if entry.value is None and entry.is_stated), "")

@@ -1,16 +1,32 @@
-"""A scenario from a scenario's file or a job file."""
+"""This module turns job files and flags into a scenario, for `zsim.load` and `zsim init`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from zsim.frameworks.deepspeed.keys import BATCH_KEYS
+from zsim.hardware.names import presets_like
+from zsim.io.errors import ScenarioError
+from zsim.io.files import naming
 from zsim.io.schema import Count, parse_value
-from zsim.jobfiles.compose import Given, assume_device, read_job
+from zsim.job.job import Job
 from zsim.jobfiles.documents import JobFiles
-from zsim.jobfiles.job_file import is_job_file
+from zsim.jobfiles.draft import Draft, Entry
+from zsim.jobfiles.job_file import is_job_file, open_job, open_named_configs, without_job_file
+from zsim.jobfiles.launchers import launch_size, put_launch_size
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.tools import ds_config, trainer_core
+from zsim.jobfiles.tools.tool import Tool
+from zsim.model.precision import PRECISIONS
 from zsim.scenario import loading
 from zsim.scenario.loading import Origin, Scenario, ScenarioLike
+from zsim.simulation.run import layouts_of
+
+_FLAG = "read from the command line"
+_DEFAULT_RANKS = 8
 
 
 def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -29,7 +45,133 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
         device=rest.get("cluster.device.preset") or rest.pop("cluster.device", None),
     )
     draft = read_job(JobFiles(path), given)[1].draft
-    assume_device(draft)
+    _assume_device(draft)
     assumed = {key: str(e.value).lower() for key, e in draft.entries.items() if not e.is_stated}
     origin = Origin(path, assumed=assumed, warnings=tuple(draft.warnings), notes=tuple(draft.notes))
     return Scenario(draft.data(origin.folder), origin).replace(rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """The command line supplies these values, which win over every file."""
+
+    model: Any = None
+    ranks: int | None = None
+    device: str | None = None
+    deepspeed: Path | None = None
+    accelerate: Path | None = None
+
+    def draft(self) -> Draft:
+        """Return a draft that holds only these values."""
+        draft, model = Draft(), self.model
+        with suppress(OSError, ValueError):
+            if isinstance(model, str) and model and Path(model).exists():
+                model = Path(model)
+        draft.put("model.source", model, _FLAG)
+        draft.put("cluster.device", self.device, _FLAG)
+        draft.put("cluster.ranks", self.ranks, _FLAG)
+        return draft
+
+
+def read_job(files: JobFiles, given: Given) -> tuple[Tool, ParsedJob]:
+    """Return the job's tool, and the job with its draft scenario filled in."""
+    tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed)
+    with naming(files.main):
+        tool.read(job)
+    return tool, job
+
+
+def _assume_device(draft: Draft) -> None:
+    if not draft.get("cluster.device"):
+        draft.put("cluster.device", "h100-80gb", "assumed")
+        draft.notes.insert(0, "Which GPU is it? h100-80gb is assumed; --device names another.")
+
+
+def compose(
+    folder: Path, given: Given, job_file: Path | None = None, nccl_log: Path | None = None
+) -> tuple[str, list[str]]:
+    """Return the text of a checked scenario that will lie in `folder`, and its warnings."""
+    if job_file:
+        draft = read_job(JobFiles(job_file), given)[1].draft
+        notes = _add_links(draft, nccl_log) if nccl_log else []
+    else:
+        draft, notes = _draft_from_flags(given, nccl_log)
+    _assume_device(draft)
+    job = _checked_job(draft, job_file)
+    _add_assumptions(draft, job)
+    return draft.text(folder), notes + draft.warnings + job.remarks.warnings
+
+
+def _draft_from_flags(given: Given, nccl_log: Path | None) -> tuple[Draft, list[str]]:
+    if given.model is None:
+        raise ScenarioError("give a job file with --from, or a model with --model")
+    job = without_job_file(draft := given.draft())
+    open_named_configs(job, given.accelerate, given.deepspeed)
+    put_launch_size(draft, launch_size(job.launcher, job.accelerate))
+    config = ds_config.ds_config_of(job)
+    if config:
+        total, batch, steps = (config.keys.count(key) for key in BATCH_KEYS)
+        if total.value and batch.value and steps.value:
+            ranks = total.value // (batch.value * steps.value)
+            job.put("cluster.ranks", total.derive(ranks or None))
+    notes = _add_links(draft, nccl_log) if nccl_log else []
+    draft.put("cluster.ranks", _DEFAULT_RANKS, "assumed")
+    if config or given.accelerate:
+        job.keys.tool = "Trainer"
+        arguments = trainer_core.standard_arguments(job)
+        if not (config and config.document and ds_config.leaves_batch_to_trainer(config.document)):
+            arguments = replace(arguments, batch=Entry(1, "assumed"))
+        trainer_core.put_arguments(job, arguments)
+    draft.put("sharding.framework", "fsdp", "assumed; or ddp, torch-zero, deepspeed, megatron")
+    return draft, notes
+
+
+def _checked_job(draft: Draft, job_file: Path | None) -> Job:
+    """Return the draft's job, or raise an error that says where the bad value came from."""
+    try:
+        return layouts_of(Scenario(draft.data(Path())))[0].job
+    except ScenarioError as error:
+        error.file = error.file or (str(job_file) if job_file else None)
+        if entry := draft.entries.get(error.key or ""):
+            error.message += f" (it is {entry.origin})"
+        if "ranks" in error.message and error.key != "cluster.ranks":
+            error.message += (
+                f" (the rank count is {draft.entries['cluster.ranks'].origin}; --ranks sets it)"
+            )
+        raise
+
+
+def _add_links(draft: Draft, path: Path) -> list[str]:
+    """Put the cluster that an nccl-tests log measured, and return the fit's notes."""
+    from zsim.calibration.fit import calibrate, read_measurements
+
+    measured, origin = read_measurements([path]), f"read from {path.name}"
+    if len(like := presets_like(measured.device or "")) == 1:
+        draft.put("cluster.device", like[0], origin)
+    calibration = calibrate(measured, device=draft.get("cluster.device"))
+    cluster, stated = calibration.cluster, measured.samples[0].ranks_per_node
+    ranks = measured.ranks or max(s.span for s in measured.samples)
+    draft.put("cluster.ranks", ranks, origin)
+    draft.put(
+        "cluster.ranks_per_node", cluster.get("ranks_per_node"), origin if stated else "assumed"
+    )
+    for link in ("intra_node", "inter_node"):
+        draft.put(f"cluster.{link}", cluster.get(link), f"derived from {path.name}, by fitting")
+    return [note for note in calibration.notes if "--ranks-per-node" not in note]
+
+
+def _add_assumptions(draft: Draft, job: Job) -> None:
+    """Write out the defaults that matter most, so that they are easy to change."""
+    training, assumed = job.settings.training, job.remarks.assumptions
+    values = {
+        "training.sequence_length": job.workload.sequence_length,
+        "training.micro_batch": training.micro_batch,
+        "training.accumulation": training.accumulation,
+        "training.recompute": training.recompute,
+        "optimizer.name": job.settings.optimizer.name,
+    }
+    if job.workload.precision.name in PRECISIONS:
+        values["training.precision"] = job.workload.precision.name
+    for key, value in values.items():
+        if key in assumed:
+            draft.put(key, value, "assumed")

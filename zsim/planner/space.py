@@ -13,7 +13,7 @@ from zsim.hardware.cluster import Cluster
 from zsim.io.errors import ScenarioError
 from zsim.job.caveats import features_of
 from zsim.job.job import Job
-from zsim.jobfiles.launch.plan import is_fine_tuning
+from zsim.jobfiles.planned import is_fine_tuning
 from zsim.jobfiles.tools.tool import Tool
 from zsim.mesh import ParallelDims
 from zsim.parallel.conventions import Conventions

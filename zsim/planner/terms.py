@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.job.job import Job
 from zsim.jobfiles.job_file import TOOLS
-from zsim.jobfiles.launch.plan import OPTIONS
 from zsim.jobfiles.launch.settings import launch_settings, tools_for
+from zsim.jobfiles.planned import OPTIONS
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario

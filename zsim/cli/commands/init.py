@@ -26,7 +26,7 @@ def init(
 ) -> None:
     """Write a scenario from the files you already have."""
     from zsim.io.output_files import save_for_editing
-    from zsim.jobfiles.compose import Given, compose
+    from zsim.jobfiles.opening import Given, compose
 
     given = Given(
         model=model, ranks=ranks, device=device, deepspeed=deepspeed, accelerate=accelerate

@@ -1,1 +1,1 @@
-"""Writes a plan back as launch settings."""
+"""This package writes a plan back as launch settings."""

@@ -1,9 +1,10 @@
-"""A document's text with its edits made, and everything else as the user wrote it."""
+"""This module applies a document's edits, and leaves the rest as the user wrote it."""
 
 import io
 import json
 import re
-from collections.abc import Callable, MutableMapping
+import shlex
+from collections.abc import Callable, Iterator, MutableMapping
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -13,27 +14,39 @@ from ruamel.yaml import YAML
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from zsim.jobfiles.documents import Document, KeyPath
-from zsim.jobfiles.launch.script_editing import edited_script
+from zsim.jobfiles.keys import flag_pattern
 
 Edits = dict[KeyPath, Any]
 _NEVER_WRAP = 1 << 20
+# A word as it is written: quotes, expansions and plain characters, up to a blank or an operator.
+_EXPANSION = r"\$\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)|\$\([^()]*\)|\$\{[^{}]*\}|`[^`]*`"
+_QUOTED = r"""\\"[^"\n]*\\"|(?<=[\s=])"[^"\n]*"|'[^'\n]*'"""
+_WORD = rf"""(?!["']?--)(?:{_EXPANSION}|{_QUOTED}|[^\s"'\\;|&<>()#])+"""
+_VALUE = rf"(?P<gap>=|(?:[ \t]|\\\n)+)(?!\d*[<>])(?P<value>{_WORD})"
+SBATCH = "#SBATCH "
+"""An edit's key starts with this if it names one of Slurm's counts."""
+_SLURM_FLAGS = {
+    "nodes": r"--nodes[= \t]+|-N[ \t]*",
+    "gpus_per_node": r"--(?:gpus-per-node|gres)[= \t]+\"?(?:[\w-]+:)*",
+    "ntasks_per_node": r"--ntasks-per-node[= \t]+",
+    "ntasks": r"--ntasks[= \t]+|-n[ \t]*",
+}
 
 
 def before_and_after(document: Document) -> tuple[str, str]:
-    """The first is the document's own text, unless writing it again moves its lines."""
+    """Return the text before and after its edits, both reformatted if rewriting moves lines."""
     if document.syntax == "script":
-        return document.text, edited_script(document)
+        return document.text, _edited_script(document)
     render = _RENDERERS[document.syntax]
-    own, plain = document.text.splitlines(), render(document.text, {}).splitlines()
+    original, rewritten = document.text.splitlines(), render(document.text, {}).splitlines()
     changed = render(document.text, document.edits).splitlines()
     # Lines that no edit touched keep the user's spelling, such as `True` or `null`.
-    if document.syntax == "yaml" and len(own) == len(plain):
-        for a, b, size in SequenceMatcher(
-            None, plain, changed, autojunk=False
-        ).get_matching_blocks():
-            changed[b : b + size] = own[a : a + size]
-        plain = own
-    return "".join(f"{line}\n" for line in plain), "".join(f"{line}\n" for line in changed)
+    if document.syntax == "yaml" and len(original) == len(rewritten):
+        matcher = SequenceMatcher(None, rewritten, changed, autojunk=False)
+        for a, b, size in matcher.get_matching_blocks():
+            changed[b : b + size] = original[a : a + size]
+        rewritten = original
+    return "".join(f"{line}\n" for line in rewritten), "".join(f"{line}\n" for line in changed)
 
 
 def _apply(data: MutableMapping[str, Any], edits: Edits) -> None:
@@ -77,7 +90,7 @@ _RENDERERS: dict[str, Callable[[str, Edits], str]] = {"yaml": _yaml, "toml": _to
 
 
 def changed_lines(texts: dict[str, tuple[str, str]]) -> str:
-    """By file, the lines that go and come, each run under the section that it stands in."""
+    """Return a diff of each file, with each change under the heading of its section."""
     shown: list[str] = []
     for name, (before, after) in texts.items():
         old, new = [] if before.strip() == "{}" else before.splitlines(), after.splitlines()
@@ -92,7 +105,87 @@ def changed_lines(texts: dict[str, tuple[str, str]]) -> str:
 
 
 def _heading(above: list[str], line: str) -> list[str]:
-    """The TOML table, or the key of the YAML or JSON mapping, that holds `line`."""
+    """Return the TOML table, or the key of the YAML or JSON mapping, that holds `line`."""
     depth = len(line) - len(line.lstrip())
     pattern = rf"\[[\w.]+\]\s*$| {{0,{depth - 1}}}\S+:( {{)?$" if depth else r"\[[\w.]+\]\s*$"
     return [each for each in above if re.match(pattern, each)][-1:] if line.strip() else []
+
+
+def _edited_script(document: Document) -> str:
+    """Return the script with flags changed in place, and new ones added to its launch."""
+    # Positions are in bytes, as the parser counts them, and Latin-1 has one character for each.
+    text = document.text.encode().decode("latin-1")
+    changes: list[tuple[int, int, str]] = []
+    added: list[str] = []
+    for (name,), value in document.edits.items():
+        found = list(_occurrences(name, text, document))
+        words = _words(value, document)
+        is_plain = len(words) == 1 and shlex.quote(words[0]) == words[0]
+        if not name.startswith("--"):
+            changes += ((*match.span("value"), shlex.join(words)) for match in found)
+        elif is_plain and found and all(match["value"] for match in found):
+            changes += ((*match.span("value"), words[0]) for match in found)
+        else:
+            changes += (_removal(match, text) for match in found)
+            if value is not None:
+                flag = name.replace("_", "-") if document.has_dashes else name
+                added.append(shlex.join([flag, *words]))
+    if added:
+        changes.append(_addition(added, text, document))
+    done = len(text)
+    for start, end, new in sorted(changes, reverse=True):
+        text = text[:start] + new.encode().decode("latin-1") + text[min(end, done) :]
+        done = start
+    return text.encode("latin-1").decode()
+
+
+def _words(value: Any, document: Document) -> list[str]:
+    if isinstance(value, bool):
+        return [] if document.has_dashes else [str(value).lower()]
+    return [] if value is None else list(map(str, value if isinstance(value, list) else [value]))
+
+
+def _occurrences(name: str, text: str, document: Document) -> Iterator[re.Match[str]]:
+    """Yield where a flag, `NAME=value` or file name stands, outside comments and dead branches."""
+    if name.startswith(SBATCH):
+        flag = _SLURM_FLAGS[name.removeprefix(SBATCH)]
+        yield from re.finditer(rf'(?m)^#SBATCH[^#\n]*?[ \t](?:{flag})"?(?P<value>\d[\d-]*)', text)
+        return
+    if name.startswith("--"):
+        pattern = rf"""(?P<quote>["']?){flag_pattern(name)}(?P=quote)(?:{_VALUE})?"""
+    elif name.isidentifier():
+        pattern = rf"(?<![\w$]){name}=(?P<value>{_WORD})"
+    else:
+        pattern = f"(?P<value>{re.escape(name)})"
+    reached = document.script.reached if document.script else []
+    for match in re.finditer(pattern, text):
+        place = match.start() if name.startswith("--") else match.start("value")
+        if any(place in span for span in reached):
+            yield match
+
+
+def _removal(match: re.Match[str], text: str) -> tuple[int, int, str]:
+    """Return the change that removes a flag, and its line if nothing else is on it."""
+    start, end = match.span()
+    line_start = text.rfind("\n", 0, start) + 1
+    is_first = not text[line_start:start].strip()
+    if is_first and text[:line_start].endswith("\\\n"):
+        return len(text[: line_start - 2].rstrip(" \t")), end, ""
+    if is_first and (rest := re.match(r"[ \t]*\\?\n", text[end:])):
+        return line_start, end + rest.end(), ""
+    return len(text[:start].rstrip(" \t")), end, ""
+
+
+def _addition(flags: list[str], text: str, document: Document) -> tuple[int, int, str]:
+    command = document.command
+    if command and command.end is not None:
+        last_line = text[text.rfind("\n", 0, command.end) + 1 :]
+        indent = last_line[: len(last_line) - len(last_line.lstrip(" \t"))] or "    "
+        return command.end, command.end, "".join(f" \\\n{indent}{flag}" for flag in flags)
+    # The command is put together as a string, so the flags go before its last one.
+    for word in reversed(command.words if command else []):
+        flag = word.partition("=")[0]
+        if word.startswith("--") and (flag,) not in document.edits:
+            for match in _occurrences(flag, text, document):
+                return match.start(), match.start(), " ".join(flags) + " "
+    return 0, 0, ""

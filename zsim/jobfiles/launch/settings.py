@@ -1,4 +1,4 @@
-"""A plan in the user's own job files, or else in new ones, checked by reading them back."""
+"""This module writes a plan into the user's job files or new ones, and reads it back to check."""
 
 import json
 import math
@@ -8,16 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from zsim.io.errors import ScenarioError
+from zsim.io.errors import ScenarioError, counted
 from zsim.job.job import Job
-from zsim.jobfiles.compose import Given, read_job
 from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft
 from zsim.jobfiles.job_file import TOOLS, is_job_file, open_job
-from zsim.jobfiles.launch.editing import before_and_after, changed_lines
-from zsim.jobfiles.launch.plan import Plan, Values, base_model, is_fine_tuning, values_of
-from zsim.jobfiles.launch.resizing import resize
-from zsim.jobfiles.reading import Reading
+from zsim.jobfiles.launch.editing import SBATCH, before_and_after, changed_lines
+from zsim.jobfiles.launchers import variable_keys
+from zsim.jobfiles.opening import Given, read_job
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings, Values, base_model, flat_settings, is_fine_tuning
 from zsim.jobfiles.tools.tool import Tool
 from zsim.jobfiles.tools.trainer_core import RECOMPUTATIONS
 from zsim.scenario.loading import Origin, Scenario
@@ -29,59 +29,66 @@ _KEYWORDS = "keyword_arguments.json"
 
 @dataclass(frozen=True)
 class Launch:
+    """These are the job files that start a plan under one tool."""
+
     tool: str
     files: dict[str, str]
-    """Whole texts by name, the job file first."""
+    """These are whole texts by name, the job file first."""
     text: str
-    """What to copy: the changed lines of the user's files, or else the new files."""
+    """The user copies this: the changed lines of their files, or else the new files."""
     notes: list[str] = field(default_factory=list)
     differences: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    """Where the files do not say what was planned: by key, the plan's value and theirs."""
+    """For each key that the files cannot express, this has the plan's value and theirs."""
 
     @property
     def exact(self) -> bool:
+        """Return whether the files say exactly what was planned."""
         return not self.differences
 
 
 def tool_of(scenario: Scenario, job: Job) -> Tool | None:
-    """Of the job file that the scenario was read from, if it was, as that file uses it."""
+    """Return the tool of the job file that the scenario was read from, or None."""
     if not (path := job_file_of(scenario)):
         return None
-    tool, reading, _ = _read(JobFiles(path), scenario, job)
-    return _as_used(tool, reading)
+    tool, parsed, _ = _read_settings(JobFiles(path), scenario, job)
+    return _as_used(tool, parsed)
 
 
-def _as_used(tool: Tool, reading: Reading) -> Tool:
-    if tool.recomputations == RECOMPUTATIONS and not reading.keys.home.holds_json:
+def _as_used(tool: Tool, parsed: ParsedJob) -> Tool:
+    """Return the tool under the name and limits that it has in this job."""
+    if tool.recomputations == RECOMPUTATIONS and not parsed.keys.document.holds_json:
         tool = replace(tool, recomputations=("none", "full"))
-    return replace(tool, name=reading.keys.tool, sample_sequences=2 if reading.has_pairs else 1)
+    return replace(tool, name=parsed.keys.tool, sample_sequences=2 if parsed.has_pairs else 1)
 
 
 def tools_for(framework: str, degrees: Collection[str]) -> list[Tool]:
-    """Those for which a new job file could start such a plan."""
+    """Return the tools for which a new job file could start such a plan."""
     return [tool for tool in TOOLS if tool.blank and tool.launches(framework, degrees)]
 
 
 def launch_settings(scenario: Scenario) -> Launch:
-    """Nothing is saved. Recomputation that a format lacks is rounded up, so the job still fits."""
+    """Return the files that start this scenario, without saving them.
+
+    Recomputation that a tool cannot express is rounded up, so that the job still fits.
+    """
     with scenario.origin.locating():
         job = prepare(scenario)
-    plan, path = Plan(job, values_of(job), {}), job_file_of(scenario)
+    plan, path = PlannedSettings(job, flat_settings(job), {}), job_file_of(scenario)
     if path:
-        tool, reading, before = _read(JobFiles(path), scenario, job)
-        if tool.launches(*_needs(plan)):
-            return _written(
-                _as_used(tool, reading), reading, replace(plan, before=before), scenario
-            )
-    tools = [t for t in tools_for(*_needs(plan)) if t.fine_tunes or not is_fine_tuning(job)]
-    launches = [_new(tool, plan, scenario) for tool in tools]
-    keywords = {} if plan["sharding.framework"] == "deepspeed" else {_KEYWORDS: _keywords(job)}
+        tool, parsed, original = _read_settings(JobFiles(path), scenario, job)
+        if tool.launches(*_requirements(plan)):
+            plan = replace(plan, original=original)
+            return _write_launch(_as_used(tool, parsed), parsed, plan, scenario)
+    tools = [t for t in tools_for(*_requirements(plan)) if t.fine_tunes or not is_fine_tuning(job)]
+    launches = [_launch_from_blank(tool, plan, scenario) for tool in tools]
+    framework = plan["sharding.framework"]
+    keywords = {} if framework == "deepspeed" else {_KEYWORDS: _framework_arguments(job)}
     if not launches:
         note = (
             f"No job file that zsim knows can start this plan, so these are the arguments of "
-            f"{plan['sharding.framework']} itself; plan.yaml has the rest."
+            f"{framework} itself; plan.yaml has the rest."
         )
-        return Launch(plan["sharding.framework"], keywords, _listing(keywords), [note])
+        return Launch(framework, keywords, _listing(keywords), [note])
     best = min(launches, key=lambda launch: len(launch.differences))
     notes = [f"Your tool cannot start this plan, so it is written for {best.tool}."] if path else []
     notes.append("Add your data, tokenizer, learning rate and output folder.")
@@ -91,12 +98,13 @@ def launch_settings(scenario: Scenario) -> Launch:
 
 
 def job_file_of(scenario: Scenario) -> Path | None:
+    """Return the job file that the scenario was read from, or None."""
     path = scenario.origin.file and scenario.origin.folder / scenario.origin.file
     return path if path and path.is_file() and is_job_file(path) else None
 
 
-def _needs(plan: Plan) -> tuple[str, set[str]]:
-    """The framework, and the degrees above 1."""
+def _requirements(plan: PlannedSettings) -> tuple[str, set[str]]:
+    """Return the plan's framework, and the names of its degrees above 1."""
     used = {name for name in DEGREES if (plan[f"parallel.{name}"] or 1) > 1}
     framework = plan["sharding.framework"]
     if framework == "generic" and plan.job.settings.sharding.stage == 0:
@@ -104,8 +112,8 @@ def _needs(plan: Plan) -> tuple[str, set[str]]:
     return framework, used
 
 
-def _read(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool, Reading, Values]:
-    """What the files leave open, the plan supplies."""
+def _read_settings(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool, ParsedJob, Values]:
+    """Read the files, and take the model or the rank count from `job` if they lack it."""
     model, ranks = base_model(job), job.cluster.ranks
     if isinstance(model, str) and (job.folder / model).exists():
         model = job.folder / model
@@ -115,29 +123,31 @@ def _read(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool, Reading,
     return _read_with(Given(model=model, ranks=ranks), files, scenario)
 
 
-def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool, Reading, Values]:
-    tool, reading = read_job(JobFiles(files.main, files.replaced), given)
-    data = reading.draft.data(scenario.origin.folder)
+def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool, ParsedJob, Values]:
+    tool, parsed = read_job(JobFiles(files.main, files.replaced), given)
+    data = parsed.draft.data(scenario.origin.folder)
     size = {k: v for k, v in data["cluster"].items() if k.startswith("ranks") and not given.ranks}
     data["cluster"] = {**scenario.data["cluster"], **size, "stragglers": None}
     read = Scenario(data, Origin(folder=scenario.origin.folder))
-    return tool, reading, values_of(prepare(read))
+    return tool, parsed, flat_settings(prepare(read))
 
 
-def _new(tool: Tool, plan: Plan, scenario: Scenario) -> Launch:
+def _launch_from_blank(tool: Tool, plan: PlannedSettings, scenario: Scenario) -> Launch:
     name, text = tool.blank or ("", "")
-    reading = open_job(JobFiles(Path(name), {name: text}), Draft(), tool=tool)[1]
-    return _written(tool, reading, plan, scenario)
+    parsed = open_job(JobFiles(Path(name), {name: text}), Draft(), tool=tool)[1]
+    return _write_launch(tool, parsed, plan, scenario)
 
 
-def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> Launch:
-    notes = resize(reading, plan)
-    tool.write(reading, plan)
-    notes += reading.launch_notes
+def _write_launch(
+    tool: Tool, parsed: ParsedJob, plan: PlannedSettings, scenario: Scenario
+) -> Launch:
+    notes = [_write_size(parsed, plan)]
+    tool.write(parsed, plan)
+    notes += parsed.launch_notes
     texts: dict[str, tuple[str, str]] = {}
-    for document in reversed(reading.files.documents):
+    for document in reversed(parsed.files.documents):
         if document.edits:
-            _point_to(document)
+            _update_reference(document)
         if document.edits and not document.is_inline:
             texts[document.name] = before_and_after(document)
         elif document.path:
@@ -145,21 +155,21 @@ def _written(tool: Tool, reading: Reading, plan: Plan, scenario: Scenario) -> La
     texts = dict(reversed(texts.items()))
     files = {name: after for name, (_, after) in texts.items()}
     changed = {name: after for name, (before, after) in texts.items() if before != after}
-    if plan.before and changed.keys() - {reading.files.main.name}:
+    if plan.original and changed.keys() - {parsed.files.main.name}:
         notes.append("Changed files go by their bare names, so launch the job from their folder.")
     try:
-        read = _read(JobFiles(reading.files.main, changed), scenario, plan.job)[2]
-        differences = _differences(plan.values, read)
-        notes += _said(differences, tool)
+        read = _read_settings(JobFiles(parsed.files.main, changed), scenario, plan.job)[2]
+        if differences := _differences(plan.values, read):
+            notes.append(_differences_note(differences, tool))
     except ScenarioError as error:
         differences = {error.key or "file": (None, None)}
         notes.append(f"These settings could not be read back, so check them by hand: {error}")
-    text = changed_lines(texts) if plan.before else _listing(files)
+    text = changed_lines(texts) if plan.original else _listing(files)
     return Launch(tool.name, files, text, notes, differences)
 
 
-def _point_to(document: Document) -> None:
-    """Makes the key that names a changed document name its new text."""
+def _update_reference(document: Document) -> None:
+    """Make the key that names a changed document name its new text."""
     if not document.named_at:
         return
     parent, key, named = document.named_at
@@ -183,38 +193,67 @@ def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
     return {key: (planned.get(key), read.get(key)) for key in planned | read if not agree(key)}
 
 
-def _said(differences: dict[str, tuple[Any, Any]], tool: Tool) -> list[str]:
+def _differences_note(differences: dict[str, tuple[Any, Any]], tool: Tool) -> str:
     listed = "; ".join(
         f"{key} is {json.dumps(theirs)}, not {json.dumps(ours)}"
         for key, (ours, theirs) in differences.items()
     )
-    return (
-        [f"{tool.name} has no setting for all of the plan. As written, {listed}."] if listed else []
-    )
+    return f"{tool.name} cannot express all of the plan. As written, {listed}."
 
 
 def _listing(files: dict[str, str]) -> str:
     return "\n".join(f"# {name}\n{text}" for name, text in files.items())
 
 
-def _keywords(job: Job) -> str:
-    """The framework's own arguments, for a script that calls it directly."""
-    sharding, precision, sharers = (
-        job.settings.sharding,
-        job.workload.precision,
-        job.data_group.size,
-    )
-    group = min(sharding.shard_group or sharers, sharers)
+def _framework_arguments(job: Job) -> str:
+    """Return the framework's own arguments as JSON, for a script that calls it directly."""
+    sharding, precision = job.settings.sharding, job.workload.precision
+    shard_ranks = job.data_group.size
+    group = min(sharding.shard_group or shard_ranks, shard_ranks)
     implied: dict[str, dict[str, Any]] = {
         "fsdp": {
-            "mesh_shape": [sharers // group, group],
+            "mesh_shape": [shard_ranks // group, group],
             "param_dtype": precision.parameter,
             "reduce_dtype": precision.gradient,
         },
         "megatron": {
-            "num_distributed_optimizer_instances": sharers // group,
+            "num_distributed_optimizer_instances": shard_ranks // group,
             "grad_reduce_in_fp32": precision.gradient == "fp32",
         },
     }
     arguments = implied.get(sharding.framework, {}) | dict(sharding.options)
     return json.dumps(arguments, indent=2, default=str) + "\n"
+
+
+def _write_size(parsed: ParsedJob, plan: PlannedSettings) -> str:
+    """Write the plan's nodes and GPUs wherever the launch states them, and return a note."""
+    ranks, per_node = plan["cluster.ranks"], plan["cluster.ranks_per_node"]
+    nodes, launcher = plan.job.cluster.nodes, parsed.launcher
+    if plan.changes("cluster."):
+        variables = variable_keys(launcher.variables, launcher.keys.document)
+        exported = {} if launcher.keys.statements else {"NNODES": nodes, "NPROC_PER_NODE": per_node}
+        for keys, sizes in (
+            (launcher.keys, {"nnodes": nodes, "nproc_per_node": per_node}),
+            (launcher.keys, {"num_nodes": nodes, "num_gpus": per_node}),
+            (parsed.accelerate, {"num_machines": nodes, "num_processes": ranks}),
+            (variables, exported),
+        ):
+            for name in filter(keys.has, sizes):
+                keys.set(sizes[name], name)
+        _write_slurm_size(parsed, plan)
+    was_one_node = plan.original.get("cluster.ranks") == plan.original.get("cluster.ranks_per_node")
+    more = " Give each node the node count, its own rank and the first node's address."
+    size = f"{counted(nodes, 'node')} of {counted(per_node, 'GPU')}"
+    return f"Launch it on {size}.{more if nodes > 1 and was_one_node else ''}"
+
+
+def _write_slurm_size(parsed: ParsedJob, plan: PlannedSettings) -> None:
+    """Have Slurm start a task for each GPU, or else as many on each node as before."""
+    slurm, cluster = parsed.launcher.slurm, plan.job.cluster
+    sizes = {"nodes": cluster.nodes, "gpus_per_node": cluster.ranks_per_node}
+    if parsed.launcher.name == "srun":
+        sizes |= {"ntasks_per_node": cluster.ranks_per_node, "ntasks": cluster.ranks}
+    elif {"nodes", "ntasks"} <= slurm.keys():
+        sizes["ntasks"] = max(1, slurm["ntasks"].value // slurm["nodes"].value) * cluster.nodes
+    for name in sizes.keys() & slurm.keys():
+        parsed.files.documents[0].edits[SBATCH + name,] = sizes[name]

@@ -1,1 +1,1 @@
-"""Reads a launch script as bash would, without running anything."""
+"""This package reads a launch script as bash would, without running anything."""

@@ -1,1 +1,4 @@
-"""Each training tool's keys, read into a scenario and written from a plan."""
+"""Each training tool has a module whose `TOOL` reads its keys and writes a plan into them.
+
+A `put_` function fills in the draft scenario, and a `write_` function edits the job's keys.
+"""

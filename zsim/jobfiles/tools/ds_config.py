@@ -1,4 +1,4 @@
-"""The ds_config of a job under Trainer or accelerate, and its `"auto"` values."""
+"""This module reads and writes the ds_config of a job under Trainer or accelerate."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from zsim.frameworks.deepspeed.reading import is_auto, read_ds_config, stated_ds
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import Document
 from zsim.jobfiles.draft import Entry
-from zsim.jobfiles.keys import Keys, Stated, flattened, named_document
-from zsim.jobfiles.launch.plan import Plan
-from zsim.jobfiles.reading import Reading
+from zsim.jobfiles.keys import Keys, Statement, flattened, named_document
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools.accelerate import distributed_type, leave_sharding_to_trainer
 from zsim.model.optimizers import RULES
 
@@ -32,30 +32,33 @@ _FROM_TRAINER = (*BATCH_KEYS, CLIPPING, "bf16", "fp16")
 
 @dataclass
 class DsConfig:
+    """This is a job's DeepSpeed config, without the keys whose value is `"auto"`."""
+
     keys: Keys
-    """Those that are not `"auto"`."""
     document: Document | None
-    """None where accelerate's own keys stand for it."""
+    """This is None if accelerate's own keys stand for the file."""
     origin: str
 
     @property
     def half(self) -> Entry:
-        """The 16-bit dtype that it turns on, if any."""
+        """Return the 16-bit dtype that it turns on, if any."""
         for name, dtype in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
             if (entry := self.keys.switch(f"{name}.enabled")).value:
-                return entry.gives(dtype)
+                return entry.derive(dtype)
         return Entry(None, "assumed")
 
     @property
     def optimizer(self) -> Entry:
-        entry = self.keys.word("optimizer.type", default="")
+        """Return zsim's name for its optimizer, if it has one that zsim knows."""
+        entry = self.keys.string("optimizer.type", default="")
         name = entry.value.lower()
         if name == "sgd" and self.keys.is_on("optimizer.params.momentum"):
             name = "sgd-momentum"
-        return entry.gives(name if name in RULES else None)
+        return entry.derive(name if name in RULES else None)
 
 
-def ds_config_of(job: Reading) -> DsConfig | None:
+def ds_config_of(job: ParsedJob) -> DsConfig | None:
+    """Return the job's DeepSpeed config, or None if it does not use DeepSpeed."""
     if stated := job.keys.find("deepspeed"):
         return _from_document(stated, job)
     kind = distributed_type(job.accelerate)
@@ -65,19 +68,19 @@ def ds_config_of(job: Reading) -> DsConfig | None:
         if both := job.accelerate.find(*_IN_ACCELERATE):
             raise both.error("accelerate refuses this beside deepspeed_config_file; remove one")
         return _from_document(stated, job)
-    keys = Keys(job.accelerate.home)
+    keys = Keys(job.accelerate.document)
     for name, place in _IN_ACCELERATE.items():
         if (stated := job.accelerate.find(name)) and not is_auto(stated.value):
             keys.add(place, stated)
-    return DsConfig(keys, None, kind.gives(None).origin)
+    return DsConfig(keys, None, kind.derive(None).origin)
 
 
-def _from_document(stated: Stated, job: Reading) -> DsConfig:
+def _from_document(stated: Statement, job: ParsedJob) -> DsConfig:
     document = named_document(stated, job.files, "json", "--deepspeed")
     keys = Keys(document)
     for path, value in flattened(_content(document), ()):
         if not is_auto(value):
-            keys.add(".".join(path).lower(), Stated(value, document, path))
+            keys.add(".".join(path).lower(), Statement(value, document, path))
     return DsConfig(keys, document, f"derived from {stated.place}")
 
 
@@ -91,22 +94,23 @@ def _content(document: Document) -> dict[str, Any]:
 
 
 def leaves_batch_to_trainer(document: Document) -> bool:
+    """Return whether the ds_config leaves the micro-batch to Trainer."""
     return is_auto(_content(document).get(MICRO_BATCH))
 
 
-def put_ds_config(job: Reading, config: DsConfig, set_aside: list[str]) -> None:
-    """`set_aside` are its keys for which the scenario's own value counts."""
+def put_ds_config(job: ParsedJob, config: DsConfig, overridden: list[str]) -> None:
+    """Put DeepSpeed and its options. For the `overridden` keys the scenario's value counts."""
     draft, document, keys = job.draft, config.document, config.keys
     draft.choose_framework("deepspeed", config.origin)
     old_style = keys.find("zero_optimization")
-    usual = int(old_style is not None and old_style.value is True) if document else 2
+    default = int(old_style is not None and old_style.value is True) if document else 2
     keys.tool = "DeepSpeed" if document else "accelerate"
-    stage = keys.get(int, "zero_optimization.stage", default=usual)
+    stage = keys.get(int, "zero_optimization.stage", default=default)
     job.put("sharding.stage", stage)
-    for name in set_aside:
+    for name in overridden:
         draft.put(f"sharding.options.{name}", "auto", "derived: the scenario's value counts")
     if document and document.path:
-        key = "sharding.options.file" if set_aside else "sharding.options"
+        key = "sharding.options.file" if overridden else "sharding.options"
         draft.put(key, document.path, "read each time the scenario runs")
     elif document:
         for name, value in _content(document).items():
@@ -114,20 +118,20 @@ def put_ds_config(job: Reading, config: DsConfig, set_aside: list[str]) -> None:
                 draft.put(f"sharding.options.{name}", value, f"read from {document.name}")
     else:
         job.put("sharding.options.zero_optimization.stage", stage)
-        for name in keys.stated.keys() - {ACCUMULATION, CLIPPING}:
+        for name in keys.statements.keys() - {ACCUMULATION, CLIPPING}:
             job.put(f"sharding.options.{name}", keys.get(Any, name))
-    _put_start(job, stage.value)
+    _put_zero_init(job, stage.value)
 
 
-def _put_start(job: Reading, stage: int) -> None:
-    at_once = job.accelerate.switch("zero3_init_flag", default=None)
-    if at_once.value is None or stage != 3:
+def _put_zero_init(job: ParsedJob, stage: int) -> None:
+    zero_init = job.accelerate.switch("zero3_init_flag", default=None)
+    if zero_init.value is None or stage != 3:
         return
-    job.put("checkpoint.start", at_once.gives("meta" if at_once.value else "every-device"))
+    job.put("checkpoint.start", zero_init.derive("meta" if zero_init.value else "every-device"))
 
 
-def write_ds_config(job: Reading, plan: Plan, batch: int) -> None:
-    """`batch` is Trainer's own, per device. What was `"auto"` stays so."""
+def write_ds_config(job: ParsedJob, plan: PlannedSettings, batch: int) -> None:
+    """Write the plan, with Trainer's per-device `batch`. A value that is `"auto"` stays so."""
     own = {
         MICRO_BATCH: batch,
         ACCUMULATION: plan["training.accumulation"],
@@ -140,13 +144,13 @@ def write_ds_config(job: Reading, plan: Plan, batch: int) -> None:
     if config and (config.document or not plan.changes("sharding.")):
         if config.document and plan.changes("sharding."):
             _edit(config.document, wanted, stage)
-        for name in own.keys() & config.keys.stated.keys():
+        for name in own.keys() & config.keys.statements.keys():
             config.keys.set(own[name], name)
         return
     leave_sharding_to_trainer(job.accelerate)
     if (dtype := plan.job.workload.precision.parameter) != "fp32":
         own[dtype] = {**wanted.get(dtype, {}), "enabled": True}
-    document = job.files.new("ds_config.json", job.keys.home, "deepspeed")
+    document = job.files.new("ds_config.json", job.keys.document, "deepspeed")
     document.edits |= {(name,): value for name, value in (wanted | own).items()}
     if not isinstance(wanted.get("zero_optimization"), dict):
         document.edits["zero_optimization",] = {}

@@ -1,11 +1,11 @@
-"""LLaMA-Factory's YAML."""
+"""This module reads and writes LLaMA-Factory's YAML."""
 
 from dataclasses import replace
 
-from zsim.jobfiles.draft import first_on
-from zsim.jobfiles.launch.plan import Plan
-from zsim.jobfiles.reading import Reading
-from zsim.jobfiles.tools import adapters, trainer_core, trainer_writing
+from zsim.jobfiles.draft import first_enabled
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
+from zsim.jobfiles.tools import adapters, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 
 OWN_KEYS = ("finetuning_type", "cutoff_len", "stage", "template", "lora_target", "dataset_dir")
@@ -23,47 +23,43 @@ _UNMODELLED = {
 }
 
 
-def read(job: Reading) -> None:
+def read(job: ParsedJob) -> None:
+    """Fill in the draft scenario from LLaMA-Factory's keys."""
     keys = job.keys
     keys.tool = "LLaMA-Factory"
-    job.settle(job.put_model("model_name_or_path"))
+    job.put_cluster(job.put_model("model_name_or_path"))
     job.put_length(keys.count("cutoff_len", default=2048), "cutoff_len")
     _put_tuning(job)
     stage = keys.choice(_STAGES, "stage", default="sft")
-    is_free = stage.value == "dpo" and keys.word("pref_loss").value in ("orpo", "simpo")
-    has_reference = stage.value in ("dpo", "kto", "ppo") and not is_free
-    adapters.put_method(
-        job, stage, stage.value in ("dpo", "rm"), has_reference, keys.has("ref_model")
-    )
-    arguments, is_off = (
-        trainer_core.usual_arguments(job),
-        keys.switch("disable_gradient_checkpointing"),
-    )
+    is_reference_free = stage.value == "dpo" and keys.string("pref_loss").value in ("orpo", "simpo")
+    has_reference = stage.value in ("dpo", "kto", "ppo") and not is_reference_free
+    has_pairs = stage.value in ("dpo", "rm")
+    adapters.put_method(job, stage, has_pairs, has_reference, keys.has("ref_model"))
+    arguments = trainer_core.standard_arguments(job)
+    is_off = keys.switch("disable_gradient_checkpointing")
     if (is_pure := keys.switch("pure_bf16")).value:
-        arguments = replace(arguments, half=is_pure.gives("bf16"), is_pure=True)
+        arguments = replace(arguments, half=is_pure.derive("bf16"), is_pure=True)
     if (muon := keys.switch("use_muon")).value:
-        arguments = replace(arguments, optimizer=muon.gives("muon"))
-    checkpointing = first_on(is_off.gives(not is_off.value), arguments.checkpointing)
+        arguments = replace(arguments, optimizer=muon.derive("muon"))
+    checkpointing = first_enabled(is_off.derive(not is_off.value), arguments.checkpointing)
     trainer_core.put_arguments(job, replace(arguments, checkpointing=checkpointing))
     if (liger := keys.switch("enable_liger_kernel", "use_liger_kernel")).value:
-        job.put("training.kernels", liger.gives("fused"))
+        job.put("training.kernels", liger.derive("fused"))
         if stage.value in ("pt", "sft"):  # The other stages read the logits.
-            job.put("training.loss", liger.gives("fused"))
-    if (fp8 := keys.switch("fp8")).value:
-        job.put("training.matmul_dtype", fp8.gives("fp8"))
-    job.warn_of(_UNMODELLED)
+            job.put("training.loss", liger.derive("fused"))
+    job.put_if(keys.switch("fp8"), "training.matmul_dtype", "fp8")
+    job.warn_unmodelled(_UNMODELLED)
 
 
-def _put_tuning(job: Reading) -> None:
+def _put_tuning(job: ParsedJob) -> None:
     keys = job.keys
     kind = keys.choice(("lora", "oft", "freeze", "full"), "finetuning_type", default="lora")
     if kind.value in ("lora", "oft"):
-        targets = keys.words("lora_target", default=["all"])
-        adapters.put_lora(
-            job, keys.count("lora_rank", default=8), targets, keys.words("additional_target")
-        )
+        targets = keys.strings("lora_target", default=["all"])
+        rank = keys.count("lora_rank", default=8)
+        adapters.put_lora(job, rank, targets, keys.strings("additional_target"))
     if kind.value == "oft":
-        job.draft.warnings.append("zsim does not model OFT: simulated as LoRA.")
+        job.warn("zsim does not model OFT: simulated as LoRA.")
     if kind.value == "freeze":
         _put_frozen_blocks(job)
     nested = keys.switch("double_quantization", default=True)
@@ -71,33 +67,33 @@ def _put_tuning(job: Reading) -> None:
         adapters.put_quantization(job, keys.count("quantization_bit"), nested)
 
 
-def _put_frozen_blocks(job: Reading) -> None:
-    """A positive count trains the last blocks, and a negative one the first."""
+def _put_frozen_blocks(job: ParsedJob) -> None:
+    """Freeze all but the last blocks, or with a negative count all but the first."""
     count = job.keys.get(int, "freeze_trainable_layers", default=2)
     blocks = [segment for segment in job.model.segments if segment.is_block]
     trained = blocks[-count.value :] if count.value > 0 else blocks[: -count.value]
-    extra = {*job.keys.words("freeze_extra_modules").value}
+    extra = {*job.keys.strings("freeze_extra_modules").value}
     ends = (t.name for s in job.model.segments if not s.is_block for t in s.tensors)
     frozen = [name for name in dict.fromkeys(ends) if not extra & {*name.split(".")}]
     frozen += (f"{block.name}.*" for block in blocks if block not in trained)
-    job.put("model.frozen", count.gives(frozen))
-    if job.keys.words("freeze_trainable_modules", default=["all"]).value != ["all"]:
-        job.warn_of({"freeze_trainable_modules": "training parts of a block (set model.frozen)"})
+    job.put("model.frozen", count.derive(frozen))
+    if job.keys.strings("freeze_trainable_modules", default=["all"]).value != ["all"]:
+        job.warn_unmodelled(
+            {"freeze_trainable_modules": "training parts of a block (set model.frozen)"}
+        )
 
 
-def write(job: Reading, plan: Plan) -> None:
+def write(job: ParsedJob, plan: PlannedSettings) -> None:
+    """Set the keys that the plan changes."""
     keys = job.keys
     if plan.changes("training.sequence_length"):
         keys.set(plan["training.sequence_length"], "cutoff_len")
-    if plan.changes("training.precision") and (
-        (is_pure := plan["training.precision"] == "bf16-true") or keys.has("pure_bf16")
-    ):
+    is_pure = plan["training.precision"] == "bf16-true"
+    if plan.changes("training.precision") and (is_pure or keys.has("pure_bf16")):
         keys.set(is_pure, "pure_bf16")
         keys.set(plan.job.workload.precision.compute == "bf16", "bf16")
-    trainer_writing.write_arguments(job, plan, "per_device_train_batch_size")
-    trainer_writing.write_checkpointing(
-        job, plan, "disable_gradient_checkpointing", is_inverted=True
-    )
+    trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
+    trainer_core.write_checkpointing(job, plan, "disable_gradient_checkpointing", is_inverted=True)
     if plan["training.recompute"] == "none":
         keys.set(None, *trainer_core.CHECKPOINTING)
     if plan.changes("training.kernels", "training.loss"):

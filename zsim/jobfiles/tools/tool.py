@@ -1,33 +1,36 @@
-"""What a training tool's module declares."""
+"""Each training tool's module declares a `Tool`."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from zsim.jobfiles.launch.plan import Plan
-from zsim.jobfiles.reading import Reading
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
+    """A tool has a reader, a writer, and limits on the plans that it can launch."""
+
     name: str
-    read: Callable[[Reading], None]
-    write: Callable[[Reading, Plan], None]
-    """Sets the keys that the plan changes."""
+    read: Callable[[ParsedJob], None]
+    """This fills in the job's draft scenario from its keys."""
+    write: Callable[[ParsedJob, PlannedSettings], None]
+    """This sets the keys that the plan changes."""
     frameworks: tuple[str, ...]
-    """Those that it can launch."""
     degrees: tuple[str, ...] = ()
-    """The keys of `parallel` that it can set above 1."""
+    """It can set these keys of `parallel` above 1."""
     recomputations: tuple[str | float, ...] | None = ("none", "full")
-    """None is any."""
+    """It can express these values of `training.recompute`, or with None any."""
     recomputes_by_chunk: bool = False
-    """Whether a share is a number of blocks, the same in each of a pipeline's chunks."""
+    """If true, a share must be a whole number of blocks in each pipeline chunk."""
     losses: tuple[str, ...] = ("full",)
     fine_tunes: bool = True
-    """Whether a new job file can have adapters, frozen weights or a reference model."""
+    """If true, a new job file can have adapters, frozen weights or a reference model."""
     sample_sequences: int = 1
-    """Two where the user's job trains on pairs, which no micro-batch may split."""
+    """This is 2 if the user's job trains on pairs, which no micro-batch may split."""
     blank: tuple[str, str] | None = None
-    """The name and text of a job file with no settings yet."""
+    """These are the name and text of a job file with no settings yet."""
 
     def launches(self, framework: str, degrees: Collection[str]) -> bool:
+        """Return whether it can launch this framework with these degrees above 1."""
         return framework in self.frameworks and {*degrees} <= {*self.degrees}

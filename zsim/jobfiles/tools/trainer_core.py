@@ -1,17 +1,18 @@
-"""What every tool that is built on Hugging Face's Trainer shares."""
+"""This module reads and writes the keys that all tools built on Hugging Face's Trainer share."""
 
 from dataclasses import dataclass, replace
 
-from zsim.jobfiles.draft import Entry, first_on
-from zsim.jobfiles.reading import Reading
+from zsim.jobfiles.draft import Entry, first_enabled
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import accelerate, ds_config
 from zsim.jobfiles.tools.ds_config import DsConfig
-from zsim.jobfiles.tools.fsdp_config import fsdp_keys, put_fsdp
+from zsim.jobfiles.tools.fsdp_config import fsdp_keys, put_fsdp, write_fsdp
 
 FRAMEWORKS = ("ddp", "deepspeed", "fsdp", "fsdp1")
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 RECOMPUTATIONS = ("none", 0.25, 0.5, "full")
-OPTIMIZERS = {
+_OPTIMIZERS = {
     "adamw": (
         *("adamw_torch_fused", "adamw_torch", "adamw_hf", "adamw_apex_fused", "adamw_torch_xla"),
         *("adamw_torch_npu_fused", "paged_adamw_32bit"),
@@ -23,7 +24,7 @@ OPTIMIZERS = {
     "sgd": ("sgd",),
     "muon": ("muon",),
 }
-_ONE_STATE = ("lion_32bit", "paged_lion_32bit", "adagrad", "rmsprop", "rmsprop_bnb")
+_ONE_STATE_OPTIMIZERS = ("lion_32bit", "paged_lion_32bit", "adagrad", "rmsprop", "rmsprop_bnb")
 _IMPLEMENTATIONS = {"adamw_torch": "foreach", "adamw_hf": "for-loop"}
 _ATTENTION = {
     "eager": "unfused",
@@ -40,57 +41,61 @@ _UNMODELLED = {
     "torch_empty_cache_steps": "emptying the allocator's cache",
     "use_cpu": "training on CPUs",
 }
+_DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "static_graph")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Trainer's, as a tool's own keys and defaults give them."""
+class TrainerArguments:
+    """These are Trainer's arguments, as a tool's own keys and defaults give them."""
 
     batch: Entry
     accumulation: Entry
     half: Entry
-    """`bf16`, `fp16` or None."""
+    """Its value is `bf16`, `fp16` or None."""
     optimizer: Entry
     checkpointing: Entry
     loads_bf16: bool = False
-    """The trainable weights stay in bf16 unless the framework makes a master copy."""
+    """If true, trainable weights stay in bf16 unless the framework makes a master copy."""
     is_pure: bool = False
-    """They do so even under FSDP."""
+    """If true, they stay in bf16 even under FSDP."""
     shard_size: Entry | None = None
 
 
-def usual_arguments(job: Reading, batch: int = 8, checkpoints: bool = False) -> Arguments:
+def standard_arguments(
+    job: ParsedJob, batch: int = 8, checkpoints: bool = False
+) -> TrainerArguments:
+    """Return the arguments under Trainer's own names, with these two defaults."""
     keys = job.keys
     bf16, fp16 = keys.switch("bf16"), keys.switch("fp16")
-    return Arguments(
+    return TrainerArguments(
         batch=keys.count("per_device_train_batch_size", default=batch),
         accumulation=keys.count("gradient_accumulation_steps", default=1),
-        half=first_on(
-            bf16.gives("bf16" if bf16.value else None), fp16.gives("fp16" if fp16.value else None)
+        half=first_enabled(
+            bf16.derive("bf16" if bf16.value else None), fp16.derive("fp16" if fp16.value else None)
         ),
-        optimizer=keys.word("optim", default="adamw_torch_fused"),
+        optimizer=keys.string("optim", default="adamw_torch_fused"),
         checkpointing=keys.switch(*CHECKPOINTING, default=checkpoints),
     )
 
 
-def put_arguments(job: Reading, arguments: Arguments) -> None:
-    """The batch, precision, recomputation, optimizer and framework."""
+def put_arguments(job: ParsedJob, arguments: TrainerArguments) -> None:
+    """Put the batch, precision, recomputation, optimizer and framework."""
     accelerate.read_accelerate(job)
     config = ds_config.ds_config_of(job)
     fsdp = None if config else fsdp_keys(job)
-    clip, set_aside = job.keys.number("max_grad_norm", default=1.0), list[str]()
+    clip, overridden = job.keys.number("max_grad_norm", default=1.0), list[str]()
     if config:
-        arguments, clip = _agreed(job, config, arguments, clip, set_aside)
+        arguments, clip = _reconcile(job, config, arguments, clip, overridden)
     batch = arguments.batch
     if job.has_pairs:
-        batch = Entry(2 * batch.value, f"{batch.gives(0).origin}; a pair is two sequences")
+        batch = Entry(2 * batch.value, f"{batch.derive(0).origin}; a pair is two sequences")
     job.put("training.micro_batch", batch)
     job.put("training.accumulation", arguments.accumulation)
     in_fsdp = [fsdp.switch("activation_checkpointing")] if fsdp else []
-    _put_recompute(job, first_on(arguments.checkpointing, *in_fsdp))
+    _put_recompute(job, first_enabled(arguments.checkpointing, *in_fsdp))
     if config:
         job.put("optimizer.name", config.optimizer)
-        ds_config.put_ds_config(job, config, set_aside)
+        ds_config.put_ds_config(job, config, overridden)
     elif fsdp:
         put_fsdp(job, fsdp, arguments.shard_size or accelerate.shard_size(job.accelerate))
     else:
@@ -98,62 +103,60 @@ def put_arguments(job: Reading, arguments: Arguments) -> None:
     _put_precision(job, arguments, config)
     _put_optimizer(job, arguments.optimizer)
     job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
-    _put_the_rest(job)
+    _put_other_keys(job)
 
 
-def _agreed(
-    job: Reading, config: DsConfig, arguments: Arguments, clip: Entry, set_aside: list[str]
-) -> tuple[Arguments, Entry]:
-    """A number in the ds_config counts where Trainer's key is left out."""
+def _reconcile(
+    job: ParsedJob,
+    config: DsConfig,
+    arguments: TrainerArguments,
+    clip: Entry,
+    overridden: list[str],
+) -> tuple[TrainerArguments, Entry]:
+    """Return the arguments and clipping norm, with the ds_config's where Trainer's are unset."""
 
-    def settled(name: str, own: Entry, theirs: Entry) -> Entry:
+    def choose(name: str, own: Entry, theirs: Entry) -> Entry:
         if theirs.value in (None, own.value):
             return own if own.is_stated or theirs.value is None else theirs
-        if job.keys.stated:
-            job.draft.warnings.append(
+        if job.keys.statements:
+            job.warn(
                 f"Trainer will not start: DeepSpeed's {name} is {theirs.value:g} and its own is "
                 f'{own.value:g}. Write "auto" there, or make them equal.'
             )
         if own.is_stated:
-            set_aside.append(name)
+            overridden.append(name)
         return own if own.is_stated else theirs
 
     keys, total = config.keys, config.keys.count(ds_config.TOTAL)
-    batch = settled(ds_config.MICRO_BATCH, arguments.batch, keys.count(ds_config.MICRO_BATCH))
-    steps = settled(
+    batch = choose(ds_config.MICRO_BATCH, arguments.batch, keys.count(ds_config.MICRO_BATCH))
+    steps = choose(
         ds_config.ACCUMULATION, arguments.accumulation, keys.count(ds_config.ACCUMULATION)
     )
-    if total.value and not batch.is_stated and not job.keys.stated:
+    if total.value and not batch.is_stated and not job.keys.statements:
         batch = job.accumulation_for(total, steps.value, ds_config.TOTAL)
     elif total.value and not steps.is_stated:
         steps = job.accumulation_for(total, batch.value, ds_config.TOTAL)
-    settled(ds_config.TOTAL, Entry(batch.value * steps.value * job.data_ranks, "derived"), total)
+    choose(ds_config.TOTAL, Entry(batch.value * steps.value * job.data_ranks, "derived"), total)
     if job.has_pairs:
-        set_aside += (name for name in (ds_config.TOTAL, ds_config.MICRO_BATCH) if keys.has(name))
-    clip = settled(ds_config.CLIPPING, clip, keys.number(ds_config.CLIPPING))
+        overridden += (name for name in (ds_config.TOTAL, ds_config.MICRO_BATCH) if keys.has(name))
+    clip = choose(ds_config.CLIPPING, clip, keys.number(ds_config.CLIPPING))
     return replace(arguments, batch=batch, accumulation=steps), clip
 
 
-def _put_recompute(job: Reading, checkpointing: Entry) -> None:
+def _put_recompute(job: ParsedJob, checkpointing: Entry) -> None:
     for name in CHECKPOINTING:
-        options = (
-            job.keys.section(f"{name}_kwargs", job.files)
-            if job.keys.has(f"{name}_kwargs")
-            else None
-        )
-        if (
-            options
-            and checkpointing.value
-            and (every := options.count("every_n_layers", default=1)).value > 1
-        ):
-            job.put("training.recompute", every.gives(1 / every.value))
-    job.put("training.recompute", checkpointing.gives("full" if checkpointing.value else "none"))
+        if not job.keys.has(f"{name}_kwargs"):
+            continue
+        options = job.keys.section(f"{name}_kwargs", job.files)
+        if checkpointing.value and (every := options.count("every_n_layers", default=1)).value > 1:
+            job.put("training.recompute", every.derive(1 / every.value))
+    job.put("training.recompute", checkpointing.derive("full" if checkpointing.value else "none"))
 
 
-def _put_ddp(job: Reading) -> None:
+def _put_ddp(job: ParsedJob) -> None:
     kind = accelerate.distributed_type(job.accelerate)
     origin = (
-        kind.gives(None).origin if kind.value else "derived: neither DeepSpeed nor FSDP is named"
+        kind.derive(None).origin if kind.value else "derived: neither DeepSpeed nor FSDP is named"
     )
     if job.draft.get("cluster.ranks") == 1 or job.data_ranks < job.draft.get("cluster.ranks"):
         job.draft.choose_framework("generic", f"{origin}; nothing is sharded")
@@ -161,104 +164,192 @@ def _put_ddp(job: Reading) -> None:
         return
     job.draft.choose_framework("ddp", origin)
     keys = job.keys
-    if keys.stated:
-        looks = job.draft.get("training.recompute") == "none" and keys.tool in ("Trainer", "TRL")
-        job.put(
-            "sharding.options.find_unused_parameters",
-            keys.switch("ddp_find_unused_parameters", default=looks),
-        )
+    if keys.statements:
+        default = job.draft.get("training.recompute") == "none" and keys.tool in ("Trainer", "TRL")
+        finds_unused = keys.switch("ddp_find_unused_parameters", default=default)
+        job.put("sharding.options.find_unused_parameters", finds_unused)
     job.put("sharding.options.bucket_cap_mb", keys.number("ddp_bucket_cap_mb"))
     job.put("sharding.options.static_graph", keys.switch("ddp_static_graph", default=None))
 
 
-def _put_precision(job: Reading, arguments: Arguments, config: DsConfig | None) -> None:
+def _put_precision(job: ParsedJob, arguments: TrainerArguments, config: DsConfig | None) -> None:
     stated = [arguments.half, accelerate.mixed_precision(job.accelerate)]
-    half = first_on(config.half, *stated) if config and config.half.value else first_on(*stated)
+    half = (
+        first_enabled(config.half, *stated)
+        if config and config.half.value
+        else first_enabled(*stated)
+    )
     framework = job.draft.get("sharding.framework")
     is_replicated = framework in ("ddp", "generic")
     stays_bf16 = arguments.loads_bf16 and not job.draft.get("model.lora.rank")
-    if config and half.value and config.keys.switch(f"{half.value}.enabled").is_stated:
-        half = (
-            half if config.half.value else config.keys.switch(f"{half.value}.enabled").gives(None)
-        )
+    if config and half.value:
+        enabled = config.keys.switch(f"{half.value}.enabled")
+        if enabled.is_stated and not config.half.value:
+            half = enabled.derive(None)
     if not config and (arguments.is_pure or (stays_bf16 and (is_replicated or not half.value))):
         job.draft.put("training.precision", "bf16-true", "derived: the weights are loaded in bf16")
     elif half.value:
         layout = "autocast" if is_replicated else "master"
-        job.put("training.precision", half.gives(f"{half.value}-{layout}"))
+        job.put("training.precision", half.derive(f"{half.value}-{layout}"))
     else:
-        job.put("training.precision", half.gives("fp32"))
+        job.put("training.precision", half.derive("fp32"))
         if not job.keys.has("bf16"):
-            job.draft.notes.append(
+            job.note(
                 "Does the script turn on bf16 itself? No file does, so fp32 is assumed; "
                 "training.precision says otherwise."
             )
 
 
-def _put_optimizer(job: Reading, optimizer: Entry) -> None:
+def _put_optimizer(job: ParsedJob, optimizer: Entry) -> None:
     if job.draft.get("optimizer.name"):
         return
     spelling = optimizer.value.lower()
-    name = next((name for name, own in OPTIMIZERS.items() if spelling in own), None)
+    name = next((name for name, own in _OPTIMIZERS.items() if spelling in own), None)
     if name is None:
-        name = (
-            "sgd-momentum"
-            if spelling in _ONE_STATE
-            else "adamw-8bit"
-            if spelling.endswith(("8bit", "fp8"))
-            else "adamw"
-        )
-        job.draft.warnings.append(f"zsim does not model {optimizer.value}: simulated as {name}.")
-    job.put("optimizer.name", optimizer.gives(name))
-    job.put("optimizer.implementation", optimizer.gives(_IMPLEMENTATIONS.get(spelling)))
+        adamw = "adamw-8bit" if spelling.endswith(("8bit", "fp8")) else "adamw"
+        name = "sgd-momentum" if spelling in _ONE_STATE_OPTIMIZERS else adamw
+        job.warn(f"zsim does not model {optimizer.value}: simulated as {name}.")
+    job.put("optimizer.name", optimizer.derive(name))
+    job.put("optimizer.implementation", optimizer.derive(_IMPLEMENTATIONS.get(spelling)))
     if spelling.startswith("paged_adamw"):
-        job.put("optimizer.paged", optimizer.gives(True))
+        job.put("optimizer.paged", optimizer.derive(True))
 
 
-def _put_the_rest(job: Reading) -> None:
+def _put_other_keys(job: ParsedJob) -> None:
     keys, draft = job.keys, job.draft
     if job.degree("tensor") > 1:
-        draft.put("parallel.sequence", False, "derived: transformers' tensor plans keep whole rows")
+        draft.put("parallel.sequence", False, "derived: transformers' tensor plans do not use it")
     if job.degree("context") > 1 and draft.get("sharding.framework") == "deepspeed":
         draft.put(
             "parallel.context_exchange", "all-to-all", "assumed: zsim's DeepSpeed has no ring"
         )
     for name in ("torch_compile_backend", "torch_compile_mode"):
         if keys.is_on(name) and keys.tool != "axolotl":
-            job.put("training.compile", keys.word(name).gives(True))
+            job.put("training.compile", keys.string(name).derive(True))
     compiles = (
-        keys.word("torch_compile") if keys.tool == "axolotl" else keys.switch("torch_compile")
+        keys.string("torch_compile") if keys.tool == "axolotl" else keys.switch("torch_compile")
     )
-    job.put("training.compile", compiles.gives(keys.is_on("torch_compile")))
-    attention = keys.word("attn_implementation", "flash_attn", "attn_impl", default="")
-    job.put("training.attention", attention.gives(_ATTENTION.get(attention.value.lower())))
-    if keys.stated:
+    job.put("training.compile", compiles.derive(keys.is_on("torch_compile")))
+    attention = keys.string("attn_implementation", "flash_attn", "attn_impl", default="")
+    job.put("training.attention", attention.derive(_ATTENTION.get(attention.value.lower())))
+    if keys.statements:
         job.put("checkpoint.timeout", keys.count("ddp_timeout", default=1800))
-    job.warn_of(_UNMODELLED)
+    job.warn_unmodelled(_UNMODELLED)
 
 
-def liger_switches(job: Reading) -> dict[str, str]:
-    """By kernel."""
+def _liger_switches(job: ParsedJob) -> dict[str, str]:
+    """Return Liger's switch for each of zsim's kernels."""
     family = job.model.architecture and job.model.architecture.family
     activation = "geglu" if str(family).startswith("gemma") else "swiglu"
     return {"norm": "rms_norm", "rotary": "rope", "activation": activation}
 
 
-def put_kernels(job: Reading, switches: dict[str, Entry], origin: Entry) -> None:
-    """`switches` says of each kernel whether it is fused."""
+def put_kernels(job: ParsedJob, switches: dict[str, Entry], origin: Entry) -> None:
+    """Put which kernels are fused, given a switch for each."""
     eager = [kernel for kernel, switch in switches.items() if not switch.value]
-    job.put("training.kernels", origin.gives("eager" if eager == list(switches) else "fused"))
+    job.put("training.kernels", origin.derive("eager" if eager == list(switches) else "fused"))
     if 0 < len(eager) < len(switches):
-        job.put("training.eager_kernels", switches[eager[0]].gives(eager))
+        job.put("training.eager_kernels", switches[eager[0]].derive(eager))
 
 
-def put_liger(job: Reading, liger: Entry) -> None:
+def put_liger(job: ParsedJob, liger: Entry) -> None:
+    """Put the kernels and the loss of `liger_kernel_config`, if `liger` is on."""
     if not liger.value:
         return
     parts = job.keys.section("liger_kernel_config", job.files)
-    switches = liger_switches(job).items()
+    switches = _liger_switches(job).items()
     put_kernels(job, {kernel: parts.switch(name, default=True) for kernel, name in switches}, liger)
     in_place = parts.switch("cross_entropy").value
     if parts.switch("fused_linear_cross_entropy", default=not in_place).value:
-        job.put("training.loss", liger.gives("fused"))
-    job.put("training.loss", liger.gives("in-place" if in_place else "full"))
+        job.put("training.loss", liger.derive("fused"))
+    job.put("training.loss", liger.derive("in-place" if in_place else "full"))
+
+
+def write_arguments(
+    job: ParsedJob, plan: PlannedSettings, batch_key: str, optimizer_key: str = "optim"
+) -> None:
+    """Write the batch, precision, optimizer, compilation and framework."""
+    keys, per_sample = job.keys, 2 if job.has_pairs else 1
+    batch = max(1, plan["training.micro_batch"] // per_sample)
+    if plan.changes("training.micro_batch", "training.accumulation"):
+        keys.set(batch, batch_key)
+        sequences = plan["training.micro_batch"] * plan["training.accumulation"]
+        keys.set(max(1, sequences // (per_sample * batch)), "gradient_accumulation_steps")
+    compute = plan.job.workload.precision.compute
+    if not str(plan.original.get("training.precision")).startswith(compute):
+        for dtype in ("bf16", "fp16"):
+            if dtype in (compute, "bf16") or keys.has(dtype):
+                keys.set(dtype == compute, dtype)
+    if plan.changes("optimizer.name", "optimizer.implementation"):
+        spelling = _OPTIMIZERS.get(plan["optimizer.name"], _OPTIMIZERS["adamw"])[0]
+        if plan["optimizer.name"] == "adamw" and plan["optimizer.implementation"] != "fused":
+            spelling = "adamw_torch"
+        keys.set(spelling, optimizer_key)
+    if plan.changes("optimizer.clip_norm"):
+        keys.set(plan["optimizer.clip_norm"] or 0, "max_grad_norm")
+    if plan["training.compile"] != plan.original.get("training.compile", False):
+        keys.set(plan["training.compile"], "torch_compile")
+    _write_framework(job, plan, batch)
+
+
+def _write_framework(job: ParsedJob, plan: PlannedSettings, batch: int) -> None:
+    framework, keys = plan["sharding.framework"], job.keys
+    if framework != "deepspeed" and ds_config.ds_config_of(job):
+        keys.set(None, "deepspeed")
+        accelerate.leave_sharding_to_trainer(job.accelerate)
+    if framework not in ("fsdp", "fsdp1") and fsdp_keys(job):
+        for name in ("fsdp", "fsdp_config", "fsdp_version"):
+            keys.set(None, name)
+        accelerate.leave_sharding_to_trainer(job.accelerate)
+    if framework == "deepspeed":
+        ds_config.write_ds_config(job, plan, batch)
+    elif framework in ("fsdp", "fsdp1"):
+        write_fsdp(job, plan)
+    elif framework == "ddp" and plan.changes("sharding.", "training.recompute"):
+        for name in _DDP_OPTIONS:
+            value = plan.option(name)
+            if value or name == "find_unused_parameters" or keys.has(f"ddp_{name}"):
+                keys.set(round(value) if isinstance(value, float) else value, f"ddp_{name}")
+
+
+def write_checkpointing(
+    job: ParsedJob, plan: PlannedSettings, key: str = "", is_inverted: bool = False
+) -> None:
+    """Write the recomputation, rounded up to what the tool can do so that the job still fits."""
+    recompute, keys = plan["training.recompute"], job.keys
+    fsdp = fsdp_keys(job)
+    in_fsdp = fsdp is not None and fsdp.is_on("activation_checkpointing")
+    keeps_fsdp = plan["sharding.framework"] in ("fsdp", "fsdp1")
+    if not plan.changes("training.recompute") and (keeps_fsdp or not in_fsdp):
+        return
+    is_on = recompute != "none"
+    has_shares = not key and keys.document.holds_json
+    every = int(1 / recompute) if isinstance(recompute, float) and has_shares else 1
+    if fsdp and in_fsdp and keeps_fsdp:
+        if is_on and every == 1:
+            return
+        fsdp.set(False, "activation_checkpointing")
+    keys.set(is_on != is_inverted, *([key] if key else CHECKPOINTING))
+    name = next((n for n in CHECKPOINTING if keys.has(f"{n}_kwargs", n)), CHECKPOINTING[0])
+    if every > 1:
+        job.launch_notes.append("every_n_layers needs transformers 5.")
+    if every > 1 or keys.has(f"{name}_kwargs"):
+        options = keys.section(f"{name}_kwargs", job.files)
+        options.set(every if every > 1 else None, "every_n_layers")
+
+
+def write_liger(job: ParsedJob, plan: PlannedSettings) -> None:
+    """Write the plan's kernels and loss as Liger's switches."""
+    if not plan.changes("training.kernels", "training.loss"):
+        return
+    is_fused, loss = plan["training.kernels"] == "fused", plan["training.loss"]
+    uses_it = is_fused or loss != "full"
+    if uses_it or job.keys.has("use_liger_kernel"):
+        job.keys.set(uses_it, "use_liger_kernel")
+    # Trainer's parser takes no such mapping as a flag, so a script gets all of Liger or none.
+    if uses_it and (job.keys.document.syntax != "script" or job.keys.has("liger_kernel_config")):
+        parts = job.keys.section("liger_kernel_config", job.files)
+        for kernel, name in _liger_switches(job).items():
+            parts.set(None if plan.fuses(kernel) else False, name)
+        parts.set(None if loss in ("fused", "chunked") else False, "fused_linear_cross_entropy")
+        parts.set(True if loss == "in-place" else None, "cross_entropy")

@@ -1,4 +1,4 @@
-"""One job as it is being read, and the steps that every tool's reader shares."""
+"""This module holds a job while it is read, and the steps that every tool's reader shares."""
 
 import re
 from collections.abc import Mapping
@@ -11,9 +11,8 @@ from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
 from zsim.jobfiles.keys import Keys
-from zsim.jobfiles.launchers import Launcher
-from zsim.jobfiles.ranks import Size, put_size, size_of
-from zsim.jobfiles.shell.unknown import first_unknown, shown
+from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launch_size
+from zsim.jobfiles.shell.unknown import first_unknown, readable
 from zsim.model.model import Model
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import hub
@@ -23,26 +22,42 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 @dataclass
-class Reading:
+class ParsedJob:
+    """This is a user's job as keys, with the draft scenario that its tool's reader fills in."""
+
     files: JobFiles
     keys: Keys
-    """The training program's flags, over its config file."""
+    """These are the training program's flags, over its config file."""
     program: list[str]
-    """Its name and subcommand, such as `trl sft`; empty for a config file alone."""
+    """This is its name and subcommand, such as `trl sft`, or empty for a config file alone."""
     launcher: Launcher
     accelerate: Keys
-    """accelerate's flags, over its config file."""
+    """These are accelerate's flags, over its config file."""
     draft: Draft
     has_pairs: bool = False
     """A sample is a chosen and a rejected answer, and so two sequences."""
     launch_notes: list[str] = field(default_factory=list)
-    """What the keys that were written need."""
+    """A tool's writer says here what the keys that it wrote require."""
 
     def put(self, key: str, entry: Entry) -> None:
+        """Put an entry under a scenario key. The first value for a key stands."""
         self.draft.put(key, *entry)
 
+    def put_if(self, switch: Entry, key: str, value: object) -> None:
+        """Put `value` under a scenario key if the switch is on."""
+        if switch.value:
+            self.put(key, switch.derive(value))
+
+    def warn(self, message: str) -> None:
+        """Warn that zsim leaves out part of the job, or that its tool would refuse it."""
+        self.draft.warnings.append(message)
+
+    def note(self, message: str) -> None:
+        """Tell the user of something that the files leave open."""
+        self.draft.notes.append(message)
+
     def put_model(self, *names: str) -> str:
-        """From a Hub name or a path. Gives the reason if neither can be used."""
+        """Put the model that a Hub name or path states, and return what to say if that fails."""
         if self.draft.get("model.source") is not None:
             return ""
         if not (stated := self.keys.find(*names)):
@@ -57,16 +72,18 @@ class Reading:
             self.draft.put("model.source", path or hub.PREFIX + name, origin)
         elif unknown := first_unknown(name):
             return f"{stated.place} depends on {unknown}"
-        return f"{stated.place} is {shown(name)}, which is not on this machine"
+        return f"{stated.place} is {readable(name)}, which is not on this machine"
 
-    def settle(self, why_no_model: str, size: Size | None = None) -> None:
-        """Puts the cluster, and asks for the model and the rank count if they are still open."""
-        launched = size_of(self.launcher, self.accelerate)
-        if size and not (
-            launched.ranks.value or (launched.nodes.value and launched.per_node.value)
-        ):
+    def put_cluster(self, why_no_model: str, size: LaunchSize | None = None) -> None:
+        """Put the cluster, and raise an error that asks for a missing model or rank count.
+
+        `size` is what the tool's own keys imply, and counts only if the launcher states none.
+        """
+        launched = launch_size(self.launcher, self.accelerate)
+        is_known = launched.ranks.value or (launched.nodes.value and launched.per_node.value)
+        if size and not is_known:
             launched = launched._replace(ranks=size.ranks, nodes=size.nodes)
-        why_no_ranks = put_size(self.draft, launched) or "the job does not say"
+        why_no_ranks = put_launch_size(self.draft, launched) or "the job does not say"
         if (named := self.launcher.slurm.get("device")) and not self.draft.get("cluster.device"):
             self._put_device(named)
         questions = []
@@ -84,10 +101,10 @@ class Reading:
     def _put_device(self, named: Entry) -> None:
         like = presets_like(named.value)
         if len(like) == 1:
-            self.put("cluster.device", named.gives(like[0]))
+            self.put("cluster.device", named.derive(like[0]))
         elif like:
             self.draft.put("cluster.device", like[0], f"assumed, for {named.value}")
-            self.draft.notes.append(
+            self.note(
                 f"Which {named.value} is it? {like[0]} is assumed; --device names another, "
                 f"such as {like[1]}."
             )
@@ -97,7 +114,7 @@ class Reading:
 
     @cached_property
     def model(self) -> Model:
-        """Without adapters."""
+        """Return the model without its adapters."""
         try:
             source = self.draft.get("model.source")
             return load_model(
@@ -109,21 +126,26 @@ class Reading:
 
     @property
     def blocks(self) -> int:
+        """Return the number of transformer blocks."""
         return sum(1 for segment in self.model.segments if segment.is_block)
 
     @property
     def has_experts(self) -> bool:
+        """Return whether the model is a mixture of experts."""
         return any(tensor.is_expert for tensor in self.model.tensors)
 
     def degree(self, axis: str) -> int:
+        """Return the draft's degree along an axis of `parallel`, or 1."""
         return int(self.draft.get(f"parallel.{axis}") or 1)
 
     def put_degree(self, axis: str, entry: Entry) -> None:
+        """Put a parallel degree if the job states it."""
         if entry.is_stated:
             self.put(f"parallel.{axis}", entry)
 
     @property
     def data_ranks(self) -> int:
+        """Return the data-parallel size, or raise an error if the other degrees do not fit."""
         ranks: int = self.draft.get("cluster.ranks")
         split = self.degree("tensor") * self.degree("pipeline") * self.degree("context")
         if ranks % split:
@@ -135,7 +157,7 @@ class Reading:
         return ranks // split
 
     def accumulation_for(self, total: Entry, micro_batch: int, *names: str) -> Entry:
-        """From a global batch, which `names` state."""
+        """Return the accumulation steps that give the global batch `total`, which `names` state."""
         each, left = divmod(total.value, micro_batch * self.data_ranks)
         if left:
             message = (
@@ -144,20 +166,19 @@ class Reading:
             )
             stated = self.keys.find(*names)
             raise stated.error(message) if stated else ScenarioError(message, names[0])
-        return total.gives(each)
+        return total.derive(each)
 
     def put_length(self, length: Entry, name: str) -> None:
+        """Put the sequence length, or note that the job lacks the key `name`."""
         if length.value is None:
-            self.draft.notes.append(
+            self.note(
                 f"How long are the sequences? The job has no {name}; set training.sequence_length."
             )
         self.put("training.sequence_length", length)
 
-    def warn_of(self, features: Mapping[str, str], keys: Keys | None = None) -> None:
-        """`features` says, for keys that change memory or time, what zsim does not model."""
+    def warn_unmodelled(self, features: Mapping[str, str], keys: Keys | None = None) -> None:
+        """Warn of each key that is on. `features` maps keys to what zsim does not model."""
         keys = keys or self.keys
         for name, what in features.items():
             if keys.is_on(name) and (stated := keys.find(name)):
-                self.draft.warnings.append(
-                    f"zsim does not model {what}: simulated without {stated.place}."
-                )
+                self.warn(f"zsim does not model {what}: simulated without {stated.place}.")

@@ -1,4 +1,4 @@
-"""A plan's settings as flat values, to be compared with those of a job file."""
+"""This module flattens a plan's settings, to write them and compare them with a job file's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from zsim.model.transforms.lora import Lora
 
 Values = dict[str, Any]
 OPTIONS = "sharding.options."
-_WHOLE_SHARES: dict[str | float, str] = {0: "none", 1: "full"}
-_SAID_ELSEWHERE = {
+_RECOMPUTE_NAMES: dict[str | float, str] = {0: "none", 1: "full"}
+_REDUNDANT_OPTIONS = {
     "deepspeed": (
         *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
         *("bf16", "fp16", "gradient_clipping", "optimizer"),
@@ -33,40 +33,44 @@ _SAID_ELSEWHERE = {
     ),
     "fsdp": ("param_dtype",),
 }
-"""Options whose effect shows in another key."""
+"""The effect of these options shows in another key."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlannedSettings:
+    """A tool's writer must express these settings. Index them by dotted scenario key."""
+
     job: Job
     values: Values
-    before: Values
-    """The job file's; empty for a new file."""
+    original: Values
+    """These are the settings of the user's job file, or empty for a new file."""
 
     def __getitem__(self, key: str) -> Any:
         return self.values.get(key)
 
     def option(self, name: str) -> Any:
+        """Return a value of `sharding.options`, or None."""
         return self.values.get(OPTIONS + name)
 
-    def changes(self, *starts: str) -> bool:
-        """Whether a key that starts so differs from the job file's."""
-        keys = (key for key in self.values | self.before if key.startswith(starts))
-        return not self.before or any(self.values.get(k) != self.before.get(k) for k in keys)
+    def changes(self, *prefixes: str) -> bool:
+        """Return whether a key with one of these prefixes must be written."""
+        keys = (key for key in self.values | self.original if key.startswith(prefixes))
+        return not self.original or any(self.values.get(k) != self.original.get(k) for k in keys)
 
     def fuses(self, kernel: str) -> bool:
-        """Apart from what `compile` does."""
+        """Return whether the plan fuses this kernel, apart from what `compile` does."""
         workload = self.job.workload
         return workload.kernels == "fused" and kernel not in workload.eager_kernels
 
     @property
     def data_ranks(self) -> int:
+        """Return the data-parallel size."""
         split = self["parallel.tensor"] * self["parallel.pipeline"] * self["parallel.context"]
         return int(self["cluster.ranks"] // split)
 
     @property
     def model_name(self) -> str:
-        """A Hub name or a path, or a placeholder for a model that has neither."""
+        """Return a Hub name or a path, or a placeholder for a model that has neither."""
         source = base_model(self.job)
         if not isinstance(source, str | Path):
             return "YOUR_MODEL"
@@ -77,7 +81,8 @@ class Plan:
 
     @property
     def lora(self) -> Lora | None:
-        stated = self._adapted.get("lora")
+        """Return the LoRA settings, if the model has adapters."""
+        stated = self._adapter_keys.get("lora")
         if isinstance(stated, str):
             path = self.job.folder / stated
             return read_adapter_config(path / "adapter_config.json" if path.is_dir() else path)[0]
@@ -85,37 +90,39 @@ class Plan:
 
     @property
     def frozen_dtype(self) -> str | None:
-        return self._adapted.get("frozen_dtype")
+        """Return the dtype of the frozen weights, if the scenario states one."""
+        return self._adapter_keys.get("frozen_dtype")
 
     @property
-    def _adapted(self) -> Mapping[str, Any]:
+    def _adapter_keys(self) -> Mapping[str, Any]:
         model = self.job.settings.model
         return model if isinstance(model, Mapping) and "source" in model else {}
 
     @property
     def blocks(self) -> int:
+        """Return the number of transformer blocks."""
         return sum(1 for segment in self.job.model.segments if segment.is_block)
 
 
 def base_model(job: Job) -> Any:
-    """The scenario's model without adapters."""
+    """Return the scenario's `model` without its adapters."""
     model = job.settings.model
     return model["source"] if isinstance(model, Mapping) and "source" in model else model
 
 
 def is_fine_tuning(job: Job) -> bool:
-    """Whether it has adapters, frozen weights or a reference model."""
+    """Return whether the job has adapters, frozen weights or a reference model."""
     model = job.settings.model
     has_reference = isinstance(model, Mapping) and bool(model.get("reference"))
     return has_reference or bool(job.model.frozen)
 
 
-def values_of(job: Job) -> Values:
-    """By scenario key, with defaults filled in. What has no effect in this job is left out."""
+def flat_settings(job: Job) -> Values:
+    """Return the settings that have an effect in this job by dotted key, defaults included."""
     settings, workload, sharding = job.settings, job.workload, job.settings.sharding
     training, parallel = settings.training, settings.parallel
-    sharers = job.cluster.ranks // (parallel.tensor * parallel.pipeline)
-    options = job.options.model_dump(exclude=set(_SAID_ELSEWHERE.get(sharding.framework, ())))
+    shard_ranks = job.cluster.ranks // (parallel.tensor * parallel.pipeline)
+    options = job.options.model_dump(exclude=set(_REDUNDANT_OPTIONS.get(sharding.framework, ())))
     values = {
         "model.parameters": elements_of(job.model.tensors),
         "model.trainable": elements_of(job.model.trainable),
@@ -126,7 +133,7 @@ def values_of(job: Job) -> Values:
         "training.micro_batch": training.micro_batch,
         "training.accumulation": training.accumulation,
         "training.precision": job.workload.precision.name,
-        "training.recompute": _WHOLE_SHARES.get(training.recompute, training.recompute),
+        "training.recompute": _RECOMPUTE_NAMES.get(training.recompute, training.recompute),
         "training.attention": training.attention,
         "training.kernels": workload.kernels,
         "training.loss": workload.loss,
@@ -138,16 +145,16 @@ def values_of(job: Job) -> Values:
         "sharding.framework": sharding.framework,
         "checkpoint.mode": settings.checkpoint.mode
         or next(iter(framework_of(settings).checkpoints)),
-        **_flat(options, OPTIONS),
+        **_dotted(options, OPTIONS),
     }
     if sharding.framework == "megatron":
         is_distributed = job.options.use_distributed_optimizer
         is_sharded = sharding.stage != 0 if is_distributed is None else is_distributed
         values["sharding.stage"] = int(is_sharded)
-        sharers = sharers if is_sharded else 1
-    if sharding.framework != "ddp" and (sharding.shard_group or sharers) < sharers:
+        shard_ranks = shard_ranks if is_sharded else 1
+    if sharding.framework != "ddp" and (sharding.shard_group or shard_ranks) < shard_ranks:
         values["sharding.shard_group"] = sharding.shard_group
-    return {key: value for key, value in values.items() if key not in _idle_options(job)}
+    return {key: value for key, value in values.items() if key not in _inactive_options(job)}
 
 
 def _parallel_values(job: Job) -> Values:
@@ -171,23 +178,23 @@ def _parallel_values(job: Job) -> Values:
     return {f"parallel.{name}": value for name, value in values.items()}
 
 
-def _idle_options(job: Job) -> set[str]:
-    parallel, idle = job.settings.parallel, set()
+def _inactive_options(job: Job) -> set[str]:
+    parallel, inactive = job.settings.parallel, set()
     if job.settings.training.accumulation == 1 or parallel.pipeline > 1:
-        idle |= {"requires_gradient_sync", "no_sync"}
+        inactive |= {"requires_gradient_sync", "no_sync"}
     if job.pipeline.chunks == 1:
-        idle |= {"overlap_p2p_comm", "align_param_gather", "microbatch_group_size_per_vp_stage"}
+        inactive |= {"overlap_p2p_comm", "align_param_gather", "microbatch_group_size_per_vp_stage"}
     if parallel.pipeline == 1:
-        idle.add("align_grad_reduce")
+        inactive.add("align_grad_reduce")
     if parallel.tensor == 1:
-        idle.add("loss_parallel")
-    return {OPTIONS + name for name in idle}
+        inactive.add("loss_parallel")
+    return {OPTIONS + name for name in inactive}
 
 
-def _flat(data: Mapping[str, Any], prefix: str) -> Values:
+def _dotted(data: Mapping[str, Any], prefix: str) -> Values:
     flat: Values = {}
     for key, value in data.items():
         flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+            _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return flat
