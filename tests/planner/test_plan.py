@@ -210,24 +210,24 @@ def test_a_plan_that_offloads_megatrons_optimizer_is_not_under_its_bounds():
     sharding = {"framework": "megatron", "options": {"optimizer_cpu_offload": True}}
     data = scenario(MODEL, 2, training={"sequence_length": 8}, sharding=sharding)
     (space,) = spaces_of(zsim.load(data), Question())
-    own = [f for f in space.families if f.choice.framework == "megatron" and not f.is_given]
-    for family in own[:3]:
-        ((_, row),) = sweep.Runner(1).run([space.point(family, "none", None)])
-        assert Bounds().of_plan(family, "none").peak_bytes <= row["peak_bytes"] + 1
+    own = [f for f in space.groups if f.choice.framework == "megatron" and not f.is_given]
+    for group in own[:3]:
+        ((_, row),) = sweep.Runner(1).run([space.point(group, "none", None)])
+        assert Bounds().of_plan(group, "none").peak_bytes <= row["peak_bytes"] + 1
     assert own
 
 
 @pytest.mark.parametrize("name", MESHES)
 def test_no_plan_comes_in_under_its_bounds(name):
     (space,), bounds = spaces_of(zsim.load(MESHES[name]), Question()), Bounds()
-    plans = [(family, each) for family in space.families for each in space.recomputations(family)]
+    plans = [(group, each) for group in space.groups for each in space.recomputations(group)]
     points = {plan: space.point(*plan, None) for plan in random.Random(0).sample(plans, 14)}
     closest = 0
     for plan, (_, row) in zip(points, sweep.Runner(1).run([*points.values()]), strict=True):
-        for floor in (bounds.of_family(plan[0]), bounds.of_plan(*plan)):
-            assert floor.step_time <= row["step_time"] * (1 + 1e-9), row
-            assert floor.peak_bytes <= row["peak_bytes"] + 1, row
-            closest = max(closest, floor.peak_bytes / row["peak_bytes"])
+        for bound in (bounds.of_group(plan[0]), bounds.of_plan(*plan)):
+            assert bound.step_time <= row["step_time"] * (1 + 1e-9), row
+            assert bound.peak_bytes <= row["peak_bytes"] + 1, row
+            closest = max(closest, bound.peak_bytes / row["peak_bytes"])
     assert closest > 0.8
 
 

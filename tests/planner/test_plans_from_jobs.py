@@ -32,21 +32,21 @@ def space(saved):
 
 
 def one_of_each_kind(space):
-    kinds = {(f.choice.framework, frozenset(f.shape.enabled), f.loss): f for f in space.families}
-    return [(family, space.recomputations(family)[-2]) for family in kinds.values()]
+    kinds = {(f.choice.framework, frozenset(f.dims.enabled), f.loss): f for f in space.groups}
+    return [(group, space.recomputations(group)[-2]) for group in kinds.values()]
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_every_kind_of_plan_is_read_back_as_it_was_planned(name, space):
-    for family, recompute in one_of_each_kind(found := space(name)):
-        launch = launch_settings(found.point(family, recompute, None).scenario)
-        assert launch.differences == {}, family[1:]
+    for group, recompute in one_of_each_kind(found := space(name)):
+        launch = launch_settings(found.point(group, recompute, None).scenario)
+        assert launch.differences == {}, group[1:]
 
 
 def test_no_plan_moves_a_paged_optimizer_to_a_framework_without_one(saved):
     text = f"{TRL}optim: paged_adamw_8bit\n"
     scenario = zsim.load(saved(text, "job.yaml"), {"cluster.ranks": 2})
-    frameworks = {f.choice.framework for f in spaces_of(scenario, Question())[0].families}
+    frameworks = {f.choice.framework for f in spaces_of(scenario, Question())[0].groups}
     assert "ddp" in frameworks
     assert frameworks.isdisjoint({"fsdp", "megatron"})
 
@@ -61,28 +61,28 @@ def test_the_bounds_hold_on_a_tools_terms(space):
 
 @pytest.mark.parametrize("name", ["lora", "dpo", "axolotl"])
 def test_megatron_is_tried_for_what_it_cannot_train_only_if_asked(name, space):
-    assert "megatron" not in {family.choice.framework for family in space(name).families}
-    assert space(name, axes={"sharding.framework": ["megatron"]}).families
+    assert "megatron" not in {group.choice.framework for group in space(name).groups}
+    assert space(name, axes={"sharding.framework": ["megatron"]}).groups
 
 
 def test_a_scenario_with_adapters_gets_no_plan_that_only_pretraining_tools_start():
     scenario = zsim.load({"model": {"source": MODEL, "lora": {"rank": 8}}, "cluster": {"ranks": 2}})
     (found,) = spaces_of(scenario, Question())
-    kinds = {(f.choice.framework, f.shape.tensor, f.shape.pipeline) for f in found.families}
+    kinds = {(f.choice.framework, f.dims.tensor, f.dims.pipeline) for f in found.groups}
     assert kinds == {(name, 1, 1) for name in ("ddp", "torch-zero", "fsdp", "deepspeed")}
 
 
 def test_a_pair_is_never_split(space):
-    assert {family.micro_batch % 2 for family in space("dpo").families} == {0}
+    assert {group.micro_batch % 2 for group in space("dpo").groups} == {0}
 
 
 def test_bf16_means_autocast_under_ddp_and_a_master_copy_elsewhere(space):
     found = space("trl")
     precisions = {
-        family.choice.framework: found.point(family, "none", None).scenario.data["training"][
+        group.choice.framework: found.point(group, "none", None).scenario.data["training"][
             "precision"
         ]
-        for family in found.families
+        for group in found.groups
     }
     assert (precisions["ddp"], precisions["deepspeed"]) == ("bf16-autocast", "bf16-master")
 
@@ -101,10 +101,10 @@ def test_ones_own_way_to_save_stays(saved):
     text = '[model]\nname = "qwen3"\nflavor = "0.6B"\n[checkpoint]\nenable = true\n'
     scenario = zsim.load(saved(text + 'async_mode = "async"\n', "job.toml"), {"cluster.ranks": 2})
     (found,) = spaces_of(scenario, Question(pins=["sharding.framework"]))
-    assert {found.ways_to_save(family)[0] for family in found.families} == {"async"}
+    assert {found.checkpoint_modes(group)[0] for group in found.groups} == {"async"}
 
 
 def test_no_plan_on_one_rank_is_refused(saved):
     scenario = zsim.load(saved(TRL, "job.yaml"), {"cluster.ranks": 1})
-    for family, recompute in one_of_each_kind(spaces_of(scenario, Question())[0]):
-        assert Bounds().of_plan(family, recompute).may_fit
+    for group, recompute in one_of_each_kind(spaces_of(scenario, Question())[0]):
+        assert Bounds().of_plan(group, recompute).may_fit

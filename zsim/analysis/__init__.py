@@ -1,1 +1,1 @@
-"""Questions that take many runs."""
+"""These questions about a job take more than one simulation to answer."""

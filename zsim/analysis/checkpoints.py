@@ -1,15 +1,14 @@
-"""One checkpoint's whole life: its files, its phases, a move to other ranks, and its interval."""
+"""A checkpoint is studied from save to resume: its files, phases, resharding and interval."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
+from zsim.analysis.fixes import Fix, fix_for
 from zsim.analysis.goodput import Risk, risk_of
-from zsim.analysis.remedies import Remedy, remedy_for
 from zsim.checkpointing.files import Files, missing_state, rounded
 from zsim.checkpointing.loading import bytes_read
 from zsim.checkpointing.moves import blocks_between
@@ -20,38 +19,46 @@ from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.result.summary import fit_figures
-from zsim.result.tables import check_rows
 from zsim.result.timing import phase_seconds
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection
 from zsim.simulation.run import simulate, with_resume
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @dataclass(frozen=True)
 class CheckpointStudy:
+    """This holds the job that saves a checkpoint, and the job that loads it."""
+
     saving: Outcome
     resuming: Outcome | None
-    """The job that loads it on other ranks, on another mesh, or under another strategy."""
+    """This job loads it on other ranks, mesh or strategy, if one was asked for."""
 
     @cached_property
     def files(self) -> Files:
+        """Return the sizes of the checkpoint's files."""
         return self.saving.checkpoint_format.of(self.saving.layouts).files
 
     @cached_property
     def risk(self) -> Risk | None:
+        """Return what saves and failures cost, or None if the checkpoint cannot resume."""
         return risk_of(self.saving)
 
     @cached_property
-    def remedy(self) -> Remedy | None:
-        return remedy_for(self.saving)
+    def fix(self) -> Fix | None:
+        """Return a fix, if the saving job runs out of memory."""
+        return fix_for(self.saving)
 
     @cached_property
     def missing(self) -> dict[str, int]:
+        """Return the tensors whose state the checkpoint lacks."""
         return missing_state(*self.saving.layouts)
 
     @property
     def obstacle(self) -> str | None:
-        """Why the format does not allow the move."""
+        """Return why the resuming job cannot load the checkpoint, if it cannot."""
         if self.missing:
             return "the checkpoint is incomplete"
         old, new = self.saving, self.resuming or self.saving
@@ -72,8 +79,12 @@ class CheckpointStudy:
         return None
 
     @cached_property
-    def moves(self) -> pd.DataFrame:
-        """Into the first shard group of each data group. On a mesh, ranges are within `region`."""
+    def moves(self) -> "pd.DataFrame":
+        """Return the ranges that go to the first shard group of each new data group."""
+        import pandas as pd
+
+        from zsim.result.tables import check_rows
+
         old, new = self.saving, self.resuming or self.saving
         blocks, rows = [], 0
         for block in blocks_between(old.layouts, new.layouts):
@@ -82,6 +93,7 @@ class CheckpointStudy:
         counts = [len(block.moves.start) for block in blocks]
         names, regions, moves, widths = zip(*blocks, strict=True)
         start, stop, strides, old_rank, new_rank = zip(*moves, strict=True)
+        elements = np.concatenate([m.elements for m in moves])
         columns = {
             "tensor": np.repeat(np.array(names, dtype=object), counts),
             "start": np.concatenate(start),
@@ -89,9 +101,7 @@ class CheckpointStudy:
             "stride": np.repeat(strides, counts),
             "old_rank": np.concatenate(old_rank),
             "new_rank": np.concatenate(new_rank),
-            "bytes": rounded(
-                np.concatenate([m.elements for m in moves]) * np.repeat(widths, counts)
-            ),
+            "bytes": rounded(elements * np.repeat(widths, counts)),
         }
         if old.job.splits_model or new.job.splits_model:
             columns["region"] = np.repeat(np.array(regions, dtype=object), counts)
@@ -99,18 +109,19 @@ class CheckpointStudy:
 
     @cached_property
     def reads(self) -> Counts:
-        """Bytes that each rank of the resuming job reads."""
+        """Return the bytes that each rank of the resuming job reads."""
         outcome = self.resuming or self.saving
         chosen, written_by = outcome.checkpoint_format, self.saving.layouts if self.resuming else ()
         return bytes_read(chosen, chosen.of(outcome.layouts), written_by)
 
     def phases(self) -> list[dict[str, Any]]:
+        """Return a row for each phase of the saving job."""
         names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
         fault = bool(self.saving.checkpoint_fault)
         return [_phase(self.saving, name, fault) for name in dict.fromkeys(names)]
 
     def figures(self) -> dict[str, Any]:
-        """These keys are the public JSON."""
+        """Return the figures of `zsim checkpoint --json`."""
         outcome, settings = self.saving, self.saving.job.settings.checkpoint
         return {
             "verdict": outcome.verdict.word,
@@ -120,11 +131,9 @@ class CheckpointStudy:
             "step_time": outcome.step_time,
             **outcome.step_time_range.figures(),
             "stall": outcome.stall._asdict() | {"timeout": settings.timeout},
-            "files": {
-                f"{line}_bytes": sizes.tolist() for line, sizes in self.files._asdict().items()
-            },
+            "files": {f"{kind}_bytes": n.tolist() for kind, n in self.files._asdict().items()},
             "missing": self.missing,
-            "remedy": self.remedy and self.remedy.figures(),
+            "remedy": self.fix and self.fix.figures(),
             **self._risk_figures(),
             "reshard": self.resuming and self._reshard(self.resuming),
         }
@@ -150,6 +159,7 @@ class CheckpointStudy:
         }
 
     def _reshard(self, resuming: Outcome) -> dict[str, Any]:
+        is_unusable = bool(self.obstacle or self.saving.checkpoint_fault)
         return {
             "ranks": resuming.job.cluster.ranks,
             "parallel": degrees_of(resuming.job) | {"data": resuming.job.mesh.size("data")},
@@ -158,9 +168,7 @@ class CheckpointStudy:
             "obstacle": self.obstacle,
             "verdict": resuming.verdict.word,
             "shard_group": resuming.layouts[0].shard_group.size,
-            "resume": _phase(
-                resuming, "resume", bool(self.obstacle or self.saving.checkpoint_fault)
-            ),
+            "resume": _phase(resuming, "resume", is_unusable),
             "read_bytes": self.reads.tolist(),
             "moves": self.moves.to_dict("records"),
         }
@@ -172,9 +180,9 @@ def study_checkpoint(
     partition: Any = None,
     parallel: Mapping[str, Any] | None = None,
 ) -> CheckpointStudy:
-    """A resume through the host is always simulated, unless the scenario names another way.
+    """Simulate a save and a resume, through the host unless the scenario names another way.
 
-    `parallel` has the keys of that section which the new job changes.
+    The resuming job may differ in its rank count, its partition, and these keys of `parallel`.
     """
     settings = scenario.settings
     if parallel is not None:
@@ -185,9 +193,8 @@ def study_checkpoint(
         return CheckpointStudy(saving, None)
     if settings.checkpoint.stated("resume") and settings.checkpoint.resume == "none":
         raise ScenarioError("must be host or device to resume on other ranks", "checkpoint.resume")
-    change: dict[str, Any] = dict.fromkeys(
-        ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
-    )
+    name_old_ranks = ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
+    change: dict[str, Any] = dict.fromkeys(name_old_ranks)
     change["cluster.ranks"] = settings.cluster.ranks if resume_on is None else resume_on
     change |= saving.framework.batch_in_training(saving.job) | _to_mesh(saving, parallel or {})
     if partition is not None:
@@ -206,7 +213,7 @@ def study_checkpoint(
 
 
 def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
-    """The overrides for `parallel`. What only made sense for the old pipeline is dropped."""
+    """Return the overrides for `parallel`, which drop what only suited the old pipeline."""
     dropped: tuple[str, ...] = ()
     if parallel.keys() & {"pipeline", "virtual_stages", "schedule"}:
         dropped = ("layers",)
@@ -218,7 +225,7 @@ def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _phase(outcome: Outcome, name: str, is_unusable: bool) -> dict[str, Any]:
-    """Return a phase's row. Room for a resume is no comfort if there is nothing to load."""
+    """Return a phase's row. A resume is impossible, even if it fits, with nothing to load."""
     verdict = outcome.verdict_in(STEP_PHASES if name == "training" else (name,))
     is_moot = is_unusable and name == "resume" and verdict.worst.room >= 0
     seconds = {"training": outcome.step_time, "save": outcome.stall.total}.get(name)

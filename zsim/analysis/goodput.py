@@ -1,4 +1,4 @@
-"""The share of a long run that is training, given saves and failures."""
+"""Goodput is the share of a long run that is useful training, given its saves and failures."""
 
 import math
 from collections.abc import Generator
@@ -17,7 +17,7 @@ _FAILURES = 4000
 
 @dataclass(frozen=True)
 class Risk:
-    """In seconds. An interval is the training time between two saves."""
+    """Saves and failures cost these seconds. An interval is the training time between saves."""
 
     stall: float
     restart: float
@@ -28,11 +28,12 @@ class Risk:
     """Saves are at least a step apart."""
     stated_interval: float | None = None
 
-    def stall_at(self, interval: float) -> float:
-        return self.stall + max(self.shortest_interval - interval, 0.0)
+    def _period(self, interval: float) -> float:
+        return interval + (self.stall + max(self.shortest_interval - interval, 0.0))
 
     def share_saving(self, interval: float) -> float:
-        return 1 - interval / (interval + self.stall_at(interval))
+        """Return the share of the time that saves take at this interval."""
+        return 1 - interval / self._period(interval)
 
     @property
     def best_interval(self) -> float:
@@ -43,10 +44,8 @@ class Risk:
     @property
     def intervals(self) -> dict[str, float]:
         """Return the `best` interval, and the `stated` one if there is one."""
-        stated = self.stated_interval
-        return {"best": self.best_interval} | (
-            {"stated": max(stated, self.step_time)} if stated else {}
-        )
+        best, stated = {"best": self.best_interval}, self.stated_interval
+        return best | {"stated": max(stated, self.step_time)} if stated else best
 
     @property
     def interval(self) -> float:
@@ -59,13 +58,13 @@ class Risk:
         return self.expected_goodput(self.interval)
 
     def expected_goodput(self, interval: float) -> float:
-        """Daly's formula, exact for exponential failures."""
+        """Return the goodput by Daly's formula, which is exact for exponential failures."""
         mean = self.time_between_failures
-        cycle = (interval + self.stall_at(interval)) / mean
+        cycle = self._period(interval) / mean
         return interval / mean * math.exp(-self.restart / mean - cycle) / -math.expm1(-cycle)
 
     def simulated_goodput(self, interval: float, seed: int = 0, failures: int = _FAILURES) -> float:
-        """Failures strike during saves and restarts too."""
+        """Return the goodput under random failures, which strike saves and restarts too."""
         env, kept = simpy.Environment(), 0.0
 
         def train() -> Generator[simpy.Event, object, None]:
@@ -78,7 +77,7 @@ class Risk:
                     yield env.event()
                 except simpy.Interrupt:
                     if since is not None:
-                        kept += (env.now - since) // (interval + self.stall_at(interval)) * interval
+                        kept += (env.now - since) // self._period(interval) * interval
 
         def fail(job: simpy.Process) -> Generator[simpy.Event, object, None]:
             gaps = np.random.default_rng(seed).exponential(self.time_between_failures, failures)

@@ -1,4 +1,4 @@
-"""One job's state under several strategies, side by side."""
+"""Partition strategies are compared by the load that each would put on a job's ranks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -21,19 +21,22 @@ _BUCKET_ELEMENTS = 40_000_000  # Megatron's default.
 
 
 class Candidate(NamedTuple):
+    """This is how evenly one strategy would spread the job's state."""
+
     name: str
     is_own: bool
-    """Whether it is the map that the scenario runs."""
+    """This says whether the scenario itself runs this ownership map."""
     balance: Balance
     loads: Loads
 
     def row(self) -> dict[str, Any]:
+        """Return the strategy's row of figures."""
         figures = asdict(self.balance) | {"empty_ranks": len(self.balance.empty_ranks)}
         return {"partition": self.name, "in_use": self.is_own, **figures, **self.loads.figures()}
 
 
 def candidates(layout: Layout, strategies: Iterable[str] = USUAL_STRATEGIES) -> list[Candidate]:
-    """Within one shard group. The layout's own map comes first."""
+    """Return the strategies compared within one shard group, the layout's own first."""
     others = (_under(partition, layout) for partition in _others(layout, strategies))
     return [_candidate(layout, True), *(_candidate(each, False) for each in others)]
 
@@ -41,7 +44,7 @@ def candidates(layout: Layout, strategies: Iterable[str] = USUAL_STRATEGIES) -> 
 def job_candidates(
     layouts: Sequence[Layout], strategies: Iterable[str] = USUAL_STRATEGIES
 ) -> list[Candidate]:
-    """On a mesh, each strategy lays out every stage and its experts, and all ranks count."""
+    """Return the strategies compared over all ranks, with every stage and its experts."""
     if not layouts[0].job.splits_model:
         return candidates(layouts[0], strategies)
     trained = [layout for layout in layouts if elements_of(layout.job.model.trainable)]
@@ -55,7 +58,7 @@ def _others(layout: Layout, strategies: Iterable[str]) -> list[Partition]:
 
 
 def _under(partition: Partition, layout: Layout) -> Layout:
-    """Where the layout shards nothing, the other map spreads over its data group."""
+    """Return the layout under another partition, over its data group if it shards nothing."""
     job = replace(layout.job, remarks=Remarks())
     ranks = layout.ownership.ranks if layout.zero_stage else layout.data_group.size
     buckets = fill_buckets((t for t in job.model.ready_order if t.trainable), _BUCKET_ELEMENTS)
@@ -69,7 +72,7 @@ def _candidate(layout: Layout, is_own: bool) -> Candidate:
 
 
 def _over_all_ranks(layouts: Sequence[Layout], is_own: bool) -> Candidate:
-    """A rank's load is the sum of its dense tensors' and its experts'."""
+    """Return the candidate in which a rank's load sums its dense tensors and its experts."""
 
     def total(vectors: Iterable[Any]) -> Counts:
         return np.asarray(np.sum(list(map(Layout.per_rank, layouts, vectors)), axis=0))

@@ -1,50 +1,67 @@
-"""Many runs at once, on this machine's cores or on a Dask cluster."""
+"""A sweep simulates many runs at once, on this machine's cores or on a Dask cluster."""
 
 import math
 import signal
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from joblib import Parallel, delayed
-
-from zsim.analysis.stated_activations import varied
 from zsim.analysis.whole_run import whole_run_figures
 from zsim.io.errors import MissingExtra, ScenarioError
 from zsim.io.progress import tracking
+from zsim.io.units import format_bytes
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
+from zsim.simulation.prepare import prepare
 from zsim.simulation.run import simulate
 
 MOST_POINTS = 100_000
 _FEW = 3
-"""So few points finish before worker processes would have started."""
+"""Up to this many points finish before worker processes would have started."""
 _CONNECT_SECONDS = 10
+_STATED = "training.activation_memory"
+_UNSCALABLE = {
+    "recompute": "recomputation",
+    "recomputed_blocks": "recomputation",
+    "precision": "precision",
+    "fp8": "precision",
+    "attention": "attention",
+    "kernels": "kernels",
+    "eager_kernels": "kernels",
+    "compile": "kernels",
+    "loss": "loss",
+    "split": "parallelism",
+}
 
 
 class Point(NamedTuple):
+    """A point is one run of a sweep."""
+
     base: Scenario
     overrides: Mapping[str, Any]
     labels: Mapping[str, Any]
-    """The first columns of its row."""
+    """These are the first columns of its row."""
 
     @property
     def scenario(self) -> Scenario:
-        return varied(self.base, self.overrides)
+        """Return the scenario to simulate."""
+        return _varied(self.base, self.overrides)
 
 
 @dataclass
 class Runner:
+    """A runner simulates points on `jobs` processes, or on the Dask cluster at `scheduler`."""
+
     jobs: int | None = None
     scheduler: str | None = None
     interrupted: bool = field(default=False, init=False)
 
     def run(self, points: Sequence[Point]) -> list[tuple[Point, Row]]:
-        """A row per point, in order. After Ctrl-C, those that had finished."""
+        """Return each point with its row, in order. After Ctrl-C, return those that finished."""
         if self.interrupted or not points:
             return []
         rows: dict[int, Row] = {}
@@ -63,6 +80,8 @@ class Runner:
         if self.scheduler:
             yield from _on_cluster(points, self.scheduler)
         else:
+            from joblib import Parallel, delayed
+
             jobs = self.jobs or (1 if len(points) <= _FEW else -1)
             work = Parallel(jobs, return_as="generator_unordered", batch_size=1)
             with _workers_ignore_ctrl_c():
@@ -84,6 +103,7 @@ def _workers_ignore_ctrl_c() -> Iterator[None]:
 
 
 def check_axes(axes: Mapping[str, Sequence[Any]]) -> None:
+    """Raise a `ScenarioError` unless each axis is a list of values, and the grid is not too big."""
     for key, values in axes.items():
         if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise ScenarioError(f"expected a list of values, not {values!r}", key)
@@ -91,13 +111,14 @@ def check_axes(axes: Mapping[str, Sequence[Any]]) -> None:
 
 
 def check_points(count: int) -> None:
+    """Raise a `ScenarioError` if a sweep would have too many runs."""
     if count > MOST_POINTS:
         message = f"these values make at least {count:,} runs, and the limit is {MOST_POINTS:,}"
         raise ScenarioError(f"{message}; vary fewer keys or values")
 
 
 def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> list[Point]:
-    """Every scenario with every combination of the axes' values."""
+    """Return a point for every scenario with every combination of the axes' values."""
     check_axes(axes)
     check_points(len(scenarios) * math.prod(map(len, axes.values())))
     points = []
@@ -109,6 +130,7 @@ def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> li
 
 
 def refusal(point: Point, cause: str) -> Row:
+    """Return the row of a point that could not be simulated."""
     return {**point.labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
 
 
@@ -118,9 +140,8 @@ def _evaluate(index: int, point: Point) -> tuple[int, Row]:
         figures = headline(outcome) | whole_run_figures(outcome)
         return index, {**point.labels, **figures, "warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.
-        return index, refusal(
-            point, str(error) if isinstance(error, ScenarioError) else repr(error)
-        )
+        cause = str(error) if isinstance(error, ScenarioError) else repr(error)
+        return index, refusal(point, cause)
 
 
 def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Row]]:
@@ -137,3 +158,28 @@ def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Ro
         futures = [client.submit(partial(_evaluate, *t), pure=False) for t in enumerate(points)]
         for future in as_completed(futures, loop=client.loop):
             yield future.result()
+
+
+def _varied(base: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """Return `base` with the overrides, and any stated activation memory scaled to the new batch.
+
+    A warning says so, and names the other changes that the stated figure cannot follow.
+    """
+    scenario = base.replace(overrides)
+    stated = base.settings.training.activation_memory
+    if not stated or not overrides or {_STATED, "training"} & overrides.keys():
+        return scenario
+    # The settings alone would miss a micro-batch that a ds_config gives.
+    before, after = prepare(base).workload, prepare(scenario).workload
+    warnings = list(scenario.origin.warnings)
+    if after.tokens != before.tokens:
+        scaled = stated * after.tokens // before.tokens
+        scenario = scenario.replace({_STATED: scaled})
+        warnings.append(
+            f"{_STATED} is scaled from {format_bytes(stated)} to {format_bytes(scaled)}, as a "
+            f"micro-batch has {after.tokens:,} tokens instead of {before.tokens:,}."
+        )
+    changed = (name for name in _UNSCALABLE if getattr(before, name) != getattr(after, name))
+    if what := ", ".join(sorted({_UNSCALABLE[name] for name in changed})):
+        warnings.append(f"{_STATED} does not follow the change of {what}, so this peak may be off.")
+    return Scenario(scenario.data, replace(scenario.origin, warnings=tuple(warnings)))

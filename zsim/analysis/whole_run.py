@@ -1,4 +1,4 @@
-"""How long a whole run takes and what it costs, with its saves, failures and restarts."""
+"""A whole run's duration and cost include its saves, failures and restarts."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,43 +11,44 @@ _NO_PROGRESS = 1e-9
 
 
 class Estimate(NamedTuple):
-    """A figure, and what it would be at either end of the step time's range."""
+    """An estimate is a figure with its values at the ends of the step time's 80% interval."""
 
     value: float
     low: float
     high: float
 
     def times(self, factor: float) -> "Estimate":
+        """Return the estimate multiplied by a factor."""
         return Estimate(*(factor * each for each in self))
 
 
 class WholeRun(NamedTuple):
+    """This is what it takes to train on all of `training.tokens`."""
+
     steps: int
     days: Estimate
     gpu_hours: Estimate
     cost: Estimate | None
     goodput: float
-    """The share of the time that is training which no failure undoes."""
+    """This is the share of the time spent on training that no failure undoes."""
     save_interval: float
     failures: float
-    """Expected, over the run."""
-
-    def figures(self) -> dict[str, Any]:
-        """These keys are the public JSON."""
-        figures: dict[str, Any] = {}
-        for name in ("days", "gpu_hours", "cost"):
-            if estimate := getattr(self, name):
-                figures |= {name: estimate.value, f"{name}_range": [estimate.low, estimate.high]}
-        return figures | {"goodput": self.goodput}
+    """This many failures are expected over the run."""
 
 
 def whole_run_figures(outcome: Outcome) -> dict[str, Any]:
-    whole = whole_run_of(outcome)
-    return whole.figures() if whole else {}
+    """Return the whole run's figures for the JSON, or none if there is no such run."""
+    if not (whole := whole_run_of(outcome)):
+        return {}
+    figures: dict[str, Any] = {}
+    for name in ("days", "gpu_hours", "cost"):
+        if estimate := getattr(whole, name):
+            figures |= {name: estimate.value, f"{name}_range": [estimate.low, estimate.high]}
+    return figures | {"goodput": whole.goodput}
 
 
 def whole_run_of(outcome: Outcome) -> WholeRun | None:
-    """Return None without `training.tokens`, or where the run could not outlive its failures."""
+    """Return the whole run, or None without `training.tokens` or if failures stop all progress."""
     job = outcome.job
     if not (tokens := job.settings.training.tokens):
         return None

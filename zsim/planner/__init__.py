@@ -1,1 +1,1 @@
-"""The search for the fastest settings that fit."""
+"""The planner searches for the fastest or cheapest settings that fit."""

@@ -1,8 +1,8 @@
-"""Figures that a plan's simulation cannot come in under, so that most plans need none."""
+"""These lower bounds on a plan's time and memory let a search skip most simulations."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,227 +14,330 @@ from zsim.hardware.collectives import collective_cost
 from zsim.job.job import Job
 from zsim.model.local import local_model
 from zsim.model.model import Model
-from zsim.model.profile import SegmentProfile, profiles_of
-from zsim.model.timing import streaming_seconds
+from zsim.model.optimizers import update_cost
+from zsim.model.profile import ModuleWork, SegmentProfile, profiles_of
+from zsim.model.tape import LayerCollective
+from zsim.model.tensors import Tensor
+from zsim.model.timing import streaming_seconds, timer_of
 from zsim.model.workload import Workload
 from zsim.parallel.arrangement import arrange
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline, Slot
-from zsim.planner.costs import Column, State, Work, state_of, work_of
-from zsim.planner.space import Family
+from zsim.planner.space import CandidateGroup
 from zsim.scenario.parallel import ParallelSection
 from zsim.scenario.remarks import Remarks
 from zsim.simulation.prepare import prepare
 
+BySegment = NDArray[np.float64]
 _JITTER_DEVIATIONS = 4
 
 
-class Floor(NamedTuple):
+class _PassCosts(NamedTuple):
+    """One micro-batch costs each segment these three times in seconds, and then these bytes."""
+
+    forward: BySegment
+    backward: BySegment
+    backward_input: BySegment
+    """This is backward without the weights' gradients."""
+    saved: BySegment
+    held_for_weights: BySegment
+    forward_peak: BySegment
+    backward_peak: BySegment
+    """This comes on top of what forward saved."""
+
+
+class _StateCosts(NamedTuple):
+    """A rank's segments cost this before sharding over data, in bytes unless stated."""
+
+    trained: BySegment
+    """This counts the trainable elements."""
+    weights: BySegment
+    dense_weights: BySegment
+    """This is the part of `weights` that belongs to a block, and to no expert."""
+    experts: BySegment
+    """This is the fraction of `weights` that belongs to experts."""
+    master: BySegment
+    moments: BySegment
+    update: BySegment
+    """This is the optimizer's time in seconds."""
+
+
+class LowerBound(NamedTuple):
+    """A plan's simulation cannot come in under these figures."""
+
     step_time: float
     peak_bytes: float
     may_fit: bool
 
 
 class _Probe(NamedTuple):
-    """One micro-batch of the plans that differ only in their pipeline and their sharding."""
+    """Plans that differ only in their pipeline and their sharding share these costs."""
 
     job: Job
     model: Model
-    work: Work
-    state: State
+    passes: _PassCosts
+    state: _StateCosts
 
 
-class _Deal(NamedTuple):
+class _LayerAssignment(NamedTuple):
     pipeline: Pipeline
-    chunk_of: NDArray[np.int64]
-    """For each segment, its chunk's place in model order."""
-    rank_of: NDArray[np.int64]
-    """For each chunk."""
+    chunk_of_segment: NDArray[np.int64]
+    rank_of_segment: NDArray[np.int64]
 
-    def by_chunk(self, column: Column) -> Column:
-        return np.bincount(self.chunk_of, column, self.pipeline.length).astype(float)
+    def by_chunk(self, values: BySegment) -> NDArray[np.float64]:
+        return np.bincount(self.chunk_of_segment, values, self.pipeline.length).astype(float)
 
-    def by_rank(self, column: Column) -> Column:
-        return np.bincount(self.rank_of[self.chunk_of], column, self.pipeline.ranks).astype(float)
+    def by_rank(self, values: BySegment) -> NDArray[np.float64]:
+        return np.bincount(self.rank_of_segment, values, self.pipeline.ranks).astype(float)
 
 
 class Bounds:
-    """Remembers what plans share. A plan that cannot be prepared raises ScenarioError."""
+    """This computes lower bounds, and caches what plans share. Bad plans raise `ScenarioError`."""
 
     def __init__(self) -> None:
         self._probes: dict[Hashable, _Probe] = {}
         self._profiled = cache(_profiled)
-        self._states: dict[Hashable, State] = {}
-        self._deals: dict[Hashable, _Deal] = {}
+        self._states: dict[Hashable, _StateCosts] = {}
+        self._assignments: dict[Hashable, _LayerAssignment] = {}
 
-    def of_plan(self, family: Family, recompute: Any) -> Floor:
-        probe = self._probe(family, recompute)
-        deal, guarantees = self._deal(family, probe), _guarantees(family)
-        peak = max(_peak(family, probe, deal, guarantees, r) for r in {0, deal.pipeline.ranks - 1})
-        return _floor(probe.job, _step_time(family, probe, deal, guarantees), peak)
+    def of_plan(self, group: CandidateGroup, recompute: Any) -> LowerBound:
+        """Return the bound of the group's plan that has this recomputation."""
+        plan = self._estimator(group, recompute)
+        return plan.bound(max(map(plan.peak, {0, plan.layers.pipeline.ranks - 1})))
 
-    def of_family(self, family: Family) -> Floor:
-        """Under any recomputation: it only adds time, and it leaves the state as it is."""
-        is_free = len(own := family.space.recomputations(family)) > 1
-        probe = self._probe(family, "none" if is_free else own[0])
-        deal, guarantees = self._deal(family, probe), _guarantees(family)
-        peak = deal.by_rank(_resting(family, probe, guarantees)).max()
-        return _floor(probe.job, _step_time(family, probe, deal, guarantees), peak)
+    def of_group(self, group: CandidateGroup) -> LowerBound:
+        """Return a bound for all the group's plans. Recomputation adds time, and saves no state."""
+        own = group.space.recomputations(group)
+        plan = self._estimator(group, "none" if len(own) > 1 else own[0])
+        return plan.bound(plan.resting_bytes().max())
 
-    def _probe(self, family: Family, recompute: Any) -> _Probe:
-        space, name = family.space, family.choice.framework
-        flat = family.shape._replace(pipeline=1, virtual_stages=1, schedule=None)
-        stack = space, name, family.is_given, family.extras, family.terms
-        key = stack, flat, family.micro_batch, family.loss, recompute
+    def _estimator(self, group: CandidateGroup, recompute: Any) -> "_Estimator":
+        probe, dims = self._probe(group, recompute), group.dims
+        setup = group.space, group.choice.framework, group.is_given, group.extras
+        key = setup, dims._replace(tensor=1, context=1, expert=1), group.accumulation
+        if key not in self._assignments:
+            pipeline = _pipeline(group, probe.job)
+            chunks = np.array(list(positions_of(probe.model, pipeline.blocks).values()))
+            ranks = np.array([pipeline.rank_at(position) for position in range(pipeline.length)])
+            self._assignments[key] = _LayerAssignment(pipeline, chunks, ranks[chunks])
+        return _Estimator(group, probe, self._assignments[key])
+
+    def _probe(self, group: CandidateGroup, recompute: Any) -> _Probe:
+        space, name = group.space, group.choice.framework
+        dims = group.dims._replace(pipeline=1, virtual_stages=1, schedule=None)
+        setup = space, name, group.is_given, group.extras, group.constraints
+        key = setup, dims, group.micro_batch, group.loss, recompute
         if key not in self._probes:
-            overrides = dict(space.point(family, recompute, None).overrides)
-            if not family.is_given:
-                overrides["parallel"] = space.parallel(name, flat)
+            overrides = dict(space.point(group, recompute, None).overrides)
+            if not group.is_given:
+                overrides["parallel"] = space.parallel_section(name, dims)
             job = prepare(space.base.replace(overrides))
             local, profiles = self._profiled(job.model, job.workload)
-            if (weights := (stack, flat.tensor, flat.expert, family.loss)) not in self._states:
-                self._states[weights] = state_of(job, local)
-            work = work_of(job, local, profiles)
-            self._probes[key] = _Probe(job, local, work, self._states[weights])
+            if (weights := (setup, dims.tensor, dims.expert, group.loss)) not in self._states:
+                self._states[weights] = _state_costs(job, local)
+            passes = _pass_costs(job, local, profiles)
+            self._probes[key] = _Probe(job, local, passes, self._states[weights])
         return self._probes[key]
 
-    def _deal(self, family: Family, probe: _Probe) -> _Deal:
-        shape = family.shape._replace(tensor=1, context=1, expert=1)
-        stack = family.space, family.choice.framework, family.is_given, family.extras
-        if (key := (stack, shape, family.accumulation)) not in self._deals:
-            pipeline = _pipeline(family, probe.job)
-            chunks = np.array(list(positions_of(probe.model, pipeline.blocks).values()))
-            ranks = np.array([pipeline.rank_at(place) for place in range(pipeline.length)])
-            self._deals[key] = _Deal(pipeline, chunks, ranks)
-        return self._deals[key]
+
+class _Estimator:
+    """This adds up one plan's segment costs, as far as its framework guarantees them."""
+
+    def __init__(self, group: CandidateGroup, probe: _Probe, layers: _LayerAssignment) -> None:
+        self.group, self.layers, self.guarantees = group, layers, _guarantees(group)
+        self.job, _, self.passes, self.state = probe
+
+    def bound(self, peak: float) -> LowerBound:
+        cluster, device = self.job.cluster, self.job.cluster.device
+        fastest = min([1.0, *cluster.stragglers.values()])
+        pace = fastest * max(0, 1 - _JITTER_DEVIATIONS * cluster.jitter)
+        may_fit = peak * (1 + device.fragmentation) <= device.memory - device.reserve + 1
+        return LowerBound(float(self._step_time() * pace), float(peak), bool(may_fit))
+
+    def _sharded_share(self) -> BySegment:
+        """Return the share of each segment's sharded state that the mean rank has."""
+        dims, experts, size = self.group.dims, self.state.experts, self.group.choice.shard_group
+        if not self.group.choice.stage:
+            return np.ones_like(experts)
+        holders = size * dims.tensor / (dims.expert * self.job.workload.split.dims.expert_tensor)
+        return (1 - experts) / size + experts / holders
+
+    def _step_time(self) -> float:
+        """Return the time of a rank's passes and update, plus the pipeline's fill and drain."""
+        passes, state, layers, guarantees = self.passes, self.state, self.layers, self.guarantees
+        device, precision, pipeline = self.job.cluster.device, self.job.precision, layers.pipeline
+        batches, added = pipeline.micro_batches, state.trained * 0.0
+        if guarantees.whole_gradients:
+            is_buffer = guarantees.whole_gradients == "always"
+            width = precision.gradient_bytes if is_buffer else precision.parameter_bytes
+            additions = batches if is_buffer else batches - 1
+            moved = additions * (precision.parameter_bytes + 2 * width)
+            added = state.trained * streaming_seconds(moved, device)
+        copied = state.dense_weights * streaming_seconds(2 * batches * guarantees.copies, device)
+        busy = layers.by_rank(batches * (passes.forward + passes.backward) + added + copied)
+        update = layers.by_rank(state.update * self._sharded_share() * guarantees.state_on_device)
+        if pipeline.ranks == 1:
+            return float(max(busy[0], self._gather_seconds()) + update[0])
+        splits = pipeline.schedule not in ("1f1b", "gpipe")
+        critical = passes.forward + (passes.backward_input if splits else passes.backward)
+        bubble = np.r_[0.0, np.cumsum(layers.by_chunk(critical)[: pipeline.ranks - 1])]
+        # Weight gradients that a schedule puts off can fill the bubble.
+        urgent = layers.by_rank(batches * critical) if splits else busy
+        return float(max((bubble + urgent).max() + update[0], (busy + update).max()))
+
+    def _gather_seconds(self) -> float:
+        if not self.guarantees.gathers:
+            return 0.0
+        sizes, counts = np.unique(self.state.dense_weights, return_counts=True)
+        ranks = self.job.data_group.split(self.group.choice.shard_group)[0]
+        gather = partial(collective_cost, self.job.cluster, "all_gather")
+        each = [gather(int(size), ranks).seconds if size else 0 for size in sizes]
+        return float(counts @ each) * self.guarantees.gathers * self.group.accumulation
+
+    def resting_bytes(self) -> NDArray[np.float64]:
+        """Return the bytes that each pipeline rank holds all through a steady step."""
+        state, share, by_rank = self.state, self._sharded_share(), self.layers.by_rank
+        if not self.guarantees.state_on_device:
+            return by_rank(state.weights * 0.0)
+        if self.group.choice.stage == 3:  # The master copy may be the only one.
+            return by_rank((np.maximum(state.weights, state.master) + state.moments) * share)
+        width = self.job.precision.gradient_bytes * (self.guarantees.whole_gradients == "always")
+        optimizer = (state.master + state.moments) * share
+        return by_rank(state.weights + state.trained * width + optimizer)
+
+    def peak(self, rank: int) -> float:
+        """Return the memory that a pipeline rank's first passes are sure to reach."""
+        passes, state, guarantees = self.passes, self.state, self.guarantees
+        pipeline = self.layers.pipeline
+        positions = [pipeline.position(rank, chunk) for chunk in range(pipeline.chunks)]
+        width = self.job.precision.parameter_bytes * (guarantees.whole_gradients == "once made")
+        whole = state.dense_weights * guarantees.whole_weights
+        saved, held, gradients, gathered = (
+            self.layers.by_chunk(values)[positions].tolist()
+            for values in (passes.saved, passes.held_for_weights, state.trained * width, whole)
+        )
+        ends = np.searchsorted(self.layers.chunk_of_segment, positions, "right") - 1
+        forward_rise = (passes.forward_peak - passes.saved)[ends].tolist()
+        backward_rise = passes.backward_peak[ends].tolist()
+        level = peak = float(self.resting_bytes()[rank])
+        for kind, batch, chunk in _first_slots(pipeline, rank):
+            if kind == "F":
+                level += saved[chunk] + (0 if batch else gathered[chunk])
+                peak = max(peak, level + forward_rise[chunk])
+                continue
+            if kind != "W":
+                peak = max(peak, level + backward_rise[chunk])
+            if batch == pipeline.micro_batches - 1:  # Unsharded tensors may be freed from here on.
+                break
+            level -= {"B": saved[chunk], "I": saved[chunk] - held[chunk], "W": held[chunk]}[kind]
+            level += gradients[chunk] if kind != "I" and not batch else 0
+        return peak
 
 
 def _profiled(model: Model, workload: Workload) -> tuple[Model, tuple[SegmentProfile, ...]]:
-    """The local model does not depend on the context degree, so all degrees share one."""
+    """Return one rank's model, which all context degrees share, and its segments' profiles."""
     dims = workload.split.dims._replace(context=1)
     split = replace(workload.split, dims=dims, context_exchange="ring")
     local = local_model(model, replace(workload, split=split))
     return local, profiles_of(local, workload)
 
 
-def _pipeline(family: Family, job: Job) -> Pipeline:
-    space, name = family.space, family.choice.framework
-    if family.shape.pipeline == 1 or family.is_given:
-        return replace(job.pipeline, micro_batches=family.accumulation)
+def _pipeline(group: CandidateGroup, job: Job) -> Pipeline:
+    space, name = group.space, group.choice.framework
+    if group.dims.pipeline == 1 or group.is_given:
+        return replace(job.pipeline, micro_batches=group.accumulation)
     sections = {
-        "parallel": ParallelSection(**space.parallel(name, family.shape)),
-        "training": job.settings.training.model_copy(update={"accumulation": family.accumulation}),
+        "parallel": ParallelSection(**space.parallel_section(name, group.dims)),
+        "training": job.settings.training.model_copy(update={"accumulation": group.accumulation}),
     }
     settings, tokens = job.settings.model_copy(update=sections), job.workload.sequence_length
     return arrange(settings, job.model, tokens, space.conventions(name), Remarks()).pipeline
 
 
-def _guarantees(family: Family) -> Guarantees:
-    """Nothing is promised of options that the framework's offer did not write."""
-    space = family.space
-    if family.is_given or any(key.startswith("sharding") for key in space.extras[family.extras]):
+def _guarantees(group: CandidateGroup) -> Guarantees:
+    """Return the framework's guarantees, which hold only for the options that it wrote itself."""
+    space, choice = group.space, group.choice
+    if group.is_given or any(key.startswith("sharding") for key in space.extras[group.extras]):
         return Guarantees()
-    return FRAMEWORKS[family.choice.framework].search_space.guarantees(
-        family.choice, family.shape, space.job
-    )
-
-
-def _floor(job: Job, step_time: float, peak: float) -> Floor:
-    cluster, device = job.cluster, job.cluster.device
-    pace = min([1.0, *cluster.stragglers.values()]) * max(
-        0, 1 - _JITTER_DEVIATIONS * cluster.jitter
-    )
-    may_fit = peak * (1 + device.fragmentation) <= device.memory - device.reserve + 1
-    return Floor(float(step_time * pace), float(peak), bool(may_fit))
-
-
-def _share(family: Family, probe: _Probe) -> Column:
-    """Of each segment's sharded state, what the mean rank has."""
-    shape, experts, group = family.shape, probe.state.experts, family.choice.shard_group
-    if not family.choice.stage:
-        return np.ones_like(experts)
-    holders = group * shape.tensor / (shape.expert * probe.job.workload.split.dims.expert_tensor)
-    return (1 - experts) / group + experts / holders
-
-
-def _step_time(family: Family, probe: _Probe, deal: _Deal, guarantees: Guarantees) -> float:
-    """A rank's own passes and update, after the way in to it and before the way back out."""
-    job, work, state, pipeline = probe.job, probe.work, probe.state, deal.pipeline
-    device, precision, batches = job.cluster.device, job.precision, pipeline.micro_batches
-    added = state.trained * 0.0
-    if guarantees.whole_gradients:
-        is_buffer = guarantees.whole_gradients == "always"
-        width = precision.gradient_bytes if is_buffer else precision.parameter_bytes
-        moved = (batches if is_buffer else batches - 1) * (precision.parameter_bytes + 2 * width)
-        added = state.trained * streaming_seconds(moved, device)
-    copied = state.dense_weights * streaming_seconds(2 * batches * guarantees.copies, device)
-    passes = deal.by_rank(batches * (work.forward + work.backward) + added + copied)
-    update = deal.by_rank(state.update * _share(family, probe) * guarantees.state_on_device)
-    if pipeline.ranks == 1:
-        return float(max(passes[0], _gathering(family, probe, guarantees)) + update[0])
-    splits = pipeline.schedule not in ("1f1b", "gpipe")
-    way = deal.by_chunk(work.forward + (work.input_half if splits else work.backward))
-    around = np.r_[0.0, np.cumsum(way[: pipeline.ranks - 1])]
-    # Weight gradients that a schedule puts off can fill the way out, and the next way in.
-    urgent = deal.by_rank(batches * (work.forward + work.input_half)) if splits else passes
-    return float(max((around + urgent).max() + update[0], (passes + update).max()))
-
-
-def _gathering(family: Family, probe: _Probe, guarantees: Guarantees) -> float:
-    """Seconds that a step's all-gathers take in a row."""
-    if not guarantees.gathers:
-        return 0.0
-    sizes, counts = np.unique(probe.state.dense_weights, return_counts=True)
-    cluster = probe.job.cluster
-    group = probe.job.data_group.split(family.choice.shard_group)[0]
-    each = [
-        collective_cost(cluster, "all_gather", int(n), group).seconds if n else 0 for n in sizes
-    ]
-    return float(counts @ each) * guarantees.gathers * family.accumulation
-
-
-def _resting(family: Family, probe: _Probe, guarantees: Guarantees) -> Column:
-    """For each segment, the bytes that are there all through a steady step."""
-    state, share = probe.state, _share(family, probe)
-    if not guarantees.state_on_device:
-        return state.weights * 0.0
-    if family.choice.stage == 3:  # The master copy may be the only one.
-        return (np.maximum(state.weights, state.master) + state.moments) * share
-    width = probe.job.precision.gradient_bytes if guarantees.whole_gradients == "always" else 0
-    return state.weights + state.trained * width + (state.master + state.moments) * share
-
-
-def _peak(family: Family, probe: _Probe, deal: _Deal, guarantees: Guarantees, rank: int) -> float:
-    """The highest level that the rank's first passes are sure to reach."""
-    work, state, pipeline = probe.work, probe.state, deal.pipeline
-    places = [pipeline.position(rank, chunk) for chunk in range(pipeline.chunks)]
-    width = probe.job.precision.parameter_bytes if guarantees.whole_gradients == "once made" else 0
-    whole = state.dense_weights if guarantees.whole_weights else state.weights * 0.0
-    saved, held, gradients, gathered = (
-        deal.by_chunk(column)[places].tolist()
-        for column in (work.saved, work.held_for_weights, state.trained * width, whole)
-    )
-    ends = np.searchsorted(deal.chunk_of, places, "right") - 1
-    rise = {
-        "F": (work.forward_peak - work.saved)[ends].tolist(),
-        "B": work.backward_peak[ends].tolist(),
-    }
-    level = peak = float(deal.by_rank(_resting(family, probe, guarantees))[rank])
-    for kind, batch, chunk in _first_slots(pipeline, rank):
-        if kind == "F":
-            level += saved[chunk] + (0 if batch else gathered[chunk])
-            peak = max(peak, level + rise["F"][chunk])
-            continue
-        if kind != "W":
-            peak = max(peak, level + rise["B"][chunk])
-        if batch == pipeline.micro_batches - 1:  # What is whole may be let go from here on.
-            break
-        level -= {"B": saved[chunk], "I": saved[chunk] - held[chunk], "W": held[chunk]}[kind]
-        level += gradients[chunk] if kind != "I" and not batch else 0
-    return peak
+    return FRAMEWORKS[choice.framework].search_space.guarantees(choice, group.dims, space.job)
 
 
 @lru_cache(maxsize=1024)
 def _first_slots(pipeline: Pipeline, rank: int) -> list[Slot]:
-    """The warm-up, and a few rounds after it."""
+    """Return the schedule's warm-up, and a few rounds after it."""
     return pipeline.slots(rank)[: 6 * pipeline.length]
+
+
+def _pass_costs(job: Job, model: Model, profiles: Sequence[SegmentProfile]) -> _PassCosts:
+    """Return the costs of one rank's model, as if each collective had the links to itself."""
+    cluster, counts_memory = job.cluster, job.settings.training.activation_memory is None
+
+    @cache
+    def exchange_seconds(exchange: LayerCollective) -> float:
+        group = cluster.mesh.group(*exchange.axes)
+        return collective_cost(cluster, exchange.op, int(exchange.bytes), group).seconds
+
+    @cache
+    def figures(profile: SegmentProfile, has_backward: bool) -> tuple[float, ...]:
+        forward, _ = _seconds(job, profile.forward, exchange_seconds)
+        again, _ = _seconds(job, profile.recompute, exchange_seconds)
+        backward, backward_input = _seconds(job, profile.backward, exchange_seconds)
+        times = (
+            (forward, again + backward, again + backward_input) if has_backward else (forward, 0, 0)
+        )
+        if not (counts_memory and has_backward):
+            return *times, 0, 0, 0, 0
+        calls = (*profile.recompute, *profile.backward)
+        highest = max([0, *(level.bytes for c in calls for level in (c.lead, c.peak) if level)])
+        held = min(profile.held_for_weights, profile.saved.activations)
+        return *times, profile.saved.bytes, held, profile.forward_peak.bytes, highest
+
+    first = next(n for n, s in enumerate(model.segments) if any(t.trainable for t in s.tensors))
+    rows = [figures(profile, number >= first) for number, profile in enumerate(profiles)]
+    return _PassCosts(*np.array(rows, float).T)
+
+
+def _seconds(
+    job: Job, calls: Sequence[ModuleWork], exchange_seconds: Callable[[LayerCollective], float]
+) -> tuple[float, float]:
+    """Return a pass's time through a segment, with and without the weights' gradients."""
+    device = job.cluster.device
+
+    def overlapped(compute: float, exchanges: Sequence[LayerCollective]) -> float:
+        transfers = [exchange_seconds(exchange) for exchange in exchanges]
+        if not compute or not transfers:
+            return compute + sum(transfers)
+        longest = max(transfers)
+        return max(compute + min(compute, longest) * device.overlap_slowdown, longest)
+
+    whole = half = 0.0
+    for spans in timer_of(device, job.workload).spans(calls):
+        for seconds, weight_seconds, exchanges in spans:
+            whole += overlapped(seconds + weight_seconds, exchanges)
+            half += overlapped(seconds, exchanges)
+    return whole, half
+
+
+def _state_costs(job: Job, model: Model) -> _StateCosts:
+    """Return the state's costs. A tied weight counts once, and paged moments do not count."""
+    precision, device, optimizer = job.precision, job.cluster.device, job.settings.optimizer
+    moments: dict[Tensor, int] = {}
+    traffic: dict[Tensor, int] = {}
+    for group in optimizer.build(model):
+        width = 0 if group.paged else len(group.rule.moments) * group.moment_width(precision)
+        touched, _ = update_cost(group, optimizer.implementation, precision, device)
+        moments |= dict.fromkeys(group.trainable, width)
+        traffic |= dict.fromkeys(group.trainable, touched)
+    rows, seen = [], set()
+    for segment in model.segments:
+        own = [t for t in dict.fromkeys(segment.tensors) if t not in seen]
+        seen.update(own)
+        trained = [t for t in own if t.trainable]
+        elements, weights = sum(t.elements for t in trained), precision.weight_bytes(own)
+        experts = precision.weight_bytes([t for t in own if t.is_expert])
+        dense = weights - experts if segment.is_block else 0
+        share, master = experts / weights if weights else 0, elements * precision.master_bytes
+        moment_bytes = sum(t.elements * moments[t] for t in trained)
+        update = streaming_seconds(sum(t.elements * traffic[t] for t in trained), device)
+        rows.append((elements, weights, dense, share, master, moment_bytes, update))
+    return _StateCosts(*np.array(rows, float).T)

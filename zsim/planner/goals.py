@@ -1,54 +1,62 @@
-"""What makes one plan better than another. Less is better, and infinity is no answer."""
+"""A goal says what makes one plan better than another."""
 
 import math
 from dataclasses import dataclass
 from typing import Protocol
 
 from zsim.analysis.whole_run import DAY, HOUR
-from zsim.planner.bounds import Floor
-from zsim.planner.space import Family
+from zsim.planner.bounds import LowerBound
+from zsim.planner.space import CandidateGroup
 from zsim.result.summary import Row
 
 
 def fits(row: Row) -> bool:
+    """Return whether a simulated plan fits in memory, as far as zsim can tell."""
     return row["verdict"] in ("fits", "unknown")
 
 
 class Goal(Protocol):
+    """A goal scores plans. Less is better, and infinity means that a plan does not meet it."""
+
     @property
-    def counts_saves(self) -> bool: ...
+    def counts_saves(self) -> bool:
+        """Return whether the time that checkpoints take affects the score."""
 
-    def score(self, row: Row) -> float: ...
+    def score(self, row: Row) -> float:
+        """Return a simulated plan's score."""
 
-    def least(self, family: Family, floor: Floor) -> float:
-        """What the score cannot be below."""
+    def score_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        """Return the least score that a plan with this bound could have."""
 
     def shortfall(self, row: Row) -> float:
-        """How far a plan is from being an answer."""
+        """Return how far a simulated plan is from meeting the goal."""
 
-    def least_shortfall(self, family: Family, floor: Floor) -> float: ...
+    def shortfall_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        """Return the least shortfall that a plan with this bound could have."""
 
 
 class Fastest:
+    """This `Goal` is the shortest step that fits in memory."""
+
     counts_saves = False
 
     def score(self, row: Row) -> float:
         return row["step_time"] if fits(row) else math.inf
 
-    def least(self, family: Family, floor: Floor) -> float:
-        return floor.step_time if floor.may_fit else math.inf
+    def score_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        return bound.step_time if bound.may_fit else math.inf
 
     def shortfall(self, row: Row) -> float:
         return -float(row["room_bytes"])
 
-    def least_shortfall(self, family: Family, floor: Floor) -> float:
-        device = family.space.job.cluster.device
-        return floor.peak_bytes + device.reserve - device.memory
+    def shortfall_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        device = group.space.job.cluster.device
+        return bound.peak_bytes + device.reserve - device.memory
 
 
 @dataclass(frozen=True)
 class Cheapest:
-    """Of the plans that finish in time. Without a price, the cost is the GPU-hours."""
+    """This `Goal` is the least cost, or the fewest GPU-hours, within a deadline."""
 
     days: float
     counts_saves = True
@@ -57,19 +65,18 @@ class Cheapest:
         in_time = self.shortfall(row) <= self.days
         return float(row["cost" if "cost" in row else "gpu_hours"]) if in_time else math.inf
 
-    def least(self, family: Family, floor: Floor) -> float:
-        if (days := self.least_shortfall(family, floor)) > self.days:
+    def score_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        if (days := self.shortfall_bound(group, bound)) > self.days:
             return math.inf
-        space = family.space
+        space = group.space
         return days * DAY / HOUR * space.ranks * (space.base.settings.cluster.price or 1)
 
     def shortfall(self, row: Row) -> float:
         return row.get("days", math.inf) if fits(row) else math.inf
 
-    def least_shortfall(self, family: Family, floor: Floor) -> float:
-        space = family.space
+    def shortfall_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
+        space = group.space
         lengths = space.axes.get("training.sequence_length", [space.job.workload.sequence_length])
-        steps = (
-            (space.base.settings.training.tokens or 0) / space.global_batch / max(map(int, lengths))
-        )
-        return steps * floor.step_time / DAY if floor.may_fit else math.inf
+        tokens = space.base.settings.training.tokens or 0
+        steps = tokens / space.global_batch / max(map(int, lengths))
+        return steps * bound.step_time / DAY if bound.may_fit else math.inf

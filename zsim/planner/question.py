@@ -1,4 +1,4 @@
-"""From a scenario and what the user asks to the spaces that are searched."""
+"""A scenario and the user's question decide which spaces of plans are searched."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,15 +12,21 @@ from zsim.io.schema import Capacity, Count, Index, Positive, choose, parse_value
 from zsim.job.job import Job
 from zsim.jobfiles.launch.settings import launch_settings, tool_of
 from zsim.model.precision import PRECISIONS
-from zsim.planner.shapes import columns_of
-from zsim.planner.space import AS_GIVEN, AXES, LAYOUT_AXES, SHAPE_AXES, CandidateSpace
+from zsim.planner.space import (
+    AS_GIVEN,
+    AXES,
+    LAYOUT_AXES,
+    PARALLEL_AXES,
+    CandidateSpace,
+    columns_of,
+)
 from zsim.scenario.cluster import MAX_RANKS
 from zsim.scenario.loading import Scenario
 from zsim.simulation.prepare import prepare
 from zsim.simulation.run import layouts_of
 
 Price = float | str | Mapping[str, float | str]
-"""Of one device for an hour: a number, or one for each of several devices, as `h200=3,a100=1`."""
+"""A price is per device-hour: one number, or one for each device, as in `h200=3,a100=1`."""
 _KINDS = {"sharding.stage": Index, "sharding.shard_group": Count, "bucket_size": Capacity}
 _DERIVED = {
     **dict.fromkeys(
@@ -32,11 +38,13 @@ _DERIVED = {
     ),
 }
 _RANKS_PER_SEQUENCE = (2, 4, 8)
-"""Clusters that are tried beyond one rank for each sequence of a step."""
+"""Beyond one rank for each sequence of a step, these multiples are tried."""
 
 
 @dataclass(frozen=True)
 class Question:
+    """A question holds the options of `zsim plan`."""
+
     axes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     pins: Sequence[str] = ()
     global_batch: int | None = None
@@ -45,15 +53,16 @@ class Question:
     days: float | str | None = None
     exhaustive: bool = False
     listed: int = 8
-    """How many of the best plans are wanted."""
+    """This many of the best plans are wanted."""
 
     @property
     def deadline(self) -> float | None:
+        """Return `days` as a checked number, if it is given."""
         return None if self.days is None else parse_value(Positive, self.days, "--days")
 
 
 def spaces_of(scenario: Scenario, question: Question) -> list[CandidateSpace]:
-    """One for each device, with the scenario's rank count."""
+    """Return a space of plans for each device asked about, at the scenario's rank count."""
     check_axes(question.axes)
     if derived := question.axes.keys() & _DERIVED.keys():
         raise ScenarioError(_DERIVED[min(derived)], min(derived))
@@ -68,21 +77,19 @@ def spaces_of(scenario: Scenario, question: Question) -> list[CandidateSpace]:
 
 
 def resized(space: CandidateSpace) -> Iterator[CandidateSpace]:
-    """On part of a node or whole nodes, such that the global batch can divide. Smallest first."""
+    """Yield the space on each cluster size that suits the global batch, smallest first."""
     total, cluster = space.global_batch, space.base.settings.cluster
     node = cluster.model_copy(update={"ranks": MAX_RANKS, "jitter": 0}).build().ranks_per_node
     base = space.base.replace({"cluster.stragglers": None, "checkpoint.target_rank": None})
     counts = {n for n in range(1, total + 1) if total % n == 0}
     for ranks in sorted(counts | {total * n for n in _RANKS_PER_SEQUENCE} | {space.ranks}):
         if (ranks <= node or ranks % node == 0) and ranks <= MAX_RANKS:
-            built = cluster.model_copy(
-                update={"ranks": ranks, "stragglers": {}, "jitter": 0}
-            ).build()
-            yield replace(space, base=base, cluster=built)
+            section = cluster.model_copy(update={"ranks": ranks, "stragglers": {}, "jitter": 0})
+            yield replace(space, base=base, cluster=section.build())
 
 
 def _priced(price: Price | None) -> list[dict[str, Any]]:
-    """The overrides for each device that has a price."""
+    """Return the overrides for each device that has a price."""
     if isinstance(price, str) and "=" in price:
         price = dict(pair.partition("=")[::2] for pair in price.split(","))
     if not isinstance(price, Mapping):
@@ -96,27 +103,25 @@ def _priced(price: Price | None) -> list[dict[str, Any]]:
 
 
 def _space_of(scenario: Scenario, question: Question) -> CandidateSpace:
-    """What a framework's own options decided is written out, so that it holds under any other."""
+    """Return one device's space. Settings that the framework implied are written out."""
     with scenario.origin.locating():
         job = prepare(scenario)
     settings, pins = job.settings, _pins(question.pins)
     is_named = settings.sharding.stated("framework")
-    given = _given(scenario) if is_named or set(pins) & set(LAYOUT_AXES) else None
-    own = _own_values(job) | (given._asdict() if given else {})
+    given = _given_choice(scenario) if is_named or set(pins) & set(LAYOUT_AXES) else None
+    own = _own_columns(job) | (given._asdict() if given else {})
     asked = {key: [own[AXES[key]]] for key in pins}
     asked |= {key: _checked(scenario, key, values) for key, values in question.axes.items()}
-    settled: dict[str, Any] = {
+    explicit: dict[str, Any] = {
         "optimizer.name": settings.optimizer.name,
         "optimizer.clip_norm": settings.optimizer.clip_norm,
     }
     if precision := settings.training.precision:
-        named = precision.name in PRECISIONS
-        settled["training.precision"] = (
-            precision.name if named else precision.model_dump(exclude_none=True)
-        )
+        fields = precision.model_dump(exclude_none=True)
+        explicit["training.precision"] = precision.name if precision.name in PRECISIONS else fields
     tool = tool_of(scenario, job)
     return CandidateSpace(
-        scenario.replace(settled),
+        scenario.replace(explicit),
         job,
         job.cluster,
         question.global_batch or job.global_batch,
@@ -132,11 +137,10 @@ def _pins(stated: Sequence[str]) -> list[str]:
     if "bucket_size" in pins:
         message = "each framework states it differently; use --vary bucket_size=SIZE"
         raise ScenarioError(message, "--pin")
-    return [key for pin in pins for key in (SHAPE_AXES if pin == "parallel" else [pin])]
+    return [key for pin in pins for key in (PARALLEL_AXES if pin == "parallel" else [pin])]
 
 
-def _own_values(job: Job) -> dict[str, Any]:
-    """By column."""
+def _own_columns(job: Job) -> dict[str, Any]:
     return columns_of(job.cluster.dims) | {
         "schedule": job.settings.parallel.schedule,
         "micro_batch": job.settings.training.micro_batch,
@@ -146,7 +150,7 @@ def _own_values(job: Job) -> dict[str, Any]:
     }
 
 
-def _given(scenario: Scenario) -> Choice:
+def _given_choice(scenario: Scenario) -> Choice:
     layout = layouts_of(scenario)[0]
     name, partition = layout.job.settings.sharding.framework, layout.partition.name
     return Choice(name, layout.zero_stage, partition, layout.shard_group.size, None, AS_GIVEN)

@@ -1,4 +1,4 @@
-"""Answers a question about plans."""
+"""A search answers a question about plans, and ranks what it simulated."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from zsim.io.errors import ScenarioError
 from zsim.planner.explore import Explorer
 from zsim.planner.goals import Cheapest, Fastest, Goal
 from zsim.planner.question import Question, resized, spaces_of
-from zsim.planner.space import AS_GIVEN, CandidateSpace, Family
+from zsim.planner.space import AS_GIVEN, CandidateGroup, CandidateSpace
 from zsim.result.interval import is_tie
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row
@@ -24,58 +24,59 @@ Tried = list[tuple[Point, Row]]
 
 @dataclass(frozen=True)
 class Search:
+    """This is what a search found."""
+
     tried: Tried
-    """Those that could be simulated: the answers, best first, and then the rest by speed."""
+    """These were simulated: those that meet the goal, best first, then the rest by speed."""
     refused: list[Row]
     goal: Goal
     global_batch: int
     considered: int
-    """Plans in the space, simulated or not."""
+    """This counts the plans in the space, simulated or not."""
     own_framework: str | None
-    """The user's, with their tool, where the search covers it."""
+    """This names the user's framework and tool, if the search covers them."""
     certain: int
-    """How many of the first plans no skipped one could beat."""
+    """No skipped plan could beat this many of the first plans."""
 
     @cached_property
     def fitting(self) -> Tried:
-        """In memory, and in the time allowed."""
+        """Return the plans that fit in memory and in the time allowed, best first."""
         return [pair for pair in self.tried if self.goal.score(pair[1]) < math.inf]
 
     @property
     def misses(self) -> Tried:
-        """The nearest first."""
+        """Return the plans that do not meet the goal, nearest first."""
         rest = self.tried[len(self.fitting) :]
         return sorted(rest, key=lambda pair: (self.goal.shortfall(pair[1]), -pair[1]["room_bytes"]))
 
     @property
     def best_own_number(self) -> int | None:
-        """Of the best plan within the user's own framework. Plans are numbered from 1."""
+        """Return the number, from 1, of the best plan in the user's own framework."""
         return next((n for n, (_, row) in enumerate(self.fitting, 1) if row["own_framework"]), None)
 
     def number_of(self, pick: int | str) -> int:
-        """`yours` is the best within the user's own framework, whose number varies."""
+        """Return the number of a `--pick`, where `yours` is the best in the user's framework."""
         if isinstance(pick, int):
             return pick
-        if not self.best_own_number:
-            own = self.own_framework
-            why = (
-                f"no plan within {own} will do" if own else "this search has no framework of yours"
-            )
-            raise ScenarioError(why, "--pick")
-        return self.best_own_number
+        if self.best_own_number:
+            return self.best_own_number
+        own = self.own_framework
+        why = f"no plan within {own} will do" if own else "this search has no framework of yours"
+        raise ScenarioError(why, "--pick")
 
     def pick(self, number: int) -> Scenario:
+        """Return the scenario of the plan that has this number."""
         if number > len(self.fitting):
             raise ScenarioError(f"the plans are numbered 1 to {len(self.fitting)}", "--pick")
         return self.fitting[number - 1][0].scenario
 
     @cached_property
     def featured(self) -> Outcome:
-        """The best plan, or else the nearest miss, simulated again for its details."""
+        """Return the full outcome of the best plan, or else of the nearest miss."""
         return simulate((self.fitting or self.misses)[0][0].scenario)
 
     def frontier(self) -> list[Row]:
-        """The answers that no other beats in both score and memory."""
+        """Return the fitting plans that no other beats in both score and memory."""
         rows: list[Row] = []
         for _, row in self.fitting:
             if not rows or row["peak_bytes"] < rows[-1]["peak_bytes"]:
@@ -84,12 +85,12 @@ class Search:
 
     @property
     def ties(self) -> list[int]:
-        """The places in `fitting` of those that zsim cannot tell from the winner."""
+        """Return the indices in `fitting` of the plans that zsim cannot tell from the winner."""
         scores = [self.goal.score(row) for _, row in self.fitting]
         return [place for place in range(1, len(scores)) if is_tie(scores[place], scores[0])]
 
     def figures(self) -> dict[str, Any]:
-        """These keys are the public JSON."""
+        """Return the figures of `zsim plan --json`."""
         own = self.best_own_number
         return {
             "runs": [row for _, row in self.fitting],
@@ -104,6 +105,7 @@ class Search:
 
 
 def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
+    """Return the plans that best answer the question. After Ctrl-C, return those so far."""
     spaces, deadline = spaces_of(scenario, question), question.deadline
     explorer = Explorer(runner, Cheapest(deadline) if deadline else Fastest())
     if deadline:
@@ -111,14 +113,13 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     else:
         spaces = [_fewest_ranks(spaces[0], explorer)] if question.fewest else spaces
         spaces[0].check()
-    families = [family for space in spaces for family in space.families]
+    groups = [group for space in spaces for group in space.groups]
     if question.exhaustive:
-        explorer.exhaust(families)
+        explorer.exhaust(groups)
     else:
-        _explore(explorer, families, question.listed)
-    results = [
-        (point, row) for point, row in explorer.results if row["ranks"] in {s.ranks for s in spaces}
-    ]
+        _explore(explorer, groups, question.listed)
+    sizes = {space.ranks for space in spaces}
+    results = [(point, row) for point, row in explorer.results if row["ranks"] in sizes]
     tried = _without_repeats([(p, row | _prices(p, row)) for p, row in results if not row["error"]])
     refused = [row for _, row in results if row["error"]]
     if not tried and runner.interrupted:
@@ -129,34 +130,34 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     tried.sort(
         key=lambda p: (round(goal.score(p[1]), 9), round(p[1]["step_time"], 9), p[1]["peak_bytes"])
     )
-    considered = sum(len(family.space.recomputations(family)) for family in families)
-    own = next((family for family in families if family.space.is_own(family)), None)
+    considered = sum(len(group.space.recomputations(group)) for group in groups)
+    own = next((group for group in groups if group.space.is_own(group)), None)
     tool = f" under {own.space.tool.name}" if own and own.space.tool else ""
     name = own.choice.framework + tool if own else None
     certain = 0 if runner.interrupted else considered if question.exhaustive else question.listed
     return Search(tried, refused, goal, spaces[0].global_batch, considered, name, certain)
 
 
-def _explore(explorer: Explorer, families: Sequence[Family], listed: int) -> None:
-    explorer.best_of(families, listed)
+def _explore(explorer: Explorer, groups: Sequence[CandidateGroup], listed: int) -> None:
+    explorer.best_of(groups, listed)
     if explorer.has_answer:
-        explorer.best_of([family for family in families if family.space.is_own(family)])
+        explorer.best_of([group for group in groups if group.space.is_own(group)])
     else:
-        explorer.nearest_miss(families)
+        explorer.nearest_miss(groups)
 
 
 def _fewest_ranks(space: CandidateSpace, explorer: Explorer) -> CandidateSpace:
-    """If no size fits, the largest that has plans."""
+    """Return the smallest cluster on which a plan fits, or else the largest that has plans."""
     found = space
-    for smaller in (each for each in resized(space) if each.families):
-        explorer.best_of((found := smaller).families)
+    for smaller in (each for each in resized(space) if each.groups):
+        explorer.best_of((found := smaller).groups)
         if explorer.has_answer or explorer.runner.interrupted:
             break
     return found
 
 
 def _without_repeats(tried: Tried) -> Tried:
-    """The scenario's own options are not listed where a fresh plan comes to the same."""
+    """Drop the scenario's own plans where a generated plan has the same figures."""
 
     def figures(row: Row) -> tuple[Any, ...]:
         return row["step_time"], row["peak_bytes"], row["verdict"]

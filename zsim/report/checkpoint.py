@@ -28,7 +28,7 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
     outcome = study.saving
     lines = [
         ("Peak", sentences.holdings(outcome.verdict.worst.point)),
-        ("Fix", sentences.remedy_sentence(outcome, study.remedy)),
+        ("Fix", sentences.remedy_sentence(outcome, study.fix)),
         ("Range", f"a step takes {sentences.range_sentence(outcome.step_time_range)}"),
         ("Save", sentences.stall_sentence(outcome)),
         ("Files", _files(study)),

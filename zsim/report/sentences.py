@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zsim.analysis.advice import Advice
-from zsim.analysis.limits import Limit
-from zsim.analysis.remedies import Remedy
+from zsim.analysis.advice import Advice, Limit
+from zsim.analysis.fixes import Fix
 from zsim.io.errors import rank_list
 from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.model.tensors import elements_of
@@ -147,7 +146,7 @@ def stall_sentence(outcome: Outcome) -> str:
     )
 
 
-def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
+def remedy_sentence(outcome: Outcome, remedy: Fix | None) -> str:
     if not remedy:
         return (
             "no small change makes it fit; try `zsim plan`"
@@ -162,7 +161,7 @@ def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
     return f"{_simulated(remedy)}\n{caution}. To keep them:\n{_simulated(remedy.same_numbers)}"
 
 
-def _simulated(remedy: Remedy) -> str:
+def _simulated(remedy: Fix) -> str:
     flags = " ".join(
         f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
     )
@@ -191,7 +190,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         step = f"{step}\nexposed, by axis or link: {shares}"
     lines = [
         ("Peak", holdings(verdict.worst.point)),
-        ("Fix", remedy_sentence(outcome, advice.remedy)),
+        ("Fix", remedy_sentence(outcome, advice.fix)),
         (other.space.capitalize(), elsewhere),
         ("Step", step),
         ("Range", range_sentence(outcome.step_time_range)),

@@ -1,4 +1,4 @@
-"""What a plan becomes under the tool that would start it, so that it is simulated as launched."""
+"""A job file's launcher constrains a plan, which is simulated as it would be launched."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -23,25 +23,28 @@ _TOOL_DECIDES = (
 _MUST_STAY = ("optimizer.name", "training.matmul_dtype", "training.loss", "sharding.shard_group")
 
 
-class Terms(NamedTuple):
+class LauncherConstraints(NamedTuple):
+    """A launcher forces these overrides on a plan."""
+
     overrides: tuple[tuple[str, Any], ...] = ()
     tool: Tool | None = None
     is_possible: bool = True
-    """Whether the tool can start it without training something else."""
+    """This says whether the tool can start the plan and still train the same thing."""
 
-    def recomputations(self, blocks_a_chunk: float) -> tuple[str | float, ...]:
-        """Those that the tool can state exactly. Empty leaves them to the framework."""
+    def recomputations(self, blocks_per_chunk: float) -> tuple[str | float, ...]:
+        """Return the recomputations that the tool can state, or none if it has no say."""
         if not (tool := self.tool):
             return ()
         return tuple(
             each
             for each in tool.recomputations or ()
-            if isinstance(each, str) or not (tool.recomputes_by_chunk and each * blocks_a_chunk % 1)
+            if isinstance(each, str)
+            or not (tool.recomputes_by_chunk and each * blocks_per_chunk % 1)
         )
 
 
-def implied(job: Job, framework: str, loss: str) -> dict[str, Any]:
-    """What a job file's keys mean under another framework, or with another loss."""
+def implied_overrides(job: Job, framework: str, loss: str) -> dict[str, Any]:
+    """Return what a job file's keys imply under another framework, or with another loss."""
     overrides: dict[str, Any] = {}
     precision = job.workload.precision
     if framework != job.settings.sharding.framework and (precision.autocast or precision.master):
@@ -52,14 +55,16 @@ def implied(job: Job, framework: str, loss: str) -> dict[str, Any]:
     return overrides
 
 
-def terms_of(plan: Scenario, overrides: dict[str, Any], own: Tool, held: Collection[str]) -> Terms:
-    """Found by writing `plan` with `overrides`, and reading it back. `held` keys are the user's."""
-    overrides = {key: value for key, value in overrides.items() if key not in held}
+def constraints_of(
+    plan: Scenario, overrides: dict[str, Any], own: Tool, user_keys: Collection[str]
+) -> LauncherConstraints:
+    """Return the constraints found by writing the plan's launch files and reading them back."""
+    overrides = {key: value for key, value in overrides.items() if key not in user_keys}
     launch = launch_settings(plan.replace(overrides))
     read = {
         key: theirs
         for key, (ours, theirs) in launch.differences.items()
-        if key not in held and ours != theirs
+        if key not in user_keys and ours != theirs
     }
     if "sharding.framework" in read:  # On one rank a tool wraps nothing, and has other options.
         read = {key: value for key, value in read.items() if not key.startswith("sharding.")}
@@ -69,10 +74,10 @@ def terms_of(plan: Scenario, overrides: dict[str, Any], own: Tool, held: Collect
     if is_possible:
         overrides |= {key: read[key] for key in _TOOL_DECIDES if key in read}
     tool = next((tool for tool in (own, *TOOLS) if tool.name == launch.tool), None)
-    return Terms(tuple(overrides.items()), tool, is_possible)
+    return LauncherConstraints(tuple(overrides.items()), tool, is_possible)
 
 
-def only_pretrained(framework: str, degrees: Collection[str]) -> bool:
-    """Whether the new job files that could start this would all train every weight."""
+def cannot_fine_tune(framework: str, degrees: Collection[str]) -> bool:
+    """Return whether every tool that could launch this would train all the weights."""
     tools = tools_for(framework, degrees)
     return bool(tools) and not any(tool.fine_tunes for tool in tools)
