@@ -5,7 +5,7 @@ import pytest
 from support import inventory, layout_of, scenario
 
 import zsim
-from zsim.verification import rules
+from zsim.verification import update_rules
 
 
 def simulate(model, optimizer, ranks=1, sharding="ddp", precision="bf16-true"):
@@ -113,6 +113,8 @@ def test_adafactors_arithmetic_is_that_of_transformers(shape):
         gradient = step * rng.normal(size=shape)
         parameter.grad = torch.tensor(gradient)
         optimizer.step()
-        change, moments = rules.adafactor(group, weights, gradient.ravel(), moments, step, shape)
+        change, moments = update_rules.adafactor(
+            group, weights, gradient.ravel(), moments, step, shape
+        )
         weights = weights - group.lr * change
     np.testing.assert_allclose(weights, parameter.detach().numpy().ravel(), rtol=1e-12)

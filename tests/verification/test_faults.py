@@ -6,13 +6,12 @@ import pytest
 from support import SCENARIOS, inventory, scenario, steady_collectives, written
 
 import zsim
-from zsim.verification import snapshot
 from zsim.verification.execution import execute
 from zsim.verification.faults import FAULTS
-from zsim.verification.machine import Machine
-from zsim.verification.order import Order
-from zsim.verification.problem import Problem
-from zsim.verification.stage import StageRanks
+from zsim.verification.order import EventOrder
+from zsim.verification.problem import ToyProblem
+from zsim.verification.sharded_run import ShardedRun, load_state
+from zsim.verification.stage import StageExecutor
 
 EVERYTHING_ON = SCENARIOS / "gpt2-verify.yaml"
 FIRST_STEP_AT_FAULT = {
@@ -69,18 +68,18 @@ def test_lost_moments_hide_behind_a_restore_before_the_first_step():
     assert execute(layouts, FAULTS["lost-moments"], steps=2, restore_after=1).difference.step == 2
 
 
-def machine_for(data):
+def sharded_run_for(data):
     layouts, program = written(data)
-    problem = Problem(layouts[0].job)
-    return Machine([StageRanks(problem, layouts, snapshot.fresh_state(problem), 1.0)]), program
+    problem = ToyProblem(layouts[0].job)
+    return ShardedRun([StageExecutor(problem, layouts, problem.fresh_state(), 1.0)]), program
 
 
 def test_a_checkpoint_without_one_owner_is_refused_with_what_is_missing():
-    machine, _ = machine_for(scenario(inventory(6, 6), ranks=3))
-    pieces = [piece for piece in snapshot.save(machine) if piece.rank != 1]
+    sharded, _ = sharded_run_for(scenario(inventory(6, 6), ranks=3))
+    pieces = [piece for piece in sharded.save() if piece.rank != 1]
     missing = r"p0\.weight elements 4-5; p1\.weight elements 0-1$"
     with pytest.raises(zsim.ScenarioError, match=missing):
-        snapshot.load(machine.stages[0].problem, pieces)
+        load_state(sharded.stages[0].problem, pieces)
 
 
 def test_local_norms_are_half_the_true_one_on_four_ranks():
@@ -88,10 +87,10 @@ def test_local_norms_are_half_the_true_one_on_four_ranks():
     data = scenario(inventory(40_000), optimizer={"clip_norm": 1.0})
     calls = steady_collectives(zsim.simulate(data), smallest=0)
     assert list(calls.op) == ["reduce_scatter", "all_reduce", "all_gather"]
-    machine, program = machine_for(data)
-    (stage,) = machine.stages
-    events = Order(program, stage.network.job.mesh, late=False).happenings(1)
+    sharded, program = sharded_run_for(data)
+    (stage,) = sharded.stages
+    events = EventOrder(program, stage.ranks.job.mesh, late=False).events(1)
     stage.begin_step(stage.problem.batch(1, 4))
-    machine.run(takewhile(lambda event: getattr(event[0], "op", "") != "all_reduce", events))
+    sharded.run(takewhile(lambda event: getattr(event[0], "op", "") != "all_reduce", events))
     squares = stage.squares.sum(axis=1)
     np.testing.assert_allclose(np.sqrt(squares / squares.sum()), 0.5, rtol=0.02)

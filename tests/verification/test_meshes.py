@@ -18,7 +18,7 @@ from zsim.verification.audit import audit
 from zsim.verification.execution import execute
 from zsim.verification.faults import FAULTS, Fault
 from zsim.verification.proof import prove
-from zsim.verification.small_mesh import Grid, small_grid
+from zsim.verification.shrink import ReplicatedMesh, small_mesh
 
 DENSE = {"layers": 2, "hidden": 16, "heads": 4, "vocab": 33, "tied_embeddings": True}
 MIXTURE = DENSE | {"experts": 4, "experts_per_token": 2}
@@ -194,19 +194,19 @@ def test_a_pass_that_does_not_wait_for_its_input_goes_wrong(effect):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "degrees", "copies"),
+    ("ranks", "degrees", "replicas"),
     [
         (16384, ParallelDims(tensor=8, context=16, pipeline=16, expert_tensor=8), 1),
         (2048, ParallelDims(pipeline=16, expert=64), 1),
         (4608, ParallelDims(tensor=6, context=2, pipeline=3, expert=8, expert_tensor=2), 4),
     ],
 )
-def test_a_large_mesh_keeps_each_axis(ranks, degrees, copies):
+def test_a_large_mesh_keeps_each_axis(ranks, degrees, replicas):
     real = Mesh(ranks, degrees)
-    small = small_grid(Grid(real, copies), stages=2)
+    small = small_mesh(ReplicatedMesh(real, replicas), stages=2)
     assert small.mesh.ranks <= 64
     assert [small.mesh.size(a) > 1 for a in AXES] == [real.size(a) > 1 for a in AXES]
-    assert (small.copies > 1) == (copies > 1)
+    assert (small.replicas > 1) == (replicas > 1)
 
 
 def test_a_deep_pipeline_on_many_ranks(cli, tmp_path):

@@ -6,15 +6,14 @@ from support import inventory, recording, scenario
 
 import zsim
 from zsim.simulation.prepare import prepare
-from zsim.verification.problem import Problem
-from zsim.verification.reference import Reference
+from zsim.verification.problem import ToyProblem, UnshardedRun
 
 RECORDED = recording("optimizers.json")
 
 
 def reference_for(shapes, **optimizer):
     data = scenario(inventory(*shapes), optimizer=optimizer, training={"precision": "fp16-master"})
-    return Reference(Problem(prepare(zsim.load(data))))
+    return UnshardedRun(ToyProblem(prepare(zsim.load(data))))
 
 
 @pytest.mark.parametrize("name", RECORDED["runs"])

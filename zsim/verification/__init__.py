@@ -1,1 +1,1 @@
-"""Proof that a sharded update equals the unsharded one: an audit, and a run on real numbers."""
+"""An audit and a run on real numbers check that a sharded update equals the unsharded one."""

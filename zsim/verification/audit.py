@@ -1,4 +1,4 @@
-"""Checks the real map and program at full size, following each tensor without its values."""
+"""The audit checks the real ownership map and program at full size, without any values."""
 
 import math
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from zsim.mesh import Mesh
 from zsim.model.tensors import Tensor
 from zsim.partition.placement import Placement, Replicated
 from zsim.program.operations import Collective, Program
-from zsim.verification.order import Deadlock, Order
-from zsim.verification.pieces import Layouts, by_stage
-from zsim.verification.tracker import GRADIENT, NORM, ONCE, PARAMETER, Tracker, Violation
+from zsim.verification.order import Deadlock, EventOrder
+from zsim.verification.ranks import Layouts, by_stage
+from zsim.verification.tracker import GRADIENT, NORM, ONCE, PARAMETER, DataflowTracker, Violation
 
 OWNER = "each element has one owner in a shard group"
 ORDER = "every rank joins every collective, in one order"
@@ -24,23 +24,25 @@ RULES = (OWNER, ONCE, GRADIENT, NORM, PARAMETER, ORDER, SAVED)
 
 
 class Finding(NamedTuple):
+    """A finding says how one of the `RULES` is broken."""
+
     rule: str
     detail: str
 
 
 def audit(layouts: Layouts, program: Program) -> list[Finding]:
-    """The first breach of each kind that can be judged; empty if all RULES hold."""
-    findings = [fault for layout in layouts for fault in _ownership_faults(layout)][:1]
+    """Return the first breach of each kind that can be judged, or nothing if all `RULES` hold."""
+    findings = [fault for layout in layouts for fault in _ownership_findings(layout)][:1]
     if not findings:
-        findings += [*_flow_faults(layouts, program)][:1]
+        findings += [*_dataflow_findings(layouts, program)][:1]
         if missing := [name for layout in layouts for name in missing_state(layout)]:
             names = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
             count = counted(len(missing), "tensor")
             findings.append(Finding(SAVED, f"the checkpoint lacks state of {count}: {names}"))
-    return findings + [*_absences(layouts[0].job.mesh, program)][:1]
+    return findings + [*_missed_collectives(layouts[0].job.mesh, program)][:1]
 
 
-def _ownership_faults(layout: Layout) -> Iterator[Finding]:
+def _ownership_findings(layout: Layout) -> Iterator[Finding]:
     model, ownership = layout.job.model, layout.ownership
     for tensor in model.tensors:
         if tensor in ownership:
@@ -66,17 +68,17 @@ def _coverage_fault(tensor: Tensor, placement: Placement, ranks: int) -> str | N
     return None if covered else "its ranges leave a gap or overlap"
 
 
-def _flow_faults(layouts: Layouts, program: Program) -> Iterator[Finding]:
+def _dataflow_findings(layouts: Layouts, program: Program) -> Iterator[Finding]:
     mesh = layouts[0].job.mesh
-    tied = [_cut_of(layout.ownership[t]) for layout in layouts for t in layout.job.tied]
+    tied = [_owners_key(layout.ownership[t]) for layout in layouts for t in layout.job.tied]
     for late in (False, True):
-        trackers = [Tracker(own, len(set(tied)) < 2) for own in by_stage(layouts)]
-        order, stage = Order(program, mesh, late), 0
+        trackers = [DataflowTracker(own, len(set(tied)) < 2) for own in by_stage(layouts)]
+        order, stage = EventOrder(program, mesh, late), 0
         race = ", if a collective that nothing waits for runs late" if late else ""
         for step in order.steps:
             try:
-                for happening in order.happenings(step):
-                    for stage, event in happening.items():
+                for together in order.events(step):
+                    for stage, event in together.items():
                         trackers[stage].follow(event)
                 for stage in range(len(trackers) if step else 0):
                     trackers[stage].end_step()
@@ -89,13 +91,13 @@ def _flow_faults(layouts: Layouts, program: Program) -> Iterator[Finding]:
                 return
 
 
-def _cut_of(placement: Placement) -> tuple[bytes, ...]:
-    """Equal for placements that give each element the same owner."""
+def _owners_key(placement: Placement) -> tuple[bytes, ...]:
+    """Return a key that is equal for placements that give each element the same owner."""
     return tuple(np.asarray(each).tobytes() for each in placement.pieces())
 
 
-def _absences(mesh: Mesh, program: Program) -> Iterator[Finding]:
-    """A stage's ranks run one list of operations, so only a skipped pass breaks their order."""
+def _missed_collectives(mesh: Mesh, program: Program) -> Iterator[Finding]:
+    """Yield the collectives that some ranks never join, as when they skip a pass."""
     ranks = np.arange(mesh.ranks)
     for each in {(id(p.operations), id(p.ranks)): p for p in program}.values():
         calls = {op.group: op for op in each.operations[::-1] if isinstance(op, Collective)}

@@ -1,4 +1,4 @@
-"""Trains the small job sharded and unsharded, and compares the two after every step."""
+"""A small job is trained sharded and unsharded, and the two are compared after every step."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,89 +6,88 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zsim.io.errors import ScenarioError
 from zsim.job.layout import Layout
 from zsim.program.operations import Program
 from zsim.simulation.phases import write_program
 from zsim.training.muon_lamb import blockwise
-from zsim.verification import snapshot
 from zsim.verification.faults import Fault
-from zsim.verification.machine import Machine
-from zsim.verification.network import Network
 from zsim.verification.optimizer import QUANTITIES
-from zsim.verification.order import Deadlock, Order
-from zsim.verification.pieces import Layouts, by_stage, original
-from zsim.verification.problem import FIRST_LOSS_SCALE, Problem
-from zsim.verification.reference import Reference
-from zsim.verification.rules import Values
-from zsim.verification.shrink import moved, shrunk
-from zsim.verification.stage import StageRanks
+from zsim.verification.order import Deadlock, EventOrder
+from zsim.verification.problem import FIRST_LOSS_SCALE, ToyProblem, UnshardedRun
+from zsim.verification.ranks import Layouts, StageRanks, by_stage, original
+from zsim.verification.sharded_run import ShardedRun
+from zsim.verification.shrink import resharded, shrunk
+from zsim.verification.stage import StageExecutor
+from zsim.verification.update_rules import Mask, Values
 
 TOLERANCE = 1e-12
-"""Relative to the largest magnitude that the reference has for the quantity."""
+"""Errors are relative to the largest magnitude that the unsharded run has for a quantity."""
 _RATE_STEP = 0.25
-Held = NDArray[np.bool_] | bool
+_Pair = tuple[str, Values, Values, Mask | bool]
+"""This is a quantity's name, its sharded and its unsharded values, and which of them are held."""
 
 
 class Difference(NamedTuple):
+    """This is the first value in which the sharded run departs from the unsharded one."""
+
     step: int
     tensor: str
     rank: int
     quantity: str
     sharded: float
-    """NaN if the rank does not hold the value."""
+    """This is NaN if the rank does not hold the value."""
     reference: float
 
 
 @dataclass
 class Execution:
-    problem: Problem
+    """This records how far the two runs agreed."""
+
+    problem: ToyProblem
     before: Layout
     after: Layout
-    """With `before`, the first of each run."""
+    """`before` and `after` are the first layouts of the saving and the resuming job."""
     restored_after: int
     steps: int = 0
-    """Compared so far."""
     largest_error: float = 0.0
     difference: Difference | None = None
 
 
 def execute(real: Layouts, fault: Fault, steps: int = 10, restore_after: int = 6) -> Execution:
-    """The framework's own program first, then a save, and a restore on other ranks."""
+    """Train with the framework's own program, save, resume on other ranks, and compare."""
     before, first_program = write_program(shrunk(real, max(restore_after, 1)))
     _require_whole_for_adafactor(*real, *before)
     for obstacle in filter(None, (need(before) for need in fault.needs)):
         raise ScenarioError(f"this fault cannot arise here: {obstacle}", "--inject")
     problem = _problem(before)
-    after, second_program = write_program(
-        moved(before, steps - restore_after, keeps_pieces=bool(problem.blocks))
-    )
+    resuming = resharded(before, steps - restore_after, keeps_pieces=bool(problem.blocks))
+    after, second_program = write_program(resuming)
     execution = Execution(problem, before[0], after[0], restore_after)
-    reference = Reference(problem)
+    unsharded = UnshardedRun(problem)
 
-    def started(layouts: Layouts, state: Values, scale: float) -> Machine:
-        return Machine([fault.stage(problem, own, state, scale) for own in by_stage(layouts)])
+    def started(layouts: Layouts, state: Values, scale: float) -> ShardedRun:
+        return ShardedRun([fault.stage(problem, own, state, scale) for own in by_stage(layouts)])
 
     with np.errstate(all="ignore"):
-        machine = started(before, snapshot.fresh_state(problem), FIRST_LOSS_SCALE)
+        sharded = started(before, problem.fresh_state(), FIRST_LOSS_SCALE)
         if restore_after:
-            _train(execution, machine, fault.rewrite(before, first_program), reference)
+            _train(execution, sharded, fault.rewrite(before, first_program), unsharded)
         if not execution.difference:
-            state = fault.load(problem, snapshot.save(machine), after)
-            machine = started(after, state, float(machine.stages[0].loss_scale[0]))
-            _train(execution, machine, second_program, reference)
+            state = fault.load(problem, sharded.save(), after)
+            sharded = started(after, state, float(sharded.stages[0].loss_scale[0]))
+            _train(execution, sharded, second_program, unsharded)
     return execution
 
 
-def _problem(layouts: Layouts) -> Problem:
+def _problem(layouts: Layouts) -> ToyProblem:
     blocks = {t.name: t.shape for layout in layouts for t in blockwise(layout)}
     # An overflow that all ranks see would not test their agreement.
     trainable = [t for x in layouts for t in x.job.model.trainable if t.elements][::-1]
     tied = {t for layout in layouts for t in layout.job.tied}
     overflowing = max(trainable, key=lambda t: (t not in tied, t.shape != t.whole_shape))
-    return Problem(layouts[0].job.whole, _RATE_STEP, blocks, original(overflowing).name)
+    return ToyProblem(layouts[0].job.whole, _RATE_STEP, blocks, original(overflowing).name)
 
 
 def _require_whole_for_adafactor(*layouts: Layout) -> None:
@@ -105,56 +104,53 @@ def _require_whole_for_adafactor(*layouts: Layout) -> None:
                 )
 
 
-def _train(execution: Execution, machine: Machine, program: Program, reference: Reference) -> None:
-    problem, network = execution.problem, machine.stages[0].network
-    order = Order(program, network.job.mesh, late=True)
+def _train(
+    execution: Execution, sharded: ShardedRun, program: Program, unsharded: UnshardedRun
+) -> None:
+    problem, ranks = execution.problem, sharded.stages[0].ranks
+    order = EventOrder(program, ranks.job.mesh, late=True)
     for step in order.steps:
         if not step:
-            machine.run(order.happenings(step))
+            sharded.run(order.events(step))
             continue
         execution.steps += 1
-        batch = problem.batch(execution.steps, len(network.ranks))
-        parameters = reference.parameters.copy()
-        for stage in machine.stages:
+        batch = problem.batch(execution.steps, len(ranks.ids))
+        parameters = unsharded.parameters.copy()
+        for stage in sharded.stages:
             stage.begin_step(batch)
         with suppress(Deadlock):  # What it leaves undone is a difference.
-            machine.run(order.happenings(step))
-        reference.train(batch)
-        for stage in machine.stages:
+            sharded.run(order.events(step))
+        unsharded.train(batch)
+        for stage in sharded.stages:
             stage.end_step()
-        for quantity in zip(
-            *(_pairs(s, reference, parameters) for s in machine.stages), strict=True
-        ):
-            for stage, pair in zip(machine.stages, quantity, strict=True):
-                _compare(execution, stage.network, *pair)
+        pairs = (_pairs(stage, unsharded, parameters) for stage in sharded.stages)
+        for quantity in zip(*pairs, strict=True):
+            for stage, pair in zip(sharded.stages, quantity, strict=True):
+                _compare(execution, stage.ranks, pair)
                 if execution.difference:
                     return
 
 
-def _compare(
-    execution: Execution, network: Network, quantity: str, found: Values, whole: Values, held: Held
-) -> None:
-    expected = whole[network.in_whole]
+def _compare(execution: Execution, ranks: StageRanks, pair: _Pair) -> None:
+    quantity, found, whole, held = pair
+    expected = whole[ranks.global_index]
     errors = np.where(held, np.abs(found - expected), 0) / (np.abs(whole).max() or 1)
     if (largest := float(errors.max(initial=0))) <= TOLERANCE:
         execution.largest_error = max(execution.largest_error, largest)
         return
-    place, row = map(int, np.argwhere(~(errors <= TOLERANCE).T)[0])
-    name, rank = network.tensor_at(place).name, int(network.ranks[row])
-    values = float(found[row, place]), float(expected[row, place])
+    index, row = map(int, np.argwhere(~(errors <= TOLERANCE).T)[0])
+    name, rank = ranks.tensor_at(index).name, int(ranks.ids[row])
+    values = float(found[row, index]), float(expected[row, index])
     execution.difference = Difference(execution.steps, name, rank, quantity, *values)
 
 
-def _pairs(
-    stage: StageRanks, reference: Reference, parameters: Values
-) -> Iterator[tuple[str, Values, Values, Held]]:
-    """A quantity's name, its values on every rank, the reference's, and which of them count."""
-    network, size = stage.network, stage.problem.size
+def _pairs(stage: StageExecutor, unsharded: UnshardedRun, parameters: Values) -> Iterator[_Pair]:
+    ranks, size = stage.ranks, stage.problem.size
     for read in stage.passes.read:
         yield "parameter read in forward", read, parameters, True
-    has_state = network.owned & np.isin(np.arange(network.size), network.places(network.trainable))
-    expected = (reference.master, *reference.moments, np.full(size, reference.steps))
+    has_state = ranks.owned & np.isin(np.arange(ranks.size), ranks.indices(ranks.trainable))
+    expected = (unsharded.master, *unsharded.moments, np.full(size, unsharded.steps))
     for name, found, values in zip(QUANTITIES, stage.optimizer.state, expected, strict=True):
         yield name, found, values, has_state
     scales = np.broadcast_to(stage.loss_scale[:, None], has_state.shape)
-    yield "loss scale", scales, np.full(size, reference.loss_scale), True
+    yield "loss scale", scales, np.full(size, unsharded.loss_scale), True

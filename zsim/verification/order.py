@@ -1,10 +1,9 @@
-"""The two extreme orders in which a program's streams may take effect, over all its stages."""
+"""A program's operations may take effect in two extreme orders, and both must be correct."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 from zsim.mesh import Mesh, RankGroup
 from zsim.program.operations import (
@@ -24,26 +23,24 @@ from zsim.program.operations import (
 )
 
 
-class Finished(NamedTuple):
-    """The end of the pass that its `Label` began."""
-
-    label: Label
+class PassEnd:
+    """This event ends the pass that a `Label` began."""
 
 
-Event = Timed | Free | Label | Finished
-Happening = dict[int, Event]
-"""One stage's event or, for a collective between stages, each one's call."""
+Event = Timed | Free | Label | PassEnd
+StageEvents = dict[int, Event]
+"""This maps one stage to its event, or each stage of a collective to its call."""
 
 
 class Deadlock(Exception):
-    pass
+    """No stage can go on, since each waits for another."""
 
 
-class Order:
-    """An operation on a side stream takes effect as it is issued or, if `late`, only when
-    something waits for it. A program that lacks a wait goes wrong in one of the two.
+class EventOrder:
+    """This orders the events of all stages, so that a missing wait shows.
 
-    In both, a message leaves as it is sent and arrives when it is waited for.
+    An operation on a side stream takes effect as it is issued or, if `late`, only when something
+    waits for it. Either way, a message arrives when it is waited for.
     """
 
     def __init__(self, program: Program, mesh: Mesh, late: bool) -> None:
@@ -57,41 +54,41 @@ class Order:
         timed = (op for ops in lists.values() for op in ops if isinstance(op, Timed))
         streams = {op.stream for op in timed if _matters(op)} - {COMPUTE}
         self._essentials = {key: _essentials(ops, streams) for key, ops in lists.items()}
-        self._streams: defaultdict[int, _Streams] = defaultdict(_Streams)
-        self._underway: Counter[tuple[int, int, str]] = Counter()
+        self._streams: defaultdict[int, _DeferredStreams] = defaultdict(_DeferredStreams)
+        self._in_flight: Counter[tuple[int, int, str]] = Counter()
         self._stages_in = cache(self._find_stages)
 
     @property
     def steps(self) -> list[int]:
-        """Start-up is step 0."""
+        """Return the steps' numbers. Start-up is step 0."""
         return sorted(self._passes)
 
-    def happenings(self, step: int) -> Iterator[Happening]:
-        """Each stage runs until it needs another. Steps must be asked for in turn."""
-        ahead = {s: deque(self._events(s, own)) for s, own in self._passes[step].items()}
-        while any(ahead.values()):
+    def events(self, step: int) -> Iterator[StageEvents]:
+        """Yield a step's events, each stage's until it must wait. Ask for the steps in order."""
+        queued = {s: deque(self._stage_events(s, own)) for s, own in self._passes[step].items()}
+        while any(queued.values()):
             moved = False
-            for stage, events in ahead.items():
-                while events and (met := self._meeting(stage, ahead)):
+            for stage, events in queued.items():
+                while events and (peers := self._rendezvous(stage, queued)):
                     moved = True
-                    yield {each: ahead[each].popleft() for each in met}
+                    yield {each: queued[each].popleft() for each in peers}
             if not moved:
-                stage, call = next((s, events[0]) for s, events in ahead.items() if events)
+                stage, call = next((s, events[0]) for s, events in queued.items() if events)
                 assert isinstance(call, Collective)
-                raise Deadlock(f"stage {stage} waits for ever in {call.op} '{call.name}'")
+                raise Deadlock(f"stage {stage} waits forever in {call.op} '{call.name}'")
 
-    def _meeting(self, stage: int, ahead: dict[int, deque[Event]]) -> tuple[int, ...]:
-        """The stages that go on with this one's next event; none if it must wait."""
-        event = ahead[stage][0]
+    def _rendezvous(self, stage: int, queued: dict[int, deque[Event]]) -> tuple[int, ...]:
+        """Return the stages that take part in this one's next event, or none if it must wait."""
+        event = queued[stage][0]
         if isinstance(event, Message) and event.op == "send":
-            self._underway[stage, event.peer, event.name] += 1
+            self._in_flight[stage, event.peer, event.name] += 1
         elif isinstance(event, Message):
-            if not self._underway[event.peer, stage, event.name]:
+            if not self._in_flight[event.peer, stage, event.name]:
                 return ()
-            self._underway[event.peer, stage, event.name] -= 1
+            self._in_flight[event.peer, stage, event.name] -= 1
         elif isinstance(event, Collective):
             stages = self._stages_in(event.group, stage)
-            calls = (ahead[other][0] if ahead[other] else None for other in stages)
+            calls = (queued[other][0] if queued[other] else None for other in stages)
             return stages if all(_same_call(event, call) for call in calls) else ()
         return (stage,)
 
@@ -99,7 +96,7 @@ class Order:
         members = group.members(int(self.mesh.ranks_of(stage)[0]))
         return tuple(sorted(set(self.mesh.coordinates("pipeline")[members].tolist())))
 
-    def _events(self, stage: int, passes: list[Pass]) -> Iterator[Event]:
+    def _stage_events(self, stage: int, passes: list[Pass]) -> Iterator[Event]:
         streams = self._streams[stage]
         for each in passes:
             # The reference model's passes change no training state.
@@ -107,7 +104,7 @@ class Order:
             if label:
                 yield label
             for operation in self._essentials[id(each.operations)]:
-                if isinstance(operation, Timed) and self._is_put_off(operation):
+                if isinstance(operation, Timed) and self._is_deferred(operation):
                     streams.issue(operation)
                     continue
                 if isinstance(operation, Timed | Wait):
@@ -115,9 +112,9 @@ class Order:
                 if isinstance(operation, Timed | Free):
                     yield operation
             if label:
-                yield Finished(label)
+                yield PassEnd()
 
-    def _is_put_off(self, operation: Timed) -> bool:
+    def _is_deferred(self, operation: Timed) -> bool:
         waits = operation.op == "recv" if isinstance(operation, Message) else self.late
         return waits and operation.stream != COMPUTE
 
@@ -131,7 +128,7 @@ def _matters(operation: Timed) -> bool:
 
 
 def _essentials(operations: list[Operation], streams: set[str]) -> list[Operation]:
-    """Without what neither changes a value nor orders a change. Layers in a row become one."""
+    """Return the operations that change a value or order a change, merging adjacent layers."""
     kept: list[Operation] = []
     for op in operations:
         last = kept[-1] if kept else None
@@ -152,7 +149,7 @@ def _continues(last: Compute, layer: Compute) -> bool:
     return is_layer and last.effect is layer.effect and not layer.after
 
 
-class _Streams:
+class _DeferredStreams:
     def __init__(self) -> None:
         self.queues: defaultdict[str, deque[Timed]] = defaultdict(deque)
         self.pending: defaultdict[Timed, int] = defaultdict(int)

@@ -1,4 +1,4 @@
-"""Both checks of one scenario."""
+"""A proof puts one scenario through the audit and the run on real numbers."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from zsim.verification.faults import FAULTS, Fault
 
 @dataclass(frozen=True)
 class Proof:
+    """A proof holds the results of both checks."""
+
     layout: Layout
     findings: list[Finding]
     execution: Execution
@@ -24,11 +26,12 @@ class Proof:
 
     @property
     def passed(self) -> bool:
+        """Return whether neither check found anything."""
         return not self.findings and not self.execution.difference
 
     @property
     def limits(self) -> list[str]:
-        """What the scenario has, and the run on real numbers does not."""
+        """Return what the scenario has that the run on real numbers leaves unchecked."""
         job = self.layout.job.whole
         lacking = {
             "the rounding of moments to 8 bits, which depends on where a shard begins": any(
@@ -46,7 +49,7 @@ class Proof:
         return [what for what, is_used in lacking.items() if is_used]
 
     def figures(self) -> dict[str, Any]:
-        """These keys are the public JSON."""
+        """Return the figures of `zsim verify --json`."""
         difference = self.execution.difference
         return {
             "passed": self.passed,
@@ -63,6 +66,7 @@ class Proof:
 
 
 def prove(scenario: Scenario, inject: str | None = None) -> Proof:
+    """Return both checks of the scenario, with the fault named `inject` in the sharded run."""
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
     with scenario.origin.locating():
         layouts, program = write_program(prepare(scenario))

@@ -1,36 +1,36 @@
-"""Interprets a program's effects on real numbers, on the ranks of one stage."""
+"""A program's effects are interpreted on real numbers, one pipeline stage at a time."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zsim.model.tensors import Tensors
 from zsim.program.operations import Collective, Compute, Effect, Free, Label
-from zsim.verification import rules
-from zsim.verification.network import Network
+from zsim.verification import update_rules
 from zsim.verification.optimizer import ShardedOptimizer
-from zsim.verification.order import Event, Finished
-from zsim.verification.passes import Passes
-from zsim.verification.pieces import Layouts
-from zsim.verification.problem import Places, Problem, StepData
-from zsim.verification.rules import Values
+from zsim.verification.order import Event, PassEnd
+from zsim.verification.passes import StagePasses
+from zsim.verification.problem import Indices, ToyBatch, ToyProblem
+from zsim.verification.ranks import Layouts, StageRanks
+from zsim.verification.update_rules import Mask, Values
 
 
-class StageRanks:
+class StageExecutor:
+    """This holds one stage's parameters and gradients, and applies each `Effect` to them."""
+
     def __init__(
-        self, problem: Problem, layouts: Layouts, state: Values, loss_scale: float
+        self, problem: ToyProblem, layouts: Layouts, state: Values, loss_scale: float
     ) -> None:
-        """`state` has a row for each of the optimizer's QUANTITIES; ranks take their own part."""
+        """Give each rank its part of `state`, which has a row for each of `QUANTITIES`."""
         self.problem = problem
-        self.network = network = Network(problem, layouts)
-        self.optimizer = optimizer = ShardedOptimizer(problem, network, state)
-        held = network.owned | (not layouts[0].shards_parameters)
-        self.parameters = np.where(held, problem.compute_copy(state[0])[network.in_whole], np.nan)
+        self.ranks = ranks = StageRanks(problem, layouts)
+        self.optimizer = optimizer = ShardedOptimizer(problem, ranks, state)
+        held = ranks.owned | (not layouts[0].shards_parameters)
+        self.parameters = np.where(held, problem.compute_copy(state[0])[ranks.global_index], np.nan)
         self.cache = np.full_like(self.parameters, np.nan)
         self.local, self.settled, self.squares = np.zeros((3, *self.parameters.shape))
-        self.loss_scale = np.full(len(network.ranks), loss_scale)
+        self.loss_scale = np.full(len(ranks.ids), loss_scale)
         self._actions: dict[Effect, Callable[[Any], None]] = {
             Effect.NONE: lambda _: None,
             Effect.FORWARD: lambda op: self.passes.forward(op, self.parameters),
@@ -39,29 +39,30 @@ class StageRanks:
             Effect.GRADIENT: self._reduce,
             Effect.MEASURE_OWNED: self._measure,
             Effect.MEASURE_WHOLE: self._measure,
-            Effect.PREPARE: lambda op: optimizer.prepare(op.tensors, *self.decided_gradient()),
+            Effect.PREPARE: lambda op: optimizer.prepare(op.tensors, *self._clipped_gradient()),
             Effect.TENSOR_NORMS: optimizer.sum_tensor_norms,
             Effect.DIRECTION: optimizer.assemble,
             Effect.PIECES: optimizer.join_pieces,
             Effect.ORTHOGONALIZE: lambda op: optimizer.orthogonalize(op.tensors),
             Effect.RESULT: optimizer.return_results,
-            Effect.UPDATE: lambda op: self.update(op.tensors),
+            Effect.UPDATE: lambda op: self._update(op.tensors),
             Effect.PARAMETER: self._share_parameters,
             Effect.CACHED_PARAMETER: self._restore_from_cache,
         }
 
-    def begin_step(self, batch: StepData) -> None:
-        self.passes = Passes(self.problem, self.network, batch)
+    def begin_step(self, batch: ToyBatch) -> None:
+        """Start a step on this batch."""
+        self.passes = StagePasses(self.problem, self.ranks, batch)
         self.summed_squares: dict[tuple[str, Tensors], Values] = {}
-        """By the name and the tensors of the collective that summed them."""
+        """These are keyed by the name and the tensors of the collective that summed them."""
         self.squares[:] = 0
-        self.overflow = np.zeros(len(self.network.ranks))
+        self.overflow = np.zeros(len(self.ranks.ids))
 
     def follow(self, event: Event) -> None:
-        """Anything that cannot reach another stage."""
+        """Apply an event that involves no other stage."""
         if isinstance(event, Label):
             self.passes.begin(event)
-        elif isinstance(event, Finished):
+        elif isinstance(event, PassEnd):
             self.passes.finish()
         elif isinstance(event, Free):
             self._drop(event.drops)
@@ -69,74 +70,75 @@ class StageRanks:
             self._actions[event.effect](event)
 
     def end_step(self) -> None:
+        """Adjust each rank's loss scale."""
         if self.problem.job.precision.scales_loss:
-            self.loss_scale = rules.next_loss_scale(self.loss_scale, self.overflow > 0)
+            self.loss_scale = update_rules.next_loss_scale(self.loss_scale, self.overflow > 0)
 
-    def decided_gradient(self) -> tuple[Values, Values]:
-        """Each rank's gradient as it would clip it, and whether it would skip the step."""
+    def _clipped_gradient(self) -> tuple[Values, Values]:
+        """Return each rank's gradient as it would clip it, and whether it would skip the step."""
         squares = sum(self.summed_squares.values(), self.squares.sum(axis=1))
-        factor = rules.clip_factor(squares, self.problem.clip_norm) * self._to_mean()
+        factor = update_rules.clip_factor(squares, self.problem.clip_norm) * self._to_mean()
         return self.settled * factor[:, None], self.overflow
 
     def take_squares(self, collective: Collective) -> Values:
-        """What each rank puts into a sum of norms."""
-        places = self.network.places(collective.tensors)
-        own: Values = self.squares[:, places].sum(axis=1)
-        self.squares[:, places] = 0
+        """Take what each rank puts into a sum of squared norms."""
+        indices = self.ranks.indices(collective.tensors)
+        own: Values = self.squares[:, indices].sum(axis=1)
+        self.squares[:, indices] = 0
         return own + self.summed_squares.pop((collective.name, collective.tensors), 0.0)
 
-    def in_norm(self) -> NDArray[np.bool_]:
-        return self.network.counted
+    def _in_norm(self) -> Mask:
+        return self.ranks.is_canonical
 
-    def update(self, tensors: Tensors) -> None:
-        places = self.network.places(tensors)
-        self.optimizer.update(tensors, *self.decided_gradient())
-        self.write_back(places)
-        self.settled[:, places], self.cache[:, places] = 0, np.nan
+    def _update(self, tensors: Tensors) -> None:
+        indices = self.ranks.indices(tensors)
+        self.optimizer.update(tensors, *self._clipped_gradient())
+        self._write_back(indices)
+        self.settled[:, indices], self.cache[:, indices] = 0, np.nan
 
-    def write_back(self, places: Places) -> None:
-        fresh = self.problem.compute_copy(self.optimizer.state[0][:, places])
-        owned = self.network.owned[:, places]
-        self.parameters[:, places] = np.where(owned, fresh, self.parameters[:, places])
+    def _write_back(self, indices: Indices) -> None:
+        fresh = self.problem.compute_copy(self.optimizer.state[0][:, indices])
+        owned = self.ranks.owned[:, indices]
+        self.parameters[:, indices] = np.where(owned, fresh, self.parameters[:, indices])
 
     def _to_mean(self) -> Values:
         return np.asarray(1 / (self.loss_scale * self.passes.inputs.size))
 
     def _backward(self, work: Compute) -> None:
         gradient = self.passes.backward(work, self.parameters)
-        self.local[:, self.network.places(work.gradients)] += gradient * self.loss_scale[:, None]
+        self.local[:, self.ranks.indices(work.gradients)] += gradient * self.loss_scale[:, None]
 
     def _reduce(self, collective: Collective) -> None:
-        network, places = self.network, self.network.carried(collective)
-        total = network.sum(self.local[:, places], collective.group)
+        ranks, indices = self.ranks, self.ranks.carried(collective)
+        total = ranks.sum(self.local[:, indices], collective.group)
         if collective.op == "reduce_scatter":
-            total[~network.owned[:, places]] = np.nan
+            total[~ranks.owned[:, indices]] = np.nan
         elif collective.op == "reduce":
-            total[network.positions(collective.group) != collective.root] = np.nan
+            total[ranks.positions(collective.group) != collective.root] = np.nan
         if collective.effect is Effect.GRADIENT:
-            self.settled[:, places] += total
+            self.settled[:, indices] += total
             total[:] = 0
-        self.local[:, places] = total
+        self.local[:, indices] = total
 
     def _measure(self, work: Compute) -> None:
-        places = self.network.places(work.tensors)
-        seen = self.network.owned[:, places] | (work.effect is Effect.MEASURE_WHOLE)
-        squares = np.where(seen, self.settled[:, places] * self._to_mean()[:, None], 0) ** 2
-        self.squares[:, places] = np.where(self.in_norm()[:, places], squares, 0)
+        indices = self.ranks.indices(work.tensors)
+        seen = self.ranks.owned[:, indices] | (work.effect is Effect.MEASURE_WHOLE)
+        squares = np.where(seen, self.settled[:, indices] * self._to_mean()[:, None], 0) ** 2
+        self.squares[:, indices] = np.where(self._in_norm()[:, indices], squares, 0)
         if self.problem.job.precision.scales_loss:
             self.overflow = np.maximum(self.overflow, ~np.isfinite(squares).all(axis=1))
 
     def _share_parameters(self, collective: Collective) -> None:
-        places = self.network.carried(collective)
-        values = self.parameters[:, places]
-        self.parameters[:, places] = self.network.from_owners(values, places, collective.group)
+        indices = self.ranks.carried(collective)
+        values = self.parameters[:, indices]
+        self.parameters[:, indices] = self.ranks.from_owners(values, indices, collective.group)
 
     def _restore_from_cache(self, collective: Collective) -> None:
-        places = self.network.places(collective.tensors)
-        self.parameters[:, places] = self.cache[:, places]
+        indices = self.ranks.indices(collective.tensors)
+        self.parameters[:, indices] = self.cache[:, indices]
 
     def _drop(self, tensors: Tensors) -> None:
-        places = self.network.places(tensors)
-        values, cached = self.parameters[:, places], self.cache[:, places]
-        self.cache[:, places] = np.where(np.isnan(cached), values, cached)
-        self.parameters[:, places] = np.where(self.network.owned[:, places], values, np.nan)
+        indices = self.ranks.indices(tensors)
+        values, cached = self.parameters[:, indices], self.cache[:, indices]
+        self.cache[:, indices] = np.where(np.isnan(cached), values, cached)
+        self.parameters[:, indices] = np.where(self.ranks.owned[:, indices], values, np.nan)

@@ -1,4 +1,4 @@
-"""The arithmetic of the update rules, in float64, as torch.optim defines it."""
+"""The update rules are computed in float64, as torch.optim defines them."""
 
 import math
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from zsim.model.optimizers import NEWTON_SCHULZ_STEPS, ParameterGroup
 
 Values = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
 _CLIP_EPSILON = 1e-6
@@ -17,7 +18,7 @@ _SMALLEST_SQUARE, _FORGETTING = 1e-30, -0.8
 def direction(
     group: ParameterGroup, weights: Values, gradient: Values, moments: Values, step: Values
 ) -> tuple[Values, Values]:
-    """The elementwise part of a rule: what to subtract per unit of rate, and the new moments.
+    """Return what a rule subtracts per unit of learning rate, and the new moments.
 
     `moments` has two rows, whatever the rule uses, and `step` counts from 1.
     """
@@ -48,7 +49,7 @@ def adafactor(
     step: Values,
     shape: tuple[int, ...],
 ) -> tuple[Values, Values]:
-    """As `direction`, for one tensor of `shape`, with the settings of Hugging Face's Trainer.
+    """Return the same as `direction` for one tensor, with Hugging Face Trainer's Adafactor.
 
     A matrix's `moments` repeat, for each element, its row's factor and its column's.
     """
@@ -72,13 +73,13 @@ def adafactor(
 
 
 def trust_ratio(weight_squares: Values, direction_squares: Values) -> Values:
-    """LAMB's factor for one tensor, from two sums of squares."""
+    """Return LAMB's factor for one tensor, from two sums of squares."""
     usable = (weight_squares > 0) & (direction_squares > 0)
     return np.sqrt(np.where(usable, weight_squares, 1) / np.where(usable, direction_squares, 1))
 
 
 def orthogonalized(matrices: Values) -> Values:
-    """Muon's Newton-Schulz iteration over the last two dimensions, with its rate adjustment."""
+    """Return Muon's Newton-Schulz iteration of each matrix, with its rate adjustment."""
     rows, columns = matrices.shape[-2:]
     x = matrices.mT if rows > columns else matrices
     x = x / np.maximum(np.sqrt((x**2).sum(axis=(-2, -1), keepdims=True)), _SMALLEST_NORM)
@@ -91,16 +92,17 @@ def orthogonalized(matrices: Values) -> Values:
 
 
 def clip_factor(squares: Values, limit: float | None) -> Values:
+    """Return the factor that clips a gradient of this squared norm to `limit`."""
     if limit is None:
         return np.ones_like(squares)
     return np.minimum(1.0, limit / (np.sqrt(squares) + _CLIP_EPSILON))
 
 
 def rate_factor(step: Values) -> Values:
-    """The schedule: two steps of warm-up, then an inverse square root."""
+    """Return the learning rate's factor: two steps of warm-up, then an inverse square root."""
     return np.minimum(step / 2, np.sqrt(2 / np.maximum(step, 1)))
 
 
-def next_loss_scale(scale: Values, overflowed: NDArray[np.bool_]) -> Values:
-    """Halved by an overflow, and doubled by every clean step so that it is always moving."""
+def next_loss_scale(scale: Values, overflowed: Mask) -> Values:
+    """Return the scale halved after an overflow, or else doubled, so that it always moves."""
     return np.where(overflowed, scale / 2, scale * 2)
