@@ -21,8 +21,8 @@ from zsim.calibration.fit import calibrate
 from zsim.calibration.samples import Measurements, Sample
 from zsim.hardware.presets import LINKS, NETWORKS, SHEETS
 from zsim.io.units import MIB
-from zsim.report.plots.style import dress, image_bytes, legend_below, new_figure
-from zsim.report.views.colours import INK, SERIES
+from zsim.report.charts.colours import INK, SERIES
+from zsim.report.images import image_bytes, legend_below, new_figure, style_axes
 from zsim.result.interval import NETWORK_BOUND
 
 SPREAD = ("Median error", "90th percentile")
@@ -194,7 +194,7 @@ def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
             axes.loglog(x, y, marker, color=colour, ms=4, alpha=0.7, label=source)
         axes.axline((1, 1), (10, 10), color=INK, linewidth=0.8)
         axes.set(xlim=(measured.min() / 2, None), ylim=(measured.min() / 2, None))
-        dress(axes, title, x=f"measured ({unit})", y=f"predicted ({unit})")
+        style_axes(axes, title, x=f"measured ({unit})", y=f"predicted ({unit})")
         legend_below(axes, axes.get_legend_handles_labels()[0], 3)
     (DOCS / "accuracy.png").write_bytes(image_bytes(figure, ".png"))
 

@@ -22,8 +22,7 @@ from zsim.model.transforms.lora import Lora
 from zsim.partition.choice import STRATEGIES
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.charts.owners import owners_side_by_side
-from zsim.report.plots.draw import draw_all
-from zsim.report.plots.style import image_bytes
+from zsim.report.images import draw_all, image_bytes
 from zsim.scenario.optimizer import GroupSection
 from zsim.scenario.options import Options
 from zsim.scenario.settings import Settings

@@ -18,7 +18,6 @@ from zsim.hardware.collectives import collective_cost
 from zsim.mesh import RankGroup
 from zsim.program.writer import Writer
 from zsim.result import tables
-from zsim.result.traffic import traffic
 from zsim.scenario.cluster import ClusterSection
 from zsim.simulation.run import simulate
 
@@ -91,7 +90,7 @@ def assert_same_as_plain(outcome, fold):
     assert outcome.verdict.device == plain.verdict.device
     assert outcome.stall == pytest.approx(plain.stall)
     assert outcome.step_split == pytest.approx(plain.step_split, abs=2e-9)
-    for table in (tables.ranks, tables.collectives, tables.timeline, tables.passes, traffic):
+    for table in (tables.ranks, tables.collectives, tables.timeline, tables.passes, tables.traffic):
         pd.testing.assert_frame_equal(table(outcome), table(plain), rtol=1e-9, atol=1e-11)
     keys = ["rank", "phase", "space", "category"]
     pd.testing.assert_frame_equal(*(tables.memory(o).set_index(keys) for o in (outcome, plain)))

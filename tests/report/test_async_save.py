@@ -7,7 +7,7 @@ from support import scenario
 import zsim
 from zsim.io.units import format_seconds
 from zsim.report.charts.catalogue import PLOTS
-from zsim.report.charts.chart import Layer
+from zsim.report.charts.chart import StackedArea
 from zsim.simulation.run import simulate
 
 MODEL = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 1024}
@@ -28,7 +28,7 @@ def job(rate="1 MB/s", steps=3, **sections):
 def drawn(data, plot, category):
     """The chart, and by the name of each stretch, the layer's heights in the middle half of it."""
     (chart,) = PLOTS[plot](simulate(zsim.load(data)))
-    (layer,) = (m for m in chart.marks if isinstance(m, Layer) and m.name == category)
+    (layer,) = (m for m in chart.marks if isinstance(m, StackedArea) and m.name == category)
     places, labels = zip(*chart.x.ticks, strict=True)
     reach = np.diff(places).min() / 4
     return chart, {

@@ -14,12 +14,12 @@ from zsim.io.units import format_seconds
 from zsim.report.charts import spans
 from zsim.report.charts.catalogue import PLOTS
 from zsim.report.charts.chart import Boxes, Labels
+from zsim.report.charts.comparison import runs_charts
 from zsim.report.charts.owners import owners_side_by_side
-from zsim.report.charts.runs import runs_charts
+from zsim.report.comparison import ranked_runs
+from zsim.report.excerpt import excerpt_of
+from zsim.report.images import draw
 from zsim.report.page.figures import figure_of
-from zsim.report.plots.draw import draw
-from zsim.report.runs import ranked
-from zsim.report.views.excerpt import excerpt_of
 from zsim.simulation.run import simulate
 
 MILLION = 10**6
@@ -158,7 +158,7 @@ def test_the_memory_chart_points_at_the_step_that_its_title_names():
 def test_runs_are_charted_by_speed_and_a_miss_looks_different():
     job = zsim.load(scenario("gpt2", 4, {"device": {"memory": "16 GiB"}}, sharding="ddp"))
     runs = Runner(1).run(grid([job], {"training.micro_batch": [64, 1, 2]}))
-    speed = runs_charts(ranked(runs))[0]
+    speed = runs_charts(ranked_runs(runs))[0]
     assert [heading.text.split()[-1] for heading in speed.headings] == ["2", "1", "64"]
     assert [mark.hatched for mark in speed.marks] == [False, False, True]
     assert "tokens/s (does not fit)" in speed.headings[-1].text

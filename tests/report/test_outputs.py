@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from support import SCENARIOS, scenario
 
 import zsim
+from zsim.report import excerpt
 from zsim.report.charts.catalogue import PLOTS
-from zsim.report.views import excerpt
 from zsim.simulation.run import simulate
 
 NAMES = [

@@ -1,6 +1,8 @@
 """What the screens claim: nothing that a reader would act on wrongly."""
 
 import csv
+import subprocess
+import sys
 
 import pytest
 from support import SCENARIOS, scenario
@@ -117,3 +119,20 @@ def test_a_note_is_given_once():
     result = zsim.simulate(job)
     assert not result.partitions.empty
     assert sum("Muon orthogonalizes" in note for note in result.to_dict()["notes"]) == 1
+
+
+def test_a_timeout_of_years_is_called_none(cli, saved):
+    def screen(timeout):
+        path = saved(scenario("gpt2", 4, checkpoint={"timeout": timeout}))
+        return " ".join(cli("run", path).out.split())
+
+    assert "with no timeout" in screen("2080 d")
+    assert "with a 30 min timeout" in screen("30 min")
+
+
+def test_a_run_s_screen_needs_neither_pandas_nor_matplotlib():
+    command = [sys.executable, "-X", "importtime", "-m", "zsim", "run", SCENARIOS / "owners.yaml"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "numpy" in imported
+    assert imported.isdisjoint({"pandas", "matplotlib"})

@@ -6,7 +6,7 @@ import pytest
 from support import scenario
 
 import zsim
-from zsim.report.runs import ranges_sentence
+from zsim.report.comparison import ranges_sentence
 
 MODEL = {"layers": 4, "hidden": 2048, "heads": 16, "vocab": 8000}
 BUSY = {"sequence_length": 4096, "micro_batch": 4, "accumulation": 8}

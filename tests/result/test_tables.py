@@ -1,11 +1,13 @@
 """What the tables say of transfers, owners and pipeline ranks."""
 
+import pandas as pd
 import pytest
 from support import inventory, scenario
 
 import zsim
 from zsim.program.operations import STEP_PHASES
-from zsim.result import levels, tables
+from zsim.result import tables
+from zsim.result.timeline import distinct_spans
 
 SMALL = {"layers": 4, "hidden": 64, "heads": 4, "vocab": 128, "tied_embeddings": False}
 
@@ -84,7 +86,7 @@ def test_a_thinned_memory_curve_keeps_each_phase_s_peak(on_a_mesh, monkeypatch):
         return len(table), totals.groupby(level=[0, 1]).max().to_dict()
 
     rows, expected = peaks()
-    monkeypatch.setattr(levels, "MOST_EVENTS", 0)
+    monkeypatch.setattr(tables, "MOST_EVENTS", 0)
     fewer, found = peaks()
     assert fewer < rows
     assert found == expected
@@ -92,7 +94,8 @@ def test_a_thinned_memory_curve_keeps_each_phase_s_peak(on_a_mesh, monkeypatch):
 
 def test_distinct_spans_stand_for_the_whole_step(on_a_mesh):
     outcome, keys = on_a_mesh._outcome, ["kind", "name"]
-    few = tables.distinct_spans(outcome, [5])
+    spans = distinct_spans(outcome, [5])
+    few = pd.DataFrame({name: spans[name] for name in (*keys, "count", "exposed")})
     every = tables.timeline(outcome, [5], STEP_PHASES).groupby(keys)["exposed"]
     assert few["count"].max() > 1
     assert few.groupby(keys)["count"].sum().to_dict() == every.size().to_dict()

@@ -19,8 +19,8 @@ from zsim.io.schema import parse
 from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES
 from zsim.result.outcome import Outcome
+from zsim.result.spans import check_rows
 from zsim.result.summary import fit_figures
-from zsim.result.tables import check_rows
 from zsim.result.timing import phase_seconds
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection

@@ -16,7 +16,6 @@ from zsim.mesh import AXES
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
-from zsim.result.traffic import traffic
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,7 +84,7 @@ class Result:
     @cached_property
     def traffic(self) -> pd.DataFrame:
         """The mean rank's steady step by operation and link: calls, bytes, seconds, and exposed."""
-        return traffic(self._outcome)
+        return tables.traffic(self._outcome)
 
     @cached_property
     def passes(self) -> pd.DataFrame:
@@ -135,7 +134,7 @@ class Result:
     def _plot(self, name: str, ax: "Axes | None") -> "Axes":
         """New Axes come from pyplot, so that a notebook shows them and `plt.show()` works."""
         from zsim.report.charts.catalogue import PLOTS
-        from zsim.report.plots.draw import draw, size_of
+        from zsim.report.images import draw, size_of
 
         (chart,) = PLOTS[name](self._outcome)
         if ax is None:

@@ -7,25 +7,25 @@ from rich.console import Group, RenderableType
 
 from zsim.calibration.fit import Calibration
 from zsim.io.units import MIB, format_bytes, format_seconds
-from zsim.report.charts.chart import Table
-from zsim.report.console import labelled, table
+from zsim.report.console import TextTable, labelled, table
 from zsim.report.sentences import range_sentence
 from zsim.result.interval import StepRange
 from zsim.scenario.document import dump_document
 
-_POOR = 0.15
+_POOR_ERROR = 0.15
 _ABSURD = 10
-"""Times too slow for any one collective, as when waiting in the large ones is taken for latency."""
+"""A fit is poor if it makes any collective this many times too slow, as waiting can."""
 
 
 def calibration_screen(calibration: Calibration) -> Group:
+    """Return how good the fit is, its residuals, and the `cluster` section to paste."""
     lines = []
     if (error := calibration.typical_error()) is not None:
         before = calibration.typical_error("preset")
         poor = "; a poor fit, as when ranks wait for each other: prefer an nccl-tests log"
         errors = f"median error {error:.1%} for 1 MiB and up; the preset's is {before:.1%}"
         worst = max(row["fitted"] / row["seconds"] for row in calibration.residuals)
-        lines.append(("Links", errors + poor if error > _POOR or worst > _ABSURD else errors))
+        lines.append(("Links", errors + poor if error > _POOR_ERROR or worst > _ABSURD else errors))
     if step := calibration.step:
         times = (
             f"{format_seconds(step['measured'])}; the preset gave {format_seconds(step['preset'])}"
@@ -40,15 +40,25 @@ def calibration_screen(calibration: Calibration) -> Group:
     return Group(*parts, dump_document({"cluster": calibration.cluster}).rstrip())
 
 
-def residuals_table(calibration: Calibration) -> Table:
+def residuals_table(calibration: Calibration) -> TextTable:
+    """Return the fit's error for each collective and group size, from 1 MiB up if measured."""
     rows = []
     for (ranks, op), group in groupby(calibration.residuals, lambda r: (r["ranks"], r["op"])):
-        own = list(group)
-        own = [row for row in own if row["bytes"] >= MIB] or own
-        errors = np.array([row["fitted"] / row["seconds"] - 1 for row in own])
-        sizes = (format_bytes(own[end]["bytes"]) for end in (0, -1))
+        measured = list(group)
+        measured = [row for row in measured if row["bytes"] >= MIB] or measured
+        errors = np.array([row["fitted"] / row["seconds"] - 1 for row in measured])
+        sizes = (format_bytes(measured[end]["bytes"]) for end in (0, -1))
         worst = errors[np.abs(errors).argmax()]
         rows.append(
-            [op, f"{ranks:,}", f"{len(own)}", *sizes, f"{np.median(errors):+.1%}", f"{worst:+.1%}"]
+            [
+                op,
+                f"{ranks:,}",
+                f"{len(measured)}",
+                *sizes,
+                f"{np.median(errors):+.1%}",
+                f"{worst:+.1%}",
+            ]
         )
-    return Table(("collective", "ranks", "sizes", "from", "to", "median residual", "worst"), rows)
+    return TextTable(
+        ("collective", "ranks", "sizes", "from", "to", "median residual", "worst"), rows
+    )

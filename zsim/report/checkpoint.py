@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from rich.console import Group
 
 from zsim.analysis.checkpoints import CheckpointStudy
@@ -15,8 +14,8 @@ from zsim.mesh import Counts
 from zsim.model.tensors import Tensor
 from zsim.program.operations import STEP_PHASES
 from zsim.report import sentences
-from zsim.report.console import labelled, opening, table
-from zsim.report.whole_run import without_resume
+from zsim.report.console import labelled, table, verdict_line
+from zsim.report.sentences import without_resume
 from zsim.result.outcome import Outcome
 
 _MOST_NAMES = 4
@@ -25,10 +24,11 @@ _BEFORE_THE_SAVE = ("init", *STEP_PHASES)
 
 
 def checkpoint_screen(study: CheckpointStudy) -> Group:
+    """Return the verdict, each phase's peaks, and the findings on saving and resuming."""
     outcome = study.saving
     lines = [
-        ("Peak", sentences.holdings(outcome.verdict.worst.point)),
-        ("Fix", sentences.remedy_sentence(outcome, study.remedy)),
+        ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
+        ("Fix", sentences.fix_sentence(outcome, study.remedy)),
         ("Range", f"a step takes {sentences.range_sentence(outcome.step_time_range)}"),
         ("Save", sentences.stall_sentence(outcome)),
         ("Files", _files(study)),
@@ -38,12 +38,12 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
         *(("Note", note) for note in outcome.job.remarks.notes),
     ]
     headers = ("phase", "verdict", "time", "device peak", "on", "host peak", "on")
-    answer = opening(outcome.verdict.word, sentences.memory_sentence(outcome))
+    answer = verdict_line(outcome.verdict.word, sentences.memory_sentence(outcome))
     first = outcome.verdict.worst.first_overflow
     stops_early = first and first.step <= outcome.steady_step and first.phase in _BEFORE_THE_SAVE
     if study.cannot_resume and not stops_early:
         lines.insert(0, ("Memory", answer.plain))
-        answer = opening("cannot resume", f"{study.cannot_resume}.")
+        answer = verdict_line("cannot resume", f"{study.cannot_resume}.")
     return Group(
         answer,
         "",
@@ -66,7 +66,7 @@ def _phase_row(phase: dict[str, Any]) -> list[str]:
     ]
 
 
-def _spread(sizes: Counts) -> str:
+def _size_range(sizes: Counts) -> str:
     low, high = format_bytes(sizes.min()), format_bytes(sizes.max())
     return high if low == high else f"{low} to {high}"
 
@@ -76,7 +76,7 @@ def _files(study: CheckpointStudy) -> str:
     lines = []
     for name, sizes in zip(names, study.files, strict=True):
         if len(writers := np.flatnonzero(sizes)) > 1:
-            who = f"{len(writers):,} ranks, {_spread(sizes[writers])} each"
+            who = f"{len(writers):,} ranks, {_size_range(sizes[writers])} each"
             lines.append(f"{name} {format_bytes(sizes.sum())} from {who}")
         elif len(writers):
             lines.append(f"{name} {format_bytes(sizes.sum())} from rank {writers[0]}")
@@ -123,11 +123,13 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     axes = [f"{axis} {size}" for axis, size in degrees_of(job).items() if size > 1]
     mesh = f" with {', '.join(axes)}" if axes else ""
     into = "the first shard group of each part of the model" if axes else "each shard group"
-    moves = [
+    moves, count = study.moves, len(study.moves["start"])
+    first = [{name: moves[name][row] for name in moves} for row in range(min(count, _MOST_MOVES))]
+    examples = [
         f"{move['tensor']}{move.get('region', '')} "
         f"[{move['start']}:{move['stop']}:{move['stride']}] "
         f"rank {move['old_rank']} to rank {move['new_rank']}"
-        for move in study.moves.head(_MOST_MOVES).to_dict("records")
+        for move in first
     ]
     return "\n".join(
         [
@@ -135,27 +137,8 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
             f"({resuming.layouts[0].partition.name}), "
             f"at a global batch of {job.global_batch:,}: {allowed}",
             f"the new job's memory: {resuming.verdict.word}; {peak}",
-            f"each rank reads {_spread(study.reads)}",
-            f"{counted(len(study.moves), 'move')} into {into}; --all-moves lists all:",
-            *moves,
+            f"each rank reads {_size_range(study.reads)}",
+            f"{counted(count, 'move')} into {into}; --all-moves lists all:",
+            *examples,
         ]
     )
-
-
-def moves_by_rank(moves: pd.DataFrame) -> pd.DataFrame:
-    """A row per new rank that the moves name: what it gets, and from how many old ranks."""
-    kept = moves["bytes"].where(moves["old_rank"] == moves["new_rank"], 0)
-    summary = (
-        moves.assign(kept=kept)
-        .groupby("new_rank")
-        .agg(
-            bytes=("bytes", "sum"),
-            bytes_from_same_rank=("kept", "sum"),
-            old_ranks=("old_rank", "nunique"),
-            first_old_rank=("old_rank", "min"),
-            last_old_rank=("old_rank", "max"),
-            tensors=("tensor", "nunique"),
-            moves=("bytes", "size"),
-        )
-    )
-    return summary.reset_index()

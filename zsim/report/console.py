@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -17,36 +18,37 @@ _STYLES = {
     "out-of-memory": "bold red",
 }
 _PIPED_WIDTH = 100
-_UNBROKEN = 16
-"""Characters of a word."""
+_UNBROKEN_CHARACTERS = 16
 
 
-def console() -> Console:
-    stream = sys.stdout
-    width = None if stream.isatty() else _PIPED_WIDTH
-    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+class TextTable(NamedTuple):
+    """This is a table whose cells are already text, for the terminal and the page alike."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 def show(screen: RenderableType) -> None:
-    """Print without the blanks that pad a table's lines."""
-    terminal = console()
+    """Print a screen, without the blanks that pad a table's lines."""
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    terminal = Console(file=sys.stdout, width=width, markup=False, highlight=False, emoji=False)
     with terminal.capture() as captured:
         terminal.print(screen, crop=False)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot drive the terminal."""
+    """Return the text with control characters spelt out, so that it cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def opening(word: str, sentence: str) -> Text:
-    """A screen's first line: the answer in one word, and why."""
+def verdict_line(word: str, sentence: str) -> Text:
+    """Return a screen's first line: the answer in one word, and why."""
     return Text.assemble((word, _STYLES[word]), ": ", printable(sentence))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
-    """The first `text_columns` are set left, and the figures right.
+    """Return a table with its first `text_columns` set left, and its figures right.
 
     It runs past the terminal's edge before it breaks a number or a short word.
     """
@@ -56,7 +58,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: i
         words = " ".join([header, *(row[index] for row in cells)]).split()
         grid.add_column(
             Text(printable(header)),
-            min_width=min(max(map(len, words), default=0), _UNBROKEN),
+            min_width=min(max(map(len, words), default=0), _UNBROKEN_CHARACTERS),
             justify="left" if index < text_columns else "right",
             overflow="fold",
         )
@@ -66,7 +68,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: i
 
 
 def labelled(lines: Iterable[tuple[str, str]]) -> Table:
-    """Paragraphs with a label in the margin."""
+    """Return paragraphs with a label in the margin."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")

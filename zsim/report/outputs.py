@@ -11,7 +11,6 @@ import pandas as pd
 
 from zsim.analysis.advice import Advice
 from zsim.analysis.checkpoints import CheckpointStudy
-from zsim.analysis.sweep import Point
 from zsim.analysis.whole_run import whole_run_figures
 from zsim.calibration.fit import Calibration
 from zsim.io.errors import ScenarioError
@@ -22,21 +21,17 @@ from zsim.jobfiles.launch.settings import job_file_of, launch_settings
 from zsim.planner.search import Search
 from zsim.report.charts.calibration import calibration_charts
 from zsim.report.charts.catalogue import PLOTS, Plots, plots_of
-from zsim.report.charts.frontier import frontier_chart
+from zsim.report.charts.comparison import frontier_chart, runs_charts
 from zsim.report.charts.goodput import goodput_chart
 from zsim.report.charts.owners import owners_side_by_side
-from zsim.report.charts.runs import runs_charts
-from zsim.report.checkpoint import moves_by_rank
+from zsim.report.comparison import Runs, finished_runs, ranked_runs
+from zsim.report.excerpt import excerpt_of
+from zsim.report.images import draw_all, image_bytes
 from zsim.report.page.pages import plan_page, run_page, runs_page
-from zsim.report.plots.draw import draw_all
-from zsim.report.plots.style import image_bytes
-from zsim.report.runs import finished, ranked
-from zsim.report.trace import trace_of
-from zsim.report.views.excerpt import excerpt_of
+from zsim.report.trace import rows_within, trace_of
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, summary
-from zsim.result.traffic import traffic
 from zsim.scenario.document import dump_document
 from zsim.simulation.run import simulate
 
@@ -46,6 +41,7 @@ _MOST_OWNER_CHARTS = 6
 
 @working("writing the results")
 def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = False) -> list[Path]:
+    """Write a run's page, tables, trace and images, and return their paths."""
     plots = plots_of(outcome)
     excerpt = excerpt_of(outcome)
     if excerpt.loses_something:
@@ -58,40 +54,41 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
         "ranks.csv": csv_text(tables.ranks(outcome)),
         "parameters.csv": csv_text(tables.parameters(outcome)),
         "collectives.csv": csv_text(
-            excerpt.within(tables.collectives(outcome), outcome.steady_step)
+            rows_within(tables.collectives(outcome), excerpt, outcome.steady_step)
         ),
         "memory.csv": csv_text(tables.memory(outcome)),
         "timeline.csv": csv_text(
-            tables.timeline(outcome, excerpt.sample.ranks, excerpt.steady_phases)
+            tables.timeline(outcome, excerpt.selection.ranks, excerpt.steady_phases)
         ),
-        "traffic.csv": csv_text(traffic(outcome)),
+        "traffic.csv": csv_text(tables.traffic(outcome)),
         "trace.json": json.dumps(trace_of(outcome, excerpt), separators=(",", ":")),
     }
     return save_folder(folder, texts | _images(plots), "run", force)
 
 
 @working("writing the results")
-def write_runs(runs: Sequence[tuple[Point, Row]], folder: Path, force: bool = False) -> list[Path]:
-    best = {run.name for run in ranked(runs)[:_MOST_OWNER_CHARTS]}
-    shown = [run for run in finished(runs) if run.name in best]
+def write_runs(runs: Runs, folder: Path, force: bool = False) -> list[Path]:
+    """Write a comparison's page, table and images, and return their paths."""
+    best = {run.name for run in ranked_runs(runs)[:_MOST_OWNER_CHARTS]}
+    shown = [run for run in finished_runs(runs) if run.name in best]
     owners = owners_side_by_side([(run.name, simulate(run.point.scenario)) for run in shown])
     texts = {
         "report.html": runs_page(runs, owners),
         "runs.csv": _runs_csv([row for _, row in runs]),
     }
-    plots = {"runs": runs_charts(ranked(runs)), "owners": owners}
+    plots = {"runs": runs_charts(ranked_runs(runs)), "owners": owners}
     return save_folder(folder, texts | _images(plots), "compare", force)
 
 
 @working("writing the results")
-def write_plan(found: Search, folder: Path, force: bool = False, pick: int = 1) -> list[Path]:
-    """With the launch settings of plan number `pick`."""
+def write_plan(search: Search, folder: Path, force: bool = False, pick: int = 1) -> list[Path]:
+    """Write a search's page, table and image, and the launch files of plan number `pick`."""
     texts = {
-        "report.html": plan_page(found),
-        "plans.csv": _runs_csv([row for _, row in found.tried]),
+        "report.html": plan_page(search),
+        "plans.csv": _runs_csv([row for _, row in search.tried]),
     }
-    if found.fitting:
-        scenario = found.pick(pick)
+    if search.fitting:
+        scenario = search.pick(pick)
         files = launch_settings(scenario).files
         paths = [folder / name for name in files] if job_file_of(scenario) else []
         for path in paths:
@@ -99,7 +96,7 @@ def write_plan(found: Search, folder: Path, force: bool = False, pick: int = 1) 
                 message = "a plan is never saved over its job's files; give --out another folder"
                 raise ScenarioError(message, file=str(path))
         texts = files | texts | {"plan.yaml": scenario.text(folder)}
-    plots = {"frontier": [frontier_chart(found)]}
+    plots = {"frontier": [frontier_chart(search)]}
     return save_folder(folder, texts | _images(plots), "plan", force)
 
 
@@ -111,10 +108,11 @@ def _runs_csv(rows: Sequence[Row]) -> str:
 def write_checkpoint(
     study: CheckpointStudy, folder: Path, force: bool = False, all_moves: bool = False
 ) -> list[Path]:
+    """Write a checkpoint's tables and images, and return their paths."""
     files = pd.DataFrame({f"{line}_bytes": sizes for line, sizes in study.files._asdict().items()})
     texts = {"files.csv": csv_text(files.reset_index(names="rank"))}
     if study.resuming:
-        texts["reshard.csv"] = csv_text(moves_by_rank(study.moves))
+        texts["reshard.csv"] = csv_text(_moves_by_rank(study.moves))
     if all_moves:
         texts["moves.csv"] = csv_text(study.moves)
     if study.missing:
@@ -129,6 +127,7 @@ def write_checkpoint(
 
 @working("writing the results")
 def write_calibration(calibration: Calibration, folder: Path, force: bool = False) -> list[Path]:
+    """Write the fitted cluster, its residuals and their image, and return their paths."""
     texts = {"calibration.yaml": dump_document(calibration.document())}
     if calibration.residuals:
         texts["residuals.csv"] = csv_text(pd.DataFrame(calibration.residuals))
@@ -137,11 +136,11 @@ def write_calibration(calibration: Calibration, folder: Path, force: bool = Fals
 
 
 def _images(plots: Plots) -> dict[str, bytes]:
-    return {f"{name}.png": image_bytes(draw_all(own), ".png") for name, own in plots.items()}
+    return {f"{name}.png": image_bytes(draw_all(charts), ".png") for name, charts in plots.items()}
 
 
 def csv_text(table: pd.DataFrame) -> str:
-    """A name that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return a table as CSV. A name that a spreadsheet would run gets a leading apostrophe."""
 
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
@@ -152,3 +151,22 @@ def csv_text(table: pd.DataFrame) -> str:
     if "\r" in text:  # Readers end a row there, but the writer quotes only its own line end.
         return table.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     return text
+
+
+def _moves_by_rank(moves: pd.DataFrame) -> pd.DataFrame:
+    """Return what each new rank receives, and from how many old ranks."""
+    kept = moves["bytes"].where(moves["old_rank"] == moves["new_rank"], 0)
+    summary = (
+        moves.assign(kept=kept)
+        .groupby("new_rank")
+        .agg(
+            bytes=("bytes", "sum"),
+            bytes_from_same_rank=("kept", "sum"),
+            old_ranks=("old_rank", "nunique"),
+            first_old_rank=("old_rank", "min"),
+            last_old_rank=("old_rank", "max"),
+            tensors=("tensor", "nunique"),
+            moves=("bytes", "size"),
+        )
+    )
+    return summary.reset_index()

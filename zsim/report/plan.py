@@ -1,4 +1,4 @@
-"""A search for plans, in words."""
+"""The screen that `zsim plan` prints, whose lines the page shows too."""
 
 from collections.abc import Sequence
 from textwrap import fill
@@ -13,57 +13,57 @@ from zsim.jobfiles.launch.settings import launch_settings
 from zsim.planner.goals import Cheapest, fits
 from zsim.planner.search import Search
 from zsim.report import sentences
-from zsim.report.charts.chart import Table
-from zsim.report.console import labelled, opening, printable, table
-from zsim.report.runs import range_text, ranges_sentence, value_text
-from zsim.report.whole_run import amount, whole_run_sentence, with_range
+from zsim.report.comparison import ranges_sentence
+from zsim.report.console import TextTable, labelled, printable, table, verdict_line
+from zsim.report.sentences import amount, range_text, value_text, whole_run_sentence, with_range
 from zsim.result.summary import Row
 
-Lines = list[tuple[str, str]]
 _HEADER_WIDTH = 9
-"""A longer one is broken, which leaves the width to the layout."""
+"""A longer header is wrapped, which leaves the width to the layout."""
 
 
-def plan_screen(found: Search, most: int, pick: int = 1) -> Group:
-    """With the launch settings of plan number `pick`."""
-    parts: list[RenderableType] = [opening(*plan_answer(found)), ""]
-    if not found.fitting:
-        return Group(*parts, labelled(plan_findings(found)))
-    numbers = sorted({*listed(found, most), pick})
-    launch = launch_settings(scenario := found.pick(pick))
-    others = "NUMBER" if found.best_own_number in (None, pick) else "yours or --pick NUMBER"
+def plan_screen(search: Search, most: int, pick: int = 1) -> Group:
+    """Return the answer, the `most` best plans, and the launch settings of plan number `pick`."""
+    parts: list[RenderableType] = [verdict_line(*plan_answer(search)), ""]
+    if not search.fitting:
+        return Group(*parts, labelled(plan_findings(search)))
+    numbers = sorted({*listed_plans(search, most), pick})
+    launch = launch_settings(scenario := search.pick(pick))
+    others = "NUMBER" if search.best_own_number in (None, pick) else "yours or --pick NUMBER"
     heading = f"plan {pick}, for {launch.tool}; --pick {others} shows another, and --out saves it"
-    headers, rows = numbered_table(found, numbers)
+    headers, rows = numbered_table(search, numbers)
     return Group(
         *parts,
         table([fill(header, _HEADER_WIDTH) for header in headers], rows, text_columns=3),
         "",
         labelled(
-            [*plan_findings(found), ("Launch", heading), *(("Note", n) for n in launch.notes)]
+            [*plan_findings(search), ("Launch", heading), *(("Note", n) for n in launch.notes)]
         ),
         "",
         Text(printable(launch.text or scenario.text()).rstrip(), no_wrap=True, overflow="ignore"),
     )
 
 
-def listed(found: Search, most: int) -> list[int]:
-    """The numbers of the first plans, and of the best in the user's own framework."""
-    first = range(1, min(most, len(found.fitting)) + 1)
-    return sorted({*first, found.best_own_number or 1})
+def listed_plans(search: Search, most: int) -> list[int]:
+    """Return the numbers of the `most` best plans, and of the best in the user's own framework."""
+    first = range(1, min(most, len(search.fitting)) + 1)
+    return sorted({*first, search.best_own_number or 1})
 
 
-def plan_subject(found: Search) -> str:
-    job, rows = found.featured.job, [row for _, row in found.tried]
+def plan_subject(search: Search) -> str:
+    """Name the model and the devices that were searched, for a title."""
+    job, rows = search.featured.job, [row for _, row in search.tried]
     devices = " or ".join(dict.fromkeys(row["device"] for row in rows))
-    size = "" if isinstance(found.goal, Cheapest) else f"{job.cluster.ranks:,} x "
+    size = "" if isinstance(search.goal, Cheapest) else f"{job.cluster.ranks:,} x "
     return f"plans for {job.model.name} on {size}{devices}"
 
 
-def plan_answer(found: Search) -> tuple[str, str]:
-    row, goal = (found.fitting or found.misses)[0][1], found.goal
+def plan_answer(search: Search) -> tuple[str, str]:
+    """Return a verdict, and a sentence on the winner or on the nearest miss."""
+    row, goal = (search.fitting or search.misses)[0][1], search.goal
     cluster = f"{row['ranks']:,} x {row['device']}"
     if not fits(row):
-        sentence = sentences.verdict_sentence(found.featured)
+        sentence = sentences.verdict_sentence(search.featured)
         nearest = f"{plan_name(row)}, on {counted(row['ranks'], 'rank')}"
         return row["verdict"], f"no plan fits. The nearest is {nearest}: {sentence}"
     ending = f"{plan_name(row)}."
@@ -78,7 +78,7 @@ def plan_answer(found: Search) -> tuple[str, str]:
         )
     days = with_range(row["days"], row["days_range"], " days") if "days" in row else "for ever"
     deadline = "1 day" if goal.days == 1 else f"{goal.days:g} days"
-    if not found.fitting:
+    if not search.fitting:
         late = f"no plan finishes in {deadline}. The quickest found takes {days}"
         return row["verdict"], f"but {late} on {cluster}: {ending}"
     if row["days_range"][1] > goal.days:
@@ -89,27 +89,31 @@ def plan_answer(found: Search) -> tuple[str, str]:
     )
 
 
-def plan_findings(found: Search) -> Lines:
-    outcome = found.featured
+def plan_findings(search: Search) -> list[tuple[str, str]]:
+    """Return labelled lines on the winner or the nearest miss, and on the search itself."""
+    outcome = search.featured
     searched = (
-        f"{found.considered:,} plans for {outcome.job.model.name} at a global batch of "
-        f"{found.global_batch:,} sequences; {len(found.tried):,} were simulated, and "
-        f"{sum(fits(row) for _, row in found.tried):,} of those fit in every phase"
+        f"{search.considered:,} plans for {outcome.job.model.name} at a global batch of "
+        f"{search.global_batch:,} sequences; {len(search.tried):,} were simulated, and "
+        f"{sum(fits(row) for _, row in search.tried):,} of those fit in every phase"
     )
-    if 0 < found.certain < len(found.fitting):
-        searched += f". A skipped plan could rank after plan {found.certain}, but not before"
-    if found.refused:
-        searched += f". Refused: {len(found.refused):,}, such as: {found.refused[0]['error']}"
-    if not found.fitting:
-        return [("Peak", sentences.holdings(outcome.verdict.worst.point)), ("Search", searched)]
-    tied = len(found.ties)
-    named = ((f"plan {number}", row) for number, (_, row) in enumerate(found.fitting, 1))
+    if 0 < search.certain < len(search.fitting):
+        searched += f". A skipped plan could rank after plan {search.certain}, but not before"
+    if search.refused:
+        searched += f". Refused: {len(search.refused):,}, such as: {search.refused[0]['error']}"
+    if not search.fitting:
+        return [
+            ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
+            ("Search", searched),
+        ]
+    tied = len(search.ties)
+    named = ((f"plan {number}", row) for number, (_, row) in enumerate(search.fitting, 1))
     lines = [
-        ("Yours", _own_sentence(found)),
+        ("Yours", _own_sentence(search)),
         ("Ties", f"zsim cannot tell the winner from {tied:,} of those simulated" if tied else ""),
         ("Range", ranges_sentence(named)),
         ("Run", whole_run_sentence(outcome)),
-        ("Price", price_sentence(found) if isinstance(found.goal, Cheapest) else ""),
+        ("Price", price_sentence(search) if isinstance(search.goal, Cheapest) else ""),
         *(("Warning", text) for text in outcome.warnings),
         *(("Note", text) for text in outcome.job.remarks.notes),
         ("Search", searched),
@@ -117,45 +121,47 @@ def plan_findings(found: Search) -> Lines:
     return [(label, text) for label, text in lines if text]
 
 
-def price_sentence(found: Search) -> str:
-    prices = {row["device"]: row["price"] for _, row in found.tried if "price" in row}
+def price_sentence(search: Search) -> str:
+    """List the hourly price of each device that has one."""
+    prices = {row["device"]: row["price"] for _, row in search.tried if "price" in row}
     return "; ".join(f"{price:g} for one {device} for an hour" for device, price in prices.items())
 
 
-def _own_sentence(found: Search) -> str:
-    if not found.own_framework:
+def _own_sentence(search: Search) -> str:
+    if not search.own_framework:
         return ""
-    if not (number := found.best_own_number):
-        return f"no plan within {found.own_framework} will do"
+    if not (number := search.best_own_number):
+        return f"no plan within {search.own_framework} will do"
     if number == 1:
-        return f"the winner keeps {found.own_framework}"
-    row, best = found.fitting[number - 1][1], found.fitting[0][1]
-    gap = found.goal.score(row) / found.goal.score(best) - 1
+        return f"the winner keeps {search.own_framework}"
+    row, best = search.fitting[number - 1][1], search.fitting[0][1]
+    gap = search.goal.score(row) / search.goal.score(best) - 1
     return (
-        f"the best within {found.own_framework} is plan {number}, "
-        f"{gap:.1%} {'dearer' if isinstance(found.goal, Cheapest) else 'slower'}: {plan_name(row)}"
+        f"the best within {search.own_framework} is plan {number}, "
+        f"{gap:.1%} {'dearer' if isinstance(search.goal, Cheapest) else 'slower'}: {plan_name(row)}"
     )
 
 
-def numbered_table(found: Search, numbers: Sequence[int]) -> Table:
-    """Of some plans that fit, with the winner, its ties and the user's own marked."""
-    ties = found.ties
+def numbered_table(search: Search, numbers: Sequence[int]) -> TextTable:
+    """Return these plans as a table, with the winner, its ties and the user's own marked."""
+    ties = search.ties
 
     def marked(number: int) -> str:
         standing = "winner" if number == 1 else "tie" if number - 1 in ties else ""
-        own = "yours" if number == found.best_own_number else ""
-        return " ".join(filter(None, (str(number), standing, own)))
+        yours = "yours" if number == search.best_own_number else ""
+        return " ".join(filter(None, (str(number), standing, yours)))
 
-    rows = [found.fitting[number - 1][1] for number in numbers]
-    headers, cells = plans_table(rows, isinstance(found.goal, Cheapest))
+    rows = [search.fitting[number - 1][1] for number in numbers]
+    headers, cells = plans_table(rows, isinstance(search.goal, Cheapest))
     marks = map(marked, numbers)
-    return Table(["plan", *headers], [[m, *own] for m, own in zip(marks, cells, strict=True)])
+    return TextTable(["plan", *headers], [[m, *row] for m, row in zip(marks, cells, strict=True)])
 
 
-def plans_table(rows: Sequence[Row], names_cluster: bool = False) -> Table:
+def plans_table(rows: Sequence[Row], names_cluster: bool = False) -> TextTable:
+    """Return a row for each plan, with its days and cost where those are known."""
     cells = [_cells(row, names_cluster) for row in rows]
-    headers = list(dict.fromkeys(header for own in cells for header in own))
-    return Table(headers, [[own.get(header, "") for header in headers] for own in cells])
+    headers = list(dict.fromkeys(header for plan in cells for header in plan))
+    return TextTable(headers, [[plan.get(header, "") for header in headers] for plan in cells])
 
 
 def _cells(row: Row, names_cluster: bool) -> dict[str, str]:
@@ -180,8 +186,9 @@ def _cells(row: Row, names_cluster: bool) -> dict[str, str]:
 
 
 def layout_name(row: Row) -> str:
+    """Name a plan's framework, parallel dimensions and sharding options."""
     several_stages = len(FRAMEWORKS[row["framework"]].search_space.stages) > 1
-    sharers, chunks = row["ranks"] // (row["tensor"] * row["pipeline"]), row["virtual_stages"]
+    data_ranks, chunks = row["ranks"] // (row["tensor"] * row["pipeline"]), row["virtual_stages"]
     degrees = {name: row[name] for name in ("tensor", "context", "expert", "pipeline")}
     splits = [f"{name} {degree}" for name, degree in degrees.items() if degree > 1]
     parts = [
@@ -189,7 +196,7 @@ def layout_name(row: Row) -> str:
         *splits,
         row["schedule"] and row["schedule"] + (f" in {chunks} chunks" if chunks > 1 else ""),
         row["partition"] and value_text(row["partition"]),
-        1 < row["shard_group"] < sharers and f"groups of {row['shard_group']}",
+        1 < row["shard_group"] < data_ranks and f"groups of {row['shard_group']}",
         row["bucket_size"] and f"{row['bucket_size'] / MIB:g} MiB buckets",
         row["loss"] == "fused" and "fused loss",
         row["variant"],
@@ -199,6 +206,7 @@ def layout_name(row: Row) -> str:
 
 
 def plan_name(row: Row) -> str:
+    """Name a plan in full: its layout, batch, recomputation and checkpoint format."""
     return (
         f"{layout_name(row)}, micro-batch {row['micro_batch']} x {row['accumulation']}, "
         f"recompute {row['recompute']}, {row['checkpoint']} save"

@@ -1,45 +1,24 @@
 """An outcome in plain words, for the terminal and the page alike."""
 
+import json
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from zsim.analysis.advice import Advice
-from zsim.analysis.limits import Limit
 from zsim.analysis.remedies import Remedy
-from zsim.io.errors import rank_list
-from zsim.io.units import GIB, format_bytes, format_seconds
+from zsim.analysis.whole_run import whole_run_of
+from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
-from zsim.report.balance import balance_sentence
-from zsim.report.runs import range_text, value_text
-from zsim.report.traffic import largest_sentence, waiting_sentence
-from zsim.report.whole_run import whole_run_sentence
-from zsim.result.alike import alike_ranks
 from zsim.result.interval import StepRange
 from zsim.result.memory import HighPoint
 from zsim.result.outcome import Outcome
 from zsim.result.verdict import Fit
 
-RANK_HEADERS = (
-    "ranks",
-    "owned elements",
-    "between steps",
-    "steady peak",
-    "save peak",
-    "save, host",
-)
-_RANK_COLUMNS = (
-    "owned_elements",
-    "resting_bytes",
-    "steady_peak_bytes",
-    "checkpoint_peak_bytes",
-    "checkpoint_host_peak_bytes",
-)
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
-_MOST_RANK_ROWS = 6
 _MOST_HOLDINGS = 6
+_NO_TIMEOUT = 7 * 86400
+"""A timeout of more seconds than this, a week, is a job's way to turn it off."""
 
 
 def verdict_sentence(outcome: Outcome) -> str:
@@ -53,8 +32,8 @@ def verdict_sentence(outcome: Outcome) -> str:
 def memory_sentence(outcome: Outcome) -> str:
     """Return the peak and the room left. Where device and host are both short, it names both."""
     verdict = outcome.verdict
-    sentence, other = _room_sentence(verdict.worst), _other_space(outcome)
-    if _is_short(other):
+    sentence, other = _room_sentence(verdict.worst), other_space(outcome)
+    if is_short(other):
         trouble = "runs out" if other.first_overflow else "is tight"
         return f"{sentence} The {other.space} {trouble} too: {_room_sentence(other)}"
     if verdict.word == "unknown":
@@ -62,12 +41,14 @@ def memory_sentence(outcome: Outcome) -> str:
     return sentence
 
 
-def _other_space(outcome: Outcome) -> Fit:
+def other_space(outcome: Outcome) -> Fit:
+    """Return whichever of device and host memory the verdict is not about."""
     verdict = outcome.verdict
     return verdict.host if verdict.worst is verdict.device else verdict.device
 
 
-def _is_short(fit: Fit) -> bool:
+def is_short(fit: Fit) -> bool:
+    """Return whether less memory is left than the margin for fragmentation."""
     return fit.room < fit.margin
 
 
@@ -75,16 +56,17 @@ def _room_sentence(fit: Fit) -> str:
     peak = peak_sentence(fit)
     if first := fit.first_overflow:
         same = (first.step, first.phase) == (fit.point.step, fit.point.phase)
-        start = "" if same else f" It first runs out in {moment(first.step, first.phase)}."
+        start = "" if same else f" It first runs out in {phase_text(first.step, first.phase)}."
         reserve = f" with the {format_bytes(fit.reserve)} reserve" if fit.reserve else ""
         return f"{peak}: {format_bytes(-fit.room)} too much{reserve}.{start}"
     room = f"{peak}; {format_bytes(fit.room)} is left after a {format_bytes(fit.reserve)} reserve"
-    if _is_short(fit):
+    if is_short(fit):
         return f"{room}: less than the {format_bytes(fit.margin)} margin for fragmentation."
     return f"{room}."
 
 
-def holdings(point: HighPoint) -> str:
+def holdings_text(point: HighPoint) -> str:
+    """List the largest allocations at a peak, and the rest as one sum."""
     shown, rest = point.holdings[:_MOST_HOLDINGS], point.holdings[_MOST_HOLDINGS:]
     parts = [f"{h.name} {format_bytes(h.bytes)}" for h in shown]
     if rest:
@@ -93,6 +75,7 @@ def holdings(point: HighPoint) -> str:
 
 
 def job_sentence(outcome: Outcome) -> str:
+    """Name the model, the cluster, the layout and the release that zsim follows."""
     job, precision = outcome.job, outcome.job.workload.precision
     return (
         f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {precision.name}) "
@@ -102,6 +85,7 @@ def job_sentence(outcome: Outcome) -> str:
 
 
 def short_job(outcome: Outcome) -> str:
+    """Name the model, the cluster and the layout briefly enough for a title."""
     job = outcome.job
     return (
         f"{job.model.name} on {job.cluster.ranks:,} x {job.cluster.device.name}, {_layout(outcome)}"
@@ -115,6 +99,7 @@ def _layout(outcome: Outcome) -> str:
 
 
 def split_sentence(outcome: Outcome) -> str:
+    """Return the step as a sum of compute, exposed communication and waiting."""
     return " + ".join(
         f"{part.replace('_', ' ')} {format_seconds(seconds)}"
         for part, seconds in outcome.step_split._asdict().items()
@@ -122,15 +107,18 @@ def split_sentence(outcome: Outcome) -> str:
 
 
 def range_sentence(step_range: StepRange) -> str:
+    """Return the step time's 80% interval, and why it is that wide."""
     low, high, reason = step_range
-    return f"{range_text(low, high)}, four times in five ({reason})"
+    return f"{range_text(low, high)}, 80% interval ({reason})"
 
 
 def capitalized(sentence: str) -> str:
+    """Return the sentence with a capital first letter, and the rest unchanged."""
     return sentence[:1].upper() + sentence[1:]
 
 
 def stall_sentence(outcome: Outcome) -> str:
+    """Say how long a save stops training, and how near it comes to the timeout."""
     stall, timeout = outcome.stall, outcome.job.settings.checkpoint.timeout
     parts = " + ".join(
         f"{part} {format_seconds(seconds)}"
@@ -140,125 +128,95 @@ def stall_sentence(outcome: Outcome) -> str:
     behind = ""
     if stall.background_write:
         behind = f", then writes for {format_seconds(stall.background_write)} behind the steps"
+    limit = "no timeout" if timeout > _NO_TIMEOUT else f"a {format_seconds(timeout)} timeout"
     return (
         f"{outcome.checkpoint_format.call} stops training for {format_seconds(stall.total)} "
         f"({parts}){behind}; the longest wait in a collective is "
-        f"{format_seconds(stall.longest_wait)}, and the timeout {format_seconds(timeout)}"
+        f"{format_seconds(stall.longest_wait)}, with {limit}"
     )
 
 
-def remedy_sentence(outcome: Outcome, remedy: Remedy | None) -> str:
-    if not remedy:
-        return (
-            "no small change makes it fit; try `zsim plan`"
-            if outcome.verdict.worst.room < 0
-            else ""
-        )
-    if not remedy.changes_numbers:
-        return _simulated(remedy)
-    caution = f"{' and '.join(remedy.changes_numbers)} changes the training's numbers"
-    if not remedy.same_numbers:
-        return f"{_simulated(remedy)}\n{caution}; nothing that keeps them was found to fit"
-    return f"{_simulated(remedy)}\n{caution}. To keep them:\n{_simulated(remedy.same_numbers)}"
+def fix_sentence(outcome: Outcome, fix: Remedy | None) -> str:
+    """Return a fix's flags and their simulated effect, or say that none was found."""
+    if not fix:
+        return "no small fix was found; try `zsim plan`" if outcome.verdict.worst.room < 0 else ""
+    if not fix.changes_numbers:
+        return _fix_text(fix)
+    caution = f"{' and '.join(fix.changes_numbers)} changes the training's numbers"
+    if not fix.same_numbers:
+        return f"{_fix_text(fix)}\n{caution}; nothing that keeps them was found to fit"
+    return f"{_fix_text(fix)}\n{caution}. To keep them:\n{_fix_text(fix.same_numbers)}"
 
 
-def _simulated(remedy: Remedy) -> str:
+def _fix_text(fix: Remedy) -> str:
     flags = " ".join(
-        f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in remedy.change.items()
+        f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in fix.change.items()
     )
-    rest = ", but a later phase does not" if remedy.verdict == "out-of-memory" else ""
-    likely = range_text(*remedy.step_time_range[:2])
-    step = f"{format_seconds(remedy.step_time)} (likely {likely})"
-    return f"{flags}\nsimulated: {remedy.phase} fits{rest}; a step takes {step}"
-
-
-def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
-    """Labelled lines, in the order that a reader needs them."""
-    verdict, other = outcome.verdict, _other_space(outcome)
-    elsewhere = peak_sentence(other) if other.point.bytes else ""
-    if _is_short(other):  # The verdict has named its peak.
-        elsewhere = f"at its peak: {holdings(other.point)}"
-    step = (
-        f"{format_seconds(outcome.step_time)} = {split_sentence(outcome)}\n"
-        f"{outcome.tokens_per_second:,.0f} tokens/s, "
-        f"{outcome.flops_utilization:.1%} model FLOPs utilization"
-    )
-    if len(by_axis := outcome.step_parts.exposed_by_axis) > 1:
-        shares = ", ".join(
-            f"{'whole mesh' if axis == 'all' else axis} {format_seconds(seconds)}"
-            for axis, seconds in by_axis.items()
-        )
-        step = f"{step}\nexposed, by axis or link: {shares}"
-    lines = [
-        ("Peak", holdings(verdict.worst.point)),
-        ("Fix", remedy_sentence(outcome, advice.remedy)),
-        (other.space.capitalize(), elsewhere),
-        ("Step", step),
-        ("Range", range_sentence(outcome.step_time_range)),
-        ("Run", whole_run_sentence(outcome)),
-        ("Waiting", waiting_sentence(outcome)),
-        ("Limit", _limits(outcome, advice.limits)),
-        ("Traffic", largest_sentence(outcome)),
-        ("Save", stall_sentence(outcome)),
-        ("Balance", balance_sentence(outcome)),
-        ("Job", job_sentence(outcome)),
-    ]
-    return [(label, text) for label, text in lines if text]
-
-
-def rank_rows(outcome: Outcome) -> list[list[str]]:
-    """Ranks with equal figures share a row; failing room, a pipeline stage's do.
-
-    Of still too many rows, the middle ones become one.
-    """
-    columns = [outcome.rank_columns[name] for name in _RANK_COLUMNS]
-    rows = alike_ranks(columns)
-    if len(rows) > _MOST_RANK_ROWS and outcome.job.pipeline.ranks > 1:
-        rows = alike_ranks([outcome.job.mesh.coordinates("pipeline")])
-    if len(rows) > _MOST_RANK_ROWS:
-        highest = np.maximum(columns[2], columns[3])
-        rows.sort(key=lambda ranks: -highest[ranks].max())
-        middle = np.sort(np.concatenate(rows[_MOST_RANK_ROWS - 2 : -1]))
-        rows = [*rows[: _MOST_RANK_ROWS - 2], middle, rows[-1]]
-    return [
-        [
-            rank_list(ranks.tolist(), most=2),
-            _count(columns[0][ranks]),
-            *(_size(c[ranks]) for c in columns[1:]),
-        ]
-        for ranks in rows
-    ]
-
-
-def _count(values: np.ndarray) -> str:
-    return f"{values.max():,}" if values.min() == values.max() else f"up to {values.max():,}"
-
-
-def _size(values: np.ndarray) -> str:
-    low, high = format_bytes(values.min()), format_bytes(values.max())
-    return (
-        high
-        if low == high
-        else f"{values.min() / GIB:.2f}-{high}"
-        if high.endswith("GiB")
-        else f"up to {high}"
-    )
+    rest = ", but a later phase does not" if fix.verdict == "out-of-memory" else ""
+    likely = range_text(*fix.step_time_range[:2])
+    step = f"{format_seconds(fix.step_time)} (likely {likely})"
+    return f"{flags}\nsimulated: {fix.phase} fits{rest}; a step takes {step}"
 
 
 def peak_sentence(fit: Fit) -> str:
+    """Say which rank or node peaks, how high, and when."""
     memory = " of host memory" if fit.space == "host" else ""
     level = f"{format_bytes(fit.point.bytes)} of {format_bytes(fit.capacity)}{memory}"
-    return f"{fit.holder} peaks at {level} in {moment(fit.point.step, fit.point.phase)}"
+    return f"{fit.holder} peaks at {level} in {phase_text(fit.point.step, fit.point.phase)}"
 
 
-def moment(step: int, phase: str) -> str:
+def phase_text(step: int, phase: str) -> str:
+    """Name a phase, with its step if it belongs to one."""
     return f"{phase} of step {step}" if phase in STEP_PHASES else phase
 
 
-def _limits(outcome: Outcome, limits: Sequence[Limit]) -> str:
-    if not limits:
-        return ""
-    gains = [f"{1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits]
-    sentence = f"{limits[0].cause}: the step would be {gains[0]} shorter if that cost no time"
-    others = [f"{limit.cause}, {gain}" for limit, gain in zip(limits, gains, strict=True)][1:]
-    return f"{sentence}. Next: {'; '.join(others)}" if others else sentence
+def range_text(low: float, high: float) -> str:
+    """Return a range of times to two digits, which is all the precision that it has."""
+    low_text, high_text = (format_seconds(float(f"{end:.2g}")) for end in (low, high))
+    return f"{low_text.removesuffix(high_text[high_text.index(' ') :])} to {high_text}"
+
+
+def value_text(value: Any) -> str:
+    """Return a setting's value as `--set` would take it."""
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def amount(value: float, digits: int = 3) -> str:
+    """Return a number rounded to some significant digits, and written out in full if large."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.0f}" if rounded >= 10 ** (digits - 1) else f"{rounded:g}"
+
+
+def with_range(value: float, ends: Sequence[float], unit: str = "") -> str:
+    """Return a rounded value, followed by its range in parentheses."""
+    return f"{amount(value)}{unit} ({amount(ends[0], 2)} to {amount(ends[1], 2)})"
+
+
+def without_resume(outcome: Outcome) -> str:
+    """Return the words that end a sentence on restarts, if the scenario turns the resume off."""
+    is_off = outcome.job.settings.checkpoint.resume == "none"
+    return "; checkpoint.resume is none, so loading the checkpoint is not counted" if is_off else ""
+
+
+def whole_run_sentence(outcome: Outcome) -> str:
+    """Describe the whole run's days and cost, if the scenario has its tokens or a price."""
+    job, whole = outcome.job, whole_run_of(outcome)
+    tokens, price = job.settings.training.tokens, job.settings.cluster.price
+    if not tokens and price:
+        cost = amount(price * job.cluster.ranks / 3600 * 1e9 / outcome.tokens_per_second)
+        return f"a billion tokens cost {cost} at {price:g} a GPU-hour; set training.tokens for more"
+    if tokens and (fault := outcome.checkpoint_fault):
+        return f"no days or cost are given, since the checkpoint cannot resume: {fault.reason}"
+    if not whole:
+        return "failures come faster than saves, so the run never ends" if tokens else ""
+    days = with_range(whole.days.value, whole.days[1:], " days")
+    hours = with_range(whole.gpu_hours.value, whole.gpu_hours[1:], " GPU-hours")
+    cost = with_range(whole.cost.value, whole.cost[1:]) if whole.cost else ""
+    return (
+        ("if it fitted, " if outcome.verdict.word == "out-of-memory" else "")
+        + f"{whole.steps:,} steps take {days} and {hours}"
+        + (f", and cost {cost} at {price:g} a GPU-hour" if cost else "")
+        + f"\nthe goodput is {whole.goodput:.2%}: the rest goes to a save every "
+        f"{format_seconds(whole.save_interval)} and to {amount(whole.failures, 2)} expected "
+        f"failures with their restarts{without_resume(outcome)}"
+    )

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from zsim.report.traffic import Span, awaited
-from zsim.report.views.colours import CATEGORIES
-from zsim.report.views.excerpt import Excerpt
-from zsim.report.views.lanes import class_name, lanes_of
+from zsim.report.charts.colours import CATEGORIES
+from zsim.report.charts.spans import lanes_of
+from zsim.report.excerpt import Excerpt, class_name
+from zsim.report.traffic import SpanRow, awaited
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 
@@ -25,34 +25,42 @@ _DETAILS = {
 
 
 def trace_of(outcome: Outcome, excerpt: Excerpt) -> dict[str, Any]:
-    sample = excerpt.sample
-    table = tables.timeline(outcome, sample.ranks, excerpt.steady_phases)
+    """Return the excerpt's spans and device memory as a document in Chrome's trace format."""
+    selection = excerpt.selection
+    table = tables.timeline(outcome, selection.ranks, excerpt.steady_phases)
     events: list[Event] = []
-    for order, ranks in enumerate(sample.classes):
+    for order, ranks in enumerate(selection.classes):
         process = {"pid": int(ranks[0]), "tid": 0}
         events += [
-            _label("process_name", process, name=class_name(outcome, ranks)),
-            _label("process_sort_index", process, sort_index=order),
+            _metadata("process_name", process, name=class_name(outcome, ranks)),
+            _metadata("process_sort_index", process, sort_index=order),
             *_memory_counters(outcome, process["pid"], excerpt),
         ]
         threads = [
-            (f"{lane.name}: {stream}" if lane.spans["stream"].nunique() > 1 else lane.name, spans)
-            for lane in lanes_of(table[table["rank"] == ranks[0]])
-            for stream, spans in lane.spans.groupby("stream")
+            (f"{name}: {stream}" if lane["stream"].nunique() > 1 else name, spans)
+            for name, lane in lanes_of(table[table["rank"] == ranks[0]])
+            for stream, spans in lane.groupby("stream")
         ]
         for number, (name, spans) in enumerate(threads, 1):
             thread = process | {"tid": number}
-            events.append(_label("thread_name", thread, name=name))
+            events.append(_metadata("thread_name", thread, name=name))
             events += (_slice(span) | thread for span in spans.to_dict("records"))
     remarks = {"otherData": {"ranks": excerpt.remark}} if excerpt.remark else {}
     return {"displayTimeUnit": "ms", **remarks, "traceEvents": events}
 
 
-def _label(kind: str, place: Event, **details: object) -> Event:
+def rows_within(table: pd.DataFrame, excerpt: Excerpt, steady_step: int) -> pd.DataFrame:
+    """Return the rows whose `step` and `phase` the excerpt keeps."""
+    if excerpt.steady_phases is None:
+        return table
+    return table[(table["step"] == steady_step) & table["phase"].isin(excerpt.steady_phases)]
+
+
+def _metadata(kind: str, place: Event, **details: object) -> Event:
     return {"ph": "M", "name": kind, **place, "args": details}
 
 
-def _slice(span: Span) -> Event:
+def _slice(span: SpanRow) -> Event:
     # Both ends are rounded, so that neighbours never overlap.
     start, end = (round(span[edge] * _MICROSECONDS, 3) for edge in ("start", "end"))
     details = {key: span[key] for key in _DETAILS[span["kind"]]}
@@ -66,16 +74,16 @@ def _slice(span: Span) -> Event:
     }
 
 
-def _title(span: Span) -> str:
+def _title(span: SpanRow) -> str:
     """Perfetto colours a slice by its name, so a collective is named for its operation."""
     if span["kind"] == "wait":
         return f"wait for {awaited(span)}"
-    return str(span["name"] if pd.isna(span["axis"]) else span["op"])
+    return str(span["name"] if span["group_size"] is None else span["op"])
 
 
 def _memory_counters(outcome: Outcome, rank: int, excerpt: Excerpt) -> Iterator[Event]:
-    """Of the events at one instant, the highest and the last."""
-    events = excerpt.within(tables.levels(outcome, "device", rank), outcome.steady_step)
+    """Yield the memory counters. Of the changes at one instant, only the highest and last show."""
+    events = rows_within(tables.levels(outcome, "device", rank), excerpt, outcome.steady_step)
     used = [c.value for c in CATEGORIES if events[c.value].any()]
     totals = events[used].sum(axis=1).groupby(events["time"])
     shown = events.loc[sorted({*totals.idxmax(), *totals.tail(1).index})]

@@ -1,21 +1,22 @@
 """What moves in the steady step, whose it is and who waits, in words and as tables."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from numpy.typing import ArrayLike
 
 from zsim.io.units import format_bytes, format_seconds
 from zsim.mesh import Counts
-from zsim.report.charts.chart import Table
-from zsim.report.views.lanes import sample_of
-from zsim.result import tables
+from zsim.report.console import TextTable
+from zsim.report.excerpt import select_ranks
 from zsim.result.outcome import Outcome
-from zsim.result.traffic import traffic
+from zsim.result.timeline import MISSING, Timeline, distinct_spans
+from zsim.result.traffic import step_traffic
 
-Span = Mapping[Any, Any]
-"""A row of the timeline table."""
+SpanRow = Mapping[Any, Any]
+"""This is a row of the timeline, with its `seconds`. A missing number is None."""
 LINKS = {
     "intra_node": "inside nodes",
     "inter_node": "between nodes",
@@ -24,142 +25,125 @@ LINKS = {
 }
 _MOST_TRANSFERS = 6
 _MOST_CLASSES = 16
-_NOTICEABLE_WAIT = 0.02
-"""Of the step."""
+_NOTICEABLE_WAIT_SHARE = 0.02
+_COST_HEADERS = ("time", "exposed", "share of step")
 
 
-def by_size(spans: pd.DataFrame) -> pd.DataFrame:
-    """The transfers, largest first, and those of one size by what they cost the step."""
-    transfers = spans[spans["kind"] == "transfer"]
-    return transfers.sort_values(["bytes", "exposed"], ascending=False, kind="stable")
+def largest_first(sizes: ArrayLike, exposed: ArrayLike) -> Counts:
+    """Return the order of some transfers: the largest first, and of one size the most exposed."""
+    return np.lexsort((np.negative(exposed), np.negative(sizes)))
 
 
-def largest_transfers(outcome: Outcome) -> pd.DataFrame:
-    """Of the busiest rank."""
-    return by_size(_distinct_spans(outcome, sample_of(outcome, 1).ranks))
-
-
-def _distinct_spans(outcome: Outcome, ranks: Counts) -> pd.DataFrame:
-    """The steady step's, with those of a repeated pass once, and their `count`."""
-    spans = tables.distinct_spans(outcome, ranks)
-    return spans.assign(seconds=spans["end"] - spans["start"])
+def _largest_transfers(outcome: Outcome) -> tuple[Timeline, Counts]:
+    """Return the busiest rank's steady step, and the rows of its transfers, the largest first."""
+    spans = distinct_spans(outcome, select_ranks(outcome, 1).ranks)
+    rows = np.flatnonzero(spans["kind"] == "transfer")
+    return spans, rows[largest_first(spans["bytes"][rows], spans["exposed"][rows])]
 
 
 def largest_sentence(outcome: Outcome) -> str:
-    transfers = largest_transfers(outcome)
-    if transfers.empty:
+    """Describe the largest transfer and the costliest operation, if anything is transferred."""
+    spans, transfers = _largest_transfers(outcome)
+    if not len(transfers):
         return ""
-    first = transfers.head(1).to_dict("records")[0]
-    equals = int(transfers.loc[transfers["bytes"] == first["bytes"], "count"].sum())
+    (first,) = spans.rows(transfers[:1])
+    equals = spans["count"][spans["bytes"] == first["bytes"]].sum()
     rivals = f" (the costliest of {equals:,} that size)" if equals > 1 else ""
     sentence = (
-        f"the largest transfer{rivals} is {format_bytes(first['bytes'])}: {first['op']} of "
-        f"{_cargo(first)}, sent by {sender(first)}. It takes {format_seconds(first['seconds'])} "
-        f"and stops compute for {format_seconds(first['exposed'])}, "
-        f"{_share(outcome, first['exposed'])} of the step"
+        f"the largest transfer{rivals} is {format_bytes(first['bytes'])}: {_payload(first)}, "
+        f"sent by {sender(first)}. It takes {format_seconds(first['seconds'])} and stops compute "
+        f"for {format_seconds(first['exposed'])}, {_share(outcome, first['exposed'])} of the step"
     )
-    totals = traffic(outcome).groupby("op")[["calls", "exposed"]].sum().nlargest(1, "exposed")
-    operation, calls, exposed = next(totals.itertuples())
-    if calls == 1 or not exposed:
+    calls, exposed = Counter[str](), defaultdict[str, float](float)
+    for row in step_traffic(outcome.cohort_steps, outcome.job.cluster.ranks):
+        calls[row.op] += row.calls
+        exposed[row.op] += row.exposed
+    op = max(sorted(exposed), key=exposed.__getitem__, default="")
+    if calls[op] == 1 or not exposed[op]:
         return sentence
     return (
-        f"{sentence}. Over a step {operation} costs most: {calls:,} calls stop it for "
-        f"{format_seconds(exposed)}, {_share(outcome, exposed)}"
+        f"{sentence}. Over a step {op} costs most: {calls[op]:,} calls stop it for "
+        f"{format_seconds(exposed[op])}, {_share(outcome, exposed[op])}"
     )
 
 
-def largest_table(outcome: Outcome) -> Table:
+def largest_table(outcome: Outcome) -> TextTable:
+    """Return the busiest rank's largest transfers."""
+    spans, transfers = _largest_transfers(outcome)
     rows = [
         [
-            f"{span['op']} of {_cargo(span)}",
-            format_bytes(span["bytes"]),
-            sender(span),
-            LINKS.get(span["link"], span["link"]),
-            format_seconds(span["seconds"]),
-            format_seconds(span["exposed"]),
-            _share(outcome, span["exposed"]),
+            *(_payload(span), format_bytes(span["bytes"]), sender(span), _link(span["link"])),
+            *_cost_cells(outcome, span["seconds"], span["exposed"]),
         ]
-        for span in largest_transfers(outcome).head(_MOST_TRANSFERS).to_dict("records")
+        for span in spans.rows(transfers[:_MOST_TRANSFERS])
     ]
-    headers = (
-        "transfer",
-        "size",
-        "sent by",
-        "slowest link",
-        "time",
-        "exposed",
-        "share of step",
-    )
-    return Table(headers, rows)
+    return TextTable(("transfer", "size", "sent by", "slowest link", *_COST_HEADERS), rows)
 
 
-def traffic_table(outcome: Outcome) -> Table:
+def traffic_table(outcome: Outcome) -> TextTable:
+    """Return the mean rank's transfers in a step, by operation and link."""
     rows = [
         [
-            f"{row['op']}, {LINKS.get(row['link'], row['link'])}",
-            f"{row['calls']:,}",
-            format_bytes(row["bytes"]),
-            format_seconds(row["seconds"]),
-            format_seconds(row["exposed"]),
-            _share(outcome, row["exposed"]),
+            *(f"{row.op}, {_link(row.link)}", f"{row.calls:,}", format_bytes(row.bytes)),
+            *_cost_cells(outcome, row.seconds, row.exposed),
         ]
-        for row in traffic(outcome).to_dict("records")
+        for row in step_traffic(outcome.cohort_steps, outcome.job.cluster.ranks)
     ]
-    return Table(
-        ("operation and slowest link", "calls", "bytes", "time", "exposed", "share of step"),
-        rows,
-    )
+    return TextTable(("operation and slowest link", "calls", "bytes", *_COST_HEADERS), rows)
+
+
+def _cost_cells(outcome: Outcome, seconds: float, exposed: float) -> list[str]:
+    return [format_seconds(seconds), format_seconds(exposed), _share(outcome, exposed)]
 
 
 def waiting_sentence(outcome: Outcome) -> str:
-    """Who waits for whom. Empty where there is no straggler, and nobody waits for long."""
+    """Say who waits for whom, if there is a straggler or the waiting is noticeable."""
     waiting, stragglers = outcome.step_split.waiting, outcome.job.cluster.stragglers
-    if not waiting or (not stragglers and waiting < _NOTICEABLE_WAIT * outcome.step_time):
+    if not waiting or (not stragglers and waiting < _NOTICEABLE_WAIT_SHARE * outcome.step_time):
         return ""
     cost = f"the mean rank waits {format_seconds(waiting)}, {_share(outcome, waiting)} of the step"
-    slowest, bubble = int(sample_of(outcome, 1).ranks[0]), outcome.step_parts.bubble
+    slowest, bubble = int(select_ranks(outcome, 1).ranks[0]), outcome.step_parts.bubble
     if stragglers.get(slowest, 1) > 1:
         return f"{_straggler_sentence(outcome, slowest)}; {cost}"
     if bubble > waiting / 2:
         return f"{cost}; {format_seconds(bubble)} of that is the pipeline's bubble"
-    sample = sample_of(outcome, _MOST_CLASSES)
-    spans = _distinct_spans(outcome, sample.ranks)
-    sizes = spans["rank"].map({ranks[0]: len(ranks) for ranks in sample.classes})
-    waited = (
-        (spans["seconds"] * spans["count"] * sizes).groupby(spans["waits_for"]).sum().nlargest(1)
-    )
-    return f"{cost}, most of all for rank {waited.index[0]}" if len(waited) else cost
+    selection = select_ranks(outcome, _MOST_CLASSES)
+    spans = distinct_spans(outcome, selection.ranks)
+    if not (waits := spans["waits_for"] != MISSING).any():
+        return cost
+    class_size = np.bincount(selection.ranks, [len(ranks) for ranks in selection.classes])
+    seconds = (spans["end"] - spans["start"]) * spans["count"] * class_size[spans["rank"]]
+    waited = np.bincount(spans["waits_for"][waits], seconds[waits])
+    return f"{cost}, most of all for rank {waited.argmax()}"
 
 
 def _straggler_sentence(outcome: Outcome, slowest: int) -> str:
     cluster = outcome.job.cluster
-    others = (
-        f"the other {cluster.ranks - 1:,} ranks wait"
-        if cluster.ranks > 2
-        else "the other rank waits"
-    )
-    sentence = f"{others} for rank {slowest}, a straggler {cluster.stragglers[slowest]:g} x as slow"
-    spans = _distinct_spans(outcome, np.array([slowest]))
-    groups = spans.loc[(spans["group_size"] < cluster.ranks).fillna(False), "group"].unique()
-    if not len(groups):
+    others = f"{cluster.ranks - 1:,} ranks wait" if cluster.ranks > 2 else "rank waits"
+    straggler = f"rank {slowest}, a straggler {cluster.stragglers[slowest]:g} x as slow"
+    sentence = f"the other {others} for {straggler}"
+    spans = distinct_spans(outcome, np.array([slowest]))
+    sizes = spans["group_size"]
+    if not (groups := dict.fromkeys(spans["group"][(sizes != MISSING) & (sizes < cluster.ranks)])):
         return sentence
     return (
         f"{sentence}: first those in its groups ({' and '.join(groups)}), and through them the rest"
     )
 
 
-def span_text(span: Span) -> str:
-    """All that is known of a span, a fact a line."""
+def span_text(span: SpanRow) -> str:
+    """Return all that is known of a span, one fact on each line."""
     seconds = format_seconds(span["seconds"])
     if span["kind"] == "compute":
         lines = [f"{span['phase']}: {span['name']}", f"{seconds} on rank {span['rank']}"]
     elif span["kind"] == "wait":
         lines = [f"rank {span['rank']} waits {seconds} for {awaited(span)}", f"at {span['name']}"]
     else:
+        group = span["group_size"] and f"{span['axis']} group of {span['group_size']:,}"
         lines = [
-            f"{span['op']} of {_cargo(span)}",
+            _payload(span),
             f"{format_bytes(span['bytes'])}, sent by {sender(span)}",
-            ", ".join(filter(None, (_group(span), LINKS.get(span["link"], span["link"])))),
+            ", ".join(filter(None, (group, _link(span["link"])))),
             f"{seconds}, of which {format_seconds(span['exposed'])} exposed",
         ]
     if span["critical"]:
@@ -167,26 +151,29 @@ def span_text(span: Span) -> str:
     return "\n".join(lines)
 
 
-def sender(span: Span) -> str:
-    if pd.isna(span["group"]):
+def sender(span: SpanRow) -> str:
+    """Name the rank or the ranks that send a transfer."""
+    if span["group_size"] is None:
         return "each rank"
-    if pd.isna(span["root"]):
+    if span["root"] is None:
         return f"ranks {span['group']}"
     owner = f"rank {span['root']}"
     return f"ranks {span['group']} to {owner}" if span["op"] == "reduce" else owner
 
 
-def awaited(span: Span) -> str:
-    return "other ranks" if pd.isna(span["waits_for"]) else f"rank {span['waits_for']}"
+def awaited(span: SpanRow) -> str:
+    """Name the rank that a wait is for."""
+    return "other ranks" if span["waits_for"] is None else f"rank {span['waits_for']}"
 
 
-def _cargo(span: Span) -> str:
+def _payload(span: SpanRow) -> str:
     what = str(span["name"]).removeprefix(f"{span['op']} ")
-    return what if span["tensors"] in ("", what) else f"{what} ({span['tensors']})"
+    tensors = "" if span["tensors"] in ("", what) else f" ({span['tensors']})"
+    return f"{span['op']} of {what}{tensors}"
 
 
-def _group(span: Span) -> str:
-    return "" if pd.isna(span["axis"]) else f"{span['axis']} group of {span['group_size']:,}"
+def _link(link: str) -> str:
+    return LINKS.get(link, link)
 
 
 def _share(outcome: Outcome, seconds: float) -> str:

@@ -79,15 +79,15 @@ def _link_inside(outcome: "Outcome") -> str | None:
 
 def _on_other_hosts(outcome: "Outcome") -> tuple[float, float]:
     """Return the step on the fastest and on the slowest host whose rate was reported."""
-    from zsim.result.traffic import traffic  # It imports the outcome, which imports this file.
+    from zsim.result.traffic import step_traffic  # It imports this file, through timing.
 
     cluster, step = outcome.job.cluster, outcome.step_time
     local = cluster.ranks_per_node
     at_full_rate = 2 * (local - 1) / local * GIB / cluster.intra_node.bandwidth
     share = at_full_rate / collective_cost(cluster, "all_reduce", GIB, RankGroup(local)).seconds
     slower, faster = (share / reported for reported in ERRORS["through_host"])
-    table = traffic(outcome)
-    busy, exposed = table.loc[table["link"] == "intra_node", ["seconds", "exposed"]].sum()
+    rows = [t for t in step_traffic(outcome.cohort_steps, cluster.ranks) if t.link == "intra_node"]
+    busy, exposed = sum(t.seconds for t in rows), sum(t.exposed for t in rows)
     # What compute hides today stays hidden, and all the time that a slower link adds may show.
     return step - min(exposed, busy * max(0, 1 - faster)), step + busy * max(0, slower - 1)
 

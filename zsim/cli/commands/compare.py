@@ -22,8 +22,8 @@ def compare(
 ) -> None:
     """Simulate several scenarios, or one with several values, side by side."""
     from zsim.analysis.sweep import Runner, grid
+    from zsim.report.comparison import run_names, runs_figures, runs_screen
     from zsim.report.console import show
-    from zsim.report.runs import run_names, runs_figures, runs_screen
     from zsim.scenario.loading import parse_axes
 
     points = grid([common.read_scenario(file, overrides) for file in files], parse_axes(axes or ()))

@@ -28,7 +28,7 @@ def partition(
     from zsim.io.output_files import save_file
     from zsim.partition.mapfile import map_text
     from zsim.report.console import show
-    from zsim.report.terminal import partition_screen
+    from zsim.report.partition import partition_screen
     from zsim.simulation.run import layouts_of
 
     with working("partitioning"):

@@ -35,8 +35,7 @@ def plot(
     from zsim.io.output_files import save_file
     from zsim.io.schema import choose
     from zsim.report.charts.catalogue import PLOTS
-    from zsim.report.plots.draw import draw_all
-    from zsim.report.plots.style import image_bytes, image_suffix
+    from zsim.report.images import draw_all, image_bytes, image_suffix
     from zsim.simulation.run import simulate
 
     kind = choose(kind, tuple(PLOTS), "plot")

@@ -40,8 +40,8 @@ def run(
     from zsim.analysis.advice import advice_on
     from zsim.analysis.whole_run import whole_run_figures
     from zsim.report.console import show
-    from zsim.report.terminal import run_screen
-    from zsim.report.views.excerpt import excerpt_of
+    from zsim.report.excerpt import excerpt_of
+    from zsim.report.run import run_screen
     from zsim.result.summary import summary
     from zsim.simulation.run import simulate
 

@@ -20,7 +20,7 @@ def verify(
 ) -> None:
     """Check that the sharded update equals the unsharded one."""
     from zsim.report.console import show
-    from zsim.report.proof import proof_screen
+    from zsim.report.verification import proof_screen
     from zsim.verification.proof import prove
 
     with working("verifying"):

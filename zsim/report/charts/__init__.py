@@ -1,1 +1,1 @@
-"""Each chart, described once as data. `plots` draws it with matplotlib, and `page` with Plotly."""
+"""Each chart, described once as data. `images` draws it with matplotlib, `page` with Plotly."""

@@ -5,14 +5,16 @@ from itertools import cycle, groupby
 from zsim.calibration.fit import Calibration
 from zsim.io.units import format_bytes, format_seconds
 from zsim.report.calibration import residuals_table
-from zsim.report.charts.chart import MARKERS, Axis, Boxes, Chart, Dots, Line, Mark, Table
-from zsim.report.views.colours import BLUE, GREY, INK, SERIES
+from zsim.report.charts.chart import MARKERS, Axis, Boxes, Chart, Dots, Line, Mark
+from zsim.report.charts.colours import BLUE, GREY, INK, SERIES
+from zsim.report.console import TextTable
 
 _SIZES = [(2**power, format_bytes(2**power).replace(".00", "")) for power in range(0, 45, 5)]
 _TIMES = [(10.0**power, format_seconds(10.0**power)) for power in range(-7, 3)]
 
 
 def calibration_charts(calibration: Calibration) -> list[Chart]:
+    """Chart the collectives' measured and fitted times, or the step's if there are none."""
     if not calibration.residuals and calibration.step:
         return [_step_chart(calibration.step["measured"], calibration.step["preset"])]
     times: list[Mark] = []
@@ -48,6 +50,6 @@ def _step_chart(measured: float, preset: float) -> Chart:
             Boxes(f"{name}: {format_seconds(seconds)}", colour, 0, seconds, row - 0.4, row + 0.4)
             for row, (name, colour, seconds) in enumerate(bars)
         ],
-        Table(("step", "time"), [[name, format_seconds(seconds)] for name, _, seconds in bars]),
+        TextTable(("step", "time"), [[name, format_seconds(seconds)] for name, _, seconds in bars]),
         height=1,
     )

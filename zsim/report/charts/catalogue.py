@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 
-from zsim.report.charts.balance import balance_chart
 from zsim.report.charts.chart import Chart
 from zsim.report.charts.memory import memory_chart
 from zsim.report.charts.operators import operator_charts
-from zsim.report.charts.owners import owners_chart
-from zsim.report.charts.pipeline import pipeline_chart
-from zsim.report.charts.timeline import timeline_chart
+from zsim.report.charts.owners import balance_chart, owners_chart
+from zsim.report.charts.timeline import pipeline_chart, timeline_chart
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 
 Plots = dict[str, list[Chart]]
-"""By name; the charts of one plot stand side by side."""
+"""Each named plot is one or more charts, which stand side by side."""
 
 PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
     "timeline": lambda outcome: [timeline_chart(outcome)],
@@ -28,6 +26,6 @@ PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
 
 
 def plots_of(outcome: Outcome) -> Plots:
-    """Those that a run's folder and its page hold."""
+    """Return the plots that a run's folder and its page hold."""
     skipped = {"update-balance"} if len(outcome.layouts) > 1 else {"update-balance", "pipeline"}
     return {name: plot(outcome) for name, plot in PLOTS.items() if name not in skipped}

@@ -4,8 +4,9 @@ import numpy as np
 
 from zsim.analysis.goodput import Risk
 from zsim.io.units import format_seconds
-from zsim.report.charts.chart import Axis, Chart, Dots, Line, Mark, Marker, Table
-from zsim.report.views.colours import BLUE, INK, ORANGE
+from zsim.report.charts.chart import Axis, Chart, Dots, Line, Mark, Marker
+from zsim.report.charts.colours import BLUE, INK, ORANGE
+from zsim.report.console import TextTable
 
 _RANGE = 12
 _MARKERS: dict[str, Marker] = {"best": "ring", "stated": "diamond"}
@@ -40,5 +41,5 @@ def goodput_chart(risk: Risk, seed: int) -> Chart:
         Axis("training time between saves", ticks=ticks, log=True),
         Axis("goodput: share of the run that is kept (%)"),
         marks,
-        Table(("time between saves", "Daly's formula", "simulated"), rows),
+        TextTable(("time between saves", "Daly's formula", "simulated"), rows),
     )

@@ -3,20 +3,31 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from zsim.engine.records import Moment
 from zsim.io.errors import counted
 from zsim.io.units import byte_unit, format_bytes, format_seconds
-from zsim.program.operations import Category
+from zsim.program.operations import STEP_PHASES, Category
 from zsim.report import sentences
-from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Layer, Line, Mark, Note, Table
-from zsim.report.charts.scales import Columns, rank_axis
-from zsim.report.views.colours import CATEGORIES, COMPUTING, GREY, INK, SERIES, VERMILION
-from zsim.report.views.stretches import Stretch, places_of, stretches_of
+from zsim.report.charts.chart import (
+    Axis,
+    Boxes,
+    Chart,
+    Dots,
+    Line,
+    Mark,
+    Note,
+    RankBins,
+    StackedArea,
+    rank_axis,
+)
+from zsim.report.charts.colours import CATEGORIES, COMPUTING, GREY, INK, SERIES, VERMILION
+from zsim.report.console import TextTable
 from zsim.result import tables
 from zsim.result.memory import in_phases
 from zsim.result.outcome import Outcome
@@ -26,20 +37,41 @@ _COLUMNS = 1000
 _FAR_ABOVE = 4
 """A capacity this many times the peak is named, not drawn, so that the stack stays readable."""
 _PHASE_STRIP = 0.05
-"""Of the height, below zero."""
+"""The strip of phases below zero takes this share of the height."""
+_STEP_SHARE, _OTHER_SHARE = 2.0, 1.4
+_STEPS_NAMED = 4
+
+
+class _Period(NamedTuple):
+    """A period is a step or another part of the run, from `left` to `right` on an axis of 0 to 1.
+
+    Each has its own time scale, so that a save of minutes does not crush steps of a second.
+    """
+
+    name: str
+    moments: list[Moment]
+    start: float
+    end: float
+    left: float
+    right: float
+
+
+class _PhaseRow(NamedTuple):
+    step: int
+    phase: str
+    start: float
+    end: float
 
 
 def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
-    """Of the rank or node that `fit` names."""
+    """Chart the memory of the rank or node that `fit` names, through the whole run."""
     rank = fit.point.holder * (1 if fit.space == "device" else outcome.job.cluster.ranks_per_node)
-    phases, events = (
-        tables.phases(outcome, rank),
-        tables.levels(outcome, fit.space, fit.point.holder),
-    )
-    stretches = stretches_of(phases, outcome.steady_step)
+    phases = tables.phases(outcome, rank)
+    events = tables.levels(outcome, fit.space, fit.point.holder)
+    periods = _periods_of(phases, outcome.steady_step)
     used = {c.value: CATEGORIES[c] for c in CATEGORIES if events[c.value].any()}
     events = events.assign(
-        place=np.maximum.accumulate(places_of(stretches, events, "time")),
+        place=np.maximum.accumulate(_places_of(periods, events, "time")),
         total=events[list(used)].sum(axis=1),
     )
     top = _top_of(fit)
@@ -47,15 +79,15 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
     edges = np.linspace(0, 1, _COLUMNS + 1)
     shown = events.iloc[_highest_in_each_column(events, edges)]
     marks: list[Mark] = [
-        Layer(name, colour, edges, np.append(shown[name], shown[name].iloc[-1]) / size)
+        StackedArea(name, colour, edges, np.append(shown[name], shown[name].iloc[-1]) / size)
         for name, colour in used.items()
     ]
     ceiling, floor = 1.14 * top / size, -_PHASE_STRIP * top / size
-    tips = [_contents(event, list(used)) for event in shown.to_dict("records")]
+    tips = [_levels_tip(event, list(used)) for event in shown.to_dict("records")]
     marks += [
         Line("", INK, edges[:-1], shown["total"].to_numpy() / size, True, width=0, tips=tips),
-        *_phase_strip(stretches, phases, floor),
-        *(Line("", GREY, [s.left] * 2, [floor, ceiling], width=0.7) for s in stretches[1:]),
+        *_phase_strip(periods, phases, floor),
+        *(Line("", GREY, [p.left] * 2, [floor, ceiling], width=0.7) for p in periods[1:]),
         *_capacity(fit, size, 0, 1),
     ]
     notes = []
@@ -63,7 +95,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         moment = (events["step"] == fit.point.step) & (events["phase"] == fit.point.phase)
         peak = events[moment].nlargest(1, "total").iloc[0]
         place, height = peak["place"], fit.point.bytes / size
-        marks.append(Dots("", INK, [place], [height], tips=[_contents(dict(peak), list(used))]))
+        marks.append(Dots("", INK, [place], [height], tips=[_levels_tip(dict(peak), list(used))]))
         notes.append(Note(f"peak {format_bytes(fit.point.bytes)}", place, height))
     # Nothing is simulated beside the rest of a background write, so it has no peak to show.
     events = events[(events["phase"] != "save") | (events["step"] == outcome.steady_step)]
@@ -74,7 +106,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
             Dots(name, INK, saving["place"].tolist(), [saving["total"].max() / size], "diamond")
         )
     ticks = [
-        ((s.left + s.right) / 2, f"{s.name}\n{format_seconds(s.end - s.start)}") for s in stretches
+        ((p.left + p.right) / 2, f"{p.name}\n{format_seconds(p.end - p.start)}") for p in periods
     ]
     return Chart(
         sentences.capitalized(sentences.peak_sentence(fit)),
@@ -88,39 +120,44 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         height=3.5,
         notes=notes,
         views=[
-            (s.name, s.left, s.right) for s in stretches if s.moments[-1][0] == outcome.steady_step
+            (p.name, p.left, p.right) for p in periods if p.moments[-1][0] == outcome.steady_step
         ],
     )
 
 
 def peaks_chart(outcome: Outcome) -> Chart:
-    """Each rank's device peak in each phase."""
+    """Chart each rank's device peak in each phase."""
     fit, ranks = outcome.verdict.device, outcome.job.cluster.ranks
     top = _top_of(fit)
     unit, size = byte_unit(top)
     phases = tables.phases(outcome)["phase"].unique()
     peaks = {phase: outcome.memory.peaks("device", in_phases((phase,))) for phase in phases}
     marks: list[Mark] = []
-    for index, (phase, own) in enumerate(peaks.items()):
-        columns = Columns.of(own)
+    for index, (phase, by_rank) in enumerate(peaks.items()):
+        bins = RankBins.of(by_rank)
         tips = [
             f"{who} in {phase}: {format_bytes(peak)}"
-            for who, peak in zip(columns.names, columns.highest, strict=True)
+            for who, peak in zip(bins.names, bins.highest, strict=True)
         ]
-        x = np.column_stack([columns.firsts - 0.5, columns.lasts + 0.5]).ravel()
-        y, twice = np.repeat(columns.highest / size, 2), np.repeat(tips, 2).tolist()
+        x = np.column_stack([bins.firsts - 0.5, bins.lasts + 0.5]).ravel()
+        y, twice = np.repeat(bins.highest / size, 2), np.repeat(tips, 2).tolist()
         marks.append(Line(phase, SERIES[index], x, y, dashed=index % 2 == 1, tips=twice))
     rows = [
-        [phase, format_bytes(own.max()), f"rank {own.argmax()}", format_bytes(own.min())]
-        for phase, own in peaks.items()
+        [
+            phase,
+            format_bytes(by_rank.max()),
+            f"rank {by_rank.argmax()}",
+            format_bytes(by_rank.min()),
+        ]
+        for phase, by_rank in peaks.items()
     ]
     return Chart(
         "Each rank's peak in each phase",
-        f"over all steps{columns.remark}{_far_capacity(fit)}",
+        f"over all steps{bins.remark}{_far_capacity(fit)}",
         rank_axis(ranks),
         Axis(f"device memory ({unit})", (0, 1.05 * top / size)),
         [*marks, *_capacity(fit, size, -0.5, ranks - 0.5)],
-        Table(("phase", "highest", "on", "lowest"), rows),
+        TextTable(("phase", "highest", "on", "lowest"), rows),
         height=2.6,
     )
 
@@ -146,11 +183,8 @@ def _top_of(fit: Fit) -> int:
 
 
 def _far_capacity(fit: Fit) -> str:
-    return (
-        ""
-        if _shows_capacity(fit)
-        else f"; the capacity, {format_bytes(fit.capacity)}, is far above"
-    )
+    capacity = format_bytes(fit.capacity)
+    return "" if _shows_capacity(fit) else f"; the capacity, {capacity}, is far above"
 
 
 def _capacity(fit: Fit, size: int, left: float, right: float) -> Iterator[Mark]:
@@ -164,7 +198,7 @@ def _capacity(fit: Fit, size: int, left: float, right: float) -> Iterator[Mark]:
 
 
 def _highest_in_each_column(events: pd.DataFrame, edges: NDArray[np.float64]) -> list[int]:
-    """So that no spike is lost. A column without events keeps the level before it."""
+    """Return each column's highest event, so that no spike is lost, or else the last before it."""
     totals, bounds = events["total"].to_numpy(), np.searchsorted(events["place"], edges)
     bounds[-1] = len(events)
     return [
@@ -173,28 +207,75 @@ def _highest_in_each_column(events: pd.DataFrame, edges: NDArray[np.float64]) ->
     ]
 
 
-def _phase_strip(stretches: list[Stretch], phases: pd.DataFrame, floor: float) -> Iterator[Boxes]:
+def _phase_strip(periods: list[_Period], phases: pd.DataFrame, floor: float) -> Iterator[Boxes]:
     for phase, colour in COMPUTING.items():
-        own = phases[phases["phase"] == phase]
-        left, right = places_of(stretches, own, "start"), places_of(stretches, own, "end")
-        tips = [sentences.moment(step, phase) for step in own["step"]]
-        colour = INK if phase == "update" else colour  # Green is a moment's here.
+        rows = phases[phases["phase"] == phase]
+        left, right = _places_of(periods, rows, "start"), _places_of(periods, rows, "end")
+        tips = [sentences.phase_text(step, phase) for step in rows["step"]]
+        colour = INK if phase == "update" else colour  # Green is Adam's state here.
         yield Boxes(f"in {phase}", colour, left, right, floor, 0.15 * floor, tips=tips)
 
 
-def _contents(event: Mapping[Any, Any], categories: list[str]) -> str:
-    lines = [f"{sentences.moment(event['step'], event['phase'])}: {format_bytes(event['total'])}"]
+def _levels_tip(event: Mapping[Any, Any], categories: list[str]) -> str:
+    lines = [
+        f"{sentences.phase_text(event['step'], event['phase'])}: {format_bytes(event['total'])}"
+    ]
     lines += [f"{name} {format_bytes(event[name])}" for name in categories[::-1] if event[name]]
     return "\n".join(lines)
 
 
-def _peaks_table(events: pd.DataFrame, categories: list[str]) -> Table:
+def _peaks_table(events: pd.DataFrame, categories: list[str]) -> TextTable:
     peaks = events.loc[events.groupby(["step", "phase"], sort=False)["total"].idxmax()]
     rows = [
         [
-            sentences.moment(peak["step"], peak["phase"]),
+            sentences.phase_text(peak["step"], peak["phase"]),
             *(format_bytes(peak[name]) if peak[name] else "" for name in ("total", *categories)),
         ]
         for peak in peaks.to_dict("records")
     ]
-    return Table(("at the peak of", "total", *categories), rows)
+    return TextTable(("at the peak of", "total", *categories), rows)
+
+
+def _periods_of(phases: pd.DataFrame, steady_step: int) -> list[_Period]:
+    """Return a run's periods in order. Where there are many steps, the middle ones share one.
+
+    Only the first steps behind a background write are simulated. The rest of that write gets no
+    room, since a real job would spend it on more steps.
+    """
+    parts: list[tuple[str, list[_PhaseRow]]] = []
+    for row in map(_PhaseRow._make, phases.itertuples(index=False)):
+        name = _period_name(row, steady_step)
+        if row.phase == "save" and row.step > steady_step:
+            parts[-1][1].append(row._replace(end=row.start))
+        elif parts and parts[-1][0] == name:
+            parts[-1][1].append(row)
+        else:
+            parts.append((name, [row]))
+    shares = [_STEP_SHARE if rows[0].phase in STEP_PHASES else _OTHER_SHARE for _, rows in parts]
+    edges = np.cumsum([0, *shares]) / sum(shares)
+    return [
+        _Period(
+            name,
+            list(dict.fromkeys((row.step, row.phase) for row in rows)),
+            rows[0].start,
+            rows[-1].end,
+            *edges[index : index + 2],
+        )
+        for index, (name, rows) in enumerate(parts)
+    ]
+
+
+def _period_name(row: _PhaseRow, steady_step: int) -> str:
+    if row.phase not in STEP_PHASES:
+        return "start-up" if row.phase == "init" else row.phase
+    is_middle = steady_step > _STEPS_NAMED and 2 < row.step < steady_step
+    return f"steps 3-{steady_step - 1}" if is_middle else f"step {row.step}"
+
+
+def _places_of(periods: list[_Period], events: pd.DataFrame, time: str) -> NDArray[np.float64]:
+    """Return where each event lies on the axis, by its `step`, `phase` and the column `time`."""
+    number = {moment: index for index, p in enumerate(periods) for moment in p.moments}
+    indices = [number[moment] for moment in zip(events["step"], events["phase"], strict=True)]
+    start, end, left, right = np.array([period[2:] for period in periods])[indices].T
+    part = (events[time].to_numpy() - start) / np.where(end > start, end - start, np.inf)
+    return np.asarray(left + part.clip(0, 1) * (right - left))

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from zsim.io.units import byte_unit, format_bytes, format_seconds
-from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Mark, Table
-from zsim.report.charts.scales import time_unit
-from zsim.report.views.colours import COMPUTING, SKY
+from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Mark, time_unit
+from zsim.report.charts.colours import COMPUTING, SKY
+from zsim.report.console import TextTable
 
 _MOST_ROWS = 12
 _MOST_UNNAMED = 1 / 3
@@ -16,9 +16,9 @@ _SUMMED = ["forward_seconds", "backward_seconds", "saved_bytes"]
 
 
 def operator_charts(operators: pd.DataFrame) -> list[Chart]:
-    """Time and saved bytes, in the same rows: the same operator of every block shares one.
+    """Chart the time and the saved bytes of each operator, summed over the blocks.
 
-    Where too much would then be left to the last row, that of every module does.
+    If too much would then be left to the last row, each is summed over all modules.
     """
     module = operators["module"].str.replace(r"^.*?\*\.?", "", regex=True)  # Within its block.
     names = (operators["name"] + " in " + module).where(module != "", operators["name"])
@@ -30,7 +30,7 @@ def operator_charts(operators: pd.DataFrame) -> list[Chart]:
 
 
 def _rows(operators: pd.DataFrame, names: pd.Series) -> pd.DataFrame:
-    """The names with the largest share of either total, by time, and then the rest as one."""
+    """Return the names with the largest share of either total, by time, then the rest as one."""
     rows = operators.groupby(names, sort=False)[_SUMMED].sum()
     rows["seconds"] = rows["forward_seconds"] + rows["backward_seconds"]
     shares = rows[_TOTALS] / rows[_TOTALS].sum()
@@ -93,7 +93,7 @@ def _chart(
         Axis(unit, (0, 1.04 * ends.max() or 1)),
         Axis(limits=(len(rows) - 0.6, -0.9), ticks=(), grid=False),
         marks,
-        Table(("operator", "forward", "backward", "saved for backward"), cells),
+        TextTable(("operator", "forward", "backward", "saved for backward"), cells),
         height=0.2 + 0.36 * len(rows),
         headings=headings,
     )

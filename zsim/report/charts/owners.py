@@ -1,4 +1,4 @@
-"""The end of the step, a row per owner: how long it updates, and which transfers are its own."""
+"""Each owner's load: its update and transfers, and its share under each partition."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,41 +6,58 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from zsim.analysis.partitions import candidates
 from zsim.io.units import format_bytes, format_seconds
+from zsim.job.layout import Layout
 from zsim.report import sentences
-from zsim.report.charts.chart import Axis, Chart, Table
-from zsim.report.charts.scales import Columns, time_unit
-from zsim.report.charts.spans import span_marks, with_roles
-from zsim.report.views.lanes import TOUCHING, steady_spans
+from zsim.report.charts.chart import (
+    Axis,
+    Boxes,
+    Chart,
+    Heading,
+    Line,
+    Mark,
+    RankBins,
+    rank_axis,
+    time_unit,
+)
+from zsim.report.charts.colours import BLUE, GREY, INK
+from zsim.report.charts.spans import TOUCHING, span_marks, steady_spans
+from zsim.report.console import TextTable
+from zsim.report.partition import partition_table
 from zsim.result.outcome import Outcome
 from zsim.result.timing import compute_seconds
 
 _MOST_ROWS = 32
 _MOST_TICKS = 16
+_SEPARATE_BARS = 64
+_BAND = 1.65
+"""Each strategy's band is this many times as tall as the highest bar."""
 
 
 def owners_chart(outcome: Outcome) -> Chart:
+    """Chart the update, with a row for each owner's compute and transfers."""
     return _chart(outcome, _update_spans(outcome), None)
 
 
 def owners_side_by_side(named: Sequence[tuple[str, Outcome]]) -> list[Chart]:
-    """A chart for each run, all on the time scale of the longest."""
+    """Return an owners' chart for each run, all on the time scale of the longest."""
     spans = [_update_spans(outcome) for _, outcome in named]
-    longest = max(own["end"].max() for own in spans)
+    longest = max(table["end"].max() for table in spans)
     charts = []
-    for (name, outcome), own in zip(named, spans, strict=True):
+    for (name, outcome), table in zip(named, spans, strict=True):
         misses = " (does not fit)" if outcome.verdict.word == "out-of-memory" else ""
-        title = f"{name}: {format_seconds(own['end'].max())}{misses}"
-        charts.append(replace(_chart(outcome, own, longest), title=title))
+        title = f"{name}: {format_seconds(table['end'].max())}{misses}"
+        charts.append(replace(_chart(outcome, table, longest), title=title))
     return charts
 
 
-def _rows_of(outcome: Outcome) -> Columns:
-    return Columns.of(compute_seconds(outcome, ("update",)), _MOST_ROWS)
+def _rows_of(outcome: Outcome) -> RankBins:
+    return RankBins.of(compute_seconds(outcome, ("update",)), _MOST_ROWS)
 
 
 def _update_spans(outcome: Outcome) -> pd.DataFrame:
-    """From the start of the update on its pipeline rank, each in its `row`.
+    """Return the update's spans, each with its `row`, timed from the start on its stage.
 
     A row of several ranks has the spans of the one that updates longest. A transfer with an owner
     stands only in the owner's row, and one that all ranks share stands in every row.
@@ -50,7 +67,7 @@ def _update_spans(outcome: Outcome) -> pd.DataFrame:
         first + int(seconds[first : last + 1].argmax())
         for first, last in zip(rows.firsts, rows.lasts, strict=True)
     ]
-    spans = _without_bubble(outcome, with_roles(steady_spans(outcome, slowest, ("update",))))
+    spans = _without_bubble(outcome, steady_spans(outcome, slowest, ("update",)))
     row = np.searchsorted(rows.lasts, spans["rank"])
     owner = spans["root"].fillna(spans["rank"]).to_numpy(np.int64)
     is_own = (np.searchsorted(rows.lasts, owner) == row) | (spans["kind"] != "transfer")
@@ -61,7 +78,7 @@ def _update_spans(outcome: Outcome) -> pd.DataFrame:
 
 
 def _without_bubble(outcome: Outcome, spans: pd.DataFrame) -> pd.DataFrame:
-    """Waits for another pipeline rank are cut out, and what follows them moves up."""
+    """Cut out the waits for another pipeline stage, and move up what follows them."""
     stages = outcome.job.mesh.coordinates("pipeline")
     awaited = spans["waits_for"].fillna(spans["rank"]).to_numpy(np.int64)
     is_bubble = stages[awaited] != stages[spans["rank"]]
@@ -94,14 +111,7 @@ def _chart(outcome: Outcome, spans: pd.DataFrame, longest: float | None) -> Char
         ]
         for row, name in enumerate(rows.names)
     ]
-    headers = (
-        "owner",
-        "owned elements",
-        "updates for",
-        "own transfers",
-        "their bytes",
-        "their time",
-    )
+    transfers = ("own transfers", "their bytes", "their time")
     return Chart(
         f"The update and its transfers take {format_seconds(length)}, "
         f"{length / outcome.step_time:.0%} of the step",
@@ -109,12 +119,12 @@ def _chart(outcome: Outcome, spans: pd.DataFrame, longest: float | None) -> Char
         Axis(f"time in the update ({unit})", (0, (longest or length) * scale)),
         Axis("rank", (len(names) - 0.4, -0.6), list(enumerate(names))[::gap], grid=False),
         span_marks(spans, scale, timed=True),
-        Table(headers, cells),
+        TextTable(("owner", "owned elements", "updates for", *transfers), cells),
         height=min(3.6, 0.5 + 0.18 * len(names)),
     )
 
 
-def _subtitle(outcome: Outcome, rows: Columns, sent: pd.DataFrame) -> str:
+def _subtitle(outcome: Outcome, rows: RankBins, sent: pd.DataFrame) -> str:
     seconds = compute_seconds(outcome, ("update",))
     longest, shortest = format_seconds(seconds.max()), format_seconds(seconds.min())
     parts = [f"every rank updates for {longest}"]
@@ -131,3 +141,44 @@ def _subtitle(outcome: Outcome, rows: Columns, sent: pd.DataFrame) -> str:
             f"a row has the slowest update of {rows.lasts[0] + 1:,} ranks, and all they send"
         )
     return " ".join(f"{sentences.capitalized(part)}." for part in parts)
+
+
+def balance_chart(layout: Layout, update: bool = False) -> Chart:
+    """Chart each rank's optimizer state, or its `update` time, under each partition strategy."""
+    shown = candidates(layout)
+    update = update or not shown[0].loads.state_bytes.any()
+    amount = format_seconds if update else format_bytes
+    ranks = max(len(candidate.loads.state_bytes) for candidate in shown)
+    loads = (c.loads.update_seconds if update else c.loads.state_bytes for c in shown)
+    columns = [RankBins.of(np.resize(0.0 if load is None else load, ranks)) for load in loads]
+    top = max(float(bins.highest.max()) for bins in columns) or 1.0
+    marks: list[Mark] = []
+    headings, means = [], []
+    for index, (candidate, bins) in enumerate(zip(shown, columns, strict=True)):
+        floor, busiest = -_BAND * index, float(bins.highest.max())
+        name = f"{candidate.name} (in use)" if candidate.is_own else candidate.name
+        ratio = candidate.loads.update_imbalance if update else candidate.loads.state_imbalance
+        if ratio is None:
+            headings.append(Heading(f"{name}: cuts matrices, so needs optimizer.gather", floor))
+            continue
+        tips = [
+            f"{name}\n{who}: {amount(n)}" for who, n in zip(bins.names, bins.highest, strict=True)
+        ]
+        legend, colour = ("in use", BLUE) if candidate.is_own else ("other strategies", GREY)
+        half = 0.42 if len(bins.firsts) <= _SEPARATE_BARS else 0.5
+        sides = bins.firsts - half, bins.lasts + half, floor, floor + bins.highest / top
+        marks.append(Boxes(legend, colour, *sides, tips=tips))
+        mean = floor + busiest / ratio / top
+        means.append(Line("mean", INK, [-0.5, ranks - 0.5], [mean, mean], dashed=True, width=0.8))
+        caption = f"{name}: up to {amount(busiest)}, {ratio:.2f} x the mean"
+        headings.append(Heading(caption, floor + busiest / top + 0.03, candidate.is_own))
+    return Chart(
+        f"{'Update time' if update else 'Optimizer state'} of each rank, by partition",
+        f"{layout.job.model.name} over a shard group of {ranks:,}, on one scale{columns[0].remark}",
+        rank_axis(ranks),
+        Axis(limits=(-_BAND * (len(shown) - 1), _BAND - 0.1), ticks=(), grid=False),
+        marks + means,
+        partition_table(shown),
+        height=0.72 * len(shown),
+        headings=headings,
+    )

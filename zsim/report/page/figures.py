@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Labels, Layer, Line, Mark
-from zsim.report.views.colours import FAINT, GREY, IN_THE_DARK, INK, PAPER, text_on
+from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Labels, Line, Mark, StackedArea
+from zsim.report.charts.colours import FAINT, GREY, IN_THE_DARK, INK, PAPER, text_on
 
 Json = dict[str, Any]
 _PIXELS_PER_INCH = 96
 _FRAME_PIXELS = 60
 _TIP_CHARACTERS = 40
-"""In a line, so that a tip fits on a phone."""
+"""A tooltip wraps at this width, so that it fits on a phone."""
 _SYMBOLS = {"triangle": "triangle-up", "cross": "x", "ring": "circle-open"}
 
 
 def figure_of(chart: Chart, dark: bool) -> Json:
+    """Return a chart as Plotly's data and layout, in the light or the dark theme."""
+
     def themed(colour: str) -> str:
         return IN_THE_DARK.get(colour, colour) if dark else colour
 
@@ -99,7 +101,7 @@ def _trace(mark: Mark, colour: str) -> Json:
             return _boxes(mark, colour)
         case Labels():
             return _labels(mark, colour)
-        case Layer():
+        case StackedArea():
             line = {"width": 0, "shape": "hv", "color": colour}
             stacked = {"stackgroup": "layers", "fillcolor": colour, "mode": "lines"}
             return {"x": _rounded(mark.x), "y": _rounded(mark.heights), "line": line} | stacked
@@ -112,10 +114,8 @@ def _trace(mark: Mark, colour: str) -> Json:
             }
             return {"x": _rounded(mark.x), "y": _rounded(mark.y), "mode": "lines", "line": line}
         case Dots():
-            symbol, size = (
-                _SYMBOLS.get(mark.marker, mark.marker),
-                18 if mark.marker == "ring" else 8,
-            )
+            symbol = _SYMBOLS.get(mark.marker, mark.marker)
+            size = 18 if mark.marker == "ring" else 8
             marker = {"color": colour, "symbol": symbol, "size": size}
             points = {"x": _rounded(mark.x), "y": _rounded(mark.y)}
             return points | {"mode": "markers", "marker": marker}
@@ -140,7 +140,7 @@ def _boxes(boxes: Boxes, colour: str) -> Json:
 
 
 def _labels(labels: Labels, colour: str) -> Json:
-    """As the text of unseen bars, which Plotly hides until a zoom makes room for it."""
+    """Return labels as the text of invisible bars, which Plotly hides until a zoom makes room."""
     return {
         "type": "bar",
         "orientation": "h",

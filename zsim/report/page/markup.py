@@ -1,4 +1,4 @@
-"""Parts of a page as HTML, with the charts and Plotly packed inside."""
+"""A page's sections as HTML, with the charts and Plotly packed inside."""
 
 import base64
 import gzip
@@ -13,10 +13,11 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
-from zsim.report.charts.chart import Boxes, Chart, Dots, Line, Mark, Table
+from zsim.report.charts import colours
+from zsim.report.charts.chart import Boxes, Chart, Dots, Line, Mark
+from zsim.report.console import TextTable
 from zsim.report.page.figures import figure_of
 from zsim.report.sentences import capitalized
-from zsim.report.views import colours
 
 _PALETTE = {
     "paper": colours.PAPER,
@@ -39,62 +40,63 @@ _KEY = re.compile(r"--\w|\w[-_/=]\w|[a-z]\.[a-z]")
 _QUANTITY = re.compile(r"\S*\d (?:[KMGT]iB|B|GB/s|[mu]?s|min|h|d)\b\S*")
 _WORDS = re.compile(rf"{_QUANTITY.pattern}|\S+|\s+")
 _SHORT_KEY = 14
-"""Characters that fit any cell."""
+"""This many characters fit any cell."""
 _JOINT = re.compile(r"(?<=[a-z0-9][.=/])(?=[a-z])")
 
 
 class Pick(NamedTuple):
-    """What a reader gets for choosing a row."""
+    """This is what a reader is shown on choosing a row of a `Picker`."""
 
     heading: str
     notes: Sequence[str]
     texts: Mapping[str, str]
-    """By name. Each has a button that copies it."""
+    """Each text stands under its name, with a button that copies it."""
 
 
 class Picker(NamedTuple):
+    """This is a table whose rows can be chosen, with a pick for each row."""
+
     caption: str
-    table: Table
+    table: TextTable
     picks: Sequence[Pick]
-    """One for each row."""
 
 
 @dataclass(frozen=True)
-class Part:
+class PageSection:
+    """This is one section of a page. It shows whichever fields are set, in their order."""
+
     heading: str = ""
     caption: str = ""
     lines: Sequence[tuple[str, str]] = ()
     charts: Sequence[Chart] = ()
     side_by_side: bool = False
-    tables: Sequence[tuple[str, Table]] = ()
-    """Each under its caption."""
+    tables: Sequence[tuple[str, TextTable]] = ()
+    """Each table comes with its caption."""
     picker: Picker | None = None
     code: str = ""
 
 
-def page(title: str, word: str, sentence: str, parts: Sequence[Part]) -> str:
+def page(title: str, word: str, sentence: str, sections: Sequence[PageSection]) -> str:
+    """Return a whole page that opens with the verdict and needs no network."""
     figures = [
         {"light": figure_of(chart, dark=False), "dark": figure_of(chart, dark=True)}
-        for part in parts
-        for chart in part.charts
+        for section in sections
+        for chart in section.charts
     ]
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            title=title,
-            word=word,
-            sentence=capitalized(sentence),
-            parts=parts,
-            palette=_PALETTE,
-            library=_library(),
-            figures=_packed(json.dumps(figures, allow_nan=False)),
-        )
+    template = _templates().get_template("report.html")
+    return template.render(
+        title=title,
+        word=word,
+        sentence=capitalized(sentence),
+        sections=sections,
+        palette=_PALETTE,
+        library=_library(),
+        figures=_packed(json.dumps(figures, allow_nan=False)),
     )
 
 
 def fragment(word: str, sentence: str, lines: Sequence[tuple[str, str]]) -> str:
-    """For a notebook: no script, and no style that could reach the rest of the page."""
+    """Return HTML for a notebook, with no script and no style that could reach other cells."""
     template = _templates().get_template("fragment.html")
     return template.render(word=word, sentence=sentence, lines=lines)
 
@@ -109,7 +111,7 @@ def _templates() -> Environment:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with each key, name or quantity marked so that no line ends inside it."""
+    """Escape text, and mark each key, name or quantity so that no line ends inside it."""
 
     def marked(word: str) -> Markup:
         if not _KEY.search(word) and not _QUANTITY.match(word):
@@ -128,7 +130,7 @@ def _themed(colour: str) -> str:
 
 
 def _swatch(mark: Mark) -> tuple[str, str]:
-    """A legend entry's class in the style sheet, and its character."""
+    """Return a legend entry's class in the style sheet, and its character."""
     match mark:
         case Dots():
             return "dots", _GLYPHS[mark.marker]
@@ -145,5 +147,5 @@ def _library() -> str:
 
 
 def _packed(text: str) -> str:
-    """Plotly alone is nearly 5 MB unpacked."""
+    """Compress text for the page, since Plotly alone is nearly 5 MB."""
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()

@@ -1,11 +1,13 @@
-"""How even an ownership map is, in words and as a table."""
+"""How even an ownership map is: a sentence, and the screen that `zsim partition` prints."""
 
 from collections.abc import Sequence
+
+from rich.console import Group
 
 from zsim.analysis.partitions import Candidate
 from zsim.io.errors import rank_list
 from zsim.io.units import format_bytes
-from zsim.report.charts.chart import Table
+from zsim.report.console import TextTable, table
 from zsim.result.outcome import Outcome
 
 PARTITION_LEGEND = (
@@ -20,17 +22,15 @@ _NOTICEABLE_PADDING = 5e-4
 
 
 def balance_sentence(outcome: Outcome) -> str:
-    balance, ranks = outcome.balance, outcome.least_even_layout.ownership.ranks
+    """Say how evenly the optimizer state is owned, and what keeps it from being more even."""
+    balance, layout = outcome.balance, outcome.least_even_layout
+    partition, ranks = layout.partition.name, layout.ownership.ranks
     if ranks == 1 and outcome.job.mesh.size("tensor") * len(outcome.layouts) > 1:
         return "the mesh splits the model, and each rank holds the whole state of its own part"
     if ranks == 1:
         return "nothing is sharded, so every rank holds the whole state and nothing is saved"
-    parts = [
-        f"{outcome.least_even_layout.partition.name}: "
-        f"rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"
-    ]
+    parts = [f"{partition}: rank {balance.busiest_rank} owns {balance.imbalance:.2f} x the mean"]
     if len(outcome.layouts) > 1:
-        layout = outcome.least_even_layout
         whose = "experts" if layout.of_experts else "dense tensors"
         stage = f" of stage {layout.pipeline_rank}" if outcome.job.pipeline.ranks > 1 else ""
         parts[0] += f" of its shard group, the least even (the {whose}{stage})"
@@ -39,10 +39,7 @@ def balance_sentence(outcome: Outcome) -> str:
             f"the busiest has {loads.state_imbalance:.2f} x the mean bytes "
             f"and {loads.update_imbalance:.2f} x the mean update time"
         )
-    if (
-        outcome.least_even_layout.partition.name == "balanced"
-        and outcome.loads.above_bound is not None
-    ):
+    if partition == "balanced" and outcome.loads.above_bound is not None:
         parts.append(f"{outcome.loads.above_bound:.1%} above the lower bound for whole tensors")
     if balance.limiting_tensor:
         parts.append(f"{balance.limiting_tensor} alone is above the mean")
@@ -60,17 +57,10 @@ def balance_sentence(outcome: Outcome) -> str:
     return "; ".join(parts)
 
 
-def partition_table(shown: Sequence[Candidate]) -> Table:
-    headers = [
-        "partition",
-        "largest state",
-        "state ratio",
-        "update time ratio",
-        "above bound",
-        "tensors cut",
-        "idle ranks",
-        "padding",
-    ]
+def partition_table(shown: Sequence[Candidate]) -> TextTable:
+    """Return a row for each partition strategy, with a star on the one in use."""
+    loads_headers = ("largest state", "state ratio", "update time ratio", "above bound")
+    headers = ("partition", *loads_headers, "tensors cut", "idle ranks", "padding")
     rows = [
         [
             f"{name} *" if is_own else name,
@@ -84,4 +74,10 @@ def partition_table(shown: Sequence[Candidate]) -> Table:
         ]
         for name, is_own, balance, loads in shown
     ]
-    return Table(headers, rows)
+    return TextTable(headers, rows)
+
+
+def partition_screen(shown: Sequence[Candidate], on_mesh: bool) -> Group:
+    """Return the table of partition strategies, and its legend."""
+    legend = f"{PARTITION_LEGEND} {MESH_LEGEND}" if on_mesh else PARTITION_LEGEND
+    return Group(table(*partition_table(shown)), "", legend)

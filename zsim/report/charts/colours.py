@@ -23,7 +23,7 @@ IN_THE_DARK = {
     _SLATE: "#66768B",
     _PINE: "#1B6E57",
 }
-"""The colours that change on a dark page."""
+"""These colours change on a dark page."""
 
 VERDICTS = {"fits": BLUE, "tight": ORANGE, "unknown": GREY, "out-of-memory": VERMILION}
 COMPUTING = {"forward": _MIST, "backward": _SLATE, "update": GREEN}
@@ -41,7 +41,7 @@ OPERATIONS = {
     "copy": OLIVE,
 }
 PASS_COLOURS = {"F": SKY, "B": BLUE, "I": INDIGO, "W": GREEN}
-"""In a pipeline's chart, where nothing else competes with them."""
+"""These are for a pipeline's chart, where nothing else competes with them."""
 EXPOSED = VERMILION
 CATEGORIES = {
     Category.MASTER: _PINE,
@@ -55,14 +55,14 @@ CATEGORIES = {
     Category.TEMPORARY: MUTED,
     Category.CHECKPOINT: PURPLE,
 }
-"""In the order of a stack: what changes least is lowest."""
+"""They stack in this order: what changes least is lowest."""
 STEP_PARTS = {"compute": _SLATE, "exposed_communication": EXPOSED, "waiting": _MIST}
 SERIES = (BLUE, ORANGE, GREEN, PURPLE, SKY, WINE, OLIVE, INDIGO)
-"""For things that have no colour of their own."""
+"""These are for things that have no colour of their own."""
 
 
 def text_on(colour: str) -> str:
-    """Black or white, whichever reads better on `colour`."""
+    """Return black or white, whichever reads better on `colour`."""
     red, green, blue = (level / 255 for level in bytes.fromhex(colour[1:]))
     luminance = 0.2126 * red**2.2 + 0.7152 * green**2.2 + 0.0722 * blue**2.2
     return "black" if luminance > 0.18 else "white"

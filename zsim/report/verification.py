@@ -7,7 +7,7 @@ from rich.console import Group
 from zsim.io.errors import counted
 from zsim.job.layout import Layout
 from zsim.mesh import DENSE_AXES
-from zsim.report.console import labelled, opening
+from zsim.report.console import labelled, verdict_line
 from zsim.verification.audit import RULES
 from zsim.verification.execution import TOLERANCE, Difference
 from zsim.verification.faults import FAULTS
@@ -15,6 +15,7 @@ from zsim.verification.proof import Proof
 
 
 def proof_screen(proof: Proof) -> Group:
+    """Return whether the sharded update was verified, and what was and was not checked."""
     run, job = proof.execution, proof.layout.job.whole
     word, answer = "verified", "the sharded update equals the unsharded one."
     if run.problem.blocks:
@@ -41,7 +42,7 @@ def proof_screen(proof: Proof) -> Group:
     lines += [("Execution", trained)]
     if proof.limits:
         lines += [("Not checked", "\n".join(proof.limits))]
-    return Group(opening(word, answer), "", labelled(lines))
+    return Group(verdict_line(word, answer), "", labelled(lines))
 
 
 def _where(layout: Layout) -> str:
@@ -50,13 +51,13 @@ def _where(layout: Layout) -> str:
     if size("data") < ranks:
         details.append(" x ".join(f"{axis} {size(axis)}" for axis in DENSE_AXES if size(axis) > 1))
     if size("expert") > 1:
-        details.append(f"experts dealt over {size('expert')}")
+        details.append(f"expert parallel {size('expert')}")
     return f"on {counted(ranks, 'rank')} ({', '.join(details)})"
 
 
-def _difference(found: Difference) -> str:
-    value = "missing or not a number" if math.isnan(found.sharded) else f"{found.sharded:.12g}"
+def _difference(at: Difference) -> str:
+    value = "missing or not a number" if math.isnan(at.sharded) else f"{at.sharded:.12g}"
     return (
-        f"step {found.step}, tensor {found.tensor}, rank {found.rank}: the {found.quantity} "
-        f"is {value}, and the reference has {found.reference:.12g}."
+        f"step {at.step}, tensor {at.tensor}, rank {at.rank}: the {at.quantity} "
+        f"is {value}, and the reference has {at.reference:.12g}."
     )

@@ -1,1 +1,0 @@
-"""Charts as images, drawn by matplotlib."""

@@ -1,0 +1,127 @@
+"""The screen that `zsim run` prints, whose lines the page shows too."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from rich.console import Group
+
+from zsim.analysis.advice import Advice
+from zsim.analysis.limits import Limit
+from zsim.io.errors import rank_list
+from zsim.io.units import GIB, format_bytes, format_seconds
+from zsim.report import sentences
+from zsim.report.console import TextTable, labelled, table, verdict_line
+from zsim.report.partition import balance_sentence
+from zsim.report.traffic import largest_sentence, waiting_sentence
+from zsim.result.outcome import Outcome
+from zsim.result.timeline import alike_ranks
+
+_RANK_COLUMNS = {
+    "owned elements": "owned_elements",
+    "between steps": "resting_bytes",
+    "steady peak": "steady_peak_bytes",
+    "save peak": "checkpoint_peak_bytes",
+    "save, host": "checkpoint_host_peak_bytes",
+}
+_MOST_RANK_ROWS = 6
+
+
+def run_screen(outcome: Outcome, advice: Advice) -> Group:
+    """Return the verdict, the findings, the table of ranks and the assumptions."""
+    word, remarks = outcome.verdict.word, outcome.job.remarks
+    assumed = ", ".join(f"{_short_key(key)} {value}" for key, value in remarks.assumptions.items())
+    small_print = [*(("Note", note) for note in remarks.notes), ("Assumed", assumed)]
+    return Group(
+        verdict_line(word, sentences.verdict_sentence(outcome)),
+        "",
+        labelled(findings(outcome, advice)),
+        "",
+        table(*rank_table(outcome)),
+        "",
+        labelled(small_print),
+    )
+
+
+def _short_key(key: str) -> str:
+    """Return the key without its section, where the rest still says what it is."""
+    rest = key.partition(".")[2].removeprefix("options.zero_optimization.")
+    return key if rest in ("name", "mode") else rest
+
+
+def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
+    """Return labelled lines on the outcome, in the order in which a reader needs them."""
+    verdict, other = outcome.verdict, sentences.other_space(outcome)
+    elsewhere = sentences.peak_sentence(other) if other.point.bytes else ""
+    if sentences.is_short(other):  # The verdict has named its peak.
+        elsewhere = f"at its peak: {sentences.holdings_text(other.point)}"
+    step = (
+        f"{format_seconds(outcome.step_time)} = {sentences.split_sentence(outcome)}\n"
+        f"{outcome.tokens_per_second:,.0f} tokens/s, "
+        f"{outcome.flops_utilization:.1%} model FLOPs utilization"
+    )
+    if len(by_axis := outcome.step_parts.exposed_by_axis) > 1:
+        shares = ", ".join(
+            f"{'whole mesh' if axis == 'all' else axis} {format_seconds(seconds)}"
+            for axis, seconds in by_axis.items()
+        )
+        step = f"{step}\nexposed, by axis or link: {shares}"
+    lines = [
+        ("Peak", sentences.holdings_text(verdict.worst.point)),
+        ("Fix", sentences.fix_sentence(outcome, advice.remedy)),
+        (other.space.capitalize(), elsewhere),
+        ("Step", step),
+        ("Range", sentences.range_sentence(outcome.step_time_range)),
+        ("Run", sentences.whole_run_sentence(outcome)),
+        ("Waiting", waiting_sentence(outcome)),
+        ("Limit", _limits_sentence(outcome, advice.limits)),
+        ("Traffic", largest_sentence(outcome)),
+        ("Save", sentences.stall_sentence(outcome)),
+        ("Balance", balance_sentence(outcome)),
+        ("Job", sentences.job_sentence(outcome)),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def _limits_sentence(outcome: Outcome, limits: Sequence[Limit]) -> str:
+    if not limits:
+        return ""
+    gains = [f"{1 - limit.step_time_without / outcome.step_time:.0%}" for limit in limits]
+    sentence = f"{limits[0].cause}: the step would be {gains[0]} shorter if that cost no time"
+    others = [f"{limit.cause}, {gain}" for limit, gain in zip(limits, gains, strict=True)][1:]
+    return f"{sentence}. Next: {'; '.join(others)}" if others else sentence
+
+
+def rank_table(outcome: Outcome) -> TextTable:
+    """Return each rank's memory, with equal ranks in one row.
+
+    If that makes too many rows, each pipeline stage gets one, and then the middle rows are merged.
+    """
+    columns = [outcome.rank_columns[name] for name in _RANK_COLUMNS.values()]
+    rows = alike_ranks(columns)
+    if len(rows) > _MOST_RANK_ROWS and outcome.job.pipeline.ranks > 1:
+        rows = alike_ranks([outcome.job.mesh.coordinates("pipeline")])
+    if len(rows) > _MOST_RANK_ROWS:
+        highest = np.maximum(columns[2], columns[3])
+        rows.sort(key=lambda ranks: -highest[ranks].max())
+        middle = np.sort(np.concatenate(rows[_MOST_RANK_ROWS - 2 : -1]))
+        rows = [*rows[: _MOST_RANK_ROWS - 2], middle, rows[-1]]
+    cells = [
+        [
+            rank_list(ranks.tolist(), most=2),
+            _count_cell(columns[0][ranks]),
+            *(_size_cell(c[ranks]) for c in columns[1:]),
+        ]
+        for ranks in rows
+    ]
+    return TextTable(["ranks", *_RANK_COLUMNS], cells)
+
+
+def _count_cell(values: np.ndarray) -> str:
+    return f"{values.max():,}" if values.min() == values.max() else f"up to {values.max():,}"
+
+
+def _size_cell(values: np.ndarray) -> str:
+    low, high = format_bytes(values.min()), format_bytes(values.max())
+    if low == high:
+        return high
+    return f"{values.min() / GIB:.2f}-{high}" if high.endswith("GiB") else f"up to {high}"
