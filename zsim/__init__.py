@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zsim.api.checks import checkpoint as checkpoint
-    from zsim.api.checks import verify as verify
-    from zsim.api.inventory import from_torch as from_torch
+    from zsim.api.reference import collective_time as collective_time
     from zsim.api.result import Result as Result
-    from zsim.api.simulate import collective_time as collective_time
-    from zsim.api.simulate import simulate as simulate
+    from zsim.api.result import simulate as simulate
+    from zsim.api.scenarios import from_torch as from_torch
+    from zsim.api.studies import checkpoint as checkpoint
+    from zsim.api.studies import verify as verify
     from zsim.api.sweeps import compare as compare
+    from zsim.api.sweeps import launch_files as launch_files
     from zsim.api.sweeps import plan as plan
     from zsim.io.errors import DeadlockError as DeadlockError
     from zsim.io.errors import ScenarioError as ScenarioError
@@ -22,20 +23,21 @@ _HOMES = {
     "Result": "api.result",
     "Scenario": "scenario.loading",
     "ScenarioError": "io.errors",
-    "checkpoint": "api.checks",
-    "collective_time": "api.simulate",
+    "checkpoint": "api.studies",
+    "collective_time": "api.reference",
     "compare": "api.sweeps",
-    "from_torch": "api.inventory",
+    "from_torch": "api.scenarios",
+    "launch_files": "api.sweeps",
     "load": "jobfiles.opening",
     "plan": "api.sweeps",
-    "simulate": "api.simulate",
-    "verify": "api.checks",
+    "simulate": "api.result",
+    "verify": "api.studies",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `zsim --help` does not wait for pandas.
+    # Each name is imported on first use, so that `zsim --help` waits for none of them.
     if name not in _HOMES:
         raise AttributeError(f"module 'zsim' has no attribute {name!r}")
     return getattr(import_module(f"zsim.{_HOMES[name]}"), name)

@@ -95,3 +95,15 @@ def test_quick_work_shows_nothing_even_when_it_fails(capsys):
     with suppress(ValueError), progress.showing(), progress.working("planning"):
         raise ValueError
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_dumb_terminal_gets_plain_lines(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := Terminal())
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "dumb")
+    deadline = time.monotonic() + 30
+    with progress.showing(), progress.working("planning"):
+        while not stream.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.02)
+    assert stream.getvalue().endswith(" s: planning\n")
+    assert "\x1b" not in stream.getvalue()

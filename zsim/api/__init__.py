@@ -1,1 +1,1 @@
-"""What Python users call. `zsim/__init__.py` lists the public names."""
+"""What Python users and the commands call. `zsim/__init__.py` lists the names that are public."""

@@ -1,1 +1,4 @@
-"""The command line: arguments in, one call, report out."""
+"""The command line. Every command is arguments in, a call to `api`, and a report out.
+
+Commands import `api` and `report` only when they are called, so that `--help` is instant.
+"""

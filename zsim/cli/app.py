@@ -1,28 +1,37 @@
-"""The `zsim` command. Commands import their work when called, so that `--help` is instant."""
+"""The `zsim` program: its list of commands, and the exit status of each failure."""
 
 import gc
 import logging
-import pkgutil
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from zsim.cli import commands
-from zsim.cli.common import BAD_INPUT, CHECK_FAILED, INTERRUPTED, PIPE_CLOSED, tell, warn
-from zsim.cli.streams import OutputLost, guarded_streams
+from zsim.cli.inputs import calibrate, init, presets, schema
+from zsim.cli.streams import (
+    BAD_INPUT,
+    CHECK_FAILED,
+    INTERRUPTED,
+    PIPE_CLOSED,
+    OutputLost,
+    guarded_streams,
+    tell,
+    warn,
+)
+from zsim.cli.studies import checkpoint, partition, plot, run, verify
+from zsim.cli.sweeps import compare, plan
 from zsim.io.errors import DeadlockError, ScenarioError
 from zsim.io.files import forget_reads
 from zsim.io.progress import showing
 
 COLLECT_EVERY = 50_000
-"""Allocations. A program is millions of lasting objects, which Python's default rescans often."""
+"""Allocations between collections. Python's default would keep rescanning a program's objects."""
+COMMANDS = init, run, plan, compare, checkpoint, partition, verify, plot, calibrate, presets, schema
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command()(getattr(import_module(f"{commands.__name__}.{_module.name}"), _module.name))
+for _command in COMMANDS:
+    app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -45,13 +54,14 @@ def zsim(
     """Simulate sharded training: who owns what, when bytes move, which rank runs out of memory."""
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn([record.getMessage()])
 
 
 def main() -> None:
-    logging.getLogger("zsim").handlers = [_Warnings()]
+    """Run the command in `sys.argv`, and exit with its status."""
+    logging.getLogger("zsim").handlers = [_WarningHandler()]
     gc.set_threshold(COLLECT_EVERY)
     forget_reads()
     with guarded_streams(), showing():

@@ -1,23 +1,54 @@
-"""Standard output and error that may be closed, full, or too narrow for a name."""
+"""What a command prints and its exit status, on streams that may be closed or full."""
 
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO, cast
+
+from zsim.report.console import printable
+
+CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+
+def print_json(figures: Any) -> None:
+    """Print the figures as JSON on standard output."""
+    print(json.dumps(figures, indent=1, allow_nan=False, default=str))
+
+
+def tell(message: str) -> None:
+    """Print a message on standard error, where all but the answer goes."""
+    print(printable(message), file=sys.stderr)
+
+
+def warn(warnings: list[str]) -> None:
+    """Print each warning on standard error."""
+    for warning in warnings:
+        tell(f"warning: {warning}")
+
+
+def tell_written(paths: list[Path]) -> None:
+    """Name the files that were written, if any."""
+    if paths:
+        tell(f"wrote {', '.join(path.name for path in paths)} in {paths[0].parent}")
 
 
 class OutputLost(Exception):
-    """Not an OSError, because click and rich turn a broken pipe into status 1, a failed check."""
+    """Standard output cannot be written.
+
+    It is no OSError, because click and rich turn a broken pipe into status 1, a failed check.
+    """
 
     def __init__(self, cause: str, reader_left: bool = False) -> None:
         super().__init__(f"cannot write to standard output: {cause}")
         self.reader_left = reader_left
 
 
-class _Guarded:
-    """Writes what its encoding lacks as an escape. Only an `essential` stream's failure counts."""
+class _GuardedStream:
+    """A stream that escapes what it cannot encode, and fails only if it is `essential`."""
 
     def __init__(self, stream: TextIO | None, essential: bool) -> None:
         self._stream, self._essential, self._closed = stream or io.StringIO(), essential, not stream
@@ -30,16 +61,16 @@ class _Guarded:
     def write(self, text: str) -> int:
         if text and self._closed and self._essential:
             raise OutputLost("it is closed")
-        with self._failing():
+        with self._catching_errors():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._failing():
+        with self._catching_errors():
             self._stream.flush()
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _catching_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -51,6 +82,10 @@ class _Guarded:
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    out, err = _Guarded(sys.stdout, essential=True), _Guarded(sys.stderr, essential=False)
+    """Make a lost standard output raise OutputLost, and a lost standard error harmless."""
+    out, err = (
+        _GuardedStream(sys.stdout, essential=True),
+        _GuardedStream(sys.stderr, essential=False),
+    )
     with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
         yield

@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""The errors that users see, and the phrases that messages share."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -6,7 +6,7 @@ from itertools import groupby
 
 
 class ScenarioError(ValueError):
-    """Bad input. `key` is dotted; `file` and `line` are set where the input came from a file."""
+    """The input is bad. `key` is dotted, and `file` and `line` say where it was read."""
 
     def __init__(
         self, message: str, key: str | None = None, file: str | None = None, line: int | None = None
@@ -20,7 +20,7 @@ class ScenarioError(ValueError):
 
 
 class DeadlockError(ScenarioError):
-    """A run that cannot finish, because the ranks in `absent` never join `collective`."""
+    """A run cannot finish, because the ranks in `absent` never join `collective`."""
 
     def __init__(self, message: str, collective: str = "", absent: Sequence[int] = ()) -> None:
         super().__init__(message)
@@ -28,16 +28,18 @@ class DeadlockError(ScenarioError):
 
 
 class Untraceable(ScenarioError):
-    """A forward whose cost a trace cannot tell."""
+    """A trace cannot tell what the model's forward costs."""
 
 
 class MissingExtra(ScenarioError):
+    """A feature needs one of zsim's optional dependencies."""
+
     def __init__(self, what: str, extra: str = "") -> None:
         super().__init__(f"{what} needs an extra: pip install 'zsim[{extra}]'" if extra else what)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The nearest choice as a question, or the choices themselves when none is near."""
+    """Return the nearest choice as a question, or the choices themselves if none is near."""
     choices = list(choices)
     if near := get_close_matches(word.lower(), choices, n=1):
         return f"did you mean '{near[0]}'?"
@@ -45,7 +47,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def rank_list(ranks: Iterable[int], most: int = 4) -> str:
-    """Ascending ranks as runs, such as `0-3, 8`, cut short after `most` runs."""
+    """Return ascending ranks as ranges, such as `0-3, 8`, cut short after `most` ranges."""
     runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])]
     text = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs[:most])
     rest = sum(map(len, runs[most:]))
@@ -53,8 +55,10 @@ def rank_list(ranks: Iterable[int], most: int = 4) -> str:
 
 
 def ranks_named(ranks: Sequence[int], most: int = 4) -> str:
+    """Return `rank 3` or `ranks 0-3, 8`."""
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {rank_list(ranks, most)}"
 
 
 def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, in the plural unless it is 1."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

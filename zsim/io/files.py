@@ -1,4 +1,4 @@
-"""Reading users' files."""
+"""Reads users' text and JSON files, and remembers which, so that none is overwritten."""
 
 import gzip
 import json
@@ -77,6 +77,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def read_json(path: Path, mapping: bool = False) -> Any:
+    """Return a JSON file's content, which must be an object if `mapping` is set."""
     content = parse_json(read_text(path), str(path))
     if mapping and not isinstance(content, dict):
         raise ScenarioError("expected a JSON object", file=str(path))
@@ -84,6 +85,7 @@ def read_json(path: Path, mapping: bool = False) -> Any:
 
 
 def parse_json(text: str, file: str | None) -> Any:
+    """Return the value of a JSON text. Duplicate keys and deep nesting are errors."""
     with json_errors(file):
         content = json.loads(text, object_pairs_hook=partial(without_duplicates, file=file))
     check_depth(content, file)
@@ -104,6 +106,7 @@ def json_errors(file: str | None) -> Iterator[None]:
 
 
 def check_depth(content: Any, file: str | None) -> None:
+    """Raise if lists and dicts are nested more than `MOST_DEPTH` levels deep."""
     level = [content]
     for _ in range(MOST_DEPTH + 1):
         nested = (item for item in level if isinstance(item, dict | list))
@@ -115,6 +118,7 @@ def check_depth(content: Any, file: str | None) -> None:
 
 
 def without_duplicates(pairs: list[tuple[str, Any]], file: str | None) -> dict[str, Any]:
+    """Return the pairs as a dict, or raise if a key comes twice."""
     if len(content := dict(pairs)) < len(pairs):
         twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ScenarioError("a duplicate key; keep one", twice, file)
@@ -122,13 +126,15 @@ def without_duplicates(pairs: list[tuple[str, Any]], file: str | None) -> dict[s
 
 
 def was_read(path: Path) -> bool:
-    """Whether `read_text` has read this file, under any name, since `forget_reads`."""
+    """Return whether `read_text` has read this file, under any name, since `forget_reads`."""
     return any(read.exists() and read.samefile(path) for read in _read)
 
 
 def forget_reads() -> None:
+    """Forget which files were read, as at the start of a command."""
     _read.clear()
 
 
 def relative(path: Path, folder: Path) -> str:
+    """Return the path as seen from the folder, with forward slashes."""
     return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()

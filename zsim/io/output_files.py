@@ -25,22 +25,22 @@ RECORD = ".zsim-files.json"
 Content = str | bytes
 
 
-class _Written(BaseModel):
+class _WrittenFile(BaseModel):
     sha256: str
     command: str | None
-    """Whose `--out` it was part of."""
+    """The command whose `--out` wrote it, or None for a file on its own."""
 
 
-class _Record(BaseModel):
+class _FolderRecord(BaseModel):
     version: Literal[1] = 1
-    files: dict[str, _Written] = {}
+    files: dict[str, _WrittenFile] = {}
 
 
 def save_folder(
     folder: Path, contents: Mapping[str, Content], command: str, force: bool = False
 ) -> list[Path]:
     """Write the files by name, and remove what else the same command last wrote there."""
-    with _cannot_write(folder):
+    with _write_errors(folder):
         record = _record_in(folder)
         earlier = {
             path: record.files[path.name]
@@ -51,7 +51,7 @@ def save_folder(
         stale = [
             path
             for path, written in earlier.items()
-            if written.command == command and _is_spare(path, record)
+            if written.command == command and _is_removable(path, record)
         ]
     _save(folder, contents, command, force, stale)
     if left := [path.name for path in earlier if path not in stale]:
@@ -63,7 +63,7 @@ def save_folder(
 
 def save_file(path: Path, content: Content, force: bool = False) -> None:
     """Write one result, which a later one may replace."""
-    with _cannot_write(path):
+    with _write_errors(path):
         if not _is_stream(path) and path.is_symlink():
             path = path.resolve()
     _save(path.parent, {path.name: content}, None, force, [])
@@ -71,7 +71,7 @@ def save_file(path: Path, content: Content, force: bool = False) -> None:
 
 def save_for_editing(path: Path, content: Content, force: bool = False) -> None:
     """Write a file that is the user's from then on, so it is not recorded."""
-    with _cannot_write(path):
+    with _write_errors(path):
         if path.exists() and not force:
             raise ScenarioError("exists already; give --force to overwrite it", file=str(path))
     _commit({path: _encoded(content)})
@@ -85,33 +85,33 @@ def _save(
     stale: list[Path],
 ) -> None:
     changes = {folder / name: _encoded(content) for name, content in contents.items()}
-    with _cannot_write(folder):
+    with _write_errors(folder):
         record = _record_in(folder)
     recorded = {}
     for path, raw in changes.items():
-        with _cannot_write(path):
+        with _write_errors(path):
             if _is_stream(path):
                 continue
             if not force and (reason := _reason_to_keep(path, record)):
                 message = f"{reason}; write elsewhere, or give --force to replace it"
                 raise ScenarioError(message, file=str(path))
-        recorded[path.name] = _Written(sha256=hashlib.sha256(raw).hexdigest(), command=command)
+        recorded[path.name] = _WrittenFile(sha256=hashlib.sha256(raw).hexdigest(), command=command)
     if recorded:
         kept = {name: entry for name, entry in record.files.items() if folder / name not in stale}
-        text = json.dumps(_Record(files=kept | recorded).model_dump(), indent=1)
+        text = json.dumps(_FolderRecord(files=kept | recorded).model_dump(), indent=1)
         changes[folder / RECORD] = text.encode()
     _commit(dict.fromkeys(stale) | changes)
 
 
-def _record_in(folder: Path) -> _Record:
-    """Without a readable record, nothing there counts as zsim's."""
+def _record_in(folder: Path) -> _FolderRecord:
+    """Return the folder's record. Without a readable one, nothing there counts as zsim's."""
     try:
-        return _Record.model_validate_json((folder / RECORD).read_bytes())
+        return _FolderRecord.model_validate_json((folder / RECORD).read_bytes())
     except (FileNotFoundError, ValidationError):
-        return _Record()
+        return _FolderRecord()
 
 
-def _reason_to_keep(path: Path, record: _Record) -> str | None:
+def _reason_to_keep(path: Path, record: _FolderRecord) -> str | None:
     if not path.exists() or not path.stat().st_size:
         return None
     if was_read(path):
@@ -124,12 +124,12 @@ def _reason_to_keep(path: Path, record: _Record) -> str | None:
     return None
 
 
-def _is_spare(path: Path, record: _Record) -> bool:
+def _is_removable(path: Path, record: _FolderRecord) -> bool:
     return stat.S_ISREG(path.lstat().st_mode) and not _reason_to_keep(path, record)
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device such as /dev/null, which is written into. Refuses what is no file."""
+    """Return whether it is a pipe or a device, such as /dev/null. Raise if it is no file."""
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -147,7 +147,7 @@ def _commit(changes: Mapping[Path, bytes | None]) -> None:
     swaps, streams = [], {}
     with ExitStack() as tidy, ExitStack() as undo:
         for path, raw in changes.items():
-            with _cannot_write(path):
+            with _write_errors(path):
                 if raw is not None and _is_stream(path):
                     streams[path] = raw
                     continue
@@ -161,10 +161,10 @@ def _commit(changes: Mapping[Path, bytes | None]) -> None:
                         shutil.copymode(real, draft)
                 swaps.append((real, draft, old))
         for path, raw in streams.items():
-            with _cannot_write(path):
+            with _write_errors(path):
                 path.write_bytes(raw)
         for real, draft, old in swaps:
-            with _cannot_write(real):
+            with _write_errors(real):
                 undo.callback(_restore, real, old, real.exists())
                 for source, target in ((real, old), (draft, real)):
                     if source.exists():
@@ -189,7 +189,7 @@ def _encoded(content: Content) -> bytes:
 
 
 @contextmanager
-def _cannot_write(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

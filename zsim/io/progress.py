@@ -1,5 +1,6 @@
-"""Signs of life from long work. Any layer reports it; nothing is drawn outside `showing()`."""
+"""The progress of long work. Any layer reports it, and nothing is drawn outside `showing()`."""
 
+import os
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ _LONGEST_PAUSE = 60.0
 
 @dataclass(eq=False)
 class Task:
-    """Add to `done` or set it. That is cheap enough for an inner loop: the display only looks."""
+    """A piece of work under way. Adding to `done` is cheap enough for an inner loop."""
 
     description: str
     total: float | None = None
@@ -47,7 +48,7 @@ def working(description: str, total: float | None = None) -> Iterator[Task]:
 def tracking(
     items: Iterable[T], description: str, total: int | None = None
 ) -> Iterator[Iterator[T]]:
-    """`working`, where each item taken from the iterator counts as one done."""
+    """Report work as `working` does, and count each item taken from the iterator as done."""
     with working(description, len(items) if isinstance(items, Sized) else total) as task:
 
         def counted() -> Iterator[T]:
@@ -69,7 +70,7 @@ def showing() -> Iterator[None]:
 
 
 class _Display:
-    """A thread looks at the open tasks, and has cleared its bar by the time the last one closes."""
+    """Shows the open tasks from a thread, and has cleared its bar when the last one closes."""
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
@@ -94,38 +95,38 @@ class _Display:
             self.watcher.join()
 
     def _watch(self) -> None:
-        if not sys.stderr.isatty():
+        if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
             self._write_lines()
         elif not self.idle.wait(max(QUIET_SECONDS - self.elapsed, _REDRAW_SECONDS)):
-            self._draw_bar()
+            self._show_bar()
 
     def _write_lines(self) -> None:
         while not self.idle.wait(max(self.next_line - self.elapsed, _REDRAW_SECONDS)):
             print(f"{self.elapsed:.0f} s: {self._doing()}", file=sys.stderr, flush=True)
             self.next_line = self.elapsed + min(self.elapsed, _LONGEST_PAUSE)
 
-    def _draw_bar(self) -> None:
+    def _show_bar(self) -> None:
+        """Follow the outermost task that knows its total, and pulse while none does."""
         from rich.console import Console
-        from rich.live import Live
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-        def frame() -> Table:
-            outermost = next((task for task in self.tasks[:] if task.total), Task(""))
-            line = Table.grid(padding=(0, 1))
-            bar = ProgressBar(outermost.total, outermost.done, width=24)
-            line.add_row(bar, f"{self.elapsed:.0f} s", self._doing())
-            return line
-
-        terminal = Console(stderr=True, markup=False, highlight=False)
-        with Live(
-            console=terminal,
-            get_renderable=frame,
-            refresh_per_second=1 / _REDRAW_SECONDS,
+        columns = BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        bar = Progress(
+            *columns,
+            console=Console(stderr=True),
+            auto_refresh=False,
             transient=True,
             redirect_stdout=False,
-        ):
-            self.idle.wait()
+        )
+        bar.add_task("", total=None)
+        (row,) = bar.tasks
+        row.start_time = self.began
+        with bar:
+            while not self.idle.is_set():
+                task = next((task for task in self.tasks[:] if task.total), Task(""))
+                row.total, row.completed, row.description = task.total, task.done, self._doing()
+                bar.refresh()
+                self.idle.wait(_REDRAW_SECONDS)
 
     def _doing(self) -> str:
         return ", ".join({task.description: str(task) for task in self.tasks[:]}.values())

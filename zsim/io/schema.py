@@ -21,7 +21,7 @@ from zsim.io import units
 from zsim.io.errors import ScenarioError, suggestion
 
 MOST_BYTES = 4096 * units.TIB
-"""Of one allocation, which keeps every sum within 64 bits."""
+"""The largest size of one allocation, which keeps every sum within 64 bits."""
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
 Index = Annotated[int, Field(ge=0), BeforeValidator(units.parse_count), _NUMBER_OR_TEXT]
@@ -84,12 +84,13 @@ class Section(BaseModel):
         return schema
 
     def stated(self, field: str) -> bool:
+        """Return whether the user gave this key, and did not leave it to its default."""
         return field in self.model_fields_set
 
 
 @cache
 def _free_text(section: type[Section]) -> dict[str, bool]:
-    """For each key, whether blanks around its value count, as in a tensor's name."""
+    """Return for each key whether blanks around its value count, as in a tensor's name."""
     return {
         key: field.annotation in (str, str | None) for key, field in section.model_fields.items()
     }
@@ -121,12 +122,12 @@ def parse(section: type[S], value: Any, key: str = "") -> S:
 
 
 def parse_value(kind: Any, value: Any, key: str) -> Any:
-    """One value outside any file, such as a flag's."""
+    """Validate one value that comes from no file, such as a flag's."""
     return parse(RootModel[kind], value, key).root
 
 
 def choose(value: object, choices: Iterable[str], what: str, key: str | None = None) -> str:
-    """The choice that `value` names, whatever its letter case and separators."""
+    """Return the choice that `value` names, whatever its letter case and separators."""
     by_spelling = {choice.replace("_", "-"): choice for choice in choices}
     spelling = str(value).strip().lower().replace("_", "-").replace(" ", "-")
     if spelling not in by_spelling:
@@ -136,7 +137,7 @@ def choose(value: object, choices: Iterable[str], what: str, key: str | None = N
 
 
 def one_of(what: str, *choices: str) -> Any:
-    """Annotation for a string that names one of `choices`."""
+    """Return the annotation of a string that must name one of `choices`."""
     return BeforeValidator(
         lambda value: choose(value, choices, what),
         json_schema_input_type=Annotated[str, WithJsonSchema({"enum": list(choices)})],
@@ -144,7 +145,7 @@ def one_of(what: str, *choices: str) -> Any:
 
 
 def readable_up_to(latest: int) -> Any:
-    """Annotation for a file's format version."""
+    """Return the annotation of a format version, which refuses any after `latest`."""
 
     def check(version: int) -> int:
         if version > latest:

@@ -28,19 +28,20 @@ _SECONDS = {
 
 
 def parse_number(value: object) -> float:
+    """Return a finite number that has no unit."""
     _refuse_one_comma(value)
     return _plain(value)
 
 
 def parse_large_number(value: object) -> float:
-    """Also as people count tokens: `300B`, `15 T`."""
+    """Return a number that may be written as people count tokens: `300B`, `15 T`."""
     if found := re.fullmatch(r"(.*\d)\s*([kmbt])", str(value).strip().lower()):
         return parse_number(found[1]) * math.pow(1000, "kmbt".index(found[2]) + 1)
     return parse_number(value)
 
 
 def parse_count(value: object) -> int:
-    """A whole number, also when written as `5e8` or `"1_000"`."""
+    """Return a whole number, which may be written as `5e8` or `"1_000"`."""
     if type(value) is int and abs(value) <= _LARGEST:
         return value
     if DOTTED_THOUSANDS.fullmatch(text := str(value).strip()):
@@ -52,6 +53,7 @@ def parse_count(value: object) -> int:
 
 
 def parse_bytes(value: object) -> int:
+    """Return the bytes in a size such as `80 GiB`. A bare number is bytes."""
     number, unit = _split(value)
     if unit.endswith("b") and len(unit) > 1:
         raise ValueError(
@@ -61,7 +63,7 @@ def parse_bytes(value: object) -> int:
 
 
 def parse_bandwidth(value: object) -> float:
-    """Bytes per second. A bare number is refused, since networks are sold in bits."""
+    """Return bytes per second. A bare number is refused, since networks are sold in bits."""
     number, unit = _split(value)
     if not unit.lower().endswith(("/s", "ps")):
         raise ValueError(f"{value!r} needs a unit per second, such as '50 GB/s' or '400 Gbit/s'")
@@ -69,6 +71,7 @@ def parse_bandwidth(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
+    """Return the seconds in a time such as `10 min`. A bare number is seconds."""
     _refuse_one_comma(value)
     number, unit = _split(value)
     if unit and unit.lower() not in _SECONDS:
@@ -77,7 +80,7 @@ def parse_seconds(value: object) -> float:
 
 
 def _refuse_one_comma(value: object) -> None:
-    """Where 1.25 is as likely as 1250."""
+    """Raise for a number such as `1,250`, which is as likely 1.25 as 1250."""
     if match := _ONE_COMMA.match(str(value).strip()):
         readings = " or ".join(match[0].replace(",", mark) for mark in ("", "."))
         raise ValueError(f"{match[0]} could be {readings}; write one")
@@ -117,11 +120,13 @@ def _bytes_in(unit: str, value: object) -> float:
 
 
 def format_bytes(count: float) -> str:
+    """Return a size in binary units, such as `1.50 GiB`."""
     name, size = byte_unit(count)
     return f"{count / size:,.{2 if size > 1 else 0}f} {name}"
 
 
 def format_seconds(seconds: float) -> str:
+    """Return a time to three digits, in the unit in which it reads best."""
     starts = (("d", 259200), ("h", 7200), ("min", 120), ("s", 1), ("ms", 1e-3), ("us", 1e-9))
     for name, start in starts:
         if seconds >= start:
@@ -130,10 +135,11 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_bandwidth(bytes_per_second: float) -> str:
+    """Return a bandwidth in GB/s."""
     return f"{bytes_per_second / 1e9:.4g} GB/s"
 
 
 def byte_unit(count: float) -> tuple[str, int]:
-    """The unit in which `count` reads best, and its size."""
+    """Return the name and size of the unit in which `count` bytes read best."""
     units = (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
     return next(((name, size) for name, size in units if abs(count) >= size / 1.024), ("B", 1))

@@ -15,30 +15,29 @@ from zsim.io.units import DOTTED_THOUSANDS, MIB
 
 _MOST_YAML_CHARACTERS = 4 * MIB
 _MOST_NODES = 500_000
-"""After aliases are expanded."""
+"""The most values in a document, once its aliases are expanded."""
 _LAST_THREE_DIGITS = re.compile(r"0\d\d\b.*")
 
 
 def parse_yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
+    """Return the text's content, and the line of each dotted key."""
     if len(text) > _MOST_YAML_CHARACTERS:
         raise ScenarioError(
             "the limit for YAML is 4 MiB; keep a large inventory in JSON or CSV", file=file
         )
-    yaml, walk = YAML(typ="safe", pure=True), _Walk(file)
+    yaml, checker = YAML(typ="safe", pure=True), _NodeChecker(file)
     try:
         with warnings.catch_warnings(action="ignore"):
             root = _only_document(yaml, text, file)
-            walk.visit(root, "", 0)
-            return root and yaml.constructor.construct_document(root), walk.lines
+            checker.visit(root, "", 0)
+            return root and yaml.constructor.construct_document(root), checker.lines
     except ScenarioError:
         raise
     except RecursionError:
-        raise walk.too_deep() from None
+        raise checker.too_deep() from None
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError, AttributeError) as error:
-        mark, problem = (
-            getattr(error, "problem_mark", None),
-            getattr(error, "problem", None) or error,
-        )
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or error
         if "\t" in text or "\N{NO-BREAK SPACE}" in text:
             problem = f"{problem}; the file has tabs or no-break spaces, where YAML wants spaces"
         if isinstance(error, DuplicateKeyError):
@@ -49,7 +48,7 @@ def parse_yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
 
 
 def _only_document(yaml: YAML, text: str, file: str | None) -> Node | None:
-    """A `---` with nothing after it starts no second one."""
+    """Return the text's one document. A `---` with nothing after it starts no second one."""
     roots: list[Node] = [
         root
         for root in yaml.compose_all(text)
@@ -61,8 +60,8 @@ def _only_document(yaml: YAML, text: str, file: str | None) -> Node | None:
     return roots[0] if roots else None
 
 
-class _Walk:
-    """Notes lines, and bounds what aliases can expand to before anything is built."""
+class _NodeChecker:
+    """Notes each key's line, and bounds what aliases expand to before anything is built."""
 
     def __init__(self, file: str | None) -> None:
         self.file, self.nodes = file, 0
@@ -85,9 +84,8 @@ class _Walk:
         elif isinstance(node, SequenceNode):
             children = [(index, item, item) for index, item in enumerate(node.value)]
         elif isinstance(node, ScalarNode) and DOTTED_THOUSANDS.fullmatch(node.value):
-            node.tag = (
-                "tag:yaml.org,2002:str"  # As the float 32.0, `32.000` would pass for a count.
-            )
+            # As the float 32.0, `32.000` would pass for a count.
+            node.tag = "tag:yaml.org,2002:str"
         previous = None
         for name, start, child in children:
             self._refuse_split_number(previous, start)
@@ -100,7 +98,7 @@ class _Walk:
             self.visit(child, f"{prefix}{name}.", depth + 1)
 
     def _refuse_split_number(self, left: Node | None, right: Node) -> None:
-        """Between brackets, the comma of `4,096` would make it 4 and 96."""
+        """Raise for `4,096` between brackets, where the comma would make it 4 and 96."""
         if (
             isinstance(left, ScalarNode)
             and isinstance(right, ScalarNode)

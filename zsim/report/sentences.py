@@ -18,9 +18,8 @@ from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.report.whole_run import whole_run_sentence
 from zsim.result.alike import alike_ranks
 from zsim.result.interval import StepRange
-from zsim.result.memory import HighPoint
+from zsim.result.memory import Fit, HighPoint
 from zsim.result.outcome import Outcome
-from zsim.result.verdict import Fit
 
 RANK_HEADERS = (
     "ranks",

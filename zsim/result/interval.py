@@ -1,20 +1,24 @@
-"""How far a real step may lie from the simulated one.
+"""The 80% interval of the step time: how far a real step may lie from the simulated one.
 
 The factors in hardware/data/errors.json are those of published runs, each predicted by a fit that
 never saw its source. docs/accuracy.md gives the method.
 """
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.presets import ERRORS, NODES, SHEETS
 from zsim.io.units import GIB
+from zsim.job.job import Job
+from zsim.job.layout import Layout
 from zsim.mesh import RankGroup
 from zsim.model.precision import INT8
-
-if TYPE_CHECKING:
-    from zsim.result.outcome import Outcome
+from zsim.result.timing import CohortStep
 
 CPU_BOUND = 0.2
 """The share of compute spent waiting for the CPU, above which the host decides the step."""
@@ -24,70 +28,75 @@ _THROUGH_HOST = ("pcie-host", "pcie-bridge")
 
 
 class StepRange(NamedTuple):
-    """Seconds, meant to hold four real runs in five."""
+    """The 80% interval of a real run's step time in seconds, and why it is so wide."""
 
     low: float
     high: float
     reason: str
 
     def figures(self) -> dict[str, Any]:
-        """These keys are the public JSON."""
+        """Return the interval under its keys in the public JSON."""
         return {"step_time_range": [self.low, self.high], "step_time_range_reason": self.reason}
 
 
-def step_range(outcome: "Outcome") -> StepRange:
-    job, step = outcome.job, outcome.step_time
+def step_range(
+    layout: Layout,
+    steps: Sequence[CohortStep],
+    step_time: float,
+    cpu_share: float,
+    exposed_share: float,
+) -> StepRange:
+    """Return the interval around a simulated step, which widens for jobs unlike those measured."""
+    job = layout.job.whole
     cluster = job.settings.cluster
     is_calibrated = all(map(cluster.device.stated, ("matmul_efficiency", "memory_efficiency")))
     if is_calibrated:
         bands = {"the device is calibrated": "calibrated"}
     else:
-        bands = _unfamiliar(_work(outcome))
-        if outcome.cpu_share > CPU_BOUND:
+        bands = _unfamiliar(_compute_traits(layout))
+        if cpu_share > CPU_BOUND:
             bands["the CPU paces it, and few such runs were measured"] = "unfamiliar"
     has_network = job.cluster.ranks > job.cluster.ranks_per_domain
     link = cluster.inter_node if has_network else cluster.intra_node
     # A device's efficiencies say nothing about the network.
     if not (is_calibrated and link.stated("efficiency")):
-        bands |= _unfamiliar(_network(outcome))
-        if outcome.exposed_share > NETWORK_BOUND:
+        bands |= _unfamiliar(_network_traits(job))
+        if exposed_share > NETWORK_BOUND:
             bands["transfers bind it"] = "network-bound"
-    shortest = longest = step
-    if _link_inside(outcome) in _THROUGH_HOST:
-        shortest, longest = _on_other_hosts(outcome)
+    shortest = longest = step_time
+    if _link_inside(job) in _THROUGH_HOST:
+        shortest, longest = _on_other_hosts(job.cluster, steps, step_time)
         slowest, fastest = ERRORS["through_host"]
-        bands[f"its cards talk through the host, and hosts differ {fastest / slowest:.0f}-fold"] = (
-            "usual"
-        )
+        reason = f"its GPUs talk through the host, and hosts differ {fastest / slowest:.0f}-fold"
+        bands[reason] = "usual"
     bands = bands or {"jobs like it were measured": "usual"}
     lows, highs = zip(*(ERRORS["factors"][band] for band in bands.values()), strict=True)
     return StepRange(shortest * min(1, *lows), longest * max(1, *highs), "; ".join(bands))
 
 
 def is_tie(one: float, other: float) -> bool:
-    """Whether zsim cannot tell two speeds apart, of one model on one cluster."""
+    """Return whether zsim cannot tell two speeds apart, of one model on one cluster."""
     return abs(math.log(one / other)) <= math.log(ERRORS["tie"])
 
 
-def _link_inside(outcome: "Outcome") -> str | None:
+def _link_inside(job: Job) -> str | None:
     """Return the kind of link between a node's ranks, if zsim relies on a preset for its rate."""
-    section = outcome.job.settings.cluster
-    if outcome.job.cluster.ranks_per_node == 1 or section.intra_node.stated("efficiency"):
+    section = job.settings.cluster
+    if job.cluster.ranks_per_node == 1 or section.intra_node.stated("efficiency"):
         return None
     return SHEETS.get(section.device.preset, {}).get("link")
 
 
-def _on_other_hosts(outcome: "Outcome") -> tuple[float, float]:
+def _on_other_hosts(
+    cluster: Cluster, steps: Sequence[CohortStep], step: float
+) -> tuple[float, float]:
     """Return the step on the fastest and on the slowest host whose rate was reported."""
-    from zsim.result.traffic import traffic  # It imports the outcome, which imports this file.
-
-    cluster, step = outcome.job.cluster, outcome.step_time
     local = cluster.ranks_per_node
     at_full_rate = 2 * (local - 1) / local * GIB / cluster.intra_node.bandwidth
     share = at_full_rate / collective_cost(cluster, "all_reduce", GIB, RankGroup(local)).seconds
     slower, faster = (share / reported for reported in ERRORS["through_host"])
-    table = traffic(outcome)
-    busy, exposed = table.loc[table["link"] == "intra_node", ["seconds", "exposed"]].sum()
+    seconds = [each.seconds_on("intra_node") for each in steps]
+    busy, exposed = np.average(seconds, axis=0, weights=[len(e.ranks) for e in steps]).tolist()
     # What compute hides today stays hidden, and all the time that a slower link adds may show.
     return step - min(exposed, busy * max(0, 1 - faster)), step + busy * max(0, slower - 1)
 
@@ -96,9 +105,9 @@ def _unfamiliar(traits: dict[str, bool]) -> dict[str, str]:
     return {f"no measured run {how}": "unfamiliar" for how, applies in traits.items() if applies}
 
 
-def _work(outcome: "Outcome") -> dict[str, bool]:
-    """What may set the job's compute apart from that of every published run."""
-    job, measured = outcome.job, ERRORS["measured"]
+def _compute_traits(layout: Layout) -> dict[str, bool]:
+    """Return what may set the job's compute apart from every published run, and whether it does."""
+    job, measured = layout.job.whole, ERRORS["measured"]
     device, workload = job.cluster.device, job.workload
     rules = sorted({group.optimizer for group in job.groups} - {"adam", "adamw"})
     framework = job.settings.sharding.framework
@@ -112,7 +121,7 @@ def _work(outcome: "Outcome") -> dict[str, bool]:
         "at the fp32 rate": device.runs_as_fp32(workload.precision.compute),
         f"under {framework} on several ranks": job.cluster.ranks > 1
         and framework not in measured["frameworks"],
-        f"with offload under {framework}": outcome.layouts[0].state_space == "host"
+        f"with offload under {framework}": layout.state_space == "host"
         and framework not in measured["offloading"],
         "with a paged optimizer": any(group.paged for group in job.groups),
         "of a model outside the built-in families": not (
@@ -124,18 +133,18 @@ def _work(outcome: "Outcome") -> dict[str, bool]:
     }
 
 
-def _network(outcome: "Outcome") -> dict[str, bool]:
-    """The same for its transfers."""
-    cluster, measured = outcome.job.cluster, ERRORS["measured"]
-    most, link = measured["ranks"], _link_inside(outcome)
-    network = outcome.job.settings.cluster.fabric.network
-    island, fabric = cluster.ranks_per_domain, cluster.fabric
-    below_one_switch = max(island, fabric.nodes_per_switch * cluster.ranks_per_node)
+def _network_traits(job: Job) -> dict[str, bool]:
+    """Return the same for the job's transfers."""
+    cluster, measured = job.cluster, ERRORS["measured"]
+    most, link = measured["ranks"], _link_inside(job)
+    network = job.settings.cluster.fabric.network
+    domain, fabric = cluster.ranks_per_domain, cluster.fabric
+    below_one_switch = max(domain, fabric.nodes_per_switch * cluster.ranks_per_node)
     return {
         f"on over {most:,} ranks": cluster.ranks > most,
         "over PCIe": link is not None and link not in measured["links"],
-        f"over {network}": cluster.ranks > island and network not in measured["networks"],
-        "in an NVLink domain": cluster.nodes > 1 and island > cluster.ranks_per_node,
+        f"over {network}": cluster.ranks > domain and network not in measured["networks"],
+        "in an NVLink domain": cluster.nodes > 1 and domain > cluster.ranks_per_node,
         "on an oversubscribed fabric": fabric.oversubscription > 1
         and cluster.ranks > below_one_switch,
     }

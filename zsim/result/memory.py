@@ -1,6 +1,7 @@
-"""Memory peaks by rank and by node, over any choice of steps and phases."""
+"""Memory peaks by rank and by node, and whether they fit, over any choice of steps and phases."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,70 +11,81 @@ from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
 from zsim.engine.records import Moment, Run
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
-from zsim.program.operations import Category, Size, Space
+from zsim.program.operations import STEP_PHASES, Category, Size, Space
 
-During = Callable[[Moment], bool]
+MomentFilter = Callable[[Moment], bool]
 
 
 class Holding(NamedTuple):
+    """One named allocation, and its size on one rank or node."""
+
     category: Category
     name: str
     bytes: int
 
 
 class HighPoint(NamedTuple):
-    """The highest level of any holder, and what made it up."""
+    """The highest memory use of any rank or node, and what made it up."""
 
     holder: int
-    """A rank or a node."""
+    """The number of the rank or node."""
     step: int
     phase: str
     time: float
     bytes: int
     holdings: tuple[Holding, ...]
-    """Largest first."""
+    """The live allocations, the largest first."""
 
 
 class Memory:
+    """A run's memory use through time, on every rank and node."""
+
     def __init__(self, run: Run, cluster: Cluster) -> None:
         self.run, self.cluster = run, cluster
         self._ledgers: dict[Space, list[Ledger]] = {}
 
     def ledgers(self, space: Space) -> list[Ledger]:
-        """One for each cohort."""
+        """Return each cohort's ledger of this memory space."""
         if space not in self._ledgers:
             self._ledgers[space] = [rank_ledger(cohort, space) for cohort in self.run.cohorts]
         return self._ledgers[space]
 
     @property
     def host_space(self) -> Space:
+        """Return the space that host allocations take: the device's, if memory is unified."""
         return "device" if self.cluster.device.unified_memory else "host"
 
     @cached_property
     def nodes(self) -> Ledger:
-        """Host memory, summed over each node's ranks."""
+        """Return the ledger of host memory, summed over each node's ranks."""
         return node_ledger(self.run, self.cluster, self.host_space)
 
-    def peaks(self, space: Space, during: During) -> Counts:
+    def peaks(self, space: Space, during: MomentFilter) -> Counts:
+        """Return each rank's peak bytes in the chosen moments."""
         peaks = np.zeros(self.cluster.ranks, dtype=np.int64)
         for ledger in self.ledgers(space):
             peaks[ledger.holders] = peak_of(ledger, during)[0]
         return peaks
 
     def resting(self, step: int) -> Counts:
+        """Return each rank's device bytes at the end of a step."""
         levels = np.zeros(self.cluster.ranks, dtype=np.int64)
         for ledger in self.ledgers("device"):
             levels[ledger.holders] = ledger.end_levels[step]
         return levels
 
-    def highest_rank(self, during: During = lambda _: True) -> HighPoint:
+    def highest_rank(self, during: MomentFilter = lambda _: True) -> HighPoint:
+        """Return the highest peak of device memory in the chosen moments."""
         return _high_point(self.ledgers("device"), during)
 
-    def highest_node(self, during: During = lambda _: True) -> HighPoint:
+    def highest_node(self, during: MomentFilter = lambda _: True) -> HighPoint:
+        """Return the highest peak of host memory in the chosen moments."""
         return _high_point([self.nodes], during)
 
-    def first_above(self, ledgers: list[Ledger], limit: int, during: During) -> HighPoint | None:
-        """The peak of the first phase in which a holder has more than `limit` bytes."""
+    def first_above(
+        self, ledgers: list[Ledger], limit: int, during: MomentFilter
+    ) -> HighPoint | None:
+        """Return the peak of the first phase in which a holder has more than `limit` bytes."""
         for moment in filter(during, dict.fromkeys(m for each in ledgers for m in each.peaks)):
             peaks = (ledger.peaks[moment] for ledger in ledgers if moment in ledger.peaks)
             if any(np.max(peak.bytes) > limit for peak in peaks):
@@ -81,12 +93,18 @@ class Memory:
         return None
 
 
-def in_phases(phases: Collection[str]) -> During:
+def in_phases(phases: Collection[str]) -> MomentFilter:
+    """Return a filter for these phases of any step."""
     return lambda moment: moment[1] in phases
 
 
-def peak_of(ledger: Ledger, during: During) -> tuple[Counts, Counts]:
-    """The highest level of each holder and its earliest event; zero where nothing is `during`."""
+def in_step(step: int) -> MomentFilter:
+    """Return a filter for one step's forward, backward and update."""
+    return lambda moment: moment[0] == step and moment[1] in STEP_PHASES
+
+
+def peak_of(ledger: Ledger, during: MomentFilter) -> tuple[Counts, Counts]:
+    """Return each holder's peak and its earliest event, or zeros if no moment is chosen."""
     best = Peak(-1, 0)
     for moment, peak in ledger.peaks.items():
         if during(moment):
@@ -96,10 +114,11 @@ def peak_of(ledger: Ledger, during: During) -> tuple[Counts, Counts]:
 
 
 def share_of(size: Size, place: int) -> int:
+    """Return the bytes of one holder, from a size that may differ between holders."""
     return size if isinstance(size, int) else int(size[place])
 
 
-def _high_point(ledgers: list[Ledger], during: During) -> HighPoint:
+def _high_point(ledgers: list[Ledger], during: MomentFilter) -> HighPoint:
     peaks = [(ledger, *peak_of(ledger, during)) for ledger in ledgers]
     ledger, levels, events = max(peaks, key=lambda p: (p[1].max(), -p[0].holders[p[1].argmax()]))
     place = int(levels.argmax())
@@ -109,4 +128,79 @@ def _high_point(ledgers: list[Ledger], during: During) -> HighPoint:
     (step, phase), time = ledger.when(event)
     return HighPoint(
         int(ledger.holders[place]), step, phase, time, int(levels[place]), largest_first
+    )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The peak of one memory space, set against its capacity."""
+
+    space: str
+    point: HighPoint
+    capacity: int
+    reserve: int = 0
+    margin: int = 0
+    first_overflow: HighPoint | None = None
+    """The peak of the first phase that does not fit."""
+    pipeline_rank: int | None = None
+    """The rank's pipeline stage, in a job with a pipeline."""
+
+    @property
+    def holder(self) -> str:
+        """Return the name of the rank or node that has the peak."""
+        if self.pipeline_rank is not None:
+            return f"rank {self.point.holder} (pipeline stage {self.pipeline_rank})"
+        return f"{'rank' if self.space == 'device' else 'node'} {self.point.holder}"
+
+    @property
+    def room(self) -> int:
+        """Return the bytes left after the reserve, which are negative if it does not fit."""
+        return self.capacity - self.reserve - self.point.bytes
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the job fits on the device and on the host."""
+
+    device: Fit
+    host: Fit
+    knows_activations: bool
+
+    @property
+    def word(self) -> str:
+        """Return `fits`, `tight`, `out-of-memory` or `unknown`."""
+        if self.worst.room < 0:
+            return "out-of-memory"
+        if self.device.room < self.device.margin:
+            return "tight"
+        return "fits" if self.knows_activations else "unknown"
+
+    @property
+    def worst(self) -> Fit:
+        """Return the space that overflows first, or the device if neither does."""
+        times = [
+            (fit.first_overflow.time, fit) for fit in (self.device, self.host) if fit.first_overflow
+        ]
+        return min(times, key=lambda pair: pair[0])[1] if times else self.device
+
+
+def verdict_of(
+    memory: Memory, knows_activations: bool, during: MomentFilter = lambda _: True
+) -> Verdict:
+    """Return whether the chosen moments fit, on every rank and node."""
+    cluster, device = memory.cluster, memory.cluster.device
+    rank, node = memory.highest_rank(during), memory.highest_node(during)
+    first_rank = memory.first_above(
+        memory.ledgers("device"), device.memory - device.reserve, during
+    )
+    first_node = memory.first_above(
+        [memory.nodes], cluster.host_memory - cluster.host_reserve, during
+    )
+    margin = round(rank.bytes * device.fragmentation)
+    stages = cluster.mesh.coordinates("pipeline")
+    stage = int(stages[rank.holder]) if stages.any() else None
+    return Verdict(
+        Fit("device", rank, device.memory, device.reserve, margin, first_rank, stage),
+        Fit("host", node, cluster.host_memory, cluster.host_reserve, first_overflow=first_node),
+        knows_activations,
     )

@@ -1,6 +1,6 @@
-"""A finished run. Everything here is worked out when it is first asked for."""
+"""A finished run, and what it means."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from zsim.engine.critical import critical_spans
 from zsim.engine.records import Moment, Run, Span
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.registry import framework_of
+from zsim.hardware.cluster import Durations
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.job.moments import all_moment_bytes
@@ -20,118 +21,138 @@ from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange, step_range
-from zsim.result.memory import Memory, in_phases
-from zsim.result.resuming import Fault, fault_of
-from zsim.result.stall import Stall, stall_of
+from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
+from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
-from zsim.result.verdict import Verdict, judge
 from zsim.scenario.loading import Scenario
 from zsim.training.loads import Loads, loads_of
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A simulated job. Each of its figures is worked out when it is first asked for."""
+
     scenario: Scenario
     layouts: tuple[Layout, ...]
-    """One for each pipeline stage, and a second where its experts are sharded apart."""
+    """Each pipeline stage has a layout, and a second one if its experts are sharded apart."""
     run: Run
 
     @property
     def job(self) -> Job:
+        """Return the whole job, and not one stage's part of it."""
         return self.layouts[0].job.whole
 
     @property
     def framework(self) -> Framework:
+        """Return the framework that ran the job."""
         return framework_of(self.job.settings)
 
     @property
     def steady_step(self) -> int:
+        """Return the number of the step that is reported, the last one before the save."""
         return self.job.settings.training.steps
 
     def in_steady_step(self, moment: Moment) -> bool:
-        return moment[0] == self.steady_step and moment[1] in STEP_PHASES
+        """Return whether the moment is the steady step's forward, backward or update."""
+        return in_step(self.steady_step)(moment)
 
     @staticmethod
     def in_save(moment: Moment) -> bool:
+        """Return whether the moment is part of a save."""
         return moment[1] == "save"
 
     @cached_property
     def steady_window(self) -> tuple[float, float]:
+        """Return when the steady step starts and ends."""
         return step_window(self.run, self.steady_step)
 
     @property
     def step_time(self) -> float:
+        """Return the seconds of the steady step."""
         return self.steady_window[1] - self.steady_window[0]
 
     @cached_property
     def step_time_range(self) -> StepRange:
-        return step_range(self)
+        """Return the 80% interval of a real run's step time."""
+        return step_range(
+            self.layouts[0], self.cohort_steps, self.step_time, self.cpu_share, self.exposed_share
+        )
 
     @cached_property
     def cpu_share(self) -> float:
-        """Of the layers' compute, the share in which the device waits for the CPU."""
+        """Return the share of the layers' compute in which the device waits for the CPU."""
         return cpu_share(self.layouts[0].job.model, self.job.workload, self.job.cluster.device)
 
     @cached_property
     def cohort_steps(self) -> list[CohortStep]:
+        """Return the steady step of each cohort of equal ranks."""
         return [CohortStep(cohort, self.steady_step) for cohort in self.run.cohorts]
 
     @cached_property
     def step_parts(self) -> StepParts:
+        """Return where the mean rank's step goes, in detail."""
         return split_step(self.run, self.cohort_steps, self.step_time)
 
     @property
     def step_split(self) -> StepSplit:
+        """Return the mean rank's seconds of compute, exposed communication and waiting."""
         return self.step_parts.split
 
     @property
     def exposed_share(self) -> float:
-        """Of the step, the share in which compute stands still for a transfer."""
+        """Return the share of the step in which compute stands still for a transfer."""
         return self.step_split.exposed_communication / self.step_time
 
     @cached_property
     def critical_spans(self) -> dict[tuple[int, int], frozenset[Span]]:
-        """Of the steady step, by cohort and pass."""
+        """Return the spans on the steady step's critical path, by cohort and pass."""
         return critical_spans(self.run, self.steady_step)
 
     @property
     def tokens_per_second(self) -> float:
+        """Return the throughput of the whole cluster."""
         return self.job.workload.sequence_length * self.job.global_batch / self.step_time
 
     @property
     def flops_utilization(self) -> float:
-        """The model's own operations, without recomputation, over the devices' peak."""
+        """Return the MFU: the model's FLOP/s, without recomputation, over the devices' peak."""
         cluster = self.job.cluster
         per_token = flops_per_token(self.job.model, self.job.workload.sequence_length)
         return per_token * self.tokens_per_second / (cluster.ranks * cluster.device.peak_flops)
 
     @cached_property
     def memory(self) -> Memory:
+        """Return the memory use of every rank and node."""
         return Memory(self.run, self.job.cluster)
 
     @cached_property
     def verdict(self) -> Verdict:
-        return judge(self.memory, self.job.knows_activations)
+        """Return whether the job fits, over every step and phase."""
+        return verdict_of(self.memory, self.job.knows_activations)
 
     def verdict_in(self, phases: Collection[str]) -> Verdict:
+        """Return whether these phases fit."""
         knows = self.job.knows_activations or set(STEP_PHASES).isdisjoint(phases)
-        return judge(self.memory, knows, in_phases(phases))
+        return verdict_of(self.memory, knows, in_phases(phases))
 
     @cached_property
     def checkpoint_format(self) -> Format:
+        """Return the format in which the job saves."""
         return format_of(self.layouts[0], self.framework.checkpoints)
 
     @cached_property
     def stall(self) -> Stall:
+        """Return how long a save stops training."""
         return stall_of(self.run)
 
     @cached_property
-    def checkpoint_fault(self) -> Fault | None:
+    def checkpoint_fault(self) -> ResumeFailure | None:
         """Return why the job could not go on from its checkpoint, if it could not."""
-        return fault_of(self)
+        return resume_failure(self.layouts, self.memory, self.verdict, self.stall)
 
     @property
     def warnings(self) -> list[str]:
+        """Return the job's warnings, led by any failure to resume that the verdict omits."""
         fault, others = self.checkpoint_fault, self.job.remarks.warnings
         if not fault or fault.is_memory:
             return others
@@ -139,7 +160,7 @@ class Outcome:
 
     @cached_property
     def least_even_layout(self) -> Layout:
-        """The one that `balance` and `loads` describe."""
+        """Return the layout with the largest imbalance, which `balance` and `loads` describe."""
 
         def imbalance(layout: Layout) -> float:
             owned = layout.ownership.owned(layout.job.model.trainable)
@@ -149,6 +170,7 @@ class Outcome:
 
     @cached_property
     def balance(self) -> Balance:
+        """Return how evenly the elements are owned, with ranks by their global numbers."""
         layout = self.least_even_layout
         balance = balance_of(layout.ownership, layout.job.model)
         ranks = layout.shard_group.members(int(self.job.mesh.ranks_of(layout.pipeline_rank)[0]))
@@ -160,10 +182,12 @@ class Outcome:
 
     @cached_property
     def loads(self) -> Loads:
+        """Return each owner's bytes of optimizer state, and its update time."""
         return loads_of(self.least_even_layout)
 
     @cached_property
     def rank_columns(self) -> dict[str, Counts]:
+        """Return the columns of the public `ranks` table."""
         cluster, memory = self.job.cluster, self.memory
         owned, master, moments, elements = np.zeros((4, cluster.ranks), dtype=np.int64)
         for layout in self.layouts:
@@ -185,3 +209,13 @@ class Outcome:
             "checkpoint_host_peak_bytes": memory.peaks(memory.host_space, self.in_save),
             "parameter_elements": elements,
         }
+
+
+def compute_seconds(outcome: Outcome, phases: Iterable[str] = STEP_PHASES) -> Durations:
+    """Return how long each rank computes in these phases of the steady step."""
+    seconds = np.zeros(outcome.job.cluster.ranks)
+    for step in outcome.cohort_steps:
+        spans = step.spans
+        rows = np.isin(spans.columns.index, spans.cohort.passes_in(phases, outcome.steady_step))
+        seconds[step.ranks] = spans.seconds_by_rank(rows & spans.is_compute)
+    return seconds

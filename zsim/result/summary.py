@@ -3,14 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
+from zsim.result.memory import Fit
 from zsim.result.outcome import Outcome
-from zsim.result.verdict import Fit
 
 Row = dict[str, Any]
 
 
 def headline(outcome: Outcome) -> Row:
-    """One flat row, for setting runs side by side."""
+    """Return the main figures as one flat row, for setting runs side by side."""
     columns, worst = outcome.rank_columns, outcome.verdict.worst
     return {
         "step_time": outcome.step_time,
@@ -34,8 +34,10 @@ def headline(outcome: Outcome) -> Row:
 
 
 def summary(outcome: Outcome) -> dict[str, Any]:
+    """Return every figure that takes no further run, as `zsim run --json` names them."""
     columns, remarks = outcome.rank_columns, outcome.job.remarks
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    balance = asdict(outcome.balance) | {"empty_ranks": list(outcome.balance.empty_ranks)}
     return headline(outcome) | {
         "bubble": outcome.step_parts.bubble,
         "exposed_by_axis": outcome.step_parts.exposed_by_axis,
@@ -43,7 +45,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "follows": outcome.framework.follows,
         "device": fit_figures(outcome.verdict.device),
         "host": fit_figures(outcome.verdict.host),
-        "balance": asdict(outcome.balance) | outcome.loads.figures(),
+        "balance": balance | outcome.loads.figures(),
         "warnings": outcome.warnings,
         "notes": remarks.notes,
         "assumptions": remarks.assumptions,
@@ -52,6 +54,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
 
 
 def fit_figures(fit: Fit) -> dict[str, Any]:
+    """Return a memory space's peak, where and when it falls, and what makes it up."""
     point, first = fit.point, fit.first_overflow
     return {
         "rank" if fit.space == "device" else "node": point.holder,

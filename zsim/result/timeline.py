@@ -16,8 +16,8 @@ from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.alike import alike_ranks
 from zsim.result.outcome import Outcome
+from zsim.result.saves import is_background_write
 from zsim.result.spans import Mask, Spans, Standstill
-from zsim.result.stall import is_background_write
 
 _NONE = -1
 _SHORTEST = 2e-12

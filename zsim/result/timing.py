@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +13,11 @@ from zsim.hardware.cluster import Durations
 from zsim.program.operations import STEP_PHASES, Collective
 from zsim.result.spans import Mask, Spans, Standstill
 
-if TYPE_CHECKING:
-    from zsim.result.outcome import Outcome
-
 _NOISE = 1e-9
 
 
 class StepSplit(NamedTuple):
-    """Seconds of the mean rank. They add up to the step."""
+    """Where the mean rank's step goes, in seconds that add up to the step."""
 
     compute: float
     exposed_communication: float
@@ -30,7 +27,7 @@ class StepSplit(NamedTuple):
 
 
 class StepParts(NamedTuple):
-    """The same, in more detail."""
+    """The step's split, with its waiting and its communication broken down."""
 
     split: StepSplit
     bubble: float
@@ -49,55 +46,57 @@ class CohortStep:
 
     @cached_property
     def exposed(self) -> Durations:
-        """For each row, its part of the standstill. Simultaneous transfers share it equally."""
+        """Return each span's share of compute's idle time. Simultaneous transfers share alike."""
         columns, rows = self.spans.columns, ~self.spans.is_compute
         exposed = np.zeros(len(rows))
-        starts, ends = self._stood(columns.start[rows]), self._stood(columns.left[rows])
+        starts, ends = self._idle_until(columns.start[rows]), self._idle_until(columns.left[rows])
         edges, running = _coverage(starts, ends)
         shared = np.r_[0.0, np.cumsum(np.diff(edges) / np.maximum(running, 1))]
         exposed[rows] = shared[edges.searchsorted(ends)] - shared[edges.searchsorted(starts)]
         return exposed
 
     def bubble(self, crosses_stages: Mask) -> float:
-        """The standstill that neither a transfer nor a rank of its own stage accounts for."""
+        """Return the idle time that neither a transfer nor a rank of its own stage explains."""
         columns, rows = self.spans.columns, ~self.spans.is_compute
         arrived, start, left = (
-            self._stood(times[rows]) for times in (columns.arrived, columns.start, columns.left)
+            self._idle_until(times[rows])
+            for times in (columns.arrived, columns.start, columns.left)
         )
         own = np.where(crosses_stages[rows], start, arrived)
         return _covered(arrived, left) - _covered(own, left)
+
+    def seconds_on(self, link: str) -> tuple[float, float]:
+        """Return how long collectives run on a link, and how much of that time is exposed."""
+        spans = self.spans
+        chosen = [
+            isinstance(op, Collective) and op.group.size > 1 and own == link
+            for op, own in zip(spans.operations, spans.links, strict=True)
+        ]
+        busy = spans.totals(spans.columns.end - spans.columns.start)
+        return float(busy[chosen].sum()), float(spans.totals(self.exposed)[chosen].sum())
 
     @cached_property
     def _standstill(self) -> Standstill:
         columns, rows = self.spans.columns, self.spans.is_main_compute
         return Standstill(columns.start[rows], columns.left[rows])
 
-    def _stood(self, times: Durations) -> Durations:
+    def _idle_until(self, times: Durations) -> Durations:
         return self._standstill.at(np.minimum(times, self._end))
 
 
 def step_window(run: Run, step: int) -> tuple[float, float]:
-    """From when the last rank starts the step to when the last rank ends it."""
+    """Return when the last rank starts the step, and when the last rank ends it."""
     return run.window(STEP_PHASES, step)
 
 
 def phase_seconds(run: Run, phase: str) -> float:
-    """How long training stands still in a phase outside the steps."""
+    """Return how long training stands still in a phase outside the steps."""
     steps = {step for cohort in run.cohorts for step, own in cohort.moments if own == phase}
     return sum(end - start for start, end in (run.window((phase,), step) for step in steps))
 
 
-def compute_seconds(outcome: "Outcome", phases: Iterable[str] = STEP_PHASES) -> Durations:
-    """For every rank, how long it computes in these phases of the steady step."""
-    seconds = np.zeros(outcome.job.cluster.ranks)
-    for step in outcome.cohort_steps:
-        spans = step.spans
-        rows = np.isin(spans.columns.index, spans.cohort.passes_in(phases, outcome.steady_step))
-        seconds[step.ranks] = spans.seconds_by_rank(rows & spans.is_compute)
-    return seconds
-
-
 def split_step(run: Run, steps: Iterable[CohortStep], step_time: float) -> StepParts:
+    """Return how the mean rank's step divides into compute, communication and waiting."""
     compute = bubble = 0.0
     exposed: defaultdict[str, float] = defaultdict(float)
     stages = np.array([cohort.pipeline_rank for cohort in run.cohorts])
@@ -122,7 +121,7 @@ def split_step(run: Run, steps: Iterable[CohortStep], step_time: float) -> StepP
 
 
 def _coverage(starts: Durations, ends: Durations) -> tuple[Durations, Durations]:
-    """The edges of some intervals, and how many of them lie over each gap between two edges."""
+    """Return the edges of some intervals, and how many cover each gap between two edges."""
     edges = np.concatenate([starts, ends])
     order = np.argsort(edges, kind="stable")
     return edges[order], np.cumsum(np.where(order < len(starts), 1.0, -1.0))[:-1]

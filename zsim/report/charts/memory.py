@@ -18,9 +18,8 @@ from zsim.report.charts.scales import Columns, rank_axis
 from zsim.report.views.colours import CATEGORIES, COMPUTING, GREY, INK, SERIES, VERMILION
 from zsim.report.views.stretches import Stretch, places_of, stretches_of
 from zsim.result import tables
-from zsim.result.memory import in_phases
+from zsim.result.memory import Fit, in_phases
 from zsim.result.outcome import Outcome
-from zsim.result.verdict import Fit
 
 _COLUMNS = 1000
 _FAR_ABOVE = 4

@@ -12,8 +12,7 @@ from zsim.report.charts.chart import Axis, Chart, Table
 from zsim.report.charts.scales import Columns, time_unit
 from zsim.report.charts.spans import span_marks, with_roles
 from zsim.report.views.lanes import TOUCHING, steady_spans
-from zsim.result.outcome import Outcome
-from zsim.result.timing import compute_seconds
+from zsim.result.outcome import Outcome, compute_seconds
 
 _MOST_ROWS = 32
 _MOST_TICKS = 16

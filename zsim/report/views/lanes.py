@@ -11,8 +11,7 @@ from zsim.mesh import Counts
 from zsim.program.operations import COMPUTE, STEP_PHASES
 from zsim.result import tables
 from zsim.result.alike import rank_classes
-from zsim.result.outcome import Outcome
-from zsim.result.timing import compute_seconds
+from zsim.result.outcome import Outcome, compute_seconds
 
 _NOTICEABLE = 0.01
 """Of the step."""
