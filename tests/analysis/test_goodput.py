@@ -55,7 +55,7 @@ def test_every_function_gives_one_goodput_with_the_resume_in_it(mode, interval):
     found = [
         chosen["goodput"],
         study["goodput"],
-        zsim.simulate(data).to_dict()["goodput"],
+        zsim.simulate(data).to_dict(advice=False)["goodput"],
         zsim.compare(data, jobs=1).goodput[0],
     ]
     assert found == pytest.approx([expected] * 4, rel=1e-9)
@@ -78,8 +78,8 @@ def test_every_screen_and_page_shows_that_goodput(cli, saved, tmp_path):
 def test_only_a_whole_run_pays_to_simulate_its_resume():
     whole, step = zsim.simulate(job()), zsim.simulate(job() | {"training": {}})
     assert "resume" in set(whole.memory.phase) - set(step.memory.phase)
-    assert whole.to_dict()["assumptions"]["checkpoint.resume"] == "host"
-    assert "checkpoint.resume" not in step.to_dict()["assumptions"]
+    assert whole.to_dict(advice=False)["assumptions"]["checkpoint.resume"] == "host"
+    assert "checkpoint.resume" not in step.to_dict(advice=False)["assumptions"]
 
 
 def test_a_failure_also_loses_the_write_that_was_under_way():
@@ -93,7 +93,7 @@ def test_saves_are_at_least_a_step_apart():
     data = job(stall=1e-12, interval=1e-6)
     study, run = zsim.checkpoint(data), zsim.simulate(data)
     assert [each["interval"] for each in study["intervals"].values()] == [run.step_time] * 2
-    assert run.to_dict()["goodput"] == study["intervals"]["stated"]["goodput"]
+    assert run.to_dict(advice=False)["goodput"] == study["intervals"]["stated"]["goodput"]
 
 
 def test_a_rank_fails_once_in_50_000_hours_unless_a_rate_is_stated():
@@ -139,7 +139,7 @@ def test_a_checkpoint_that_cannot_resume_gets_no_interval_and_no_goodput(reason,
     assert (study["intervals"], study["goodput"]) == ({}, None)
     (resume,) = (row["verdict"] for row in study["phases"] if row["phase"] == "resume")
     assert resume == ("out-of-memory" if "the resume" in reason else "impossible")
-    for row in (study, zsim.simulate(data).to_dict(), zsim.compare(data).iloc[0]):
+    for row in (study, zsim.simulate(data).to_dict(advice=False), zsim.compare(data).iloc[0]):
         assert reason in row["cannot_resume"]
         assert not any(row.get(key) for key in ("goodput", "days", "gpu_hours"))
     screen = text_of(cli("checkpoint", saved(data)))

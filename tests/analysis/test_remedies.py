@@ -61,7 +61,11 @@ def test_whole_gradients_under_no_sync_are_given_up_first():
 @pytest.mark.parametrize(("ranks", "warns"), [(8, False), (64, True)])
 def test_fsdp_names_the_padding_of_stacked_experts(ranks, warns):
     job = scenario(SMALL | {"experts": 8, "experts_per_token": 2}, ranks, sharding="fsdp")
-    said = [w for w in zsim.simulate(job).to_dict()["warnings"] if "set parallel.expert" in w]
+    said = [
+        w
+        for w in zsim.simulate(job).to_dict(advice=False)["warnings"]
+        if "set parallel.expert" in w
+    ]
     assert bool(said) == warns
 
 

@@ -74,7 +74,7 @@ def test_the_save_outlasts_the_timeout_and_more_ranks_do_not_help():
     assert few["write"] == many["write"] == pytest.approx(12 * LLAMA / 1e8)
     assert few["total"] == pytest.approx(few["serialize"] + few["transfer"] + few["write"])
     assert few["timeout"] < few["total"] <= many["total"]
-    assert "time out after 10 min" in zsim.simulate(data(8)).to_dict()["warnings"][0]
+    assert "time out after 10 min" in zsim.simulate(data(8)).to_dict(advice=False)["warnings"][0]
 
 
 def test_saving_works_and_resuming_is_killed():
@@ -170,11 +170,11 @@ def test_simulated_failures_agree_with_daly(interval):
 def test_an_async_save_writes_behind_the_steps_and_holds_its_staging():
     pinned = {"mode": "async", "staging": "pinned"}
     result = zsim.simulate(scenario("llama-3-8b", 8, sharding="fsdp", checkpoint=pinned))
-    assert any("No measurement supports" in note for note in result.to_dict()["notes"])
+    assert any("No measurement supports" in note for note in result.to_dict(advice=False)["notes"])
     spans = result.timeline.query("rank == 0")
     write, following = spans.query("name == 'write'").iloc[0], spans.query("step == 4")
     assert write.start <= following.start.min() < following.end.max() < write.end
-    assert result.to_dict()["save_time"] < (write.end - write.start) / 10
+    assert result.to_dict(advice=False)["save_time"] < (write.end - write.start) / 10
     staged = result.memory.query("rank == 0 and phase == 'backward' and space == 'host'")
     assert staged.bytes.sum() == 12 * LLAMA / 8
 
@@ -183,7 +183,7 @@ def test_pytorchs_default_staging_takes_seconds():
     """Its blog measured 6.3 s for 7B. The rate was set from that, so this is no check of it."""
     sharding = {"framework": "fsdp", "shard_group": 8}
     data = scenario("llama-2-7b", 16, sharding=sharding, checkpoint={"mode": "async"})
-    figures = zsim.simulate(data).to_dict()
+    figures = zsim.simulate(data).to_dict(advice=False)
     assert figures["save_time"] == pytest.approx(6.3, rel=0.02)
     assert any("rough figure" in note for note in figures["notes"])
 

@@ -107,7 +107,7 @@ def test_a_save_peaks_on_the_host_as_recorded(recorded):
 def test_a_resume_peaks_as_recorded(recorded):
     case, result = recorded
     fails = case["ranks"][0]["resume"] == "KeyError"
-    assert ("KeyError" in " ".join(result.to_dict()["warnings"])) == fails
+    assert ("KeyError" in " ".join(result.to_dict(advice=False)["warnings"])) == fails
     offloads = "optimizer_cpu_offload" in case["options"]
     margins = {"device": ONE_TENSOR / 2 if offloads else 2048, "host": 1.5 * ONE_TENSOR}
     for space, margin in () if fails else margins.items():

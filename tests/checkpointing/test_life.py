@@ -8,7 +8,7 @@ import zsim
 
 def notes_of(sharding="fsdp", parallel=None, **checkpoint):
     data = scenario(sharding=sharding, checkpoint=checkpoint, parallel=parallel or {})
-    return " ".join(zsim.simulate(data).to_dict()["notes"])
+    return " ".join(zsim.simulate(data).to_dict(advice=False)["notes"])
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,9 @@ def test_a_save_names_ranks_that_exist_and_its_target_calls_it(checkpoint, key):
 
 
 def test_only_what_the_scenario_leaves_out_is_listed_as_assumed():
-    assumed = zsim.simulate(scenario(checkpoint={"mode": "async"})).to_dict()["assumptions"]
+    assumed = zsim.simulate(scenario(checkpoint={"mode": "async"})).to_dict(advice=False)[
+        "assumptions"
+    ]
     assert assumed["checkpoint.start"] == "meta"
     assert "checkpoint.mode" not in assumed
 
@@ -76,7 +78,7 @@ def test_a_job_saves_after_its_last_step():
 
 def test_adafactor_on_flat_pieces_is_warned_of():
     data = scenario(inventory((64, 64)), sharding="fsdp1", optimizer="adafactor")
-    assert "factors none" in " ".join(zsim.simulate(data).to_dict()["warnings"])
+    assert "factors none" in " ".join(zsim.simulate(data).to_dict(advice=False)["warnings"])
 
 
 def test_a_deadlock_names_the_ranks_that_do_not_call_save():

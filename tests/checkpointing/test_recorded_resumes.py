@@ -92,7 +92,7 @@ def test_the_state_that_zero_redundancy_optimizer_trains_on_with(way):
     resumed = job("torch-zero", device="h100-80gb", resume=way)
     more = recorded("zero", way) - recorded("zero", "trained")
     assert peak(resumed, "training") - peak(fresh, "training") == more.max()
-    notes = zsim.simulate(resumed).to_dict()["notes"]
+    notes = zsim.simulate(resumed).to_dict(advice=False)["notes"]
     assert any("second copy" in note for note in notes) == (way == "host")
 
 

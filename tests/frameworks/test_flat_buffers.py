@@ -153,7 +153,9 @@ def deepspeed_on(ranks, stage, **cluster):
 def test_two_nodes_are_slower_than_one(cli, saved):
     """transformers #3707 and DeepSpeed #5770."""
     slow = {"inter_node": {"bandwidth": "10 Gbit/s"}}
-    one, two = (zsim.simulate(deepspeed_on(ranks, 2, **slow)).to_dict() for ranks in (8, 16))
+    one, two = (
+        zsim.simulate(deepspeed_on(ranks, 2, **slow)).to_dict(advice=False) for ranks in (8, 16)
+    )
     assert two["tokens_per_second"] < one["tokens_per_second"]
     assert "Limit    the link between nodes" in cli("run", saved(deepspeed_on(16, 2, **slow))).out
     reduced = [

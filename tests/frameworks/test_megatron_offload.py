@@ -113,7 +113,7 @@ def test_what_megatron_cannot_offload_is_refused(data, message):
 )
 def test_an_option_that_needs_offload_says_so(option, kind, remark):
     result = zsim.simulate(job(optimizer_cpu_offload=False, **{option: True}))
-    assert remark in " ".join(result.to_dict()[kind])
+    assert remark in " ".join(result.to_dict(advice=False)[kind])
 
 
 def copied(result, phase):

@@ -123,7 +123,7 @@ def test_a_relatives_efficiency_is_scaled_by_the_best_products():
 )
 def test_a_run_says_when_its_device_has_no_bf16_units(precision, said):
     data = scenario(cluster={"device": "v100-32gb"}, training={"precision": precision})
-    notes = zsim.simulate(data).to_dict()["notes"]
+    notes = zsim.simulate(data).to_dict(advice=False)["notes"]
     assert any("no bf16 units" in note for note in notes) == said
 
 
@@ -145,7 +145,7 @@ def test_every_relative_was_itself_measured_on_the_same_chip():
     [("h800", True), ("h100-80gb", False), ({"preset": "h800", "matmul_efficiency": 0.5}, False)],
 )
 def test_a_run_says_when_its_device_borrows_constants(device, said):
-    notes = zsim.simulate(scenario("gpt2", 2, {"device": device})).to_dict()["notes"]
+    notes = zsim.simulate(scenario("gpt2", 2, {"device": device})).to_dict(advice=False)["notes"]
     assert any("measured on the h100-80gb" in note for note in notes) == said
 
 

@@ -73,7 +73,7 @@ def test_only_the_chosen_experts_compute(chosen):
 
 def test_utilization_counts_as_the_palm_paper_does():
     """6 N + 12 L H S operations a token (Chowdhery et al. 2022, appendix B)."""
-    run = zsim.simulate(scenario(SIZES, training={"sequence_length": S})).to_dict()
+    run = zsim.simulate(scenario(SIZES, training={"sequence_length": S})).to_dict(advice=False)
     matrices = (L * (PROJECTIONS + 3 * MATRIX) + HEAD) // (2 * T)
     achieved = run["tokens_per_second"] * (6 * matrices + 12 * L * H * S)
     assert run["flops_utilization"] == pytest.approx(achieved / (4 * 989e12), rel=1e-3)

@@ -54,7 +54,9 @@ def test_the_embedding_the_head_and_norms_stay_floats(unquantized, width):
 
 def test_stacked_experts_and_their_router_are_not_quantized():
     job = scenario(lora("mixtral-8x7b", frozen_dtype="nf4"), 1, sharding="ddp")
-    assert any("97% of the frozen" in note for note in zsim.simulate(job).to_dict()["notes"])
+    assert any(
+        "97% of the frozen" in note for note in zsim.simulate(job).to_dict(advice=False)["notes"]
+    )
 
 
 @pytest.mark.parametrize("sharding", ["fsdp", "fsdp1", {"stage": 3, "partition": "rows"}])
@@ -102,7 +104,9 @@ def test_deepspeed_and_megatron_cast_every_float(sharding):
     plain = zsim.simulate(scenario(lora(), sharding=sharding))
     wide = zsim.simulate(scenario(lora(dtype="fp32", frozen_dtype="fp32"), sharding=sharding))
     assert wide.ranks.equals(plain.ranks)
-    assert any("casts the whole model to bf16" in note for note in wide.to_dict()["notes"])
+    assert any(
+        "casts the whole model to bf16" in note for note in wide.to_dict(advice=False)["notes"]
+    )
 
 
 def test_fsdp_stores_an_fp32_base_as_it_is_and_gathers_it_in_16_bits():
@@ -176,7 +180,7 @@ def test_a_quantized_config_decides_the_frozen_dtype_and_says_so(quantization, s
     path = str(saved(config | {"quantization_config": quantization}, "config.json"))
     read = zsim.simulate(scenario(lora(path), 1))
     assert read.ranks.equals(zsim.simulate(scenario(lora("gpt2", **same_as), 1)).ranks)
-    assert any("quantized" in note for note in read.to_dict()["notes"])
+    assert any("quantized" in note for note in read.to_dict(advice=False)["notes"])
 
 
 def test_wrapping_a_model_again_keeps_its_frozen_dtype():

@@ -92,7 +92,7 @@ def test_a_model_that_is_counted_in_part_gets_a_warning(wrap, gap, saved, monkey
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 2, "vocab_size": 50}
     config["n_positions"] = 16
     job = {"model": str(saved(wrap(config), "config.json")), "cluster": {"ranks": 1}}
-    (warning,) = zsim.simulate(job).to_dict()["warnings"]
+    (warning,) = zsim.simulate(job).to_dict(advice=False)["warnings"]
     assert gap in warning and "pip install 'zsim[torch]'" in warning
 
 

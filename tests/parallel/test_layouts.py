@@ -71,12 +71,12 @@ def test_other_refusals(data, message):
 def test_degrees_of_one_change_nothing(framework):
     ones = dict.fromkeys(("tensor", "context", "pipeline", "virtual_stages", "expert"), 1)
     stated, plain = (zsim.simulate(job(2, framework, batches=1, **p)) for p in (ones, {}))
-    assert stated.to_dict() == plain.to_dict()
+    assert stated.to_dict(advice=False) == plain.to_dict(advice=False)
 
 
 def test_slow_layouts_get_a_warning():
     def warnings(data):
-        return " ".join(zsim.simulate(data).to_dict()["warnings"])
+        return " ".join(zsim.simulate(data).to_dict(advice=False)["warnings"])
 
     across = job(4, tensor=4) | {"cluster": {"ranks": 4, "ranks_per_node": 2}}
     assert "spans 2 nodes" in warnings(across)

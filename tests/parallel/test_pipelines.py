@@ -174,4 +174,4 @@ def test_a_rank_with_nothing_to_train_still_takes_part(framework):
     adapted = {"source": sizes(2), "lora": {"rank": 2, "targets": "all-linear"}}
     result = run(adapted, 4, 4, framework)
     assert list(result.ranks.moment_bytes > 0) == [False, True, True, False]
-    assert result.to_dict()["step_time"] > 0
+    assert result.to_dict(advice=False)["step_time"] > 0

@@ -52,9 +52,9 @@ def test_balanced_can_weigh_update_time():
     def balance(weigh):
         model = inventory((4096, 4096), (4096, 4096), (256, 65536), (256, 65536), (256, 131072))
         sharding = {"partition": {"strategy": "balanced", "weigh": weigh}}
-        return zsim.simulate(scenario(model, 3, sharding=sharding, optimizer="muon")).to_dict()[
-            "balance"
-        ]
+        return zsim.simulate(scenario(model, 3, sharding=sharding, optimizer="muon")).to_dict(
+            advice=False
+        )["balance"]
 
     by_bytes, by_time = balance("bytes"), balance("update-time")
     assert by_bytes["state_imbalance"] == 1 < by_time["state_imbalance"]

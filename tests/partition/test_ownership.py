@@ -82,7 +82,7 @@ def test_the_embeddings_owner_holds_more_than_its_share(strategy, gibibytes):
 
 
 def test_greedy_stops_improving_at_sixteen_ranks():
-    balance = simulate("llama-3-8b", 64, "greedy").to_dict()["balance"]
+    balance = simulate("llama-3-8b", 64, "greedy").to_dict(advice=False)["balance"]
     assert (balance["useful_ranks"], balance["limiting_tensor"]) == (
         16,
         "model.embed_tokens.weight",
@@ -100,24 +100,27 @@ def test_round_robin_falls_in_step_with_the_layers(ranks):
         lambda names: len({n.split(".")[2] for n in names})
     )
     assert set(kinds) == {1}
-    assert "share the factor 4" in result.to_dict()["warnings"][0]
+    assert "share the factor 4" in result.to_dict(advice=False)["warnings"][0]
 
 
 @pytest.mark.parametrize(("stride", "visits"), [(1, [0, 1, 2, 3, 0]), (2, [0, 2, 0, 2, 0])])
 def test_a_stride_that_shares_a_factor_misses_ranks(stride, visits):
     result = simulate(inventory(*[4] * 5), 4, {"strategy": "round-robin", "stride": stride})
     assert list(result.ownership["rank"]) == visits
-    assert ["never reaches ranks 1, 3" in w for w in result.to_dict()["warnings"]] == [True] * (
-        stride - 1
-    )
+    assert ["never reaches ranks 1, 3" in w for w in result.to_dict(advice=False)["warnings"]] == [
+        True
+    ] * (stride - 1)
 
 
 def test_more_ranks_than_tensors():
     """ColossalAI #3954."""
     result = simulate(inventory(*[64] * 5), 8, "greedy")
-    assert list(result.to_dict()["balance"]["empty_ranks"]) == [5, 6, 7]
+    assert list(result.to_dict(advice=False)["balance"]["empty_ranks"]) == [5, 6, 7]
     assert result.timeline.query("kind == 'transfer'").groupby("rank").size().nunique() == 1
-    assert len(simulate("llama-3-8b", 512, "greedy").to_dict()["balance"]["empty_ranks"]) == 221
+    assert (
+        len(simulate("llama-3-8b", 512, "greedy").to_dict(advice=False)["balance"]["empty_ranks"])
+        == 221
+    )
 
 
 def test_frozen_weights_count_as_load():
@@ -152,7 +155,9 @@ def test_whole_matrix_buckets_are_padded(matrices_in_a_bucket, waste):
 def test_equal_bytes_are_unequal_work_under_muon():
     """Megatron-LM #6379. An iteration on m x n costs 4nm^2 + 2m^3."""
     shapes = [(16384, 16384), (4096, 65536)]
-    balance = simulate(inventory(*shapes), 2, "greedy", optimizer="muon").to_dict()["balance"]
+    balance = simulate(inventory(*shapes), 2, "greedy", optimizer="muon").to_dict(advice=False)[
+        "balance"
+    ]
     flops = np.array([4 * n * m**2 + 2 * m**3 for m, n in shapes])
     assert balance["state_imbalance"] == 1
     assert balance["update_imbalance"] == pytest.approx(flops.max() / flops.mean(), rel=0.03)

@@ -53,7 +53,7 @@ def test_the_save_is_as_long_as_its_stall_and_the_staged_copy_stays_through_the_
     result = zsim.simulate(job())
     state = 12 * result.parameters.elements.sum()
     chart, heights = drawn(job(), "host-memory", "checkpoint")
-    stall = result.to_dict()["save_time"]
+    stall = result.to_dict(advice=False)["save_time"]
     assert stall == pytest.approx(state / 4 / 1.6e9, rel=0.05)
     assert f"save\n{format_seconds(stall)}" in [label for _, label in chart.x.ticks]
     for part in ("save", "step 4", "step 5"):

@@ -93,7 +93,7 @@ def test_the_trace_holds_the_timeline_and_the_peak(tmp_path):
         ordered = [span for span in spans if span["tid"] == lane]
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in pairwise(ordered))
     counters = [sum(event["args"].values()) for event in events if event["ph"] == "C"]
-    assert max(counters) == result.to_dict()["peak_bytes"]
+    assert max(counters) == result.to_dict(advice=False)["peak_bytes"]
 
 
 def test_a_reader_that_we_did_not_write_parses_the_trace(tmp_path):
@@ -121,7 +121,7 @@ def test_plots_draw_on_the_axes_given():
     assert "waiting for another rank" in [text.get_text() for text in timeline.get_legend().texts]
     layers = [each for each in memory.collections if isinstance(each, PolyCollection)]
     top = max(layer.get_paths()[0].vertices[:, 1].max() for layer in layers)
-    assert top * 2**30 == pytest.approx(result.to_dict()["peak_bytes"])
+    assert top * 2**30 == pytest.approx(result.to_dict(advice=False)["peak_bytes"])
 
 
 def test_a_name_that_the_font_lacks_is_spelt_out_without_a_warning(saved):

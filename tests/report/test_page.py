@@ -211,7 +211,9 @@ def test_other_pages_end_with_the_scenario_of_their_best_run(command, opened, cl
     cli(command, saved(scenario()), *vary, "--jobs", 1, "--out", tmp_path)
     page = opened(tmp_path, **PHONE)
     again = zsim.simulate(saved(page.locator("pre").last.inner_text(), "again.yaml"))
-    assert f"{again.to_dict()['tokens_per_second']:,.0f} tokens/s" in page.inner_text("body")
+    assert f"{again.to_dict(advice=False)['tokens_per_second']:,.0f} tokens/s" in page.inner_text(
+        "body"
+    )
     assert page.evaluate(BEYOND_THE_EDGE) == []
 
 

@@ -38,7 +38,7 @@ def test_compare_recommends_neither_a_miss_nor_generic(cli, saved):
 
 def test_compare_does_not_call_a_slower_run_better_for_fitting(cli, saved):
     tight = scenario("gpt2", 4, sharding="ddp")
-    peak = zsim.simulate(tight).to_dict()["peak_bytes"]
+    peak = zsim.simulate(tight).to_dict(advice=False)["peak_bytes"]
     tight["cluster"]["device"] = {"memory": peak + 1, "reserve": 0}
     slower = scenario("qwen2.5-0.5b", 4)
     runs = zsim.compare(tight, slower, jobs=1)
@@ -86,7 +86,7 @@ def test_a_job_that_is_short_in_two_places_names_both(memory, second, cli, saved
     def job(**cluster):
         return scenario("gpt2", 4, cluster, sharding="torch-zero")
 
-    peak = zsim.simulate(job()).to_dict()["peak_bytes"]
+    peak = zsim.simulate(job()).to_dict(advice=False)["peak_bytes"]
     device = {"memory": int(peak * memory), "reserve": 0, "fragmentation": 0.05}
     said = answer(cli("run", saved(job(device=device, host_memory="1 GiB", host_reserve=0))))
     assert said.startswith("out-of-memory: ")
@@ -116,4 +116,4 @@ def test_a_note_is_given_once():
     job = scenario(ranks=8, parallel={"tensor": 2}, optimizer="muon", sharding="megatron")
     result = zsim.simulate(job)
     assert not result.partitions.empty
-    assert sum("Muon orthogonalizes" in note for note in result.to_dict()["notes"]) == 1
+    assert sum("Muon orthogonalizes" in note for note in result.to_dict(advice=False)["notes"]) == 1

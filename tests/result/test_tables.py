@@ -46,7 +46,7 @@ def test_the_critical_path_covers_the_step(on_a_mesh):
 
 
 def test_traffic_adds_up_the_timeline_and_the_step(on_a_mesh):
-    traffic, figures = on_a_mesh.traffic, on_a_mesh.to_dict()
+    traffic, figures = on_a_mesh.traffic, on_a_mesh.to_dict(advice=False)
     moved = on_a_mesh.timeline.query("step == 3 and kind == 'transfer' and phase != 'save'")
     expected = (moved.groupby("op")["bytes"].sum() / 8).to_dict()
     assert traffic.groupby("op")["bytes"].sum().to_dict() == pytest.approx(expected, abs=1)
@@ -66,7 +66,7 @@ def test_each_rank_knows_its_peers_and_its_part(on_a_mesh):
     table = on_a_mesh.ownership.eval("elements = (stop - start) // stride")
     assert table.groupby("rank")["elements"].sum().tolist() == list(on_a_mesh.ranks.owned_elements)
     assert on_a_mesh.operators.query("kind == 'attention'")["count"].sum() == 2
-    device = on_a_mesh.to_dict()["device"]
+    device = on_a_mesh.to_dict(advice=False)["device"]
     assert device["pipeline_rank"] == device["rank"] // 4
 
 

@@ -69,4 +69,7 @@ def test_a_shard_group_of_one_saves_nothing():
     result = zsim.simulate(data)
     assert set(result.ranks.resting_bytes) == {16 * 6 * 10**9}
     assert result.verdict == "out-of-memory"
-    assert result.to_dict()["device"]["first_overflow"] == {"step": 1, "phase": "update"}
+    assert result.to_dict(advice=False)["device"]["first_overflow"] == {
+        "step": 1,
+        "phase": "update",
+    }

@@ -142,7 +142,7 @@ def mutated(draw, original):
 
 
 def run(path):
-    json.dumps(zsim.simulate(path).to_dict(), allow_nan=False)
+    json.dumps(zsim.simulate(path).to_dict(advice=False), allow_nan=False)
 
 
 def as_model(path):

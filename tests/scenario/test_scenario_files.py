@@ -52,7 +52,9 @@ sharding: {partition: round-robin, options: {bucket_size: 500000000}}
     ],
 )
 def test_a_variant_gives_the_clean_files_result(content, saved):
-    assert zsim.simulate(saved(content)).to_dict() == zsim.simulate(saved(CLEAN)).to_dict()
+    assert zsim.simulate(saved(content)).to_dict(advice=False) == zsim.simulate(
+        saved(CLEAN)
+    ).to_dict(advice=False)
 
 
 def test_blanks_around_a_value_count_only_in_a_name():

@@ -46,7 +46,7 @@ def test_paged_moments_of_large_tensors_leave_the_device(name, paged, resident):
     result = simulate(inventory((1024, 1024), 4096), {"name": name, "paged": True})
     assert in_update(result, "host", "first moment", "second moment") == paged
     assert in_update(result, "device", "first moment", "second moment") == resident
-    assert any("are paged" in note for note in result.to_dict()["notes"])
+    assert any("are paged" in note for note in result.to_dict(advice=False)["notes"])
 
 
 def test_only_adam_is_paged():
@@ -80,7 +80,9 @@ def test_adafactor_on_flat_pieces_factors_nothing_warns_and_is_not_proved(shardi
     job = scenario(inventory((256, 256)), sharding=sharding, optimizer="adafactor")
     result = zsim.simulate(job)
     assert result.ranks.moment_bytes[0] == 4 * 256 * 256 // 4
-    assert any("trains differently" in warning for warning in result.to_dict()["warnings"])
+    assert any(
+        "trains differently" in warning for warning in result.to_dict(advice=False)["warnings"]
+    )
     with pytest.raises(zsim.ScenarioError, match="whole tensors only"):
         zsim.verify(job)
 

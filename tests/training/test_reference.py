@@ -43,7 +43,9 @@ def test_what_it_holds_and_gathers_and_that_it_is_not_saved(sharding, resting, t
     dpo, plain = with_and_without(sharding, training={"accumulation": 3})
     assert (dpo.ranks.resting_bytes - plain.ranks.resting_bytes).tolist() == [resting] * 4
     assert gathered(dpo).sum() == 3 * travels
-    assert dpo.to_dict()["save_time"] == pytest.approx(plain.to_dict()["save_time"], rel=0.01)
+    assert dpo.to_dict(advice=False)["save_time"] == pytest.approx(
+        plain.to_dict(advice=False)["save_time"], rel=0.01
+    )
 
 
 def test_fsdp2_gathers_all_of_it_at_once_beside_a_buffer_as_large():

@@ -82,7 +82,7 @@ def test_what_a_trace_cannot_tell_is_refused(sections, message):
 
 def test_a_setting_without_effect_is_named():
     result = zsim.simulate(scenario(STORED, training={"compile": True}))
-    assert "not as fused or compiled" in " ".join(result.to_dict()["warnings"])
+    assert "not as fused or compiled" in " ".join(result.to_dict(advice=False)["warnings"])
 
 
 def test_an_edited_or_later_trace_is_refused():
