@@ -71,7 +71,7 @@ def test_checkpoint(printed, saved):
 
 
 def test_verify(printed, saved):
-    fault = "extra-update"
+    fault = "owner-only-checkpoint"
     assert printed("verify", path := saved(JOB)) == as_json(zsim.verify(path))
     assert printed("verify", path, "--inject", fault) == as_json(zsim.verify(path, fault))
 

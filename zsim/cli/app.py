@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from zsim.cli.inputs import calibrate, init, presets, schema
+from zsim.cli.commands import (
+    calibrate,
+    checkpoint,
+    compare,
+    init,
+    partition,
+    plan,
+    plot,
+    presets,
+    run,
+    schema,
+    verify,
+)
 from zsim.cli.streams import (
     BAD_INPUT,
     CHECK_FAILED,
@@ -18,8 +30,6 @@ from zsim.cli.streams import (
     tell,
     warn,
 )
-from zsim.cli.studies import checkpoint, partition, plot, run, verify
-from zsim.cli.sweeps import compare, plan
 from zsim.io.errors import DeadlockError, ScenarioError
 from zsim.io.files import forget_reads
 from zsim.io.progress import showing

@@ -1,0 +1,427 @@
+"""The commands. Each imports `api` and `report` only when called, so that `--help` is instant."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from zsim.cli.options import (
+    AsJson,
+    DeviceName,
+    Force,
+    Jobs,
+    ModelName,
+    OutFolder,
+    Overrides,
+    Ranks,
+    ScenarioFile,
+    Scheduler,
+    VaryFlags,
+)
+from zsim.cli.streams import CHECK_FAILED, INTERRUPTED, print_json, tell, tell_written, warn
+from zsim.io.errors import ScenarioError
+from zsim.io.progress import working
+from zsim.io.units import format_bandwidth, format_bytes
+from zsim.report.console import show, table
+
+# The catalogue of plots is too slow to import for --help.
+_PLOTS = "timeline, owners, pipeline, operators, memory, host-memory, balance, update-balance"
+
+
+def run(
+    file: ScenarioFile,
+    model: ModelName = None,
+    ranks: Ranks = None,
+    device: DeviceName = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    force: Force = False,
+    check: Annotated[
+        bool, Option("--check", help="Exit 1 unless the job is known to fit.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a scenario, and print its verdict, step time and peaks."""
+    from zsim.api.result import excerpt_remark, simulate
+    from zsim.api.scenarios import load_with_flags
+
+    result = simulate(load_with_flags(file, overrides, model, ranks, device))
+    warn(result.warnings)
+    written = result.write(out, force=force) if out else []
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show(result.__rich__())
+    tell_written(written)
+    if out and (remark := excerpt_remark(result)):
+        tell(remark)
+    if check and result.verdict == "tight":
+        warn(["It fits only if the allocator fragments less than the margin."])
+    elif check and result.verdict != "fits":
+        raise Exit(CHECK_FAILED)
+
+
+def plot(
+    file: ScenarioFile,
+    kind: Annotated[str, Argument(metavar="PLOT", help=f"One of {_PLOTS}.")],
+    image: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="IMAGE", help="PNG, SVG or PDF. Default: PLOT.png."),
+    ] = None,
+    force: Force = False,
+    overrides: Overrides = None,
+) -> None:
+    """Draw one plot of a scenario."""
+    from zsim.api.result import charts_of, simulate
+    from zsim.api.scenarios import load_with_flags
+    from zsim.io.output_files import save_file
+    from zsim.io.schema import choose
+    from zsim.report.charts.catalogue import PLOTS
+    from zsim.report.plots.draw import draw_all
+    from zsim.report.plots.style import image_bytes, image_suffix
+
+    kind = choose(kind, tuple(PLOTS), "plot")
+    suffix = image_suffix(image := image or Path(f"{kind}.png"))
+    result = simulate(load_with_flags(file, overrides))
+    warn(result.warnings)
+    with working("drawing"):
+        save_file(image, image_bytes(draw_all(charts_of(result, kind)), suffix), force)
+    tell(f"wrote {image}")
+
+
+def partition(
+    file: ScenarioFile,
+    strategies: Annotated[
+        list[str] | None,
+        Option("--strategy", metavar="NAME", help="Show this one; may be repeated."),
+    ] = None,
+    export: Annotated[
+        Path | None, Option("--export", metavar="JSON", help="Write the scenario's own map.")
+    ] = None,
+    force: Force = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the scenario's ownership map beside those of other strategies."""
+    from zsim.api.scenarios import load_with_flags
+    from zsim.api.studies import study_partitions
+    from zsim.report.terminal import partition_screen
+
+    study = study_partitions(load_with_flags(file, overrides), strategies)
+    job = study.layouts[0].job
+    warn(job.remarks.warnings)
+    if export:
+        study.export(export, force)
+    if as_json:
+        print_json(study.figures())
+    else:
+        show(partition_screen(study.candidates, job.splits_model))
+    tell_written([export] if export else [])
+
+
+def checkpoint(
+    file: ScenarioFile,
+    resume_on: Annotated[
+        int | None, Option(metavar="RANKS", min=1, help="Resume on this many ranks.")
+    ] = None,
+    partition: Annotated[
+        str | None, Option(metavar="NAME", help="Resume under this strategy.")
+    ] = None,
+    parallel: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUE",
+            help="Resume with this key of `parallel` changed, such as tensor=4; may be repeated.",
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    all_moves: Annotated[
+        bool, Option("--all-moves", help="With --out, list each move too; this can be large.")
+    ] = False,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a save and a resume, and find how often to save."""
+    from zsim.api import scenarios
+    from zsim.api.studies import save_and_resume
+    from zsim.report.checkpoint import checkpoint_screen
+
+    if all_moves and not (out and (resume_on or partition or parallel)):
+        raise ScenarioError("--all-moves needs --out, and --resume-on, --parallel or --partition")
+    scenario = scenarios.load_with_flags(file, overrides)
+    study = save_and_resume(
+        scenario, resume_on, partition, scenarios.parse_overrides(parallel or ())
+    )
+    warn(study.saving.warnings)
+    written = []
+    if out:
+        from zsim.report.outputs import write_checkpoint
+
+        written = write_checkpoint(study, out, force, all_moves)
+    if as_json:
+        print_json(study.figures())
+    else:
+        show(checkpoint_screen(study))
+    tell_written(written)
+
+
+def verify(
+    file: ScenarioFile,
+    inject: Annotated[
+        str | None,
+        Option(metavar="FAULT", help="Break the sharded run; `zsim presets` lists faults."),
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the sharded update equals the unsharded one."""
+    from zsim.api.scenarios import load_with_flags
+    from zsim.api.studies import prove_update
+    from zsim.report.proof import proof_screen
+
+    proof = prove_update(load_with_flags(file, overrides), inject)
+    warn(proof.layout.job.remarks.warnings)
+    if as_json:
+        print_json(proof.figures())
+    else:
+        show(proof_screen(proof))
+    if not proof.passed:
+        raise Exit(CHECK_FAILED)
+
+
+def compare(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Scenarios.")],
+    vary: VaryFlags = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    force: Force = False,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate several scenarios, or one with several values, side by side."""
+    from zsim.api import scenarios
+    from zsim.api.sweeps import run_comparison
+    from zsim.report.runs import run_names, runs_figures, runs_screen
+
+    loaded = [scenarios.load_with_flags(file, overrides) for file in files]
+    runs, total, interrupted = run_comparison(
+        loaded, scenarios.parse_axes(vary or ()), jobs, scheduler
+    )
+    rows = [row for _, row in runs]
+    if all(row["error"] for row in rows):
+        raise KeyboardInterrupt if interrupted else ScenarioError(rows[0]["error"])
+    for name, row in zip(run_names(rows), rows, strict=True):
+        problems = [f"failed: {row['error']}"] if row["error"] else row["warnings"]
+        warn([f"{name}: {problem}" for problem in problems])
+    written = []
+    try:
+        if out:
+            from zsim.report.outputs import write_runs
+
+            written = write_runs(runs, _folder_for(out, interrupted), force)
+    finally:  # A folder that cannot be written must not cost the answer too.
+        if as_json:
+            print_json(runs_figures(runs))
+        else:
+            show(runs_screen(runs))
+    tell_written(written)
+    if interrupted:
+        tell(f"interrupted: {len(rows)} of {total} runs had finished")
+        raise Exit(INTERRUPTED)
+
+
+def plan(
+    file: ScenarioFile,
+    model: ModelName = None,
+    ranks: Ranks = None,
+    device: DeviceName = None,
+    vary: VaryFlags = None,
+    pins: Annotated[
+        list[str] | None, Option("--pin", metavar="KEY", help="Keep the scenario's value here.")
+    ] = None,
+    global_batch: Annotated[
+        int | None, Option(min=1, help="Sequences per step. Default: the scenario's.")
+    ] = None,
+    fewest: Annotated[bool, Option("--fewest", help="Use the fewest GPUs that fit.")] = False,
+    price: Annotated[
+        str | None,
+        Option(
+            metavar="NUMBER", help="The price of one GPU-hour; with --days, also DEVICE=NUMBER,..."
+        ),
+    ] = None,
+    days: Annotated[
+        str | None,
+        Option(metavar="NUMBER", help="Find the cheapest cluster that finishes in time."),
+    ] = None,
+    top: Annotated[int, Option(min=1, help="How many plans to print.")] = 8,
+    picked: Annotated[
+        str,
+        Option(
+            "--pick",
+            metavar="NUMBER",
+            help="The plan to give launch settings for; `yours` is the best in your framework.",
+        ),
+    ] = "1",
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    force: Force = False,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the fastest settings that fit in every phase."""
+    from zsim.api import scenarios
+    from zsim.api.sweeps import search_plans
+    from zsim.io.schema import Count, choose, parse_value
+    from zsim.report.plan import plan_screen
+
+    pick: int | str = (
+        choose(picked, ["yours"], "plan", "--pick")
+        if picked.isalpha()
+        else parse_value(Count, picked, "--pick")
+    )
+    study = search_plans(
+        scenarios.load_with_flags(file, overrides, model, ranks, device),
+        scenarios.parse_axes(vary or ()),
+        pins or (),
+        global_batch,
+        fewest,
+        price,
+        days,
+        exhaustive,
+        jobs,
+        scheduler,
+        top,
+        overridden=scenarios.parse_overrides(overrides or ()),
+    )
+    number, written = study.number_of(pick), []
+    try:
+        if out:
+            from zsim.report.outputs import write_plan
+
+            written = write_plan(study.found, _folder_for(out, study.interrupted), force, number)
+    finally:  # A folder that cannot be written must not cost the answer too.
+        if as_json:
+            print_json(study.figures(number))
+        else:
+            with working("simulating the best plan"):
+                screen = plan_screen(study.found, top, number)
+            show(screen)
+    tell_written(written)
+    if study.interrupted:
+        tell("interrupted: these are the plans that had been simulated")
+        raise Exit(INTERRUPTED)
+
+
+def _folder_for(out: Path, interrupted: bool) -> Path:
+    """Return where to write. An interrupted sweep goes beside an earlier report, never over it."""
+    if interrupted and os.path.exists(out / "report.html"):  # noqa: PTH110 - never raises
+        tell(f"{out} keeps its earlier report")
+        return out / "interrupted"
+    return out
+
+
+def init(
+    job_file: Annotated[
+        Path | None, Option("--from", metavar="FILE", help="A recipe, config or launch script.")
+    ] = None,
+    model: ModelName = None,
+    deepspeed: Annotated[Path | None, Option(metavar="FILE", help="A ds_config.json.")] = None,
+    accelerate: Annotated[Path | None, Option(metavar="FILE", help="An accelerate config.")] = None,
+    nccl_log: Annotated[Path | None, Option(metavar="FILE", help="Output of nccl-tests.")] = None,
+    device: DeviceName = None,
+    ranks: Ranks = None,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="Where to write it.")
+    ] = Path("run.yaml"),
+    force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
+) -> None:
+    """Write a scenario from the files you already have."""
+    from zsim.api.scenarios import write_scenario
+
+    text, warnings = write_scenario(
+        output, job_file, model, ranks, device, deepspeed, accelerate, nccl_log, force
+    )
+    warn(warnings)
+    print(text, end="")
+    tell(f"wrote {output}; next: zsim run {output}")
+
+
+def calibrate(
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE]...", help="nccl-tests logs and torch.profiler traces."),
+    ] = None,
+    scenario: Annotated[Path | None, Option(metavar="FILE", help="The job that was timed.")] = None,
+    step_time: Annotated[str | None, Option(metavar="TIME", help="Its step, such as 1.2s.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="PRESET", help="The device to start from.")
+    ] = None,
+    ranks: Annotated[int | None, Option(min=2, help="For files that do not say.")] = None,
+    ranks_per_node: Annotated[int | None, Option(min=1, help="Replaces the files' own.")] = None,
+    overrides: Overrides = None,
+    out: OutFolder = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit links and compute to your measurements."""
+    from zsim.api.scenarios import load_with_flags
+    from zsim.api.studies import fit_measurements
+    from zsim.io.schema import Seconds, parse_value
+    from zsim.report.calibration import calibration_screen
+
+    if overrides and not scenario:
+        raise ScenarioError("changes a --scenario; without one, use --device", "--set")
+    if named := [file for file in files or () if file.suffix in (".yaml", ".yml")]:
+        message = "FILE is for measurements; give the job that was timed with --scenario"
+        raise ScenarioError(message, file=str(named[0]))
+    timed = load_with_flags(scenario, overrides) if scenario else None
+    seconds = parse_value(Seconds, step_time, "--step-time") if step_time else None
+    calibration = fit_measurements(files or (), timed, seconds, device, ranks, ranks_per_node)
+    written = []
+    if out:
+        from zsim.report.outputs import write_calibration
+
+        written = write_calibration(calibration, out, force)
+    if as_json:
+        print_json(calibration.figures())
+    else:
+        show(calibration_screen(calibration))
+    tell_written(written)
+
+
+def presets(as_json: AsJson = False) -> None:
+    """List the models, devices, precisions, partitions and frameworks that have names."""
+    from zsim.api.reference import named_presets
+
+    if as_json:
+        print_json(named_presets())
+        return
+    for kind, entries in named_presets().items():
+        keys = list(entries[0])
+        headers = [kind, *(key.removesuffix("_bytes").replace("_", " ") for key in keys[1:])]
+        rows = [[_cell(key, entry[key]) for key in keys] for entry in entries]
+        text_columns = sum(isinstance(value, str) for value in entries[0].values())
+        show(table(headers, rows, text_columns))
+        print()
+
+
+def _cell(key: str, value: Any) -> str:
+    if key.endswith("_bytes"):
+        return format_bytes(value)
+    if key.endswith("_bandwidth"):
+        return format_bandwidth(value)
+    if key.endswith("_flops"):
+        return f"{value / 1e12:,.1f} TFLOP/s"
+    return value if isinstance(value, str) else f"{value:,}"
+
+
+def schema() -> None:
+    """Print the scenario file's JSON Schema, for editors."""
+    from zsim.api.reference import scenario_schema
+
+    print_json(scenario_schema())
