@@ -11,9 +11,8 @@ from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
-from zsim.result.memory import HighPoint
+from zsim.result.memory import Fit, HighPoint
 from zsim.result.outcome import Outcome
-from zsim.result.verdict import Fit
 
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_HOLDINGS = 6

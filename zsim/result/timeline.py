@@ -14,8 +14,8 @@ from zsim.io.errors import rank_list
 from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import STEP_PHASES, Collective, Compute, Copy, Message, Timed, Work
 from zsim.result.outcome import Outcome
+from zsim.result.saves import is_background_write
 from zsim.result.spans import Mask, Spans, Standstill
-from zsim.result.stall import is_background_write
 
 MISSING = -1
 """This stands for no value in the `NULLABLE` columns."""

@@ -29,9 +29,8 @@ from zsim.report.charts.chart import (
 from zsim.report.charts.colours import CATEGORIES, COMPUTING, GREY, INK, SERIES, VERMILION
 from zsim.report.console import TextTable
 from zsim.result import tables
-from zsim.result.memory import in_phases
+from zsim.result.memory import Fit, in_phases
 from zsim.result.outcome import Outcome
-from zsim.result.verdict import Fit
 
 _COLUMNS = 1000
 _FAR_ABOVE = 4
