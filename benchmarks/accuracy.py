@@ -29,11 +29,11 @@ SPREAD = ("Median error", "90th percentile")
 VERDICTS = ("fits", "tight", "out-of-memory")
 SAME_JOB = ["family", "device", "gpus", "sequence_length", "layers", "hidden"]
 _MOST_CALIBRATED = 5
-"""Runs of one family."""
+"""At most so many runs of one family are used."""
 
 
 def calibrated_errors(family: pd.DataFrame) -> list[float]:
-    """The family's other runs on the same device, after calibrating on its middle one."""
+    """Return the errors of a family's other runs, after calibrating on its middle one."""
     runs = list(family.itertuples())[:_MOST_CALIBRATED]
     anchor = runs.pop(len(runs) // 2)
     scenario = zsim.load(measurements.scenario_of(anchor))
@@ -47,7 +47,7 @@ def calibrated_errors(family: pd.DataFrame) -> list[float]:
 
 
 def held_out_errors(log: pd.DataFrame) -> list[float]:
-    """Sizes of 1 MiB and up, each predicted by a fit on the sizes between."""
+    """Return the errors for 1 MiB and up, each size predicted by a fit on the sizes between."""
     first, half = log.iloc[0], np.round(np.log2(log.size_bytes)) % 2
     errors = []
     for side in (0, 1):
@@ -69,19 +69,20 @@ def held_out_errors(log: pd.DataFrame) -> list[float]:
 def pooled(
     work: Callable[[pd.DataFrame], list[float]], groups: list[pd.DataFrame], name: str
 ) -> pd.DataFrame:
-    """`work` on each group: an `error` a row, with the group's `name` column as its `source`."""
+    """Return a row for each `error` that `work` finds, with its group's `name` as the `source`."""
     found = zip(groups, Parallel(-1)(map(delayed(work), groups)), strict=True)
     rows = [(group[name].iloc[0], error) for group, errors in found for error in errors]
     return pd.DataFrame(rows, columns=["source", "error"])
 
 
 def by_source(rows: pd.DataFrame, column: str = "error") -> list[Row]:
+    """Return a table row with the count and spread of errors for each source, and for all."""
     groups = [*rows.groupby("source"), ("**all**", rows)]
     return [(source, len(own), *spread(own[column])) for source, own in groups]
 
 
 def factors(rows: pd.DataFrame, column: str, share: float) -> list[float]:
-    """The central `share` of measured over predicted, where every source weighs the same."""
+    """Return the central `share` of measured over predicted, where all sources weigh the same."""
     weights = 1 / rows.groupby("source").source.transform("size")
     ends = [(1 - share) / 2, (1 + share) / 2]
     found = np.quantile(1 / (1 + rows[column]), ends, weights=weights, method="inverted_cdf")
@@ -89,7 +90,7 @@ def factors(rows: pd.DataFrame, column: str, share: float) -> list[float]:
 
 
 def tie_factor(timed: pd.DataFrame) -> float:
-    """The median error in the ratio of two layouts of one job, over the sources that have some."""
+    """Return the median error in the ratio of two layouts of one job, over the sources."""
     pairs = [
         (own.source.iloc[0], abs(np.log((1 + one) / (1 + other))))
         for _, own in timed.groupby(SAME_JOB)
@@ -124,6 +125,7 @@ def host_shares() -> list[float]:
 
 
 def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, list[float]]:
+    """Write errors.json, and return the factors of each interval."""
     is_bound = timed.exposed > NETWORK_BOUND
     bands = {
         "usual": factors(timed[~is_bound], "left_out", 0.8),
@@ -140,6 +142,7 @@ def store_errors(timed: pd.DataFrame, calibrated: pd.DataFrame) -> dict[str, lis
 
 
 def steps_table(timed: pd.DataFrame) -> str:
+    """Return the table of errors in step time, by source."""
     sizes = timed[["error", "left_out", "baseline"]].abs().groupby(timed.source).median()
     counts = timed.groupby("source").size()
     rows = [(source, counts[source], *own) for source, own in sizes.iterrows()]
@@ -154,6 +157,7 @@ def steps_table(timed: pd.DataFrame) -> str:
 
 
 def peaks_table(timed: pd.DataFrame) -> str:
+    """Return the table of errors in peak memory, by source and kind of training."""
     rows = timed.dropna(subset="peak_alloc_gib")
     rows = rows.assign(error=rows.peak_gib / rows.peak_alloc_gib - 1)
     is_adapted, is_quantized = rows.lora_rank.notna(), rows.details.str.contains("nf4")
@@ -168,6 +172,7 @@ def peaks_table(timed: pd.DataFrame) -> str:
 
 
 def verdicts_table(runs: pd.DataFrame) -> str:
+    """Return the table of zsim's verdicts against what the real runs did."""
     names = {"ok": "ran", "oom": "ran out of memory"}
     return markdown_table(
         ("The real run", *VERDICTS),
@@ -179,6 +184,7 @@ def verdicts_table(runs: pd.DataFrame) -> str:
 
 
 def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
+    """Write the plot of predicted against measured times."""
     figure = new_figure(11, 6.4)
     panels = (
         ("Step time, each source left out", timed, timed.step_time_s, timed.left_out, "s"),
@@ -200,6 +206,7 @@ def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
 
 
 def main() -> None:
+    """Refit the constants, and rewrite the page and its plot."""
     runs = run_fit.simulated(measurements.training_runs())
     timed = runs.query("status == 'ok'").copy()
     timed["error"] = run_fit.errors(timed, stored("sustained", run_fit.fit(timed)))

@@ -19,12 +19,14 @@ _SPREAD = ("Median error", "90th percentile", "Source left out: median", "90th")
 
 
 def stored(name: str, constants: Constants) -> Constants:
+    """Write the constants, rounded, to their file, and return them as written."""
     constants = rounded(constants)
     (FITTED / f"{name}.json").write_text(json.dumps(constants, indent=1) + "\n")
     return constants
 
 
 def kernel_table() -> str:
+    """Refit and store the kernels' constants, and return the table of their errors."""
     rows = kernel_fit.timings()
     rows["error"] = kernel_fit.errors(rows, stored("kernels", kernel_fit.fit(rows)))
     for column in ("source", "chip"):
@@ -40,6 +42,7 @@ def kernel_table() -> str:
 
 
 def collective_table() -> str:
+    """Refit and store the links' constants, and return the table of their errors."""
     rows = link_fit.timings()
     rows["error"] = link_fit.errors(rows, stored("links", link_fit.fit(rows)))
     rows["without_source"] = left_out(rows, "source", link_fit.fit, link_fit.errors)

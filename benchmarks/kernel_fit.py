@@ -42,13 +42,13 @@ PER_IMPLEMENTATION = {
     "softmax_width": Prior(30),
 }
 USUAL_MATMUL, USUAL_ATTENTION_SHARE = 0.8, 0.7
-"""The second is an attention kernel's efficiency over that of the chip's products."""
+"""The second is an attention kernel's efficiency over that of the chip's GEMMs."""
 PULL = 0.03
 _DIRECTIONS = {"bwd": ("dgrad", "wgrad"), "both": ("fwd", "dgrad", "wgrad")}
 
 
 def timings() -> pd.DataFrame:
-    """A row per timing, with the kernels that were timed."""
+    """Return a row per timing, with the kernels that were timed."""
     readers = {
         "products": _linear,
         "experts": _experts,
@@ -111,7 +111,7 @@ def _pointwise(row: Any) -> Iterator[Kernel]:
 
 
 def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:
-    """Predicted over measured, less one."""
+    """Return each row's predicted over measured time, less one."""
     devices = {name: device_of(name, constants, BURST) for name in rows.device.unique()}
     seconds = [
         sum(kernel_seconds(kernel, devices[device]) for kernel in kernels)
@@ -121,7 +121,7 @@ def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:
 
 
 def fit(rows: pd.DataFrame) -> Constants:
-    """Products and pointwise work first, since attention builds on their constants."""
+    """Return the constants. GEMMs and pointwise work go first, since attention builds on them."""
     fused = rows[rows.kind == "attention"]
     plain = rows[rows.kind != "attention"]
     priors = {("every chip", name): prior for name, prior in SHARED.items()}
@@ -146,14 +146,14 @@ def _solve(priors: dict[Key, Prior], rows: pd.DataFrame, known: Values) -> Value
 
 
 def _best_share(chip: str) -> float:
-    """The best product that anyone published for the chip, over its peak."""
+    """Return the best GEMM rate that anyone published for the chip, over its peak."""
     own = (s for s in SHEETS.values() if s["chip"] == chip and not s["relative"])
     shares = (float(s["best_tflops"]) / float(s["tflops"]) for s in own if s["best_tflops"])
     return next(shares, USUAL_MATMUL)
 
 
 def _completed(values: Values) -> Constants:
-    """With a stand-in for every constant that has no timing."""
+    """Return the constants, with a stand-in for each one that has no timing."""
     constants = by_owner(values)
     for kernel in IMPLEMENTATIONS:
         usual = {name: prior.value for name, prior in PER_IMPLEMENTATION.items()}

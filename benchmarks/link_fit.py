@@ -47,13 +47,13 @@ PRIORS = dict.fromkeys(sorted({sheet["link"] for sheet in SHEETS.values()}), INS
 }
 """Links come before networks, whose collectives cross them too."""
 RELATIVES = {"nvlink2": "nvlink3", "nvlink5": "nvlink4"} | dict.fromkeys(NETWORKS[1:], NETWORKS[0])
-"""Whose constants stand in where there is no timing."""
+"""A link without timings takes the constants of its relative."""
 PULL = 0.05
 _SMALL_MESSAGE_WEIGHT = 0.3
 
 
 def timings() -> pd.DataFrame:
-    """A row per timing, with the `owner` of the constants that it shows."""
+    """Return a row per timing, with the `owner` of the constants that it shows."""
     rows = pd.concat([measurements.collectives(), measurements.bus_rates()], ignore_index=True)
     rows = rows[(rows.size_bytes >= SMALLEST) & (rows.network != "tcp")]
     links = rows.device.map(lambda name: SHEETS[name]["link"])
@@ -73,7 +73,7 @@ def _cluster(device: str, ranks: int, ranks_per_node: int, gbits: float, rings: 
 
 
 def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:
-    """Predicted over measured, less one."""
+    """Return each row's predicted over measured time, less one."""
     trials: dict[tuple[int, str], Cluster] = {}
     seconds = []
     for row in rows.itertuples():
@@ -90,6 +90,7 @@ def errors(rows: pd.DataFrame, constants: Constants) -> np.ndarray:
 
 
 def fit(rows: pd.DataFrame) -> Constants:
+    """Return the constants of every link and network."""
     constants: Constants = {}
     for owner, priors in PRIORS.items():
         constants[owner] = {name: prior.value for name, prior in priors.items()}

@@ -16,10 +16,12 @@ Section = dict[str, Any]
 
 
 def training_runs() -> pd.DataFrame:
+    """Return the published training runs."""
     return pd.read_csv(DATA / "training_runs.csv").fillna({"details": ""})
 
 
 def collectives() -> pd.DataFrame:
+    """Return the published timings of collectives."""
     table = pd.read_csv(DATA / "collectives.csv")
     return table.assign(device=table.gpu.str.lower())
 
@@ -39,6 +41,7 @@ def bus_rates() -> pd.DataFrame:
 
 
 def scenario_of(run: Any) -> Section:
+    """Return the scenario that describes a published run."""
     details = set(run.details.split())
     cluster = {"device": run.device, "ranks": run.gpus, "ranks_per_node": run.gpus_per_node}
     if pd.notna(run.inter_gbps_per_node):

@@ -33,13 +33,13 @@ _MOVES = {
     "flash1_rate": 1.2,
 }
 _PULL = 0.04
-"""A prior's weight, where a source on one chip weighs 1."""
+"""A prior weighs this much, where a source on one chip weighs 1."""
 _CHIP_PULL = 1.0
-"""That of the common clock on a chip's own, so that every chip has one vote on it."""
+"""The common clock pulls this hard on a chip's own, so that every chip has one vote on it."""
 
 
 def simulated(runs: pd.DataFrame) -> pd.DataFrame:
-    """`runs` with zsim's answers, and each constant's slope: log seconds over its own log."""
+    """Return `runs` with zsim's answers, and each constant's slope: log seconds over its log."""
     answers = Parallel(-1)(delayed(_answer)(run) for run in _records(runs))
     chips = runs.device.map(lambda device: SHEETS[device]["chip"])
     return runs.assign(chip=chips).join(pd.DataFrame(answers, runs.index))
@@ -76,7 +76,7 @@ def _answer(run: Any) -> dict[str, Any]:
 
 
 def errors(runs: pd.DataFrame, constants: Constants) -> np.ndarray:
-    """Predicted over measured, less one."""
+    """Return each run's predicted over measured time, less one."""
 
     def logs(of: Constants, name: str) -> np.ndarray:
         return np.log([of.get(chip, {}).get(name, of[EVERY_CHIP][name]) for chip in runs.chip])
@@ -86,7 +86,7 @@ def errors(runs: pd.DataFrame, constants: Constants) -> np.ndarray:
 
 
 def fit(runs: pd.DataFrame) -> Constants:
-    """Every source weighs the same on each chip, however many runs it has."""
+    """Return the constants. Every source weighs the same on each chip, however many runs it has."""
     weights = runs.groupby(["source", "chip"]).source.transform("size").to_numpy() ** -0.5
     # With one source, a chip's own clock would be that source's constant.
     chips = [chip for chip, sources in runs.groupby("chip").source.nunique().items() if sources > 1]
@@ -102,7 +102,7 @@ def fit(runs: pd.DataFrame) -> Constants:
 
 
 def constant_utilization(runs: pd.DataFrame) -> pd.Series:
-    """The baseline's errors: the median utilization of the other sources, on the chip if it can."""
+    """Return the errors of a baseline: other sources' median utilization, on the chip if known."""
     found = []
     for (source, chip), own in runs.groupby(["source", "chip"]):
         others = runs[runs.source != source]

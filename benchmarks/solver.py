@@ -11,13 +11,13 @@ NOISE = 0.05
 """Errors beyond this count linearly, so that an odd row cannot pull a constant far."""
 
 Constants = dict[str, dict[str, float]]
-"""By owner, then by name: the shape of the files in zsim/hardware/data."""
+"""These are keyed by owner, then by name, like the files in zsim/hardware/data."""
 Key = tuple[str, str]
 Values = dict[Key, float]
 
 
 class Prior(NamedTuple):
-    """Where a constant stays if no measurement moves it."""
+    """A constant stays at `value` if no measurement moves it, and always within its bounds."""
 
     value: float
     highest: float = np.inf
@@ -25,6 +25,7 @@ class Prior(NamedTuple):
 
 
 def by_owner(values: Values) -> Constants:
+    """Return the values nested by owner, then by name."""
     constants: Constants = {}
     for (owner, name), value in values.items():
         constants.setdefault(owner, {})[name] = value
@@ -32,6 +33,7 @@ def by_owner(values: Values) -> Constants:
 
 
 def rounded(constants: Constants) -> Constants:
+    """Return the constants to four significant digits."""
     return {
         owner: {name: float(f"{value:.4g}") for name, value in own.items()}
         for owner, own in constants.items()
@@ -39,7 +41,7 @@ def rounded(constants: Constants) -> Constants:
 
 
 def solve(priors: dict[Key, Prior], errors: Callable[[Values], np.ndarray], pull: float) -> Values:
-    """The constants that make `errors` small. A prior weighs `pull`, where a row weighs 1."""
+    """Return the constants that make `errors` small. A prior weighs `pull`, and a row 1."""
     start, highest, lowest = np.log(np.maximum(list(priors.values()), 1e-30)).T
 
     def values(x: np.ndarray) -> Values:
@@ -58,7 +60,7 @@ def solve(priors: dict[Key, Prior], errors: Callable[[Values], np.ndarray], pull
 
 
 def series_weights(rows: pd.DataFrame, series: list[str]) -> np.ndarray:
-    """Rows of one series share their mistakes, so n of them count as the square root of n."""
+    """Return weights under which n rows of a series, which err alike, count as the root of n."""
     return rows.groupby(series).source.transform("size").to_numpy() ** -0.25
 
 
@@ -68,7 +70,7 @@ def left_out(
     fit: Callable[[pd.DataFrame], Constants],
     errors: Callable[[pd.DataFrame, Constants], np.ndarray],
 ) -> pd.Series:
-    """Each row's error under a fit without any row that has its value in `column`."""
+    """Return each row's error under a fit without any row that has its value in `column`."""
     parts = [
         pd.Series(errors(own, fit(rows[rows[column] != value])), own.index)
         for value, own in rows.groupby(column)
@@ -77,6 +79,6 @@ def left_out(
 
 
 def spread(errors: Iterable[float]) -> tuple[str, str]:
-    """The median and the 90th percentile of the errors' sizes."""
+    """Return the median and the 90th percentile of the errors' sizes."""
     sizes = np.abs(list(errors))
     return f"{np.median(sizes):.1%}", f"{np.quantile(sizes, 0.9):.1%}"

@@ -53,10 +53,11 @@ LARGE_JOBS: dict[str, dict[str, Any]] = {
     },
 }
 _LONGEST_TIMELINE = 1000
-"""Micro-batches."""
+"""A job with more micro-batches than this is measured without its timeline."""
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """Return the least CPU time that `work` takes."""
     def once() -> float:
         start = time.process_time()
         work()
@@ -66,7 +67,7 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 def process_per_rank(ranks: int) -> None:
-    """The least that a direct model does: each rank computes each block, then joins a barrier."""
+    """Run the simplest direct model: each rank computes each block, then joins a barrier."""
     env = simpy.Environment()
     meetings = [[ranks, env.event()] for _ in range(STEPS * 2 * BLOCKS)]
 
@@ -82,6 +83,7 @@ def process_per_rank(ranks: int) -> None:
 
 
 def simulate(framework: str | dict[str, object], ranks: int) -> tuple[object, ...]:
+    """Simulate Llama-3-70B, and return the results that a user would read."""
     result = zsim.simulate(
         {"model": "llama-3-70b", "cluster": {"ranks": ranks}, "sharding": framework}
     )
@@ -89,6 +91,7 @@ def simulate(framework: str | dict[str, object], ranks: int) -> tuple[object, ..
 
 
 def simulate_large(name: str) -> tuple[object, ...]:
+    """Simulate one of the `LARGE_JOBS`, and return the results that a user would read."""
     job = LARGE_JOBS[name]
     result = zsim.simulate(job)
     if job["training"]["accumulation"] > _LONGEST_TIMELINE:
@@ -97,7 +100,7 @@ def simulate_large(name: str) -> tuple[object, ...]:
 
 
 def in_new_process(*arguments: object) -> tuple[float, float]:
-    """Wall seconds, and the most resident megabytes."""
+    """Run Python with these arguments, and return its wall seconds and peak megabytes."""
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
@@ -109,16 +112,19 @@ def in_new_process(*arguments: object) -> tuple[float, float]:
 
 
 def megabytes_of(call: str) -> float:
+    """Return the peak memory of a new process that makes this call to this module."""
     return in_new_process("-c", f"from benchmarks import speed; speed.{call}")[1]
 
 
 def large_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
+    """Yield a row for each large job. `bare` is the time of `process_per_rank`."""
     for name in LARGE_JOBS:
         seconds = best_seconds(lambda name=name: simulate_large(name))
         yield name, f"{seconds:.2f} s", f"{bare / seconds:.1f} x", f"{megabytes[name]:.0f} MB"
 
 
 def framework_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
+    """Yield a row for each framework. `bare` is the time of `process_per_rank`."""
     for name, job in SHARDINGS.items():
         few, some, many = (
             best_seconds(lambda n=n, job=job: simulate(job, n)) for n in (64, 4096, 16_384)
@@ -133,6 +139,7 @@ def framework_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
 
 
 def task_rows() -> Iterator[Row]:
+    """Yield the times of the slow strategies and of whole commands."""
     sizes = np.random.default_rng(0).lognormal(13, 1.5, 1000).astype(int)
     tensors = tuple(Tensor(f"t{i}", (int(size),)) for i, size in enumerate(sizes))
     for name in ("balanced", "hybrid"):

@@ -15,33 +15,37 @@ from zsim.mesh import Counts
 
 @dataclass(frozen=True)
 class SpanColumns:
-    """A row for each time a span happened, in the order of issue."""
+    """This table has a row for each time that a span happened, in the order of issue."""
 
     distinct: list[Span]
     span: Counts
-    """An index into `distinct`."""
+    """This is each row's index into `distinct`."""
     index: Counts
-    """Of the pass."""
+    """This is the index of each row's pass."""
     shift: Durations
 
     def each(self, values: Sequence[object], dtype: type = float) -> NDArray[Any]:
-        """A column from a value for each distinct span."""
+        """Return a column, given a value for each distinct span."""
         return np.array(values, dtype=dtype)[self.span]
 
     @cached_property
     def arrived(self) -> Durations:
+        """Return when each row's stream was ready for it."""
         return self._times([span.arrived for span in self.distinct])
 
     @cached_property
     def start(self) -> Durations:
+        """Return when each row started."""
         return self._times([span.start for span in self.distinct])
 
     @cached_property
     def end(self) -> Durations:
+        """Return when each row ended."""
         return self._times([span.end for span in self.distinct])
 
     @cached_property
     def left(self) -> Durations:
+        """Return when each row's stream went on."""
         return self._times([span.left for span in self.distinct])
 
     def _times(self, times: list[float]) -> Durations:
@@ -50,7 +54,7 @@ class SpanColumns:
 
 
 def without_repeats(cohort: CohortRecord, passes: Sequence[int]) -> dict[int, int]:
-    """Passes, and how many each stands for: one replay stands for all that nothing overlaps."""
+    """Return how many passes each stands for. One replay stands for all that nothing overlaps."""
     traces, edges, indices = cohort.traces, np.array(cohort.edges), np.array(passes, dtype=np.int64)
     live = span_columns(cohort, [index for index in passes if not traces[index].rehearsal])
     order = np.argsort(live.arrived)
@@ -66,6 +70,7 @@ def without_repeats(cohort: CohortRecord, passes: Sequence[int]) -> dict[int, in
 
 
 def span_columns(cohort: CohortRecord, passes: Sequence[int]) -> SpanColumns:
+    """Return the spans of these passes as a table, in the run's time."""
     distinct: list[Span] = []
     offsets: dict[Trace, int] = {}
     traces = [cohort.traces[index] for index in passes]

@@ -9,14 +9,14 @@ from zsim.engine.records import CohortRecord, Run, Span, Trace
 from zsim.program.operations import STEP_PHASES, Message, Operation
 
 Instant = tuple[int, float, bool]
-"""A cohort, a time, and whether only its messages are meant."""
+"""An instant is a cohort, a time, and whether only the cohort's messages are meant."""
 
 
 class _Walk:
-    """Goes back from instant to instant, and marks the spans that lead up to each."""
+    """This goes back in time from instant to instant, and marks the spans that lead up to each."""
 
     def __init__(self, run: Run, traces: Iterable[tuple[int, int, Trace, float]]) -> None:
-        """Each trace with its cohort, its pass and its shift in time."""
+        """Take each trace with its cohort, the index of its pass, and its shift in time."""
         self.run = run
         self.marked: defaultdict[tuple[int, int], set[Span]] = defaultdict(set)
         self.seen: set[Instant] = set()
@@ -29,7 +29,7 @@ class _Walk:
                 )
 
     def back_from(self, first: Instant) -> list[Instant]:
-        """The instants that are newly reached."""
+        """Mark the spans that lead up to `first`, and return the instants newly reached."""
         pending, reached = [first], []
         while pending:
             if (instant := pending.pop()) in self.seen:
@@ -45,7 +45,7 @@ class _Walk:
         return reached
 
     def _instant(self, cohort: int, time: float, span: Span) -> Instant:
-        """Beside a pass that knows no message, a message meets its spans only by coincidence."""
+        """Return the instant. A pass without messages lines up with one only by coincidence."""
         if not isinstance(span.operation, Message) or span.operation.after:
             return cohort, time, False
         record = self.run.cohorts[cohort]
@@ -61,7 +61,7 @@ class _Walk:
 
 
 def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]]:
-    """By cohort and pass. Where several paths are equally long, all of them."""
+    """Return the spans on any of a step's critical paths, by cohort and index of the pass."""
     own = [
         (number, index, cohort.traces[index])
         for number, cohort in enumerate(run.cohorts)
@@ -93,7 +93,7 @@ def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]
 def _through_rehearsal(
     run: Run, trace: Trace, cohort: int
 ) -> tuple[dict[int, frozenset[Span]], list[int]]:
-    """The path back from a cohort's end of a pass, and the cohorts at whose start it comes out."""
+    """Return the path through a replayed pass, and the cohorts at whose start it begins."""
     traces = trace.rehearsal or {}
     walk = _Walk(run, ((number, 0, each, 0.0) for number, each in traces.items()))
     walk.back_from((cohort, trace.end, False))

@@ -1,7 +1,7 @@
 """Skips the repeats of a pipeline's steady state.
 
-If every pipeline rank is as it was some micro-batches ago, and the same passes lie ahead, the same
-things must happen again. The run goes on from the last such cycle, and the records are filled in.
+If every stage is as it was some micro-batches ago, and the same passes lie ahead, the same things
+must happen again. The run goes on from the last such cycle, and the records are filled in.
 """
 
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ from zsim.mesh import Counts
 from zsim.program.operations import Message
 
 _LOOK_AHEAD = 8
-"""Passes for each pipeline rank: enough to tell apart the micro-batches of an interleaved group."""
+"""So many passes per stage tell apart the micro-batches of an interleaved group."""
 
 
 class Skip(NamedTuple):
@@ -30,19 +30,19 @@ class Skip(NamedTuple):
 
 @dataclass(eq=False)
 class Course:
-    """A cohort on its way through its passes."""
+    """A cursor is a cohort's position in its list of passes."""
 
     streams: Streams
     record: CohortRecord
     casts: list[tuple[int, ...]]
-    """For each pass, the cohorts that replay it together; none where it is simulated in full."""
+    """These cohorts replay each pass together. The tuple is empty if it is simulated in full."""
     kinds: Counts
-    """Equal for passes with the same operations that are run in the same way."""
+    """Passes have the same number here if they run the same operations in the same way."""
     position: int = 0
     skips: list[Skip] = field(default_factory=list)
 
     def state(self, now: float) -> Hashable:
-        """All that decides its future; None unless nothing but messages and a replay run."""
+        """Return all that decides its future, or None if more than messages and a replay run."""
         if self.position == len(self.casts):
             return None
         issued = [] if self.casts[self.position] else self.streams.trace.spans
@@ -58,13 +58,13 @@ class Course:
         )
 
     def cycles_ahead(self, since: int, length: int) -> int:
-        """How often the passes that began at `since` go on repeating; negative if they stopped."""
+        """Return how many more times the passes from `since` repeat; negative if they stopped."""
         breaks = np.flatnonzero(self.kinds[since + length :] != self.kinds[since:-length])
         end = since + length + int(breaks[0]) if len(breaks) else len(self.kinds)
         return (end - 1 - self.position) // length
 
     def fill_in(self) -> float:
-        """Put the skipped passes into the record, and give the seconds that they add."""
+        """Put the skipped passes into the record, and return the seconds that they add."""
         record, added = self.record, 0.0
         for first, last, times in reversed(self.skips):
             edges = np.array(record.edges)
@@ -77,15 +77,15 @@ class Course:
 
 
 class Cycles:
-    """Watches a pipeline that has one cohort for each pipeline rank."""
+    """This finds and skips the cycles of a pipeline that has one cohort for each stage."""
 
     def __init__(self, courses: list[Course]) -> None:
         self.courses = courses
         self._seen: dict[Hashable, list[list[int]]] = {}
-        """For each state, the positions at which the cohorts were in it."""
+        """This lists, for each state, the positions at which the cohorts were in it."""
 
     def look(self, now: float) -> int:
-        """Skip what can be skipped from here, and say how many passes that was."""
+        """Skip the cycles that lie ahead, if any, and return how many passes were skipped."""
         courses, leader = self.courses, self.courses[0]
         states = [course.state(now) for course in courses]
         if None in states:
@@ -114,13 +114,13 @@ class Cycles:
 
 
 def _skip(course: Course, since: int, length: int, times: int) -> Skip:
-    """The pass at `since` was under way when the cycle began, so the one after it is first."""
+    """Return a skip from the pass after `since`, which was under way when the cycle began."""
     first = since + 1 - (course.position - len(course.record.traces))
     return Skip(first, first + length, times)
 
 
 def _is_complete(course: Course, skip: Skip) -> bool:
-    """A send that is still waiting might end otherwise, once the cycles are over."""
+    """Return whether all its spans have ended. A waiting send might end otherwise later."""
     traces = course.record.traces
     spans = (span for trace in traces[skip.first : skip.last] for span in trace.spans)
     return skip.last <= len(traces) and all(span.left != inf for span in spans)

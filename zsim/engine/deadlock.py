@@ -9,7 +9,7 @@ from zsim.program.operations import Collective, Message, Timed
 
 
 def deadlock(world: World, records: list[CohortRecord]) -> DeadlockError:
-    """Blames a call that a finished rank never made, or else the earliest that is still open."""
+    """Return an error that blames a call that a finished rank skipped, or the earliest open one."""
 
     def absent_from(arrivals: Arrivals) -> set[int]:
         return set(arrivals[0][1].met) - {cohort.number for cohort, _ in arrivals}

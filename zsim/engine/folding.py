@@ -1,4 +1,4 @@
-"""Folds ranks whose timing must be the same into cohorts, so that they can share a process."""
+"""Folds ranks whose timing must be the same into *cohorts*, which are each simulated once."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from zsim.mesh import Counts, RankGroup
 
 
 class Folding:
-    """Which cohort each rank is in, and which cohorts meet in a group."""
+    """A folding says which cohort each rank is in, and which cohorts share a process group."""
 
     def __init__(self, cluster: Cluster, cohort_of_rank: Counts) -> None:
         self.cohort_of_rank = cohort_of_rank
@@ -22,7 +22,7 @@ class Folding:
         self._peers: dict[tuple[RankGroup, int], tuple[int, ...]] = {}
 
     def peers(self, group: RankGroup, cohort: int) -> tuple[int, ...]:
-        """The cohorts in the group of any rank of `cohort`, itself included."""
+        """Return the cohorts in the group of any rank of `cohort`, itself included."""
         if found := self._peers.get((group, cohort)):
             return found
         members = group.members(int(self.ranks[cohort][0]))
@@ -32,13 +32,14 @@ class Folding:
         return found
 
     def crosses_stages(self, group: RankGroup, cohort: int) -> bool:
+        """Return whether the cohort's group spans several pipeline stages."""
         return len({self.pipeline_ranks[peer] for peer in self.peers(group, cohort)}) > 1
 
 
 def fold_ranks(
     cluster: Cluster, masks: Iterable[NDArray[np.bool_]], groups: Collection[RankGroup]
 ) -> Counts:
-    """Ranks are alike if they are equally fast, enter the same passes, and meet alike ranks."""
+    """Return each rank's cohort. Its ranks have the same speed, passes and cohorts as peers."""
     if cluster.jitter:
         return np.arange(cluster.ranks)
     cohorts = cluster.mesh.coordinates("pipeline")
@@ -57,7 +58,7 @@ def fold_ranks(
 
 
 def _peer_sets(cohorts: Counts, group: RankGroup) -> Counts:
-    """Per rank, a number that stands for the set of cohorts in its group."""
+    """Return for each rank a number that stands for the set of cohorts in its group."""
     tiles, width = group.tile_of(np.arange(len(cohorts))), cohorts.max() + 1
     tile, cohort = np.divmod(np.unique(tiles * width + cohorts), width)
     numbers: dict[bytes, int] = {}

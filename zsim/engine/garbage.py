@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Also a decorator. Left on, the collector takes a third of a large job's time."""
+    """Pause the collector in a block or a function. It would take a third of a large job's time."""
     was_on = gc.isenabled()
     gc.disable()
     try:

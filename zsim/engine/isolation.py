@@ -20,11 +20,11 @@ from zsim.program.operations import (
 )
 
 InFlight = tuple[Timed, ...]
-"""Operations on side streams that compute has not waited for, in the order of issue."""
+"""These operations on side streams have not been waited for. They are in the order of issue."""
 
 
 class Listing:
-    """What matters about one list of operations."""
+    """This holds what the engine needs to know of a list of operations before running it."""
 
     def __init__(self, operations: list[Operation]) -> None:
         self.size = len(operations)
@@ -36,7 +36,7 @@ class Listing:
             [op.group for op in self.collectives]
             + [op.together for op in uneven if isinstance(op.seconds, np.ndarray)]
         )
-        """Whose ranks wait for each other."""
+        """The ranks of each of these groups wait for each other."""
 
     @cached_property
     def streams(self) -> set[str]:
@@ -47,6 +47,7 @@ class Listing:
         return {earlier for op in self.ordered for earlier in op.after}
 
     def leaves(self, before: InFlight) -> InFlight:
+        """Return what is in flight after the pass, given what was before it."""
         flying = dict.fromkeys(before)
         for op in self.ordered:
             if isinstance(op, Wait) or op.stream == COMPUTE:
@@ -60,9 +61,9 @@ class Listing:
 
 
 def isolated_passes(passes: Iterable[Pass], listings: dict[int, Listing]) -> list[bool]:
-    """For each pass of a pipeline rank, whether it waits for all it starts and meets nothing else.
+    """Return for each of a stage's passes whether it waits for all it starts, undisturbed.
 
-    `listings` is by the identity of each list of operations.
+    `summaries` is keyed by the `id` of each list of operations.
     """
     known: dict[tuple[int, int, bool], tuple[InFlight, bool]] = {}
     # Equal sets in flight are one object, so that a pass is looked up by identities alone.
@@ -84,7 +85,7 @@ def isolated_passes(passes: Iterable[Pass], listings: dict[int, Listing]) -> lis
 
 
 def _settle(flying: dict[Timed, None], awaited: Timed) -> None:
-    """When an operation has ended, so have those before it on its stream and those it followed."""
+    """Remove an operation that has ended, those before it on its stream, and those it followed."""
     earlier = []
     for op in flying:
         earlier.append(op)
@@ -99,7 +100,7 @@ def _settle(flying: dict[Timed, None], awaited: Timed) -> None:
 
 
 def _passes_by(flying: InFlight, listing: Listing) -> bool:
-    """A collective slows compute and other collectives. Messages and copies slow neither."""
+    """Return whether nothing in flight affects the pass. Only collectives slow other work."""
     return not any(
         (isinstance(op, Collective) and not isinstance(op, Message))
         or op.releases

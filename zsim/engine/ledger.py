@@ -17,18 +17,17 @@ from zsim.program.operations import Allocate, Category, Size, Space
 
 Contents = dict[tuple[Category, str], Size]
 _EVENTS = 2**32
-"""An event is numbered by its stretch times this, plus the changes made in that stretch."""
+"""An event's number is its stretch's times this, plus the changes made so far in the stretch."""
 
 
 class Peak(NamedTuple):
+    """A peak is each holder's highest level, and the number of the event that reached it."""
     bytes: Size
-    """Per holder."""
     event: Size
-    """Per holder, the event that reached it."""
 
 
 class Profile:
-    """Changes in a row. Replays of a pass share one, so that it is added up once."""
+    """A profile is a series of changes in memory. A pass's replays share one, summed once."""
 
     def __init__(self, start: float, changes: Sequence[tuple[float, Allocate, Size]]) -> None:
         self.start, self.changes = start, changes
@@ -46,16 +45,18 @@ class Profile:
                 self.peak = higher(self.peak, uneven + best, best_event)
                 uneven, best, best_event = uneven + change, even, event
         self.peak = higher(self.peak, uneven + best, best_event)
+        """This is measured from the level at its start."""
         self.net = uneven + even
         if isinstance(self.net, np.ndarray) and (self.net == self.net[0]).all():
             self.net = int(self.net[0])
 
     @cached_property
     def totals(self) -> Contents:
+        """Return the sum of all its changes, by category and name."""
         return self.totals_of(len(self.changes))
 
     def totals_of(self, count: int) -> Contents:
-        """What its first `count` changes add up to, by category and name."""
+        """Return the sum of its first `count` changes, by category and name."""
         totals: Contents = {}
         for _, allocation, change in self.changes[:count]:
             key = allocation.category, allocation.name
@@ -64,17 +65,17 @@ class Profile:
 
 
 Stretch = tuple[Moment, float, Profile]
-"""A profile, and when it starts."""
+"""A stretch is a profile placed in the run: its step and phase, its start, and the profile."""
 
 
 class Ledger:
-    """One memory space of some holders (ranks or nodes) that see the same events in one order."""
+    """A ledger is one memory space of some holders (ranks or nodes) that see the same events."""
 
     def __init__(self, holders: Counts, stretches: Sequence[Stretch]) -> None:
         self.holders, self.stretches = holders, stretches
         self.peaks: dict[Moment, Peak] = {}
         self.end_levels: dict[int, Size] = {}
-        """The level at the end of each step."""
+        """This is the level at the end of each step."""
         uneven: Size = 0
         even = 0
         # A profile can set a new peak only from a higher level than it has started from before.
@@ -95,12 +96,13 @@ class Ledger:
                 self.end_levels[moment[0]] = uneven + even
 
     def when(self, event: int) -> tuple[Moment, float]:
+        """Return an event's step and phase, and its time."""
         number, count = divmod(event, _EVENTS)
         moment, start, profile = self.stretches[number]
         return moment, start + (profile.changes[count - 1][0] - profile.start if count else 0.0)
 
     def contents(self, events: Iterable[int]) -> Iterator[tuple[int, Contents]]:
-        """What is live just after each of `events`, by category and name, in event order."""
+        """Yield each of `events` in order, with what is live just after it."""
         live: Contents = {}
         done = 0
         for event in sorted(set(events)):
@@ -112,7 +114,7 @@ class Ledger:
 
 
 def higher(peak: Peak, level: Size, event: Size) -> Peak:
-    """For each holder the higher of two, and `peak` if they are level."""
+    """Return for each holder the higher of `peak` and `level`, and `peak` on a tie."""
     if isinstance(level, int) and isinstance(peak.bytes, int):
         return Peak(level, event) if level > peak.bytes else peak
     return Peak(np.maximum(peak.bytes, level), np.where(level > peak.bytes, event, peak.event))
@@ -120,6 +122,7 @@ def higher(peak: Peak, level: Size, event: Size) -> Peak:
 
 @collector_paused()
 def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
+    """Return the ledger of a cohort's ranks."""
     def size_of(allocation: Allocate) -> Size:
         size = allocation.bytes
         return size if isinstance(size, int) else size[cohort.ranks]
@@ -129,7 +132,7 @@ def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
 
 @collector_paused()
 def node_ledger(run: Run, cluster: Cluster, space: Space) -> Ledger:
-    """The sum over each node's ranks at every moment, which is less than the sum of their peaks."""
+    """Return the ledger of the nodes. A node's peak can be below the sum of its ranks' peaks."""
     own = [_stretches(cohort, space, _on_nodes(cohort.ranks, cluster)) for cohort in run.cohorts]
     return Ledger(np.arange(cluster.nodes), own[0] if len(own) == 1 else _merged(own))
 
@@ -153,7 +156,7 @@ def _on_nodes(ranks: Counts, cluster: Cluster) -> Callable[[Allocate], Size]:
 def _stretches(
     cohort: CohortRecord, space: Space, size_of: Callable[[Allocate], Size]
 ) -> list[Stretch]:
-    """Its passes, but for those that change nothing and show nothing new."""
+    """Return a stretch for each pass that changes memory or shows its level in a new phase."""
 
     profiles: dict[Trace, Profile] = {}
     for trace in set(filter(attrgetter("memory"), cohort.traces)):
@@ -174,7 +177,7 @@ def _stretches(
 
 
 def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
-    """In order of time. At one instant the cohorts take turns, as alike ranks act together."""
+    """Merge the stretches by time. At a tie the cohorts alternate, as their ranks act together."""
     events: list[tuple[float, int, Moment, Allocate | None, Size]] = []
     for stretches in cohorts:
         first = len(events)

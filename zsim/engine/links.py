@@ -7,11 +7,11 @@ import simpy
 from zsim.engine.clock import in_ticks
 
 Port = list["Transfer"]
-"""A cohort's collectives, its sends or its receives that are under way on one link."""
+"""A port lists a cohort's collectives, sends or receives that are under way on one link."""
 
 
 class Transfer:
-    """Takes its `latency`, then moves bytes for `seconds`, or longer while it shares a port."""
+    """A transfer takes `latency`, then moves bytes for `seconds`, or longer on a shared port."""
 
     __slots__ = (
         "ends",
@@ -49,6 +49,7 @@ class Transfer:
                     simpy.Timeout(env, each.flows - now).callbacks.append(each._reshare)
 
     def state(self, now: float) -> tuple[float, ...]:
+        """Return all that decides its future, with times counted from `now`."""
         return self.remaining, self.sharers, self.flows - now, self.since - now, self.ends - now
 
     def _neighbours(self) -> dict["Transfer", None]:

@@ -15,47 +15,47 @@ from zsim.mesh import Counts
 from zsim.program.operations import PHASES, Allocate, Pass, Program, Timed
 
 Moment = tuple[int, str]
-"""A step and a phase."""
 MemoryEvent = tuple[float, Allocate, int]
-"""A time, an allocation, and +1 or -1."""
+"""This is a time, an allocation, and +1 if it is made or -1 if it is freed."""
 
 
 @dataclass(eq=False, slots=True)
 class Span:
-    """One issue of an operation, in its trace's time."""
+    """A span is one issue of an operation, with times on its trace's clock."""
 
     operation: Timed
     arrived: float = inf
-    """When its stream was ready for it. Until `start` it waited for other ranks."""
+    """Its stream was ready for it at this time, and waited for other ranks until `start`."""
     start: float = inf
     end: float = inf
-    """When the cohort's slowest rank finished."""
+    """The cohort's slowest rank finished at this time."""
     left: float = inf
-    """When its stream went on. After `end` it waited for slower ranks."""
+    """Its stream went on at this time, having waited for slower ranks since `end`."""
     link: str | None = None
     met: tuple[int, ...] = ()
-    """The cohorts that took part, if there were several."""
+    """These cohorts took part, if there were several."""
     late: tuple[int, ...] = ()
-    """Those of them that came last."""
+    """These peers arrived last."""
     pace: float = 1.0
-    """Of uneven work: what each rank's seconds were multiplied by."""
+    """Where seconds differ by rank, stragglers and jitter multiplied them by this."""
 
 
 @dataclass(eq=False, slots=True)
 class Trace:
-    """What a cohort did in one pass. All repeats of a pass share one, each shifted in time."""
+    """A trace is what a cohort did in one pass. A pass's replays share one, shifted in time."""
 
     start: float
     spans: list[Span]
-    """In the order of issue."""
+    """They are in the order of issue."""
     memory: list[MemoryEvent]
     end: float = inf
     rehearsal: dict[int, "Trace"] | None = None
-    """Of a replayed pass: the traces of all the cohorts that ran it together."""
+    """If the pass is replayed, this has the trace of each cohort that runs it together."""
 
 
 @dataclass(eq=False)
 class CohortRecord:
+    """This holds the passes of a cohort (ranks with the same timing), and a trace of each."""
     ranks: Counts
     pipeline_rank: int
     passes: list[Pass]
@@ -64,22 +64,23 @@ class CohortRecord:
     """Pass `i` lasts from `edges[i]` to `edges[i + 1]`."""
 
     def shift(self, index: int) -> float:
-        """What turns the times in a pass's trace into those of the run."""
+        """Return the seconds to add to the times in a pass's trace to get those of the run."""
         return self.edges[index] - self.traces[index].start
 
     def passes_in(self, phases: Iterable[str], step: int | None = None) -> list[int]:
+        """Return the indices of the passes in these phases, of one step or of all."""
         chosen = np.array([m[1] in phases and step in (None, m[0]) for m in self.moments])
         indices: list[int] = np.flatnonzero(chosen[self.moment_of_pass]).tolist()
         return indices
 
     @property
     def moments(self) -> list[Moment]:
-        """In the order in which they begin."""
+        """Return each step and phase that occurs, in the order in which they begin."""
         return self._numbered_moments[0]
 
     @property
     def moment_of_pass(self) -> Counts:
-        """An index into `moments`."""
+        """Return each pass's index into `step_phases`."""
         return self._numbered_moments[1]
 
     @cached_property
@@ -92,25 +93,26 @@ class CohortRecord:
 
 @dataclass(frozen=True)
 class Run:
+    """A run is a program, and the record of what every cohort did in it."""
     program: Program
     cohorts: tuple[CohortRecord, ...]
-    """Ordered by first rank."""
+    """They are ordered by first rank."""
     cohort_of_rank: Counts
     end: float
 
     @property
     def phases(self) -> list[str]:
-        """Those that occur, in the order of PHASES."""
+        """Return the phases that occur, in the order of `PHASES`."""
         present = {phase for cohort in self.cohorts for _, phase in cohort.moments}
         return [phase for phase in PHASES if phase in present]
 
     def window(self, phases: Iterable[str], step: int) -> tuple[float, float]:
-        """From when the last rank starts these phases of a step to when the last one ends them."""
+        """Return when the last rank starts these phases of a step, and when the last ends them."""
         own = [(c.edges, found) for c in self.cohorts if (found := c.passes_in(phases, step))]
         return max(e[found[0]] for e, found in own), max(e[found[-1] + 1] for e, found in own)
 
 
 def own_shares(seconds: Durations, ranks: Counts) -> Durations:
-    """Of uneven work, each rank's time as a part of the time of its cohort's slowest."""
+    """Return the seconds of each of a cohort's `ranks` as a fraction of the slowest one's."""
     own: Durations = seconds[ranks]
     return own / own.max() if own.any() else np.ones(len(own))

@@ -12,6 +12,7 @@ from zsim.program.operations import Pass
 
 
 class Replayer:
+    """A replayer simulates each isolated pass once, on its own clock, and reuses the trace."""
     def __init__(self, world: World) -> None:
         self.world, self.env = world, world.env
         self._rehearsals: dict[Hashable, dict[int, Trace]] = {}
@@ -19,9 +20,9 @@ class Replayer:
         self._waiting: dict[tuple[int, int], dict[int, tuple[float, simpy.Event]]] = {}
 
     def cast_of(self, listing: Listing, cohort: int) -> tuple[int, ...]:
-        """The cohorts that run a pass together; none if it cannot be replayed.
+        """Return the cohorts that replay a pass together, or none if it cannot be replayed.
 
-        They must all meet in one group, so that none can end before the last has begun.
+        They must all share one process group, so that none can end before the last has begun.
         """
         if (key := (listing.groups, cohort)) not in self._casts:
             folding, groups = self.world.folding, listing.groups
@@ -32,7 +33,7 @@ class Replayer:
         return self._casts[key]
 
     def replay(self, current: Pass, index: int, cohort: int, cast: tuple[int, ...]) -> simpy.Event:
-        """An event that fires when `cohort` ends the pass, with its trace as the value."""
+        """Return an event that fires when `cohort` ends the pass, with its trace as the value."""
         env = self.env
         if len(cast) == 1:
             if not (traces := self._rehearsals.get(key := (id(current.operations), cohort))):
@@ -46,7 +47,7 @@ class Replayer:
         return ended
 
     def _release(self, current: Pass, waiting: dict[int, tuple[float, simpy.Event]]) -> None:
-        """The last has come, so it is known how far apart they began."""
+        """Schedule each cohort's end, now that it is known how far apart they began."""
         now, first = self.env.now, min(began for began, _ in waiting.values())
         delays = {cohort: began - first for cohort, (began, _) in waiting.items()}
         key = id(current.operations), *delays.items()

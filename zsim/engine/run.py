@@ -22,13 +22,14 @@ from zsim.io.progress import Task, working
 from zsim.program.operations import Pass, Program
 
 MAX_OPERATIONS = 10_000_000
-"""Over all cohorts. A replayed pass counts as one."""
+"""This limits the sum over all cohorts. A replayed pass counts as one."""
 
 
 @collector_paused()
 def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = True) -> Run:
-    """Without `fold` every rank has a process, and without `replay` every pass is simulated.
+    """Simulate a program and return its record, or raise a `DeadlockError`.
 
+    Without `fold` every rank has a process, and without `replay` every pass is simulated in full.
     Neither changes the outcome.
     """
     stages: list[list[Pass]] = [[] for _ in range(cluster.dims.pipeline)]
@@ -73,6 +74,7 @@ def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = Tr
 
 
 def check_size(operations: int) -> None:
+    """Raise a `ScenarioError` if so many operations are too many to simulate."""
     if operations > MAX_OPERATIONS:
         raise ScenarioError(
             f"this needs {operations:,} or more simulated operations and the limit is "
@@ -88,7 +90,7 @@ def _plan(
     isolated: list[list[bool]],
     replayer: Replayer,
 ) -> tuple[Course, int]:
-    """Also how many operations the cohort will simulate."""
+    """Return a cohort's cursor, and how many operations it will simulate."""
     numbers: defaultdict[tuple[int, bool, int], int] = defaultdict(count().__next__)
     lists, masks = (
         map(id, map(attrgetter(name), record.passes)) for name in ("operations", "ranks")
@@ -103,7 +105,7 @@ def _plan(
 
 
 def _live(course: Course, replayer: Replayer, cycles: Cycles | None, task: Task) -> Events:
-    """The SimPy process of a cohort."""
+    """Run a cohort's passes in order, as its SimPy process."""
     streams, record, casts = course.streams, course.record, course.casts
     while (index := course.position) < len(casts):
         current = record.passes[index]

@@ -1,4 +1,4 @@
-"""A cohort's streams: they perform operations, and meet other cohorts for collectives."""
+"""A cohort's streams, which perform operations and rendezvous with their peers for collectives."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -34,13 +34,13 @@ from zsim.program.operations import (
 
 Events = Generator[simpy.Event, Any, None]
 Place = tuple[Pass, int, int]
-"""A pass, its index, and the number of an operation in it."""
+"""This is a pass, its index, and the number of an operation in it."""
 Arrivals = list[tuple["Streams", Span]]
 
 
 @dataclass
 class World:
-    """One clock, and the cohorts that run on it."""
+    """A world is one clock, and the cohorts that run on it."""
 
     cluster: Cluster
     folding: Folding
@@ -48,7 +48,7 @@ class World:
     env: simpy.Environment = field(default_factory=simpy.Environment)
     cohorts: list["Streams"] = field(default_factory=list)
     meetings: dict[Hashable, Arrivals] = field(default_factory=dict)
-    """Operations that some of their cohorts have reached."""
+    """This lists who has arrived at each operation that still waits for other peers."""
     channels: dict[Hashable, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class World:
 
 
 class Route(NamedTuple):
-    """What a collective or a message needs, worked out once."""
+    """This is what a collective or a message needs, worked out once."""
 
     peers: tuple[int, ...]
     latency: float
@@ -64,13 +64,14 @@ class Route(NamedTuple):
     link: str
     ports: list[Port]
     slowed: list["Streams"]
-    """The cohorts whose compute it slows. A message takes too little of a device to."""
+    """It slows these cohorts' compute. Point-to-point transfers do not slow compute."""
     channel: int
     turns: Iterator[int] | None
-    """Numbers the calls on the channel, where the peers run different passes."""
+    """This numbers the calls on the channel, where the peers run different passes."""
 
 
 class Streams:
+    """This simulates one cohort's compute stream and side streams."""
     def __init__(self, world: World, number: int) -> None:
         self.world, self.env, self.number = world, world.env, number
         self.ranks = world.folding.ranks[number]
@@ -114,22 +115,23 @@ class Streams:
         trace.end = now
 
     def enters(self, current: Pass) -> bool:
+        """Return whether the cohort's ranks run this pass."""
         return current.ranks is None or bool(current.ranks[self.ranks[0]])
 
     def in_flight(self) -> list[Span]:
-        """The last of each stream, those that others follow, and those that compute waits for."""
+        """Return the unfinished spans that are last on a stream or that something waits for."""
         spans = (*self._tails.values(), *self._followers, *self._awaited)
         return [span for span in spans if span.left == inf]
 
     @property
     def last_end(self) -> float:
-        """Of what it handed to side streams."""
+        """Return when the last operation on its side streams ended."""
         return max((span.left for span in self._tails.values()), default=0.0)
 
     def _compute(
         self, span: Span, seconds: float, now: float
     ) -> Generator[simpy.Event, Any, float]:
-        """Collectives that run beside it slow it down."""
+        """Run kernels, slowed by the collectives that overlap them, and return when they end."""
         env, busy = self.env, self._busy_until(now)
         span.arrived = span.start = now
         yield simpy.Timeout(env, in_ticks(seconds * self._pace()))
@@ -185,7 +187,7 @@ class Streams:
         Transfer(self.env, now, route.latency, route.seconds, route.ports, on_end)
 
     def _meet(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
-        """All who came, once this is the last of them; until then nobody."""
+        """Return the arrivals once every peer has joined, and until then an empty list."""
         span.met = peers
         arrivals = self.world.meetings.setdefault(key, [])
         arrivals.append((self, span))
@@ -217,7 +219,7 @@ class Streams:
             cohort._finish(each, now)
 
     def _fellows(self, work: Work, current: Pass) -> tuple[int, ...]:
-        """The cohorts that wait for each other after uneven work."""
+        """Return the cohorts that wait for each other after work whose time differs by rank."""
         world, stages = self.world, self.world.folding.pipeline_ranks
         return tuple(
             peer
@@ -284,7 +286,7 @@ class Streams:
         return np.random.default_rng([self.world.cluster.seed, int(self.ranks[0])])
 
     def _busy_until(self, now: float) -> float:
-        """The seconds so far during which at least one collective ran."""
+        """Return the seconds so far during which at least one collective ran."""
         return self._busy + (now - self._since) if self._collectives else self._busy
 
     def _count_collectives(self, now: float, change: int) -> None:

@@ -15,49 +15,55 @@ from zsim.mesh import Counts, Footprint, Mesh, ParallelDims, RankGroup, footprin
 __all__ = ["Cluster", "Counts", "Durations", "RankGroup"]
 
 Durations = NDArray[np.floating[Any]]
-"""Seconds per rank."""
+"""This holds seconds per rank."""
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """A cluster is the job's devices, their links, hosts and storage, and the ranks' mesh."""
     device: Device
     ranks: int
     ranks_per_node: int
     intra_node: Link
     inter_node: Link
-    """The whole node's network."""
+    """Its bandwidth is that of all a node's NICs together."""
     host_memory: int
     host_bandwidth: float
-    """Of a node's host memory, which bounds an update on the CPU."""
+    """This is the bandwidth of a node's host memory, which bounds an update on the CPU."""
     storage: Storage
     stragglers: Mapping[int, float] = field(default_factory=dict)
     jitter: float = 0.0
     seed: int = 0
     fabric: Fabric = Fabric()  # noqa: RUF009 - a named tuple is immutable
     host_reserve: int = 0
-    """Of each node's host memory, what the job's tensors cannot have."""
+    """The job's tensors cannot have this much of each node's host memory."""
     dims: ParallelDims = ParallelDims()  # noqa: RUF009 - a named tuple is immutable
 
     @cached_property
     def mesh(self) -> Mesh:
+        """Return the ranks laid out by `dims`."""
         return Mesh(self.ranks, self.dims)
 
     @property
     def nodes(self) -> int:
+        """Return the number of nodes, counting one that is partly used."""
         return -(-self.ranks // self.ranks_per_node)
 
     @property
     def ranks_per_domain(self) -> int:
-        """Those that `intra_node` joins: a node, or a larger NVLink domain."""
+        """Return how many ranks `intra_node` joins: a node's, or a larger NVLink domain's."""
         return max(self.ranks_per_node, self.fabric.nvlink_domain)
 
     @property
     def node_of_rank(self) -> Counts:
+        """Return each rank's node."""
         return np.arange(self.ranks) // self.ranks_per_node
 
     @property
     def world(self) -> RankGroup:
+        """Return the group of all ranks."""
         return RankGroup(self.ranks, axis="data" if self.mesh.size("data") == self.ranks else "all")
 
     def footprint(self, group: RankGroup) -> Footprint:
+        """Return how a group lies on the nodes."""
         return footprint(group, self.ranks, self.ranks_per_node)

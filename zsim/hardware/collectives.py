@@ -16,23 +16,21 @@ _SECONDS = attrgetter("seconds")
 
 
 class Cost(NamedTuple):
+    """A collective's time is a latency, which no bandwidth would shorten, and a transfer."""
     latency: float
-    """Seconds that no bandwidth would shorten."""
     transfer: float
-    """Seconds on `link`, which stretch when another collective shares it."""
+    """These seconds on `link` stretch when another collective shares it."""
     link: str
-    """The slowest link: `intra_node` or `inter_node`."""
+    """This is the slowest link: `intra_node` or `inter_node`."""
 
     @property
     def seconds(self) -> float:
+        """Return the whole time."""
         return self.latency + self.transfer
 
 
 class _Algorithm(NamedTuple):
-    """Hops in a row, and multiples of the buffer that cross one rank's link and one island's.
-
-    An island is what the fast link joins: a node, or a larger NVLink domain.
-    """
+    """This counts hops in a row, and buffers that leave a rank and an NVLink domain (or node)."""
 
     hops_inside: int
     hops_between: int
@@ -47,7 +45,7 @@ class _Algorithm(NamedTuple):
 def collective_cost(
     cluster: Cluster, op: str, size: int, group: RankGroup, shares: Shares = EQUAL
 ) -> Cost:
-    """The cost of `op` on a full buffer of `size` bytes, run by every tile of `group` at once.
+    """Return the cost of `op` on a full buffer of `size` bytes, run by all such groups at once.
 
     In a `send` or a `shift`, each member sends the buffer to the next. Like NCCL, this estimates
     each algorithm that can run under each protocol, and takes the fastest.
@@ -104,7 +102,7 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Ite
 
 
 def _ring(rounds: int, shape: Footprint, link: Link, even: float) -> _Algorithm:
-    """Every step has a hop on the slowest link, and the next step waits for it."""
+    """Return a ring. Every step has a hop on the slowest link, and the next step waits for it."""
     steps = rounds * (shape.ranks - 1)
     hops = (steps, 0) if shape.nodes == 1 else (0, steps)
     inside = (steps + rounds * link.pair_penalty) / shape.ranks
@@ -112,9 +110,9 @@ def _ring(rounds: int, shape: Footprint, link: Link, even: float) -> _Algorithm:
 
 
 def _card_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> float:
-    """How many times as long the group's traffic takes as it would on one node's whole network.
+    """Return how many times as long the traffic takes as it would on all of one node's NICs.
 
-    Groups share an island's cards, and a rank drives only its own.
+    Groups share an NVLink domain's NICs, and a rank drives only its own.
     """
     shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_domain
     senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
@@ -122,7 +120,7 @@ def _card_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> f
 
 
 def _uplink_load(cluster: Cluster, op: str, group: RankGroup, shape: Footprint) -> float:
-    """The same for the uplinks of a leaf switch. A ring leaves each switch only once."""
+    """Return the same for a leaf switch's uplinks. A ring leaves each switch only once."""
     nodes, oversubscription = cluster.fabric.nodes_per_switch, cluster.fabric.oversubscription
     if oversubscription == 1:
         return 0.0
@@ -159,13 +157,13 @@ def _cost(
 
 
 def _hop(link: Link, bulk: bool) -> float:
-    """The bulk protocol (NCCL's Simple) waits for a memory fence at every hop."""
+    """Return one hop's latency. The bulk protocol (NCCL's Simple) adds a memory fence."""
     fenced = bulk or not link.low_latency_efficiency
     return link.latency + link.fence_seconds if fenced else link.latency
 
 
 def _moving(size: float, link: Link, bulk: bool, pipelined: bool) -> float:
-    """The low-latency protocols (LL, LL128) send flags with the data, and pay in bandwidth."""
+    """Return the seconds to move bytes. LL and LL128 lose bandwidth to the flags that they send."""
     rate = link.bandwidth * link.efficiency
     if not bulk and link.low_latency_efficiency:
         return size / (rate * link.low_latency_efficiency)

@@ -8,7 +8,7 @@ from zsim.io.units import MIB
 
 @dataclass(frozen=True)
 class Link:
-    """The fields are described in the scenario's `LinkSection`."""
+    """A link joins devices or nodes. The scenario's `LinkSection` describes its fields."""
 
     bandwidth: float
     latency: float = 2e-6
@@ -26,7 +26,7 @@ class Link:
 
 
 class Fabric(NamedTuple):
-    """How the nodes are wired. The fields are described in the scenario's `FabricSection`."""
+    """This says how the nodes are wired. The scenario's `FabricSection` describes its fields."""
 
     nvlink_domain: int = 0
     cards: int = 1
@@ -36,32 +36,32 @@ class Fabric(NamedTuple):
 
 
 class ProductCurve(NamedTuple):
-    """How a matrix product falls short of `matmul_efficiency`."""
+    """These constants say how far a GEMM falls short of `matmul_efficiency`."""
 
     medium_tile_rate: float = 1.0
-    """The rate of 128 x 128 tiles over that of 128 x 256 ones."""
+    """This is the rate of 128 x 128 tiles over that of 128 x 256 ones."""
     small_tile_rate: float = 1.0
-    """The same for 64 x 64 tiles."""
+    """This is the same for 64 x 64 tiles."""
     ramp_depth: float = 0.0
     """Starting a tile and storing it cost as much as this many more inner elements."""
     idle_share: float = 0.0
-    """Of the slots that the last wave leaves empty, the share whose time is lost."""
+    """This share of the slots that the last wave leaves empty is lost time."""
     sharpness: float = 1.0
-    """How well arithmetic hides memory traffic: at 1 they add, at infinity the longer counts."""
+    """At 1 the times of arithmetic and memory traffic add, and at infinity the longer counts."""
     grouped_rate: float = 1.0
-    """The rate of a grouped product over that of a plain one."""
+    """This is the rate of a grouped GEMM over that of a plain one."""
     eight_bit_rate: float = 1.0
-    """The share of the 8-bit peak that is reached, over that of the 16-bit peak."""
+    """This is the share of the 8-bit peak that is reached, over that of the 16-bit peak."""
 
 
 class AttentionCurve(NamedTuple):
-    """One fused attention kernel on one chip."""
+    """These constants describe one fused attention kernel on one chip."""
 
     implementation: str
     rate: float = 1.0
-    """Over that of the device's usual kernel."""
+    """This is its rate over that of the device's usual kernel."""
     backward_cost: float = 2.5
-    """Backward's time over forward's. Its five products against two would give 2.5."""
+    """This is backward's time over forward's. Five GEMMs against two would give 2.5."""
     ramp_keys: float = 0.0
     """Starting a block of queries and storing it cost as much as this many more keys."""
     tail_waves: float = 0.0
@@ -72,7 +72,7 @@ class AttentionCurve(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """Fields without a description here have one in the scenario's `DeviceSection`."""
+    """A device is one GPU. The scenario's `DeviceSection` describes the fields that users set."""
 
     name: str
     memory: int
@@ -88,23 +88,22 @@ class Device:
     launch_seconds: float = 5e-6
     dispatch_seconds: float = 0.0
     wrapper_cost: float = 1.0
-    """How many times `dispatch_seconds` the CPU needs for a kernel of Megatron's layers."""
     overlap_slowdown: float = 0.1
     reserve: int = 1280 * MIB
     fragmentation: float = 0.05
     unified_memory: bool = False
     """Whether device and host memory are one pool."""
     fp8_needs_transposes: bool = True
-    """Whether fp8 products take one layout only, so that a transposed copy is kept too."""
+    """Whether fp8 GEMMs take one layout only, so that a transposed copy is kept too."""
     has_bf16: bool = True
     """Whether its matrix units take bf16, which came with Ampere."""
     processors: int = 1
-    """Streaming multiprocessors or compute units, each of which works on one tile at a time."""
+    """It has so many streaming multiprocessors or compute units. Each takes one tile at a time."""
     products: ProductCurve = ProductCurve()  # noqa: RUF009 - a named tuple is immutable
     attention: tuple[AttentionCurve, ...] = (AttentionCurve("flash"),)
     """The usual kernel is first, and stands in for any that is not listed."""
     relative: str | None = None
-    """The preset whose measured kernels stand in for this one's."""
+    """If set, this preset's measured kernels stand in for the device's own."""
 
     def notes(self, dtype: str) -> list[str]:
         """Return what a run that computes in `dtype` on this device should tell its reader."""
@@ -123,5 +122,5 @@ class Device:
         return notes
 
     def runs_as_fp32(self, dtype: str) -> bool:
-        """Return whether products in `dtype` get no more than the fp32 rate."""
+        """Return whether GEMMs in `dtype` get no more than the fp32 rate."""
         return dtype == "fp32" or (dtype == "bf16" and not self.has_bf16)

@@ -9,7 +9,7 @@ from zsim.io.errors import ScenarioError
 _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _ALIGNMENT_BYTES = 16
 _UNALIGNED_RATE = 0.5
-"""Assumed: the fast kernels need rows that start on aligned addresses."""
+"""This is assumed. The fast kernels need rows that start on aligned addresses."""
 _SHORTEST_SPLIT = 1024
 _QUERY_BLOCK = 128
 _HEAD_STEP = 32
@@ -17,7 +17,7 @@ _USUAL_HEAD = 128
 
 
 class Gemm(NamedTuple):
-    """`batch` products of a `rows` x `inner` matrix with an `inner` x `columns` one."""
+    """A GEMM multiplies a `rows` x `inner` matrix by an `inner` x `columns` one, `batch` times."""
 
     rows: int
     columns: int
@@ -29,11 +29,12 @@ class Gemm(NamedTuple):
 
     @property
     def flops(self) -> int:
+        """Return its floating-point operations."""
         return 2 * self.batch * self.rows * self.columns * self.inner
 
 
 class Attention(NamedTuple):
-    """Fused attention, which never stores its scores."""
+    """This is a fused attention kernel, which never stores its scores."""
 
     batch: int
     heads: int
@@ -45,32 +46,32 @@ class Attention(NamedTuple):
     dtype: str
     causal: bool = False
     window: int | None = None
-    """The most keys that one query sees."""
+    """One query sees at most so many keys."""
     implementation: str = "flash"
-    """`flash` is the device's usual one; or `flash1`, `flash2`, `flash3`, `cudnn`."""
+    """This is `flash` for the device's usual kernel, or `flash1`, `flash2`, `flash3`, `cudnn`."""
     backward: bool = False
 
     @property
     def flops(self) -> int:
-        """Of forward with no mask, which is how publications count."""
+        """Return forward's operations without a mask, which is how publications count."""
         pairs = self.batch * self.heads * self.queries * self.keys
         return 2 * pairs * (self.head_dim + self.value_dim)
 
     @property
     def visible_share(self) -> float:
-        """Of all pairs of a query and a key, those that the mask leaves."""
+        """Return the share of all pairs of a query and a key that the mask leaves."""
         reach = min(self.window or self.keys, self.keys) / self.keys
         return reach * (1 - reach / 2) if self.causal else reach
 
 
 class Elementwise(NamedTuple):
-    """Pointwise work or a reduction, which memory bandwidth bounds."""
+    """This is a pointwise kernel or a reduction, timed by the bytes that it reads and writes."""
 
     bytes: int
-    """Read and written."""
 
     @property
     def flops(self) -> int:
+        """Return zero, since published FLOP counts leave such kernels out."""
         return 0
 
 
@@ -78,7 +79,7 @@ Kernel = Gemm | Attention | Elementwise
 
 
 def kernel_seconds(kernel: Kernel, device: Device) -> float:
-    """From the end of the kernel before it to its own end, while the CPU keeps ahead."""
+    """Return the time from the last kernel's end to this one's, while the CPU keeps ahead."""
     rate = device.memory_bandwidth * device.memory_efficiency
     if isinstance(kernel, Elementwise):
         return device.launch_seconds + kernel.bytes / rate
@@ -90,7 +91,7 @@ def kernel_seconds(kernel: Kernel, device: Device) -> float:
 
 
 def peak_flops(dtype: str, device: Device) -> float:
-    """Dense operations per second. fp8 is refused on a device without it."""
+    """Return dense operations per second, or raise a `ScenarioError` if fp8 is missing."""
     if dtype == "fp8":
         if not device.fp8_flops:
             message = f"the {device.name} has no fp8 units; they came with Hopper, Ada and MI300"
@@ -102,7 +103,7 @@ def peak_flops(dtype: str, device: Device) -> float:
 
 
 def _product_seconds(product: Gemm, device: Device) -> float:
-    """Processors take tiles of the result in waves, and the library picks the best tile."""
+    """Return a GEMM's time with the best tile size. Processors take the tiles in waves."""
     rows, columns, inner, dtype, batch, grouped = product[:6]
     curve, width = device.products, _ELEMENT_BYTES[dtype]
     rate = peak_flops(dtype, device) * device.matmul_efficiency
@@ -123,7 +124,7 @@ def _product_seconds(product: Gemm, device: Device) -> float:
 
 
 def _tiled_flops(product: Gemm, height: int, width: int, device: Device) -> float:
-    """What the whole device could have computed meanwhile: padding and idle processors count."""
+    """Return what the device could have computed meanwhile, counting padding and idle slots."""
     tiles = product.batch * -(-product.rows // height) * -(-product.columns // width)
     # Too few tiles to fill the device are split along the inner dimension.
     splits = min(device.processors // tiles, product.inner // _SHORTEST_SPLIT) or 1
@@ -133,7 +134,7 @@ def _tiled_flops(product: Gemm, height: int, width: int, device: Device) -> floa
 
 
 def _attention_seconds(attention: Attention, device: Device, memory_rate: float) -> float:
-    """Each processor takes a block of one head's queries, and walks the keys that it sees."""
+    """Return attention's time. A processor takes a block of queries, and walks their keys."""
     curve = next(
         (each for each in device.attention if each.implementation == attention.implementation),
         device.attention[0],

@@ -13,7 +13,7 @@ from zsim.hardware.devices import AttentionCurve, Device, Link, ProductCurve
 from zsim.io.units import GIB
 
 Constants = Mapping[str, Mapping[str, float]]
-"""By owner (`every chip`, a chip, an attention kernel, a link or a network), then by name."""
+"""These are keyed by `every chip`, a chip, an attention kernel, a link or a network, then name."""
 
 IMPLEMENTATIONS = ("flash1", "flash2", "flash3", "cudnn")
 USUAL_ATTENTION = {
@@ -25,10 +25,10 @@ USUAL_ATTENTION = {
     "blackwell": "cudnn",
     "cdna3": "cudnn",
 }
-"""By chip. On AMD's, `cudnn` stands for the vendor's own kernel."""
+"""This gives each chip's usual kernel. On AMD's, `cudnn` stands for the vendor's own."""
 NETWORKS = ("infiniband", "roce", "efa", "slingshot")
 _DISPATCH_SECONDS = 1e-5
-"""Assumed: the CPU limits none of the published runs of plain PyTorch layers."""
+"""This is assumed, since the CPU limits none of the published runs of plain PyTorch layers."""
 
 _DATA = files(__package__) / "data"
 SHEETS = {
@@ -42,17 +42,17 @@ KERNELS, SUSTAINED, LINKS, ERRORS = (
 
 @dataclass(frozen=True)
 class Node:
+    """This is the machine that a device usually comes in, with one NIC for each device."""
     device: Device
     ranks: int
     intra_node: Link
     card_bandwidth: float
-    """Of the network card that each device usually has."""
     host_memory: int
     nvlink_domain: int = 0
 
 
 def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SUSTAINED) -> Device:
-    """A preset under the given constants, so that a fit can try others."""
+    """Return a preset's device under the given constants, so that a fit can try others."""
     sheet = SHEETS[name]
     chip = {**kernels["every chip"], **kernels[sheet["chip"]]}
     run = {**sustained["every chip"], **sustained.get(sheet["chip"], {})}
@@ -88,7 +88,7 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
 
 
 def _share_of_relative(sheet: Mapping[str, str]) -> float:
-    """Where the best product of both is published: how much nearer its peak this device gets."""
+    """Return how much nearer its peak the device gets than its relative, or 1 if unpublished."""
     pair = (sheet, SHEETS[sheet["relative"] or sheet["name"]])
     if not all(each["best_tflops"] for each in pair):
         return 1.0
@@ -97,6 +97,7 @@ def _share_of_relative(sheet: Mapping[str, str]) -> float:
 
 
 def network_of(kind: str, bandwidth: float) -> Link:
+    """Return a node's link to one of the `NETWORKS`."""
     return Link(bandwidth, **LINKS[kind])
 
 

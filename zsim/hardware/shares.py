@@ -9,10 +9,10 @@ from zsim.mesh import Counts, RankGroup
 
 
 class Shares(NamedTuple):
-    """The defaults describe a buffer that is cut equally, and is as large in every group."""
+    """This says how unequally ranks share a collective's bytes. By default they are all equal."""
 
     even: float = 1.0
-    """The part of the buffer that is cut equally: the least share, times the group's size."""
+    """This part of the buffer is cut equally: the least share, times the group's size."""
     mean_buffer: float = 1.0
     """Where the groups carry different buffers, this is their mean over the largest."""
     busiest_node: float = 1.0

@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Storage:
+    """All ranks share this file system. Its rates are bytes per second, in all and per process."""
     bandwidth: float = 10e9
-    """Bytes per second, over all ranks together."""
     rank_bandwidth: float = 2e9
-    """Bytes per second that one process reaches."""
 
     def seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-        """When each rank finishes, if all start together and the busy ones share equally."""
+        """Return when each rank finishes, if all start together and the busy ones share equally."""
         order = np.argsort(sizes)
         busy = np.arange(len(sizes), 0, -1)
         rate = np.minimum(self.rank_bandwidth, self.bandwidth / busy)

@@ -15,23 +15,24 @@ from zsim.partition.placement import Whole
 
 @dataclass(frozen=True)
 class Balance:
-    """Figures over trainable elements, within one shard group."""
+    """These figures say how evenly one shard group's ranks own the trainable elements."""
 
     imbalance: float
-    """The busiest rank over the mean."""
+    """This is the busiest rank's elements over the mean."""
     busiest_rank: int
     limiting_tensor: str | None
-    """A tensor kept whole that is itself above the mean share."""
+    """This tensor is kept whole, and is itself above the mean share."""
     useful_ranks: int | None
-    """The rank count past which the largest whole tensor sets the busiest rank's load."""
+    """Past this rank count, the largest whole tensor sets the busiest rank's load."""
     empty_ranks: tuple[int, ...]
-    """Ranks with nothing to update. They still join every collective."""
+    """These ranks have nothing to update. They still join every collective."""
     padding: float
-    """Padding elements over real ones."""
+    """This is the padding elements over the real ones."""
     split_tensors: int
 
 
 def balance_of(ownership: OwnershipMap, model: Model) -> Balance:
+    """Return how evenly a map spreads the model's trainable tensors."""
     tensors = model.trainable
     owned = ownership.owned(tensors)
     whole = [t for t in tensors if isinstance(ownership[t], Whole) and t.elements]
@@ -48,7 +49,7 @@ def balance_of(ownership: OwnershipMap, model: Model) -> Balance:
 
 
 def round_robin_warnings(partition: Partition, ownership: OwnershipMap, model: Model) -> list[str]:
-    """The two ways in which dealing in order falls in step with the rank count."""
+    """Return a warning if the stride or a block's tensor count shares a factor with the ranks."""
     ranks = ownership.ranks
     dealt = [p for p in (partition, *partition.groups.values()) if p.strategy == "round-robin"]
     warnings = []
@@ -69,6 +70,6 @@ def round_robin_warnings(partition: Partition, ownership: OwnershipMap, model: M
 
 
 def _tensors_per_block(model: Model, ownership: OwnershipMap) -> int:
-    """Zero unless there are several blocks and all have the same count."""
+    """Return the count, or zero unless there are several blocks and all have the same."""
     counts = [sum(t in ownership for t in s.tensors) for s in model.segments if s.is_block]
     return counts[0] if len(counts) > 1 and len(set(counts)) == 1 else 0

@@ -44,6 +44,7 @@ def _is_map_file(value: object) -> bool:
 
 
 class Partition(Section):
+    """This section chooses the strategy that gives each element an owner."""
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
     """A name, an exported map's path or a Python function; the default is the framework's."""
     stride: Count = 1
@@ -59,10 +60,12 @@ class Partition(Section):
 
     @property
     def name(self) -> str:
+        """Return the strategy's name, followed by those of the groups that have their own."""
         own = str(getattr(self.strategy, "__name__", self.strategy))
         return ", ".join([own, *(f"{group}: {p.name}" for group, p in self.groups.items())])
 
     def or_default(self, strategy: str) -> "Partition":
+        """Return a copy with `strategy` if none is stated. Groups inherit the choice."""
         own = self.strategy or strategy
         groups = {name: p.or_default(own) for name, p in self.groups.items()}
         return self.model_copy(update={"strategy": own, "groups": groups})
@@ -71,7 +74,7 @@ class Partition(Section):
 def make_map(
     partition: Partition, request: Request, groups: Mapping[str, Tensors], folder: Path
 ) -> OwnershipMap:
-    """`groups` names the optimizer groups; paths in `partition` are relative to `folder`."""
+    """Return the map. `groups` has the optimizer groups by name; paths start from `folder`."""
     placements: Placements = {}
     rest = set(request.tensors)
     for name, own in partition.groups.items():

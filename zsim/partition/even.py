@@ -13,7 +13,7 @@ _HYBRID_SLACK = 0.01
 
 
 def balanced(request: Request) -> Placements:
-    """Whole tensors, packed as evenly as a search can; never worse than greedy."""
+    """Pack whole tensors as evenly as a search can, and never worse than greedy."""
     tensors = [t for t in request.sharded if t.trainable]
     start = greedy(request)
     rival = [int(start[t.name].pieces().rank[0]) for t in tensors]
@@ -22,7 +22,7 @@ def balanced(request: Request) -> Placements:
 
 
 def hybrid(request: Request) -> Placements:
-    """Whole tensors, but for the few that must be split to come within 1% of the mean."""
+    """Keep tensors whole, but for the few that must be split to come within 1% of the mean."""
     trainable = [t for t in request.sharded if t.trainable]
     unit = math.gcd(*(request.weight(t) // t.elements for t in trainable if t.elements)) or 1
     weights = {t: request.weight(t) // unit for t in trainable}
@@ -47,7 +47,7 @@ def hybrid(request: Request) -> Placements:
 
 
 def _pour(weights: dict[Tensor, int], loads: list[int]) -> Placements:
-    """Fill the emptiest ranks to one level."""
+    """Split the tensors over the emptiest ranks, so that those reach one level."""
     volume = sum(weights.values())
     level = bisect_left(
         range(max(loads) + volume + 1), volume, key=lambda top: sum(max(top - n, 0) for n in loads)
@@ -68,7 +68,7 @@ def _pour(weights: dict[Tensor, int], loads: list[int]) -> Placements:
 
 
 def _frozen(request: Request) -> Placements:
-    """They have no state, but are stored by their owners where parameters are sharded."""
+    """Place the frozen tensors, which their owners store where parameters are sharded."""
     tensors = [t for t in request.sharded if not t.trainable]
     return _whole(tensors, largest_first([t.elements for t in tensors], request.ranks))
 

@@ -10,11 +10,11 @@ from zsim.partition.request import Placements, Request
 
 EVERY_RANK = "replicated"
 Owners = int | str | Sequence[Sequence[int]]
-"""A rank, `(start, stop, rank)` ranges, or EVERY_RANK."""
+"""A user gives a rank, `(start, stop, rank)` ranges, or `EVERY_RANK`."""
 
 
 def checked(owners: Mapping[str, Owners], request: Request, key: str) -> Placements:
-    """Refuse an unknown tensor, a gap or an overlap, and say where it is."""
+    """Return the placements, or raise a `ScenarioError` at an unknown tensor, gap or overlap."""
     if not isinstance(owners, Mapping):
         raise ScenarioError("must give a mapping from tensor names to owners", key)
     tensors = {t.name: t for t in request.tensors}

@@ -32,7 +32,7 @@ class _SeveralMaps(Section):
 
 
 def map_text(maps: Sequence[OwnershipMap]) -> str:
-    """A line per tensor. Padding belongs to a framework's buffers and is left out."""
+    """Return a job's maps as JSON, with a line per tensor and without padding."""
     if len(maps) == 1:
         return f'{{"version": 1, {_fields(maps[0])}}}\n'
     entries = ",\n".join(f"{{{_fields(ownership)}}}" for ownership in maps)
@@ -40,7 +40,7 @@ def map_text(maps: Sequence[OwnershipMap]) -> str:
 
 
 def read_map(path: Path, request: Request) -> Placements:
-    """The request's own tensors, from whichever of the file's maps names them."""
+    """Return the placements of the request's tensors, from whichever map in the file has them."""
     data = read_json(path)
     with naming(path):
         owners: dict[str, Any] = {}
@@ -59,7 +59,7 @@ def read_map(path: Path, request: Request) -> Placements:
 
 
 def _maps(data: Any) -> dict[str, _Map]:
-    """By the start of their keys."""
+    """Return the file's maps, each under the prefix of its keys in error messages."""
     if not (isinstance(data, dict) and "maps" in data):
         return {"": parse(_OneMap, data)}
     stored = parse(_SeveralMaps, data)

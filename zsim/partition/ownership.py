@@ -14,14 +14,14 @@ from zsim.partition.placement import Cut, Placement, Replicated, sole_owner
 
 @dataclass(frozen=True)
 class OwnershipMap:
-    """Ties each element to a rank of the shard group, by its tensor's canonical name.
+    """A map gives each element an owner in the shard group, by its tensor's canonical name.
 
     A tensor that is absent has no owner: it is frozen, and every rank keeps it as it is.
     """
 
     ranks: int
     placements: Mapping[str, Placement]
-    """In the order that the strategy placed them."""
+    """They are in the order in which the strategy placed them."""
 
     def __getitem__(self, tensor: Tensor) -> Placement:
         return self.placements[tensor.name]
@@ -30,13 +30,13 @@ class OwnershipMap:
         return tensor.name in self.placements
 
     def owned(self, tensors: Iterable[Tensor]) -> Counts:
-        """Elements of `tensors` per rank, without padding."""
+        """Return each rank's elements of `tensors`, without padding."""
         if (key := tuple(tensors)) not in self._owned:
             self._owned[key] = self._sum(self._placements(key))
         return self._owned[key].copy()
 
     def stored(self, tensors: Iterable[Tensor]) -> Counts:
-        """Elements of `tensors` per rank, with padding."""
+        """Return each rank's elements of `tensors`, with padding."""
         placements = self._placements(tensors)
         return self._sum(p.with_padding() if isinstance(p, Cut) else p for p in placements)
 
@@ -51,7 +51,7 @@ class OwnershipMap:
         return {owner: tuple(lists[owner]) for owner in sorted(lists)}
 
     def touched(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
-        """Per rank, how many of `tensors` it owns a part of; with `whole`, their full elements."""
+        """Return how many `tensors` each rank owns a part of, or with `whole` their elements."""
         total = np.zeros(self.ranks, dtype=np.int64)
         for placement, copies in Counter(self._placements(tensors)).items():
             rank = sole_owner(placement)
@@ -61,7 +61,7 @@ class OwnershipMap:
         return total
 
     def largest(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
-        """Per rank, its largest piece of `tensors`; with `whole`, the largest tensor it touches."""
+        """Return each rank's largest piece, or with `whole` the largest tensor that it touches."""
         best = np.zeros(self.ranks, dtype=np.int64)
         for placement in set(self._placements(tensors)):
             if (rank := sole_owner(placement)) is not None:
@@ -72,7 +72,7 @@ class OwnershipMap:
         return best
 
     def padded_elements(self, tensors: Iterable[Tensor]) -> int:
-        """The size of a buffer that holds `tensors` with their padding."""
+        """Return the size of a buffer that holds `tensors` with their padding."""
         placements = self._placements(tensors)
         return sum(p.elements + (p.padding if isinstance(p, Cut) else 0) for p in placements)
 
@@ -87,6 +87,7 @@ class OwnershipMap:
         return min(1.0, even / total) if total else 1.0
 
     def is_split(self, tensor: Tensor) -> bool:
+        """Return whether different ranks own different parts of the tensor."""
         if isinstance(placement := self[tensor], Replicated) or sole_owner(placement) is not None:
             return False
         ranks = placement.pieces().rank
@@ -94,7 +95,7 @@ class OwnershipMap:
 
     @cached_property
     def _owned(self) -> dict[tuple[Tensor, ...], Counts]:
-        """An update and a save ask about the same few sets of tensors many times."""
+        """Return the cache of `owned`. Updates and saves ask about the same tensors many times."""
         return {}
 
     def _placements(self, tensors: Iterable[Tensor]) -> list[Placement]:

@@ -1,7 +1,7 @@
-"""Weights into a fixed number of bins, so that the fullest is as light as possible.
+"""Packs weights into a fixed number of bins, so that the fullest is as light as possible.
 
-The problem is NP-hard. Every search here has a budget in steps, not seconds, so the answer is
-the same on every machine.
+The problem is NP-hard. Every search here has a budget in steps, not seconds, so the answer is the
+same on every machine.
 """
 
 import heapq
@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 Bins = list[int]
-"""The bin of each weight."""
+"""This gives the bin of each weight."""
 
 _EXACT_WEIGHTS = 40
 _EXACT_STEPS = 20_000
@@ -20,7 +20,7 @@ _EXCHANGE_CELLS = 5_000_000
 
 
 def pack(weights: Sequence[int], bins: int, rival: Bins | None = None, enough: int = 0) -> Bins:
-    """Never worse than `rival`. It stops once the fullest bin holds at most `enough`."""
+    """Return a packing no worse than `rival`, stopping once no bin holds more than `enough`."""
     goal = max(enough, lower_bound(weights, bins))
     starts = [largest_first(weights, bins), *([rival] if rival else [])]
     best = _exchange(weights, bins, min(starts, key=lambda b: fullest(weights, b)), goal)
@@ -30,6 +30,7 @@ def pack(weights: Sequence[int], bins: int, rival: Bins | None = None, enough: i
 
 
 def fullest(weights: Sequence[int], chosen: Bins) -> int:
+    """Return the load of the fullest bin."""
     loads: dict[int, int] = {}
     for weight, index in zip(weights, chosen, strict=True):
         loads[index] = loads.get(index, 0) + weight
@@ -37,10 +38,10 @@ def fullest(weights: Sequence[int], chosen: Bins) -> int:
 
 
 def lower_bound(weights: Sequence[int], bins: int) -> int:
-    """No packing has a lighter fullest bin.
+    """Return a load that the fullest bin of every packing reaches.
 
-    Some bin holds at least the mean, in whole multiples of the weights' common divisor. And of
-    the k * bins + 1 heaviest weights some bin holds k + 1, at best the lightest of them.
+    Some bin holds at least the mean, in whole multiples of the weights' common divisor. And of the
+    k * bins + 1 heaviest weights some bin holds k + 1, at best the lightest of them.
     """
     if not (unit := math.gcd(*weights)):
         return 0
@@ -52,7 +53,7 @@ def lower_bound(weights: Sequence[int], bins: int) -> int:
 
 
 def largest_first(weights: Sequence[int], bins: int) -> Bins:
-    """Each weight in turn to the lightest bin."""
+    """Return the packing that puts each weight, heaviest first, into the lightest bin."""
     loads = [(0, index) for index in range(min(bins, len(weights)))]
     chosen = [0] * len(weights)
     for item in _heaviest_first(weights):
@@ -93,7 +94,7 @@ def _exchange(weights: Sequence[int], bins: int, start: Bins, goal: int) -> Bins
 
 
 class _ExactSearch:
-    """Branch and bound. A set of loads is tried once, whichever bins and weights make it up."""
+    """This is a branch and bound that tries each set of loads once, however it is made up."""
 
     def __init__(self, weights: Sequence[int], bins: int, best: Bins, goal: int) -> None:
         self.weights, self.best, self.goal = weights, best, goal

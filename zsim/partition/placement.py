@@ -18,15 +18,18 @@ class Pieces(NamedTuple):
 
     @property
     def elements(self) -> Counts:
+        """Return the number of elements in each piece."""
         return -((self.start - self.stop) // self.stride)
 
 
 @dataclass(frozen=True, slots=True)
 class Whole:
+    """One rank owns the whole tensor."""
     elements: int
     rank: int
 
     def pieces(self) -> Pieces:
+        """Return the tensor as a single piece."""
         return Pieces(np.array([0]), np.array([self.elements]), np.array([self.rank]))
 
 
@@ -38,9 +41,10 @@ class Cut:
     offset: int
     chunk: int
     padding: int = 0
-    """Unused elements that follow it in the buffer."""
+    """So many unused elements follow it in the buffer."""
 
     def pieces(self) -> Pieces:
+        """Return a piece for each rank whose chunk overlaps the tensor."""
         if not self.elements:
             return Pieces(*np.zeros((3, 0), dtype=np.int64))
         last = (self.offset + self.elements - 1) // self.chunk
@@ -49,6 +53,7 @@ class Cut:
         return Pieces(np.maximum(start, 0), np.minimum(start + self.chunk, self.elements), ranks)
 
     def with_padding(self) -> "Cut":
+        """Return the placement of the tensor together with its padding."""
         return Cut(self.elements + self.padding, self.offset, self.chunk) if self.padding else self
 
 
@@ -61,6 +66,7 @@ class Dealt:
     ranks: int
 
     def pieces(self) -> Pieces:
+        """Return a strided piece for each rank that owns an element."""
         start = np.arange(min(self.elements, self.ranks))
         stop = np.full_like(start, self.elements)
         return Pieces(start, stop, (self.first + start) % self.ranks, self.ranks)
@@ -68,12 +74,13 @@ class Dealt:
 
 @dataclass(frozen=True, slots=True)
 class Ranges:
-    """Any `(start, stop, rank)` ranges, ascending, that cover the tensor once."""
+    """The owners are given by ascending `(start, stop, rank)` ranges that cover the tensor once."""
 
     elements: int
     ranges: tuple[tuple[int, int, int], ...]
 
     def pieces(self) -> Pieces:
+        """Return a piece for each range."""
         return Pieces(*np.array(self.ranges, dtype=np.int64).reshape(-1, 3).T)
 
 
@@ -85,6 +92,7 @@ class Replicated:
     ranks: int
 
     def pieces(self) -> Pieces:
+        """Return the whole tensor once for each rank."""
         ranks = np.arange(self.ranks)
         return Pieces(np.zeros_like(ranks), np.full_like(ranks, self.elements), ranks)
 
@@ -93,7 +101,7 @@ Placement = Whole | Cut | Dealt | Ranges | Replicated
 
 
 def sole_owner(placement: Placement) -> int | None:
-    """The rank of a tensor that plainly has one, found without arrays. Most of many tensors do."""
+    """Return the owner of a `Whole`, or of a `Cut` within one chunk, without building arrays."""
     if isinstance(placement, Whole):
         return placement.rank
     if isinstance(placement, Cut) and placement.elements:

@@ -22,11 +22,12 @@ class Moves(NamedTuple):
 
     @property
     def elements(self) -> Counts:
+        """Return the number of elements in each move."""
         return -((self.start - self.stop) // self.stride)
 
 
 class Box(NamedTuple):
-    """The elements `low:high` of an array of `shape`, which starts at `offset` in a placement."""
+    """A box is the slice `low:high` of an array of `shape` that lies at `offset` in a placement."""
 
     offset: int
     shape: tuple[int, ...]
@@ -34,7 +35,7 @@ class Box(NamedTuple):
     high: tuple[int, ...]
 
     def before(self, places: Counts) -> Counts:
-        """How many of the box's elements lie before each of some places."""
+        """Return how many of the box's elements lie before each of these flat indices."""
         rest = np.clip(places - self.offset, 0, math.prod(self.shape))
         if not self.shape:
             return rest
@@ -50,7 +51,7 @@ class Box(NamedTuple):
 
 
 def within(placement: Placement, box: Box) -> Placement:
-    """Who owns the box's elements, flattened in their own order."""
+    """Return who owns the box's elements, flattened in their own order."""
     elements = math.prod(high - low for low, high in zip(box.low, box.high, strict=True))
     if elements == placement.elements:
         return placement
@@ -70,7 +71,7 @@ def within(placement: Placement, box: Box) -> Placement:
 
 
 def moves_between(old: Placement, new: Placement) -> Moves:
-    """Replicated state is read from its first holder, and goes to each of its new ones."""
+    """Return the moves. Replicated state is read from its first holder, and goes to every new one."""
     edges = np.unique(np.r_[0, old.elements, _edges(old), _edges(new)])
     stride = math.lcm(*(p.ranks for p in (old, new) if isinstance(p, Dealt)))
     counts = np.minimum(np.diff(edges), stride)

@@ -10,7 +10,7 @@ from zsim.partition.request import Placements, Request
 
 
 def greedy(request: Request) -> Placements:
-    """Whole tensors, largest first to the least loaded rank, as ZeroRedundancyOptimizer."""
+    """Give whole tensors, largest first, to the least loaded rank, as ZeroRedundancyOptimizer."""
     loads = [(0, rank) for rank in range(min(request.ranks, len(request.tensors)))]
     placements: Placements = {}
     for group in request.groups:
@@ -22,7 +22,7 @@ def greedy(request: Request) -> Placements:
 
 
 def round_robin(request: Request) -> Placements:
-    """Whole tensors in module order, each `stride` ranks after the last."""
+    """Assign whole tensors in module order, each `stride` ranks after the last."""
     return {
         t.name: Whole(t.elements, index * request.stride % request.ranks)
         for index, t in enumerate(request.sharded)
@@ -30,13 +30,13 @@ def round_robin(request: Request) -> Placements:
 
 
 def sorted_round_robin(request: Request) -> Placements:
-    """Whole tensors by shape, descending, dealt in turn, as KellerJordan/Muon."""
+    """Assign whole tensors round-robin by descending shape, as KellerJordan/Muon."""
     tensors = sorted(request.sharded, key=lambda t: t.shape, reverse=True)
     return {t.name: Whole(t.elements, index % request.ranks) for index, t in enumerate(tensors)}
 
 
 def snake(request: Request) -> Placements:
-    """Whole tensors, smallest first, dealt back and forth, as Megatron's layer-wise optimizer."""
+    """Assign whole tensors back and forth, smallest first, as Megatron's layer-wise optimizer."""
     needed = set(request.sharded)
     tensors = [t for group in request.groups for t in group if t in needed]
     placements: Placements = {}
@@ -49,7 +49,7 @@ def snake(request: Request) -> Placements:
 
 
 def round_robin_scalar(request: Request) -> Placements:
-    """Element i of the flattened model to rank i mod W: the teaching map."""
+    """Give element i of the flattened model to rank i mod W. This map is for teaching."""
     tensors = request.sharded
     offsets = accumulate((t.elements for t in tensors), initial=0)
     return {
@@ -59,22 +59,22 @@ def round_robin_scalar(request: Request) -> Placements:
 
 
 def flat_slice(request: Request) -> Placements:
-    """Each optimizer group flattened and cut equally (each block in stage 3)."""
+    """Flatten each optimizer group (each block in stage 3) and cut it equally."""
     return _cut_each(request.flats, request)
 
 
 def bucket_slice(request: Request) -> Placements:
-    """Each gradient bucket flattened and cut equally, as Megatron."""
+    """Flatten each gradient bucket and cut it equally, as Megatron."""
     return _cut_each(request.buckets, request)
 
 
 def tensor_slice(request: Request) -> Placements:
-    """Each tensor flattened and cut equally, as DeepSpeed's stage 3."""
+    """Flatten each tensor and cut it equally, as DeepSpeed's stage 3."""
     return {t.name: cut_rows(t.elements, 1, request.ranks) for t in request.sharded}
 
 
 def rows(request: Request) -> Placements:
-    """Each tensor cut on its first dimension, as FSDP2."""
+    """Cut each tensor on its first dimension, as FSDP2."""
     return {
         t.name: cut_rows(math.prod(t.shape[:1]), math.prod(t.shape[1:]), request.ranks)
         for t in request.sharded
@@ -82,7 +82,7 @@ def rows(request: Request) -> Placements:
 
 
 def replicated(request: Request) -> Placements:
-    """No sharding: every rank keeps and updates the whole tensor."""
+    """Shard nothing: every rank keeps and updates the whole tensor."""
     return {t.name: Replicated(t.elements, request.ranks) for t in request.sharded}
 
 

@@ -1,1 +1,1 @@
-"""The few operations a rank can perform, and the writer that strings them together."""
+"""The few operations that a rank can perform, and the writer that makes a program of them."""

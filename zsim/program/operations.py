@@ -1,8 +1,8 @@
-"""The operations of a program.
+"""The operations of a program, which frameworks write and the engine runs.
 
-The ranks of one pipeline rank run the same passes; what differs between them is a NumPy vector
-over all ranks. A rank's `compute` stream performs the operations in order. One that names another
-stream is handed to that stream when compute reaches it, and compute goes on, as with CUDA streams.
+All ranks of a pipeline stage run the same operations; a size or a time that differs between them is
+a NumPy vector over all ranks. A rank's `compute` stream performs them in order. One that names
+another stream is queued there when compute reaches it, and compute goes on, as with CUDA streams.
 """
 
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ Time = float | Durations
 
 
 class Category(Enum):
+    """A category is the line of the memory report under which an allocation counts."""
     PARAMETER = "parameter"
     MASTER = "master"
     FIRST_MOMENT = "first moment"
@@ -41,98 +42,99 @@ class Category(Enum):
 
 
 class Effect(Enum):
-    """What an operation does to the values of its `tensors`. `verify` interprets these.
+    """An effect tells `zsim verify` what an operation does to the values of its `tensors`.
 
-    Per tensor, a rank has the *parameter* that forward reads, a *local* gradient that backward
-    adds to, a *settled* gradient that the update consumes, and the optimizer state it owns.
-    Gradients are summed here; the division by ranks and micro-batches is the update's.
+    For each tensor a rank has the *parameter* that forward reads, a *local* gradient that backward
+    adds to, a *settled* (fully reduced) gradient that the update consumes, and the optimizer state
+    that it owns. Gradients are only summed; the update divides by ranks and micro-batches.
     """
 
     NONE = auto()
-    """Takes time and changes no training state."""
+    """It takes time and changes no training state."""
     FORWARD = auto()
-    """Reads the parameters."""
+    """It reads the parameters."""
     BACKWARD = auto()
-    """Reads the parameters, and adds this micro-batch to the local gradient of `gradients`.
-
-    A `W` pass reads none: it works on what its `I` pass kept.
-    """
+    """It adds a micro-batch to the local `gradients`, and but for a `W` pass reads parameters."""
     ACTIVATIONS = auto()
-    """A message with the oldest output of a forward pass that has not yet gone to `chunk`."""
+    """It sends the oldest output of a forward pass that has not yet gone to `chunk`."""
     ACTIVATION_GRADIENTS = auto()
-    """The same for a backward pass."""
+    """It does the same for a backward pass."""
     PARTIAL_GRADIENT = auto()
-    """Sums local gradients over the group in place; a reduce-scatter keeps the owned part."""
+    """It sums local gradients over the group in place; a reduce-scatter keeps the owned part."""
     GRADIENT = auto()
-    """As PARTIAL_GRADIENT, then adds the sum to the settled gradient and clears the local one."""
+    """It sums likewise, adds the sum to the settled gradient, and clears the local one."""
     COPIES = auto()
-    """Sums the settled gradients of a weight that several ranks of the group hold whole."""
+    """It sums the settled gradients of a weight that several ranks of the group hold whole."""
     LOCAL_COPIES = auto()
-    """As COPIES, for the local gradients, before they are reduced."""
+    """It does the same for the local gradients, before they are reduced."""
     MEASURE_OWNED = auto()
-    """Takes each settled gradient's squared norm and overflow flag over the owned elements.
+    """It takes each settled gradient's squared norm and overflow flag over the owned elements.
 
-    Of a weight's copies along the tensor axis or at a pipeline's ends, only the first has a norm.
+    A weight that is replicated over tensor ranks or pipeline stages counts only on the first.
     """
     MEASURE_WHOLE = auto()
-    """The same over all elements, where every rank has the whole settled gradient."""
+    """It does the same over all elements, where every rank has the whole settled gradient."""
     NORM = auto()
-    """Sums the squared norms over the group. A later call of the same name goes on from there."""
+    """It sums the squared norms over the group. A later call of that name continues the sum."""
     OVERFLOW = auto()
-    """Raises the overflow flag on all of the group if one rank has it raised."""
+    """It sets the overflow flag on the whole group if any rank has it set."""
     PREPARE = auto()
-    """The first half of a coupled update: advances owned moments and forms their direction."""
+    """It begins a Muon or LAMB update: it advances the owned moments and forms their direction."""
     TENSOR_NORMS = auto()
-    """Sums the squared norms of each tensor's owned weights and direction over the group."""
+    """It sums the squared norms of each tensor's owned weights and direction over the group."""
     DIRECTION = auto()
-    """Assembles directions: on all ranks by all-gather, on the tensor's worker by all-to-all."""
+    """It assembles directions, on all ranks (all-gather) or on one per tensor (all-to-all)."""
     PIECES = auto()
-    """Joins the assembled directions of ranks that each compute with a piece of the matrix."""
+    """It joins the directions of ranks that each hold a tensor-parallel piece of the matrix."""
     ORTHOGONALIZE = auto()
-    """Orthogonalizes the directions that this rank has assembled."""
+    """It orthogonalizes the directions that this rank has assembled."""
     RESULT = auto()
-    """Returns each worker's orthogonalized direction to the owners."""
+    """It returns each orthogonalized direction to the owners."""
     UPDATE = auto()
-    """Updates owned elements (finishing a PREPARE, if any) and consumes the settled gradient."""
+    """It updates the owned elements, finishing any PREPARE, and consumes the settled gradient."""
     PARAMETER = auto()
-    """Copies parameter values from their owners to the whole group."""
+    """It copies parameter values from their owners to the whole group."""
     CACHED_PARAMETER = auto()
-    """Restores parameters from a second copy, taken at their first release since the update."""
+    """It restores parameters from a copy taken when they were first freed after the update."""
 
 
 @dataclass(eq=False, slots=True)
 class Allocate:
+    """This takes memory, in no time. The object is also the handle by which it is freed."""
     name: str
     category: Category
     bytes: Size
     space: Space = "device"
     node_bytes: Counts | None = None
-    """Per node, where ranks take turns so that their `bytes` are never all live together."""
+    """If set, this is each node's total, since its ranks hold their `bytes` one after another."""
     transient: bool = False
-    """Freed in the same instant: it raises the peak and nothing else."""
+    """Whether it is freed in the same instant, so that it only raises the peak."""
 
 
 @dataclass(eq=False, slots=True)
 class Free:
+    """This gives memory back, in no time."""
     allocations: tuple[Allocate, ...]
     drops: Tensors = ()
-    """Gathered parameters that shrink back to the rank's own share."""
+    """These gathered parameters shrink back to the rank's own shard."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Timed:
+    """This is the base of the operations that take time on a stream."""
     name: str
     stream: str = COMPUTE
     effect: Effect = Effect.NONE
     tensors: Tensors = ()
     after: tuple["Timed", ...] = ()
-    """Operations on other streams that must end first, each as it was last issued."""
+    """It starts only once the latest issue of each of these operations has ended."""
     releases: tuple[Allocate, ...] = ()
-    """Freed the moment it ends."""
+    """These are freed the moment that it ends."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Work(Timed):
+    """This is the base of the operations whose duration is known when they are written."""
     seconds: Time
     together: RankGroup = RankGroup(1)  # noqa: RUF009 - a named tuple is immutable
     """When `seconds` differs by rank, these ranks wait for their slowest before going on."""
@@ -140,47 +142,50 @@ class Work(Timed):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Compute(Work):
+    """This runs kernels. In backward they produce the gradients of the tensors in `gradients`."""
     gradients: Tensors = ()
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Copy(Work):
+    """This moves bytes between device and host (`pcie`), or between host and `storage`."""
     bytes: Size
     link: Literal["pcie", "storage"]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Collective(Timed):
-    """Where its group spans pipeline ranks, their calls on that group meet in order.
+    """This is a collective, which starts once every rank of its group has reached it.
 
-    In a `shift` every member sends `bytes` to the next and receives as many from the one before.
+    If the group spans pipeline stages, the stages' calls on it are matched in order.
     """
 
     op: str
+    """This is one of `hardware.collectives.OPS`, or `shift`: each rank sends to the next."""
     bytes: int
-    """The full buffer, or the largest where the groups carry different ones."""
+    """This is the full buffer, or the largest where the groups carry different ones."""
     group: RankGroup
     shares: Shares = EQUAL
     root: int | None = None
-    """Of a broadcast or reduce, as a position in the group."""
+    """A broadcast comes from, and a reduce goes to, this position in the group."""
     owners: tuple[int, ...] | None = None
-    """Carries only the elements that these ranks of the shard group own; None is all."""
+    """If set, it carries only the elements that these ranks of the shard group own."""
     turns: int = 1
-    """How many calls in a row this one stands for; `bytes` is their sum."""
+    """It stands for so many calls in a row, and `bytes` is their sum."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Message(Collective):
-    """A `send` to, or a `recv` from, the rank at the same place in another pipeline rank.
+    """This is a `send` to, or a `recv` from, the matching rank of another pipeline stage.
 
-    Its name is its tag: the n-th send of a name to a peer meets that peer's n-th receive of it.
-    The bytes move once both have been reached. Its group is the two ranks.
+    Its name is its tag: the n-th send of a name to a peer pairs with that peer's n-th receive of
+    it. The bytes move once both have been reached. Its group is the two ranks.
     """
 
     peer: int
-    """A pipeline rank."""
+    """This is the other stage's pipeline rank."""
     chunk: int = 0
-    """Whose input it is, by position in the model."""
+    """It carries the input of the chunk at this position in the model."""
 
 
 @dataclass(eq=False, slots=True)
@@ -194,12 +199,13 @@ Operation = Allocate | Free | Compute | Copy | Collective | Wait
 
 
 class Label(NamedTuple):
+    """A label says which entry of the pipeline schedule a pass is."""
     kind: str
-    """`F`, `B`, or backward's halves: `I` for the input's gradient and `W` for the weights'."""
+    """This is `F`, `B`, or half of backward: `I` for the input's gradient, `W` for the weights'."""
     micro_batch: int
     chunk: int = 0
     model: str = "policy"
-    """The model that is trained, or its `reference`."""
+    """This is `policy` for the model that is trained, or `reference`."""
 
     @property
     def starts_micro_batch(self) -> bool:
@@ -209,20 +215,20 @@ class Label(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Pass:
-    """A forward or backward pass, or what a rank does between two, such as sends or the update.
+    """A pass is a forward or a backward, or what a rank does between two, such as the update.
 
-    Equal passes share one list of operations. The engine simulates a list once and replays it,
-    if it has no send or receive, waits for all that it starts, and meets no earlier traffic.
+    Equal passes share one list of operations. The engine simulates a list once and replays it, if
+    it has no send or receive, waits for all that it starts, and overlaps no earlier traffic.
     """
 
     step: int
     phase: str
     operations: list[Operation]
     ranks: NDArray[np.bool_] | None = None
-    """Which of its pipeline rank's ranks enter it, as a mask over all ranks; None is all."""
+    """If set, only the stage's ranks in this mask over all ranks run it."""
     pipeline_rank: int = 0
     label: Label | None = None
 
 
 Program = tuple[Pass, ...]
-"""The passes of every pipeline rank. Only the order within each matters."""
+"""A program holds the passes of every pipeline stage. Only the order within a stage matters."""

@@ -1,4 +1,4 @@
-"""Strings operations together into a program."""
+"""The writer with which a framework records what its ranks do."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -39,10 +39,11 @@ T = TypeVar("T", bound=Timed)
 
 
 class Writer:
-    """Writes the passes of one pipeline rank. A program is the sum of all writers' `finish()`.
+    """A writer records the passes of one pipeline stage. Nothing runs until the engine gets them.
 
-    A vector given to any method covers all ranks, or one `shard_group` and is then repeated over
-    the others. For a vector over another group, see `over`.
+    Each method appends to the pass that `begin` opened. `fields` are further fields of the
+    operation, such as `after`, `releases` or `effect`. Sizes are bytes. A vector of sizes or
+    seconds covers all ranks, or one `shard_group` and is then repeated over the other groups.
     """
 
     def __init__(
@@ -62,21 +63,21 @@ class Writer:
         ranks: NDArray[np.bool_] | None = None,
         label: Label | None = None,
     ) -> Pass:
-        """Open a pass. What is written from here on goes into it."""
+        """Open and return a pass, into which the operations that follow are written."""
         self._close()
         self._operations = []
         self.passes.append(Pass(step, phase, self._operations, ranks, self.pipeline_rank, label))
         return self.passes[-1]
 
     def rerun(self, earlier: Pass, step: int, label: Label | None = None) -> None:
-        """Run a pass's operations again, as another micro-batch. `begin` must precede new ones."""
+        """Append a pass that repeats `earlier`. Call `begin` before writing anything more."""
         self._close()
         self.passes.append(
             Pass(step, earlier.phase, earlier.operations, earlier.ranks, self.pipeline_rank, label)
         )
 
     def repeat(self, passes: Iterable[Pass], step: int) -> None:
-        """Run passes again under their own labels. They must leave memory as they found it."""
+        """Append these passes again in another step. They must leave memory as they found it."""
         self._close()
         self.passes += [
             Pass(step, p.phase, p.operations, p.ranks, p.pipeline_rank, p.label) for p in passes
@@ -84,7 +85,7 @@ class Writer:
 
     @contextmanager
     def over(self, group: RankGroup) -> Iterator[None]:
-        """Read vectors as covering `group` for a while, such as the experts' shard group."""
+        """Within the block, read vectors as covering `group`, such as the experts' shard group."""
         usual, self.shard_group = self.shard_group, group
         try:
             yield
@@ -92,7 +93,7 @@ class Writer:
             self.shard_group = usual
 
     def spread(self, values: NDArray[Any], group: RankGroup) -> NDArray[Any]:
-        """A vector over the positions in `group`, as one over all ranks."""
+        """Return a vector over the positions in `group` as one over all ranks."""
         return values[_positions(group, self.cluster.ranks)]
 
     def allocate(
@@ -103,22 +104,23 @@ class Writer:
         space: Space = "device",
         node_bytes: Counts | None = None,
     ) -> Allocate:
+        """Take memory, and return the handle to pass to `free` or to an operation's `releases`."""
         size, pool = self._bytes(name, size), self._pool(space)
         return self.again(Allocate(name, category, size, pool, node_bytes))
 
     def again(self, allocation: Allocate) -> Allocate:
-        """Allocate what was freed. What outlives a repeated step must stay one object."""
+        """Take a freed allocation's memory again. It keeps its handle, so that steps can repeat."""
         self._operations.append(allocation)
         self.live[allocation] = None
         return allocation
 
     def adjust(self, name: str, category: Category, change: int) -> None:
-        """Raise or lower a pool whose parts need no identity, such as activations."""
+        """Add bytes to a pool that needs no handles, such as activations, or take them away."""
         if change:
             self._operations.append(Allocate(name, category, self._bytes(name, change)))
 
     def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
-        """Memory that one kernel takes and gives back."""
+        """Take memory and give it back at once, as a kernel's workspace does."""
         if type(size) is not int or size:
             op = Allocate(
                 name, category, self._bytes(name, size), self._pool(space), transient=True
@@ -126,13 +128,14 @@ class Writer:
             self._operations.append(op)
 
     def free(self, *allocations: Allocate | None, drops: Tensors = ()) -> None:
+        """Free these allocations, skipping None. `drops` names the parameters that reshard."""
         if (freed := self._forget(allocations)) or drops:
             self._emit(Free(freed, drops))
 
     def layer(
         self, name: str, seconds: float, effect: Effect, tensors: Tensors, gradients: Tensors = ()
     ) -> None:
-        """Compute that merges with the last of its name, unless something had to come between."""
+        """Add time to the open `Compute` of this name, or open one. Timed work or a free ends it."""
         if self._open and self._open.name == name and self._open.effect is effect:
             self._open.seconds += seconds
             self._open.tensors += tensors
@@ -144,14 +147,16 @@ class Writer:
             )
 
     def compute(self, name: str, seconds: Time, **fields: Any) -> Compute:
+        """Run kernels for `seconds`, by default on the compute stream, and return the operation."""
         if isinstance(seconds, np.ndarray):
             fields.setdefault("together", self._group_of(seconds))
         return self._issue(Compute(name=name, seconds=self._per_rank(seconds), **fields))
 
     def copy(self, name: str, size: Size, link: Literal["pcie", "storage"], **fields: Any) -> Copy:
-        """Move bytes between device and host, or between host and storage.
+        """Move bytes between device and host or host and storage, and return the operation.
 
-        Storage is shared as if every pipeline rank moved as much, unless `seconds` are given.
+        It blocks compute unless given a `stream`. Storage is shared as if every pipeline stage
+        moved as much, unless `seconds` are given.
         """
         cluster, seconds = self.cluster, size / self.cluster.device.pcie_bandwidth
         if link == "storage":
@@ -172,27 +177,28 @@ class Writer:
         stream: str = COMMUNICATION,
         **fields: Any,
     ) -> Collective:
-        """Start a collective. One stream stands for one communicator, and runs them in order."""
+        """Start and return a collective on a full buffer of `size`, as with `async_op=True`.
+
+        A stream stands for a communicator, and runs its collectives in order.
+        """
         return self._issue(
             Collective(name=name, op=op, bytes=int(size), group=group, stream=stream, **fields)
         )
 
     def send(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
-        """Start a send to pipeline rank `peer`, by default on a stream for sends to that peer.
-
-        It blocks if `stream` is compute. A batch is several messages and one `wait` for them all.
-        """
+        """Start and return a send to pipeline rank `peer`. It blocks only on the compute stream."""
         return self._message("send", tag, size, peer, stream or f"send to stage {peer}", fields)
 
     def recv(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
-        """Start the receive that meets `peer`'s `send` of the same tag."""
+        """Start and return the receive that pairs with `peer`'s `send` of the same tag."""
         return self._message("recv", tag, size, peer, stream or f"recv from stage {peer}", fields)
 
     def reissue(self, operation: T) -> T:
-        """Issue an operation again. A wait is for its latest issue."""
+        """Issue an earlier operation again, and return it. A `wait` is for its latest issue."""
         return self._issue(operation)
 
     def wait(self, *operations: Timed | None) -> None:
+        """Make the compute stream wait until these operations have ended, skipping None."""
         if awaited := tuple(op for op in operations if op and op.stream != COMPUTE):
             self._emit(Wait(awaited))
 
@@ -235,7 +241,7 @@ class Writer:
         return self._per_rank(size)
 
     def _per_rank(self, value: Any) -> Any:
-        """A plain number where all ranks agree, since the engine handles those fastest."""
+        """Return a vector over all ranks, or one number, which is faster, if they all agree."""
         if not isinstance(value, np.ndarray):
             return value.item() if isinstance(value, np.generic) else value
         if (value == value[0]).all():
@@ -248,6 +254,7 @@ class Writer:
         return RankGroup(len(vector))
 
     def finish(self) -> tuple[Pass, ...]:
+        """Return the passes that were written. Those of all stages together are the program."""
         self._close()
         return tuple(self.passes)
 

@@ -14,12 +14,13 @@ VERSION = 1
 
 
 class CalibrationFile(Section):
+    """`zsim calibrate` writes this file."""
     version: Annotated[Count, readable_up_to(VERSION)]
     cluster: dict[str, Any]
 
 
 def with_calibration(cluster: Any, folder: Path) -> Any:
-    """The scenario's own keys win over the file's."""
+    """Return a `cluster` section laid over the calibration file that it names, if any."""
     if not isinstance(cluster, Mapping) or not isinstance(cluster.get("calibration"), str):
         return cluster
     path = folder / cluster["calibration"]

@@ -14,6 +14,7 @@ _EXPORTS = ("none", "gather", "every-device", "offline")
 
 
 class CheckpointSection(Section):
+    """This section says how the job starts, saves, resumes and exports."""
     mode: str | None = None
     """`consolidated`, `sharded`, `async` or a Megatron format; the default is the framework's."""
     target_rank: Index = 0
@@ -25,13 +26,13 @@ class CheckpointSection(Section):
     exclude_frozen_parameters: bool = False
     """Save only what is trained, as Hugging Face's Trainer does with adapters."""
     staging: Annotated[str, one_of("kind of memory", "pageable", "pinned")] | None = None
-    """Of an `async` save: new `pageable` memory (PyTorch's default), or `pinned` (Megatron's)."""
+    """An `async` save's memory: new `pageable` (PyTorch's default), or `pinned` (Megatron's)."""
     timeout: _Span = 600
-    """Of a collective. PyTorch gives NCCL ten minutes."""
+    """How long a collective may wait. PyTorch gives NCCL ten minutes."""
     start: Annotated[str, one_of("start-up", *_STARTS)] = "meta"
     """Who first holds the whole model: `every-rank`, `one-rank`, `every-device`; `meta` is none."""
     start_dtype: Dtype | None = None
-    """Of that copy; the default is the dtype in which the parameters are stored."""
+    """The dtype of that first copy; the default is the one in which parameters are stored."""
     save_in_turns: bool | None = None
     """A full state dict's weights are freed before its state is gathered. Off under `fsdp1`."""
     gather_on_save: bool = False
@@ -41,10 +42,10 @@ class CheckpointSection(Section):
     export: Annotated[str, one_of("way to export", *_EXPORTS)] = "none"
     """Write full weights: `gather` them on a host or `every-device`, or merge files `offline`."""
     interval: _Span | None = None
-    """Training time between saves, to set beside the best one."""
+    """Training time between saves, to compare with the best interval."""
     stall: _Span | None = None
     """A measured stall per save, in place of the simulated one, for the interval."""
     restart_time: Seconds = 300
-    """From a failure until the new job starts to load its checkpoint."""
+    """The time from a failure until the new job starts to load its checkpoint."""
     time_between_failures: _Span | None = None
-    """Of the whole job; the default is 50,000 hours over the rank count."""
+    """The whole job's mean time between failures; the default is 50,000 hours / ranks."""

@@ -33,6 +33,7 @@ _Share = Annotated[Positive, Field(le=1)]
 
 
 class DeviceSection(Section):
+    """This section names a device preset, and replaces some of its values."""
     preset: Annotated[str, BeforeValidator(lambda name: preset_named(str(name)))] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
@@ -48,7 +49,7 @@ class DeviceSection(Section):
     fp8_flops: Positive | None = None
     """The same in fp8."""
     matmul_efficiency: _Share | None = None
-    """The share of the peak that the arithmetic of a matrix product reaches."""
+    """The share of the peak that a GEMM's arithmetic reaches."""
     attention_efficiency: _Share | None = None
     """The same for the device's usual flash attention; other kernels keep their ratio to it."""
     memory_efficiency: _Share | None = None
@@ -62,28 +63,30 @@ class DeviceSection(Section):
     overlap_slowdown: NonNegative | None = None
     """Compute seconds lost per second that a collective runs beside it."""
     memory_bandwidth: Bandwidth | None = None
-    """Of the device's own memory."""
+    """The bandwidth of the device's own memory."""
     pcie_bandwidth: Bandwidth | None = None
-    """Between device and host, in each direction."""
+    """The bandwidth between device and host, in each direction."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
         return {"preset": value} if isinstance(value, str) else value
 
     def build(self) -> Device:
+        """Return the preset's device with the stated values."""
         device = replace(NODES[self.preset].device, **_stated(self))
         return replace(device, relative=None) if self.stated("matmul_efficiency") else device
 
 
 class LinkSection(Section):
+    """This section replaces some values of the preset's link."""
     bandwidth: Bandwidth | None = None
-    """In each direction, as sold."""
+    """The nominal bandwidth in each direction."""
     latency: Seconds | None = None
-    """Per hop."""
+    """The latency of one hop."""
     efficiency: _Share | None = None
     """The share of the bandwidth that a large collective reaches."""
     start_seconds: Seconds | None = None
-    """To start a collective."""
+    """The time to start a collective."""
     half_rate_bytes: Bytes | None = None
     """The traffic at which a collective reaches half its full rate."""
     switch_efficiency: Fraction | None = None
@@ -99,7 +102,7 @@ class LinkSection(Section):
     fence_seconds: Seconds | None = None
     """What the full-rate protocol adds to each hop; 0 if `half_rate_bytes` is set."""
     send_efficiency: _Share | None = None
-    """Between nodes, the share of one card's rate that a send to one peer reaches."""
+    """Between nodes, the share of one NIC's rate that a send to one peer reaches."""
     peers: Index | None = None
     """Without a switch, how many direct links share the bandwidth; 0 if `contention` is set."""
 
@@ -113,10 +116,11 @@ class LinkSection(Section):
 
 
 class FabricSection(Section):
+    """This section says how the nodes are wired."""
     network: Annotated[str, one_of("network", *NETWORKS)] = NETWORKS[0]
     """`infiniband`, `roce`, `efa` or `slingshot`: whose constants `inter_node` starts from."""
     cards: Count | None = None
-    """Network cards per node; the default is as many of the preset's as give the bandwidth."""
+    """NICs per node; the default is as many of the preset's as give the bandwidth."""
     nvlink_domain: Count | None = None
     """Ranks that `intra_node` joins, if more than a node: 72 by default for a `gb200`."""
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
@@ -131,6 +135,7 @@ class FabricSection(Section):
         return {"network": value} if isinstance(value, str) else value
 
     def build(self, node: Node, per_node: int, network: Link) -> Fabric:
+        """Return the fabric for nodes of `per_node` ranks."""
         if self.nvlink_domain and self.nvlink_domain % per_node:
             message = f"a domain is made of whole nodes of {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.nvlink_domain")
@@ -151,23 +156,25 @@ class FabricSection(Section):
 
 
 class StorageSection(Section):
+    """This section gives the speed of the file system."""
     bandwidth: Bandwidth | None = None
-    """Over all ranks together."""
+    """The bandwidth of all ranks together."""
     rank_bandwidth: Bandwidth | None = None
-    """What one process reaches."""
+    """The bandwidth that one process reaches."""
 
 
 class ClusterSection(Section):
+    """This section describes the machines."""
     ranks: Count
     """All the devices, each of which is one rank."""
     device: DeviceSection = DeviceSection()
     """A preset's name, or a preset with some values replaced."""
     price: Positive | None = None
-    """Of one device for an hour, in any currency."""
+    """The price of one device for an hour, in any currency."""
     calibration: str | None = None
     """A file from `zsim calibrate`, whose values the other keys replace."""
     ranks_per_node: Count | None = None
-    """The default is the preset's usual node."""
+    """Devices per node; the default is the preset's usual node."""
     intra_node: LinkSection = LinkSection()
     """The link between a node's devices, per device."""
     inter_node: LinkSection = LinkSection()
@@ -175,11 +182,11 @@ class ClusterSection(Section):
     fabric: FabricSection = FabricSection()
     """How the nodes are wired, or just the kind of network."""
     host_memory: Capacity | None = None
-    """Per node."""
+    """Host memory per node."""
     host_reserve: Bytes | None = None
     """What a node's system, processes and data loaders take: by default 2 GiB, and 2 a rank."""
     host_bandwidth: Bandwidth = 100e9
-    """Of a node's host memory, which bounds an offloaded update."""
+    """The bandwidth of a node's host memory, which bounds an offloaded update."""
     storage: StorageSection = StorageSection()
     """The file system that checkpoints go to."""
     stragglers: dict[Index, Positive] = Field(default_factory=dict)
@@ -190,6 +197,7 @@ class ClusterSection(Section):
     """Seeds the jitter."""
 
     def build(self) -> Cluster:
+        """Return the cluster, with the preset's usual node for whatever is not stated."""
         self._check_ranks()
         node = NODES[self.device.preset]
         full_node = self.ranks_per_node or node.ranks

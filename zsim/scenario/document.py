@@ -15,7 +15,7 @@ _LINES_OF_JSON_UP_TO = 100_000
 
 
 def parse_document(text: str, file: str | None = None) -> tuple[Any, dict[str, int]]:
-    """The data, and a line number for every dotted key."""
+    """Return the data of a YAML or JSON text, and the line number of every dotted key."""
     if text.lstrip().startswith("{") and text.lstrip()[1:].lstrip().startswith('"'):
         with suppress(ScenarioError):  # YAML reads more than JSON does, and words the faults.
             data = parse_json(text, file)
@@ -25,6 +25,7 @@ def parse_document(text: str, file: str | None = None) -> tuple[Any, dict[str, i
 
 
 def dump_document(data: Mapping[str, Any]) -> str:
+    """Return the data as YAML, with its keys in their order."""
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False

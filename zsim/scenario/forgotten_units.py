@@ -7,10 +7,9 @@ from zsim.io.units import parse_number
 
 
 class _Usual(NamedTuple):
+    """This is a key's plausible range as a bare number of `base`, and its `likely` suffix."""
     base: str
-    """What a bare number counts."""
     likely: str
-    """What to write after the number instead."""
     least: float = 0
     most: float = float("inf")
 
@@ -37,7 +36,7 @@ _GENERIC_ONLY = {"sharding.options.bucket_size": _Usual("bytes", " MiB", least=1
 
 
 def forgotten_units(data: Mapping[str, Any], framework: str) -> Iterator[str]:
-    """A warning for each in a scenario's `data`. Zero needs no unit."""
+    """Yield a warning for each bare number that is valid but implausible. Zero needs no unit."""
     for key, usual in (_USUAL | (_GENERIC_ONLY if framework == "generic" else {})).items():
         value: Any = data
         for name in key.split("."):

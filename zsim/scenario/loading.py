@@ -37,14 +37,14 @@ _PATH_KEYS = (
 
 @dataclass(frozen=True)
 class Origin:
+    """This says where a scenario came from, and what a job file's reader assumed or remarked."""
     file: Path | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
-    """What paths in the scenario are relative to."""
+    """Paths in the scenario are relative to this."""
     assumed: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    """These three are what the reader of a job file had to say."""
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Origin:
 
 
 class Scenario:
-    """A checked scenario. Get one from `zsim.load`."""
+    """A scenario is the checked description of a job. Get one from `zsim.load`."""
 
     def __init__(self, data: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.data, self.origin = data, origin or Origin()
@@ -70,11 +70,11 @@ class Scenario:
             self.settings = parse(Settings, {**data, "cluster": self.cluster_data})
 
     def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
-        """A copy with values set by dotted key. None puts a key back to its default."""
+        """Return a copy with values set by dotted key. None puts a key back to its default."""
         return _overridden(self.data, self.origin, overrides)
 
     def text(self, folder: Path | None = None) -> str:
-        """As YAML. With `folder`, its paths are rewritten to work from there."""
+        """Return it as YAML. With `folder`, its paths are rewritten to work from there."""
         data = self.data
         for key, path in self._paths_from(folder) if folder else ():
             data = _with_value(data, key.split("."), path, key)
@@ -111,7 +111,7 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, each value read as YAML."""
+    """Return the values of `KEY=VALUE` texts by key, each read as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -122,7 +122,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """`KEY=A,B` texts, each value read as YAML."""
+    """Return the lists of `KEY=A,B` texts by key, each value read as YAML."""
     axes: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
@@ -157,7 +157,7 @@ def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) 
 
 
 def _plain(value: Any) -> Any:
-    """What came from Python, as a file would hold it. A function leaves only its name."""
+    """Return a Python value as a file would hold it. A function leaves only its name."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -16,21 +16,22 @@ _Beta = Annotated[Fraction, Field(lt=1)]
 
 
 class Hyperparameters(Section):
-    """They change no time or byte; `zsim verify` trains with them."""
+    """These change no time or byte; `zsim verify` trains with them."""
 
     lr: Positive = 1e-3
     """Learning rate."""
     weight_decay: NonNegative = 0.01
-    """Decoupled, but for adam and sgd."""
+    """Weight decay, which is decoupled except under adam and sgd."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     """Decay of Adam's two moments."""
     eps: Positive = 1e-8
     """Added to Adam's denominator."""
     momentum: _Beta = 0.9
-    """Of sgd-momentum and muon."""
+    """The momentum of sgd-momentum and muon."""
 
 
 class GroupSection(Hyperparameters):
+    """This section describes one parameter group."""
     match: Patterns
     """Globs over tensor names. A tensor joins the first group that matches it."""
     name: str | None = None
@@ -44,12 +45,13 @@ class GroupSection(Hyperparameters):
 
 
 class OptimizerSection(Hyperparameters):
+    """This section describes the optimizer and its parameter groups."""
     name: Annotated[str, one_of("optimizer", *RULES)] = "adamw"
     """The update rule. Muon takes the matrices, and leaves the rest to AdamW."""
     implementation: Annotated[str, one_of("implementation", "fused", "foreach", "for-loop")] = (
         "fused"
     )
-    """PyTorch's three, which differ in speed and temporaries."""
+    """PyTorch's `fused`, `foreach` or `for-loop`, which differ in speed and temporaries."""
     paged: bool = False
     """bitsandbytes' paged `adamw` or `adamw-8bit`, whose moments can leave a full device."""
     clip_norm: Positive | None = None
@@ -74,7 +76,7 @@ class OptimizerSection(Hyperparameters):
         return value
 
     def build(self, model: Model) -> tuple[ParameterGroup, ...]:
-        """The groups that have tensors, in order."""
+        """Return the parameter groups that have tensors, in order."""
         settings = {field: getattr(self, field) for field in Hyperparameters.model_fields}
         everything = ParameterGroup("all", model.tensors, self.name, **settings)
         groups = [
@@ -130,7 +132,7 @@ def _by_pattern(
 
 
 def _for_muon(group: ParameterGroup, model: Model) -> list[ParameterGroup]:
-    """Muon leaves embeddings, the head and vectors to AdamW."""
+    """Split a Muon group, since Muon leaves embeddings, the head and vectors to AdamW."""
     if group.optimizer != "muon":
         return [group]
     blocks = [s for s in model.segments if s.is_block] or model.segments

@@ -11,39 +11,41 @@ KEY = "sharding.options"
 
 
 class Scale(NamedTuple):
-    """How `verify` shrinks a job."""
+    """This says how `verify` shrinks a job: `elements` maps a real count to the small model's."""
 
     elements: Callable[[float], int]
     gradient_width: int
     ranks: int
 
     def bytes(self, size: float) -> int:
+        """Return the small model's counterpart of so many bytes of gradients."""
         return self.elements(size / self.gradient_width) * self.gradient_width
 
 
 class Options(Section):
-    """The fields are the modelled options."""
+    """This is the base of a framework's options. Its fields are those that zsim models."""
 
     ignored: ClassVar[Mapping[str, str]] = {}
-    """Options that move no bytes and take no time worth modelling, each with the reason."""
+    """These options move no bytes and take no time worth modelling. Each has its reason."""
     inert: ClassVar[Mapping[str, str]] = {}
-    """Options that look as if they matter and do not. Setting one earns a note."""
+    """These options look as if they matter and do not. Setting one gives a note."""
     unmodelled: ClassVar[Mapping[str, str]] = {}
-    """Features that the job is simulated without, each with what it is. Earns a warning."""
+    """The job is simulated without these features. Switching one on gives a warning."""
     refused: ClassVar[Mapping[str, str]] = {}
-    """Options that zsim cannot simulate when they are switched on, each with what it is."""
+    """zsim cannot simulate these features. Switching one on is an error."""
 
     @classmethod
     def names(cls) -> list[str]:
+        """Return every option that zsim knows, modelled or not."""
         return [*cls.model_fields, *cls.ignored, *cls.inert, *cls.unmodelled, *cls.refused]
 
     @classmethod
     def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
-        """An error, unless the framework itself lets an unknown option pass here."""
+        """Raise a `ScenarioError` for an unknown option, unless the real framework accepts it."""
         raise ScenarioError(f"unknown option; {suggestion(name, cls.names())}", key)
 
     def shrunk(self, scale: Scale) -> Self:
-        """With thresholds scaled down, so that a small model still fills several buckets."""
+        """Return a copy with thresholds scaled down, so that a small model still fills buckets."""
         return self
 
 
@@ -52,6 +54,7 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 
 
 def parse_options(options: type[O], stated: Any, remarks: Remarks) -> O:
+    """Return the modelled options among those `stated`, and remark on or refuse the others."""
     return parse(options, _modelled(options, stated, remarks, KEY), KEY)
 
 
@@ -80,7 +83,7 @@ def _modelled(options: type[Options], stated: Any, remarks: Remarks, key: str) -
 
 
 def agree(section: S, field: str, value: Any, key: str, source: str) -> S:
-    """`section` with the value that the option `source` decides, unless it states another."""
+    """Return `section` with the value that the option `source` sets, or raise if they conflict."""
     if value is None:
         return section
     if section.stated(field) and getattr(section, field) != value:

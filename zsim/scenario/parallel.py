@@ -17,12 +17,13 @@ def _listed(value: object) -> object:
 
 
 class ParallelSection(Section):
+    """This section says how the model is split over ranks, besides data parallelism."""
     tensor: Count = 1
     """Ranks that split each matrix."""
     sequence: bool | None = None
-    """Whether the tensor group also splits the tokens between products; the default is true."""
+    """Whether the tensor group also splits the tokens between GEMMs; the default is true."""
     tensor_overlap: bool = False
-    """Whether the tensor group's collectives are cut into pieces that run beside the products."""
+    """Whether the tensor group's collectives are cut into pieces that overlap the GEMMs."""
     context: Count = 1
     """Ranks that split each sequence."""
     context_exchange: Annotated[str, one_of("exchange", "ring", "all-to-all", "all-gather")] = (
@@ -30,14 +31,14 @@ class ParallelSection(Section):
     )
     """How attention reaches all tokens: `ring`, `all-to-all` (Ulysses), `all-gather`."""
     pipeline: Count = 1
-    """Ranks that the blocks are dealt over."""
+    """Ranks that the blocks are divided among."""
     virtual_stages: Count | None = None
     """Chunks of blocks per pipeline rank; the default is 1, or 2 in a V-shaped schedule."""
     schedule: Annotated[str, one_of("schedule", *SCHEDULES)] = "1f1b"
     """`1f1b` (interleaved over chunks), `gpipe`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`."""
     layers: Annotated[tuple[Index, ...], BeforeValidator(_listed)] | None = None
-    """Blocks per chunk, in model order; the default deals them evenly."""
+    """Blocks per chunk, in model order; the default assigns them evenly."""
     expert: Count = 1
-    """Ranks that the experts are dealt over."""
+    """Ranks that the experts are divided among."""
     expert_tensor: Count | None = None
     """Ranks that split each expert; the default is `tensor` under megatron, and 1 elsewhere."""

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Remarks:
+    """These are a run's warnings of likely mistakes, and notes that help to read its answer."""
     warnings: list[str] = field(default_factory=list)
-    """Probably not what the user wants."""
     notes: list[str] = field(default_factory=list)
-    """Worth knowing to read the answer."""
     assumptions: dict[str, str] = field(default_factory=dict)
-    """Defaults that shaped the answer, by scenario key."""
+    """These defaults shaped the answer. They are listed by scenario key."""
 
     def drop_repeats(self) -> None:
-        """Several pipeline ranks may have had the same to say."""
+        """Keep each remark once, since several pipeline stages may have made it."""
         self.warnings = list(dict.fromkeys(self.warnings))
         self.notes = list(dict.fromkeys(self.notes))

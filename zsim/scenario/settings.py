@@ -43,6 +43,7 @@ def _recompute(value: object) -> str | float:
 
 
 class TrainingSection(Section):
+    """This section describes the work of a step."""
     steps: Count = 3
     """Optimizer steps to simulate. The last one is the steady step."""
     sequence_length: Count | None = None
@@ -54,7 +55,7 @@ class TrainingSection(Section):
     accumulation: Count = 1
     """Micro-batches per optimizer step."""
     tokens: Large | None = None
-    """Of the whole run, such as `15T`, which gives its days and GPU-hours."""
+    """Tokens in the whole run, such as `15T`, which gives its days and GPU-hours."""
     precision: Precision | None = None
     """A preset's name or the dtypes; the default is the framework's usual one."""
     recompute: Annotated[str | float, BeforeValidator(_recompute)] = "none"
@@ -66,13 +67,13 @@ class TrainingSection(Section):
     eager_kernels: Annotated[
         tuple[Annotated[str, one_of("kernel", "norm", "rotary", "activation")], ...], ONE_OR_MORE
     ] = ()
-    """Those that `kernels: fused` leaves eager, of `norm`, `rotary` and `activation`."""
+    """Which of `norm`, `rotary` and `activation` stay eager under `kernels: fused`."""
     loss: Annotated[str, one_of("loss", "full", "in-place", "chunked", "fused")] | None = None
     """`full`, `in-place` (the default under `megatron`), `chunked`, or `fused` with the head."""
     matmul_dtype: Annotated[str, one_of("dtype of products", "fp8")] | None = None
-    """`fp8`: Transformer Engine's products under `megatron`, and torchao's elsewhere."""
+    """`fp8`: Transformer Engine's GEMMs under `megatron`, and torchao's elsewhere."""
     document_length: Count | None = None
-    """Of packed documents that attend only to themselves."""
+    """The length of packed documents that attend only to themselves."""
     expert_imbalance: Annotated[Positive, Field(ge=1, le=1000)] = 1.0
     """Tokens on the busiest expert rank over the mean."""
     compile: bool = False
@@ -82,6 +83,7 @@ class TrainingSection(Section):
 
 
 class ShardingSection(Section):
+    """This section chooses the framework, and what it shards."""
     framework: str = "generic"
     """`generic`, `ddp`, `torch-zero`, `fsdp`, `fsdp1`, `deepspeed` or `megatron`."""
     stage: Annotated[Index, Field(le=3)] | None = None
@@ -102,6 +104,7 @@ class ShardingSection(Section):
 
 
 class Settings(Section):
+    """These are all the sections of a scenario file."""
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     model: Any
