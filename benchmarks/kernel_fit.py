@@ -63,7 +63,7 @@ def timings() -> pd.DataFrame:
     return rows.assign(chip=[SHEETS[device]["chip"] for device in rows.device])
 
 
-def _products(row: Any, **group: Any) -> Iterator[Kernel]:
+def _gemms(row: Any, **group: Any) -> Iterator[Kernel]:
     m, n, k = row.m, row.n, row.k
     shapes = {"fwd": (m, n, k), "dgrad": (m, k, n), "wgrad": (n, k, m)}
     for direction in _DIRECTIONS.get(row.direction, [row.direction]):
@@ -73,14 +73,12 @@ def _products(row: Any, **group: Any) -> Iterator[Kernel]:
 
 
 def _linear(row: Any) -> Iterator[Kernel]:
-    yield from _products(row)
+    yield from _gemms(row)
     inputs, weights, outputs = row.m * row.k, row.n * row.k, row.m * row.n
     both = [inputs, weights] if row.direction == "fwd" else [outputs]
     for elements in {"input": [inputs], "both": both}.get(row.casts, []):
-        yield from (
-            Elementwise(2 * elements),
-            Elementwise(3 * elements),
-        )  # Find the scale, then cast.
+        yield Elementwise(2 * elements)  # Find the scale.
+        yield Elementwise(3 * elements)  # Cast.
     if row.casts == "input-by-block":
         yield Elementwise(3 * inputs)
 
@@ -88,7 +86,7 @@ def _linear(row: Any) -> Iterator[Kernel]:
 def _experts(row: Any) -> Iterator[Kernel]:
     group = {"batch": row.experts, "grouped": row.op != "mlp"}
     if row.op == "grouped":
-        yield from _products(row, **group)
+        yield from _gemms(row, **group)
         return
     tokens = row.experts * row.m
     yield Gemm(row.m, 2 * row.n, row.k, row.dtype, **group)

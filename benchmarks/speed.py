@@ -15,7 +15,7 @@ from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.model.tensors import Tensor
 from zsim.partition.choice import STRATEGIES
-from zsim.partition.request import Request
+from zsim.partition.strategies import PartitionRequest
 
 STEPS, BLOCKS = 3, 80
 SCENARIOS = DOCS.parent / "scenarios"
@@ -58,6 +58,7 @@ _LONGEST_TIMELINE = 1000
 
 def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     """Return the least CPU time that `work` takes."""
+
     def once() -> float:
         start = time.process_time()
         work()
@@ -69,13 +70,13 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def process_per_rank(ranks: int) -> None:
     """Run the simplest direct model: each rank computes each block, then joins a barrier."""
     env = simpy.Environment()
-    meetings = [[ranks, env.event()] for _ in range(STEPS * 2 * BLOCKS)]
+    barriers = [[ranks, env.event()] for _ in range(STEPS * 2 * BLOCKS)]
 
     def rank() -> Generator[simpy.Event, None, None]:
-        for meeting in meetings:
+        for barrier in barriers:
             yield env.timeout(1)
-            meeting[0] -= 1
-            yield meeting[1] if meeting[0] else meeting[1].succeed()
+            barrier[0] -= 1
+            yield barrier[1] if barrier[0] else barrier[1].succeed()
 
     for _ in range(ranks):
         env.process(rank())
@@ -144,7 +145,7 @@ def task_rows() -> Iterator[Row]:
     tensors = tuple(Tensor(f"t{i}", (int(size),)) for i, size in enumerate(sizes))
     for name in ("balanced", "hybrid"):
         requests = (
-            Request(
+            PartitionRequest(
                 ranks=n, tensors=tensors, groups=(tensors,), flats=(tensors,), buckets=(tensors,)
             )
             for n in (8, 64, 1024)

@@ -205,7 +205,7 @@ def test_weights_are_gathered_by_module_and_state_by_tensor():
     _, program = written(scenario(model, sharding="fsdp", checkpoint={"mode": "consolidated"}))
     calls = [op for each in program if each.phase == "save" for op in each.operations]
     # Six linear layers and three norms have a bias; the embedding and the head have none.
-    assert [op.turns for op in calls if isinstance(op, Collective)] == [11, 20]
+    assert [op.calls for op in calls if isinstance(op, Collective)] == [11, 20]
 
 
 def test_frozen_weights_are_copied_to_the_host_after_a_gather():

@@ -80,7 +80,7 @@ def test_skipping_the_steady_state_changes_no_table(schedule, chunks, sharding):
     training = {"sequence_length": 16, "accumulation": 48, "steps": 2}
     job = scenario(model, 6, parallel=parallel, training=training, sharding=sharding)
     outcome = simulate(zsim.load(job))
-    exchanges = [trace for trace in outcome.run.cohorts[0].traces if not trace.rehearsal]
+    exchanges = [trace for trace in outcome.run.cohorts[0].traces if not trace.replayed_with]
     assert len(set(exchanges)) < len(exchanges)
     assert_same_as_plain(outcome, fold=True)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import zsim
-from zsim.engine.critical import critical_spans
+from zsim.engine.critical_path import critical_spans
 from zsim.engine.run import run
 from zsim.mesh import ParallelDims
 from zsim.program.operations import COMPUTE, Label
@@ -110,7 +110,7 @@ def test_a_straggler_sets_the_pace_and_lies_on_the_critical_path(replay):
     for (cohort, _), spans in critical_spans(finished, 1).items():
         critical[cohort] += sum(span.operation.name == "layer" for span in spans)
     assert critical == [1, 1, 0, 5, 1, 1]
-    assert len({t for t in finished.cohorts[3].traces if t.rehearsal and t.spans}) == (
+    assert len({t for t in finished.cohorts[3].traces if t.replayed_with and t.spans}) == (
         1 if replay else 0
     )
 
@@ -130,7 +130,7 @@ def test_an_earlier_collective_slows_a_pass_and_a_message_does_not(beside, secon
         out.wait(earlier)
     for cohort in ran(cluster, writers).cohorts:
         assert cohort.edges[2] == pytest.approx(seconds)
-        assert bool(cohort.traces[1].rehearsal) == (beside == "message")
+        assert bool(cohort.traces[1].replayed_with) == (beside == "message")
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.collectives import collective_cost
-from zsim.hardware.devices import Fabric, Link
+from zsim.hardware.collectives import EQUAL, Shares, among_replicas, collective_cost, within_group
+from zsim.hardware.devices import Fabric, Link, Storage
 from zsim.hardware.presets import NODES
-from zsim.hardware.shares import EQUAL, Shares, among_replicas, within_group
-from zsim.hardware.storage import Storage
 from zsim.mesh import RankGroup
 
 NODE, ALL, ONE_A_NODE = RankGroup(8), RankGroup(32), RankGroup(4, 8)
@@ -116,9 +114,9 @@ def test_a_collective_reaches_half_its_rate_at_the_stated_size_and_a_send_all_of
 
 
 def test_a_rank_drives_one_card_and_a_send_only_part_of_it():
-    few = {"ranks": 10, "cards": 8}
+    few = {"ranks": 10, "nics": 8}
     assert cost("send", RankGroup(10), FAST, {"send_efficiency": 0.5}, **few).seconds == 16
-    assert cost("broadcast", RankGroup(10), FAST, {}, ranks=10, cards=16).seconds == 1
+    assert cost("broadcast", RankGroup(10), FAST, {}, ranks=10, nics=16).seconds == 1
 
 
 def test_a_node_with_lighter_buffers_loads_its_cards_and_uplinks_less():

@@ -17,7 +17,7 @@ IDEAL = dict.fromkeys(
 
 
 def seconds(op, group, ranks=64, **keys):
-    """Of 1 GB, with 400 GB/s inside a node, and eight cards of 50 GB/s."""
+    """Of 1 GB, with 400 GB/s inside a node, and eight NICs of 50 GB/s."""
     links = dict.fromkeys(("intra_node", "inter_node"), IDEAL | {"bandwidth": "400 GB/s"})
     cluster = ClusterSection.model_validate({"ranks": ranks} | links | keys).build()
     return collective_cost(cluster, op, GB, group).seconds
@@ -136,7 +136,7 @@ def test_a_link_stated_as_one_curve_gets_no_faster_protocol():
         ({"nvlink_domain": 12}, "whole nodes of 8"),
         ({"nodes_per_switch": 4}, "only matters with"),
         ({"oversubscription": 0.5}, "oversubscription"),
-        ({"cards": 9}, "at most one card"),
+        ({"cards": 9}, "at most one NIC"),
         ("myrinet", "unknown network"),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_preset_has_its_vendors_figures_in_plain_units():
     assert peaks == pytest.approx((989e12, 67e12, 1979e12, 1979e12), rel=0.001)
     assert (device.memory_bandwidth, device.pcie_bandwidth) == (3.35e12, 63e9)
     assert (cluster.intra_node.bandwidth, cluster.inter_node.bandwidth) == (450e9, 400e9)
-    assert (cluster.host_memory, device.processors, cluster.fabric.cards) == (2048 * GIB, 132, 8)
+    assert (cluster.host_memory, device.processors, cluster.fabric.nics) == (2048 * GIB, 132, 8)
 
 
 def test_a_relatives_efficiency_is_scaled_by_the_best_products():

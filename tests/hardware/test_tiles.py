@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from zsim.hardware.devices import AttentionCurve, Device, ProductCurve
+from zsim.hardware.devices import AttentionCurve, Device, GemmCurve
 from zsim.hardware.kernels import Attention, Elementwise, Gemm, kernel_seconds
 
 UNIT = Device("unit", 1, 1, 0.25, 1e30, 1, 2, 4, 1, 1, 1, launch_seconds=0)
@@ -14,9 +14,7 @@ HEAD = Attention(1, 1, 1, 128, 1000, 128, 128, "bf16")
 
 
 def product(kernel, processors=1, **curve):
-    return kernel_seconds(
-        kernel, replace(UNIT, processors=processors, products=ProductCurve(**curve))
-    )
+    return kernel_seconds(kernel, replace(UNIT, processors=processors, gemm=GemmCurve(**curve)))
 
 
 def attention(kernel, **curve):
@@ -95,7 +93,7 @@ def test_a_product_reads_two_matrices_and_writes_one(dtype, read, written):
 def test_a_sharpness_of_two_blends_three_and_four_into_five():
     moved, operations = 2 * (384 * 100 + 128 * 256), 2 * 128 * 256 * 100
     rates = {"peak_flops": operations / 3, "memory_bandwidth": moved / 4}
-    device = replace(UNIT, **rates, products=ProductCurve(sharpness=2))
+    device = replace(UNIT, **rates, gemm=GemmCurve(sharpness=2))
     assert kernel_seconds(TILE, device) == pytest.approx(5)
 
 

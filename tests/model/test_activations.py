@@ -6,7 +6,6 @@ import pytest
 from support import recording, scenario
 
 import zsim
-from zsim.engine.streams import Route
 from zsim.model.families import FAMILIES
 from zsim.simulation.prepare import prepare
 
@@ -38,7 +37,7 @@ def test_held_bytes_are_within_two_percent(case, config_of):
         model["frozen"] = [name for name in names if "q_proj" not in name]
     training = {key: case[key] for key in ("precision", "attention", "recompute")}
     training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
-    passes = Route(prepare(zsim.load(scenario(model, training=training)))).forward
+    passes = prepare(zsim.load(scenario(model, training=training))).chunks[0].forward
     held = sum(segment_pass.footprint.saved.bytes for segment_pass in passes)
     assert held / case["bytes"] == pytest.approx(1, abs=0.02)
 

@@ -117,7 +117,7 @@ def test_adafactor_on_a_flat_vector_holds_copies_of_all_of_it():
 def test_adafactor_on_rows_sums_each_matrixs_columns_and_two_numbers():
     def sums(sharding):
         data = job(inventory((60, 100), (10, 30), 50), "adafactor", sharding)
-        return [(c.bytes, c.turns) for c in operations(data, Collective) if c.name == "factors"]
+        return [(c.bytes, c.calls) for c in operations(data, Collective) if c.name == "factors"]
 
     assert sums(ROWS) == [((100 + 2 + 30 + 2) * 4, 2 * 3)]
     assert sums({"stage": 1, "partition": "greedy"}) == []

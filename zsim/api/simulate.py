@@ -8,8 +8,7 @@ from zsim.api.result import Result
 from zsim.hardware.collectives import OPS, collective_cost
 from zsim.io.schema import Bytes, choose, parse, parse_value
 from zsim.jobfiles.opening import load
-from zsim.scenario.calibration import with_calibration
-from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.cluster import ClusterSection, with_calibration
 from zsim.scenario.loading import ScenarioLike
 from zsim.simulation import run
 

@@ -20,8 +20,7 @@ from zsim.io.errors import ScenarioError
 from zsim.io.files import json_errors, read_text
 from zsim.io.schema import parse
 from zsim.io.units import MIB
-from zsim.scenario.calibration import VERSION
-from zsim.scenario.cluster import ClusterSection, DeviceSection
+from zsim.scenario.cluster import CALIBRATION_VERSION, ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
 from zsim.simulation.run import simulate
 
@@ -38,7 +37,7 @@ class Calibration:
     notes: list[str]
 
     def document(self) -> dict[str, Any]:
-        return {"version": VERSION, "cluster": self.cluster}
+        return {"version": CALIBRATION_VERSION, "cluster": self.cluster}
 
     def typical_error(self, column: str = "fitted") -> float | None:
         """The median over collectives of 1 MiB and up, or over all if none is that large."""

@@ -63,7 +63,7 @@ def consolidate(stage: Stage, saved: Saved) -> None:
         out.compute("serialize", sent * _SERIALIZE_SECONDS_PER_BYTE)
         root, count = int(turns[0]), len(turns)
         out.wait(
-            out.collective("optimizer shard", "broadcast", sent, group, root=root, turns=count)
+            out.collective("optimizer shard", "broadcast", sent, group, root=root, calls=count)
         )
         out.free(*held)
     arriving = shards.sum() - shards[target] if unified else shards.sum()

@@ -17,7 +17,7 @@ from zsim.checkpointing.files import (
 )
 from zsim.checkpointing.pieces import model_group, whole_elements
 from zsim.checkpointing.sharded import save_distributed
-from zsim.hardware.shares import Shares
+from zsim.hardware.collectives import Shares
 from zsim.job.layout import Layout
 from zsim.mesh import Counts, RankGroup
 from zsim.model.precision import FP32
@@ -112,7 +112,7 @@ def _gather_buckets(
             unit = gathers * device_copies * bucket + bucket // group.size if device_copies else 0
             buffer = out.allocate("gather buffer", Category.CHECKPOINT, unit)
             turns = _STATES * len(buckets)
-            out.wait(out.collective("state", "all_gather", size, group, turns=turns))
+            out.wait(out.collective("state", "all_gather", size, group, calls=turns))
             moved = gathers * size if device_copies else size // group.size
             out.copy("copy to host", moved, "pcie", releases=(temporaries, buffer))
     # The writer pickles the gathered state, or clones each tensor that is a view of it.
@@ -144,5 +144,5 @@ def gather(
     out = stage.out
     if size and group.size > 1:
         held = (out.allocate("gather buffer", Category.CHECKPOINT, unit),)
-        fields: dict[str, Any] = {"turns": turns, "shares": Shares(even), "releases": held}
+        fields: dict[str, Any] = {"calls": turns, "shares": Shares(even), "releases": held}
         out.wait(out.collective("state", "all_gather", size, group, **fields))

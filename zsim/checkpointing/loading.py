@@ -62,7 +62,7 @@ def start_up(stage: Stage, layouts: Sequence[Layout], start: Callable[[], None])
     in_place = not (layout.shards_parameters or stage.job.splits_model)
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, 0 if in_place else largest)
     out.copy("copy to device", loads * sent, "pcie")
-    fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
+    fields: dict[str, Any] = {"root": 0, "calls": len(tensors), "releases": (held, buffer)}
     out.wait(out.collective("loaded model", "broadcast", sent, stage.job.cluster.world, **fields))
 
 

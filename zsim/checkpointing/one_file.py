@@ -106,7 +106,7 @@ def broadcast_file(stage: Stage, size: int, unit: int, turns: int, *held: Alloca
     out, job = stage.out, stage.job
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, unit if size else 0)
     out.copy("copy to device", at_target(job, size), "pcie")
-    fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "turns": turns}
+    fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "calls": turns}
     fields["releases"] = (*held, buffer)
     out.wait(
         out.collective("loaded checkpoint", "broadcast", size, stage.job.cluster.world, **fields)

@@ -78,9 +78,11 @@ class NewMoments:
         """Allocate those that are still missing, except for those of one memory space."""
         for moment in (each for each in self.missing if each.space != but_in):
             if self.in_place:
-                self.beside_old.append(self.out.again(replace(moment, name=f"new {moment.name}")))
+                self.beside_old.append(
+                    self.out.allocate_again(replace(moment, name=f"new {moment.name}"))
+                )
             else:
-                self.out.again(moment)
+                self.out.allocate_again(moment)
         self.missing = [each for each in self.missing if each.space == but_in]
 
     def settle(self) -> None:

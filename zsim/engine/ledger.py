@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.engine.garbage import collector_paused
-from zsim.engine.records import CohortRecord, Moment, Run, Trace
+from zsim.engine.records import CohortRecord, Run, StepPhase, Trace
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Size, Space
@@ -22,6 +22,7 @@ _EVENTS = 2**32
 
 class Peak(NamedTuple):
     """A peak is each holder's highest level, and the number of the event that reached it."""
+
     bytes: Size
     event: Size
 
@@ -64,7 +65,7 @@ class Profile:
         return totals
 
 
-Stretch = tuple[Moment, float, Profile]
+Stretch = tuple[StepPhase, float, Profile]
 """A stretch is a profile placed in the run: its step and phase, its start, and the profile."""
 
 
@@ -73,33 +74,33 @@ class Ledger:
 
     def __init__(self, holders: Counts, stretches: Sequence[Stretch]) -> None:
         self.holders, self.stretches = holders, stretches
-        self.peaks: dict[Moment, Peak] = {}
+        self.peaks: dict[StepPhase, Peak] = {}
         self.end_levels: dict[int, Size] = {}
         """This is the level at the end of each step."""
         uneven: Size = 0
         even = 0
         # A profile can set a new peak only from a higher level than it has started from before.
-        tried: dict[tuple[Moment, Profile], int] = {}
-        for number, (moment, _, profile) in enumerate(stretches):
-            if tried.get((moment, profile), even - 1) < even:
-                tried[moment, profile] = even
+        tried: dict[tuple[StepPhase, Profile], int] = {}
+        for number, (step_phase, _, profile) in enumerate(stretches):
+            if tried.get((step_phase, profile), even - 1) < even:
+                tried[step_phase, profile] = even
                 level, event = profile.peak
-                earlier = self.peaks.get(moment, Peak(-1, 0))
-                self.peaks[moment] = higher(
+                earlier = self.peaks.get(step_phase, Peak(-1, 0))
+                self.peaks[step_phase] = higher(
                     earlier, uneven + even + level, number * _EVENTS + event
                 )
             if isinstance(profile.net, int):
                 even += profile.net
             else:
                 uneven, tried = uneven + profile.net, {}
-            if moment[1] == "update":
-                self.end_levels[moment[0]] = uneven + even
+            if step_phase[1] == "update":
+                self.end_levels[step_phase[0]] = uneven + even
 
-    def when(self, event: int) -> tuple[Moment, float]:
+    def when(self, event: int) -> tuple[StepPhase, float]:
         """Return an event's step and phase, and its time."""
         number, count = divmod(event, _EVENTS)
-        moment, start, profile = self.stretches[number]
-        return moment, start + (profile.changes[count - 1][0] - profile.start if count else 0.0)
+        step_phase, start, profile = self.stretches[number]
+        return step_phase, start + (profile.changes[count - 1][0] - profile.start if count else 0.0)
 
     def contents(self, events: Iterable[int]) -> Iterator[tuple[int, Contents]]:
         """Yield each of `events` in order, with what is live just after it."""
@@ -123,6 +124,7 @@ def higher(peak: Peak, level: Size, event: Size) -> Peak:
 @collector_paused()
 def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
     """Return the ledger of a cohort's ranks."""
+
     def size_of(allocation: Allocate) -> Size:
         size = allocation.bytes
         return size if isinstance(size, int) else size[cohort.ranks]
@@ -157,7 +159,6 @@ def _stretches(
     cohort: CohortRecord, space: Space, size_of: Callable[[Allocate], Size]
 ) -> list[Stretch]:
     """Return a stretch for each pass that changes memory or shows its level in a new phase."""
-
     profiles: dict[Trace, Profile] = {}
     for trace in set(filter(attrgetter("memory"), cohort.traces)):
         changes = [
@@ -166,32 +167,30 @@ def _stretches(
         if changes:
             profiles[trace] = Profile(trace.start, changes)
     changing = np.fromiter(map(profiles.__contains__, cohort.traces), bool, len(cohort.traces))
-    # From one change to the next, the first pass of each moment shows that level in it.
-    levels = changing.cumsum() * len(cohort.moments) + cohort.moment_of_pass
-    kept = np.sort(np.unique(levels, return_index=True)[1])
-    moments, edges, traces, idle = cohort.moments, cohort.edges, cohort.traces, Profile(0.0, ())
-    return [
-        (moments[moment], edges[index], profiles.get(traces[index], idle))
-        for index, moment in zip(kept.tolist(), cohort.moment_of_pass[kept].tolist(), strict=True)
-    ]
+    # From one change to the next, the first pass of each phase shows that level in it.
+    levels = changing.cumsum() * len(cohort.step_phases) + cohort.step_phase_of_pass
+    indices = np.sort(np.unique(levels, return_index=True)[1])
+    kept = zip(indices.tolist(), cohort.step_phase_of_pass[indices].tolist(), strict=True)
+    phases, edges, traces, idle = cohort.step_phases, cohort.edges, cohort.traces, Profile(0.0, ())
+    return [(phases[phase], edges[i], profiles.get(traces[i], idle)) for i, phase in kept]
 
 
 def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
     """Merge the stretches by time. At a tie the cohorts alternate, as their ranks act together."""
-    events: list[tuple[float, int, Moment, Allocate | None, Size]] = []
+    events: list[tuple[float, int, StepPhase, Allocate | None, Size]] = []
     for stretches in cohorts:
         first = len(events)
-        for moment, start, profile in stretches:
-            events.append((start, len(events) - first, moment, None, 0))
+        for step_phase, start, profile in stretches:
+            events.append((start, len(events) - first, step_phase, None, 0))
             for time, allocation, change in profile.changes:
                 time = start + (time - profile.start)
-                events.append((time, len(events) - first, moment, allocation, change))
+                events.append((time, len(events) - first, step_phase, allocation, change))
     events.sort(key=lambda event: event[:2])
     merged = []
-    for moment, found in groupby(events, lambda event: event[2]):
+    for step_phase, found in groupby(events, lambda event: event[2]):
         own = list(found)
         changes = [(time, a, change) for time, _, _, a, change in own if a]
-        merged.append((moment, own[0][0], Profile(own[0][0], changes)))
+        merged.append((step_phase, own[0][0], Profile(own[0][0], changes)))
     return merged
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import simpy
 
-from zsim.engine.clock import in_ticks
+from zsim.engine.records import in_ticks
 
 Port = list["Transfer"]
 """A port lists a cohort's collectives, sends or receives that are under way on one link."""
@@ -13,17 +13,7 @@ Port = list["Transfer"]
 class Transfer:
     """A transfer takes `latency`, then moves bytes for `seconds`, or longer on a shared port."""
 
-    __slots__ = (
-        "ends",
-        "env",
-        "flows",
-        "on_end",
-        "ports",
-        "remaining",
-        "sharers",
-        "since",
-        "timer",
-    )
+    __slots__ = "begins", "ends", "env", "left", "on_end", "ports", "sharers", "since", "timer"
 
     def __init__(
         self,
@@ -35,22 +25,23 @@ class Transfer:
         on_end: Callable[[float], None],
     ) -> None:
         self.env, self.ports, self.on_end = env, ports, on_end
-        self.flows = self.since = now + latency
-        self.remaining, self.sharers, self.ends = seconds, 1, now + (latency + seconds)
+        # Bytes flow from `begins`. At `since`, they had `left` seconds to go on an unshared port.
+        self.begins = self.since = now + latency
+        self.left, self.sharers, self.ends = seconds, 1, now + (latency + seconds)
         # Most transfers stay alone, and need this one event.
         self.timer = simpy.Timeout(env, latency + seconds)
         self.timer.callbacks.append(self._end)
-        rivals = any(ports)
+        is_shared = any(ports)
         for port in ports:
             port.append(self)
-        if rivals:
+        if is_shared:
             for each in self._neighbours():
-                if each.flows >= now:
-                    simpy.Timeout(env, each.flows - now).callbacks.append(each._reshare)
+                if each.begins >= now:
+                    simpy.Timeout(env, each.begins - now).callbacks.append(each._reshare)
 
     def state(self, now: float) -> tuple[float, ...]:
         """Return all that decides its future, with times counted from `now`."""
-        return self.remaining, self.sharers, self.flows - now, self.since - now, self.ends - now
+        return self.left, self.sharers, self.begins - now, self.since - now, self.ends - now
 
     def _neighbours(self) -> dict["Transfer", None]:
         return {transfer: None for port in self.ports for transfer in port}
@@ -58,14 +49,14 @@ class Transfer:
     def _reshare(self, _: simpy.Event) -> None:
         now = self.env.now
         for each in self._neighbours():
-            if each.flows <= now < each.ends:
-                sharers = max(len([t for t in port if t.flows <= now]) for port in each.ports)
+            if each.begins <= now < each.ends:
+                sharers = max(len([t for t in port if t.begins <= now]) for port in each.ports)
                 if sharers != each.sharers:
-                    each._pace(now, sharers)
+                    each._reschedule(now, sharers)
 
-    def _pace(self, now: float, sharers: int) -> None:
-        self.remaining = max(0.0, self.remaining - (now - self.since) / self.sharers)
-        seconds = in_ticks(self.remaining * sharers)
+    def _reschedule(self, now: float, sharers: int) -> None:
+        self.left = max(0.0, self.left - (now - self.since) / self.sharers)
+        seconds = in_ticks(self.left * sharers)
         self.sharers, self.since, self.ends = sharers, now, now + seconds
         self.timer = simpy.Timeout(self.env, seconds)
         self.timer.callbacks.append(self._end)

@@ -1,49 +1,149 @@
-"""An isolated pass is rehearsed once, on a clock of its own, and from then on is one event."""
+"""Finds the passes that nothing outside them can affect, and replays each as a single event."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 
+import numpy as np
 import simpy
 
-from zsim.engine.isolation import Listing
 from zsim.engine.records import Trace
 from zsim.engine.streams import Events, World
-from zsim.program.operations import Pass
+from zsim.program.operations import (
+    COMPUTE,
+    Allocate,
+    Collective,
+    Free,
+    Message,
+    Operation,
+    Pass,
+    Timed,
+    Wait,
+    Work,
+)
+
+InFlight = tuple[Timed, ...]
+"""These operations on side streams have not been waited for. They are in the order of issue."""
+
+
+class PassSummary:
+    """This holds what the engine needs to know of a list of operations before running it."""
+
+    def __init__(self, operations: list[Operation]) -> None:
+        self.size = len(operations)
+        self.ordered = [op for op in operations if not isinstance(op, (Allocate, Free))]
+        self.timed = [op for op in self.ordered if not isinstance(op, Wait)]
+        uneven = (op for op in self.timed if isinstance(op, Work) and op.together.size > 1)
+        self.groups = frozenset(
+            [op.group for op in self.timed if isinstance(op, Collective)]
+            + [op.together for op in uneven if isinstance(op.seconds, np.ndarray)]
+        )
+        """The ranks of each of these groups wait for each other."""
+
+    @cached_property
+    def _streams(self) -> set[str]:
+        return {op.stream for op in self.timed}
+
+    @cached_property
+    def _awaited(self) -> set[Timed]:
+        return {earlier for op in self.ordered for earlier in op.after}
+
+    def ignores(self, in_flight: InFlight) -> bool:
+        """Return whether nothing in flight affects the pass. Messages and copies slow nothing."""
+        return not any(
+            (isinstance(op, Collective) and not isinstance(op, Message))
+            or op.releases
+            or op.stream in self._streams
+            or op in self._awaited
+            for op in in_flight
+        )
+
+    def in_flight_after(self, before: InFlight) -> InFlight:
+        """Return what is in flight after the pass, given what was before it."""
+        in_flight = dict.fromkeys(before)
+        for op in self.ordered:
+            if isinstance(op, Wait) or op.stream == COMPUTE:
+                for awaited in op.after:
+                    if awaited in in_flight:
+                        _retire(in_flight, awaited)
+            else:
+                in_flight.pop(op, None)
+                in_flight[op] = None
+        return tuple(in_flight)
+
+
+def isolated_passes(passes: Iterable[Pass], summaries: dict[int, PassSummary]) -> list[bool]:
+    """Return for each of a stage's passes whether it waits for all it starts, undisturbed.
+
+    `summaries` is keyed by the `id` of each list of operations.
+    """
+    known: dict[tuple[int, int, bool], tuple[InFlight, bool]] = {}
+    # Equal sets in flight are one object, so that a pass is looked up by identities alone.
+    in_flight: InFlight = ()
+    distinct = {in_flight: in_flight}
+    isolated = []
+    for each in passes:
+        key = id(in_flight), id(each.operations), each.ranks is None
+        if not (found := known.get(key)):
+            summary = summaries[key[1]]
+            after = summary.in_flight_after(in_flight)
+            alone = each.ranks is None and after == in_flight and summary.ignores(in_flight)
+            if each.ranks is not None:  # Ranks that skip a pass skip its waits too.
+                after = tuple(dict.fromkeys(in_flight + after))
+            found = known[key] = distinct.setdefault(after, after), alone
+        in_flight, alone = found
+        isolated.append(alone)
+    return isolated
+
+
+def _retire(in_flight: dict[Timed, None], awaited: Timed) -> None:
+    """Remove an operation that has ended, those before it on its stream, and those it followed."""
+    earlier = []
+    for op in in_flight:
+        earlier.append(op)
+        if op is awaited:
+            break
+    streams, followed = {awaited.stream}, set[Timed]()
+    for op in reversed(earlier):
+        if op.stream in streams or op in followed:
+            del in_flight[op]
+            streams.add(op.stream)
+            followed.update(op.after)
 
 
 class Replayer:
     """A replayer simulates each isolated pass once, on its own clock, and reuses the trace."""
+
     def __init__(self, world: World) -> None:
         self.world, self.env = world, world.env
-        self._rehearsals: dict[Hashable, dict[int, Trace]] = {}
-        self._casts: dict[Hashable, tuple[int, ...]] = {}
+        self._recordings: dict[Hashable, dict[int, Trace]] = {}
+        self._replay_groups: dict[Hashable, tuple[int, ...]] = {}
         self._waiting: dict[tuple[int, int], dict[int, tuple[float, simpy.Event]]] = {}
 
-    def cast_of(self, listing: Listing, cohort: int) -> tuple[int, ...]:
+    def replay_group_of(self, summary: PassSummary, cohort: int) -> tuple[int, ...]:
         """Return the cohorts that replay a pass together, or none if it cannot be replayed.
 
         They must all share one process group, so that none can end before the last has begun.
         """
-        if (key := (listing.groups, cohort)) not in self._casts:
-            folding, groups = self.world.folding, listing.groups
-            cast = max((folding.peers(g, cohort) for g in groups), key=len, default=(cohort,))
-            met = {peer for g in groups for each in cast for peer in folding.peers(g, each)}
+        if (key := (summary.groups, cohort)) not in self._replay_groups:
+            folding, groups = self.world.folding, summary.groups
+            peers = max((folding.peers(g, cohort) for g in groups), key=len, default=(cohort,))
+            reached = {peer for g in groups for each in peers for peer in folding.peers(g, each)}
             crosses = any(folding.crosses_stages(group, cohort) for group in groups)
-            self._casts[key] = cast if met <= set(cast) and not crosses else ()
-        return self._casts[key]
+            self._replay_groups[key] = peers if reached <= set(peers) and not crosses else ()
+        return self._replay_groups[key]
 
-    def replay(self, current: Pass, index: int, cohort: int, cast: tuple[int, ...]) -> simpy.Event:
+    def replay(self, current: Pass, index: int, cohort: int, peers: tuple[int, ...]) -> simpy.Event:
         """Return an event that fires when `cohort` ends the pass, with its trace as the value."""
         env = self.env
-        if len(cast) == 1:
-            if not (traces := self._rehearsals.get(key := (id(current.operations), cohort))):
-                traces = self._rehearsals[key] = self._rehearse(current, {cohort: 0.0})
+        if len(peers) == 1:
+            if not (traces := self._recordings.get(key := (id(current.operations), cohort))):
+                traces = self._recordings[key] = self._record(current, {cohort: 0.0})
             trace = traces[cohort]
             return simpy.Timeout(env, trace.end - trace.start, trace)
-        waiting = self._waiting.setdefault((cast[0], index), {})
+        waiting = self._waiting.setdefault((peers[0], index), {})
         waiting[cohort] = env.now, (ended := env.event())
-        if len(waiting) == len(cast):
-            self._release(current, dict(sorted(self._waiting.pop((cast[0], index)).items())))
+        if len(waiting) == len(peers):
+            self._release(current, dict(sorted(self._waiting.pop((peers[0], index)).items())))
         return ended
 
     def _release(self, current: Pass, waiting: dict[int, tuple[float, simpy.Event]]) -> None:
@@ -51,28 +151,28 @@ class Replayer:
         now, first = self.env.now, min(began for began, _ in waiting.values())
         delays = {cohort: began - first for cohort, (began, _) in waiting.items()}
         key = id(current.operations), *delays.items()
-        if key not in self._rehearsals:
-            self._rehearsals[key] = self._rehearse(current, delays)
+        if key not in self._recordings:
+            self._recordings[key] = self._record(current, delays)
         for cohort, (began, ended) in waiting.items():
-            trace = self._rehearsals[key][cohort]
+            trace = self._recordings[key][cohort]
             left = max(0.0, trace.end - trace.start - (now - began))
             simpy.Timeout(self.env, left, trace).callbacks.append(ended.trigger)
 
-    def _rehearse(self, current: Pass, delays: dict[int, float]) -> dict[int, Trace]:
-        aside, traces = self._aside, dict[int, Trace]()
+    def _record(self, current: Pass, delays: dict[int, float]) -> dict[int, Trace]:
+        side, traces = self._side_world, dict[int, Trace]()
 
         def perform(cohort: int, delay: float) -> Events:
             if delay:
-                yield aside.env.timeout(delay)
-            yield from aside.cohorts[cohort].perform(current, 0)
-            traces[cohort] = aside.cohorts[cohort].trace
-            traces[cohort].rehearsal = traces
+                yield side.env.timeout(delay)
+            yield from side.cohorts[cohort].perform(current, 0)
+            traces[cohort] = side.cohorts[cohort].trace
+            traces[cohort].replayed_with = traces
 
         for cohort, delay in delays.items():
-            aside.env.process(perform(cohort, delay))
-        aside.env.run()
+            side.env.process(perform(cohort, delay))
+        side.env.run()
         return traces
 
     @cached_property
-    def _aside(self) -> World:
+    def _side_world(self) -> World:
         return World(self.world.cluster, self.world.folding, self.world.cost)

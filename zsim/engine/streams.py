@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import simpy
 
-from zsim.engine.clock import in_ticks
 from zsim.engine.folding import Folding
 from zsim.engine.links import Port, Transfer
-from zsim.engine.records import Span, Trace
+from zsim.engine.records import Span, Trace, in_ticks
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.collectives import Cost
-from zsim.hardware.shares import Shares
+from zsim.hardware.collectives import Cost, Shares
 from zsim.mesh import RankGroup
 from zsim.program.operations import (
     COMPUTE,
@@ -47,7 +45,7 @@ class World:
     cost: Callable[[str, int, RankGroup, Shares], Cost]
     env: simpy.Environment = field(default_factory=simpy.Environment)
     cohorts: list["Streams"] = field(default_factory=list)
-    meetings: dict[Hashable, Arrivals] = field(default_factory=dict)
+    rendezvous: dict[Hashable, Arrivals] = field(default_factory=dict)
     """This lists who has arrived at each operation that still waits for other peers."""
     channels: dict[Hashable, int] = field(default_factory=dict)
 
@@ -55,7 +53,7 @@ class World:
         self.cohorts += [Streams(self, number) for number in range(len(self.folding.ranks))]
 
 
-class Route(NamedTuple):
+class TransferPlan(NamedTuple):
     """This is what a collective or a message needs, worked out once."""
 
     peers: tuple[int, ...]
@@ -66,12 +64,13 @@ class Route(NamedTuple):
     slowed: list["Streams"]
     """It slows these cohorts' compute. Point-to-point transfers do not slow compute."""
     channel: int
-    turns: Iterator[int] | None
+    call_numbers: Iterator[int] | None
     """This numbers the calls on the channel, where the peers run different passes."""
 
 
 class Streams:
     """This simulates one cohort's compute stream and side streams."""
+
     def __init__(self, world: World, number: int) -> None:
         self.world, self.env, self.number = world, world.env, number
         self.ranks = world.folding.ranks[number]
@@ -82,8 +81,8 @@ class Streams:
         self._issued: dict[Timed, Span] = {}
         self._tails: dict[str, Span] = {}
         self._followers: dict[Span, list[Callable[[float], None]]] = {}
-        self._routes: dict[Hashable, Route] = {}
-        self._turns: defaultdict[int, Iterator[int]] = defaultdict(count)
+        self._plans: dict[Hashable, TransferPlan] = {}
+        self._call_numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
         self._awaited: list[Span] = []
         self._wake = self.env.event()
         self._collectives, self._busy, self._since = 0, 0.0, 0.0
@@ -111,7 +110,7 @@ class Streams:
                     now = yield self._wake_after([span])
             else:
                 spans.append(span := Span(op))
-                self._hand_over(span, (current, index, len(spans)), now)
+                self._enqueue(span, (current, index, len(spans)), now)
         trace.end = now
 
     def enters(self, current: Pass) -> bool:
@@ -141,7 +140,7 @@ class Streams:
         self._finish(span, now)
         return now
 
-    def _hand_over(self, span: Span, place: Place, now: float) -> None:
+    def _enqueue(self, span: Span, place: Place, now: float) -> None:
         op = span.operation
         earlier = self._unfinished(op.after) if op.after else []
         if (tail := self._tails.get(op.stream)) and tail.left == inf:
@@ -173,27 +172,27 @@ class Streams:
         if isinstance(op, Work):
             self._work(op, span, place, now)
             return
-        route = self._routes.get(op) or self._route(op)  # type: ignore[arg-type]
-        span.link, arrivals = route.link, [(self, span)]
-        if len(route.peers) > 1:
-            key = route.channel, next(route.turns) if route.turns else place[1:]
-            if not (arrivals := self._meet(key, span, route.peers, now)):
+        plan = self._plans.get(op) or self._plan(op)  # type: ignore[arg-type]
+        span.link, arrivals = plan.link, [(self, span)]
+        if len(plan.peers) > 1:
+            key = plan.channel, next(plan.call_numbers) if plan.call_numbers else place[1:]
+            if not (arrivals := self._join(key, span, plan.peers, now)):
                 return
         for _, each in arrivals:
             each.start = now
-        for cohort in route.slowed:
+        for cohort in plan.slowed:
             cohort._count_collectives(now, +1)
-        on_end = partial(_end_transfer, arrivals, route.slowed)
-        Transfer(self.env, now, route.latency, route.seconds, route.ports, on_end)
+        on_end = partial(_end_transfer, arrivals, plan.slowed)
+        Transfer(self.env, now, plan.latency, plan.seconds, plan.ports, on_end)
 
-    def _meet(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
+    def _join(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
         """Return the arrivals once every peer has joined, and until then an empty list."""
-        span.met = peers
-        arrivals = self.world.meetings.setdefault(key, [])
+        span.peers = peers
+        arrivals = self.world.rendezvous.setdefault(key, [])
         arrivals.append((self, span))
         if len(arrivals) < len(peers):
             return []
-        del self.world.meetings[key]
+        del self.world.rendezvous[key]
         late = self._alone
         for cohort, each in arrivals[:-1]:
             if now in (each.arrived, each.end):
@@ -205,7 +204,7 @@ class Streams:
     def _work(self, work: Work, span: Span, place: Place, now: float) -> None:
         seconds, peers = work.seconds, self._alone
         if isinstance(seconds, np.ndarray):
-            seconds, peers = float(seconds[self.ranks].max()), self._fellows(work, place[0])
+            seconds, peers = float(seconds[self.ranks].max()), self._work_peers(work, place[0])
         if isinstance(work, Compute):
             span.pace = self._pace()
         span.start = now
@@ -215,10 +214,10 @@ class Streams:
     def _end_work(self, span: Span, place: Place, peers: tuple[int, ...], _: simpy.Event) -> None:
         now = span.end = self.env.now
         key = "work", peers[0], place[1:]
-        for cohort, each in self._meet(key, span, peers, now) if peers[1:] else [(self, span)]:
+        for cohort, each in self._join(key, span, peers, now) if peers[1:] else [(self, span)]:
             cohort._finish(each, now)
 
-    def _fellows(self, work: Work, current: Pass) -> tuple[int, ...]:
+    def _work_peers(self, work: Work, current: Pass) -> tuple[int, ...]:
         """Return the cohorts that wait for each other after work whose time differs by rank."""
         world, stages = self.world, self.world.folding.pipeline_ranks
         return tuple(
@@ -240,19 +239,19 @@ class Streams:
             if not awaited:
                 self._wake.succeed(now)
 
-    def _route(self, op: Collective) -> Route:
+    def _plan(self, op: Collective) -> TransferPlan:
         tag = op.name if isinstance(op, Message) else None
-        alike = op.op, op.bytes, op.turns, op.group, op.shares, tag
-        if alike not in self._routes:
-            self._routes[alike] = self._new_route(op)
-        route = self._routes[op] = self._routes[alike]
-        return route
+        alike = op.op, op.bytes, op.calls, op.group, op.shares, tag
+        if alike not in self._plans:
+            self._plans[alike] = self._new_plan(op)
+        plan = self._plans[op] = self._plans[alike]
+        return plan
 
-    def _new_route(self, op: Collective) -> Route:
+    def _new_plan(self, op: Collective) -> TransferPlan:
         world = self.world
         peers = world.folding.peers(op.group, self.number)
         kind = "send" if op.op in ("recv", "shift") else op.op
-        cost = world.cost(kind, op.bytes // op.turns, op.group, op.shares)
+        cost = world.cost(kind, op.bytes // op.calls, op.group, op.shares)
         slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
         ends = [(cohort, "collectives") for cohort in slowed]
@@ -265,15 +264,15 @@ class Streams:
             ends, slowed = [], []
         channel = world.channels.setdefault(name, len(world.channels))
         crosses = world.folding.crosses_stages(op.group, self.number)
-        return Route(
+        return TransferPlan(
             peers,
-            in_ticks(cost.latency * op.turns),
-            in_ticks(cost.transfer * op.turns),
+            in_ticks(cost.latency * op.calls),
+            in_ticks(cost.transfer * op.calls),
             cost.link,
             [cohort.ports[cost.link, way] for cohort, way in ends],
             slowed,
             channel,
-            self._turns[channel] if crosses else None,
+            self._call_numbers[channel] if crosses else None,
         )
 
     def _pace(self) -> float:

@@ -17,7 +17,7 @@ from zsim.job.passes import SegmentPass
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.model.workload import LayerStyle
 from zsim.parallel.conventions import Conventions
-from zsim.partition.placement import Cut, Dealt, Ranges, Replicated
+from zsim.partition.placement import Cut, Ranges, Replicated, Strided
 from zsim.program.operations import Allocate, Category, Collective, Effect
 from zsim.scenario.options import KEY, Options, Scale
 from zsim.scenario.parallel import DEGREES
@@ -73,7 +73,7 @@ class GenericHooks(Hooks):
         if replicates and (self.shards_gradients or not self.all_reduces):
             message = "replicated tensors need whole gradients: stage 1 with all-reduce"
             raise ScenarioError(message, f"{KEY}.gradient_sync")
-        usual = "all-gather" if _has(stage.layout, Cut | Dealt | Ranges) else "broadcast"
+        usual = "all-gather" if _has(stage.layout, Cut | Strided | Ranges) else "broadcast"
         self.broadcasts = (options.parameter_sync or usual) == "broadcast"
 
     def start(self) -> None:

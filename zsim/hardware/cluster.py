@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.hardware.devices import Device, Fabric, Link
-from zsim.hardware.storage import Storage
-from zsim.mesh import Counts, Footprint, Mesh, ParallelDims, RankGroup, footprint
-
-__all__ = ["Cluster", "Counts", "Durations", "RankGroup"]
+from zsim.hardware.devices import Device, Fabric, Link, Storage
+from zsim.mesh import Counts, Mesh, ParallelDims, RankGroup
 
 Durations = NDArray[np.floating[Any]]
 """This holds seconds per rank."""
@@ -21,6 +18,7 @@ Durations = NDArray[np.floating[Any]]
 @dataclass(frozen=True)
 class Cluster:
     """A cluster is the job's devices, their links, hosts and storage, and the ranks' mesh."""
+
     device: Device
     ranks: int
     ranks_per_node: int
@@ -63,7 +61,3 @@ class Cluster:
     def world(self) -> RankGroup:
         """Return the group of all ranks."""
         return RankGroup(self.ranks, axis="data" if self.mesh.size("data") == self.ranks else "all")
-
-    def footprint(self, group: RankGroup) -> Footprint:
-        """Return how a group lies on the nodes."""
-        return footprint(group, self.ranks, self.ranks_per_node)

@@ -1,4 +1,4 @@
-"""What one collective costs when it has the links to itself."""
+"""What one collective costs when it has the links to itself, given each rank's share of it."""
 
 import math
 from collections.abc import Iterator
@@ -6,17 +6,50 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Link
-from zsim.hardware.shares import EQUAL, Shares
-from zsim.mesh import Footprint, RankGroup, footprint
+from zsim.mesh import Counts, Footprint, RankGroup, footprint
 
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "all_to_all", "send")
 _SECONDS = attrgetter("seconds")
 
 
+class Shares(NamedTuple):
+    """This says how unequally ranks share a collective's bytes. By default they are all equal."""
+
+    even: float = 1.0
+    """This part of the buffer is cut equally: the least share, times the group's size."""
+    mean_buffer: float = 1.0
+    """Where the groups carry different buffers, this is their mean over the largest."""
+    busiest_node: float = 1.0
+    """This is the same mean, taken over the groups on the node that carries most."""
+
+
+EQUAL = Shares()
+
+
+def within_group(shares: Counts) -> Shares:
+    """Return the `Shares` of a reduce-scatter or all-gather, given each member's elements."""
+    total = int(shares.sum())
+    return Shares(even=int(shares.min()) * len(shares) / total) if total else EQUAL
+
+
+def among_replicas(cluster: Cluster, shard_group: RankGroup, shares: Counts) -> Shares:
+    """Return the `Shares` of the all-reduces in which each owner sums with its replicas."""
+    if shares.min() == shares.max():
+        return EQUAL
+    ranks = np.arange(cluster.ranks)
+    buffers = shares[shard_group.position_of(ranks)] / shares.max()
+    nodes = ranks // cluster.ranks_per_domain
+    by_node = np.bincount(nodes, buffers) / min(cluster.ranks, cluster.ranks_per_domain)
+    return Shares(mean_buffer=float(buffers.mean()), busiest_node=float(by_node.max()))
+
+
 class Cost(NamedTuple):
     """A collective's time is a latency, which no bandwidth would shorten, and a transfer."""
+
     latency: float
     transfer: float
     """These seconds on `link` stretch when another collective shares it."""
@@ -58,7 +91,7 @@ def collective_cost(
         return Cost(0.0, 0.0, "intra_node")
     shape = footprint(group, cluster.ranks, cluster.ranks_per_domain)
     uplinks = _uplink_load(cluster, op, group, shape) * shares.busiest_node
-    load = max(_card_load(cluster, op, shape, shares), uplinks)
+    load = max(_nic_load(cluster, op, shape, shares), uplinks)
     has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
 
     def fastest(tile: Footprint) -> Cost:
@@ -82,7 +115,7 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Ite
         yield _Algorithm(*hops, 1, 1, pipelined=False, fans_out=False)
     elif op in ("broadcast", "reduce"):  # A chain through all ranks.
         yield _Algorithm(ranks - nodes, nodes - 1, 1, 1)
-    elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the card.
+    elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the NIC.
         inside = even * (local - 1 + link.pair_penalty) / ranks + (1 - even)
         between = even * local * (ranks - local) / ranks + (1 - even) * local
         yield _Algorithm(1, ranks - local, inside, between)
@@ -109,14 +142,14 @@ def _ring(rounds: int, shape: Footprint, link: Link, even: float) -> _Algorithm:
     return _Algorithm(*hops, even * inside + (1 - even), even * steps / shape.ranks + (1 - even))
 
 
-def _card_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> float:
+def _nic_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> float:
     """Return how many times as long the traffic takes as it would on all of one node's NICs.
 
     Groups share an NVLink domain's NICs, and a rank drives only its own.
     """
     shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_domain
     senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
-    return max(shared, min(cluster.fabric.cards, cluster.ranks_per_node) / senders)
+    return max(shared, min(cluster.fabric.nics, cluster.ranks_per_node) / senders)
 
 
 def _uplink_load(cluster: Cluster, op: str, group: RankGroup, shape: Footprint) -> float:
@@ -142,27 +175,29 @@ def _cost(
     cluster: Cluster, shape: Footprint, algorithm: _Algorithm, size: int, load: float, bulk: bool
 ) -> Cost:
     intra, inter = cluster.intra_node, cluster.inter_node
-    latency = algorithm.hops_inside * _hop(intra, bulk) + algorithm.hops_between * _hop(inter, bulk)
+    latency = algorithm.hops_inside * _hop_seconds(
+        intra, bulk
+    ) + algorithm.hops_between * _hop_seconds(inter, bulk)
     crowding = 1 + intra.contention * (shape.local - 2)
     if intra.peers and shape.local > 1:
         # Without a switch, only the links to the ranks that take part carry anything.
         crowding *= max(1, intra.peers / (shape.local - 1 if algorithm.fans_out else 1))
-    moving = partial(_moving, bulk=bulk, pipelined=algorithm.pipelined)
-    inside = moving(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
+    transfer = partial(_transfer_seconds, bulk=bulk, pipelined=algorithm.pipelined)
+    inside = transfer(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
     if shape.nodes == 1:
         return Cost(intra.start_seconds + latency, inside, "intra_node")
-    between = moving(algorithm.between * size * load, inter)
+    between = transfer(algorithm.between * size * load, inter)
     link = "inter_node" if between > inside else "intra_node"
     return Cost(inter.start_seconds + latency, max(inside, between), link)
 
 
-def _hop(link: Link, bulk: bool) -> float:
+def _hop_seconds(link: Link, bulk: bool) -> float:
     """Return one hop's latency. The bulk protocol (NCCL's Simple) adds a memory fence."""
     fenced = bulk or not link.low_latency_efficiency
     return link.latency + link.fence_seconds if fenced else link.latency
 
 
-def _moving(size: float, link: Link, bulk: bool, pipelined: bool) -> float:
+def _transfer_seconds(size: float, link: Link, bulk: bool, pipelined: bool) -> float:
     """Return the seconds to move bytes. LL and LL128 lose bandwidth to the flags that they send."""
     rate = link.bandwidth * link.efficiency
     if not bulk and link.low_latency_efficiency:

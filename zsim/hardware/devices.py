@@ -1,7 +1,10 @@
-"""What zsim knows of a device and of a link. `presets` has their values."""
+"""What zsim knows of a device, a link and the storage. `presets` has their values."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from zsim.io.units import MIB
 
@@ -29,13 +32,13 @@ class Fabric(NamedTuple):
     """This says how the nodes are wired. The scenario's `FabricSection` describes its fields."""
 
     nvlink_domain: int = 0
-    cards: int = 1
+    nics: int = 1
     nodes_per_switch: int = 1
     oversubscription: float = 1.0
     rings_only: bool = False
 
 
-class ProductCurve(NamedTuple):
+class GemmCurve(NamedTuple):
     """These constants say how far a GEMM falls short of `matmul_efficiency`."""
 
     medium_tile_rate: float = 1.0
@@ -99,7 +102,7 @@ class Device:
     """Whether its matrix units take bf16, which came with Ampere."""
     processors: int = 1
     """It has so many streaming multiprocessors or compute units. Each takes one tile at a time."""
-    products: ProductCurve = ProductCurve()  # noqa: RUF009 - a named tuple is immutable
+    gemm: GemmCurve = GemmCurve()  # noqa: RUF009 - a named tuple is immutable
     attention: tuple[AttentionCurve, ...] = (AttentionCurve("flash"),)
     """The usual kernel is first, and stands in for any that is not listed."""
     relative: str | None = None
@@ -124,3 +127,20 @@ class Device:
     def runs_as_fp32(self, dtype: str) -> bool:
         """Return whether GEMMs in `dtype` get no more than the fp32 rate."""
         return dtype == "fp32" or (dtype == "bf16" and not self.has_bf16)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """All ranks share this file system. Its rates are bytes per second, in all and per process."""
+
+    bandwidth: float = 10e9
+    rank_bandwidth: float = 2e9
+
+    def seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Return when each rank finishes, if all start together and the busy ones share equally."""
+        order = np.argsort(sizes)
+        busy = np.arange(len(sizes), 0, -1)
+        rate = np.minimum(self.rank_bandwidth, self.bandwidth / busy)
+        finish = np.empty(len(sizes))
+        finish[order] = np.cumsum(np.diff(sizes[order], prepend=0) / rate)
+        return finish

@@ -87,7 +87,7 @@ def kernel_seconds(kernel: Kernel, device: Device) -> float:
         return device.launch_seconds
     if isinstance(kernel, Attention):
         return device.launch_seconds + _attention_seconds(kernel, device, rate)
-    return device.launch_seconds + _product_seconds(kernel, device)
+    return device.launch_seconds + _gemm_seconds(kernel, device)
 
 
 def peak_flops(dtype: str, device: Device) -> float:
@@ -102,10 +102,10 @@ def peak_flops(dtype: str, device: Device) -> float:
     return device.fp32_flops if device.runs_as_fp32(dtype) else device.peak_flops
 
 
-def _product_seconds(product: Gemm, device: Device) -> float:
+def _gemm_seconds(gemm: Gemm, device: Device) -> float:
     """Return a GEMM's time with the best tile size. Processors take the tiles in waves."""
-    rows, columns, inner, dtype, batch, grouped = product[:6]
-    curve, width = device.products, _ELEMENT_BYTES[dtype]
+    rows, columns, inner, dtype, batch, grouped = gemm[:6]
+    curve, width = device.gemm, _ELEMENT_BYTES[dtype]
     rate = peak_flops(dtype, device) * device.matmul_efficiency
     if width == 1:
         rate *= curve.eight_bit_rate
@@ -114,23 +114,23 @@ def _product_seconds(product: Gemm, device: Device) -> float:
     if width < 4 and columns * width % _ALIGNMENT_BYTES:
         rate *= _UNALIGNED_RATE
     work = min(
-        _tiled_flops(product, 128, 256, device),
-        _tiled_flops(product, 256, 128, device),
-        _tiled_flops(product, 128, 128, device) / curve.medium_tile_rate,
-        _tiled_flops(product, 64, 64, device) / curve.small_tile_rate,
+        _tiled_flops(gemm, 128, 256, device),
+        _tiled_flops(gemm, 256, 128, device),
+        _tiled_flops(gemm, 128, 128, device) / curve.medium_tile_rate,
+        _tiled_flops(gemm, 64, 64, device) / curve.small_tile_rate,
     )
     traffic = batch * ((rows + columns) * inner * width + rows * columns * max(width, 2))
     return _overlapped(work / rate, traffic / device.memory_bandwidth, curve.sharpness)
 
 
-def _tiled_flops(product: Gemm, height: int, width: int, device: Device) -> float:
+def _tiled_flops(gemm: Gemm, height: int, width: int, device: Device) -> float:
     """Return what the device could have computed meanwhile, counting padding and idle slots."""
-    tiles = product.batch * -(-product.rows // height) * -(-product.columns // width)
+    tiles = gemm.batch * -(-gemm.rows // height) * -(-gemm.columns // width)
     # Too few tiles to fill the device are split along the inner dimension.
-    splits = min(device.processors // tiles, product.inner // _SHORTEST_SPLIT) or 1
+    splits = min(device.processors // tiles, gemm.inner // _SHORTEST_SPLIT) or 1
     tiles *= splits
-    slots = tiles + device.products.idle_share * (-tiles % device.processors)
-    return 2 * slots * height * width * (product.inner / splits + device.products.ramp_depth)
+    slots = tiles + device.gemm.idle_share * (-tiles % device.processors)
+    return 2 * slots * height * width * (gemm.inner / splits + device.gemm.ramp_depth)
 
 
 def _attention_seconds(attention: Attention, device: Device, memory_rate: float) -> float:
@@ -154,7 +154,7 @@ def _attention_seconds(attention: Attention, device: Device, memory_rate: float)
     forward = _overlapped(
         both / (1 + curve.backward_cost),
         elements * _ELEMENT_BYTES[dtype] / memory_rate,
-        device.products.sharpness,
+        device.gemm.sharpness,
     )
     return forward * curve.backward_cost if attention.backward else forward
 

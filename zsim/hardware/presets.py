@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 
-from zsim.hardware.devices import AttentionCurve, Device, Link, ProductCurve
+from zsim.hardware.devices import AttentionCurve, Device, GemmCurve, Link
 from zsim.io.units import GIB
 
 Constants = Mapping[str, Mapping[str, float]]
@@ -43,10 +43,11 @@ KERNELS, SUSTAINED, LINKS, ERRORS = (
 @dataclass(frozen=True)
 class Node:
     """This is the machine that a device usually comes in, with one NIC for each device."""
+
     device: Device
     ranks: int
     intra_node: Link
-    card_bandwidth: float
+    nic_bandwidth: float
     host_memory: int
     nvlink_domain: int = 0
 
@@ -78,7 +79,7 @@ def device_of(name: str, kernels: Constants = KERNELS, sustained: Constants = SU
         fp8_needs_transposes=sheet["chip"] != "blackwell",
         has_bf16=sheet["chip"] != "volta",
         processors=int(sheet["processors"]),
-        products=ProductCurve(*(chip[field] for field in ProductCurve._fields)),
+        gemm=GemmCurve(*(chip[field] for field in GemmCurve._fields)),
         attention=tuple(
             AttentionCurve(kernel, chip[kernel] / chip[usual], **kernels[kernel])
             for kernel in sorted(IMPLEMENTATIONS, key=lambda kernel: kernel != usual)

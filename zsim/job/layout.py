@@ -18,7 +18,7 @@ from zsim.model.timing import streaming_seconds
 from zsim.partition.balance import round_robin_warnings
 from zsim.partition.choice import Partition, make_map
 from zsim.partition.ownership import OwnershipMap
-from zsim.partition.request import Request
+from zsim.partition.strategies import PartitionRequest
 from zsim.program.operations import Space
 
 
@@ -196,7 +196,7 @@ def map_of(job: Job, partition: Partition, ranks: int, **request: Any) -> Owners
     request["update_weight"] = lambda tensor: update_weight(job, group_of[tensor], tensor)
     request["elsewhere"] = lambda: _names_elsewhere(job)
     groups = {group.name: group.tensors for group in job.groups}
-    asked = Request(
+    asked = PartitionRequest(
         ranks=ranks, tensors=job.model.tensors, groups=tuple(groups.values()), **request
     )
     ownership = make_map(partition, asked, groups, job.folder)

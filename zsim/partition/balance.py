@@ -51,9 +51,11 @@ def balance_of(ownership: OwnershipMap, model: Model) -> Balance:
 def round_robin_warnings(partition: Partition, ownership: OwnershipMap, model: Model) -> list[str]:
     """Return a warning if the stride or a block's tensor count shares a factor with the ranks."""
     ranks = ownership.ranks
-    dealt = [p for p in (partition, *partition.groups.values()) if p.strategy == "round-robin"]
+    round_robin = [
+        p for p in (partition, *partition.groups.values()) if p.strategy == "round-robin"
+    ]
     warnings = []
-    for stride in sorted({p.stride for p in dealt}):
+    for stride in sorted({p.stride for p in round_robin}):
         if (factor := math.gcd(stride, ranks)) > 1:
             missed = rank_list((r for r in range(ranks) if r % factor), most=8)
             warnings.append(
@@ -63,7 +65,7 @@ def round_robin_warnings(partition: Partition, ownership: OwnershipMap, model: M
     period = _tensors_per_block(model, ownership) if partition.strategy == "round-robin" else 0
     if period and (factor := math.gcd(period, ranks)) > 1:
         warnings.append(
-            f"Round-robin falls in step with the blocks: {period} tensors per block and {ranks} "
+            f"Round-robin repeats with the blocks: {period} tensors per block and {ranks} "
             f"ranks share the factor {factor}, so each rank gets the same kinds from every block."
         )
     return warnings

@@ -10,11 +10,10 @@ from pydantic import BeforeValidator, Field
 from zsim.io.errors import ScenarioError, suggestion
 from zsim.io.schema import Count, Section, choose, one_of
 from zsim.model.tensors import Tensors
-from zsim.partition import even, strategies
-from zsim.partition.explicit import checked
-from zsim.partition.mapfile import read_map
+from zsim.partition import strategies
+from zsim.partition.explicit import checked, read_map
 from zsim.partition.ownership import OwnershipMap
-from zsim.partition.request import Placements, Request, Strategy
+from zsim.partition.strategies import PartitionRequest, Placements, Strategy
 
 STRATEGIES: dict[str, Strategy] = {
     "greedy": strategies.greedy,
@@ -26,8 +25,8 @@ STRATEGIES: dict[str, Strategy] = {
     "tensor-slice": strategies.tensor_slice,
     "rows": strategies.rows,
     "bucket-slice": strategies.bucket_slice,
-    "balanced": even.balanced,
-    "hybrid": even.hybrid,
+    "balanced": strategies.balanced,
+    "hybrid": strategies.hybrid,
     "replicated": strategies.replicated,
 }
 _KEY = "sharding.partition"
@@ -45,6 +44,7 @@ def _is_map_file(value: object) -> bool:
 
 class Partition(Section):
     """This section chooses the strategy that gives each element an owner."""
+
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
     """A name, an exported map's path or a Python function; the default is the framework's."""
     stride: Count = 1
@@ -72,7 +72,7 @@ class Partition(Section):
 
 
 def make_map(
-    partition: Partition, request: Request, groups: Mapping[str, Tensors], folder: Path
+    partition: Partition, request: PartitionRequest, groups: Mapping[str, Tensors], folder: Path
 ) -> OwnershipMap:
     """Return the map. `groups` has the optimizer groups by name; paths start from `folder`."""
     placements: Placements = {}
@@ -87,7 +87,7 @@ def make_map(
     return OwnershipMap(request.ranks, placements)
 
 
-def _place(partition: Partition, request: Request, folder: Path) -> Placements:
+def _place(partition: Partition, request: PartitionRequest, folder: Path) -> Placements:
     if partition.stride != 1 and partition.strategy != "round-robin":
         raise ScenarioError("only round-robin takes a stride", f"{_KEY}.stride")
     if partition.weigh == "update-time":

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -32,13 +32,12 @@ class OwnershipMap:
     def owned(self, tensors: Iterable[Tensor]) -> Counts:
         """Return each rank's elements of `tensors`, without padding."""
         if (key := tuple(tensors)) not in self._owned:
-            self._owned[key] = self._sum(self._placements(key))
+            self._owned[key] = _per_rank(self._placements(key), self.ranks)
         return self._owned[key].copy()
 
     def stored(self, tensors: Iterable[Tensor]) -> Counts:
         """Return each rank's elements of `tensors`, with padding."""
-        placements = self._placements(tensors)
-        return self._sum(p.with_padding() if isinstance(p, Cut) else p for p in placements)
+        return _padded_per_rank(tuple(self._placements(tensors)), self.ranks).copy()
 
     def by_owner(self, tensors: Iterable[Tensor]) -> dict[int, Tensors]:
         """Return the tensors of which each rank owns some elements, in the order of the ranks."""
@@ -80,10 +79,10 @@ class OwnershipMap:
         """Return the part of these tensors that all ranks share equally, tensor by tensor."""
         even = total = 0
         for placement, copies in Counter(self._placements(tensors)).items():
-            padded = placement.with_padding() if isinstance(placement, Cut) else placement
+            padded = _with_padding(placement)
             total += copies * padded.elements
             if len(padded.pieces().rank) >= self.ranks:
-                even += copies * self.ranks * int(self._sum([padded]).min())
+                even += copies * self.ranks * int(_per_rank([padded], self.ranks).min())
         return min(1.0, even / total) if total else 1.0
 
     def is_split(self, tensor: Tensor) -> bool:
@@ -101,13 +100,22 @@ class OwnershipMap:
     def _placements(self, tensors: Iterable[Tensor]) -> list[Placement]:
         return [self.placements[t.name] for t in tensors if t.name in self.placements]
 
-    def _sum(self, placements: Iterable[Placement]) -> Counts:
-        total = np.zeros(self.ranks, dtype=np.int64)
-        # Blocks repeat, so most placements do too.
-        for placement, copies in Counter(placements).items():
-            if (rank := sole_owner(placement)) is not None:
-                total[rank] += copies * placement.elements
-            else:
-                pieces = placement.pieces()
-                np.add.at(total, pieces.rank, copies * pieces.elements)
-        return total
+
+def _with_padding(p: Placement) -> Placement:
+    return Cut(p.elements + p.padding, p.offset, p.chunk) if isinstance(p, Cut) and p.padding else p
+
+
+@lru_cache(maxsize=16)  # Equal blocks have equal placements, and so do their buckets.
+def _padded_per_rank(placements: tuple[Placement, ...], ranks: int) -> Counts:
+    return _per_rank(map(_with_padding, placements), ranks)
+
+
+def _per_rank(placements: Iterable[Placement], ranks: int) -> Counts:
+    total = np.zeros(ranks, dtype=np.int64)
+    for placement, copies in Counter(placements).items():
+        if (rank := sole_owner(placement)) is not None:
+            total[rank] += copies * placement.elements
+        else:
+            pieces = placement.pieces()
+            np.add.at(total, pieces.rank, copies * pieces.elements)
+    return total

@@ -19,10 +19,10 @@ _EXACT_STEPS = 20_000
 _EXCHANGE_CELLS = 5_000_000
 
 
-def pack(weights: Sequence[int], bins: int, rival: Bins | None = None, enough: int = 0) -> Bins:
-    """Return a packing no worse than `rival`, stopping once no bin holds more than `enough`."""
+def pack(weights: Sequence[int], bins: int, baseline: Bins | None = None, enough: int = 0) -> Bins:
+    """Return a packing no worse than `baseline`, stopping once no bin holds more than `enough`."""
     goal = max(enough, lower_bound(weights, bins))
-    starts = [largest_first(weights, bins), *([rival] if rival else [])]
+    starts = [largest_first(weights, bins), *([baseline] if baseline else [])]
     best = _exchange(weights, bins, min(starts, key=lambda b: fullest(weights, b)), goal)
     if len(weights) <= _EXACT_WEIGHTS and fullest(weights, best) > goal:
         return _ExactSearch(weights, bins, best, goal).best
@@ -71,26 +71,26 @@ def _exchange(weights: Sequence[int], bins: int, start: Bins, goal: int) -> Bins
     count, bins = len(weights), min(bins, max(start, default=0) + 1 + len(weights))
     # One weightless item per bin makes a move into a swap.
     sizes = np.array([*weights, *[0] * bins], dtype=np.int64)
-    homes = np.array([*start, *range(bins)], dtype=np.int64)
+    bin_of = np.array([*start, *range(bins)], dtype=np.int64)
     loads = np.zeros(bins, dtype=np.int64)
-    np.add.at(loads, homes, sizes)
+    np.add.at(loads, bin_of, sizes)
     budget = _EXCHANGE_CELLS
     while budget > 0 and loads.max(initial=0) > goal:
         top = int(loads.argmax())
-        inside = np.flatnonzero(homes[:count] == top)
+        inside = np.flatnonzero(bin_of[:count] == top)
         inside = inside[np.unique(sizes[inside], return_index=True)[1]]
         gain = sizes[inside, None] - sizes
-        after = np.maximum(loads[top] - gain, loads[homes] + gain)
+        after = np.maximum(loads[top] - gain, loads[bin_of] + gain)
         row, other = divmod(int(after.argmin()), len(sizes))
         if after[row, other] >= loads[top]:
             break
         loads[top] -= gain[row, other]
-        loads[homes[other]] += gain[row, other]
-        homes[inside[row]] = homes[other]
+        loads[bin_of[other]] += gain[row, other]
+        bin_of[inside[row]] = bin_of[other]
         if other < count:
-            homes[other] = top
+            bin_of[other] = top
         budget -= gain.size
-    return [int(home) for home in homes[:count]]
+    return [int(index) for index in bin_of[:count]]
 
 
 class _ExactSearch:
@@ -99,28 +99,28 @@ class _ExactSearch:
     def __init__(self, weights: Sequence[int], bins: int, best: Bins, goal: int) -> None:
         self.weights, self.best, self.goal = weights, best, goal
         self.order = _heaviest_first(weights)
-        self.record, self.steps = fullest(weights, best), _EXACT_STEPS
+        self.best_load, self.steps = fullest(weights, best), _EXACT_STEPS
         self.loads, self.chosen = [0] * min(bins, len(weights)), [0] * len(weights)
         self.seen: set[tuple[int, ...]] = set()
         self._place(0, sum(weights))
 
     def _place(self, depth: int, left: int) -> None:
         if depth == len(self.order):
-            self.best, self.record = list(self.chosen), max(self.loads)
+            self.best, self.best_load = list(self.chosen), max(self.loads)
             return
         if (state := (depth, *sorted(self.loads))) in self.seen:
             return
         self.seen.add(state)
         lightest = self.weights[self.order[-1]]
-        rooms = [self.record - 1 - load for load in self.loads]
+        rooms = [self.best_load - 1 - load for load in self.loads]
         if min(rooms) < 0 or sum(room for room in rooms if room >= lightest) < left:
             return
         item = self.order[depth]
         weight = self.weights[item]
         for load in sorted(set(self.loads)):
-            if self.steps <= 0 or self.record <= self.goal:
+            if self.steps <= 0 or self.best_load <= self.goal:
                 return
-            if max(load + weight, *self.loads) >= self.record:
+            if max(load + weight, *self.loads) >= self.best_load:
                 return
             self.steps -= 1
             self.chosen[item] = index = self.loads.index(load)

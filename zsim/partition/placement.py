@@ -25,6 +25,7 @@ class Pieces(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Whole:
     """One rank owns the whole tensor."""
+
     elements: int
     rank: int
 
@@ -52,13 +53,9 @@ class Cut:
         start = ranks * self.chunk - self.offset
         return Pieces(np.maximum(start, 0), np.minimum(start + self.chunk, self.elements), ranks)
 
-    def with_padding(self) -> "Cut":
-        """Return the placement of the tensor together with its padding."""
-        return Cut(self.elements + self.padding, self.offset, self.chunk) if self.padding else self
-
 
 @dataclass(frozen=True, slots=True)
-class Dealt:
+class Strided:
     """Element i belongs to rank (`first` + i) mod `ranks`."""
 
     elements: int
@@ -97,7 +94,7 @@ class Replicated:
         return Pieces(np.zeros_like(ranks), np.full_like(ranks, self.elements), ranks)
 
 
-Placement = Whole | Cut | Dealt | Ranges | Replicated
+Placement = Whole | Cut | Strided | Ranges | Replicated
 
 
 def sole_owner(placement: Placement) -> int | None:

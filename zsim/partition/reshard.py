@@ -8,7 +8,7 @@ import numpy as np
 
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
-from zsim.partition.placement import Dealt, Placement, Ranges, Replicated, Whole
+from zsim.partition.placement import Placement, Ranges, Replicated, Strided, Whole
 
 
 class Moves(NamedTuple):
@@ -43,9 +43,8 @@ class Box(NamedTuple):
         sizes = [high - low for low, high in zip(self.low, self.high, strict=True)]
         for axis, (low, size) in enumerate(zip(self.low, sizes, strict=True)):
             index, rest = np.divmod(rest, math.prod(self.shape[axis + 1 :]))
-            count += np.where(inside, np.clip(index - low, 0, size), 0) * math.prod(
-                sizes[axis + 1 :]
-            )
+            rows = np.where(inside, np.clip(index - low, 0, size), 0)
+            count += rows * math.prod(sizes[axis + 1 :])
             inside &= (low <= index) & (index < low + size)
         return count
 
@@ -57,23 +56,23 @@ def within(placement: Placement, box: Box) -> Placement:
         return placement
     if isinstance(placement, Whole | Replicated):
         return replace(placement, elements=elements)
-    if isinstance(placement, Dealt):
+    if isinstance(placement, Strided):
         if any(box.low[1:]) or box.high[1:] != box.shape[1:]:
             raise ScenarioError(
                 "round-robin-scalar would have a move per row on another tensor degree; use slice",
                 "sharding.partition",
             )
         start = box.offset + box.low[0] * math.prod(box.shape[1:])
-        return Dealt(elements, (placement.first + start) % placement.ranks, placement.ranks)
+        return Strided(elements, (placement.first + start) % placement.ranks, placement.ranks)
     pieces = placement.pieces()
     ranges = np.c_[box.before(pieces.start), box.before(pieces.stop), pieces.rank]
     return Ranges(elements, tuple(map(tuple, ranges[ranges[:, 0] < ranges[:, 1]].tolist())))
 
 
 def moves_between(old: Placement, new: Placement) -> Moves:
-    """Return the moves. Replicated state is read from its first holder, and goes to every new one."""
+    """Return the moves. Replicated state goes from its first holder to every new one."""
     edges = np.unique(np.r_[0, old.elements, _edges(old), _edges(new)])
-    stride = math.lcm(*(p.ranks for p in (old, new) if isinstance(p, Dealt)))
+    stride = math.lcm(*(p.ranks for p in (old, new) if isinstance(p, Strided)))
     counts = np.minimum(np.diff(edges), stride)
     residues = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     start, stop = np.repeat(edges[:-1], counts) + residues, np.repeat(edges[1:], counts)
@@ -101,13 +100,13 @@ def chunks_between(
 
 
 def _edges(placement: Placement) -> Counts:
-    if isinstance(placement, Dealt | Replicated | Whole):
+    if isinstance(placement, Strided | Replicated | Whole):
         return np.arange(0)
     return placement.pieces().start
 
 
 def _owner_at(placement: Placement, elements: Counts) -> Counts:
-    if isinstance(placement, Dealt):
+    if isinstance(placement, Strided):
         return (placement.first + elements) % placement.ranks
     if isinstance(placement, Replicated):
         return np.zeros_like(elements)

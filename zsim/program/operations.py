@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Durations
-from zsim.hardware.shares import EQUAL, Shares
+from zsim.hardware.collectives import EQUAL, Shares
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors
 
@@ -29,6 +29,7 @@ Time = float | Durations
 
 class Category(Enum):
     """A category is the line of the memory report under which an allocation counts."""
+
     PARAMETER = "parameter"
     MASTER = "master"
     FIRST_MOMENT = "first moment"
@@ -101,6 +102,7 @@ class Effect(Enum):
 @dataclass(eq=False, slots=True)
 class Allocate:
     """This takes memory, in no time. The object is also the handle by which it is freed."""
+
     name: str
     category: Category
     bytes: Size
@@ -114,6 +116,7 @@ class Allocate:
 @dataclass(eq=False, slots=True)
 class Free:
     """This gives memory back, in no time."""
+
     allocations: tuple[Allocate, ...]
     drops: Tensors = ()
     """These gathered parameters shrink back to the rank's own shard."""
@@ -122,6 +125,7 @@ class Free:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Timed:
     """This is the base of the operations that take time on a stream."""
+
     name: str
     stream: str = COMPUTE
     effect: Effect = Effect.NONE
@@ -135,6 +139,7 @@ class Timed:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Work(Timed):
     """This is the base of the operations whose duration is known when they are written."""
+
     seconds: Time
     together: RankGroup = RankGroup(1)  # noqa: RUF009 - a named tuple is immutable
     """When `seconds` differs by rank, these ranks wait for their slowest before going on."""
@@ -143,12 +148,14 @@ class Work(Timed):
 @dataclass(eq=False, slots=True, kw_only=True)
 class Compute(Work):
     """This runs kernels. In backward they produce the gradients of the tensors in `gradients`."""
+
     gradients: Tensors = ()
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Copy(Work):
     """This moves bytes between device and host (`pcie`), or between host and `storage`."""
+
     bytes: Size
     link: Literal["pcie", "storage"]
 
@@ -170,7 +177,7 @@ class Collective(Timed):
     """A broadcast comes from, and a reduce goes to, this position in the group."""
     owners: tuple[int, ...] | None = None
     """If set, it carries only the elements that these ranks of the shard group own."""
-    turns: int = 1
+    calls: int = 1
     """It stands for so many calls in a row, and `bytes` is their sum."""
 
 
@@ -200,6 +207,7 @@ Operation = Allocate | Free | Compute | Copy | Collective | Wait
 
 class Label(NamedTuple):
     """A label says which entry of the pipeline schedule a pass is."""
+
     kind: str
     """This is `F`, `B`, or half of backward: `I` for the input's gradient, `W` for the weights'."""
     micro_batch: int

@@ -53,7 +53,7 @@ class Writer:
         self.passes: list[Pass] = []
         self.live: dict[Allocate, None] = {}
         self._operations: list[Operation] = []
-        self._open: Compute | None = None
+        self._open_compute: Compute | None = None
         self._pairs: dict[int, RankGroup] = {}
 
     def begin(
@@ -64,21 +64,21 @@ class Writer:
         label: Label | None = None,
     ) -> Pass:
         """Open and return a pass, into which the operations that follow are written."""
-        self._close()
+        self._close_compute()
         self._operations = []
         self.passes.append(Pass(step, phase, self._operations, ranks, self.pipeline_rank, label))
         return self.passes[-1]
 
     def rerun(self, earlier: Pass, step: int, label: Label | None = None) -> None:
         """Append a pass that repeats `earlier`. Call `begin` before writing anything more."""
-        self._close()
+        self._close_compute()
         self.passes.append(
             Pass(step, earlier.phase, earlier.operations, earlier.ranks, self.pipeline_rank, label)
         )
 
     def repeat(self, passes: Iterable[Pass], step: int) -> None:
         """Append these passes again in another step. They must leave memory as they found it."""
-        self._close()
+        self._close_compute()
         self.passes += [
             Pass(step, p.phase, p.operations, p.ranks, p.pipeline_rank, p.label) for p in passes
         ]
@@ -92,10 +92,6 @@ class Writer:
         finally:
             self.shard_group = usual
 
-    def spread(self, values: NDArray[Any], group: RankGroup) -> NDArray[Any]:
-        """Return a vector over the positions in `group` as one over all ranks."""
-        return values[_positions(group, self.cluster.ranks)]
-
     def allocate(
         self,
         name: str,
@@ -106,9 +102,9 @@ class Writer:
     ) -> Allocate:
         """Take memory, and return the handle to pass to `free` or to an operation's `releases`."""
         size, pool = self._bytes(name, size), self._pool(space)
-        return self.again(Allocate(name, category, size, pool, node_bytes))
+        return self.allocate_again(Allocate(name, category, size, pool, node_bytes))
 
-    def again(self, allocation: Allocate) -> Allocate:
+    def allocate_again(self, allocation: Allocate) -> Allocate:
         """Take a freed allocation's memory again. It keeps its handle, so that steps can repeat."""
         self._operations.append(allocation)
         self.live[allocation] = None
@@ -122,27 +118,25 @@ class Writer:
     def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
         """Take memory and give it back at once, as a kernel's workspace does."""
         if type(size) is not int or size:
-            op = Allocate(
-                name, category, self._bytes(name, size), self._pool(space), transient=True
-            )
-            self._operations.append(op)
+            size, pool = self._bytes(name, size), self._pool(space)
+            self._operations.append(Allocate(name, category, size, pool, transient=True))
 
     def free(self, *allocations: Allocate | None, drops: Tensors = ()) -> None:
         """Free these allocations, skipping None. `drops` names the parameters that reshard."""
         if (freed := self._forget(allocations)) or drops:
             self._emit(Free(freed, drops))
 
-    def layer(
+    def add_compute(
         self, name: str, seconds: float, effect: Effect, tensors: Tensors, gradients: Tensors = ()
     ) -> None:
-        """Add time to the open `Compute` of this name, or open one. Timed work or a free ends it."""
-        if self._open and self._open.name == name and self._open.effect is effect:
-            self._open.seconds += seconds
-            self._open.tensors += tensors
-            self._open.gradients += gradients
+        """Run kernels, as one operation with the last such call if only allocations lie between."""
+        if (last := self._open_compute) and last.name == name and last.effect is effect:
+            last.seconds += seconds
+            last.tensors += tensors
+            last.gradients += gradients
         else:
-            self._close()
-            self._open = Compute(
+            self._close_compute()
+            self._open_compute = Compute(
                 name=name, seconds=seconds, effect=effect, tensors=tensors, gradients=gradients
             )
 
@@ -202,6 +196,11 @@ class Writer:
         if awaited := tuple(op for op in operations if op and op.stream != COMPUTE):
             self._emit(Wait(awaited))
 
+    def finish(self) -> tuple[Pass, ...]:
+        """Return the passes that were written. Those of all stages together are the program."""
+        self._close_compute()
+        return tuple(self.passes)
+
     def _message(
         self, op: str, tag: str, size: int, peer: int, stream: str, fields: dict[str, Any]
     ) -> Message:
@@ -216,13 +215,13 @@ class Writer:
         return operation
 
     def _emit(self, operation: Operation) -> None:
-        self._close()
+        self._close_compute()
         self._operations.append(operation)
 
-    def _close(self) -> None:
-        if self._open:
-            self._operations.append(self._open)
-            self._open = None
+    def _close_compute(self) -> None:
+        if self._open_compute:
+            self._operations.append(self._open_compute)
+            self._open_compute = None
 
     def _forget(self, allocations: Iterable[Allocate | None]) -> tuple[Allocate, ...]:
         freed = tuple(allocation for allocation in allocations if allocation)
@@ -235,9 +234,8 @@ class Writer:
 
     def _bytes(self, name: str, size: Size) -> Any:
         if (size if type(size) is int else np.max(size)) > MOST_BYTES:
-            raise ScenarioError(
-                f"{name} would take more than the limit of {format_bytes(MOST_BYTES)}"
-            )
+            limit = format_bytes(MOST_BYTES)
+            raise ScenarioError(f"{name} would take more than the limit of {limit}")
         return self._per_rank(size)
 
     def _per_rank(self, value: Any) -> Any:
@@ -246,17 +244,12 @@ class Writer:
             return value.item() if isinstance(value, np.generic) else value
         if (value == value[0]).all():
             return value[0].item()
-        return self.spread(value, self._group_of(value))
+        return value[_positions(self._group_of(value), self.cluster.ranks)]
 
     def _group_of(self, vector: NDArray[Any]) -> RankGroup:
         if self.shard_group and self.shard_group.size == len(vector):
             return self.shard_group
         return RankGroup(len(vector))
-
-    def finish(self) -> tuple[Pass, ...]:
-        """Return the passes that were written. Those of all stages together are the program."""
-        self._close()
-        return tuple(self.passes)
 
 
 @lru_cache(maxsize=16)

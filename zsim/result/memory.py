@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
-from zsim.engine.records import Moment, Run
+from zsim.engine.records import Run, StepPhase
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import Category, Size, Space
 
-During = Callable[[Moment], bool]
+During = Callable[[StepPhase], bool]
 
 
 class Holding(NamedTuple):

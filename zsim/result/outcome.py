@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from zsim.checkpointing.formats import Format, format_of
-from zsim.engine.critical import critical_spans
-from zsim.engine.records import Moment, Run, Span
+from zsim.engine.critical_path import critical_spans
+from zsim.engine.records import Run, Span, StepPhase
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.registry import framework_of
 from zsim.job.job import Job
@@ -48,11 +48,11 @@ class Outcome:
     def steady_step(self) -> int:
         return self.job.settings.training.steps
 
-    def in_steady_step(self, moment: Moment) -> bool:
+    def in_steady_step(self, moment: StepPhase) -> bool:
         return moment[0] == self.steady_step and moment[1] in STEP_PHASES
 
     @staticmethod
-    def in_save(moment: Moment) -> bool:
+    def in_save(moment: StepPhase) -> bool:
         return moment[1] == "save"
 
     @cached_property

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from zsim.checkpointing.files import missing_state
-from zsim.engine.records import Moment
+from zsim.engine.records import StepPhase
 from zsim.io.units import format_seconds
 from zsim.program.operations import STEP_PHASES
 from zsim.result.verdict import judge
@@ -46,7 +46,7 @@ def _overflow(outcome: "Outcome") -> str | None:
         return None
     steady_fits = judge(outcome.memory, True, outcome.in_steady_step).worst.room >= 0
 
-    def counts(moment: Moment) -> bool:
+    def counts(moment: StepPhase) -> bool:
         step, phase = moment
         is_later = phase in STEP_PHASES and step > outcome.steady_step
         return phase in ("save", "resume") or (is_later and steady_fits)

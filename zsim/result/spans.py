@@ -7,9 +7,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.engine.clock import in_ticks
-from zsim.engine.columns import span_columns
-from zsim.engine.records import CohortRecord, own_shares
+from zsim.engine.records import CohortRecord, in_ticks, own_shares, span_columns
 from zsim.hardware.cluster import Durations
 from zsim.mesh import Counts
 from zsim.program.operations import COMPUTE, Compute, Timed, Work

@@ -20,7 +20,7 @@ class Stall(NamedTuple):
 
 
 def stall_of(run: Run) -> Stall:
-    step = min(step for step, phase in run.cohorts[0].moments if phase == "save")
+    step = min(step for step, phase in run.cohorts[0].step_phases if phase == "save")
     stalls = [
         _stall([span for index in c.passes_in(("save",), step) for span in c.traces[index].spans])
         for c in run.cohorts
@@ -53,5 +53,5 @@ def _stall(spans: list[Span]) -> tuple[float, ...]:
         else:
             transfer += seconds
         if isinstance(op, Collective):
-            longest, alone = max(longest, alone / op.turns), 0.0
+            longest, alone = max(longest, alone / op.calls), 0.0
     return serialize, transfer, write, background, max(longest, alone)

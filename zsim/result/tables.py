@@ -8,9 +8,8 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 
-from zsim.engine.columns import without_repeats
 from zsim.engine.garbage import collector_paused
-from zsim.engine.records import CohortRecord
+from zsim.engine.records import CohortRecord, without_repeats
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
 from zsim.model.breakdown import operator_rows

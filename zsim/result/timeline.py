@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zsim.engine.columns import span_columns
 from zsim.engine.garbage import collector_paused
-from zsim.engine.records import CohortRecord, Span
+from zsim.engine.records import CohortRecord, Span, span_columns
 from zsim.io.errors import rank_list
 from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import Collective, Compute, Copy, Message, Timed, Work

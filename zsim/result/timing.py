@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from zsim.engine.columns import without_repeats
-from zsim.engine.records import CohortRecord, Run
+from zsim.engine.records import CohortRecord, Run, without_repeats
 from zsim.hardware.cluster import Durations
 from zsim.program.operations import STEP_PHASES, Collective
 from zsim.result.spans import Mask, Spans, Standstill
@@ -83,7 +82,7 @@ def step_window(run: Run, step: int) -> tuple[float, float]:
 
 def phase_seconds(run: Run, phase: str) -> float:
     """How long training stands still in a phase outside the steps."""
-    steps = {step for cohort in run.cohorts for step, own in cohort.moments if own == phase}
+    steps = {step for cohort in run.cohorts for step, own in cohort.step_phases if own == phase}
     return sum(end - start for start, end in (run.window((phase,), step) for step in steps))
 
 
@@ -110,9 +109,9 @@ def split_step(run: Run, steps: Iterable[CohortStep], step_time: float) -> StepP
             axis = op.group.axis if isinstance(op, Collective) else str(spans.links[number])
             exposed[axis] += weight * float(totals[number])
         if stages.any():
-            meetings = {span.met for span in spans.columns.distinct if span.met}
+            meetings = {span.peers for span in spans.columns.distinct if span.peers}
             across = {met for met in meetings if np.ptp(stages[list(met)])}
-            crosses = spans.columns.each([s.met in across for s in spans.columns.distinct], bool)
+            crosses = spans.columns.each([s.peers in across for s in spans.columns.distinct], bool)
             bubble += weight * step.bubble(crosses)
     communication = sum(exposed.values(), 0.0)
     waiting = step_time - compute - communication

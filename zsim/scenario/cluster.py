@@ -1,16 +1,18 @@
-"""The scenario's `cluster` section."""
+"""The scenario's `cluster` section, and the calibration file that it can build on."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import Device, Fabric, Link
+from zsim.hardware.devices import Device, Fabric, Link, Storage
 from zsim.hardware.names import preset_named
 from zsim.hardware.presets import NETWORKS, NODES, Node, network_of
-from zsim.hardware.storage import Storage
 from zsim.io.errors import ScenarioError
+from zsim.io.files import naming, read_text
 from zsim.io.schema import (
     Bandwidth,
     Bytes,
@@ -23,9 +25,13 @@ from zsim.io.schema import (
     Seconds,
     Section,
     one_of,
+    parse,
+    readable_up_to,
 )
 from zsim.io.units import GIB
+from zsim.scenario.document import parse_document
 
+CALIBRATION_VERSION = 1
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
 _SYSTEM_BYTES = _PROCESS_BYTES = 2 * GIB
@@ -34,6 +40,7 @@ _Share = Annotated[Positive, Field(le=1)]
 
 class DeviceSection(Section):
     """This section names a device preset, and replaces some of its values."""
+
     preset: Annotated[str, BeforeValidator(lambda name: preset_named(str(name)))] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
@@ -79,6 +86,7 @@ class DeviceSection(Section):
 
 class LinkSection(Section):
     """This section replaces some values of the preset's link."""
+
     bandwidth: Bandwidth | None = None
     """The nominal bandwidth in each direction."""
     latency: Seconds | None = None
@@ -117,6 +125,7 @@ class LinkSection(Section):
 
 class FabricSection(Section):
     """This section says how the nodes are wired."""
+
     network: Annotated[str, one_of("network", *NETWORKS)] = NETWORKS[0]
     """`infiniband`, `roce`, `efa` or `slingshot`: whose constants `inter_node` starts from."""
     cards: Count | None = None
@@ -137,18 +146,18 @@ class FabricSection(Section):
     def build(self, node: Node, per_node: int, network: Link) -> Fabric:
         """Return the fabric for nodes of `per_node` ranks."""
         if self.nvlink_domain and self.nvlink_domain % per_node:
-            message = f"a domain is made of whole nodes of {per_node} ranks"
+            message = f"an NVLink domain is made of whole nodes of {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.nvlink_domain")
         if self.cards and self.cards > per_node:
-            message = f"a rank drives at most one card, and a node has {per_node} ranks"
+            message = f"a rank drives at most one NIC, and a node has {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.cards")
         if self.nodes_per_switch > 1 and not self.stated("oversubscription"):
             message = "only matters with `oversubscription`; state that too"
             raise ScenarioError(message, "cluster.fabric.nodes_per_switch")
-        usual_cards = round(min(per_node, network.bandwidth / node.card_bandwidth))
+        usual_nics = round(min(per_node, network.bandwidth / node.nic_bandwidth))
         return Fabric(
             self.nvlink_domain or node.nvlink_domain // per_node * per_node,
-            self.cards or max(1, usual_cards),
+            self.cards or max(1, usual_nics),
             self.nodes_per_switch,
             self.oversubscription,
             self.rings_only,
@@ -157,6 +166,7 @@ class FabricSection(Section):
 
 class StorageSection(Section):
     """This section gives the speed of the file system."""
+
     bandwidth: Bandwidth | None = None
     """The bandwidth of all ranks together."""
     rank_bandwidth: Bandwidth | None = None
@@ -165,6 +175,7 @@ class StorageSection(Section):
 
 class ClusterSection(Section):
     """This section describes the machines."""
+
     ranks: Count
     """All the devices, each of which is one rank."""
     device: DeviceSection = DeviceSection()
@@ -202,7 +213,7 @@ class ClusterSection(Section):
         node = NODES[self.device.preset]
         full_node = self.ranks_per_node or node.ranks
         per_node = min(full_node, self.ranks)
-        usual = network_of(self.fabric.network, node.card_bandwidth * per_node)
+        usual = network_of(self.fabric.network, node.nic_bandwidth * per_node)
         network = self.inter_node.build(usual)
         reserve = _SYSTEM_BYTES + _PROCESS_BYTES * per_node
         return Cluster(
@@ -235,3 +246,32 @@ class ClusterSection(Section):
 
 def _stated(section: Section) -> dict[str, Any]:
     return {key: value for key, value in section if section.stated(key) and key != "preset"}
+
+
+class CalibrationFile(Section):
+    """`zsim calibrate` writes this file."""
+
+    version: Annotated[Count, readable_up_to(CALIBRATION_VERSION)]
+    cluster: dict[str, Any]
+
+
+def with_calibration(cluster: Any, folder: Path) -> Any:
+    """Return a `cluster` section laid over the calibration file that it names, if any."""
+    if not isinstance(cluster, Mapping) or not isinstance(cluster.get("calibration"), str):
+        return cluster
+    path = folder / cluster["calibration"]
+    with naming(path):
+        fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
+        device = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device
+    if device.stated("matmul_efficiency") and not device.stated("dispatch_seconds"):
+        # Fitted without a cost for the CPU, so its efficiencies include that.
+        fitted["device"] |= {"dispatch_seconds": 0}
+    own = parse(ClusterSection, cluster, "cluster").device
+    if own.stated("preset") and own.preset != device.preset:
+        message = f"is {own.preset}, but the calibration is of {device.preset}"
+        raise ScenarioError(message, "cluster.device")
+    stated = {k: v for k, v in cluster.items() if k != "device" or isinstance(v, Mapping)}
+    both = (
+        k for k in stated if isinstance(stated[k], Mapping) and isinstance(fitted.get(k), Mapping)
+    )
+    return fitted | stated | {key: {**fitted[key], **stated[key]} for key in both}

@@ -1,16 +1,17 @@
-"""A checked scenario that remembers where it came from."""
+"""Loads a scenario, applies overrides, and warns of numbers that seem to lack their unit."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import read_text, relative
 from zsim.io.schema import parse
-from zsim.scenario.calibration import with_calibration
+from zsim.io.units import parse_number
+from zsim.scenario.cluster import with_calibration
 from zsim.scenario.document import dump_document, parse_document
 from zsim.scenario.settings import VERSION, Settings
 
@@ -38,6 +39,7 @@ _PATH_KEYS = (
 @dataclass(frozen=True)
 class Origin:
     """This says where a scenario came from, and what a job file's reader assumed or remarked."""
+
     file: Path | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
@@ -82,9 +84,7 @@ class Scenario:
 
     def _paths_from(self, folder: Path) -> Iterator[tuple[str, str]]:
         for key in _PATH_KEYS:
-            value: Any = self.data
-            for name in key.split("."):
-                value = value.get(name) if isinstance(value, Mapping) else None
+            value = _value_at(self.data, key)
             if isinstance(value, str | Path) and (self.origin.folder / value).exists():
                 yield key, relative(self.origin.folder / value, folder)
 
@@ -141,6 +141,12 @@ def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str,
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
 
 
+def _value_at(data: Any, key: str) -> Any:
+    for name in key.split("."):
+        data = data.get(name) if isinstance(data, Mapping) else None
+    return data
+
+
 def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) -> dict[str, Any]:
     first, *rest = path
     if not rest:
@@ -165,3 +171,44 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "__name__", str(value))
+
+
+class _Usual(NamedTuple):
+    """This is a key's plausible range as a bare number of `base`, and its `likely` suffix."""
+
+    base: str
+    likely: str
+    least: float = 0
+    most: float = float("inf")
+
+
+_MEMORY = _Usual("bytes", " GiB", least=10_000)
+_FLOPS = _Usual("FLOP/s", "e12", least=1e6)
+_HOP = _Usual("seconds", " us", most=0.1)
+_USUAL = {
+    **{f"cluster.device.{key}": _MEMORY for key in ("memory", "reserve")},
+    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops", "fp8_flops")},
+    **{f"cluster.device.{key}": _HOP for key in ("launch_seconds", "dispatch_seconds")},
+    **{
+        f"cluster.{link}.{key}": _HOP
+        for link in ("intra_node", "inter_node")
+        for key in ("latency", "start_seconds", "fence_seconds")
+    },
+    **{f"cluster.{key}": _MEMORY for key in ("host_memory", "host_reserve")},
+    "training.activation_memory": _MEMORY._replace(least=200),
+    "checkpoint.timeout": _Usual("seconds", " min", least=31),
+    "checkpoint.interval": _Usual("seconds", " min or h", least=61),
+    "checkpoint.time_between_failures": _Usual("seconds", " h", least=600),
+}
+_GENERIC_ONLY = {"sharding.options.bucket_size": _Usual("bytes", " MiB", least=1001)}
+
+
+def forgotten_units(data: Mapping[str, Any], framework: str) -> Iterator[str]:
+    """Yield a warning for each bare number that is valid but implausible. Zero needs no unit."""
+    for key, usual in (_USUAL | (_GENERIC_ONLY if framework == "generic" else {})).items():
+        try:
+            number = parse_number(_value_at(data, key))
+        except ValueError:
+            continue  # It is absent, or has a unit.
+        if number and not usual.least <= number < usual.most:
+            yield f"{key} is {number:g} {usual.base}; did you mean {number:g}{usual.likely}?"

@@ -12,6 +12,7 @@ from zsim.model.optimizers import RULES, ParameterGroup
 from zsim.model.tensors import Tensor, Tensors, matching
 
 _PAGEABLE = ("adam", "adamw", "adamw-8bit")
+_IMPLEMENTATIONS = ("fused", "foreach", "for-loop")
 _Beta = Annotated[Fraction, Field(lt=1)]
 
 
@@ -32,6 +33,7 @@ class Hyperparameters(Section):
 
 class GroupSection(Hyperparameters):
     """This section describes one parameter group."""
+
     match: Patterns
     """Globs over tensor names. A tensor joins the first group that matches it."""
     name: str | None = None
@@ -46,11 +48,10 @@ class GroupSection(Hyperparameters):
 
 class OptimizerSection(Hyperparameters):
     """This section describes the optimizer and its parameter groups."""
+
     name: Annotated[str, one_of("optimizer", *RULES)] = "adamw"
     """The update rule. Muon takes the matrices, and leaves the rest to AdamW."""
-    implementation: Annotated[str, one_of("implementation", "fused", "foreach", "for-loop")] = (
-        "fused"
-    )
+    implementation: Annotated[str, one_of("implementation", *_IMPLEMENTATIONS)] = "fused"
     """PyTorch's `fused`, `foreach` or `for-loop`, which differ in speed and temporaries."""
     paged: bool = False
     """bitsandbytes' paged `adamw` or `adamw-8bit`, whose moments can leave a full device."""

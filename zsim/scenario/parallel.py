@@ -7,6 +7,7 @@ from pydantic import BeforeValidator
 from zsim.io.schema import Count, Index, Section, one_of
 
 SCHEDULES = ("1f1b", "gpipe", "zero-bubble", "zero-bubble-v", "dualpipe-v")
+_EXCHANGES = ("ring", "all-to-all", "all-gather")
 DEGREES = ("tensor", "context", "pipeline", "expert", "expert_tensor")
 
 
@@ -18,6 +19,7 @@ def _listed(value: object) -> object:
 
 class ParallelSection(Section):
     """This section says how the model is split over ranks, besides data parallelism."""
+
     tensor: Count = 1
     """Ranks that split each matrix."""
     sequence: bool | None = None
@@ -26,9 +28,7 @@ class ParallelSection(Section):
     """Whether the tensor group's collectives are cut into pieces that overlap the GEMMs."""
     context: Count = 1
     """Ranks that split each sequence."""
-    context_exchange: Annotated[str, one_of("exchange", "ring", "all-to-all", "all-gather")] = (
-        "ring"
-    )
+    context_exchange: Annotated[str, one_of("exchange", *_EXCHANGES)] = "ring"
     """How attention reaches all tokens: `ring`, `all-to-all` (Ulysses), `all-gather`."""
     pipeline: Count = 1
     """Ranks that the blocks are divided among."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Remarks:
     """These are a run's warnings of likely mistakes, and notes that help to read its answer."""
+
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     assumptions: dict[str, str] = field(default_factory=dict)

@@ -13,20 +13,24 @@ from zsim.io.schema import (
     Index,
     Large,
     Positive,
+    Seconds,
     Section,
     choose,
     one_of,
     readable_up_to,
 )
 from zsim.io.units import parse_number
-from zsim.model.precision import Precision
+from zsim.model.precision import Dtype, Precision
 from zsim.model.workload import Inputs
 from zsim.partition.choice import Partition
-from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.parallel import ParallelSection
 
+_Duration = Annotated[Seconds, Field(gt=0)]
+_STARTS = ("meta", "every-rank", "one-rank", "every-device")
+_RESUMES = ("none", "host", "device", "in-place")
+_EXPORTS = ("none", "gather", "every-device", "offline")
 VERSION = 1
 _ATTENTION = ("flash", "flash1", "flash2", "flash3", "cudnn", "unfused")
 _OTHER_PARALLELISM = ("tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
@@ -44,6 +48,7 @@ def _recompute(value: object) -> str | float:
 
 class TrainingSection(Section):
     """This section describes the work of a step."""
+
     steps: Count = 3
     """Optimizer steps to simulate. The last one is the steady step."""
     sequence_length: Count | None = None
@@ -84,6 +89,7 @@ class TrainingSection(Section):
 
 class ShardingSection(Section):
     """This section chooses the framework, and what it shards."""
+
     framework: str = "generic"
     """`generic`, `ddp`, `torch-zero`, `fsdp`, `fsdp1`, `deepspeed` or `megatron`."""
     stage: Annotated[Index, Field(le=3)] | None = None
@@ -103,8 +109,48 @@ class ShardingSection(Section):
         return {"framework": value} if isinstance(value, str) else value
 
 
+class CheckpointSection(Section):
+    """This section says how the job starts, saves, resumes and exports."""
+
+    mode: str | None = None
+    """`consolidated`, `sharded`, `async` or a Megatron format; the default is the framework's."""
+    target_rank: Index = 0
+    """The rank that collects a consolidated save or an export."""
+    callers: Annotated[tuple[Index, ...], Field(min_length=1)] | None = None
+    """The ranks that call save; the default is all."""
+    only_target: bool = False
+    """The target writes its own optimizer's state, and no other rank's."""
+    exclude_frozen_parameters: bool = False
+    """Save only what is trained, as Hugging Face's Trainer does with adapters."""
+    staging: Annotated[str, one_of("kind of memory", "pageable", "pinned")] | None = None
+    """An `async` save's memory: new `pageable` (PyTorch's default), or `pinned` (Megatron's)."""
+    timeout: _Duration = 600
+    """How long a collective may wait. PyTorch gives NCCL ten minutes."""
+    start: Annotated[str, one_of("start-up", *_STARTS)] = "meta"
+    """Who first holds the whole model: `every-rank`, `one-rank`, `every-device`; `meta` is none."""
+    start_dtype: Dtype | None = None
+    """The dtype of that first copy; the default is the one in which parameters are stored."""
+    save_in_turns: bool | None = None
+    """A full state dict's weights are freed before its state is gathered. Off under `fsdp1`."""
+    gather_on_save: bool = False
+    """Each save first gathers and writes the full weights, as Hugging Face's Trainer does."""
+    resume: Annotated[str, one_of("way to resume", *_RESUMES)] = "none"
+    """Load it through the `host` (the default with `tokens`), to the `device`, or `in-place`."""
+    export: Annotated[str, one_of("way to export", *_EXPORTS)] = "none"
+    """Write full weights: `gather` them on a host or `every-device`, or merge files `offline`."""
+    interval: _Duration | None = None
+    """Training time between saves, to compare with the best interval."""
+    stall: _Duration | None = None
+    """A measured stall per save, in place of the simulated one, for the interval."""
+    restart_time: Seconds = 300
+    """The time from a failure until the new job starts to load its checkpoint."""
+    time_between_failures: _Duration | None = None
+    """The whole job's mean time between failures; the default is 50,000 hours / ranks."""
+
+
 class Settings(Section):
     """These are all the sections of a scenario file."""
+
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     model: Any

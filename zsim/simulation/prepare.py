@@ -23,8 +23,7 @@ from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
-from zsim.scenario.forgotten_units import forgotten_units
-from zsim.scenario.loading import Scenario
+from zsim.scenario.loading import Scenario, forgotten_units
 from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks

@@ -119,16 +119,16 @@ class Autograd:
             if collectives and kind != "W":
                 beside = seconds if kind == "I" else seconds + weight_seconds
                 if pending > beside:
-                    out.layer(name, pending - beside, effect, call.module.tensors)
+                    out.add_compute(name, pending - beside, effect, call.module.tensors)
                 started = [self._start(collective, blocks=not beside) for collective in collectives]
                 if beside:
-                    out.layer(name, beside, effect, call.module.tensors)
+                    out.add_compute(name, beside, effect, call.module.tensors)
                 out.wait(*started)
                 pending = 0.0
         if gradients:
             pending += self.hooks.gradients.adding_seconds(gradients)
         if pending or gradients or not call.spans[-1].collectives:
-            out.layer(name, pending, effect, call.module.tensors, gradients)
+            out.add_compute(name, pending, effect, call.module.tensors, gradients)
 
     def _start(self, collective: LayerCollective, blocks: bool) -> Collective:
         group = self.hooks.stage.job.mesh.group(*collective.axes)

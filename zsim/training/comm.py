@@ -6,7 +6,7 @@ goes on until the caller waits for it. The tensors of one call all belong to one
 
 from typing import Any
 
-from zsim.hardware.shares import EQUAL, among_replicas, within_group
+from zsim.hardware.collectives import EQUAL, among_replicas, within_group
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors, elements_of
 from zsim.program.operations import Collective, Effect

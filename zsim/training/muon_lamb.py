@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zsim.hardware.cluster import Durations
-from zsim.hardware.shares import EQUAL, Shares
+from zsim.hardware.collectives import EQUAL, Shares
 from zsim.io.errors import ScenarioError
 from zsim.job.layout import Layout, joined
 from zsim.mesh import Counts, RankGroup
@@ -133,7 +133,7 @@ def _gather_on_every_owner(
         if some and ranks.size > 1:
             size = int(ownership.touched(some, whole=True).max()) * pieces * _DIRECTION_BYTES
             turns = int(ownership.touched(some).max())
-            _call(out, name, "all_gather", size, ranks, effect, some, turns=turns, shares=shares)
+            _call(out, name, "all_gather", size, ranks, effect, some, calls=turns, shares=shares)
 
     seconds = np.zeros(ownership.ranks)
     for matrix in matrices:

@@ -174,7 +174,7 @@ class _Share:
         if split:
             size, turns = sum(t.shape[-1] + 2 for t in split) * FP32, 3 * len(split)
             self.out.wait(
-                self.out.collective("factors", "all_reduce", size, layout.shard_group, turns=turns)
+                self.out.collective("factors", "all_reduce", size, layout.shard_group, calls=turns)
             )
 
     def _elementwise_seconds(self, group: ParameterGroup) -> Durations:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from zsim.hardware.shares import EQUAL, Shares, within_group
+from zsim.hardware.collectives import EQUAL, Shares, within_group
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.model.tensors import Tensor, Tensors

@@ -16,10 +16,9 @@ from zsim.parallel.schedules import Pipeline
 from zsim.partition.choice import STRATEGIES, Partition
 from zsim.partition.explicit import EVERY_RANK, Owners
 from zsim.partition.placement import Placement, Replicated
-from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.options import Scale
 from zsim.scenario.remarks import Remarks
-from zsim.scenario.settings import ShardingSection
+from zsim.scenario.settings import CheckpointSection, ShardingSection
 from zsim.verification.pieces import Layouts
 from zsim.verification.small_mesh import Grid, small_grid, small_pipeline
 

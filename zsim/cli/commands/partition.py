@@ -26,7 +26,7 @@ def partition(
     """Set the scenario's ownership map beside those of other strategies."""
     from zsim.analysis.partitions import USUAL_STRATEGIES, job_candidates
     from zsim.io.output_files import save_file
-    from zsim.partition.mapfile import map_text
+    from zsim.partition.explicit import map_text
     from zsim.report.console import show
     from zsim.report.terminal import partition_screen
     from zsim.simulation.run import layouts_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from zsim.frameworks.megatron.offload import HybridOptimizer
-from zsim.hardware.shares import within_group
+from zsim.hardware.collectives import within_group
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.job.passes import ModuleCall
@@ -83,7 +83,7 @@ class MegatronHooks(Hooks):
     def update(self) -> None:
         stage = self.stage
         for allocation in self.fp32_gradients:
-            self.out.again(allocation)
+            self.out.allocate_again(allocation)
         if self.needs_fp32_gradients and not self.fp32_gradients:
             name, size = "fp32 gradients", Layout.master_bytes
             self.fp32_gradients = stage.allocate_shards(name, Category.GRADIENT, size)

@@ -29,12 +29,12 @@ class Skip(NamedTuple):
 
 
 @dataclass(eq=False)
-class Course:
+class Cursor:
     """A cursor is a cohort's position in its list of passes."""
 
     streams: Streams
     record: CohortRecord
-    casts: list[tuple[int, ...]]
+    replay_groups: list[tuple[int, ...]]
     """These cohorts replay each pass together. The tuple is empty if it is simulated in full."""
     kinds: Counts
     """Passes have the same number here if they run the same operations in the same way."""
@@ -43,17 +43,17 @@ class Course:
 
     def state(self, now: float) -> Hashable:
         """Return all that decides its future, or None if more than messages and a replay run."""
-        if self.position == len(self.casts):
+        if self.position == len(self.replay_groups):
             return None
-        issued = [] if self.casts[self.position] else self.streams.trace.spans
-        flying = self.streams.in_flight()
-        operations = (span.operation for span in (*issued, *flying))
+        issued = [] if self.replay_groups[self.position] else self.streams.trace.spans
+        in_flight = self.streams.in_flight()
+        operations = (span.operation for span in (*issued, *in_flight))
         if not all(isinstance(op, Message) and not (op.after or op.releases) for op in operations):
             return None
         ports = self.streams.ports.values()
         return (
             *(self.kinds[self.position], now - self.record.edges[-1], len(issued)),
-            *((span.operation, span.arrived - now, span.start - now) for span in flying),
+            *((span.operation, span.arrived - now, span.start - now) for span in in_flight),
             *(transfer.state(now) for port in ports for transfer in port),
         )
 
@@ -76,51 +76,51 @@ class Course:
         return added
 
 
-class Cycles:
+class CycleSkipper:
     """This finds and skips the cycles of a pipeline that has one cohort for each stage."""
 
-    def __init__(self, courses: list[Course]) -> None:
-        self.courses = courses
+    def __init__(self, cursors: list[Cursor]) -> None:
+        self.cursors = cursors
         self._seen: dict[Hashable, list[list[int]]] = {}
         """This lists, for each state, the positions at which the cohorts were in it."""
 
-    def look(self, now: float) -> int:
+    def skip_ahead(self, now: float) -> int:
         """Skip the cycles that lie ahead, if any, and return how many passes were skipped."""
-        courses, leader = self.courses, self.courses[0]
-        states = [course.state(now) for course in courses]
+        cursors, leader = self.cursors, self.cursors[0]
+        states = [cursor.state(now) for cursor in cursors]
         if None in states:
             return 0
-        ahead = leader.kinds[leader.position :][: _LOOK_AHEAD * len(courses)].tobytes()
+        ahead = leader.kinds[leader.position :][: _LOOK_AHEAD * len(cursors)].tobytes()
         visits = self._seen.setdefault((ahead, *states), [])
-        visits.append([course.position for course in courses])
+        visits.append([cursor.position for cursor in cursors])
         if len(visits) < 3:
             return 0
         cycles = [
-            (course, since, until - since)
-            for course, since, until in zip(courses, *visits[:2], strict=True)
+            (cursor, since, until - since)
+            for cursor, since, until in zip(cursors, *visits[:2], strict=True)
         ]
         times = min(c.cycles_ahead(since, length) if length else -1 for c, since, length in cycles)
         if times <= 0:
             del visits[0]
             return 0
-        skips = [_skip(course, since, length, times) for course, since, length in cycles]
-        if not all(map(_is_complete, courses, skips)):
+        skips = [_skip(cursor, since, length, times) for cursor, since, length in cycles]
+        if not all(map(_is_complete, cursors, skips)):
             return 0
-        for (course, _, length), skip in zip(cycles, skips, strict=True):
-            course.skips.append(skip)
-            course.position += length * times
+        for (cursor, _, length), skip in zip(cycles, skips, strict=True):
+            cursor.skips.append(skip)
+            cursor.position += length * times
         self._seen.clear()
         return times * sum(length for _, _, length in cycles)
 
 
-def _skip(course: Course, since: int, length: int, times: int) -> Skip:
+def _skip(cursor: Cursor, since: int, length: int, times: int) -> Skip:
     """Return a skip from the pass after `since`, which was under way when the cycle began."""
-    first = since + 1 - (course.position - len(course.record.traces))
+    first = since + 1 - (cursor.position - len(cursor.record.traces))
     return Skip(first, first + length, times)
 
 
-def _is_complete(course: Course, skip: Skip) -> bool:
+def _is_complete(cursor: Cursor, skip: Skip) -> bool:
     """Return whether all its spans have ended. A waiting send might end otherwise later."""
-    traces = course.record.traces
+    traces = cursor.record.traces
     spans = (span for trace in traces[skip.first : skip.last] for span in trace.spans)
     return skip.last <= len(traces) and all(span.left != inf for span in spans)

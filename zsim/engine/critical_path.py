@@ -12,7 +12,7 @@ Instant = tuple[int, float, bool]
 """An instant is a cohort, a time, and whether only the cohort's messages are meant."""
 
 
-class _Walk:
+class _PathFinder:
     """This goes back in time from instant to instant, and marks the spans that lead up to each."""
 
     def __init__(self, run: Run, traces: Iterable[tuple[int, int, Trace, float]]) -> None:
@@ -37,10 +37,10 @@ class _Walk:
             self.seen.add(instant)
             reached.append(instant)
             for index, span, shift in self._ending.get(instant, ()):
-                pending += [self._instant(peer, span.left + shift, span) for peer in span.met]
+                pending += [self._instant(peer, span.left + shift, span) for peer in span.peers]
                 if span.end == span.left:
                     self.marked[instant[0], index].add(span)
-                    cohorts = span.met or instant[:1]
+                    cohorts = span.peers or instant[:1]
                     pending += [self._instant(each, span.start + shift, span) for each in cohorts]
         return reached
 
@@ -67,38 +67,41 @@ def critical_spans(run: Run, step: int) -> dict[tuple[int, int], frozenset[Span]
         for number, cohort in enumerate(run.cohorts)
         for index in cohort.passes_in(STEP_PHASES, step)
     ]
-    walk = _Walk(
-        run, ((n, i, trace, run.cohorts[n].shift(i)) for n, i, trace in own if not trace.rehearsal)
+    finder = _PathFinder(
+        run,
+        ((n, i, trace, run.cohorts[n].shift(i)) for n, i, trace in own if not trace.replayed_with),
     )
     replays = {
         (number, run.cohorts[number].edges[index + 1], False): index
         for number, index, trace in own
-        if trace.rehearsal and trace.end > trace.start
+        if trace.replayed_with and trace.end > trace.start
     }
-    through = cache(lambda trace, cohort: _through_rehearsal(run, trace, cohort))
+    through = cache(lambda trace, cohort: _through_replay(run, trace, cohort))
     found: dict[tuple[int, int], frozenset[Span]] = {}
     _, end = run.window(STEP_PHASES, step)
     pending: list[Instant] = [(number, end, False) for number in range(len(run.cohorts))]
     while pending:
-        for instant in walk.back_from(pending.pop()):
+        for instant in finder.back_from(pending.pop()):
             if (last := replays.get(instant)) is not None:
                 inside, entered = through(run.cohorts[instant[0]].traces[last], instant[0])
                 for peer, more in inside.items():
                     earlier = found.get((peer, last))
                     found[peer, last] = earlier | more if earlier else more
                 pending += [(peer, run.cohorts[peer].edges[last], False) for peer in entered]
-    return found | {place: frozenset(spans) for place, spans in walk.marked.items()}
+    return found | {place: frozenset(spans) for place, spans in finder.marked.items()}
 
 
-def _through_rehearsal(
+def _through_replay(
     run: Run, trace: Trace, cohort: int
 ) -> tuple[dict[int, frozenset[Span]], list[int]]:
     """Return the path through a replayed pass, and the cohorts at whose start it begins."""
-    traces = trace.rehearsal or {}
-    walk = _Walk(run, ((number, 0, each, 0.0) for number, each in traces.items()))
-    walk.back_from((cohort, trace.end, False))
-    inside = {number: frozenset(spans) for (number, _), spans in walk.marked.items()}
-    return inside, [number for number, t in traces.items() if (number, t.start, False) in walk.seen]
+    traces = trace.replayed_with or {}
+    finder = _PathFinder(run, ((number, 0, each, 0.0) for number, each in traces.items()))
+    finder.back_from((cohort, trace.end, False))
+    inside = {number: frozenset(spans) for (number, _), spans in finder.marked.items()}
+    return inside, [
+        number for number, t in traces.items() if (number, t.start, False) in finder.seen
+    ]
 
 
 def _touches_message(operation: Operation) -> bool:
