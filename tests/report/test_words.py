@@ -1,8 +1,6 @@
 """What the screens claim: nothing that a reader would act on wrongly."""
 
 import csv
-import subprocess
-import sys
 
 import pytest
 from support import SCENARIOS, scenario

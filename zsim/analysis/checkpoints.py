@@ -83,8 +83,6 @@ class CheckpointStudy:
         """Return the ranges that go to the first shard group of each new data group."""
         import pandas as pd
 
-        from zsim.result.tables import check_rows
-
         old, new = self.saving, self.resuming or self.saving
         blocks, rows = [], 0
         for block in blocks_between(old.layouts, new.layouts):

@@ -13,8 +13,7 @@ from zsim.model.presets import PRESETS
 from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
 from zsim.partition.choice import STRATEGIES
-from zsim.scenario.calibration import with_calibration
-from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.cluster import ClusterSection, with_calibration
 from zsim.scenario.settings import Settings
 from zsim.verification.faults import FAULTS
 

@@ -17,7 +17,6 @@ from zsim.mesh import AXES
 from zsim.result import tables
 from zsim.result.outcome import Outcome
 from zsim.result.summary import summary
-from zsim.result.traffic import traffic
 from zsim.scenario.loading import ScenarioLike
 from zsim.simulation import run
 
@@ -198,7 +197,7 @@ class Result:
 
     def __rich__(self) -> "Group":
         """Return the screen of `zsim run`."""
-        from zsim.report.terminal import run_screen
+        from zsim.report.run import run_screen
 
         return run_screen(self._outcome, self._advice)
 
@@ -217,7 +216,7 @@ def charts_of(result: Result, plot: str) -> "list[Chart]":
 
 def excerpt_remark(result: Result) -> str:
     """Return what the written timeline leaves out as repeats, unless `write` has warned of it."""
-    from zsim.report.views.excerpt import excerpt_of
+    from zsim.report.excerpt import excerpt_of
 
     excerpt = excerpt_of(result._outcome)
     return "" if excerpt.loses_something else excerpt.remark

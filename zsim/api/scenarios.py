@@ -8,8 +8,7 @@ from typing import Any
 from zsim.io.errors import ScenarioError
 from zsim.io.output_files import save_for_editing
 from zsim.io.progress import working
-from zsim.jobfiles.compose import Given, compose
-from zsim.jobfiles.opening import load
+from zsim.jobfiles.opening import Given, compose, load
 from zsim.model.readers.inline import VERSION
 from zsim.model.readers.live import rows_of
 from zsim.scenario.loading import Scenario

@@ -12,7 +12,7 @@ from zsim.io.output_files import save_file
 from zsim.io.progress import working
 from zsim.job.layout import Layout
 from zsim.jobfiles.opening import load
-from zsim.partition.mapfile import map_text
+from zsim.partition.explicit import map_text
 from zsim.scenario.loading import Scenario, ScenarioLike
 from zsim.simulation.run import layouts_of
 

@@ -26,8 +26,7 @@ from zsim.io.errors import ScenarioError
 from zsim.io.files import json_errors, read_text
 from zsim.io.schema import parse
 from zsim.io.units import MIB
-from zsim.scenario.calibration import VERSION
-from zsim.scenario.cluster import ClusterSection, DeviceSection
+from zsim.scenario.cluster import CALIBRATION_VERSION, ClusterSection, DeviceSection
 from zsim.scenario.loading import Scenario
 from zsim.simulation.run import simulate
 
@@ -48,7 +47,7 @@ class Calibration:
 
     def document(self) -> dict[str, Any]:
         """Return the content of the calibration file."""
-        return {"version": VERSION, "cluster": self.cluster}
+        return {"version": CALIBRATION_VERSION, "cluster": self.cluster}
 
     def typical_error(self, column: str = "fitted") -> float | None:
         """Return the median relative error of collectives from 1 MiB, or of all if none is."""

@@ -18,7 +18,7 @@ from zsim.checkpointing.files import (
 )
 from zsim.checkpointing.loading import NewMoments, loading_space
 from zsim.checkpointing.pieces import model_group, whole_elements
-from zsim.hardware.shares import Shares
+from zsim.hardware.collectives import Shares
 from zsim.job.layout import Layout
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensor, Tensors
@@ -108,7 +108,7 @@ def broadcast_file(stage: Stage, size: int, unit: int, turns: int, *held: Alloca
     out, job = stage.out, stage.job
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, unit if size else 0)
     out.copy("copy to device", at_target(job, size), "pcie")
-    fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "turns": turns}
+    fields: dict[str, Any] = {"root": job.settings.checkpoint.target_rank, "calls": turns}
     fields["releases"] = (*held, buffer)
     out.wait(out.collective("loaded checkpoint", "broadcast", size, job.cluster.world, **fields))
 
@@ -166,5 +166,5 @@ def gather(
     out = stage.out
     if size and group.size > 1:
         held = (out.allocate("gather buffer", Category.CHECKPOINT, unit),)
-        fields: dict[str, Any] = {"turns": turns, "shares": Shares(even), "releases": held}
+        fields: dict[str, Any] = {"calls": turns, "shares": Shares(even), "releases": held}
         out.wait(out.collective("state", "all_gather", size, group, **fields))

@@ -61,7 +61,7 @@ def start_up(stage: Stage, layouts: Sequence[Layout], start: Callable[[], None])
     in_place = not (layout.shards_parameters or stage.job.splits_model)
     buffer = out.allocate("broadcast buffer", Category.CHECKPOINT, 0 if in_place else largest)
     out.copy("copy to device", loads * sent, "pcie")
-    fields: dict[str, Any] = {"root": 0, "turns": len(tensors), "releases": (held, buffer)}
+    fields: dict[str, Any] = {"root": 0, "calls": len(tensors), "releases": (held, buffer)}
     out.wait(out.collective("loaded model", "broadcast", sent, cluster.world, **fields))
 
 
@@ -127,9 +127,11 @@ class NewMoments:
         """Allocate those that are still missing, except for those of one memory space."""
         for moment in (each for each in self.missing if each.space != but_in):
             if self.in_place:
-                self.beside_old.append(self.out.again(replace(moment, name=f"new {moment.name}")))
+                self.beside_old.append(
+                    self.out.allocate_again(replace(moment, name=f"new {moment.name}"))
+                )
             else:
-                self.out.again(moment)
+                self.out.allocate_again(moment)
         self.missing = [each for each in self.missing if each.space == but_in]
 
     def settle(self) -> None:

@@ -78,8 +78,7 @@ def plot(
     from zsim.io.output_files import save_file
     from zsim.io.schema import choose
     from zsim.report.charts.catalogue import PLOTS
-    from zsim.report.plots.draw import draw_all
-    from zsim.report.plots.style import image_bytes, image_suffix
+    from zsim.report.images import draw_all, image_bytes, image_suffix
 
     kind = choose(kind, tuple(PLOTS), "plot")
     suffix = image_suffix(image := image or Path(f"{kind}.png"))
@@ -106,7 +105,7 @@ def partition(
     """Set the scenario's ownership map beside those of other strategies."""
     from zsim.api.scenarios import load_with_flags
     from zsim.api.studies import study_partitions
-    from zsim.report.terminal import partition_screen
+    from zsim.report.partition import partition_screen
 
     study = study_partitions(load_with_flags(file, overrides), strategies)
     job = study.layouts[0].job
@@ -179,7 +178,7 @@ def verify(
     """Check that the sharded update equals the unsharded one."""
     from zsim.api.scenarios import load_with_flags
     from zsim.api.studies import prove_update
-    from zsim.report.proof import proof_screen
+    from zsim.report.verification import proof_screen
 
     proof = prove_update(load_with_flags(file, overrides), inject)
     warn(proof.layout.job.remarks.warnings)
@@ -204,7 +203,7 @@ def compare(
     """Simulate several scenarios, or one with several values, side by side."""
     from zsim.api import scenarios
     from zsim.api.sweeps import run_comparison
-    from zsim.report.runs import run_names, runs_figures, runs_screen
+    from zsim.report.comparison import run_names, runs_figures, runs_screen
 
     loaded = [scenarios.load_with_flags(file, overrides) for file in files]
     runs, total, interrupted = run_comparison(

@@ -1,4 +1,4 @@
-"""A cohort's streams: they perform operations, and meet other cohorts for collectives."""
+"""A cohort's streams, which perform operations and rendezvous with their peers for collectives."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import simpy
 
-from zsim.engine.clock import in_ticks
 from zsim.engine.folding import Folding
 from zsim.engine.links import Port, Transfer
-from zsim.engine.records import Span, Trace
+from zsim.engine.records import Span, Trace, in_ticks
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.collectives import Cost
-from zsim.hardware.shares import Shares
+from zsim.hardware.collectives import Cost, Shares
 from zsim.mesh import RankGroup
 from zsim.program.operations import (
     COMPUTE,
@@ -34,29 +32,29 @@ from zsim.program.operations import (
 
 Events = Generator[simpy.Event, Any, None]
 Place = tuple[Pass, int, int]
-"""A pass, its index, and the number of an operation in it."""
+"""This is a pass, its index, and the number of an operation in it."""
 Arrivals = list[tuple["Streams", Span]]
 
 
 @dataclass
 class World:
-    """One clock, and the cohorts that run on it."""
+    """A world is one clock, and the cohorts that run on it."""
 
     cluster: Cluster
     folding: Folding
     cost: Callable[[str, int, RankGroup, Shares], Cost]
     env: simpy.Environment = field(default_factory=simpy.Environment)
     cohorts: list["Streams"] = field(default_factory=list)
-    meetings: dict[Hashable, Arrivals] = field(default_factory=dict)
-    """Operations that some of their cohorts have reached."""
+    rendezvous: dict[Hashable, Arrivals] = field(default_factory=dict)
+    """This lists who has arrived at each operation that still waits for other peers."""
     channels: dict[Hashable, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.cohorts += [Streams(self, number) for number in range(len(self.folding.ranks))]
 
 
-class Route(NamedTuple):
-    """What a collective or a message needs, worked out once."""
+class TransferPlan(NamedTuple):
+    """This is what a collective or a message needs, worked out once."""
 
     peers: tuple[int, ...]
     latency: float
@@ -64,13 +62,15 @@ class Route(NamedTuple):
     link: str
     ports: list[Port]
     slowed: list["Streams"]
-    """The cohorts whose compute it slows. A message takes too little of a device to."""
+    """It slows these cohorts' compute. Point-to-point transfers do not slow compute."""
     channel: int
-    turns: Iterator[int] | None
-    """Numbers the calls on the channel, where the peers run different passes."""
+    call_numbers: Iterator[int] | None
+    """This numbers the calls on the channel, where the peers run different passes."""
 
 
 class Streams:
+    """This simulates one cohort's compute stream and side streams."""
+
     def __init__(self, world: World, number: int) -> None:
         self.world, self.env, self.number = world, world.env, number
         self.ranks = world.folding.ranks[number]
@@ -81,8 +81,8 @@ class Streams:
         self._issued: dict[Timed, Span] = {}
         self._tails: dict[str, Span] = {}
         self._followers: dict[Span, list[Callable[[float], None]]] = {}
-        self._routes: dict[Hashable, Route] = {}
-        self._turns: defaultdict[int, Iterator[int]] = defaultdict(count)
+        self._plans: dict[Hashable, TransferPlan] = {}
+        self._call_numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
         self._awaited: list[Span] = []
         self._wake = self.env.event()
         self._collectives, self._busy, self._since = 0, 0.0, 0.0
@@ -110,26 +110,27 @@ class Streams:
                     now = yield self._wake_after([span])
             else:
                 spans.append(span := Span(op))
-                self._hand_over(span, (current, index, len(spans)), now)
+                self._enqueue(span, (current, index, len(spans)), now)
         trace.end = now
 
     def enters(self, current: Pass) -> bool:
+        """Return whether the cohort's ranks run this pass."""
         return current.ranks is None or bool(current.ranks[self.ranks[0]])
 
     def in_flight(self) -> list[Span]:
-        """The last of each stream, those that others follow, and those that compute waits for."""
+        """Return the unfinished spans that are last on a stream or that something waits for."""
         spans = (*self._tails.values(), *self._followers, *self._awaited)
         return [span for span in spans if span.left == inf]
 
     @property
     def last_end(self) -> float:
-        """Of what it handed to side streams."""
+        """Return when the last operation on its side streams ended."""
         return max((span.left for span in self._tails.values()), default=0.0)
 
     def _compute(
         self, span: Span, seconds: float, now: float
     ) -> Generator[simpy.Event, Any, float]:
-        """Collectives that run beside it slow it down."""
+        """Run kernels, slowed by the collectives that overlap them, and return when they end."""
         env, busy = self.env, self._busy_until(now)
         span.arrived = span.start = now
         yield simpy.Timeout(env, in_ticks(seconds * self._pace()))
@@ -139,7 +140,7 @@ class Streams:
         self._finish(span, now)
         return now
 
-    def _hand_over(self, span: Span, place: Place, now: float) -> None:
+    def _enqueue(self, span: Span, place: Place, now: float) -> None:
         op = span.operation
         earlier = self._unfinished(op.after) if op.after else []
         if (tail := self._tails.get(op.stream)) and tail.left == inf:
@@ -171,27 +172,27 @@ class Streams:
         if isinstance(op, Work):
             self._work(op, span, place, now)
             return
-        route = self._routes.get(op) or self._route(op)  # type: ignore[arg-type]
-        span.link, arrivals = route.link, [(self, span)]
-        if len(route.peers) > 1:
-            key = route.channel, next(route.turns) if route.turns else place[1:]
-            if not (arrivals := self._meet(key, span, route.peers, now)):
+        plan = self._plans.get(op) or self._plan(op)  # type: ignore[arg-type]
+        span.link, arrivals = plan.link, [(self, span)]
+        if len(plan.peers) > 1:
+            key = plan.channel, next(plan.call_numbers) if plan.call_numbers else place[1:]
+            if not (arrivals := self._join(key, span, plan.peers, now)):
                 return
         for _, each in arrivals:
             each.start = now
-        for cohort in route.slowed:
+        for cohort in plan.slowed:
             cohort._count_collectives(now, +1)
-        on_end = partial(_end_transfer, arrivals, route.slowed)
-        Transfer(self.env, now, route.latency, route.seconds, route.ports, on_end)
+        on_end = partial(_end_transfer, arrivals, plan.slowed)
+        Transfer(self.env, now, plan.latency, plan.seconds, plan.ports, on_end)
 
-    def _meet(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
-        """All who came, once this is the last of them; until then nobody."""
-        span.met = peers
-        arrivals = self.world.meetings.setdefault(key, [])
+    def _join(self, key: Hashable, span: Span, peers: tuple[int, ...], now: float) -> Arrivals:
+        """Return the arrivals once every peer has joined, and until then an empty list."""
+        span.peers = peers
+        arrivals = self.world.rendezvous.setdefault(key, [])
         arrivals.append((self, span))
         if len(arrivals) < len(peers):
             return []
-        del self.world.meetings[key]
+        del self.world.rendezvous[key]
         late = self._alone
         for cohort, each in arrivals[:-1]:
             if now in (each.arrived, each.end):
@@ -203,7 +204,7 @@ class Streams:
     def _work(self, work: Work, span: Span, place: Place, now: float) -> None:
         seconds, peers = work.seconds, self._alone
         if isinstance(seconds, np.ndarray):
-            seconds, peers = float(seconds[self.ranks].max()), self._fellows(work, place[0])
+            seconds, peers = float(seconds[self.ranks].max()), self._work_peers(work, place[0])
         if isinstance(work, Compute):
             span.pace = self._pace()
         span.start = now
@@ -213,11 +214,11 @@ class Streams:
     def _end_work(self, span: Span, place: Place, peers: tuple[int, ...], _: simpy.Event) -> None:
         now = span.end = self.env.now
         key = "work", peers[0], place[1:]
-        for cohort, each in self._meet(key, span, peers, now) if peers[1:] else [(self, span)]:
+        for cohort, each in self._join(key, span, peers, now) if peers[1:] else [(self, span)]:
             cohort._finish(each, now)
 
-    def _fellows(self, work: Work, current: Pass) -> tuple[int, ...]:
-        """The cohorts that wait for each other after uneven work."""
+    def _work_peers(self, work: Work, current: Pass) -> tuple[int, ...]:
+        """Return the cohorts that wait for each other after work whose time differs by rank."""
         world, stages = self.world, self.world.folding.pipeline_ranks
         return tuple(
             peer
@@ -238,19 +239,19 @@ class Streams:
             if not awaited:
                 self._wake.succeed(now)
 
-    def _route(self, op: Collective) -> Route:
+    def _plan(self, op: Collective) -> TransferPlan:
         tag = op.name if isinstance(op, Message) else None
-        alike = op.op, op.bytes, op.turns, op.group, op.shares, tag
-        if alike not in self._routes:
-            self._routes[alike] = self._new_route(op)
-        route = self._routes[op] = self._routes[alike]
-        return route
+        alike = op.op, op.bytes, op.calls, op.group, op.shares, tag
+        if alike not in self._plans:
+            self._plans[alike] = self._new_plan(op)
+        plan = self._plans[op] = self._plans[alike]
+        return plan
 
-    def _new_route(self, op: Collective) -> Route:
+    def _new_plan(self, op: Collective) -> TransferPlan:
         world = self.world
         peers = world.folding.peers(op.group, self.number)
         kind = "send" if op.op in ("recv", "shift") else op.op
-        cost = world.cost(kind, op.bytes // op.turns, op.group, op.shares)
+        cost = world.cost(kind, op.bytes // op.calls, op.group, op.shares)
         slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
         ends = [(cohort, "collectives") for cohort in slowed]
@@ -263,15 +264,15 @@ class Streams:
             ends, slowed = [], []
         channel = world.channels.setdefault(name, len(world.channels))
         crosses = world.folding.crosses_stages(op.group, self.number)
-        return Route(
+        return TransferPlan(
             peers,
-            in_ticks(cost.latency * op.turns),
-            in_ticks(cost.transfer * op.turns),
+            in_ticks(cost.latency * op.calls),
+            in_ticks(cost.transfer * op.calls),
             cost.link,
             [cohort.ports[cost.link, way] for cohort, way in ends],
             slowed,
             channel,
-            self._turns[channel] if crosses else None,
+            self._call_numbers[channel] if crosses else None,
         )
 
     def _pace(self) -> float:
@@ -284,7 +285,7 @@ class Streams:
         return np.random.default_rng([self.world.cluster.seed, int(self.ranks[0])])
 
     def _busy_until(self, now: float) -> float:
-        """The seconds so far during which at least one collective ran."""
+        """Return the seconds so far during which at least one collective ran."""
         return self._busy + (now - self._since) if self._collectives else self._busy
 
     def _count_collectives(self, now: float, change: int) -> None:

@@ -141,7 +141,7 @@ class DdpHooks(Hooks):
             self.stage.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
 
     def update(self) -> None:
-        self.stage.optimizer.measure_whole()
+        self.stage.optimizer.clip_whole_gradients()
         self.stage.optimizer.step()
         self.gradients.free()
 

@@ -17,7 +17,9 @@ Casting = Literal["none", "when gathered", "at start-up"]
 """When a framework casts the floats that it is given to the precision's parameter dtype."""
 
 
-def as_held(model: Model, precision: Precision, casting: Casting, remarks: Remarks) -> Model:
+def with_framework_dtypes(
+    model: Model, precision: Precision, casting: Casting, remarks: Remarks
+) -> Model:
     """Return the model with the dtypes that forward finds. All trained tensors share one."""
     others = [t for t in model.tensors if t.dtype in WIDTHS and t.dtype != precision.parameter]
     if casting == "at start-up" and others:

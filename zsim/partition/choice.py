@@ -10,11 +10,10 @@ from pydantic import BeforeValidator, Field
 from zsim.io.errors import ScenarioError, suggestion
 from zsim.io.schema import Count, Section, choose, one_of
 from zsim.model.tensors import Tensors
-from zsim.partition import even, strategies
-from zsim.partition.explicit import checked
-from zsim.partition.mapfile import read_map
+from zsim.partition import strategies
+from zsim.partition.explicit import checked, read_map
 from zsim.partition.ownership import OwnershipMap
-from zsim.partition.request import Placements, Request, Strategy
+from zsim.partition.strategies import PartitionRequest, Placements, Strategy
 
 STRATEGIES: dict[str, Strategy] = {
     "greedy": strategies.greedy,
@@ -26,8 +25,8 @@ STRATEGIES: dict[str, Strategy] = {
     "tensor-slice": strategies.tensor_slice,
     "rows": strategies.rows,
     "bucket-slice": strategies.bucket_slice,
-    "balanced": even.balanced,
-    "hybrid": even.hybrid,
+    "balanced": strategies.balanced,
+    "hybrid": strategies.hybrid,
     "replicated": strategies.replicated,
 }
 _KEY = "sharding.partition"
@@ -44,6 +43,8 @@ def _is_map_file(value: object) -> bool:
 
 
 class Partition(Section):
+    """This section chooses the strategy that gives each element an owner."""
+
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
     """A name, an exported map's path or a Python function; the default is the framework's."""
     stride: Count = 1
@@ -59,19 +60,21 @@ class Partition(Section):
 
     @property
     def name(self) -> str:
+        """Return the strategy's name, followed by those of the groups that have their own."""
         own = str(getattr(self.strategy, "__name__", self.strategy))
         return ", ".join([own, *(f"{group}: {p.name}" for group, p in self.groups.items())])
 
     def or_default(self, strategy: str) -> "Partition":
+        """Return a copy with `strategy` if none is stated. Groups inherit the choice."""
         own = self.strategy or strategy
         groups = {name: p.or_default(own) for name, p in self.groups.items()}
         return self.model_copy(update={"strategy": own, "groups": groups})
 
 
 def make_map(
-    partition: Partition, request: Request, groups: Mapping[str, Tensors], folder: Path
+    partition: Partition, request: PartitionRequest, groups: Mapping[str, Tensors], folder: Path
 ) -> OwnershipMap:
-    """`groups` names the optimizer groups; paths in `partition` are relative to `folder`."""
+    """Return the map. `groups` has the optimizer groups by name; paths start from `folder`."""
     placements: Placements = {}
     rest = set(request.tensors)
     for name, own in partition.groups.items():
@@ -84,7 +87,7 @@ def make_map(
     return OwnershipMap(request.ranks, placements)
 
 
-def _place(partition: Partition, request: Request, folder: Path) -> Placements:
+def _place(partition: Partition, request: PartitionRequest, folder: Path) -> Placements:
     if partition.stride != 1 and partition.strategy != "round-robin":
         raise ScenarioError("only round-robin takes a stride", f"{_KEY}.stride")
     if partition.weigh == "update-time":

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -14,14 +14,14 @@ from zsim.partition.placement import Cut, Placement, Replicated, sole_owner
 
 @dataclass(frozen=True)
 class OwnershipMap:
-    """Ties each element to a rank of the shard group, by its tensor's canonical name.
+    """A map gives each element an owner in the shard group, by its tensor's canonical name.
 
     A tensor that is absent has no owner: it is frozen, and every rank keeps it as it is.
     """
 
     ranks: int
     placements: Mapping[str, Placement]
-    """In the order that the strategy placed them."""
+    """They are in the order in which the strategy placed them."""
 
     def __getitem__(self, tensor: Tensor) -> Placement:
         return self.placements[tensor.name]
@@ -30,15 +30,14 @@ class OwnershipMap:
         return tensor.name in self.placements
 
     def owned(self, tensors: Iterable[Tensor]) -> Counts:
-        """Elements of `tensors` per rank, without padding."""
+        """Return each rank's elements of `tensors`, without padding."""
         if (key := tuple(tensors)) not in self._owned:
-            self._owned[key] = self._sum(self._placements(key))
+            self._owned[key] = _per_rank(self._placements(key), self.ranks)
         return self._owned[key].copy()
 
     def stored(self, tensors: Iterable[Tensor]) -> Counts:
-        """Elements of `tensors` per rank, with padding."""
-        placements = self._placements(tensors)
-        return self._sum(p.with_padding() if isinstance(p, Cut) else p for p in placements)
+        """Return each rank's elements of `tensors`, with padding."""
+        return _padded_per_rank(tuple(self._placements(tensors)), self.ranks).copy()
 
     def by_owner(self, tensors: Iterable[Tensor]) -> dict[int, Tensors]:
         """Return the tensors of which each rank owns some elements, in the order of the ranks."""
@@ -51,7 +50,7 @@ class OwnershipMap:
         return {owner: tuple(lists[owner]) for owner in sorted(lists)}
 
     def touched(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
-        """Per rank, how many of `tensors` it owns a part of; with `whole`, their full elements."""
+        """Return how many `tensors` each rank owns a part of, or with `whole` their elements."""
         total = np.zeros(self.ranks, dtype=np.int64)
         for placement, copies in Counter(self._placements(tensors)).items():
             rank = sole_owner(placement)
@@ -61,7 +60,7 @@ class OwnershipMap:
         return total
 
     def largest(self, tensors: Iterable[Tensor], whole: bool = False) -> Counts:
-        """Per rank, its largest piece of `tensors`; with `whole`, the largest tensor it touches."""
+        """Return each rank's largest piece, or with `whole` the largest tensor that it touches."""
         best = np.zeros(self.ranks, dtype=np.int64)
         for placement in set(self._placements(tensors)):
             if (rank := sole_owner(placement)) is not None:
@@ -72,7 +71,7 @@ class OwnershipMap:
         return best
 
     def padded_elements(self, tensors: Iterable[Tensor]) -> int:
-        """The size of a buffer that holds `tensors` with their padding."""
+        """Return the size of a buffer that holds `tensors` with their padding."""
         placements = self._placements(tensors)
         return sum(p.elements + (p.padding if isinstance(p, Cut) else 0) for p in placements)
 
@@ -80,13 +79,14 @@ class OwnershipMap:
         """Return the part of these tensors that all ranks share equally, tensor by tensor."""
         even = total = 0
         for placement, copies in Counter(self._placements(tensors)).items():
-            padded = placement.with_padding() if isinstance(placement, Cut) else placement
+            padded = _with_padding(placement)
             total += copies * padded.elements
             if len(padded.pieces().rank) >= self.ranks:
-                even += copies * self.ranks * int(self._sum([padded]).min())
+                even += copies * self.ranks * int(_per_rank([padded], self.ranks).min())
         return min(1.0, even / total) if total else 1.0
 
     def is_split(self, tensor: Tensor) -> bool:
+        """Return whether different ranks own different parts of the tensor."""
         if isinstance(placement := self[tensor], Replicated) or sole_owner(placement) is not None:
             return False
         ranks = placement.pieces().rank
@@ -94,19 +94,28 @@ class OwnershipMap:
 
     @cached_property
     def _owned(self) -> dict[tuple[Tensor, ...], Counts]:
-        """An update and a save ask about the same few sets of tensors many times."""
+        """Return the cache of `owned`. Updates and saves ask about the same tensors many times."""
         return {}
 
     def _placements(self, tensors: Iterable[Tensor]) -> list[Placement]:
         return [self.placements[t.name] for t in tensors if t.name in self.placements]
 
-    def _sum(self, placements: Iterable[Placement]) -> Counts:
-        total = np.zeros(self.ranks, dtype=np.int64)
-        # Blocks repeat, so most placements do too.
-        for placement, copies in Counter(placements).items():
-            if (rank := sole_owner(placement)) is not None:
-                total[rank] += copies * placement.elements
-            else:
-                pieces = placement.pieces()
-                np.add.at(total, pieces.rank, copies * pieces.elements)
-        return total
+
+def _with_padding(p: Placement) -> Placement:
+    return Cut(p.elements + p.padding, p.offset, p.chunk) if isinstance(p, Cut) and p.padding else p
+
+
+@lru_cache(maxsize=16)  # Equal blocks have equal placements, and so do their buckets.
+def _padded_per_rank(placements: tuple[Placement, ...], ranks: int) -> Counts:
+    return _per_rank(map(_with_padding, placements), ranks)
+
+
+def _per_rank(placements: Iterable[Placement], ranks: int) -> Counts:
+    total = np.zeros(ranks, dtype=np.int64)
+    for placement, copies in Counter(placements).items():
+        if (rank := sole_owner(placement)) is not None:
+            total[rank] += copies * placement.elements
+        else:
+            pieces = placement.pieces()
+            np.add.at(total, pieces.rank, copies * pieces.elements)
+    return total

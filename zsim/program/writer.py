@@ -1,4 +1,4 @@
-"""Strings operations together into a program."""
+"""The writer with which a framework records what its ranks do."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -39,10 +39,11 @@ T = TypeVar("T", bound=Timed)
 
 
 class Writer:
-    """Writes the passes of one pipeline rank. A program is the sum of all writers' `finish()`.
+    """A writer records the passes of one pipeline stage. Nothing runs until the engine gets them.
 
-    A vector given to any method covers all ranks, or one `shard_group` and is then repeated over
-    the others. For a vector over another group, see `over`.
+    Each method appends to the pass that `begin` opened. `fields` are further fields of the
+    operation, such as `after`, `releases` or `effect`. Sizes are bytes. A vector of sizes or
+    seconds covers all ranks, or one `shard_group` and is then repeated over the other groups.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Writer:
         self.passes: list[Pass] = []
         self.live: dict[Allocate, None] = {}
         self._operations: list[Operation] = []
-        self._open: Compute | None = None
+        self._open_compute: Compute | None = None
         self._pairs: dict[int, RankGroup] = {}
 
     def begin(
@@ -62,38 +63,34 @@ class Writer:
         ranks: NDArray[np.bool_] | None = None,
         label: Label | None = None,
     ) -> Pass:
-        """Open a pass. What is written from here on goes into it."""
-        self._close()
+        """Open and return a pass, into which the operations that follow are written."""
+        self._close_compute()
         self._operations = []
         self.passes.append(Pass(step, phase, self._operations, ranks, self.pipeline_rank, label))
         return self.passes[-1]
 
     def rerun(self, earlier: Pass, step: int, label: Label | None = None) -> None:
-        """Run a pass's operations again, as another micro-batch. `begin` must precede new ones."""
-        self._close()
+        """Append a pass that repeats `earlier`. Call `begin` before writing anything more."""
+        self._close_compute()
         self.passes.append(
             Pass(step, earlier.phase, earlier.operations, earlier.ranks, self.pipeline_rank, label)
         )
 
     def repeat(self, passes: Iterable[Pass], step: int) -> None:
-        """Run passes again under their own labels. They must leave memory as they found it."""
-        self._close()
+        """Append these passes again in another step. They must leave memory as they found it."""
+        self._close_compute()
         self.passes += [
             Pass(step, p.phase, p.operations, p.ranks, p.pipeline_rank, p.label) for p in passes
         ]
 
     @contextmanager
     def over(self, group: RankGroup) -> Iterator[None]:
-        """Read vectors as covering `group` for a while, such as the experts' shard group."""
+        """Within the block, read vectors as covering `group`, such as the experts' shard group."""
         usual, self.shard_group = self.shard_group, group
         try:
             yield
         finally:
             self.shard_group = usual
-
-    def spread(self, values: NDArray[Any], group: RankGroup) -> NDArray[Any]:
-        """A vector over the positions in `group`, as one over all ranks."""
-        return values[_positions(group, self.cluster.ranks)]
 
     def allocate(
         self,
@@ -103,55 +100,57 @@ class Writer:
         space: Space = "device",
         node_bytes: Counts | None = None,
     ) -> Allocate:
+        """Take memory, and return the handle to pass to `free` or to an operation's `releases`."""
         size, pool = self._bytes(name, size), self._pool(space)
-        return self.again(Allocate(name, category, size, pool, node_bytes))
+        return self.allocate_again(Allocate(name, category, size, pool, node_bytes))
 
-    def again(self, allocation: Allocate) -> Allocate:
-        """Allocate what was freed. What outlives a repeated step must stay one object."""
+    def allocate_again(self, allocation: Allocate) -> Allocate:
+        """Take a freed allocation's memory again. It keeps its handle, so that steps can repeat."""
         self._operations.append(allocation)
         self.live[allocation] = None
         return allocation
 
     def adjust(self, name: str, category: Category, change: int) -> None:
-        """Raise or lower a pool whose parts need no identity, such as activations."""
+        """Add bytes to a pool that needs no handles, such as activations, or take them away."""
         if change:
             self._operations.append(Allocate(name, category, self._bytes(name, change)))
 
     def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
-        """Memory that one kernel takes and gives back."""
+        """Take memory and give it back at once, as a kernel's workspace does."""
         if type(size) is not int or size:
-            op = Allocate(
-                name, category, self._bytes(name, size), self._pool(space), transient=True
-            )
-            self._operations.append(op)
+            size, pool = self._bytes(name, size), self._pool(space)
+            self._operations.append(Allocate(name, category, size, pool, transient=True))
 
     def free(self, *allocations: Allocate | None, drops: Tensors = ()) -> None:
+        """Free these allocations, skipping None. `drops` names the parameters that reshard."""
         if (freed := self._forget(allocations)) or drops:
             self._emit(Free(freed, drops))
 
-    def layer(
+    def add_compute(
         self, name: str, seconds: float, effect: Effect, tensors: Tensors, gradients: Tensors = ()
     ) -> None:
-        """Compute that merges with the last of its name, unless something had to come between."""
-        if self._open and self._open.name == name and self._open.effect is effect:
-            self._open.seconds += seconds
-            self._open.tensors += tensors
-            self._open.gradients += gradients
+        """Run kernels, as one operation with the last such call if only allocations lie between."""
+        if (last := self._open_compute) and last.name == name and last.effect is effect:
+            last.seconds += seconds
+            last.tensors += tensors
+            last.gradients += gradients
         else:
-            self._close()
-            self._open = Compute(
+            self._close_compute()
+            self._open_compute = Compute(
                 name=name, seconds=seconds, effect=effect, tensors=tensors, gradients=gradients
             )
 
     def compute(self, name: str, seconds: Time, **fields: Any) -> Compute:
+        """Run kernels for `seconds`, by default on the compute stream, and return the operation."""
         if isinstance(seconds, np.ndarray):
             fields.setdefault("together", self._group_of(seconds))
         return self._issue(Compute(name=name, seconds=self._per_rank(seconds), **fields))
 
     def copy(self, name: str, size: Size, link: Literal["pcie", "storage"], **fields: Any) -> Copy:
-        """Move bytes between device and host, or between host and storage.
+        """Move bytes between device and host or host and storage, and return the operation.
 
-        Storage is shared as if every pipeline rank moved as much, unless `seconds` are given.
+        It blocks compute unless given a `stream`. Storage is shared as if every pipeline stage
+        moved as much, unless `seconds` are given.
         """
         cluster, seconds = self.cluster, size / self.cluster.device.pcie_bandwidth
         if link == "storage":
@@ -172,29 +171,35 @@ class Writer:
         stream: str = COMMUNICATION,
         **fields: Any,
     ) -> Collective:
-        """Start a collective. One stream stands for one communicator, and runs them in order."""
+        """Start and return a collective on a full buffer of `size`, as with `async_op=True`.
+
+        A stream stands for a communicator, and runs its collectives in order.
+        """
         return self._issue(
             Collective(name=name, op=op, bytes=int(size), group=group, stream=stream, **fields)
         )
 
     def send(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
-        """Start a send to pipeline rank `peer`, by default on a stream for sends to that peer.
-
-        It blocks if `stream` is compute. A batch is several messages and one `wait` for them all.
-        """
+        """Start and return a send to pipeline rank `peer`. It blocks only on the compute stream."""
         return self._message("send", tag, size, peer, stream or f"send to stage {peer}", fields)
 
     def recv(self, tag: str, size: int, peer: int, stream: str = "", **fields: Any) -> Message:
-        """Start the receive that meets `peer`'s `send` of the same tag."""
+        """Start and return the receive that pairs with `peer`'s `send` of the same tag."""
         return self._message("recv", tag, size, peer, stream or f"recv from stage {peer}", fields)
 
     def reissue(self, operation: T) -> T:
-        """Issue an operation again. A wait is for its latest issue."""
+        """Issue an earlier operation again, and return it. A `wait` is for its latest issue."""
         return self._issue(operation)
 
     def wait(self, *operations: Timed | None) -> None:
+        """Make the compute stream wait until these operations have ended, skipping None."""
         if awaited := tuple(op for op in operations if op and op.stream != COMPUTE):
             self._emit(Wait(awaited))
+
+    def finish(self) -> tuple[Pass, ...]:
+        """Return the passes that were written. Those of all stages together are the program."""
+        self._close_compute()
+        return tuple(self.passes)
 
     def _message(
         self, op: str, tag: str, size: int, peer: int, stream: str, fields: dict[str, Any]
@@ -210,13 +215,13 @@ class Writer:
         return operation
 
     def _emit(self, operation: Operation) -> None:
-        self._close()
+        self._close_compute()
         self._operations.append(operation)
 
-    def _close(self) -> None:
-        if self._open:
-            self._operations.append(self._open)
-            self._open = None
+    def _close_compute(self) -> None:
+        if self._open_compute:
+            self._operations.append(self._open_compute)
+            self._open_compute = None
 
     def _forget(self, allocations: Iterable[Allocate | None]) -> tuple[Allocate, ...]:
         freed = tuple(allocation for allocation in allocations if allocation)
@@ -229,27 +234,22 @@ class Writer:
 
     def _bytes(self, name: str, size: Size) -> Any:
         if (size if type(size) is int else np.max(size)) > MOST_BYTES:
-            raise ScenarioError(
-                f"{name} would take more than the limit of {format_bytes(MOST_BYTES)}"
-            )
+            limit = format_bytes(MOST_BYTES)
+            raise ScenarioError(f"{name} would take more than the limit of {limit}")
         return self._per_rank(size)
 
     def _per_rank(self, value: Any) -> Any:
-        """A plain number where all ranks agree, since the engine handles those fastest."""
+        """Return a vector over all ranks, or one number, which is faster, if they all agree."""
         if not isinstance(value, np.ndarray):
             return value.item() if isinstance(value, np.generic) else value
         if (value == value[0]).all():
             return value[0].item()
-        return self.spread(value, self._group_of(value))
+        return value[_positions(self._group_of(value), self.cluster.ranks)]
 
     def _group_of(self, vector: NDArray[Any]) -> RankGroup:
         if self.shard_group and self.shard_group.size == len(vector):
             return self.shard_group
         return RankGroup(len(vector))
-
-    def finish(self) -> tuple[Pass, ...]:
-        self._close()
-        return tuple(self.passes)
 
 
 @lru_cache(maxsize=16)

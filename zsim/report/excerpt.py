@@ -7,9 +7,8 @@ import numpy as np
 from zsim.io.errors import rank_list, ranks_named
 from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES, Work
-from zsim.result.outcome import Outcome
+from zsim.result.outcome import Outcome, compute_seconds
 from zsim.result.timeline import alike_ranks, span_count
-from zsim.result.timing import compute_seconds
 
 _RESOLUTION = 1e-3
 """Ranks are alike if their work differs by less than this share of the step."""

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from rich.console import Group
 
-from zsim.analysis.advice import Advice
-from zsim.analysis.limits import Limit
+from zsim.analysis.advice import Advice, Limit
 from zsim.io.errors import rank_list
 from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.report import sentences

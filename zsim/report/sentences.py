@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from zsim.analysis.remedies import Fix
+from zsim.analysis.fixes import Fix
 from zsim.analysis.whole_run import whole_run_of
 from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from zsim.checkpointing.formats import Format, format_of
-from zsim.engine.critical import critical_spans
-from zsim.engine.records import Moment, Run, Span
+from zsim.engine.critical_path import critical_spans
+from zsim.engine.records import Run, Span, StepPhase
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.registry import framework_of
 from zsim.hardware.cluster import Durations
@@ -52,12 +52,12 @@ class Outcome:
         """Return the number of the step that is reported, the last one before the save."""
         return self.job.settings.training.steps
 
-    def in_steady_step(self, moment: Moment) -> bool:
+    def in_steady_step(self, moment: StepPhase) -> bool:
         """Return whether the moment is the steady step's forward, backward or update."""
         return in_step(self.steady_step)(moment)
 
     @staticmethod
-    def in_save(moment: Moment) -> bool:
+    def in_save(moment: StepPhase) -> bool:
         """Return whether the moment is part of a save."""
         return moment[1] == "save"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zsim.checkpointing.files import missing_state
-from zsim.engine.records import Moment, Run, Span
+from zsim.engine.records import Run, Span, StepPhase
 from zsim.io.units import format_seconds
 from zsim.job.layout import Layout
 from zsim.program.operations import COMPUTE, STEP_PHASES, Collective, Compute, Copy, Timed
@@ -26,7 +26,7 @@ class Stall(NamedTuple):
 
 def stall_of(run: Run) -> Stall:
     """Return the stall of the run's first save, with each part from its slowest rank."""
-    step = min(step for step, phase in run.cohorts[0].moments if phase == "save")
+    step = min(step for step, phase in run.cohorts[0].step_phases if phase == "save")
     stalls = [
         _stall_parts(
             [span for index in c.passes_in(("save",), step) for span in c.traces[index].spans]
@@ -61,7 +61,7 @@ def _stall_parts(spans: list[Span]) -> tuple[float, ...]:
         else:
             transfer += seconds
         if isinstance(op, Collective):
-            longest, since_collective = max(longest, since_collective / op.turns), 0.0
+            longest, since_collective = max(longest, since_collective / op.calls), 0.0
     return serialize, transfer, write, background, max(longest, since_collective)
 
 
@@ -102,7 +102,7 @@ def _overflow(memory: Memory, steady_step: int) -> str | None:
     """
     steady_fits = verdict_of(memory, True, in_step(steady_step)).worst.room >= 0
 
-    def counts(moment: Moment) -> bool:
+    def counts(moment: StepPhase) -> bool:
         step, phase = moment
         is_later = phase in STEP_PHASES and step > steady_step
         return phase in ("save", "resume") or (is_later and steady_fits)

@@ -9,9 +9,9 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from zsim.engine.columns import span_columns
 from zsim.engine.garbage import collector_paused
 from zsim.engine.ledger import Profile
+from zsim.engine.records import span_columns
 from zsim.hardware.cluster import Durations
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts

@@ -7,9 +7,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from zsim.engine.columns import without_repeats
 from zsim.engine.garbage import collector_paused
-from zsim.engine.records import CohortRecord, Span
+from zsim.engine.records import CohortRecord, Span, without_repeats
 from zsim.io.errors import rank_list
 from zsim.mesh import Counts, RankGroup
 from zsim.program.operations import STEP_PHASES, Collective, Compute, Copy, Message, Timed, Work

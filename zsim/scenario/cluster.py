@@ -1,16 +1,18 @@
-"""The scenario's `cluster` section."""
+"""The scenario's `cluster` section, and the calibration file that it can build on."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import Device, Fabric, Link
+from zsim.hardware.devices import Device, Fabric, Link, Storage
 from zsim.hardware.names import preset_named
 from zsim.hardware.presets import NETWORKS, NODES, Node, network_of
-from zsim.hardware.storage import Storage
 from zsim.io.errors import ScenarioError
+from zsim.io.files import naming, read_text
 from zsim.io.schema import (
     Bandwidth,
     Bytes,
@@ -23,9 +25,13 @@ from zsim.io.schema import (
     Seconds,
     Section,
     one_of,
+    parse,
+    readable_up_to,
 )
 from zsim.io.units import GIB
+from zsim.scenario.document import parse_document
 
+CALIBRATION_VERSION = 1
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
 _SYSTEM_BYTES = _PROCESS_BYTES = 2 * GIB
@@ -33,6 +39,8 @@ _Share = Annotated[Positive, Field(le=1)]
 
 
 class DeviceSection(Section):
+    """This section names a device preset, and replaces some of its values."""
+
     preset: Annotated[str, BeforeValidator(lambda name: preset_named(str(name)))] = "h100-80gb"
     """The device whose values the other keys replace."""
     memory: Capacity | None = None
@@ -48,7 +56,7 @@ class DeviceSection(Section):
     fp8_flops: Positive | None = None
     """The same in fp8."""
     matmul_efficiency: _Share | None = None
-    """The share of the peak that the arithmetic of a matrix product reaches."""
+    """The share of the peak that a GEMM's arithmetic reaches."""
     attention_efficiency: _Share | None = None
     """The same for the device's usual flash attention; other kernels keep their ratio to it."""
     memory_efficiency: _Share | None = None
@@ -62,28 +70,31 @@ class DeviceSection(Section):
     overlap_slowdown: NonNegative | None = None
     """Compute seconds lost per second that a collective runs beside it."""
     memory_bandwidth: Bandwidth | None = None
-    """Of the device's own memory."""
+    """The bandwidth of the device's own memory."""
     pcie_bandwidth: Bandwidth | None = None
-    """Between device and host, in each direction."""
+    """The bandwidth between device and host, in each direction."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
         return {"preset": value} if isinstance(value, str) else value
 
     def build(self) -> Device:
+        """Return the preset's device with the stated values."""
         device = replace(NODES[self.preset].device, **_stated(self))
         return replace(device, relative=None) if self.stated("matmul_efficiency") else device
 
 
 class LinkSection(Section):
+    """This section replaces some values of the preset's link."""
+
     bandwidth: Bandwidth | None = None
-    """In each direction, as sold."""
+    """The nominal bandwidth in each direction."""
     latency: Seconds | None = None
-    """Per hop."""
+    """The latency of one hop."""
     efficiency: _Share | None = None
     """The share of the bandwidth that a large collective reaches."""
     start_seconds: Seconds | None = None
-    """To start a collective."""
+    """The time to start a collective."""
     half_rate_bytes: Bytes | None = None
     """The traffic at which a collective reaches half its full rate."""
     switch_efficiency: Fraction | None = None
@@ -99,7 +110,7 @@ class LinkSection(Section):
     fence_seconds: Seconds | None = None
     """What the full-rate protocol adds to each hop; 0 if `half_rate_bytes` is set."""
     send_efficiency: _Share | None = None
-    """Between nodes, the share of one card's rate that a send to one peer reaches."""
+    """Between nodes, the share of one NIC's rate that a send to one peer reaches."""
     peers: Index | None = None
     """Without a switch, how many direct links share the bandwidth; 0 if `contention` is set."""
 
@@ -113,10 +124,12 @@ class LinkSection(Section):
 
 
 class FabricSection(Section):
+    """This section says how the nodes are wired."""
+
     network: Annotated[str, one_of("network", *NETWORKS)] = NETWORKS[0]
     """`infiniband`, `roce`, `efa` or `slingshot`: whose constants `inter_node` starts from."""
     cards: Count | None = None
-    """Network cards per node; the default is as many of the preset's as give the bandwidth."""
+    """NICs per node; the default is as many of the preset's as give the bandwidth."""
     nvlink_domain: Count | None = None
     """Ranks that `intra_node` joins, if more than a node: 72 by default for a `gb200`."""
     oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
@@ -131,19 +144,20 @@ class FabricSection(Section):
         return {"network": value} if isinstance(value, str) else value
 
     def build(self, node: Node, per_node: int, network: Link) -> Fabric:
+        """Return the fabric for nodes of `per_node` ranks."""
         if self.nvlink_domain and self.nvlink_domain % per_node:
-            message = f"a domain is made of whole nodes of {per_node} ranks"
+            message = f"an NVLink domain is made of whole nodes of {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.nvlink_domain")
         if self.cards and self.cards > per_node:
-            message = f"a rank drives at most one card, and a node has {per_node} ranks"
+            message = f"a rank drives at most one NIC, and a node has {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.cards")
         if self.nodes_per_switch > 1 and not self.stated("oversubscription"):
             message = "only matters with `oversubscription`; state that too"
             raise ScenarioError(message, "cluster.fabric.nodes_per_switch")
-        usual_cards = round(min(per_node, network.bandwidth / node.card_bandwidth))
+        usual_nics = round(min(per_node, network.bandwidth / node.nic_bandwidth))
         return Fabric(
             self.nvlink_domain or node.nvlink_domain // per_node * per_node,
-            self.cards or max(1, usual_cards),
+            self.cards or max(1, usual_nics),
             self.nodes_per_switch,
             self.oversubscription,
             self.rings_only,
@@ -151,23 +165,27 @@ class FabricSection(Section):
 
 
 class StorageSection(Section):
+    """This section gives the speed of the file system."""
+
     bandwidth: Bandwidth | None = None
-    """Over all ranks together."""
+    """The bandwidth of all ranks together."""
     rank_bandwidth: Bandwidth | None = None
-    """What one process reaches."""
+    """The bandwidth that one process reaches."""
 
 
 class ClusterSection(Section):
+    """This section describes the machines."""
+
     ranks: Count
     """All the devices, each of which is one rank."""
     device: DeviceSection = DeviceSection()
     """A preset's name, or a preset with some values replaced."""
     price: Positive | None = None
-    """Of one device for an hour, in any currency."""
+    """The price of one device for an hour, in any currency."""
     calibration: str | None = None
     """A file from `zsim calibrate`, whose values the other keys replace."""
     ranks_per_node: Count | None = None
-    """The default is the preset's usual node."""
+    """Devices per node; the default is the preset's usual node."""
     intra_node: LinkSection = LinkSection()
     """The link between a node's devices, per device."""
     inter_node: LinkSection = LinkSection()
@@ -175,11 +193,11 @@ class ClusterSection(Section):
     fabric: FabricSection = FabricSection()
     """How the nodes are wired, or just the kind of network."""
     host_memory: Capacity | None = None
-    """Per node."""
+    """Host memory per node."""
     host_reserve: Bytes | None = None
     """What a node's system, processes and data loaders take: by default 2 GiB, and 2 a rank."""
     host_bandwidth: Bandwidth = 100e9
-    """Of a node's host memory, which bounds an offloaded update."""
+    """The bandwidth of a node's host memory, which bounds an offloaded update."""
     storage: StorageSection = StorageSection()
     """The file system that checkpoints go to."""
     stragglers: dict[Index, Positive] = Field(default_factory=dict)
@@ -190,11 +208,12 @@ class ClusterSection(Section):
     """Seeds the jitter."""
 
     def build(self) -> Cluster:
+        """Return the cluster, with the preset's usual node for whatever is not stated."""
         self._check_ranks()
         node = NODES[self.device.preset]
         full_node = self.ranks_per_node or node.ranks
         per_node = min(full_node, self.ranks)
-        usual = network_of(self.fabric.network, node.card_bandwidth * per_node)
+        usual = network_of(self.fabric.network, node.nic_bandwidth * per_node)
         network = self.inter_node.build(usual)
         reserve = _SYSTEM_BYTES + _PROCESS_BYTES * per_node
         return Cluster(
@@ -227,3 +246,32 @@ class ClusterSection(Section):
 
 def _stated(section: Section) -> dict[str, Any]:
     return {key: value for key, value in section if section.stated(key) and key != "preset"}
+
+
+class CalibrationFile(Section):
+    """`zsim calibrate` writes this file."""
+
+    version: Annotated[Count, readable_up_to(CALIBRATION_VERSION)]
+    cluster: dict[str, Any]
+
+
+def with_calibration(cluster: Any, folder: Path) -> Any:
+    """Return a `cluster` section laid over the calibration file that it names, if any."""
+    if not isinstance(cluster, Mapping) or not isinstance(cluster.get("calibration"), str):
+        return cluster
+    path = folder / cluster["calibration"]
+    with naming(path):
+        fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
+        device = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device
+    if device.stated("matmul_efficiency") and not device.stated("dispatch_seconds"):
+        # Fitted without a cost for the CPU, so its efficiencies include that.
+        fitted["device"] |= {"dispatch_seconds": 0}
+    own = parse(ClusterSection, cluster, "cluster").device
+    if own.stated("preset") and own.preset != device.preset:
+        message = f"is {own.preset}, but the calibration is of {device.preset}"
+        raise ScenarioError(message, "cluster.device")
+    stated = {k: v for k, v in cluster.items() if k != "device" or isinstance(v, Mapping)}
+    both = (
+        k for k in stated if isinstance(stated[k], Mapping) and isinstance(fitted.get(k), Mapping)
+    )
+    return fitted | stated | {key: {**fitted[key], **stated[key]} for key in both}

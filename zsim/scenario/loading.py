@@ -1,16 +1,17 @@
-"""A checked scenario that remembers where it came from."""
+"""Loads a scenario, applies overrides, and warns of numbers that seem to lack their unit."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import read_text, relative
 from zsim.io.schema import parse
-from zsim.scenario.calibration import with_calibration
+from zsim.io.units import parse_number
+from zsim.scenario.cluster import with_calibration
 from zsim.scenario.document import dump_document, parse_document
 from zsim.scenario.settings import VERSION, Settings
 
@@ -37,14 +38,15 @@ _PATH_KEYS = (
 
 @dataclass(frozen=True)
 class Origin:
+    """This says where a scenario came from, and what a job file's reader assumed or remarked."""
+
     file: Path | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
     folder: Path = field(default_factory=Path.cwd)
-    """What paths in the scenario are relative to."""
+    """Paths in the scenario are relative to this."""
     assumed: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    """These three are what the reader of a job file had to say."""
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Origin:
 
 
 class Scenario:
-    """A checked scenario. Get one from `zsim.load`."""
+    """A scenario is the checked description of a job. Get one from `zsim.load`."""
 
     def __init__(self, data: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.data, self.origin = data, origin or Origin()
@@ -70,11 +72,11 @@ class Scenario:
             self.settings = parse(Settings, {**data, "cluster": self.cluster_data})
 
     def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
-        """A copy with values set by dotted key. None puts a key back to its default."""
+        """Return a copy with values set by dotted key. None puts a key back to its default."""
         return _overridden(self.data, self.origin, overrides)
 
     def text(self, folder: Path | None = None) -> str:
-        """As YAML. With `folder`, its paths are rewritten to work from there."""
+        """Return it as YAML. With `folder`, its paths are rewritten to work from there."""
         data = self.data
         for key, path in self._paths_from(folder) if folder else ():
             data = _with_value(data, key.split("."), path, key)
@@ -82,9 +84,7 @@ class Scenario:
 
     def _paths_from(self, folder: Path) -> Iterator[tuple[str, str]]:
         for key in _PATH_KEYS:
-            value: Any = self.data
-            for name in key.split("."):
-                value = value.get(name) if isinstance(value, Mapping) else None
+            value = _value_at(self.data, key)
             if isinstance(value, str | Path) and (self.origin.folder / value).exists():
                 yield key, relative(self.origin.folder / value, folder)
 
@@ -111,7 +111,7 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, each value read as YAML."""
+    """Return the values of `KEY=VALUE` texts by key, each read as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -122,7 +122,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """`KEY=A,B` texts, each value read as YAML."""
+    """Return the lists of `KEY=A,B` texts by key, each value read as YAML."""
     axes: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
@@ -141,6 +141,12 @@ def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str,
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
 
 
+def _value_at(data: Any, key: str) -> Any:
+    for name in key.split("."):
+        data = data.get(name) if isinstance(data, Mapping) else None
+    return data
+
+
 def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) -> dict[str, Any]:
     first, *rest = path
     if not rest:
@@ -157,7 +163,7 @@ def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) 
 
 
 def _plain(value: Any) -> Any:
-    """What came from Python, as a file would hold it. A function leaves only its name."""
+    """Return a Python value as a file would hold it. A function leaves only its name."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -165,3 +171,44 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "__name__", str(value))
+
+
+class _Usual(NamedTuple):
+    """This is a key's plausible range as a bare number of `base`, and its `likely` suffix."""
+
+    base: str
+    likely: str
+    least: float = 0
+    most: float = float("inf")
+
+
+_MEMORY = _Usual("bytes", " GiB", least=10_000)
+_FLOPS = _Usual("FLOP/s", "e12", least=1e6)
+_HOP = _Usual("seconds", " us", most=0.1)
+_USUAL = {
+    **{f"cluster.device.{key}": _MEMORY for key in ("memory", "reserve")},
+    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops", "fp8_flops")},
+    **{f"cluster.device.{key}": _HOP for key in ("launch_seconds", "dispatch_seconds")},
+    **{
+        f"cluster.{link}.{key}": _HOP
+        for link in ("intra_node", "inter_node")
+        for key in ("latency", "start_seconds", "fence_seconds")
+    },
+    **{f"cluster.{key}": _MEMORY for key in ("host_memory", "host_reserve")},
+    "training.activation_memory": _MEMORY._replace(least=200),
+    "checkpoint.timeout": _Usual("seconds", " min", least=31),
+    "checkpoint.interval": _Usual("seconds", " min or h", least=61),
+    "checkpoint.time_between_failures": _Usual("seconds", " h", least=600),
+}
+_GENERIC_ONLY = {"sharding.options.bucket_size": _Usual("bytes", " MiB", least=1001)}
+
+
+def forgotten_units(data: Mapping[str, Any], framework: str) -> Iterator[str]:
+    """Yield a warning for each bare number that is valid but implausible. Zero needs no unit."""
+    for key, usual in (_USUAL | (_GENERIC_ONLY if framework == "generic" else {})).items():
+        try:
+            number = parse_number(_value_at(data, key))
+        except ValueError:
+            continue  # It is absent, or has a unit.
+        if number and not usual.least <= number < usual.most:
+            yield f"{key} is {number:g} {usual.base}; did you mean {number:g}{usual.likely}?"

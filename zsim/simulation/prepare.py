@@ -10,7 +10,7 @@ from zsim.io.units import format_bandwidth, format_bytes
 from zsim.job.caveats import notes_for
 from zsim.job.job import Job
 from zsim.job.layout import Layout
-from zsim.job.weights import as_held
+from zsim.job.weights import with_framework_dtypes
 from zsim.mesh import footprint
 from zsim.model.model import Model
 from zsim.model.operators.linear import Linear
@@ -23,8 +23,7 @@ from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
-from zsim.scenario.forgotten_units import forgotten_units
-from zsim.scenario.loading import Scenario
+from zsim.scenario.loading import Scenario, forgotten_units
 from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
@@ -53,7 +52,7 @@ def prepare(scenario: Scenario) -> Job:
         model = load_model(settings.model, folder, sample_of(settings))  # As a ds_config has it.
     _refuse_what_is_not_traced(settings, model)
     precision = training.precision or Precision.model_validate(framework.precision)
-    model = as_held(model, precision, framework.casting, remarks)
+    model = with_framework_dtypes(model, precision, framework.casting, remarks)
     longest = model.architecture and model.architecture.max_positions
     length = training.sequence_length or min(
         USUAL_SEQUENCE_LENGTH, longest or USUAL_SEQUENCE_LENGTH

@@ -45,7 +45,7 @@ class Optimizer:
                     size = layout.master_bytes()
                     self.out.allocate("master copy", Category.MASTER, size, layout.state_space)
 
-    def measure_whole(self, always: bool = False) -> None:
+    def clip_whole_gradients(self, always: bool = False) -> None:
         """Clip and check for overflow, where every rank has its tensors' whole gradient.
 
         With `always` the model's axes agree on the norm even where nothing is clipped.
@@ -56,7 +56,7 @@ class Optimizer:
         self._measure(Effect.MEASURE_WHOLE)
         self._all_reduce_over_model_axes(wants_norm, self.job.precision.scales_loss)
 
-    def measure_shards(
+    def clip_sharded_gradients(
         self,
         norms: Sequence[Tensors] | None = None,
         overflow: bool = False,
@@ -174,7 +174,7 @@ class _LayoutUpdate:
         if split:
             size, turns = sum(t.shape[-1] + 2 for t in split) * FP32, 3 * len(split)
             self.out.wait(
-                self.out.collective("factors", "all_reduce", size, layout.shard_group, turns=turns)
+                self.out.collective("factors", "all_reduce", size, layout.shard_group, calls=turns)
             )
 
     def _elementwise_seconds(self, group: ParameterGroup) -> Durations:

@@ -19,10 +19,9 @@ from zsim.parallel.schedules import Pipeline
 from zsim.partition.choice import STRATEGIES, Partition
 from zsim.partition.explicit import EVERY_RANK, Owners
 from zsim.partition.placement import Placement, Replicated
-from zsim.scenario.checkpoint import CheckpointSection
 from zsim.scenario.options import Scale
 from zsim.scenario.remarks import Remarks
-from zsim.scenario.settings import ShardingSection
+from zsim.scenario.settings import CheckpointSection, ShardingSection
 from zsim.verification.ranks import Layouts
 
 _KEPT_RANKS = 9

@@ -61,7 +61,7 @@ class DeepSpeedEngine(Stage):
             largest = self.ownership.largest(self.model.trainable)
             self.out.scratch("float64 copy for the norm", Category.TEMPORARY, largest * _NORM_WIDTH)
         wanted = self.zero.compute_grad_norm or self.job.settings.optimizer.clip_norm
-        self.optimizer.measure_shards(pieces if wanted else [], overflow)
+        self.optimizer.clip_sharded_gradients(pieces if wanted else [], overflow)
 
     def update_piece(
         self, tensors: Tensors, gradient_width: int, used_up: Sequence[Allocate] = ()
@@ -210,7 +210,7 @@ class EngineAllReduceHooks(Hooks):
 
     def update(self) -> None:
         engine = self.stage
-        engine.optimizer.measure_whole()
+        engine.optimizer.clip_whole_gradients()
         if self.is_bf16_optimizer:
             engine.optimizer.step()
             engine.all_gather_groups()

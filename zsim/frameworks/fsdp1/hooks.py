@@ -103,7 +103,7 @@ class Fsdp1Hooks(Hooks):
         self.last_reduction = None
 
     def update(self) -> None:
-        self.stage.optimizer.measure_shards()
+        self.stage.optimizer.clip_sharded_gradients()
         self.stage.optimizer.step()
         self.out.free(*(unit.gradient_shard for unit in (self.root, *self.inner.values())))
 

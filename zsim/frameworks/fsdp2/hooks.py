@@ -113,7 +113,7 @@ class Fsdp2Hooks(Hooks):
             self._end_backward(units)
 
     def update(self) -> None:
-        self.stage.optimizer.measure_shards()
+        self.stage.optimizer.clip_sharded_gradients()
         self.stage.optimizer.step()
         for unit in (unit for units in self.units for unit in units.all):
             self.out.free(*unit.gradient_shards)

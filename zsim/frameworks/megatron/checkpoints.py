@@ -132,7 +132,7 @@ def _gather_buckets(
             unit = gathers * device_copies * bucket + bucket // group.size if device_copies else 0
             buffer = out.allocate("gather buffer", Category.CHECKPOINT, unit)
             turns = _STATES * len(buckets)
-            out.wait(out.collective("state", "all_gather", size, group, turns=turns))
+            out.wait(out.collective("state", "all_gather", size, group, calls=turns))
             moved = gathers * size if device_copies else size // group.size
             out.copy("copy to host", moved, "pcie", releases=(temporaries, buffer))
     # The writer pickles the gathered state, or clones each tensor that is a view of it.

@@ -72,7 +72,7 @@ def _consolidate(stage: Stage, saved: Saved) -> None:
         ]
         sent = int(shards[turns].sum())
         out.compute("serialize", sent * _SERIALIZE_SECONDS_PER_BYTE)
-        fields: dict[str, Any] = {"root": int(turns[0]), "turns": len(turns)}
+        fields: dict[str, Any] = {"root": int(turns[0]), "calls": len(turns)}
         out.wait(out.collective("optimizer shard", "broadcast", sent, group, **fields))
         out.free(*held)
     arriving = shards.sum() - shards[target] if unified else shards.sum()

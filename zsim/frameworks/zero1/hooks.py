@@ -21,7 +21,7 @@ class ZeroRedundancyHooks(DdpHooks):
     """DDP all-reduces every gradient, and each rank updates and broadcasts the tensors it owns."""
 
     def update(self) -> None:
-        self.stage.optimizer.measure_whole()
+        self.stage.optimizer.clip_whole_gradients()
         self.stage.optimizer.step()
         self.out.wait(*self._sync_parameters()[-1:])
         self.gradients.free()

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from zsim.engine.records import Moment
+from zsim.engine.records import StepPhase
 from zsim.io.errors import counted
 from zsim.io.units import byte_unit, format_bytes, format_seconds
 from zsim.program.operations import STEP_PHASES, Category
@@ -48,7 +48,7 @@ class _Period(NamedTuple):
     """
 
     name: str
-    moments: list[Moment]
+    moments: list[StepPhase]
     start: float
     end: float
     left: float

@@ -25,8 +25,7 @@ from zsim.report.charts.colours import BLUE, GREY, INK
 from zsim.report.charts.spans import TOUCHING, span_marks, steady_spans
 from zsim.report.console import TextTable
 from zsim.report.partition import partition_table
-from zsim.result.outcome import Outcome
-from zsim.result.timing import compute_seconds
+from zsim.result.outcome import Outcome, compute_seconds
 
 _MOST_ROWS = 32
 _MOST_TICKS = 16
