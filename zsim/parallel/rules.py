@@ -19,7 +19,7 @@ _FARTHEST = 1024
 _SECTIONS = {"ranks": "cluster", "accumulation": "training", "sequence_length": "training"}
 
 
-class Violation(NamedTuple):
+class BrokenRule(NamedTuple):
     """A violation is one reason why a framework would refuse a layout."""
 
     message: str
@@ -52,7 +52,7 @@ class Rules:
             advice = f"; also, {others[0]}"
         raise ScenarioError(first.message + advice, next(iter(fixes), _key(first.fixed_by[0])))
 
-    def violations(self) -> Iterator[Violation]:
+    def violations(self) -> Iterator[BrokenRule]:
         """Yield every rule that the layout breaks."""
         yield from self._check_ranks(self.dims)
         if self.architecture:
@@ -76,7 +76,7 @@ class Rules:
             change["expert_tensor"] = change["tensor"]
         return replace(self, dims=self.dims._replace(**change))
 
-    def _check_ranks(self, dims: ParallelDims) -> Iterator[Violation]:
+    def _check_ranks(self, dims: ParallelDims) -> Iterator[BrokenRule]:
         dense = {"tensor": dims.tensor, "context": dims.context, "pipeline": dims.pipeline}
         experts = {
             "expert": dims.expert,
@@ -92,15 +92,15 @@ class Rules:
                 product = " x ".join(f"{name} {degree}" for name, degree in used.items())
                 total = f" = {size}" if len(used) > 1 else ""
                 message = f"{product}{total} does not divide the {counted(self.ranks, 'rank')}"
-                yield Violation(message, (*used, "ranks"))
+                yield BrokenRule(message, (*used, "ranks"))
         if dims.pipeline > 1 and self.conventions.order[-1] != "pipeline" and len(set(copies)) > 1:
-            yield Violation(
+            yield BrokenRule(
                 "where the pipeline is not last in `order`, experts and the rest need equal data "
                 f"parallelism, and they have {copies[1]} and {copies[0]}",
                 ("expert", "context") if dims.expert > 1 else ("context", "expert_tensor"),
             )
 
-    def _check_matrices(self, dims: ParallelDims, a: Architecture) -> Iterator[Violation]:
+    def _check_matrices(self, dims: ParallelDims, a: Architecture) -> Iterator[BrokenRule]:
         sizes = {"attention heads": a.heads}
         if a.ffn != a.expert_ffn:  # Some blocks have a dense MLP.
             sizes["columns of the MLP"] = a.ffn
@@ -110,24 +110,24 @@ class Rules:
             sizes["key-value heads"] = a.kv_heads
         for what, size in sizes.items():
             if size % dims.tensor:
-                yield Violation(
+                yield BrokenRule(
                     f"{dims.tensor} ranks cannot split {size:,} {what} evenly", ("tensor",)
                 )
 
-    def _check_sequences(self, dims: ParallelDims, a: Architecture) -> Iterator[Violation]:
+    def _check_sequences(self, dims: ParallelDims, a: Architecture) -> Iterator[BrokenRule]:
         length, ulysses = self.sequence_length, self.parallel.context_exchange == "all-to-all"
         style = self.conventions.layer_style
         # Two pieces for each rank, one from either end, even out causal attention.
         pieces = dims.context if ulysses and not style.balances_all_to_all else 2 * dims.context
         if dims.context > 1 and length % pieces:
             message = f"context {dims.context} cuts {length:,} tokens into {pieces} unequal pieces"
-            yield Violation(message, ("context", "sequence_length"))
+            yield BrokenRule(message, ("context", "sequence_length"))
         tokens = length // dims.context
         if self.parallel.sequence is not False and tokens % dims.tensor:
             message = (
                 f"sequence parallelism cannot split {tokens:,} tokens over {dims.tensor} ranks"
             )
-            yield Violation(message, ("sequence_length", "tensor"))
+            yield BrokenRule(message, ("sequence_length", "tensor"))
         what, heads = (
             ("attention", a.heads) if style.repeats_kv_heads else ("key-value", a.kv_heads)
         )
@@ -135,43 +135,43 @@ class Rules:
             message = (
                 f"all-to-all cannot split a rank's {own} {what} heads over {dims.context} ranks"
             )
-            yield Violation(message, ("context",))
+            yield BrokenRule(message, ("context",))
 
-    def _check_experts(self, dims: ParallelDims, a: Architecture) -> Iterator[Violation]:
+    def _check_experts(self, dims: ParallelDims, a: Architecture) -> Iterator[BrokenRule]:
         if a.experts == 1:
             if dims.expert > 1:
-                yield Violation("the model has no experts", ("expert",))
+                yield BrokenRule("the model has no experts", ("expert",))
             return
         if a.experts % dims.expert:
-            yield Violation(
+            yield BrokenRule(
                 f"{dims.expert} ranks cannot share {a.experts} experts evenly", ("expert",)
             )
         if a.expert_ffn % (ranks := dims.expert_tensor):
             message = f"{ranks} ranks cannot split an expert's {a.expert_ffn:,} columns evenly"
-            yield Violation(message, ("expert_tensor",))
+            yield BrokenRule(message, ("expert_tensor",))
         needs_sequence = self.conventions.layer_style.experts_need_sequence_parallel
         if needs_sequence and dims.tensor > 1 and self.parallel.sequence is False:
             message = "experts under tensor parallelism need `sequence: true`"
-            yield Violation(message, ("tensor",))
+            yield BrokenRule(message, ("tensor",))
 
-    def _check_chunks(self, dims: ParallelDims) -> Iterator[Violation]:
+    def _check_chunks(self, dims: ParallelDims) -> Iterator[BrokenRule]:
         schedule, chunks = self.parallel.schedule, dims.pipeline * dims.virtual_stages
         needed = 2 if schedule in V_SHAPED else 1 if schedule == "gpipe" else dims.virtual_stages
         if dims.virtual_stages != needed:
             message = (
                 f"{schedule} takes {counted(needed, 'chunk')} a rank, not {dims.virtual_stages}"
             )
-            yield Violation(message, ("virtual_stages",))
+            yield BrokenRule(message, ("virtual_stages",))
         if chunks > self.blocks + 2:
             message = (
                 f"{counted(self.blocks, 'block')} and the two ends cannot fill {chunks} chunks"
             )
             interleaved = dims.virtual_stages > 1 and schedule not in V_SHAPED
-            yield Violation(
+            yield BrokenRule(
                 message, ("virtual_stages", "pipeline") if interleaved else ("pipeline",)
             )
 
-    def _check_micro_batches(self, dims: ParallelDims) -> Iterator[Violation]:
+    def _check_micro_batches(self, dims: ParallelDims) -> Iterator[BrokenRule]:
         schedule, batches, fixes = self.parallel.schedule, self.accumulation, ("accumulation",)
         is_plain = schedule == "1f1b" and dims.virtual_stages == 1
         least = 2 * dims.pipeline if schedule == "dualpipe-v" else 1
@@ -182,9 +182,9 @@ class Rules:
                 message = (
                     f"groups of {size} micro-batches cannot fill {dims.pipeline} pipeline ranks"
                 )
-                yield Violation(message, ("pipeline",))
+                yield BrokenRule(message, ("pipeline",))
             if not is_plain and batches > size and 0 < batches % size < dims.pipeline:
-                yield Violation(
+                yield BrokenRule(
                     f"interleaving takes micro-batches in groups of {size}, and {batches} leaves "
                     f"{batches % size}, too few for {dims.pipeline} pipeline ranks",
                     (*fixes, "virtual_stages"),
@@ -195,10 +195,10 @@ class Rules:
             rounds := rounds_of(batches, dims.pipeline)
         ):
             message = f"{batches} micro-batches do not make {rounds} equal rounds"
-            yield Violation(message, fixes)
+            yield BrokenRule(message, fixes)
         if batches < least:
             name = "interleaved 1f1b" if schedule == "1f1b" and not is_plain else schedule
-            yield Violation(
+            yield BrokenRule(
                 f"{name} on {dims.pipeline} pipeline ranks needs at least {least} micro-batches, "
                 f"not {batches}",
                 (*fixes, "pipeline"),
