@@ -7,7 +7,7 @@ from support import recording, scenario
 
 import zsim
 from zsim.model.families import FAMILIES
-from zsim.simulation.prepare import prepare
+from zsim.simulation.run import layouts_of
 
 RECORDED = recording("activations.json.gz")
 
@@ -37,8 +37,8 @@ def test_held_bytes_are_within_two_percent(case, config_of):
         model["frozen"] = [name for name in names if "q_proj" not in name]
     training = {key: case[key] for key in ("precision", "attention", "recompute")}
     training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
-    passes = prepare(zsim.load(scenario(model, training=training))).chunks[0].forward
-    held = sum(segment_pass.footprint.saved.bytes for segment_pass in passes)
+    (layout,) = layouts_of(zsim.load(scenario(model, training=training)))
+    held = sum(segment_pass.memory.saved.bytes for segment_pass in layout.job.chunks[0].forward)
     assert held / case["bytes"] == pytest.approx(1, abs=0.02)
 
 
