@@ -142,22 +142,26 @@ class SpanColumns:
     @cached_property
     def arrived(self) -> Durations:
         """Return when each row's stream was ready for it."""
-        return self.each([span.arrived for span in self.distinct]) + self.shift
+        return self._times([span.arrived for span in self.distinct])
 
     @cached_property
     def start(self) -> Durations:
         """Return when each row started."""
-        return self.each([span.start for span in self.distinct]) + self.shift
+        return self._times([span.start for span in self.distinct])
 
     @cached_property
     def end(self) -> Durations:
         """Return when each row ended."""
-        return self.each([span.end for span in self.distinct]) + self.shift
+        return self._times([span.end for span in self.distinct])
 
     @cached_property
     def left(self) -> Durations:
         """Return when each row's stream went on."""
-        return self.each([span.left for span in self.distinct]) + self.shift
+        return self._times([span.left for span in self.distinct])
+
+    def _times(self, times: list[float]) -> Durations:
+        shifted: Durations = self.each(times) + self.shift
+        return shifted
 
 
 def without_repeats(cohort: CohortRecord, passes: Sequence[int]) -> dict[int, int]:
