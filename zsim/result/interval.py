@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import collective_cost
 from zsim.hardware.presets import ERRORS, NODES, SHEETS
@@ -19,6 +17,7 @@ from zsim.job.layout import Layout
 from zsim.mesh import RankGroup
 from zsim.model.precision import INT8
 from zsim.result.timing import CohortStep
+from zsim.result.traffic import step_traffic
 
 CPU_BOUND = 0.2
 """The share of compute spent waiting for the CPU, above which the host decides the step."""
@@ -95,8 +94,8 @@ def _on_other_hosts(
     at_full_rate = 2 * (local - 1) / local * GIB / cluster.intra_node.bandwidth
     share = at_full_rate / collective_cost(cluster, "all_reduce", GIB, RankGroup(local)).seconds
     slower, faster = (share / reported for reported in ERRORS["through_host"])
-    seconds = [each.seconds_on("intra_node") for each in steps]
-    busy, exposed = np.average(seconds, axis=0, weights=[len(e.ranks) for e in steps]).tolist()
+    inside = [row for row in step_traffic(steps, cluster.ranks) if row.link == "intra_node"]
+    busy, exposed = sum(row.seconds for row in inside), sum(row.exposed for row in inside)
     # What compute hides today stays hidden, and all the time that a slower link adds may show.
     return step - min(exposed, busy * max(0, 1 - faster)), step + busy * max(0, slower - 1)
 

@@ -64,16 +64,6 @@ class CohortStep:
         own = np.where(crosses_stages[rows], start, arrived)
         return _covered(arrived, left) - _covered(own, left)
 
-    def seconds_on(self, link: str) -> tuple[float, float]:
-        """Return how long collectives run on a link, and how much of that time is exposed."""
-        spans = self.spans
-        chosen = [
-            isinstance(op, Collective) and op.group.size > 1 and own == link
-            for op, own in zip(spans.operations, spans.links, strict=True)
-        ]
-        busy = spans.totals(spans.columns.end - spans.columns.start)
-        return float(busy[chosen].sum()), float(spans.totals(self.exposed)[chosen].sum())
-
     @cached_property
     def _standstill(self) -> Standstill:
         columns, rows = self.spans.columns, self.spans.is_main_compute
