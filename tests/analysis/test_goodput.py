@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from support import inventory, scenario
+from support import SCENARIOS, inventory, scenario
 
 import zsim
 from zsim.analysis.goodput import Risk
@@ -123,12 +123,14 @@ ONE_MEMORY = {"preset": "cpu", "memory": "1090 MB", "reserve": 0, "fragmentation
 CROWDED = job("ddp", {"device": ONE_MEMORY}, mode="async") | {
     "training": {"tokens": 1e12, "activation_memory": "1000 MB"}
 }
+OFFLOAD_THAT_CANNOT_LOAD = {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": False}
 BROKEN = {
     "lacks optimizer state of 3 of 4 tensors": job("torch-zero", only_target=True),
     "they time out after 30 s": job(mode="consolidated", timeout="30 s"),
     "the save runs out of host memory": job(cluster=small_host(40)),
     "the resume runs out of host memory": job("ddp", small_host(100)),
     "a step after the save runs out of device memory": CROWDED,
+    "ends in a KeyError": job({"framework": "megatron", "options": OFFLOAD_THAT_CANNOT_LOAD}),
 }
 
 
@@ -205,3 +207,37 @@ def test_a_move_that_the_format_forbids_is_said_first(cli, saved):
     study = zsim.checkpoint(path, resume_on=8)
     assert study["reshard"]["resume"]["verdict"] == "impossible"
     assert study["goodput"] == zsim.checkpoint(path)["goodput"]
+
+
+def test_a_timeout_that_rests_on_the_assumed_storage_is_only_a_warning():
+    data = job(timeout="1 ms")  # 48 MB take 6 ms at four ranks' assumed 2 GB/s.
+    del data["cluster"]["storage"]
+    data["cluster"]["device"] = {"preset": "h200", "pcie_bandwidth": "1000 GB/s"}
+    figures = zsim.simulate(data).to_dict(advice=False)
+    assert figures["days"] and not figures["cannot_resume"]
+    assert "At the assumed cluster.storage.bandwidth" in figures["warnings"][0]
+
+
+def test_a_step_that_fails_after_a_resume_blames_the_resume_and_may_be_fixed_in_training():
+    overrides = {"training.tokens": 1e9, "cluster.device.memory": "48 GiB"}
+    result = zsim.simulate(zsim.load(SCENARIOS / "llama-3-8b-zero.yaml", overrides))
+    assert "a step after the resume" in result.to_dict(advice=False)["cannot_resume"]
+    assert result.fix["verdict"] == "fits"
+
+
+def test_a_load_in_place_is_no_restart():
+    sharding = "ddp"
+    data = job(sharding, resume="in-place")
+    peaks = {row["phase"]: row["device"]["peak_bytes"] for row in zsim.checkpoint(data)["phases"]}
+    assert peaks["resume"] > peaks["training"]
+    device = {"preset": "h200", "memory": peaks["resume"] - 1, "reserve": 0, "fragmentation": 0}
+    figures = zsim.simulate(job(sharding, {"device": device}, resume="in-place")).to_dict()
+    assert figures["verdict"] == "out-of-memory" and not figures["cannot_resume"]
+    with pytest.raises(zsim.ScenarioError, match="host or device"):
+        zsim.checkpoint(data, resume_on=8)
+
+
+def test_no_measured_run_stands_behind_megatrons_offload():
+    sharding = {"framework": "megatron", "options": {"optimizer_cpu_offload": True}}
+    result = zsim.simulate(scenario(sharding=sharding))
+    assert "with offload under megatron" in result.step_time_range_reason

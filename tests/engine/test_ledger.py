@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from zsim.engine.ledger import Ledger, Profile, node_ledger, rank_ledger
+from zsim.engine.ledger import Ledger, MemoryChanges, node_ledger, rank_ledger
 from zsim.engine.records import CohortRecord, Trace
 from zsim.program.operations import Allocate, Category, Pass
 
@@ -18,7 +18,9 @@ def allocation(name, size=0, **fields):
 
 def profile_of(changes):
     """It was recorded from time 7 on, with a change every second."""
-    return Profile(7.0, [(8.0 + i, allocation(n), size) for i, (n, size) in enumerate(changes)])
+    return MemoryChanges(
+        7.0, [(8.0 + i, allocation(n), size) for i, (n, size) in enumerate(changes)]
+    )
 
 
 def wide(values, holders=3):

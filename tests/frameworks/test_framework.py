@@ -15,7 +15,7 @@ def bare(monkeypatch):
     def hooks(job):
         return DdpHooks(replicated_stage(job, rebuilt_buckets(job)))
 
-    framework = Framework(name="bare", follows="no one", hooks=hooks, options=DdpOptions)
+    framework = Framework(name="bare", follows="no one", build_hooks=hooks, options=DdpOptions)
     monkeypatch.setitem(FRAMEWORKS, "bare", framework)
     return JOB | {"sharding": "bare"}
 

@@ -68,7 +68,10 @@ def test_a_variant_or_a_part_of_a_device_is_not_taken_for_it(name):
     [
         ("A100", "write a100-40gb or a100-80gb "),
         ("NVIDIA GB10", "shares its memory with the host"),
-        ("Quadro RTX 6000", "unknown device"),
+        ("Quadro P5000", "unknown device"),
+        ("Tesla V100S-PCIE-32GB", "start from v100-32gb"),
+        ("v100l", "start from v100"),
+        ("NVIDIA A100 80GB PCIe MIG 3g.40gb", "start from a100-pcie-80gb"),
         ("h10-80gb", "did you mean 'h100-80gb'"),
         ("", "unknown device"),
     ],

@@ -58,7 +58,7 @@ def test_the_bubble_is_that_of_narayanan_et_al(framework, schedule, chunks, rank
 def finish_time(pipeline):
     """With F, I and W of one unit each and messages that take no time."""
     ends, clocks = {}, [0] * pipeline.ranks
-    waiting = [pipeline.actions(rank)[::-1] for rank in range(pipeline.ranks)]
+    waiting = [pipeline.slots(rank)[::-1] for rank in range(pipeline.ranks)]
     while any(waiting):
         before = len(ends)
         for rank, actions in enumerate(waiting):
@@ -94,7 +94,7 @@ def test_split_backwards_shrink_the_bubble_as_qi_et_al_say(ranks):
 
 def most_in_flight(pipeline, rank):
     alive = most = 0
-    for action in pipeline.actions(rank):
+    for action in pipeline.slots(rank):
         alive += {"F": 1, "I": 0, "B": -1, "W": -1}[action.kind]
         most = max(most, alive)
     assert alive == 0

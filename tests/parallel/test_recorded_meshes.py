@@ -74,7 +74,7 @@ def torch_pipeline(case):
 
 def actions(data):
     pipeline = prepare(zsim.load(data)).pipeline
-    return [[list(action) for action in pipeline.actions(r)] for r in range(pipeline.ranks)]
+    return [[list(action) for action in pipeline.slots(r)] for r in range(pipeline.ranks)]
 
 
 def volumes(calls, least):

@@ -29,7 +29,7 @@ def assert_keyed_equals_unkeyed(data):
 
     def unkeyed(self, hooks):
         told = {"sees_first": PASSES, "sees_last": PASSES, "reuses_passes": False}
-        hooks.policy = replace(hooks.policy, **told)
+        hooks.step_policy = replace(hooks.step_policy, **told)
         build(self, hooks)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -65,7 +65,7 @@ def test_the_reference_models_forward_is_an_action_of_its_own():
     data = scenario({"source": SMALL_MODEL, "reference": True}, training={"accumulation": 2})
     (job,) = split_into_stages(prepare(zsim.load(data)))
     listed = [(a.kind, a.model, a.batch.number) for a in step_actions(job, StepPolicy())]
-    each = [("F", "policy"), ("F", "reference"), ("B", "policy")]
+    each = [("F", "trained"), ("F", "reference"), ("B", "trained")]
     assert listed[:-2] == [(*action, number) for number in (0, 1) for action in each]
     assert [kind for kind, *_ in listed[-2:]] == ["FINALIZE_GRADS", "UPDATE"]
 

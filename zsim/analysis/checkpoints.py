@@ -189,7 +189,7 @@ def study_checkpoint(
     saving = simulate(scenario)
     if resume_on is None and partition is None and not parallel:
         return CheckpointStudy(saving, None)
-    if settings.checkpoint.stated("resume") and settings.checkpoint.resume == "none":
+    if settings.checkpoint.stated("resume") and settings.checkpoint.resume in ("none", "in-place"):
         raise ScenarioError("must be host or device to resume on other ranks", "checkpoint.resume")
     name_old_ranks = ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
     change: dict[str, Any] = dict.fromkeys(name_old_ranks)

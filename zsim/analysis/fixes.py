@@ -202,7 +202,8 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
     changes: list[Change] = [{key: way} for way in other_ways.get(phase, ())]
     # A step that fails only beside a background write is the save's fault too.
     first = outcome.verdict.worst.first_overflow
-    if phase in ("save", "resume", "export") or (first and first.step > outcome.steady_step):
+    is_crowded = first and first.step > outcome.steady_step and outcome.stall.background_write
+    if phase in ("save", "resume", "export") or is_crowded:
         return [*map(FixCandidate, changes), FixCandidate({"checkpoint.mode": "sharded"})]
     job = outcome.job
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]

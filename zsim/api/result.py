@@ -14,8 +14,7 @@ from zsim.io.progress import working
 from zsim.io.units import format_seconds
 from zsim.jobfiles.opening import load
 from zsim.mesh import AXES
-from zsim.result import tables
-from zsim.result.outcome import Outcome
+from zsim.result.outcome import Outcome, checked_rank
 from zsim.result.summary import summary
 from zsim.scenario.loading import ScenarioLike
 from zsim.simulation import run
@@ -85,60 +84,60 @@ class Result:
     @cached_property
     def ranks(self) -> "pd.DataFrame":
         """Return a row per rank: what it owns, and its memory between steps and at its peaks."""
-        return tables.ranks(self._outcome)
+        return self._table("ranks")
 
     @cached_property
     def parameters(self) -> "pd.DataFrame":
         """Return a row per distinct tensor, in module order."""
-        return tables.parameters(self._outcome)
+        return self._table("parameters")
 
     @cached_property
     def ownership(self) -> "pd.DataFrame":
         """Return the ranges of each flattened tensor and their ranks, without padding."""
-        return tables.ownership(self._outcome)
+        return self._table("ownership")
 
     @cached_property
     def collectives(self) -> "pd.DataFrame":
         """Return the collectives that rank 0 joins, in issue order."""
-        return tables.collectives(self._outcome)
+        return self._table("collectives")
 
     @cached_property
     def timeline(self) -> "pd.DataFrame":
         """Return every rank's compute, transfer and wait spans."""
-        return tables.timeline(self._outcome)
+        return self._table("timeline")
 
     def collectives_of(self, rank: int) -> "pd.DataFrame":
         """Return `collectives` for any rank. The ops include `send` and `recv`."""
-        return tables.collectives(self._outcome, rank)
+        return self._table("collectives", rank)
 
     def timeline_of(self, rank: int) -> "pd.DataFrame":
         """Return `timeline` for one rank, of a job of any size."""
-        return tables.timeline(self._outcome, np.array([tables.checked_rank(self._outcome, rank)]))
+        return self._table("timeline", np.array([checked_rank(self._outcome, rank)]))
 
     @cached_property
     def traffic(self) -> "pd.DataFrame":
         """Return the mean rank's transfers in the steady step, by operation and link."""
-        return tables.traffic(self._outcome)
+        return self._table("traffic")
 
     @cached_property
     def passes(self) -> "pd.DataFrame":
         """Return the steady step's forward and backward passes, in each pipeline rank's order."""
-        return tables.passes(self._outcome)
+        return self._table("passes")
 
     @cached_property
     def operators(self) -> "pd.DataFrame":
         """Return rank 0's work on one micro-batch. Each figure is a total over `count` calls."""
-        return tables.operators(self._outcome)
+        return self._table("operators")
 
     def groups(self, rank: int) -> dict[str, tuple[int, ...]]:
         """Return a rank's peers along each axis of the mesh, itself included."""
-        mesh, rank = self._outcome.job.cluster.mesh, tables.checked_rank(self._outcome, rank)
+        mesh, rank = self._outcome.job.cluster.mesh, checked_rank(self._outcome, rank)
         return {axis: tuple(mesh.group(axis).members(rank).tolist()) for axis in AXES}
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
         """Return what is live on each rank at each phase's peak."""
-        return tables.memory(self._outcome)
+        return self._table("memory")
 
     @cached_property
     def partitions(self) -> "pd.DataFrame":
@@ -166,6 +165,13 @@ class Result:
     def plot_balance(self, ax: "Axes | None" = None, *, update: bool = False) -> "Axes":
         """Draw each rank's optimizer state, or its `update` time, under several strategies."""
         return self._plot("update-balance" if update else "balance", ax)
+
+    def _table(self, name: str, *arguments: Any) -> "pd.DataFrame":
+        """Build one of `result.tables`. Importing them imports pandas, so that waits until here."""
+        from zsim.result import tables
+
+        table: pd.DataFrame = getattr(tables, name)(self._outcome, *arguments)
+        return table
 
     def _plot(self, name: str, ax: "Axes | None") -> "Axes":
         """Draw one plot. New Axes come from pyplot, so that notebooks and `plt.show()` work."""

@@ -27,13 +27,12 @@ class Peak(NamedTuple):
     event: Size
 
 
-class Profile:
-    """A profile is a series of changes in memory. A pass's replays share one, summed once."""
+class MemoryChanges:
+    """This is a series of changes in memory. A pass's replays share one, summed once."""
 
     def __init__(self, start: float, changes: Sequence[tuple[float, Allocate, Size]]) -> None:
         self.start, self.changes = start, changes
         self.peak = Peak(0, 0)
-        """Above the level at its start."""
         # Most changes are the same on all holders, so vectors are touched only when one is not.
         uneven: Size = 0
         even = best = best_event = 0
@@ -65,7 +64,7 @@ class Profile:
         return totals
 
 
-Stretch = tuple[StepPhase, float, Profile]
+Stretch = tuple[StepPhase, float, MemoryChanges]
 """A stretch is a profile placed in the run: its step and phase, its start, and the profile."""
 
 
@@ -80,7 +79,7 @@ class Ledger:
         uneven: Size = 0
         even = 0
         # A profile can set a new peak only from a higher level than it has started from before.
-        tried: dict[tuple[StepPhase, Profile], int] = {}
+        tried: dict[tuple[StepPhase, MemoryChanges], int] = {}
         for number, (step_phase, _, profile) in enumerate(stretches):
             if tried.get((step_phase, profile), even - 1) < even:
                 tried[step_phase, profile] = even
@@ -159,19 +158,24 @@ def _stretches(
     cohort: CohortRecord, space: Space, size_of: Callable[[Allocate], Size]
 ) -> list[Stretch]:
     """Return a stretch for each pass that changes memory or shows its level in a new phase."""
-    profiles: dict[Trace, Profile] = {}
+    profiles: dict[Trace, MemoryChanges] = {}
     for trace in set(filter(attrgetter("memory"), cohort.traces)):
         changes = [
             (time, a, sign * size_of(a)) for time, a, sign in trace.memory if a.space == space
         ]
         if changes:
-            profiles[trace] = Profile(trace.start, changes)
+            profiles[trace] = MemoryChanges(trace.start, changes)
     changing = np.fromiter(map(profiles.__contains__, cohort.traces), bool, len(cohort.traces))
     # From one change to the next, the first pass of each phase shows that level in it.
     levels = changing.cumsum() * len(cohort.step_phases) + cohort.step_phase_of_pass
     indices = np.sort(np.unique(levels, return_index=True)[1])
     kept = zip(indices.tolist(), cohort.step_phase_of_pass[indices].tolist(), strict=True)
-    phases, edges, traces, idle = cohort.step_phases, cohort.edges, cohort.traces, Profile(0.0, ())
+    phases, edges, traces, idle = (
+        cohort.step_phases,
+        cohort.edges,
+        cohort.traces,
+        MemoryChanges(0.0, ()),
+    )
     return [(phases[phase], edges[i], profiles.get(traces[i], idle)) for i, phase in kept]
 
 
@@ -190,7 +194,7 @@ def _merged(cohorts: list[list[Stretch]]) -> list[Stretch]:
     for step_phase, found in groupby(events, lambda event: event[2]):
         own = list(found)
         changes = [(time, a, change) for time, _, _, a, change in own if a]
-        merged.append((step_phase, own[0][0], Profile(own[0][0], changes)))
+        merged.append((step_phase, own[0][0], MemoryChanges(own[0][0], changes)))
     return merged
 
 

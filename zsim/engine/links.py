@@ -13,7 +13,7 @@ Port = list["Transfer"]
 class Transfer:
     """A transfer takes `latency`, then moves bytes for `seconds`, or longer on a shared port."""
 
-    __slots__ = "begins", "ends", "env", "left", "on_end", "ports", "sharers", "since", "timer"
+    __slots__ = "begins", "ends", "env", "on_end", "ports", "remaining", "sharers", "since", "timer"
 
     def __init__(
         self,
@@ -25,9 +25,9 @@ class Transfer:
         on_end: Callable[[float], None],
     ) -> None:
         self.env, self.ports, self.on_end = env, ports, on_end
-        # Bytes flow from `begins`. At `since`, they had `left` seconds to go on an unshared port.
+        # Bytes flow from `begins`. At `since`, they had `remaining` seconds to go at full rate.
         self.begins = self.since = now + latency
-        self.left, self.sharers, self.ends = seconds, 1, now + (latency + seconds)
+        self.remaining, self.sharers, self.ends = seconds, 1, now + (latency + seconds)
         # Most transfers stay alone, and need this one event.
         self.timer = simpy.Timeout(env, latency + seconds)
         self.timer.callbacks.append(self._end)
@@ -41,7 +41,7 @@ class Transfer:
 
     def state(self, now: float) -> tuple[float, ...]:
         """Return all that decides its future, with times counted from `now`."""
-        return self.left, self.sharers, self.begins - now, self.since - now, self.ends - now
+        return self.remaining, self.sharers, self.begins - now, self.since - now, self.ends - now
 
     def _neighbours(self) -> dict["Transfer", None]:
         return {transfer: None for port in self.ports for transfer in port}
@@ -55,8 +55,8 @@ class Transfer:
                     each._reschedule(now, sharers)
 
     def _reschedule(self, now: float, sharers: int) -> None:
-        self.left = max(0.0, self.left - (now - self.since) / self.sharers)
-        seconds = in_ticks(self.left * sharers)
+        self.remaining = max(0.0, self.remaining - (now - self.since) / self.sharers)
+        seconds = in_ticks(self.remaining * sharers)
         self.sharers, self.since, self.ends = sharers, now, now + seconds
         self.timer = simpy.Timeout(self.env, seconds)
         self.timer.callbacks.append(self._end)

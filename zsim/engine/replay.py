@@ -175,4 +175,4 @@ class Replayer:
 
     @cached_property
     def _side_world(self) -> World:
-        return World(self.world.cluster, self.world.folding, self.world.cost)
+        return World(self.world.cluster, self.world.folding, self.world.collective_cost)

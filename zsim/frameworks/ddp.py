@@ -82,7 +82,7 @@ def _looks_for_unused(job: Job) -> bool:
 class DdpHooks(Hooks):
     """Follows DDP's reducer: each bucket is all-reduced as soon as its gradients are ready."""
 
-    policy = StepPolicy(warm_up_steps=2)
+    step_policy = StepPolicy(warm_up_steps=2)
 
     def __init__(self, stage: Stage) -> None:
         job, width = stage.job, stage.precision.gradient_bytes
@@ -106,8 +106,10 @@ class DdpHooks(Hooks):
         if self.options.init_sync:
             size = stage.precision.weight_bytes(stage.model.tensors)
             self._broadcast_from_rank_0("initial parameters", size)
-        category = Category.GRADIENT if self.gradients.in_place else Category.COMMUNICATION
-        if self.is_wrapped or self.gradients.in_place:
+        category = (
+            Category.GRADIENT if self.gradients.accumulates_in_buffer else Category.COMMUNICATION
+        )
+        if self.is_wrapped or self.gradients.accumulates_in_buffer:
             self.out.allocate("gradient buckets", category, self.gradient_bytes)
         stage.optimizer.allocate_master()
 
@@ -137,7 +139,7 @@ class DdpHooks(Hooks):
             size = len(job.model.trainable) * _INT32
             last = self.out.collective("used tensors", "all_reduce", size, job.cluster.world)
         self.out.wait(last)
-        if self.is_wrapped and not self.gradients.in_place:
+        if self.is_wrapped and not self.gradients.accumulates_in_buffer:
             self.stage.copy_on_device("copy gradients to and from buckets", 2 * self.gradient_bytes)
 
     def update(self) -> None:
@@ -170,7 +172,7 @@ FRAMEWORK = Framework(
     name="ddp",
     follows=PYTORCH,
     options=DdpOptions,
-    hooks=lambda job: DdpHooks(replicated_stage(job, rebuilt_buckets(job))),
+    build_hooks=lambda job: DdpHooks(replicated_stage(job, rebuilt_buckets(job))),
     checkpoints={"consolidated": TORCH_SAVE, "sharded": DISTRIBUTED, "async": ASYNC},
     precision="bf16-autocast",
     fixes=ddp_fixes,

@@ -105,7 +105,7 @@ class Framework:
     name: str
     follows: str
     """The software and version whose behaviour it reproduces."""
-    hooks: Callable[[Job], Hooks]
+    build_hooks: Callable[[Job], Hooks]
     """It lays out one pipeline stage's part of the job, and returns that stage's hooks."""
     options: type[Options] = Options
     checkpoints: Formats = field(default_factory=DEFAULT_FORMATS.copy)

@@ -61,9 +61,11 @@ class GenericHooks(Hooks):
     def __init__(self, stage: Stage) -> None:
         self.shards_gradients = stage.layout.zero_stage >= 2
         width = stage.precision.gradient_bytes
-        super().__init__(stage, Gradients(stage, width, in_place=not self.shards_gradients))
+        super().__init__(
+            stage, Gradients(stage, width, accumulates_in_buffer=not self.shards_gradients)
+        )
         options, self.tied = self.options, stage.job.tied
-        self.policy = StepPolicy(
+        self.step_policy = StepPolicy(
             sees_first=PASSES if self.shards_gradients and self.tied else (),  # That .grad stays.
             sees_last=("B", "W") if options.overlap and not self.shards_gradients else (),
             passes_are_steady=True,
@@ -264,7 +266,7 @@ FRAMEWORK = Framework(
     name="generic",
     follows="the ZeRO paper's schedule",
     options=GenericOptions,
-    hooks=_build_hooks,
+    build_hooks=_build_hooks,
     conventions=_conventions,
     fixes=_fixes,
     search_space=SearchSpace(

@@ -29,7 +29,8 @@ def preset_named(name: str) -> str:
     words = _words(name)
     if "gb10" in words:
         raise ValueError("no preset is a GB10: it shares its memory with the host")
-    if related := [preset for preset in SHEETS if _model(preset) <= words]:
+    same_chip = (preset for preset in SHEETS if _chips(_words(preset)) & _chips(words))
+    if related := sorted(same_chip, key=lambda preset: -_likeness(_words(preset), words)):
         raise ValueError(
             f"no preset is a {name}; start from {related[0]} and state its own memory, rates and "
             f"links, as in {{preset: {related[0]}, memory: ...}}"
@@ -44,6 +45,15 @@ def could_be(name: str, preset: str) -> bool:
 
 def _answers_to(preset: str, words: set[str]) -> bool:
     return _model(preset) <= words <= _words(f"{preset} {SHEETS[preset]['other_words']}")
+
+
+def _chips(words: set[str]) -> set[str]:
+    """Return the words that name a chip, without any last letters: `v100s` is a `v100`."""
+    return {found[0] for word in words if (found := re.match(r"[a-z]*\d+(?![\dg])", word))}
+
+
+def _likeness(preset: set[str], words: set[str]) -> float:
+    return len(preset & words) / len(preset | words)
 
 
 def _model(preset: str) -> set[str]:

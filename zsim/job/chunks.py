@@ -15,7 +15,7 @@ from zsim.model.workload import Workload
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline
 
-Role = Literal["policy", "reference"]
+Role = Literal["trained", "reference"]
 """The model that is trained, or the frozen one that preference training compares it with."""
 
 
@@ -29,7 +29,7 @@ class Chunk:
     forward: list[SegmentPass]
     backward: list[SegmentPass]
     tensors: Tensors
-    """The policy's tensors in this stretch, in module order."""
+    """The trained model's tensors in this stretch, in module order."""
     input_bytes: int
     output_bytes: int
     """The bytes of one micro-batch's activations, and of their gradient."""

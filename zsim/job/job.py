@@ -46,8 +46,8 @@ class Job:
 
     @cached_property
     def chunks(self) -> tuple[Chunk, ...]:
-        """Return a stage's chunks of the policy, at the scenario's own batch shape."""
-        return self.chunks_of("policy", self.workload.micro_batch, self.workload.sequence_length)
+        """Return a stage's chunks of the trained model, at the scenario's own batch shape."""
+        return self.chunks_of("trained", self.workload.micro_batch, self.workload.sequence_length)
 
     def chunks_of(self, role: Role, sequences: int, length: int) -> tuple[Chunk, ...]:
         """Return a stage's chunks of either model, for a micro-batch of any shape."""

@@ -40,6 +40,8 @@ class Layout:
     state_space: Space = "device"
     parameter_space: Space = "device"
     """Where the optimizer's state rests, and where sharded parameters do."""
+    offloads_some: bool = False
+    """Whether the framework's own optimizer moves a part of that state to the host."""
     buffers: Literal["cut equally", "cut as owned", "padded to the largest share"] = "cut equally"
     """How the ranks share a buffer of parameters that they all-gather."""
     gathers_reference_whole: bool = False
@@ -136,17 +138,17 @@ def zero_stage_of(job: Job, default: int, allowed: Collection[int]) -> int:
     return default if sharding.stage is None else sharding.stage
 
 
-def shard_ranks(job: Job, stage: int, hybrid: bool = True) -> int:
+def shard_ranks(job: Job, zero_stage: int, hybrid: bool = True) -> int:
     """Return the size of the shard group. Only a `hybrid` framework can keep several copies."""
     stated, ranks = job.settings.sharding.shard_group, job.data_group.size
-    default = ranks if stage else 1
+    default = ranks if zero_stage else 1
     if stated and ranks % stated:
         along = "" if ranks == job.cluster.ranks else " along data and context"
         raise ScenarioError(
             f"must divide the {ranks} ranks{along}, and {stated} does not", "sharding.shard_group"
         )
-    if stated and stated != default and not (stage and hybrid):
-        what = job.settings.sharding.framework if stage else "stage 0"
+    if stated and stated != default and not (zero_stage and hybrid):
+        what = job.settings.sharding.framework if zero_stage else "stage 0"
         raise ScenarioError(
             f"is always {default} under {what}; remove this key", "sharding.shard_group"
         )
@@ -161,18 +163,20 @@ class ShardSet(NamedTuple):
     of_experts: bool
 
 
-def shard_sets_of(job: Job, stage: int, hybrid: bool = True, apart: bool = True) -> list[ShardSet]:
+def shard_sets_of(
+    job: Job, zero_stage: int, hybrid: bool = True, apart: bool = True
+) -> list[ShardSet]:
     """Return the dense tensors, and then the experts if those have a data group of their own.
 
     Without `apart`, experts that are not spread over ranks count as dense.
     """
-    ranks, mesh = shard_ranks(job, stage, hybrid), job.mesh
+    ranks, mesh = shard_ranks(job, zero_stage, hybrid), job.mesh
     own_group = apart and mesh.group("expert_data") != job.data_group
     experts = {t for t in job.model.tensors if t.is_expert}
     if not experts or not (own_group or mesh.size("expert") > 1):
         return [ShardSet(job, ranks, False)]
     copies, holders = job.data_group.size // ranks, mesh.size("expert_data")
-    if stage and holders % copies:
+    if zero_stage and holders % copies:
         raise ScenarioError(
             f"makes {copies} copies of the state, which cannot be spread over the {holders} "
             "ranks that hold each expert",
@@ -180,7 +184,7 @@ def shard_sets_of(job: Job, stage: int, hybrid: bool = True, apart: bool = True)
         )
     return [
         ShardSet(job.only(set(job.model.tensors) - experts), ranks, False),
-        ShardSet(job.only(experts), holders // copies if stage else 1, True),
+        ShardSet(job.only(experts), holders // copies if zero_stage else 1, True),
     ]
 
 

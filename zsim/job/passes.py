@@ -23,9 +23,10 @@ class ModuleCall:
     module: Module
     spans: ComputeSpans
     lead: LiveBytes | None = None
+    """The peak of activations before its gradients are made, relative to the segment's start."""
     peak: LiveBytes | None = None
-    """The activations before and while its gradients are made, from where the segment began."""
-    partial: Tensors = ()
+    """The peak from then on."""
+    tied_pending: Tensors = ()
     """The tied tensors that get a gradient here, and another one later."""
     complete: Tensors = ()
     """The tensors whose gradient is complete here."""
@@ -110,4 +111,4 @@ def _mark_gradients(model: Model, backward: list[SegmentPass]) -> None:
         ready = []
         while waiting and not uses[waiting[0]]:
             ready.append(waiting.popleft())
-        call.partial, call.complete, call.ready = tuple(partial), tuple(complete), tuple(ready)
+        call.tied_pending, call.complete, call.ready = tuple(partial), tuple(complete), tuple(ready)

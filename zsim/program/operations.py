@@ -101,7 +101,7 @@ class Effect(Enum):
 
 @dataclass(eq=False, slots=True)
 class Allocate:
-    """This takes memory, in no time. The object is also the handle by which it is freed."""
+    """This takes memory, or returns it if `bytes` is negative. It is its own handle for freeing."""
 
     name: str
     category: Category
@@ -212,13 +212,13 @@ class Label(NamedTuple):
     """This is `F`, `B`, or half of backward: `I` for the input's gradient, `W` for the weights'."""
     micro_batch: int
     chunk: int = 0
-    model: str = "policy"
+    model: str = "trained"
     """This is `policy` for the model that is trained, or `reference`."""
 
     @property
     def starts_micro_batch(self) -> bool:
         """Return whether this is the first pass that a micro-batch makes on its stage."""
-        return (self.kind, self.chunk, self.model) == ("F", 0, "policy")
+        return (self.kind, self.chunk, self.model) == ("F", 0, "trained")
 
 
 @dataclass(eq=False, slots=True)

@@ -129,7 +129,7 @@ class Writer:
     def add_compute(
         self, name: str, seconds: float, effect: Effect, tensors: Tensors, gradients: Tensors = ()
     ) -> None:
-        """Run kernels, as one operation with the last such call if only allocations lie between."""
+        """Run kernels. Calls of one name and effect merge, unless another operation is between."""
         if (last := self._open_compute) and last.name == name and last.effect is effect:
             last.seconds += seconds
             last.tensors += tensors

@@ -24,11 +24,15 @@ _RANK_COLUMNS = {
 }
 _MOST_RANK_ROWS = 6
 
+_IN_FINDINGS = ("sharding.stage", "checkpoint.mode")
+"""The lines on the job and the save already say what these are."""
+
 
 def run_screen(outcome: Outcome, advice: Advice) -> Group:
     """Return the verdict, the findings, the table of ranks and the assumptions."""
     word, remarks = outcome.verdict.word, outcome.job.remarks
-    assumed = ", ".join(f"{_short_key(key)} {value}" for key, value in remarks.assumptions.items())
+    unsaid = (each for each in remarks.assumptions.items() if each[0] not in _IN_FINDINGS)
+    assumed = ", ".join(f"{_short_key(key)} {value}" for key, value in unsaid)
     small_print = [*(("Note", note) for note in remarks.notes), ("Assumed", assumed)]
     return Group(
         verdict_line(word, sentences.verdict_sentence(outcome)),

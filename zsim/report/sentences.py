@@ -25,7 +25,8 @@ def verdict_sentence(outcome: Outcome) -> str:
     fault, sentence = outcome.checkpoint_fault, memory_sentence(outcome)
     if not fault or outcome.verdict.word == "out-of-memory":
         return sentence
-    return f"but the checkpoint cannot resume: {fault.reason}. {capitalized(sentence)}"
+    but = "" if outcome.verdict.word == "unknown" else "but "
+    return f"{but}the checkpoint cannot resume: {fault.reason}. {capitalized(sentence)}"
 
 
 def memory_sentence(outcome: Outcome) -> str:
@@ -204,8 +205,8 @@ def whole_run_sentence(outcome: Outcome) -> str:
     if not tokens and price:
         cost = amount(price * job.cluster.ranks / 3600 * 1e9 / outcome.tokens_per_second)
         return f"a billion tokens cost {cost} at {price:g} a GPU-hour; set training.tokens for more"
-    if tokens and (fault := outcome.checkpoint_fault):
-        return f"no days or cost are given, since the checkpoint cannot resume: {fault.reason}"
+    if tokens and outcome.checkpoint_fault:
+        return "no days or cost are given, since the checkpoint cannot resume"
     if not whole:
         return "failures come faster than saves, so the run never ends" if tokens else ""
     days = with_range(whole.days.value, whole.days[1:], " days")

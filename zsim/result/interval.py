@@ -23,6 +23,7 @@ CPU_BOUND = 0.2
 """The share of compute spent waiting for the CPU, above which the host decides the step."""
 NETWORK_BOUND = 0.2
 """The exposed communication, as a share of the step, above which a job counts as bound by it."""
+_UNMEASURED = "no measured run "
 _THROUGH_HOST = ("pcie-host", "pcie-bridge")
 
 
@@ -70,7 +71,12 @@ def step_range(
         bands[reason] = "usual"
     bands = bands or {"jobs like it were measured": "usual"}
     lows, highs = zip(*(ERRORS["factors"][band] for band in bands.values()), strict=True)
-    return StepRange(shortest * min(1, *lows), longest * max(1, *highs), "; ".join(bands))
+    reason = "; ".join(bands)
+    if reason.count(_UNMEASURED) > 1:  # The words stand once, before all that they apply to.
+        traits = [band.removeprefix(_UNMEASURED) for band in bands if _UNMEASURED in band]
+        others = [band for band in bands if _UNMEASURED not in band]
+        reason = "; ".join([_UNMEASURED + ", nor ".join(traits), *others])
+    return StepRange(shortest * min(1, *lows), longest * max(1, *highs), reason)
 
 
 def is_tie(one: float, other: float) -> bool:
@@ -101,7 +107,7 @@ def _on_other_hosts(
 
 
 def _unfamiliar(traits: dict[str, bool]) -> dict[str, str]:
-    return {f"no measured run {how}": "unfamiliar" for how, applies in traits.items() if applies}
+    return {_UNMEASURED + how: "unfamiliar" for how, applies in traits.items() if applies}
 
 
 def _compute_traits(layout: Layout) -> dict[str, bool]:
@@ -120,7 +126,7 @@ def _compute_traits(layout: Layout) -> dict[str, bool]:
         "at the fp32 rate": device.runs_as_fp32(workload.precision.compute),
         f"under {framework} on several ranks": job.cluster.ranks > 1
         and framework not in measured["frameworks"],
-        f"with offload under {framework}": layout.state_space == "host"
+        f"with offload under {framework}": (layout.state_space == "host" or layout.offloads_some)
         and framework not in measured["offloading"],
         "with a paged optimizer": any(group.paged for group in job.groups),
         "of a model outside the built-in families": not (

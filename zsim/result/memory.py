@@ -13,7 +13,7 @@ from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES, Category, Size, Space
 
-MomentFilter = Callable[[StepPhase], bool]
+StepPhaseFilter = Callable[[StepPhase], bool]
 
 
 class Holding(NamedTuple):
@@ -60,7 +60,7 @@ class Memory:
         """Return the ledger of host memory, summed over each node's ranks."""
         return node_ledger(self.run, self.cluster, self.host_space)
 
-    def peaks(self, space: Space, during: MomentFilter) -> Counts:
+    def peaks(self, space: Space, during: StepPhaseFilter) -> Counts:
         """Return each rank's peak bytes in the chosen moments."""
         peaks = np.zeros(self.cluster.ranks, dtype=np.int64)
         for ledger in self.ledgers(space):
@@ -74,16 +74,16 @@ class Memory:
             levels[ledger.holders] = ledger.end_levels[step]
         return levels
 
-    def highest_rank(self, during: MomentFilter = lambda _: True) -> HighPoint:
+    def highest_rank(self, during: StepPhaseFilter = lambda _: True) -> HighPoint:
         """Return the highest peak of device memory in the chosen moments."""
         return _high_point(self.ledgers("device"), during)
 
-    def highest_node(self, during: MomentFilter = lambda _: True) -> HighPoint:
+    def highest_node(self, during: StepPhaseFilter = lambda _: True) -> HighPoint:
         """Return the highest peak of host memory in the chosen moments."""
         return _high_point([self.nodes], during)
 
     def first_above(
-        self, ledgers: list[Ledger], limit: int, during: MomentFilter
+        self, ledgers: list[Ledger], limit: int, during: StepPhaseFilter
     ) -> HighPoint | None:
         """Return the peak of the first phase in which a holder has more than `limit` bytes."""
         for moment in filter(during, dict.fromkeys(m for each in ledgers for m in each.peaks)):
@@ -93,17 +93,17 @@ class Memory:
         return None
 
 
-def in_phases(phases: Collection[str]) -> MomentFilter:
+def in_phases(phases: Collection[str]) -> StepPhaseFilter:
     """Return a filter for these phases of any step."""
     return lambda moment: moment[1] in phases
 
 
-def in_step(step: int) -> MomentFilter:
+def in_step(step: int) -> StepPhaseFilter:
     """Return a filter for one step's forward, backward and update."""
     return lambda moment: moment[0] == step and moment[1] in STEP_PHASES
 
 
-def peak_of(ledger: Ledger, during: MomentFilter) -> tuple[Counts, Counts]:
+def peak_of(ledger: Ledger, during: StepPhaseFilter) -> tuple[Counts, Counts]:
     """Return each holder's peak and its earliest event, or zeros if no moment is chosen."""
     best = Peak(-1, 0)
     for moment, peak in ledger.peaks.items():
@@ -118,7 +118,7 @@ def share_of(size: Size, place: int) -> int:
     return size if isinstance(size, int) else int(size[place])
 
 
-def _high_point(ledgers: list[Ledger], during: MomentFilter) -> HighPoint:
+def _high_point(ledgers: list[Ledger], during: StepPhaseFilter) -> HighPoint:
     peaks = [(ledger, *peak_of(ledger, during)) for ledger in ledgers]
     ledger, levels, events = max(peaks, key=lambda p: (p[1].max(), -p[0].holders[p[1].argmax()]))
     place = int(levels.argmax())
@@ -185,7 +185,7 @@ class Verdict:
 
 
 def verdict_of(
-    memory: Memory, knows_activations: bool, during: MomentFilter = lambda _: True
+    memory: Memory, knows_activations: bool, during: StepPhaseFilter = lambda _: True
 ) -> Verdict:
     """Return whether the chosen moments fit, on every rank and node."""
     cluster, device = memory.cluster, memory.cluster.device

@@ -12,6 +12,7 @@ from zsim.engine.records import Run, Span, StepPhase
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.registry import framework_of
 from zsim.hardware.cluster import Durations
+from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.job.moments import all_moment_bytes
@@ -22,7 +23,7 @@ from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
-from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of
+from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of, timeout_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
 from zsim.scenario.loading import Scenario
 from zsim.training.loads import Loads, loads_of
@@ -154,9 +155,11 @@ class Outcome:
     def warnings(self) -> list[str]:
         """Return the job's warnings, led by any failure to resume that the verdict omits."""
         fault, others = self.checkpoint_fault, self.job.remarks.warnings
-        if not fault or fault.is_memory:
-            return others
-        return [f"The checkpoint cannot resume: {fault.reason}.", *others]
+        if fault and not fault.is_memory:
+            return [f"The checkpoint cannot resume: {fault.reason}.", *others]
+        if not fault and (late := timeout_of(self.job, self.stall)):
+            return [f"At the assumed cluster.storage.bandwidth, {late}.", *others]
+        return others
 
     @cached_property
     def least_even_layout(self) -> Layout:
@@ -219,3 +222,11 @@ def compute_seconds(outcome: Outcome, phases: Iterable[str] = STEP_PHASES) -> Du
         rows = np.isin(spans.columns.index, spans.cohort.passes_in(phases, outcome.steady_step))
         seconds[step.ranks] = spans.seconds_by_rank(rows & spans.is_compute)
     return seconds
+
+
+def checked_rank(outcome: Outcome, rank: int) -> int:
+    """Return `rank` as an integer, or raise `ScenarioError` if the job has no such rank."""
+    count = outcome.job.cluster.ranks
+    if not isinstance(rank, int | np.integer) or not 0 <= rank < count:
+        raise ScenarioError(f"there is no rank {rank!r}; the ranks are 0 to {count - 1}")
+    return int(rank)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from zsim.checkpointing.files import missing_state
 from zsim.engine.records import Run, Span, StepPhase
 from zsim.io.units import format_seconds
+from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.program.operations import COMPUTE, STEP_PHASES, Collective, Compute, Copy, Timed
 from zsim.result.memory import Memory, Verdict, in_step, verdict_of
@@ -47,7 +48,7 @@ def is_background_write(op: Timed) -> bool:
 def _stall_parts(spans: list[Span]) -> tuple[float, ...]:
     serialize = transfer = write = background = longest = since_collective = 0.0
     for span in spans:
-        op, seconds = span.operation, span.end - span.start
+        op, seconds = span.operation, span.left - span.start  # Until its slowest rank is done.
         if isinstance(op, Collective) and op.group.size == 1:
             continue
         if is_background_write(op):
@@ -78,37 +79,55 @@ def resume_failure(
     layouts: Sequence[Layout], memory: Memory, verdict: Verdict, stall: Stall
 ) -> ResumeFailure | None:
     """Return why the checkpoint cannot resume, or None if nothing simulated stands in its way."""
-    settings = layouts[0].job.whole.settings
+    job = layouts[0].job.whole
     if lost := missing_state(*layouts):
         trainable = sum(len(layout.job.model.trainable) for layout in layouts)
         lacks = f"lacks optimizer state of {len(lost):,} of {trainable:,} tensors"
         return ResumeFailure(f"it is incomplete, and {lacks}")
-    if verdict.worst.room < 0 and (overflow := _overflow(memory, settings.training.steps)):
+    if job.remarks.cannot_resume:
+        return ResumeFailure(job.remarks.cannot_resume)
+    if verdict.worst.room < 0 and (overflow := _overflow(job, memory, stall)):
         return ResumeFailure(overflow, is_memory=True)
-    # No wait can outlast a stall that was measured.
-    wait = min(stall.longest_wait, settings.checkpoint.stall or stall.longest_wait)
-    if wait > (timeout := settings.checkpoint.timeout):
-        return ResumeFailure(
-            f"the save keeps ranks in one collective for {format_seconds(wait)}, "
-            f"and they time out after {format_seconds(timeout)}"
-        )
-    return None
+    # A write at an assumed rate proves nothing, and only earns a warning.
+    assumed = 0.0 if job.settings.cluster.stated("storage") else stall.write
+    reason = timeout_of(job, stall._replace(longest_wait=stall.longest_wait - assumed))
+    return ResumeFailure(timeout_of(job, stall) or reason) if reason else None
 
 
-def _overflow(memory: Memory, steady_step: int) -> str | None:
+def timeout_of(job: Job, stall: Stall) -> str | None:
+    """Return a clause that says how the save outlasts its timeout, if it does."""
+    settings = job.settings.checkpoint
+    wait = min(stall.longest_wait, settings.stall or stall.longest_wait)  # A measured one wins.
+    if wait <= settings.timeout:
+        return None
+    return (
+        f"the save keeps ranks in one collective for {format_seconds(wait)}, and they time out "
+        f"after {format_seconds(settings.timeout)} (checkpoint.timeout)"
+    )
+
+
+def _overflow(job: Job, memory: Memory, stall: Stall) -> str | None:
     """Return which part of the save or resume runs out of memory, if any does.
 
-    Later steps count only where the steady one fits, since a checkpoint is then to blame.
+    Later steps count only where the steady one fits, since a checkpoint is then to blame. A
+    load `in-place` does not count, since a restart loads into a new job.
     """
+    steady_step, restarts = (
+        job.settings.training.steps,
+        job.settings.checkpoint.resume != "in-place",
+    )
     steady_fits = verdict_of(memory, True, in_step(steady_step)).worst.room >= 0
 
     def counts(moment: StepPhase) -> bool:
         step, phase = moment
         is_later = phase in STEP_PHASES and step > steady_step
-        return phase in ("save", "resume") or (is_later and steady_fits)
+        if is_later:
+            return steady_fits and (restarts or bool(stall.background_write))
+        return phase == "save" or (phase == "resume" and restarts)
 
     fit = verdict_of(memory, True, counts).worst
     if not (first := fit.first_overflow):
         return None
-    what = "a step after the save" if first.phase in STEP_PHASES else f"the {first.phase}"
+    later = "a step after the save" if stall.background_write else "a step after the resume"
+    what = later if first.phase in STEP_PHASES else f"the {first.phase}"
     return f"{what} runs out of {fit.space} memory"

@@ -10,15 +10,14 @@ import numpy as np
 import pandas as pd
 
 from zsim.engine.garbage import collector_paused
-from zsim.engine.ledger import Profile
+from zsim.engine.ledger import MemoryChanges
 from zsim.engine.records import span_columns
 from zsim.hardware.cluster import Durations
-from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
 from zsim.model.breakdown import operator_rows
 from zsim.program.operations import STEP_PHASES, Category, Collective, Size, Space
 from zsim.result.memory import in_phases, peak_of, share_of
-from zsim.result.outcome import Outcome
+from zsim.result.outcome import Outcome, checked_rank
 from zsim.result.spans import check_rows
 from zsim.result.timeline import (
     COLUMNS,
@@ -179,7 +178,7 @@ def levels(outcome: Outcome, space: str, holder: int) -> pd.DataFrame:
     in_full = sum(len(profile.changes) for _, _, profile in ledger.stretches) <= MOST_EVENTS
 
     @cache
-    def changes_in(profile: Profile) -> tuple[Durations, Counts]:
+    def changes_in(profile: MemoryChanges) -> tuple[Durations, Counts]:
         """Return the times since the pass's start, and the change by category at each."""
         events = profile.changes
         times = np.array([profile.start] + [time for time, _, _ in events]) - profile.start
@@ -198,14 +197,6 @@ def levels(outcome: Outcome, space: str, holder: int) -> pd.DataFrame:
     table["time"] += np.concatenate(times)
     table[[category.value for category in Category]] = np.concatenate(changes).cumsum(axis=0)
     return table
-
-
-def checked_rank(outcome: Outcome, rank: int) -> int:
-    """Return `rank` as an integer, or raise `ScenarioError` if the job has no such rank."""
-    count = outcome.job.cluster.ranks
-    if not isinstance(rank, int | np.integer) or not 0 <= rank < count:
-        raise ScenarioError(f"there is no rank {rank!r}; the ranks are 0 to {count - 1}")
-    return int(rank)
 
 
 @collector_paused()

@@ -11,6 +11,8 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     assumptions: dict[str, str] = field(default_factory=dict)
     """These defaults shaped the answer. They are listed by scenario key."""
+    cannot_resume: str = ""
+    """This clause says why the framework would fail to load its own checkpoint, if it would."""
 
     def drop_repeats(self) -> None:
         """Keep each remark once, since several pipeline stages may have made it."""

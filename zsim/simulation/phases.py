@@ -37,19 +37,19 @@ def write_program(job: Job, resumes_from: Sequence[Layout] = ()) -> JobProgram:
     """Return what all stages do. They resume their own checkpoint, or that of `resumes_from`."""
     training, framework = job.settings.training, framework_of(job.settings)
     check_size(training.steps * training.accumulation * 2 * job.pipeline.length)
-    stages = [framework.hooks(part) for part in split_into_stages(job)]
-    layouts = tuple(layout for hooks in stages for layout in hooks.stage.layouts)
+    stage_hooks = [framework.build_hooks(part) for part in split_into_stages(job)]
+    layouts = tuple(layout for hooks in stage_hooks for layout in hooks.stage.layouts)
     job.remarks.assumptions = list_defaults(layouts[0]) | job.remarks.assumptions
     chosen, callers = format_of(layouts[0], framework.checkpoints), _callers(job)
     _remark(layouts, framework.checkpoints)
-    remark_on_moments(stages[0].stage.layouts)
+    remark_on_moments(stage_hooks[0].stage.layouts)
     saved, resumes = chosen.of(layouts), job.settings.checkpoint.resume != "none"
     read = bytes_read(chosen, saved, resumes_from) if resumes else None
-    for hooks in stages:
+    for hooks in stage_hooks:
         hooks.stage.resumes_from = resumes_from
         _write_phases(Interpreter(hooks), chosen, saved, callers, read)
     job.remarks.drop_repeats()
-    return JobProgram(layouts, tuple(each for hooks in stages for each in hooks.out.finish()))
+    return JobProgram(layouts, tuple(each for hooks in stage_hooks for each in hooks.out.finish()))
 
 
 def _write_phases(

@@ -65,35 +65,35 @@ _Inserted = dict[int, list[tuple[ChunkKind, int]]]
 """Actions and their chunks, by the index of the slot that they go beside."""
 
 
-def step_actions(job: Job, policy: StepPolicy) -> list[Action]:
+def step_actions(job: Job, asked: StepPolicy) -> list[Action]:
     """Return the stage's actions in one optimizer step. The last is the update."""
     pipeline, rank, workload = job.pipeline, job.pipeline_rank, job.workload
     slots, count = pipeline.slots(rank), pipeline.micro_batches
     shape = workload.micro_batch, workload.sequence_length
     batches = [Batch(number, number == count - 1, *shape) for number in range(count)]
-    gathers, reductions = _gathers(policy, slots, rank), _reductions(policy, slots, pipeline, rank)
+    gathers, reductions = _gathers(asked, slots, rank), _reductions(asked, slots, pipeline, rank)
     actions: list[Action] = []
     for index, (before, (kind, number, chunk), after) in enumerate(with_p2p(pipeline, rank, slots)):
         batch, phase = batches[number], "forward" if kind == "F" else "backward"
         if index in gathers:
-            actions += (Action(what, "policy", batch, own, phase) for what, own in gathers[index])
+            actions += (Action(what, "trained", batch, own, phase) for what, own in gathers[index])
         if before:
-            actions.append(Action("P2P", "policy", batch, chunk, phase, before))
-        actions.append(Action(kind, "policy", batch, chunk, phase))
+            actions.append(Action("P2P", "trained", batch, chunk, phase, before))
+        actions.append(Action(kind, "trained", batch, chunk, phase))
         if kind == "F" and job.model.reference:
             actions.append(Action("F", "reference", batch, chunk, phase))
         if after:
-            actions.append(Action("P2P", "policy", batch, chunk, phase, after))
+            actions.append(Action("P2P", "trained", batch, chunk, phase, after))
         if index in reductions:
-            actions += (Action(what, "policy", batch, c, phase) for what, c in reductions[index])
-    actions.append(Action("FINALIZE_GRADS", "policy", batches[-1], 0, "backward"))
-    return [*actions, Action("UPDATE", "policy", batches[-1], 0, "update")]
+            actions += (Action(what, "trained", batch, c, phase) for what, c in reductions[index])
+    actions.append(Action("FINALIZE_GRADS", "trained", batches[-1], 0, "backward"))
+    return [*actions, Action("UPDATE", "trained", batches[-1], 0, "update")]
 
 
-def _gathers(policy: StepPolicy, slots: Sequence[Slot], rank: int) -> _Inserted:
-    if policy.unshard == "ahead":
+def _gathers(asked: StepPolicy, slots: Sequence[Slot], rank: int) -> _Inserted:
+    if asked.unshard == "ahead":
         return {index: own for index, own in enumerate(_gathers_ahead(slots)) if own}
-    return _aligned_gathers(slots, rank) if policy.unshard else {}
+    return _aligned_gathers(slots, rank) if asked.unshard else {}
 
 
 def _gathers_ahead(slots: Sequence[Slot]) -> Iterator[list[tuple[ChunkKind, int]]]:
@@ -128,14 +128,14 @@ def _aligned_gathers(slots: Sequence[Slot], rank: int) -> _Inserted:
 
 
 def _reductions(
-    policy: StepPolicy, slots: Sequence[Slot], pipeline: Pipeline, rank: int
+    asked: StepPolicy, slots: Sequence[Slot], pipeline: Pipeline, rank: int
 ) -> _Inserted:
-    if not policy.reduce:
+    if not asked.reduce:
         return {}
-    if policy.reduce == "after schedule":
+    if asked.reduce == "after schedule":
         return {len(slots) - 1: [("REDUCE_GRAD", chunk) for chunk in range(pipeline.chunks)]}
     # Aligned, stage r waits r backward passes, and so starts when the first stage does.
-    delay = rank if policy.reduce == "aligned" else 0
+    delay = rank if asked.reduce == "aligned" else 0
     backwards = [(index, slot) for index, slot in enumerate(slots) if slot.kind in ("B", "W")]
     inserted: _Inserted = defaultdict(list)
     for number, (_, slot) in enumerate(backwards):

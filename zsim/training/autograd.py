@@ -19,19 +19,19 @@ class Autograd:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks, self.out = hooks, hooks.out
         self._level = _EMPTY
-        """Where the activations stand, from where the segment's backward began."""
+        """The live bytes of activations, relative to the start of this segment's backward."""
 
     def run(self, ctx: PassContext) -> None:
         """Write a forward or a backward pass, or one half of a backward."""
         hooks, chunk = self.hooks, ctx.chunk
-        run_segment = self._forward if chunk.role == "policy" else self._forward_without_gradients
+        run_segment = self._forward if chunk.role == "trained" else self._forward_without_gradients
         hooks.before_pass(ctx)
         for segment_pass in chunk.forward if ctx.kind == "F" else chunk.backward:
             hooks.before_segment(ctx, segment_pass)
             (run_segment if ctx.kind == "F" else self._backward)(ctx, segment_pass)
             hooks.after_segment(ctx, segment_pass)
         hooks.after_pass(ctx)
-        if ctx.kind == "F" and chunk.role == "policy":  # Autocast's cache is cleared.
+        if ctx.kind == "F" and chunk.role == "trained":  # Autocast's cache is cleared.
             cached = sum(each.memory.cached for each in chunk.forward)
             self.out.adjust(_COPIES, Category.PARAMETER, -cached)
         elif ctx.kind == "F":
@@ -76,6 +76,7 @@ class Autograd:
         self._level = _EMPTY
 
     def _module_backward(self, ctx: PassContext, name: str, call: ModuleCall) -> None:
+        """Write one leaf module's backward, allocate its gradients, and tell the hooks of them."""
         hooks = self.hooks
         hooks.before_module(ctx, call)
         if call.kind == "recompute":
@@ -90,7 +91,7 @@ class Autograd:
         hooks.after_module(ctx, call)
 
     def _move_to(self, level: LiveBytes) -> None:
-        """What stands above the pass's start is temporary; what lies below it has been released."""
+        """Bytes above the segment's start are temporaries, and those below it were released."""
         (old, old_copies), (new, copies), out = self._level, level, self.out
         below, above = min(new, 0) - min(old, 0), max(new, 0) - max(old, 0)
         changes = [(below, _SAVED), (above, _TEMPORARIES)]

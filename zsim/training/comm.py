@@ -1,7 +1,7 @@
 """The collectives that move gradients to their owners, and parameters back.
 
-Each starts a collective on a communication stream and returns it, as with `async_op=True`. Compute
-goes on until the caller waits for it. The tensors of one call all belong to one layout.
+Each starts a collective on a communication stream and returns it, as with `async_op=True`; only the
+two `sum_` functions wait. The tensors of one call all belong to one layout.
 """
 
 from typing import Any

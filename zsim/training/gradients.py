@@ -13,28 +13,28 @@ from zsim.training.stage import Stage
 class Gradients:
     """Tracks the memory of each parameter's `.grad`, whose elements have `width` bytes.
 
-    With `in_place`, the framework keeps a buffer of its own, and autograd adds into that.
+    With `accumulates_in_buffer`, autograd adds into a buffer that the framework keeps.
     """
 
-    def __init__(self, stage: Stage, width: int, in_place: bool = False) -> None:
-        self.stage, self.width, self.in_place = stage, width, in_place
+    def __init__(self, stage: Stage, width: int, accumulates_in_buffer: bool = False) -> None:
+        self.stage, self.width, self.accumulates_in_buffer = stage, width, accumulates_in_buffer
         self.held: dict[Tensor, Allocate] = {}
-        self._partial: dict[Tensor, Allocate] = {}
+        self._tied_pending: dict[Tensor, Allocate] = {}
 
     def accumulate(self, call: ModuleCall) -> None:
         """Allocate the gradients that a module's backward makes, or add them to those held."""
         out, width = self.stage.out, self.width
-        if self.in_place:
+        if self.accumulates_in_buffer:
             width = self.stage.precision.parameter_bytes
-        for tensor in call.partial + call.complete:
-            size, earlier = tensor.elements * width, self._partial.pop(tensor, None)
+        for tensor in call.tied_pending + call.complete:
+            size, earlier = tensor.elements * width, self._tied_pending.pop(tensor, None)
             if earlier:  # A tied weight's second gradient, and their sum.
                 out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
-            if tensor in call.partial:
-                self._partial[tensor] = earlier or out.allocate(
+            if tensor in call.tied_pending:
+                self._tied_pending[tensor] = earlier or out.allocate(
                     "gradients", Category.GRADIENT, size
                 )
-            elif not self.in_place and tensor not in self.held:
+            elif not self.accumulates_in_buffer and tensor not in self.held:
                 self.held[tensor] = earlier or out.allocate("gradients", Category.GRADIENT, size)
             elif earlier:
                 out.free(earlier)
@@ -43,7 +43,7 @@ class Gradients:
 
     def adding_seconds(self, tensors: Tensors) -> float:
         """Return the time to add new gradients to those held: two reads and a write."""
-        added = elements_of(t for t in tensors if self.in_place or t in self.held)
+        added = elements_of(t for t in tensors if self.accumulates_in_buffer or t in self.held)
         width = self.stage.precision.parameter_bytes + 2 * self.width
         return streaming_seconds(added * width, self.stage.job.cluster.device)
 

@@ -30,7 +30,7 @@ class Hooks:
     it is the step's first or last.
     """
 
-    policy = StepPolicy()
+    step_policy = StepPolicy()
 
     def __init__(self, stage: Stage, gradients: Gradients | None = None) -> None:
         self.stage, self.out, self.options = stage, stage.out, stage.job.options
@@ -43,7 +43,7 @@ class Hooks:
         """Prepare a step, as `zero_grad` does. Steps count from 1."""
 
     def unshard(self, chunk: int) -> None:
-        """Start to gather a chunk's parameters, where the policy's `unshard` puts it."""
+        """Start to gather a chunk's parameters, where `step_policy.unshard` puts it."""
 
     def wait_for_unshard(self, chunk: int) -> None:
         """Wait for that gather, just before the chunk runs."""
@@ -73,7 +73,7 @@ class Hooks:
         """Act at the end of a pass, before its result is sent to the next stage."""
 
     def reduce_gradients(self, chunk: int) -> None:
-        """Start to reduce a chunk's gradients, where the policy's `reduce` puts it."""
+        """Start to reduce a chunk's gradients, where `step_policy.reduce` puts it."""
 
     def finalize_gradients(self) -> None:
         """Finish the reductions that are left after the step's last pass."""

@@ -16,16 +16,16 @@ class Interpreter:
     """Writes one pipeline stage's steps. Equal passes and equal steps are written only once."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self.hooks, self.policy, self.out, self.job = (
+        self.hooks, self.step_policy, self.out, self.job = (
             hooks,
-            hooks.policy,
+            hooks.step_policy,
             hooks.out,
             hooks.stage.job,
         )
         self.reference = ReferenceHooks(hooks.stage)
-        self.actions = step_actions(self.job, self.policy)
+        self.actions = step_actions(self.job, self.step_policy)
         self.step = 0
-        self._autograd = {"policy": Autograd(hooks), "reference": Autograd(self.reference)}
+        self._autograd = {"trained": Autograd(hooks), "reference": Autograd(self.reference)}
         self._p2p = P2pWriter(self.job, self.out)
         self._written: dict[PassContext, Pass] = {}
         self._passes: list[Pass] = []
@@ -41,16 +41,16 @@ class Interpreter:
         first = len(out.passes)
         out.begin(self.step, "forward")
         self.hooks.before_step(self.step)
-        if self._passes and self.policy.passes_are_steady:
+        if self._passes and self.step_policy.passes_are_steady:
             out.repeat(self._passes, self.step)
-            out.live |= self._left_for_update
+            out.live |= self._left_for_update  # They allocate again what the last update freed.
         else:
             held, self._written = set(out.live), {}
             self._follow(self.actions[:-1])
             self._passes = out.passes[first + 1 :]
             self._left_for_update = {each: None for each in out.live if each not in held}
         self._follow(self.actions[-1:])
-        if self.step > self.policy.warm_up_steps:
+        if self.step > self.step_policy.warm_up_steps:
             self._steady_step = out.passes[first:]
 
     def _follow(self, actions: Sequence[Action]) -> None:
@@ -65,15 +65,15 @@ class Interpreter:
                     self._call_hook(action)
 
     def _run_pass(self, action: Action, kind: PassKind) -> None:
-        batch, policy = action.batch, self.policy
+        batch, asked = action.batch, self.step_policy
         ctx = PassContext(
             kind,
             self.job.chunks_of(action.model, batch.sequences, batch.length)[action.chunk],
-            is_first=batch.number == 0 and kind in policy.sees_first,
-            is_last=batch.is_last and kind in policy.sees_last,
+            is_first=batch.number == 0 and kind in asked.sees_first,
+            is_last=batch.is_last and kind in asked.sees_last,
         )
         label = Label(kind, batch.number, action.chunk, action.model)
-        if policy.reuses_passes and (earlier := self._written.get(ctx)):
+        if asked.reuses_passes and (earlier := self._written.get(ctx)):
             self.out.rerun(earlier, self.step, label)
         else:
             self._written[ctx] = self.out.begin(self.step, action.phase, label=label)

@@ -9,12 +9,12 @@ from zsim.training.stage import Stage
 
 
 class ReferenceHooks(Hooks):
-    """The reference is sharded only where the policy's parameters are, and by the same map."""
+    """The reference is sharded only if the trained model's parameters are, by the same map."""
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self.is_copy = stage.model.reference == "copy"
-        """Otherwise it is the policy itself, with its adapters switched off."""
+        """Otherwise it is the trained model itself, with its adapters switched off."""
         self.is_one_unit = self.is_copy and stage.layout.gathers_reference_whole
         self.gathers_segments = stage.layout.shards_parameters and not self.is_one_unit
         self.upcoming: list[Segment] = []

@@ -100,7 +100,7 @@ class EventOrder:
         streams = self._streams[stage]
         for each in passes:
             # The reference model's passes change no training state.
-            label = each.label if each.label and each.label.model == "policy" else None
+            label = each.label if each.label and each.label.model == "trained" else None
             if label:
                 yield label
             for operation in self._essentials[id(each.operations)]:

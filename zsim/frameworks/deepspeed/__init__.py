@@ -97,7 +97,7 @@ FRAMEWORK = Framework(
     name="deepspeed",
     follows="DeepSpeed 0.20.3",
     options=DeepSpeedConfig,
-    hooks=_build_hooks,
+    build_hooks=_build_hooks,
     checkpoints=FORMATS,
     conventions=lambda *_: Conventions(degrees=("context",), exchanges=("all-to-all",)),  # Ulysses
     casting="at start-up",

@@ -51,7 +51,7 @@ class FlatParameter:
 class Fsdp1Hooks(Hooks):
     """Gathers land in the flat parameter itself, and share one communicator with reductions."""
 
-    policy = StepPolicy(passes_are_steady=True)
+    step_policy = StepPolicy(passes_are_steady=True)
 
     def __init__(self, layout: Layout, wrapping: Wrapping) -> None:
         stage = Stage(layout.job, layout, buckets=tuple(filter(None, wrapping.all)))

@@ -65,7 +65,9 @@ class Fsdp2Hooks(Hooks):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage, Gradients(stage, stage.precision.parameter_bytes))
         options, always_syncs = self.options, self.options.requires_gradient_sync
-        self.policy = StepPolicy(sees_last=() if always_syncs else PASSES, passes_are_steady=True)
+        self.step_policy = StepPolicy(
+            sees_last=() if always_syncs else PASSES, passes_are_steady=True
+        )
         self.units = [ChunkUnits(chunk, options) for chunk in stage.job.chunks]
         self.reduce_width = WIDTHS[options.reduce_dtype or stage.precision.gradient]
         accumulates = stage.job.pipeline.micro_batches > 1 and not always_syncs
@@ -116,13 +118,13 @@ class Fsdp2Hooks(Hooks):
         self.stage.optimizer.clip_sharded_gradients()
         self.stage.optimizer.step()
         for unit in (unit for units in self.units for unit in units.all):
-            self.out.free(*unit.gradient_shards)
+            self.out.free(*unit.gradient_shards)  # Later steps repeat the passes that make them.
 
     def _enter_next_unit(self, ctx: PassContext) -> None:
         """Wait for the unit's parameters, and start to gather those of the units after it."""
         unit, is_forward = self.upcoming.pop(0), ctx.kind == "F"
         self._start_all_gather(unit)
-        self._copy_out(unit, keeps_buffer=is_forward)
+        self._wait_and_copy_out(unit, keeps_buffer=is_forward)
         depth = self.options.forward_prefetch if is_forward else self.options.backward_prefetch
         for later in self.upcoming[:depth]:
             self._start_all_gather(later)
@@ -160,7 +162,7 @@ class Fsdp2Hooks(Hooks):
             gathers.append(comm.all_gather(stage, tensors, size, after=after))
         unit.all_gather = gathers, buffer
 
-    def _copy_out(self, unit: FsdpUnit, keeps_buffer: bool) -> None:
+    def _wait_and_copy_out(self, unit: FsdpUnit, keeps_buffer: bool) -> None:
         """Copy the parameters out of the flat buffer, which forward keeps until the next unit's."""
         if not unit.all_gather:
             return
@@ -195,7 +197,7 @@ class Fsdp2Hooks(Hooks):
             size, shard = stage.padded_elements(tensors) * width, self._shard_bytes(tensors)
             for tensor in (t for t in tensors if t.partial_gradient):
                 comm.sum_over_tensor_group(stage, (tensor,), self.held_width, Effect.LOCAL_COPIES)
-            self._free_reduce_scatter_buffer()
+            self._wait_for_last_reduce_scatter()
             buffer = out.allocate("reduce-scatter buffer", Category.COMMUNICATION, size)
             stage.copy_on_device("copy into the reduce-scatter", elements_of(tensors) * width)
             self.gradients.free(tensors)
@@ -209,15 +211,15 @@ class Fsdp2Hooks(Hooks):
                     "gradients to host", shard, "pcie", stream="to host", after=(calls[-1],)
                 )
 
-    def _free_reduce_scatter_buffer(self) -> None:
-        """Only one is alive at a time, so compute waits here for the previous unit's reduction."""
+    def _wait_for_last_reduce_scatter(self) -> None:
+        """Wait for it and free its buffer, since only one such buffer is alive at a time."""
         if self.last_reduce_scatter:
             (scatter, buffer), self.last_reduce_scatter = self.last_reduce_scatter, None
             self.out.wait(scatter)
             self.out.free(buffer)
 
     def _wait_for_reductions(self) -> None:
-        self._free_reduce_scatter_buffer()
+        self._wait_for_last_reduce_scatter()
         self.out.wait(self.last_reduction)
         self.last_reduction = None
 
@@ -228,12 +230,12 @@ class Fsdp2Hooks(Hooks):
 
 
 class PipelinedFsdp2Hooks(Fsdp2Hooks):
-    """Backward leaves parameters and gradients whole. Each chunk reduces once, after its last."""
+    """Backward leaves parameters and gradients whole. A chunk reduces once, after its last one."""
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self.held_width = self.reduce_width
-        self.policy = StepPolicy(
+        self.step_policy = StepPolicy(
             unshard="ahead" if stage.job.pipeline.overlaps_messages else None,
             reduce="after last backward",
             sees_last=(),
@@ -248,7 +250,7 @@ class PipelinedFsdp2Hooks(Fsdp2Hooks):
 
     def wait_for_unshard(self, chunk: int) -> None:
         for unit in self.units[chunk].all:
-            self._copy_out(unit, keeps_buffer=False)
+            self._wait_and_copy_out(unit, keeps_buffer=False)
 
     def reshard(self, chunk: int) -> None:
         for unit in self.units[chunk].all:

@@ -30,7 +30,7 @@ class Fsdp2Options(Options):
     """Units gathered ahead in forward. One is what the CPU's running ahead gives."""
     backward_prefetch: Index = 1
     """Units gathered ahead in backward."""
-    offload_policy: Annotated[str, one_of("policy", "none", "cpu")] = "none"
+    offload_policy: Annotated[str, one_of("trained", "none", "cpu")] = "none"
     """`cpu`: shards, gradients and the update are on the host."""
     pin_memory: bool = True
     """Each offloaded shard and gradient takes the next power of two. Copies are timed as pinned."""

@@ -105,6 +105,7 @@ def _distributed(job: Job) -> Hooks:
             job.precision.master_bytes,
             pads_master=False,
             pads_moments=False,
+            offloads_some=job.options.optimizer_cpu_offload,
             optimizer_sees="flat pieces",
             of_experts=of_experts,
         )
@@ -197,7 +198,7 @@ FRAMEWORK = Framework(
     name="megatron",
     follows="Megatron-Core 0.16.1",
     options=MegatronOptions,
-    hooks=_build_hooks,
+    build_hooks=_build_hooks,
     checkpoints=FORMATS,
     conventions=conventions_of,
     options_behind=options_behind,

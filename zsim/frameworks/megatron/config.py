@@ -96,9 +96,9 @@ def _remark_on_offload(options: MegatronOptions, precision: Precision, remarks: 
         if not options.stated(key):
             remarks.assumptions[f"{KEY}.{key}"] = value
     if not (is_aware and precision.master):
-        remarks.warnings.append(
-            "Megatron-Core 0.16.1 can resume an offloaded optimizer only with 16-bit weights and "
-            "use_precision_aware_optimizer; this job's resume would end in a KeyError."
+        remarks.cannot_resume = (
+            "Megatron-Core 0.16.1 ends in a KeyError, unless its offloaded optimizer has 16-bit "
+            "weights and use_precision_aware_optimizer"
         )
 
 

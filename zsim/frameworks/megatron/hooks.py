@@ -33,7 +33,9 @@ class MegatronHooks(Hooks):
 
     def __init__(self, job: Job, layouts: list[Layout], buckets: list[ChunkBucket]) -> None:
         stage = Stage(job, *layouts, buckets=tuple(bucket.tensors for bucket in buckets))
-        super().__init__(stage, Gradients(stage, job.precision.gradient_bytes, in_place=True))
+        super().__init__(
+            stage, Gradients(stage, job.precision.gradient_bytes, accumulates_in_buffer=True)
+        )
         options, starts_model = self.options, job.pipeline_rank == 0 and job.pipeline.chunks == 1
         if not options.overlap_grad_reduce:
             policy = StepPolicy(reduce="after schedule", sees_last=())
@@ -41,7 +43,7 @@ class MegatronHooks(Hooks):
             policy = StepPolicy(reduce="aligned", sees_last=())
         else:
             policy = StepPolicy(sees_last=("B",))
-        self.policy = replace(policy, sees_first=(), passes_are_steady=True)
+        self.step_policy = replace(policy, sees_first=(), passes_are_steady=True)
         self.chunk_buckets = [
             [index for index, bucket in enumerate(buckets) if bucket.chunk == chunk]
             for chunk in range(job.pipeline.chunks)
@@ -96,7 +98,7 @@ class MegatronHooks(Hooks):
         self._sync_parameters()
 
     def _reduces_in(self, ctx: PassContext) -> bool:
-        return ctx.kind == "B" and ctx.is_last and not self.policy.reduce
+        return ctx.kind == "B" and ctx.is_last and not self.step_policy.reduce
 
     def _reduce(self, bucket: Tensors) -> Collective:
         return comm.all_reduce(self.stage, bucket, elements_of(bucket) * self.gradients.width)
@@ -118,8 +120,8 @@ class DistributedOptimizerHooks(MegatronHooks):
         stage, options = self.stage, self.options
         if options.overlap_param_gather:
             aligns = options.align_param_gather and job.pipeline.chunks > 1
-            self.policy = replace(
-                self.policy, sees_first=("F",), unshard="aligned" if aligns else None
+            self.step_policy = replace(
+                self.step_policy, sees_first=("F",), unshard="aligned" if aligns else None
             )
         if options.optimizer_cpu_offload:
             stage.optimizer = HybridOptimizer(layouts, self.out, stage.buckets)

@@ -23,7 +23,7 @@ class ZeroRedundancyHooks(DdpHooks):
     def update(self) -> None:
         self.stage.optimizer.clip_whole_gradients()
         self.stage.optimizer.step()
-        self.out.wait(*self._sync_parameters()[-1:])
+        self.out.wait(*self._sync_parameters()[-1:])  # One stream runs them, so the last is enough.
         self.gradients.free()
 
     def _sync_parameters(self) -> list[Collective]:
