@@ -74,7 +74,7 @@ def generic_shardings(draw, ranks, strategy=None):
         gradient_sync=st.sampled_from(["all-reduce", "reduce-scatter"]),
         parameter_sync=st.sampled_from(["broadcast", "all-gather"]),
         bucket_size=st.integers(1, 400),
-        **_flags("overlap", "equal_shares"),
+        **_flags("overlap", "equal_shares", "overlap_parameters"),
     )
     return {
         "stage": stage,

@@ -1,10 +1,12 @@
 """The textbook schedule of the ZeRO paper, on any partition.
 
-Start at `GenericHooks`, which serves stages 0 to 2. Stage 3 adds its gathers in a subclass.
+Start at `GenericHooks`, which serves stages 0 to 2. Two subclasses bring parameters back in
+forward instead: for `overlap_parameters`, and for stage 3.
 """
 
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import UnionType
 from typing import Annotated, Self
 
@@ -15,7 +17,7 @@ from zsim.io.schema import Capacity, one_of
 from zsim.io.units import MIB
 from zsim.job.job import Job
 from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
-from zsim.job.passes import SegmentPass
+from zsim.job.passes import ModuleCall, SegmentPass
 from zsim.model.tensors import Segment, Tensor, Tensors, elements_of
 from zsim.model.workload import LayerStyle
 from zsim.parallel.conventions import Conventions
@@ -40,11 +42,13 @@ class GenericOptions(Options):
     gradient_sync: _Reduction | None = None
     """`reduce-scatter`, or `all-reduce` (the default in stage 0)."""
     parameter_sync: Annotated[str, one_of("collective", "broadcast", "all-gather")] | None = None
-    """`broadcast` (the default for whole tensors), or `all-gather`."""
+    """`broadcast` (the default for whole tensors, unless they are overlapped), or `all-gather`."""
     bucket_size: Capacity = 25 * MIB
     """Bytes of gradients at which a bucket closes."""
     overlap: bool = True
     """Whether communication runs beside compute."""
+    overlap_parameters: bool = False
+    """In stages 1 and 2, parameters return in buckets beside the next forward, as it needs them."""
     equal_shares: bool = False
     """Pad each reduce-scatter and all-gather until every rank's share is the largest one."""
 
@@ -134,14 +138,17 @@ class GenericHooks(Hooks):
         else:
             stage.optimizer.clip_sharded_gradients()
         stage.optimizer.step()
-        if stage.layout.shards_parameters:  # Forward gathers them.
-            return
-        sharded = (
-            tuple(t for t in group.trainable if not isinstance(layout.ownership[t], Replicated))
-            for layout in stage.layouts
-            for group in layout.job.groups
-        )
-        self.out.wait(*(op for tensors in sharded if tensors for op in self._from_owners(tensors)))
+        self._return_parameters()
+
+    def _return_parameters(self) -> None:
+        groups = (group for layout in self.stage.layouts for group in layout.job.groups)
+        sharded = filter(None, (self._sharded(group.trainable) for group in groups))
+        self.out.wait(*(op for tensors in sharded for op in self._from_owners(tensors)))
+
+    def _sharded(self, tensors: Iterable[Tensor]) -> Tensors:
+        """Return those of the tensors that some rank must get from another."""
+        layout_of = self.stage.layout_of
+        return tuple(t for t in tensors if not isinstance(layout_of((t,)).ownership[t], Replicated))
 
     def _reduce(self, bucket: Tensors) -> None:
         stage, width, releases = self.stage, self.gradients.width, self.gradients.take(bucket)
@@ -168,6 +175,56 @@ class GenericHooks(Hooks):
             return [comm.broadcast(stage, own, sizes[owner], owner) for owner, own in by_owner]
         size, shares = stage.gather_buffer(tensors)
         return [comm.all_gather(stage, tensors, size, shares=shares)]
+
+
+class OverlappedParameterHooks(GenericHooks):
+    """New parameters set out as the next step begins, and each module waits only for its own."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self.step_policy = replace(self.step_policy, sees_first=(*self.step_policy.sees_first, "F"))
+        # A bucket has many owners, and one call for each would lose too much to latency.
+        self.broadcasts = self.options.parameter_sync == "broadcast"
+        self.transfers: list[Collective] = []
+        self.arriving: defaultdict[Tensor, list[Collective]] = defaultdict(list)
+
+    def before_step(self, step: int) -> None:
+        for transfer in self.transfers:  # Later steps repeat the passes that wait for these.
+            self.out.reissue(transfer)
+        if step == 1:
+            self.transfers = [op for bucket in self._buckets() for op in self._from_owners(bucket)]
+            for transfer in self.transfers:
+                for tensor in transfer.tensors:
+                    self.arriving[tensor].append(transfer)
+
+    def before_module(self, ctx: PassContext, call: ModuleCall) -> None:
+        self._wait_for(call.module.tensors)
+
+    def after_pass(self, ctx: PassContext) -> None:
+        super().after_pass(ctx)
+        self._wait_for(ctx.chunk.trainable)  # Those that no module reads.
+
+    def before_save(self) -> None:
+        """Bring the last update's parameters, which no forward has asked for."""
+        self.out.wait(*map(self.out.reissue, self.transfers))
+
+    def _return_parameters(self) -> None:
+        """Leave them to the next step."""
+
+    def _wait_for(self, tensors: Tensors) -> None:
+        if self.arriving:
+            self.out.wait(*dict.fromkeys(op for t in tensors for op in self.arriving.pop(t, ())))
+
+    def _buckets(self) -> Iterator[Tensors]:
+        """Yield buckets of one layout each, by when forward first needs one of their tensors."""
+        stage = self.stage
+        cap = self.options.bucket_size / stage.precision.parameter_bytes
+        for chunk in stage.job.chunks:
+            read = (t for each in chunk.forward for call in each.calls for t in call.module.tensors)
+            order = self._sharded(dict.fromkeys(t for t in (*read, *chunk.tensors) if t.trainable))
+            place = {tensor: number for number, tensor in enumerate(order)}
+            buckets = (b for own in stage.by_layout(order) for b in fill_buckets(own, cap))
+            yield from sorted(buckets, key=lambda bucket: place[bucket[0]])
 
 
 class GenericStage3Hooks(GenericHooks):
@@ -206,6 +263,9 @@ class GenericStage3Hooks(GenericHooks):
         kept = {t for _, gathers in self.gathered for gather in gathers for t in gather.tensors}
         self.out.free(copy, drops=tuple(t for t in segment_pass.segment.tensors if t not in kept))
 
+    def _return_parameters(self) -> None:
+        """Leave them with their owners, from whom each pass gathers them."""
+
 
 def _has(layout: Layout, placement: type | UnionType) -> bool:
     return any(isinstance(each, placement) for each in layout.ownership.placements.values())
@@ -216,6 +276,10 @@ def _build_hooks(job: Job) -> Hooks:
     laid_out = [_lay_out(shard_set, zero_stage) for shard_set in shard_sets_of(job, zero_stage)]
     buckets = tuple(bucket for _, own in laid_out for bucket in own)
     stage = Stage(job, *(layout for layout, _ in laid_out), buckets=buckets)
+    if job.options.overlap_parameters and zero_stage in (1, 2):
+        return OverlappedParameterHooks(stage)
+    if job.options.overlap_parameters:
+        job.remarks.notes.append(f"overlap_parameters has no effect in stage {zero_stage}.")
     return (GenericStage3Hooks if zero_stage == 3 else GenericHooks)(stage)
 
 

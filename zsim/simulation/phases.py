@@ -66,6 +66,8 @@ def _write_phases(
     trainer.reference.start()
     for _ in range(job.settings.training.steps):
         trainer.write_step()
+    out.begin(trainer.step, "save")
+    trainer.hooks.before_save()
     out.begin(trainer.step, "save", callers)
     if writing := chosen.save(stage, saved):
         for _ in range(_STEPS_BEHIND_A_WRITE):

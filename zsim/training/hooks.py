@@ -80,3 +80,6 @@ class Hooks:
 
     def update(self) -> None:
         """Decide on clipping and overflow, step the optimizer, and return the new parameters."""
+
+    def before_save(self) -> None:
+        """Bring every rank's weights up to date, if the update left that to the next step."""
