@@ -135,12 +135,15 @@ class Storage:
 
     bandwidth: float = 10e9
     rank_bandwidth: float = 2e9
+    read_bandwidth: float | None = None
+    """If set, this takes the place of `bandwidth` in reads."""
 
-    def seconds(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+    def seconds(self, sizes: NDArray[np.int64], reading: bool = False) -> NDArray[np.float64]:
         """Return when each rank finishes, if all start together and the busy ones share equally."""
+        shared = self.read_bandwidth if reading and self.read_bandwidth else self.bandwidth
         order = np.argsort(sizes)
         busy = np.arange(len(sizes), 0, -1)
-        rate = np.minimum(self.rank_bandwidth, self.bandwidth / busy)
+        rate = np.minimum(self.rank_bandwidth, shared / busy)
         finish = np.empty(len(sizes))
         finish[order] = np.cumsum(np.diff(sizes[order], prepend=0) / rate)
         return finish

@@ -150,11 +150,12 @@ class Writer:
         """Move bytes between device and host or host and storage, and return the operation.
 
         It blocks compute unless given a `stream`. Storage is shared as if every pipeline stage
-        moved as much, unless `seconds` are given.
+        moved as much, unless `seconds` are given. A copy named `read` gets its read bandwidth.
         """
         cluster, seconds = self.cluster, size / self.cluster.device.pcie_bandwidth
         if link == "storage":
-            seconds = cluster.storage.seconds(np.resize(self._per_rank(size), cluster.ranks))
+            sizes = np.resize(self._per_rank(size), cluster.ranks)
+            seconds = cluster.storage.seconds(sizes, reading=name == "read")
         elif cluster.device.unified_memory:
             seconds = 0.0
         if isinstance(seconds := fields.get("seconds", seconds), np.ndarray):

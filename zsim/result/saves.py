@@ -89,7 +89,8 @@ def resume_failure(
     if verdict.worst.room < 0 and (overflow := _overflow(job, memory, stall)):
         return ResumeFailure(overflow, is_memory=True)
     # A write at an assumed rate proves nothing, and only earns a warning.
-    assumed = 0.0 if job.settings.cluster.stated("storage") else stall.write
+    is_stated = any(map(job.settings.cluster.storage.stated, ("bandwidth", "rank_bandwidth")))
+    assumed = 0.0 if is_stated else stall.write
     reason = timeout_of(job, stall._replace(longest_wait=stall.longest_wait - assumed))
     return ResumeFailure(timeout_of(job, stall) or reason) if reason else None
 

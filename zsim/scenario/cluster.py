@@ -170,7 +170,9 @@ class StorageSection(Section):
     bandwidth: Bandwidth | None = None
     """The bandwidth of all ranks together."""
     rank_bandwidth: Bandwidth | None = None
-    """The bandwidth that one process reaches."""
+    """The bandwidth that one process reaches, reading or writing."""
+    read_bandwidth: Bandwidth | None = None
+    """The bandwidth of all ranks together when they read; the default is `bandwidth`."""
 
 
 class ClusterSection(Section):
