@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "DeadlockError": "io.errors",
     "Result": "api.result",
-    "Scenario": "scenario.loading",
+    "Scenario": "api.scenarios",
     "ScenarioError": "io.errors",
     "checkpoint": "api.studies",
     "collective_time": "api.reference",

@@ -54,7 +54,8 @@ def job_candidates(
 
 def _others(layout: Layout, strategies: Iterable[str]) -> list[Partition]:
     partitions = (parse(Partition, strategy, "strategy") for strategy in strategies)
-    return [p for p in partitions if p.name != layout.partition.name or not layout.zero_stage]
+    own = layout.partition.name, str(layout.partition.strategy)  # Two files may share a name.
+    return [p for p in partitions if (p.name, str(p.strategy)) != own or not layout.zero_stage]
 
 
 def _under(partition: Partition, layout: Layout) -> Layout:

@@ -14,6 +14,8 @@ from zsim.analysis.whole_run import whole_run_figures
 from zsim.io.errors import MissingExtra, ScenarioError
 from zsim.io.progress import tracking
 from zsim.io.units import format_bytes
+from zsim.partition.choice import strategy_name, with_strategies
+from zsim.partition.functions import FileFunction, UserStrategy, from_function
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation.prepare import prepare
@@ -121,24 +123,54 @@ def grid(scenarios: Sequence[Scenario], axes: Mapping[str, Sequence[Any]]) -> li
     """Return a point for every scenario with every combination of the axes' values."""
     check_axes(axes)
     check_points(len(scenarios) * math.prod(map(len, axes.values())))
-    points = []
-    for (index, scenario), values in product(enumerate(scenarios), product(*axes.values())):
-        overrides = dict(zip(axes, values, strict=True))
+    points, labelled = [], [_labelled(key, values) for key, values in axes.items()]
+    for (index, scenario), pairs in product(enumerate(scenarios), product(*labelled)):
+        overrides = {key: value for key, (value, _) in zip(axes, pairs, strict=True)}
+        labels = {key: label for key, (_, label) in zip(axes, pairs, strict=True)}
         name = str(scenario.origin.file or f"scenario {index}")
-        points.append(Point(scenario, overrides, {"scenario": name, **overrides}))
+        points.append(Point(scenario, overrides, {"scenario": name, **labels}))
     return points
+
+
+def _labelled(key: str, values: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Return an axis's values with their labels, in which each function has a name of its own."""
+    wrapped, found = [with_strategies(key, value, from_function) for value in values], list[Any]()
+    for value in wrapped:
+        with_strategies(key, value, found.append)
+    namesakes: dict[str, list[object]] = {}
+    for own in (each for each in found if isinstance(each, UserStrategy)):
+        if own.function not in (known := namesakes.setdefault(own.name, [])):
+            known.append(own.function)
+
+    def label(value: Any) -> Any:
+        if not isinstance(value, UserStrategy) or len(namesakes[value.name]) == 1:
+            return _named(value)
+        if isinstance(value.function, FileFunction):
+            return str(value.function)
+        return f"{value.name} {namesakes[value.name].index(value.function) + 1}"
+
+    return [(value, with_strategies(key, value, label)) for value in wrapped]
+
+
+def _named(label: Any) -> Any:
+    """Return a label as plain data, in which a function leaves only its name."""
+    if isinstance(label, Mapping):
+        return {key: _named(item) for key, item in label.items()}
+    return strategy_name(label) if isinstance(from_function(label), UserStrategy) else label
 
 
 def refusal(point: Point, cause: str) -> Row:
     """Return the row of a point that could not be simulated."""
-    return {**point.labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
+    labels = _named(point.labels)
+    return {**labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
 
 
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
         figures = headline(outcome) | whole_run_figures(outcome)
-        return index, {**point.labels, **figures, "warnings": outcome.warnings, "error": None}
+        labels = _named(point.labels)
+        return index, {**labels, **figures, "warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.
         cause = str(error) if isinstance(error, ScenarioError) else repr(error)
         return index, refusal(point, cause)

@@ -11,6 +11,7 @@ from zsim.io.progress import working
 from zsim.jobfiles.opening import Given, compose, load
 from zsim.model.readers.inline import VERSION
 from zsim.model.readers.live import rows_of
+from zsim.partition.functions import from_flag
 from zsim.scenario.loading import Scenario
 from zsim.scenario.loading import parse_axes as parse_axes
 from zsim.scenario.loading import parse_overrides as parse_overrides
@@ -30,6 +31,11 @@ def load_with_flags(
     flags = {"model": model, "cluster.ranks": ranks, "cluster.device": device}
     given = {key: value for key, value in flags.items() if value is not None}
     return load(file, given | parse_overrides(overrides or ()))
+
+
+def parse_strategy(text: str | None) -> Any:
+    """Return the strategy that a flag gives: a name, a map's path or FILE.py:FUNCTION."""
+    return from_flag(text)
 
 
 @working("reading")

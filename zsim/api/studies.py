@@ -74,7 +74,7 @@ class PartitionStudy(NamedTuple):
 
 
 @working("partitioning")
-def study_partitions(scenario: Scenario, strategies: Sequence[str] | None) -> PartitionStudy:
+def study_partitions(scenario: Scenario, strategies: Sequence[Any] | None) -> PartitionStudy:
     """Lay the job out under these strategies, or the usual ones, without simulating it."""
     layouts = layouts_of(scenario)
     return PartitionStudy(layouts, job_candidates(layouts, strategies or USUAL_STRATEGIES))

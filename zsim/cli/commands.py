@@ -93,7 +93,11 @@ def partition(
     file: ScenarioFile,
     strategies: Annotated[
         list[str] | None,
-        Option("--strategy", metavar="NAME", help="Show this one; may be repeated."),
+        Option(
+            "--strategy",
+            metavar="NAME",
+            help="Show this one, or FILE.py:FUNCTION; may be repeated.",
+        ),
     ] = None,
     export: Annotated[
         Path | None, Option("--export", metavar="JSON", help="Write the scenario's own map.")
@@ -103,11 +107,12 @@ def partition(
     as_json: AsJson = False,
 ) -> None:
     """Set the scenario's ownership map beside those of other strategies."""
-    from zsim.api.scenarios import load_with_flags
+    from zsim.api.scenarios import load_with_flags, parse_strategy
     from zsim.api.studies import study_partitions
     from zsim.report.partition import partition_screen
 
-    study = study_partitions(load_with_flags(file, overrides), strategies)
+    scenario = load_with_flags(file, overrides)
+    study = study_partitions(scenario, [parse_strategy(text) for text in strategies or ()])
     job = study.layouts[0].job
     warn(job.remarks.warnings)
     if export:
@@ -125,7 +130,7 @@ def checkpoint(
         int | None, Option(metavar="RANKS", min=1, help="Resume on this many ranks.")
     ] = None,
     partition: Annotated[
-        str | None, Option(metavar="NAME", help="Resume under this strategy.")
+        str | None, Option(metavar="NAME", help="Resume under this strategy, or FILE.py:FUNCTION.")
     ] = None,
     parallel: Annotated[
         list[str] | None,
@@ -150,9 +155,8 @@ def checkpoint(
     if all_moves and not (out and (resume_on or partition or parallel)):
         raise ScenarioError("--all-moves needs --out, and --resume-on, --parallel or --partition")
     scenario = scenarios.load_with_flags(file, overrides)
-    study = save_and_resume(
-        scenario, resume_on, partition, scenarios.parse_overrides(parallel or ())
-    )
+    strategy, mesh = scenarios.parse_strategy(partition), scenarios.parse_overrides(parallel or ())
+    study = save_and_resume(scenario, resume_on, strategy, mesh)
     warn(study.saving.warnings)
     written = []
     if out:

@@ -8,7 +8,11 @@ from typer import Argument, Option
 ScenarioFile = Annotated[Path, Argument(metavar="FILE", help="A scenario, or a job file.")]
 Overrides = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Replace a value, by its dotted key."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Replace a value, by its dotted key. sharding.partition may be FILE.py:FUNCTION.",
+    ),
 ]
 ModelName = Annotated[
     str | None, Option("--model", metavar="MODEL", help="A preset, a path, or hf://org/name.")

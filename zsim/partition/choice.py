@@ -1,6 +1,7 @@
 """The scenario's `partition` key, and the map that it produces."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,10 +9,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from zsim.io.errors import ScenarioError, suggestion
-from zsim.io.schema import Count, Section, choose, one_of
+from zsim.io.schema import Count, Section, choose, one_of, parse
 from zsim.model.tensors import Tensors
 from zsim.partition import strategies
-from zsim.partition.explicit import checked, read_map
+from zsim.partition.explicit import WrittenMaps, read_map
+from zsim.partition.functions import KEY, UserStrategy, from_function, names_code
 from zsim.partition.ownership import OwnershipMap
 from zsim.partition.strategies import PartitionRequest, Placements, Strategy
 
@@ -29,12 +31,19 @@ STRATEGIES: dict[str, Strategy] = {
     "hybrid": strategies.hybrid,
     "replicated": strategies.replicated,
 }
-_KEY = "sharding.partition"
+_STRATEGY_KEY = re.compile(r"sharding\.partition(\.groups\..+|\.strategy)?")
 
 
 def _strategy(value: object) -> object:
-    if callable(value):
+    if isinstance(value := from_function(value), UserStrategy | WrittenMaps):
         return value
+    if isinstance(value, Mapping):
+        return parse(WrittenMaps, value)
+    if names_code(value):
+        raise ScenarioError(
+            f"a scenario never runs code, so {value} was not imported; if you trust it, name it "
+            "with --set or --vary, or in Python give the function itself"
+        )
     return str(value) if _is_map_file(value) else choose(value, STRATEGIES, "partition")
 
 
@@ -42,11 +51,32 @@ def _is_map_file(value: object) -> bool:
     return isinstance(value, str | Path) and str(value).lower().endswith(".json")
 
 
+def strategy_name(strategy: Any) -> str:
+    """Return what tables call a strategy. A user's own never passes for one of zsim's."""
+    if isinstance(strategy := from_function(strategy), UserStrategy | WrittenMaps):
+        is_taken = strategy.name.lower().replace("_", "-") in STRATEGIES
+        return f"{strategy.name}()" if is_taken else strategy.name
+    return str(strategy)
+
+
+def with_strategies(key: str, value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return the value of a dotted key, with `convert` applied to each strategy in it."""
+    is_long_form = key.endswith(".strategy")
+    if isinstance(value, Mapping) and not is_long_form:
+        if key != "sharding" and not key.startswith(KEY):
+            return value
+        return {k: with_strategies(f"{key}.{k}", item, convert) for k, item in value.items()}
+    if not _STRATEGY_KEY.fullmatch(key):
+        return value
+    new = convert(value)
+    return {"strategy": new} if isinstance(new, Mapping) and not is_long_form else new
+
+
 class Partition(Section):
     """This section chooses the strategy that gives each element an owner."""
 
     strategy: Annotated[Any, BeforeValidator(_strategy)] = None
-    """A name, an exported map's path or a Python function; the default is the framework's."""
+    """A name, a map's path, a written map or your own function; the default is the framework's."""
     stride: Count = 1
     """How many ranks `round-robin` moves on after each tensor."""
     weigh: Annotated[str, one_of("weight", "bytes", "update-time")] = "bytes"
@@ -61,7 +91,7 @@ class Partition(Section):
     @property
     def name(self) -> str:
         """Return the strategy's name, followed by those of the groups that have their own."""
-        own = str(getattr(self.strategy, "__name__", self.strategy))
+        own = strategy_name(self.strategy)
         return ", ".join([own, *(f"{group}: {p.name}" for group, p in self.groups.items())])
 
     def or_default(self, strategy: str) -> "Partition":
@@ -80,7 +110,7 @@ def make_map(
     for name, own in partition.groups.items():
         if name not in groups:
             message = f"no optimizer group has this name; {suggestion(name, groups)}"
-            raise ScenarioError(message, f"{_KEY}.groups.{name}")
+            raise ScenarioError(message, f"{KEY}.groups.{name}")
         placements |= _place(own, request.only(set(groups[name])), folder)
         rest -= set(groups[name])
     placements |= _place(partition, request.only(rest) if partition.groups else request, folder)
@@ -89,13 +119,15 @@ def make_map(
 
 def _place(partition: Partition, request: PartitionRequest, folder: Path) -> Placements:
     if partition.stride != 1 and partition.strategy != "round-robin":
-        raise ScenarioError("only round-robin takes a stride", f"{_KEY}.stride")
+        raise ScenarioError("only round-robin takes a stride", f"{KEY}.stride")
     if partition.weigh == "update-time":
         if partition.strategy != "balanced":
-            raise ScenarioError("only balanced can weigh update time", f"{_KEY}.weigh")
+            raise ScenarioError("only balanced can weigh update time", f"{KEY}.weigh")
         request = replace(request, weight=request.update_weight)
-    if callable(partition.strategy):
-        return checked(partition.strategy(request.sharded, request.ranks), request, _KEY)
+    if isinstance(partition.strategy, UserStrategy):
+        return dict(partition.strategy.map_for(request).placements)
+    if isinstance(partition.strategy, WrittenMaps):
+        return partition.strategy.placements(request, f"{KEY}.strategy")
     if _is_map_file(partition.strategy):
         return read_map(folder / partition.strategy, request)
     return STRATEGIES[partition.strategy](replace(request, stride=partition.stride))

@@ -24,10 +24,13 @@ Owners = int | str | Sequence[Sequence[int]]
 def checked(owners: Mapping[str, Owners], request: PartitionRequest, key: str) -> Placements:
     """Return the placements, or raise a `ScenarioError` at an unknown tensor, gap or overlap."""
     if not isinstance(owners, Mapping):
-        raise ScenarioError("must give a mapping from tensor names to owners", key)
+        given = "None" if owners is None else f"a {type(owners).__name__}"
+        raise ScenarioError(f"expected a mapping from tensor names to owners, not {given}", key)
     tensors = {t.name: t for t in request.tensors}
     fused_into = {name: t.name for t in request.tensors for name in t.fuses}
     for name in owners:
+        if isinstance(name, Tensor):
+            raise ScenarioError("a key is a tensor; use its `name`", key)
         if name in fused_into and name not in tensors:
             raise ScenarioError(f"{name!r} is part of {fused_into[name]!r} here; place that", key)
     for name in owners:
@@ -85,6 +88,27 @@ class _SeveralMaps(Section):
     maps: list[_Map]
 
 
+class WrittenMaps(Section):
+    """A scenario holds these maps as data, in place of the function that made them."""
+
+    name: str = "map"
+    maps: list[_Map]
+
+    def placements(self, request: PartitionRequest, key: str) -> Placements:
+        """Return the placements of the request's tensors. The maps are found under `key`."""
+        maps = {f"{key}.maps.{index}.": each for index, each in enumerate(self.maps)}
+        return checked(_owners_in(maps, request), request, f"{key}.maps")
+
+
+def map_data(name: str, maps: Sequence[OwnershipMap]) -> dict[str, Any]:
+    """Return the maps as plain data, which `WrittenMaps` reads."""
+    entries = [
+        {"ranks": each.ranks, "tensors": {n: _owners(at) for n, at in each.placements.items()}}
+        for each in maps
+    ]
+    return {"name": name, "maps": entries}
+
+
 def map_text(maps: Sequence[OwnershipMap]) -> str:
     """Return a job's maps as JSON, with a line per tensor and without padding."""
     if len(maps) == 1:
@@ -97,19 +121,24 @@ def read_map(path: Path, request: PartitionRequest) -> Placements:
     """Return the placements of the request's tensors, from whichever map in the file has them."""
     data = read_json(path)
     with naming(path):
-        owners: dict[str, Any] = {}
-        elsewhere = request.elsewhere()
-        for key, stored in _maps(data).items():
-            own = {name: at for name, at in stored.tensors.items() if name not in elsewhere}
-            if own and stored.ranks != request.ranks:
-                raise ScenarioError(
-                    f"the map is for {stored.ranks} ranks and the shard group has {request.ranks}",
-                    f"{key}ranks",
-                )
-            if twice := [name for name in own if name in owners]:
-                raise ScenarioError(f"{twice[0]!r} is in an earlier map too", f"{key}tensors")
-            owners |= own
+        owners = _owners_in(_maps(data), request)
         return checked(owners, request, "maps" if "maps" in data else "tensors")
+
+
+def _owners_in(maps: Mapping[str, _Map], request: PartitionRequest) -> dict[str, Any]:
+    owners: dict[str, Any] = {}
+    elsewhere = request.elsewhere()
+    for key, stored in maps.items():
+        own = {name: at for name, at in stored.tensors.items() if name not in elsewhere}
+        if own and stored.ranks != request.ranks:
+            raise ScenarioError(
+                f"the map is for {stored.ranks} ranks and the shard group has {request.ranks}",
+                f"{key}ranks",
+            )
+        if twice := [name for name in own if name in owners]:
+            raise ScenarioError(f"{twice[0]!r} is in an earlier map too", f"{key}tensors")
+        owners |= own
+    return owners
 
 
 def _maps(data: Any) -> dict[str, _Map]:

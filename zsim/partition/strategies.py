@@ -53,6 +53,7 @@ class PartitionRequest:
 
         return replace(
             self,
+            elsewhere=lambda: {*self.elsewhere(), *(t.name for t in self.tensors if t not in kept)},
             tensors=tuple(t for t in self.tensors if t in kept),
             groups=within(self.groups),
             flats=within(self.flats),

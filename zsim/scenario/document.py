@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import parse_json
@@ -24,9 +25,15 @@ def parse_document(text: str, file: str | None = None) -> tuple[Any, dict[str, i
     return parse_yaml(text, file)
 
 
+class _Representer(SafeRepresenter):
+    def represent_sequence(self, tag: Any, sequence: Any, flow_style: Any = None) -> Any:
+        return super().represent_sequence(tag, sequence, isinstance(sequence, tuple))
+
+
 def dump_document(data: Mapping[str, Any]) -> str:
-    """Return the data as YAML, with its keys in their order."""
+    """Return the data as YAML, with its keys in their order and each tuple on one line."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(dict(data), text := io.StringIO())

@@ -1,16 +1,19 @@
 """Loads a scenario, applies overrides, and warns of numbers that seem to lack their unit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import read_text, relative
 from zsim.io.schema import parse
 from zsim.io.units import parse_number
+from zsim.partition.choice import strategy_name, with_strategies
+from zsim.partition.explicit import map_data
+from zsim.partition.functions import UserStrategy, from_flag, from_function
 from zsim.scenario.cluster import with_calibration
 from zsim.scenario.document import dump_document, parse_document
 from zsim.scenario.settings import VERSION, Settings
@@ -65,22 +68,45 @@ class Origin:
 class Scenario:
     """A scenario is the checked description of a job. Get one from `zsim.load`."""
 
+    lay_out: ClassVar[Callable[["Scenario"], object]]
+    """This makes a scenario's ownership maps. It takes the frameworks, so `simulation` sets it."""
+
     def __init__(self, data: Mapping[str, Any], origin: Origin | None = None) -> None:
-        self.data, self.origin = data, origin or Origin()
+        self.data, self.origin = _converted(data, from_function), origin or Origin()
         with self.origin.locating():
             self.cluster_data = with_calibration(data.get("cluster"), self.origin.folder)
-            self.settings = parse(Settings, {**data, "cluster": self.cluster_data})
+            self.settings = parse(Settings, {**self.data, "cluster": self.cluster_data})
+        for strategy in _user_strategies(self.data):
+            strategy.load()
 
     def replace(self, overrides: Mapping[str, Any]) -> "Scenario":
         """Return a copy with values set by dotted key. None puts a key back to its default."""
+        # A plan's row has only the name of the scenario's own function.
+        if own := {strategy_name(each): each for each in _user_strategies(self.data)}:
+            overrides = _converted(overrides, lambda v: own.get(v, v) if isinstance(v, str) else v)
         return _overridden(self.data, self.origin, overrides)
 
     def text(self, folder: Path | None = None) -> str:
-        """Return it as YAML. With `folder`, its paths are rewritten to work from there."""
-        data = self.data
+        """Return it as YAML, with the map that a function makes in place of the function.
+
+        With `folder`, its paths are rewritten to work from there.
+        """
+        data = self._with_written_maps() if _user_strategies(self.data) else self.data
         for key, path in self._paths_from(folder) if folder else ():
             data = _with_value(data, key.split("."), path, key)
         return dump_document({"version": VERSION, **_plain(data)})
+
+    def _with_written_maps(self) -> Mapping[str, Any]:
+        def logging(value: Any) -> Any:
+            return value.logging() if isinstance(value, UserStrategy) else value
+
+        def written(value: Any) -> Any:
+            if not isinstance(value, UserStrategy):
+                return value
+            return map_data(value.name, value.log or ())
+
+        Scenario.lay_out(logged := Scenario(_converted(self.data, logging), self.origin))
+        return _converted(logged.data, written)
 
     def _paths_from(self, folder: Path) -> Iterator[tuple[str, str]]:
         for key in _PATH_KEYS:
@@ -111,25 +137,40 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Return the values of `KEY=VALUE` texts by key, each read as YAML."""
+    """Return the values of `KEY=VALUE` texts by key, each read as YAML.
+
+    The texts are the user's own flags, so a strategy in them may be FILE.py:FUNCTION.
+    """
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise ScenarioError(f"expected KEY=VALUE, such as cluster.ranks=8, not {assignment!r}")
         overrides[key.strip()] = parse_document(text, assignment)[0]
-    return overrides
+    return _converted(overrides, from_flag)
 
 
 def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """Return the lists of `KEY=A,B` texts by key, each value read as YAML."""
+    """Return the lists of `KEY=A,B` texts by key, each value read as `--set` reads it."""
     axes: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, _, text = assignment.partition("=")
         if not (values := parse_document(f"[{text}]", assignment)[0]):
             raise ScenarioError(f"expected KEY=A,B, such as cluster.ranks=8,16, not {assignment!r}")
-        axes.setdefault(key.strip(), []).extend(values)
+        key = key.strip()
+        axes.setdefault(key, []).extend(with_strategies(key, each, from_flag) for each in values)
     return axes
+
+
+def _converted(values: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Return a scenario's data, or its overrides, with `convert` applied to each strategy."""
+    return {key: with_strategies(str(key), value, convert) for key, value in values.items()}
+
+
+def _user_strategies(data: Mapping[str, Any]) -> list[UserStrategy]:
+    found: list[Any] = []
+    _converted(data, found.append)
+    return [each for each in found if isinstance(each, UserStrategy)]
 
 
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
@@ -163,11 +204,11 @@ def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) 
 
 
 def _plain(value: Any) -> Any:
-    """Return a Python value as a file would hold it. A function leaves only its name."""
+    """Return a Python value as a file would hold it."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "__name__", str(value))

@@ -27,6 +27,9 @@ def layouts_of(scenario: Scenario) -> tuple[Layout, ...]:
         return write_program(job_of(scenario)).layouts
 
 
+Scenario.lay_out = layouts_of
+
+
 def with_resume(scenario: Scenario) -> Scenario:
     """Return the scenario with a resume through the host, unless it says how to resume."""
     if scenario.settings.checkpoint.stated("resume"):
