@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zsim.api.plots import plot_curves as plot_curves
     from zsim.api.reference import collective_time as collective_time
     from zsim.api.result import Result as Result
     from zsim.api.result import simulate as simulate
@@ -30,6 +31,7 @@ _HOMES = {
     "launch_files": "api.sweeps",
     "load": "jobfiles.opening",
     "plan": "api.sweeps",
+    "plot_curves": "api.plots",
     "simulate": "api.result",
     "verify": "api.studies",
 }

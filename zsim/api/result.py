@@ -10,6 +10,7 @@ import numpy as np
 from zsim.analysis.advice import Advice, advice_on
 from zsim.analysis.partitions import job_candidates
 from zsim.analysis.whole_run import whole_run_figures
+from zsim.api.plots import drawn
 from zsim.io.progress import working
 from zsim.io.units import format_seconds
 from zsim.jobfiles.opening import load
@@ -162,6 +163,10 @@ class Result:
         """Draw memory through the run, on the worst rank or, for the `host`, the worst node."""
         return self._plot("host-memory" if host else "memory", ax)
 
+    def plot_peaks(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each rank's device peak in the steady step, beside its peak in a save."""
+        return self._plot("peaks", ax)
+
     def plot_balance(self, ax: "Axes | None" = None, *, update: bool = False) -> "Axes":
         """Draw each rank's optimizer state, or its `update` time, under several strategies."""
         return self._plot("update-balance" if update else "balance", ax)
@@ -174,15 +179,8 @@ class Result:
         return table
 
     def _plot(self, name: str, ax: "Axes | None") -> "Axes":
-        """Draw one plot. New Axes come from pyplot, so that notebooks and `plt.show()` work."""
-        from zsim.report.images import draw, size_of
-
         (chart,) = charts_of(self, name)
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.figure(figsize=size_of(chart), layout="constrained").add_subplot()
-        return draw(chart, ax)
+        return drawn(chart, ax)
 
     def write(self, folder: str | PathLike[str], *, force: bool = False) -> list[Path]:
         """Write the report, tables, plots and trace, as `zsim run --out` does."""

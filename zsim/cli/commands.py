@@ -26,7 +26,9 @@ from zsim.io.units import format_bandwidth, format_bytes
 from zsim.report.console import show, table
 
 # The catalogue of plots is too slow to import for --help.
-_PLOTS = "timeline, owners, pipeline, operators, memory, host-memory, balance, update-balance"
+_PLOTS = (
+    "timeline, owners, pipeline, operators, memory, host-memory, peaks, balance, update-balance"
+)
 
 
 def run(

@@ -24,7 +24,17 @@ from matplotlib.ticker import NullLocator
 from matplotlib.transforms import ScaledTranslation
 
 from zsim.io.errors import ScenarioError, suggestion
-from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Labels, Line, Mark, StackedArea
+from zsim.report.charts.chart import (
+    Axis,
+    Boxes,
+    Chart,
+    Curve,
+    Dots,
+    Labels,
+    Line,
+    Mark,
+    StackedArea,
+)
 from zsim.report.charts.colours import FAINT, GREY, INK, MUTED, text_on
 from zsim.report.console import printable
 
@@ -44,6 +54,7 @@ _MARKERS = {
     "star": "*",
     "ring": "o",
 }
+_DASHES = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-.", None: "none"}
 SMALL = 9
 """Ticks, legends and notes have this size, in points."""
 _Y_AXIS_INCHES = 0.9
@@ -67,9 +78,10 @@ def draw(chart: Chart, axes: Axes | None = None) -> Axes:
 
 def draw_all(charts: Sequence[Chart], columns: int = 3) -> Figure | Axes:
     """Draw one chart alone, or several as panels in rows of `columns`, over one legend."""
+    charts = [chart for chart in charts if not chart.is_empty] or charts[:1]
     if len(charts) == 1:
         return draw(charts[0])
-    columns = min(columns, len(charts))
+    columns = 2 if len(charts) == 4 else min(columns, len(charts))
     rows, width = math.ceil(len(charts) / columns), max(WIDTH, columns * _PANEL_WIDTH)
     figure = new_figure(width, rows * (max(chart.height for chart in charts) + 1.3) + 0.5)
     lines = max(len(_subtitle_lines(chart.subtitle, width / columns)) for chart in charts)
@@ -97,7 +109,7 @@ def _draw_panel(chart: Chart, axes: Axes, inches: float, lines: int = 0) -> None
             _draw_boxes(mark, axes)
         elif isinstance(mark, Labels):
             _draw_labels(mark, axes)
-        elif isinstance(mark, Line | Dots):
+        elif isinstance(mark, Line | Dots | Curve):
             axes.add_line(_line(mark))
     _set_axis(axes, "x", chart.x)
     _set_axis(axes, "y", chart.y)
@@ -184,11 +196,15 @@ def _fill(boxes: Boxes) -> dict[str, Any]:
     return {"facecolor": boxes.colour}
 
 
-def _line(mark: Line | Dots) -> Line2D:
+def _line(mark: Line | Dots | Curve) -> Line2D:
     line = Line2D(mark.x, mark.y, color=mark.colour, label=_escaped(mark.name))
     if isinstance(mark, Line):
         line.set(linewidth=mark.width, linestyle="--" if mark.dashed else "-")
         line.set_drawstyle("steps-post" if mark.steps else "default")
+    elif isinstance(mark, Curve):
+        line.set(linestyle=_DASHES[mark.dash], linewidth=1.3, markersize=mark.size)
+        line.set(marker=_MARKERS[mark.marker] if mark.marker else "none", markeredgewidth=1)
+        line.set_markerfacecolor("white" if mark.hollow else mark.colour)
     else:
         line.set(linestyle="none", marker=_MARKERS[mark.marker], markersize=5)
         if mark.marker == "ring":
@@ -197,7 +213,7 @@ def _line(mark: Line | Dots) -> Line2D:
 
 
 def _legend_handle(mark: Mark) -> Artist:
-    if isinstance(mark, Line | Dots):
+    if isinstance(mark, Line | Dots | Curve):
         return _line(mark)
     look = _fill(mark) if isinstance(mark, Boxes) else {"facecolor": mark.colour}
     return Patch(label=_escaped(mark.name), linewidth=0, **look)

@@ -22,6 +22,7 @@ from zsim.planner.search import Search
 from zsim.report.charts.calibration import calibration_charts
 from zsim.report.charts.catalogue import PLOTS, Plots, plots_of
 from zsim.report.charts.comparison import frontier_chart, runs_charts
+from zsim.report.charts.curves import curves_charts
 from zsim.report.charts.goodput import goodput_chart
 from zsim.report.charts.owners import owners_side_by_side
 from zsim.report.comparison import Runs, finished_runs, ranked_runs
@@ -77,6 +78,7 @@ def write_runs(runs: Runs, folder: Path, force: bool = False) -> list[Path]:
         "runs.csv": _runs_csv([row for _, row in runs]),
     }
     plots = {"runs": runs_charts(ranked_runs(runs)), "owners": owners}
+    plots["curves"] = curves_charts([row for _, row in runs])
     return save_folder(folder, texts | _images(plots), "compare", force)
 
 
@@ -119,7 +121,7 @@ def write_checkpoint(
         texts["missing.csv"] = csv_text(
             pd.DataFrame([*study.missing.items()], columns=["tensor", "elements"])
         )
-    plots = {name: PLOTS[name](study.saving) for name in ("memory", "host-memory")}
+    plots = {name: PLOTS[name](study.saving) for name in ("memory", "host-memory", "peaks")}
     if study.risk:
         plots["goodput"] = [goodput_chart(study.risk, study.saving.job.cluster.seed)]
     return save_folder(folder, texts | _images(plots), "checkpoint", force)
@@ -136,7 +138,11 @@ def write_calibration(calibration: Calibration, folder: Path, force: bool = Fals
 
 
 def _images(plots: Plots) -> dict[str, bytes]:
-    return {f"{name}.png": image_bytes(draw_all(charts), ".png") for name, charts in plots.items()}
+    return {
+        f"{name}.png": image_bytes(draw_all(charts), ".png")
+        for name, charts in plots.items()
+        if not all(chart.is_empty for chart in charts)
+    }
 
 
 def csv_text(table: pd.DataFrame) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from zsim.report.charts.chart import Chart
-from zsim.report.charts.memory import memory_chart
+from zsim.report.charts.memory import memory_chart, peaks_chart
 from zsim.report.charts.operators import operator_charts
 from zsim.report.charts.owners import balance_chart, owners_chart
 from zsim.report.charts.timeline import pipeline_chart, timeline_chart
@@ -20,6 +20,7 @@ PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
     "operators": lambda outcome: operator_charts(tables.operators(outcome)),
     "memory": lambda outcome: [memory_chart(outcome, outcome.verdict.device)],
     "host-memory": lambda outcome: [memory_chart(outcome, outcome.verdict.host)],
+    "peaks": lambda outcome: [peaks_chart(outcome)],
     "balance": lambda outcome: [balance_chart(outcome.least_even_layout)],
     "update-balance": lambda outcome: [balance_chart(outcome.least_even_layout, update=True)],
 }

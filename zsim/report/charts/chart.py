@@ -13,6 +13,8 @@ from zsim.report.console import TextTable
 Values = Sequence[float] | NDArray[Any]
 Marker = Literal["circle", "square", "triangle", "diamond", "cross", "star", "ring"]
 MARKERS: tuple[Marker, ...] = ("circle", "square", "triangle", "diamond", "star", "cross")
+Dash = Literal["solid", "dash", "dot", "dashdot"]
+DASHES: tuple[Dash, ...] = ("solid", "dash", "dot", "dashdot")
 _MOST_BINS = 256
 _MOST_TICKS = 8
 
@@ -96,6 +98,20 @@ class Dots(Mark):
     marker: Marker = "circle"
 
 
+@dataclass(frozen=True)
+class Curve(Mark):
+    """This line has a marker on each of its points. A NaN breaks it."""
+
+    x: Values
+    y: Values
+    marker: Marker | None = "circle"
+    dash: Dash | None = "solid"
+    """None leaves the markers unjoined."""
+    size: float = 5
+    """The markers are this many points wide."""
+    hollow: bool = False
+
+
 class Note(NamedTuple):
     """This text stands above a point, and runs towards the middle of the chart."""
 
@@ -130,6 +146,8 @@ class Chart:
     headings: Sequence[Heading] = ()
     views: Sequence[tuple[str, float, float]] = ()
     """The page offers to zoom to these named ranges of the x axis."""
+    is_empty: bool = False
+    """If true, it has nothing to show, and is drawn only when asked for by name."""
 
     @property
     def legend(self) -> list[Mark]:

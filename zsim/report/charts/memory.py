@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,7 +27,16 @@ from zsim.report.charts.chart import (
     StackedArea,
     rank_axis,
 )
-from zsim.report.charts.colours import CATEGORIES, COMPUTING, GREY, INK, SERIES, VERMILION
+from zsim.report.charts.colours import (
+    BLUE,
+    CATEGORIES,
+    COMPUTING,
+    GREY,
+    INK,
+    ORANGE,
+    SERIES,
+    VERMILION,
+)
 from zsim.report.console import TextTable
 from zsim.result import tables
 from zsim.result.memory import Fit, in_phases
@@ -39,6 +49,7 @@ _PHASE_STRIP = 0.05
 """The strip of phases below zero takes this share of the height."""
 _STEP_SHARE, _OTHER_SHARE = 2.0, 1.4
 _STEPS_NAMED = 4
+_MOST_PAIRS = 32
 
 
 class _Period(NamedTuple):
@@ -121,10 +132,49 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         views=[
             (p.name, p.left, p.right) for p in periods if p.moments[-1][0] == outcome.steady_step
         ],
+        is_empty=not fit.point.bytes,
     )
 
 
 def peaks_chart(outcome: Outcome) -> Chart:
+    """Chart each rank's device peak in the steady step, beside its peak in a save."""
+    columns, ranks = outcome.rank_columns, outcome.job.cluster.ranks
+    both = {name: columns[f"{name}_peak_bytes"] for name in ("steady", "checkpoint")}
+    peaks = {name: by_rank for name, by_rank in both.items() if name == "steady" or by_rank.any()}
+    highest = max(int(by_rank.max()) for by_rank in peaks.values())
+    fit = outcome.verdict.device
+    fit = replace(fit, point=fit.point._replace(bytes=highest))
+    unit, size = byte_unit(top := _top_of(fit))
+    marks: list[Mark] = []
+    cells, tops = [], []
+    for index, ((name, by_rank), colour) in enumerate(
+        zip(peaks.items(), (BLUE, ORANGE), strict=False)
+    ):
+        bins = RankBins.of(by_rank, _MOST_PAIRS)
+        room = bins.lasts - bins.firsts + 1
+        width = 0.8 * room / len(peaks)
+        left = bins.firsts - 0.5 + 0.1 * room + index * width
+        cells.append([format_bytes(peak) for peak in bins.highest])
+        tips = [f"{who}, {name}: {text}" for who, text in zip(bins.names, cells[-1], strict=True)]
+        marks.append(Boxes(name, colour, left, left + width, 0, bins.highest / size, tips=tips))
+        who = "every rank" if by_rank.min() == by_rank.max() else f"rank {by_rank.argmax()}"
+        tops.append(f"{name} {format_bytes(by_rank.max())} on {who}")
+    beyond = outcome.verdict.device.point
+    elsewhere = f"; the run's peak is {format_bytes(beyond.bytes)}, in "
+    elsewhere += sentences.phase_text(beyond.step, beyond.phase)
+    return Chart(
+        "Peaks by rank",
+        f"{', '.join(tops)}{elsewhere if beyond.bytes > 1.01 * highest else ''}"
+        f"{bins.remark}{_far_capacity(fit)}",
+        rank_axis(ranks),
+        Axis(f"device memory ({unit})", (0, 1.05 * top / size)),
+        [*marks, *_capacity(fit, size, -0.5, ranks - 0.5)],
+        TextTable(("ranks", *peaks), [list(row) for row in zip(bins.names, *cells, strict=True)]),
+        height=2.6,
+    )
+
+
+def phase_peaks_chart(outcome: Outcome) -> Chart:
     """Chart each rank's device peak in each phase."""
     fit, ranks = outcome.verdict.device, outcome.job.cluster.ranks
     top = _top_of(fit)

@@ -96,4 +96,5 @@ def _chart(
         TextTable(("operator", "forward", "backward", "saved for backward"), cells),
         height=0.2 + 0.36 * len(rows),
         headings=headings,
+        is_empty=not ends.any(),
     )

@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from zsim.report.charts.chart import Axis, Boxes, Chart, Dots, Labels, Line, Mark, StackedArea
+from zsim.report.charts.chart import (
+    Axis,
+    Boxes,
+    Chart,
+    Curve,
+    Dots,
+    Labels,
+    Line,
+    Mark,
+    StackedArea,
+)
 from zsim.report.charts.colours import FAINT, GREY, IN_THE_DARK, INK, PAPER, text_on
 
 Json = dict[str, Any]
@@ -28,7 +38,7 @@ def figure_of(chart: Chart, dark: bool) -> Json:
 
     entries = [mark.name for mark in chart.legend]
     traces = [
-        _trace(mark, themed(mark.colour))
+        _trace(mark, themed(mark.colour), themed(PAPER))
         | _tips(mark)
         | {"meta": entries.index(mark.name) if mark.name else None}
         for mark in chart.marks
@@ -95,7 +105,7 @@ def _place(axis: Axis, value: float) -> float:
     return math.log10(value) if axis.log else float(value)
 
 
-def _trace(mark: Mark, colour: str) -> Json:
+def _trace(mark: Mark, colour: str, paper: str) -> Json:
     match mark:
         case Boxes():
             return _boxes(mark, colour)
@@ -113,6 +123,8 @@ def _trace(mark: Mark, colour: str) -> Json:
                 "dash": "dash" if mark.dashed else "solid",
             }
             return {"x": _rounded(mark.x), "y": _rounded(mark.y), "mode": "lines", "line": line}
+        case Curve():
+            return _curve(mark, colour, paper)
         case Dots():
             symbol = _SYMBOLS.get(mark.marker, mark.marker)
             size = 18 if mark.marker == "ring" else 8
@@ -120,6 +132,22 @@ def _trace(mark: Mark, colour: str) -> Json:
             points = {"x": _rounded(mark.x), "y": _rounded(mark.y)}
             return points | {"mode": "markers", "marker": marker}
     raise TypeError(f"no Plotly trace for {type(mark).__name__}")
+
+
+def _curve(curve: Curve, colour: str, paper: str) -> Json:
+    shape = curve.marker or "circle"
+    return {
+        "x": _rounded(curve.x),
+        "y": _rounded(curve.y),
+        "mode": "lines+markers" if curve.dash else "markers",
+        "line": {"color": colour, "width": 2, "dash": curve.dash or "solid"},
+        "marker": {
+            "color": paper if curve.hollow else colour,
+            "line": {"color": colour, "width": 1.5},
+            "symbol": _SYMBOLS.get(shape, shape),
+            "size": 1.5 * curve.size,
+        },
+    }
 
 
 def _boxes(boxes: Boxes, colour: str) -> Json:

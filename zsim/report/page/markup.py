@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from zsim.report.charts import colours
-from zsim.report.charts.chart import Boxes, Chart, Dots, Line, Mark
+from zsim.report.charts.chart import Boxes, Chart, Curve, Dots, Line, Mark
 from zsim.report.console import TextTable
 from zsim.report.page.figures import figure_of
 from zsim.report.sentences import capitalized
@@ -75,9 +75,18 @@ class PageSection:
     picker: Picker | None = None
     code: str = ""
 
+    def without_empty_parts(self) -> "PageSection | None":
+        """Return the section without its empty charts and tables, or None if nothing is left."""
+        charts = [chart for chart in self.charts if not chart.is_empty]
+        tables = [(caption, table) for caption, table in self.tables if table.rows]
+        if charts or tables or self.lines or self.picker or self.code:
+            return replace(self, charts=charts, tables=tables)
+        return None
+
 
 def page(title: str, word: str, sentence: str, sections: Sequence[PageSection]) -> str:
     """Return a whole page that opens with the verdict and needs no network."""
+    sections = [shown for section in sections if (shown := section.without_empty_parts())]
     figures = [
         {"light": figure_of(chart, dark=False), "dark": figure_of(chart, dark=True)}
         for section in sections
@@ -134,6 +143,10 @@ def _swatch(mark: Mark) -> tuple[str, str]:
     match mark:
         case Dots():
             return "dots", _GLYPHS[mark.marker]
+        case Curve(marker=None):
+            return "line" if mark.dash == "solid" else f"dashed {mark.dash}", ""
+        case Curve(marker=str(marker)):
+            return "dots", _GLYPHS["ring" if mark.hollow else marker]
         case Line():
             return "dashed" if mark.dashed else "line", ""
         case Boxes(hatched=True):

@@ -9,7 +9,8 @@ from zsim.report import comparison, plan, sentences, traffic
 from zsim.report.charts.catalogue import Plots, plots_of
 from zsim.report.charts.chart import Chart
 from zsim.report.charts.comparison import frontier_chart, runs_charts
-from zsim.report.charts.memory import peaks_chart
+from zsim.report.charts.curves import curves_charts
+from zsim.report.charts.memory import phase_peaks_chart
 from zsim.report.comparison import Runs
 from zsim.report.page.markup import PageSection, Pick, Picker, fragment, page
 from zsim.report.partition import PARTITION_LEGEND
@@ -46,6 +47,7 @@ def runs_page(runs: Runs, owners: Sequence[Chart]) -> str:
             tables=[(caption, comparison.runs_table(rows))],
         )
     ]
+    sections.append(PageSection("Curves", charts=curves_charts(rows), side_by_side=True))
     caption = "Who updates for how long, and whose transfers end the step, on one time scale."
     if len(owners) < len(comparison.ranked_runs(runs)):
         caption += f" These are the best {len(owners)} runs."
@@ -103,11 +105,11 @@ def _in_full(outcome: Outcome, name: str) -> list[PageSection]:
 def _run_sections(
     outcome: Outcome, advice: Advice, plots: Plots, heading: str = ""
 ) -> list[PageSection]:
-    remarks, verdict = outcome.job.remarks, outcome.verdict
+    remarks = outcome.job.remarks
     largest = "The largest transfers of a step; the share is of their exposed time"
     totals = "The mean rank's traffic in a step, by operation and link"
     transfers = (largest, traffic.largest_table(outcome)), (totals, traffic.traffic_table(outcome))
-    memory = plots["memory"] + (plots["host-memory"] if verdict.host.point.bytes else [])
+    memory = plots["memory"] + plots["host-memory"] + plots["peaks"]
     assumed = [*(("Note", note) for note in remarks.notes), *remarks.assumptions.items()]
     scenario = outcome.scenario.text()
     if len(scenario) > _MOST_SCENARIO_CHARACTERS:
@@ -120,13 +122,13 @@ def _run_sections(
             "Timeline",
             _READING_A_TIMELINE,
             charts=plots.get("pipeline", []) + plots["timeline"],
-            tables=[(caption, table) for caption, table in transfers if table.rows],
+            tables=transfers,
         ),
         PageSection("Owners", charts=plots["owners"]),
         PageSection("Operators", charts=plots["operators"], side_by_side=True),
         PageSection(
             "Memory",
-            charts=[*memory, peaks_chart(outcome)],
+            charts=[*memory, phase_peaks_chart(outcome)],
             tables=[("Ranks", rank_table(outcome))],
         ),
         PageSection(
