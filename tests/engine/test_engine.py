@@ -32,11 +32,21 @@ IDEAL = {
 }
 
 
+def uneven(draw, cluster):
+    """Add stragglers and slow nodes. Some have equal factors, since those are folded together."""
+    cluster["ranks_per_node"] = draw(st.sampled_from([1, 2, 8]))
+    cluster["inter_node"] = {"bandwidth": "1 GB/s"}
+    nodes = -(-cluster["ranks"] // cluster["ranks_per_node"])
+    for key, count, least in (("stragglers", cluster["ranks"], 0.5), ("slow_nodes", nodes, 1)):
+        factor = st.just(1.5) | st.floats(least, 2)
+        cluster[key] = draw(st.dictionaries(st.integers(0, count - 1), factor, max_size=2))
+
+
 @st.composite
 def jobs(draw):
     data = draw(st.sampled_from(list(FRAMEWORKS)).flatmap(scenarios))
     rank = st.integers(0, data["cluster"]["ranks"] - 1)
-    data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=2))
+    uneven(draw, data["cluster"])
     ways = {
         "mode": ["sharded", "consolidated", "async"],
         "start": ["meta", "every-rank", "one-rank"],
@@ -50,9 +60,7 @@ def jobs(draw):
 @st.composite
 def jobs_on_a_mesh(draw):
     data = draw(meshes())
-    rank = st.integers(0, data["cluster"]["ranks"] - 1)
-    data["cluster"]["stragglers"] = draw(st.dictionaries(rank, st.floats(0.5, 2), max_size=1))
-    data["cluster"]["ranks_per_node"] = draw(st.sampled_from([1, 2, 8]))
+    uneven(draw, data["cluster"])
     data["training"]["steps"] = 2
     return zsim.load(data)
 
@@ -82,6 +90,25 @@ def test_skipping_the_steady_state_changes_no_table(schedule, chunks, sharding):
     exchanges = [trace for trace in outcome.run.cohorts[0].traces if not trace.replayed_with]
     assert len(set(exchanges)) < len(exchanges)
     assert_same_as_plain(outcome, fold=True)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "parallel"),
+    [
+        ({"stragglers": {0: 2, 5: 2}}, {}),
+        ({"stragglers": {"3-4": 2}}, {}),
+        ({"slow_nodes": {0: 4, 3: 4}}, {}),
+        ({"slow_nodes": {"0-2": 4}, "ranks_per_node": 3}, {"tensor": 2}),
+        ({"slow_nodes": {1: 4}, "ranks_per_node": 3}, {"pipeline": 4}),
+    ],
+)
+def test_equally_slow_ranks_fold_exactly_wherever_they_stand_in_their_groups(cluster, parallel):
+    model = {"layers": 4, "hidden": 64, "heads": 4, "vocab": 4096}
+    cluster = {"ranks_per_node": 2, "inter_node": {"bandwidth": "1 GB/s"}} | cluster
+    sharding = {"stage": 1, "partition": "greedy", "shard_group": 2 if parallel else 4}
+    training = {"sequence_length": 16, "accumulation": 4, "steps": 2}
+    job = scenario(model, 8, cluster, parallel=parallel, training=training, sharding=sharding)
+    assert_same_as_plain(simulate(zsim.load(job)), fold=False)
 
 
 def assert_same_as_plain(outcome, fold):

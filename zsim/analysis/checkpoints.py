@@ -191,7 +191,12 @@ def study_checkpoint(
         return CheckpointStudy(saving, None)
     if settings.checkpoint.stated("resume") and settings.checkpoint.resume in ("none", "in-place"):
         raise ScenarioError("must be host or device to resume on other ranks", "checkpoint.resume")
-    name_old_ranks = ("cluster.stragglers", "checkpoint.target_rank", "checkpoint.callers")
+    name_old_ranks = (
+        "cluster.stragglers",
+        "cluster.slow_nodes",
+        "checkpoint.target_rank",
+        "checkpoint.callers",
+    )
     change: dict[str, Any] = dict.fromkeys(name_old_ranks)
     change["cluster.ranks"] = settings.cluster.ranks if resume_on is None else resume_on
     change |= saving.framework.batch_in_training(saving.job) | _to_mesh(saving, parallel or {})

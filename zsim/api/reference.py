@@ -22,7 +22,8 @@ def collective_time(cluster: Mapping[str, Any], op: str, size: int) -> float:
     """Return the seconds of one collective on a buffer of `size` bytes, over all of a `cluster`."""
     machines = parse(ClusterSection, with_calibration(cluster, Path()), "cluster").build()
     size, op = parse_value(Bytes, size, "size"), choose(op, OPS, "collective", "op")
-    return collective_cost(machines, op, size, machines.world).seconds
+    slowness = machines.slowness_of(machines.world, 0)
+    return collective_cost(machines, op, size, machines.world, slowness=slowness).seconds
 
 
 def scenario_schema() -> dict[str, Any]:

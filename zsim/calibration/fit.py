@@ -151,7 +151,12 @@ def _starting_point(
 ) -> dict[str, Any]:
     stated = scenario.cluster_data if scenario else {}
     kept = {key: value for key, value in stated.items() if key in _HARDWARE_KEYS}
-    own = ClusterSection.model_validate({"ranks": 1} | kept).device
+    hardware = ClusterSection.model_validate({"ranks": 1} | kept)
+    for name in ("intra_node", "inter_node"):
+        if getattr(hardware, name).ideal:
+            message = "measurements come from real links, so remove this key to calibrate"
+            raise ScenarioError(message, f"cluster.{name}.ideal")
+    own = hardware.device
     preset = device or _preset_of(measured.device, own.preset if scenario else None, notes)
     extra = kept["device"] if isinstance(kept.get("device"), dict) else {}
     chosen = parse(ClusterSection, {"ranks": 1, "device": preset or own.preset}).device.preset
@@ -200,7 +205,8 @@ def _overriding_keys(scenario: Scenario, section: dict[str, Any]) -> list[str]:
 
 def _link_section(link: Link) -> dict[str, Any]:
     """Return all of a link's constants, so that a refitted preset does not change the file."""
-    return {name: float(f"{value:.4g}") for name, value in asdict(link).items()} | {
+    constants = {name: value for name, value in asdict(link).items() if name != "ideal"}
+    return {name: float(f"{value:.4g}") for name, value in constants.items()} | {
         "bandwidth": f"{link.bandwidth / 1e9:.5g} GB/s",
         "latency": f"{link.latency * 1e6:.4g} us",
         "start_seconds": f"{link.start_seconds * 1e6:.4g} us",

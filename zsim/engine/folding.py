@@ -39,31 +39,42 @@ class Folding:
 def fold_ranks(
     cluster: Cluster, masks: Iterable[NDArray[np.bool_]], groups: Collection[RankGroup]
 ) -> Counts:
-    """Return each rank's cohort. Its ranks have the same speed, passes and cohorts as peers."""
+    """Return each rank's cohort. Its ranks have the same speed, network, passes and peers."""
     if cluster.jitter:
         return np.arange(cluster.ranks)
     cohorts = cluster.mesh.coordinates("pipeline")
     if cluster.stragglers:
-        slow = np.zeros(cluster.ranks, dtype=np.int64)
-        slow[list(cluster.stragglers)] = 1 + np.arange(len(cluster.stragglers))
-        cohorts = _refined(cohorts, slow)
+        paces = np.ones(cluster.ranks)
+        paces[list(cluster.stragglers)] = list(cluster.stragglers.values())
+        cohorts = _refined(cohorts, _numbered(paces))
+    if cluster.slow_nodes:
+        cohorts = _refined(cohorts, _numbered(cluster.network_slowness))
+        # A group that stays inside a slow node is not slowed, though it has the same cohorts.
+        for group in groups:
+            cohorts = _refined(cohorts, (cluster.slowest_nodes(group) >= 0).astype(np.int64))
     for mask in masks:
         cohorts = _refined(cohorts, mask.astype(np.int64))
     tilings, count = {replace(group, among=None) for group in groups}, cluster.dims.pipeline
     while cohorts.max() + 1 > count:
         count = cohorts.max() + 1
         for group in tilings:
-            cohorts = _refined(cohorts, _peer_sets(cohorts, group))
+            cohorts = _refined(cohorts, _line_ups(cohorts, group))
     return cohorts
 
 
-def _peer_sets(cohorts: Counts, group: RankGroup) -> Counts:
-    """Return for each rank a number that stands for the set of cohorts in its group."""
-    tiles, width = group.tile_of(np.arange(len(cohorts))), cohorts.max() + 1
-    tile, cohort = np.divmod(np.unique(tiles * width + cohorts), width)
+def _line_ups(cohorts: Counts, group: RankGroup) -> Counts:
+    """Return for each rank a number that stands for the cohorts in its group, by position.
+
+    Positions count, because the work of an owner depends on its position.
+    """
+    tiles = group.tile_of(np.arange(len(cohorts)))
     numbers: dict[bytes, int] = {}
-    sets = np.split(cohort, np.flatnonzero(np.diff(tile)) + 1)
-    return np.array([numbers.setdefault(found.tobytes(), len(numbers)) for found in sets])[tiles]
+    rows = np.split(cohorts[np.argsort(tiles, kind="stable")], np.cumsum(np.bincount(tiles))[:-1])
+    return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows])[tiles]
+
+
+def _numbered(factors: NDArray[np.float64]) -> Counts:
+    return np.unique(factors, return_inverse=True)[1]
 
 
 def _refined(cohorts: Counts, by: Counts) -> Counts:

@@ -70,7 +70,8 @@ def check_size(operations: int) -> None:
     if operations > MAX_OPERATIONS:
         raise ScenarioError(
             f"this needs {operations:,} or more simulated operations and the limit is "
-            f"{MAX_OPERATIONS:,}; use fewer steps, micro-batches or stragglers, or no jitter",
+            f"{MAX_OPERATIONS:,}; use fewer steps, micro-batches, stragglers or slow nodes, "
+            "or no jitter",
             "training",
         )
 

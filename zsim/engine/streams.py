@@ -42,7 +42,7 @@ class World:
 
     cluster: Cluster
     folding: Folding
-    collective_cost: Callable[[str, int, RankGroup, Shares], Cost]
+    collective_cost: Callable[[str, int, RankGroup, Shares, float], Cost]
     env: simpy.Environment = field(default_factory=simpy.Environment)
     cohorts: list["Streams"] = field(default_factory=list)
     rendezvous: dict[Hashable, Arrivals] = field(default_factory=dict)
@@ -251,7 +251,8 @@ class Streams:
         world = self.world
         peers = world.folding.peers(op.group, self.number)
         kind = "send" if op.op in ("recv", "shift") else op.op
-        cost = world.collective_cost(kind, op.bytes // op.calls, op.group, op.shares)
+        slowness = world.cluster.slowness_of(op.group, int(self.ranks[0]))
+        cost = world.collective_cost(kind, op.bytes // op.calls, op.group, op.shares, slowness)
         slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
         ends = [(cohort, "collectives") for cohort in slowed]

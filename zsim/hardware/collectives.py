@@ -75,8 +75,22 @@ class _Algorithm(NamedTuple):
     """Whether a rank can spread its traffic over direct links to all the others."""
 
 
+class _Load(NamedTuple):
+    """This says how much longer traffic between nodes takes than on one sound node's network."""
+
+    nics: float
+    uplinks: float
+    slowness: float
+    """A slow node stretches the time on its NICs, and not that on a switch's uplinks."""
+
+
 def collective_cost(
-    cluster: Cluster, op: str, size: int, group: RankGroup, shares: Shares = EQUAL
+    cluster: Cluster,
+    op: str,
+    size: int,
+    group: RankGroup,
+    shares: Shares = EQUAL,
+    slowness: float = 1.0,
 ) -> Cost:
     """Return the cost of `op` on a full buffer of `size` bytes, run by all such groups at once.
 
@@ -84,14 +98,15 @@ def collective_cost(
     each algorithm that can run under each protocol, and takes the fastest.
 
     Only the `even` part of a buffer moves as in the textbook. The rest goes to or from its owners
-    as one reduce or broadcast each, so all of it crosses every link.
+    as one reduce or broadcast each, so all of it crosses every link. `slowness` is that of the
+    slowest node whose network the group crosses.
     """
     op = "send" if op == "shift" else op
     if group.size == 1:
         return Cost(0.0, 0.0, "intra_node")
     shape = footprint(group, cluster.ranks, cluster.ranks_per_domain)
     uplinks = _uplink_load(cluster, op, group, shape) * shares.busiest_node
-    load = max(_nic_load(cluster, op, shape, shares), uplinks)
+    load = _Load(_nic_load(cluster, op, shape, shares), uplinks, slowness)
     has_both = any(link.low_latency_efficiency for link in (cluster.intra_node, cluster.inter_node))
 
     def fastest(tile: Footprint) -> Cost:
@@ -118,10 +133,11 @@ def _algorithms(op: str, shape: Footprint, cluster: Cluster, even: float) -> Ite
     elif op == "all_to_all":  # A message to each rank; those to other nodes queue at the NIC.
         inside = even * (local - 1 + link.pair_penalty) / ranks + (1 - even)
         between = even * local * (ranks - local) / ranks + (1 - even) * local
-        yield _Algorithm(1, ranks - local, inside, between)
+        hops_inside = int(local > 1 or not cluster.inter_node.ideal)
+        yield _Algorithm(hops_inside, ranks - local, inside, between)
     else:
         yield _ring(2 if op == "all_reduce" else 1, shape, link, even)
-    if cluster.fabric.rings_only:
+    if cluster.fabric.rings_only or (nodes > 1 and cluster.inter_node.ideal):
         return
     depth, across = (nodes - 1).bit_length(), (nodes - 1) / nodes
     if op == "all_reduce" and nodes > 1:  # Two binary trees over the nodes, and a chain in each.
@@ -145,11 +161,13 @@ def _ring(rounds: int, shape: Footprint, link: Link, even: float) -> _Algorithm:
 def _nic_load(cluster: Cluster, op: str, shape: Footprint, shares: Shares) -> float:
     """Return how many times as long the traffic takes as it would on all of one node's NICs.
 
-    Groups share an NVLink domain's NICs, and a rank drives only its own.
+    Groups share an NVLink domain's NICs, and a rank drives only its own. On an ideal link, one
+    rank can use all of its node's bandwidth.
     """
     shared = shape.sharing * shares.busiest_node * cluster.ranks_per_node / cluster.ranks_per_domain
     senders = cluster.inter_node.send_efficiency if op == "send" else shape.local
-    return max(shared, min(cluster.fabric.nics, cluster.ranks_per_node) / senders)
+    nics = 1 if cluster.inter_node.ideal else min(cluster.fabric.nics, cluster.ranks_per_node)
+    return max(shared, nics / senders)
 
 
 def _uplink_load(cluster: Cluster, op: str, group: RankGroup, shape: Footprint) -> float:
@@ -172,7 +190,7 @@ def _pairs_across(shape: Footprint) -> int:
 
 
 def _cost(
-    cluster: Cluster, shape: Footprint, algorithm: _Algorithm, size: int, load: float, bulk: bool
+    cluster: Cluster, shape: Footprint, algorithm: _Algorithm, size: int, load: _Load, bulk: bool
 ) -> Cost:
     intra, inter = cluster.intra_node, cluster.inter_node
     latency = algorithm.hops_inside * _hop_seconds(
@@ -186,7 +204,9 @@ def _cost(
     inside = transfer(algorithm.inside * size, intra) * crowding if shape.local > 1 else 0.0
     if shape.nodes == 1:
         return Cost(intra.start_seconds + latency, inside, "intra_node")
-    between = transfer(algorithm.between * size * load, inter)
+    between = transfer(algorithm.between * size * load.nics, inter) * load.slowness
+    if load.uplinks:
+        between = max(between, transfer(algorithm.between * size * load.uplinks, inter))
     link = "inter_node" if between > inside else "intra_node"
     return Cost(inter.start_seconds + latency, max(inside, between), link)
 

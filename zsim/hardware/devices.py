@@ -26,6 +26,12 @@ class Link:
     fence_seconds: float = 0.0
     send_efficiency: float = 1.0
     peers: int = 0
+    ideal: bool = False
+
+
+def ideal_link(bandwidth: float, latency: float = 0.0) -> Link:
+    """Return a link on which a transfer takes its bytes over `bandwidth`, and `latency` a hop."""
+    return Link(bandwidth, latency, efficiency=1.0, tree_efficiency=1.0, ideal=True)
 
 
 class Fabric(NamedTuple):

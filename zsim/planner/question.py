@@ -80,11 +80,13 @@ def resized(space: CandidateSpace) -> Iterator[CandidateSpace]:
     """Yield the space on each cluster size that suits the global batch, smallest first."""
     total, cluster = space.global_batch, space.base.settings.cluster
     node = cluster.model_copy(update={"ranks": MAX_RANKS, "jitter": 0}).build().ranks_per_node
-    base = space.base.replace({"cluster.stragglers": None, "checkpoint.target_rank": None})
+    name_old_ranks = ("cluster.stragglers", "cluster.slow_nodes", "checkpoint.target_rank")
+    base = space.base.replace(dict.fromkeys(name_old_ranks))
+    even: dict[str, Any] = {"stragglers": {}, "slow_nodes": {}, "jitter": 0}
     counts = {n for n in range(1, total + 1) if total % n == 0}
     for ranks in sorted(counts | {total * n for n in _RANKS_PER_SEQUENCE} | {space.ranks}):
         if (ranks <= node or ranks % node == 0) and ranks <= MAX_RANKS:
-            section = cluster.model_copy(update={"ranks": ranks, "stragglers": {}, "jitter": 0})
+            section = cluster.model_copy(update={"ranks": ranks} | even)
             yield replace(space, base=base, cluster=section.build())
 
 

@@ -63,6 +63,10 @@ def step_range(
         bands |= _unfamiliar(_network_traits(job))
         if exposed_share > NETWORK_BOUND:
             bands["transfers bind it"] = "network-bound"
+    uses_ideal = (has_network and cluster.inter_node.ideal) or (
+        min(job.cluster.ranks, job.cluster.ranks_per_domain) > 1 and cluster.intra_node.ideal
+    )
+    bands |= _unfamiliar({"over an ideal link": uses_ideal})
     shortest = longest = step_time
     if _link_inside(job) in _THROUGH_HOST:
         shortest, longest = _on_other_hosts(job.cluster, steps, step_time)
@@ -87,7 +91,8 @@ def is_tie(one: float, other: float) -> bool:
 def _link_inside(job: Job) -> str | None:
     """Return the kind of link between a node's ranks, if zsim relies on a preset for its rate."""
     section = job.settings.cluster
-    if job.cluster.ranks_per_node == 1 or section.intra_node.stated("efficiency"):
+    link = section.intra_node
+    if job.cluster.ranks_per_node == 1 or link.ideal or link.stated("efficiency"):
         return None
     return SHEETS.get(section.device.preset, {}).get("link")
 

@@ -1,5 +1,6 @@
 """The scenario's `cluster` section, and the calibration file that it can build on."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from zsim.hardware.cluster import Cluster
-from zsim.hardware.devices import Device, Fabric, Link, Storage
+from zsim.hardware.devices import Device, Fabric, Link, Storage, ideal_link
 from zsim.hardware.names import preset_named
 from zsim.hardware.presets import NETWORKS, NODES, Node, network_of
 from zsim.io.errors import ScenarioError
@@ -28,7 +29,7 @@ from zsim.io.schema import (
     parse,
     readable_up_to,
 )
-from zsim.io.units import GIB
+from zsim.io.units import GIB, parse_count
 from zsim.scenario.document import parse_document
 
 CALIBRATION_VERSION = 1
@@ -36,6 +37,45 @@ MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
 _SYSTEM_BYTES = _PROCESS_BYTES = 2 * GIB
 _Share = Annotated[Positive, Field(le=1)]
+_AtLeastOne = Annotated[Positive, Field(ge=1)]
+_RANGE = re.compile(r"(\d{1,9})\s*-\s*(\d{1,9})")
+_LINKS = ("intra_node", "inter_node")
+
+
+def _range_of(key: object) -> range:
+    """Return the numbers that a key such as `3` or `8-15` stands for."""
+    try:
+        ends = _RANGE.fullmatch(str(key).strip())
+        first, last = map(parse_count, ends.groups() if ends else (key, key))
+    except ValueError:
+        first = last = -1
+    if first < 0:
+        raise ScenarioError("expected a number from 0, or a range such as 8-15", str(key))
+    if last < first:
+        raise ScenarioError(f"a range ascends; write {last}-{first}", str(key))
+    return range(first, last + 1)
+
+
+def _range_keys(value: Any) -> Any:
+    """Spell each key in one way, so that an override replaces the file's value."""
+    if not isinstance(value, Mapping):
+        return value
+    ranges = {_range_of(key): factor for key, factor in value.items()}
+    return {f"{r[0]}-{r[-1]}" if r[1:] else f"{r[0]}": factor for r, factor in ranges.items()}
+
+
+def _expanded(factors: Mapping[str, float], count: int, noun: str, key: str) -> dict[int, float]:
+    """Return the factor of each rank or node that is named, out of `count`."""
+    named: dict[int, str] = {}
+    for text in factors:
+        if (numbers := _range_of(text))[-1] >= count:
+            there = f"the {noun}s are 0 to {count - 1}" if count > 1 else f"the only {noun} is 0"
+            raise ScenarioError(there, f"{key}.{text}")
+        if twice := [number for number in numbers if number in named]:
+            message = f"overlaps {named[twice[0]]}; give {noun} {twice[0]} one factor"
+            raise ScenarioError(message, f"{key}.{text}")
+        named |= dict.fromkeys(numbers, text)
+    return {number: factors[named[number]] for number in sorted(named)}
 
 
 class DeviceSection(Section):
@@ -91,6 +131,8 @@ class LinkSection(Section):
     """The nominal bandwidth in each direction."""
     latency: Seconds | None = None
     """The latency of one hop."""
+    ideal: bool = False
+    """Plain arithmetic: bytes over `bandwidth` in a ring, and a `latency` only if stated."""
     efficiency: _Share | None = None
     """The share of the bandwidth that a large collective reaches."""
     start_seconds: Seconds | None = None
@@ -114,8 +156,15 @@ class LinkSection(Section):
     peers: Index | None = None
     """Without a switch, how many direct links share the bandwidth; 0 if `contention` is set."""
 
-    def build(self, preset: Link) -> Link:
+    def build(self, preset: Link, key: str) -> Link:
         """Return the link. A stated curve over sizes or over ranks replaces the preset's own."""
+        if self.ideal:
+            link = ideal_link(self.bandwidth or preset.bandwidth, self.latency or 0.0)
+            for name, value in _stated(self).items():
+                if value != getattr(link, name):
+                    message = "an ideal link has only a `bandwidth` and a `latency`"
+                    raise ScenarioError(f"{message}; remove this key or `ideal`", f"{key}.{name}")
+            return link
         if self.stated("contention"):
             preset = replace(preset, peers=0)
         if self.stated("half_rate_bytes"):
@@ -132,7 +181,7 @@ class FabricSection(Section):
     """NICs per node; the default is as many of the preset's as give the bandwidth."""
     nvlink_domain: Count | None = None
     """Ranks that `intra_node` joins, if more than a node: 72 by default for a `gb200`."""
-    oversubscription: Annotated[Positive, Field(ge=1)] = 1.0
+    oversubscription: _AtLeastOne = 1.0
     """A leaf switch's bandwidth to its nodes over that of its uplinks."""
     nodes_per_switch: Count = 1
     """Consecutive nodes under one leaf switch; 1 if the job is scattered."""
@@ -145,6 +194,10 @@ class FabricSection(Section):
 
     def build(self, node: Node, per_node: int, network: Link) -> Fabric:
         """Return the fabric for nodes of `per_node` ranks."""
+        for name in ("network", "cards", "oversubscription") if network.ideal else ():
+            if self.stated(name) and getattr(self, name) != 1:
+                message = "an ideal network is one plain link for each node; remove this key or"
+                raise ScenarioError(f"{message} `inter_node.ideal`", f"cluster.fabric.{name}")
         if self.nvlink_domain and self.nvlink_domain % per_node:
             message = f"an NVLink domain is made of whole nodes of {per_node} ranks"
             raise ScenarioError(message, "cluster.fabric.nvlink_domain")
@@ -202,8 +255,14 @@ class ClusterSection(Section):
     """The bandwidth of a node's host memory, which bounds an offloaded update."""
     storage: StorageSection = StorageSection()
     """The file system that checkpoints go to."""
-    stragglers: dict[Index, Positive] = Field(default_factory=dict)
-    """For some ranks, how many times as long they compute."""
+    stragglers: Annotated[dict[str, Positive], BeforeValidator(_range_keys)] = Field(
+        default_factory=dict
+    )
+    """For some ranks, or ranges such as `8-15`, how many times as long they compute."""
+    slow_nodes: Annotated[dict[str, _AtLeastOne], BeforeValidator(_range_keys)] = Field(
+        default_factory=dict
+    )
+    """For some nodes, or ranges of them, how many times as long bytes take over their network."""
     jitter: Fraction = 0.0
     """Relative standard deviation of every compute span."""
     seed: Index = 0
@@ -216,20 +275,22 @@ class ClusterSection(Section):
         full_node = self.ranks_per_node or node.ranks
         per_node = min(full_node, self.ranks)
         usual = network_of(self.fabric.network, node.nic_bandwidth * per_node)
-        network = self.inter_node.build(usual)
+        network = self.inter_node.build(usual, "cluster.inter_node")
+        nodes = -(-self.ranks // per_node)
         reserve = _SYSTEM_BYTES + _PROCESS_BYTES * per_node
         return Cluster(
             device=self.device.build(),
             ranks=self.ranks,
             ranks_per_node=per_node,
-            intra_node=self.intra_node.build(node.intra_node),
+            intra_node=self.intra_node.build(node.intra_node, "cluster.intra_node"),
             inter_node=network,
             fabric=self.fabric.build(node, full_node, network),
             host_reserve=reserve if self.host_reserve is None else self.host_reserve,
             host_memory=self.host_memory or node.host_memory,
             host_bandwidth=self.host_bandwidth,
             storage=Storage(**_stated(self.storage)),
-            stragglers=self.stragglers,
+            stragglers=_expanded(self.stragglers, self.ranks, "rank", "cluster.stragglers"),
+            slow_nodes=_expanded(self.slow_nodes, nodes, "node", "cluster.slow_nodes"),
             jitter=self.jitter,
             seed=self.seed,
         )
@@ -240,10 +301,6 @@ class ClusterSection(Section):
         if self.jitter and self.ranks > MAX_JITTER_RANKS:
             message = f"jitter needs a process per rank, so its limit is {MAX_JITTER_RANKS} ranks"
             raise ScenarioError(message, "cluster.jitter")
-        for rank in self.stragglers:
-            if rank >= self.ranks:
-                message = f"the ranks are 0 to {self.ranks - 1}"
-                raise ScenarioError(message, f"cluster.stragglers.{rank}")
 
 
 def _stated(section: Section) -> dict[str, Any]:
@@ -264,11 +321,18 @@ def with_calibration(cluster: Any, folder: Path) -> Any:
     path = folder / cluster["calibration"]
     with naming(path):
         fitted = parse(CalibrationFile, parse_document(read_text(path), str(path))[0]).cluster
-        device = parse(ClusterSection, {"ranks": 1} | fitted, "cluster").device
+        measured = parse(ClusterSection, {"ranks": 1} | fitted, "cluster")
+    device = measured.device
     if device.stated("matmul_efficiency") and not device.stated("dispatch_seconds"):
         # Fitted without a cost for the CPU, so its efficiencies include that.
         fitted["device"] |= {"dispatch_seconds": 0}
-    own = parse(ClusterSection, cluster, "cluster").device
+    section = parse(ClusterSection, cluster, "cluster")
+    own = section.device
+    for link in _LINKS:  # An ideal link takes none of the fitted losses.
+        if getattr(section, link).ideal and isinstance(fitted.get(link), Mapping):
+            fitted[link] = {"bandwidth": fitted[link].get("bandwidth")}
+    if section.inter_node.ideal:
+        fitted["fabric"] = {"nvlink_domain": measured.fabric.nvlink_domain}
     if own.stated("preset") and own.preset != device.preset:
         message = f"is {own.preset}, but the calibration is of {device.preset}"
         raise ScenarioError(message, "cluster.device")

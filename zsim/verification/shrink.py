@@ -114,7 +114,9 @@ def resharded(layouts: Layouts, steps: int, keeps_pieces: bool) -> Job:
 
 def _on_mesh(job: Job, mesh: Mesh, pipeline: Pipeline) -> Job:
     ranks, dims = mesh.ranks, mesh.dims
-    cluster = replace(job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={}, dims=dims)
+    cluster = replace(
+        job.cluster, ranks=ranks, ranks_per_node=ranks, stragglers={}, slow_nodes={}, dims=dims
+    )
     split = replace(
         job.workload.split,
         dims=dims.within_stage,

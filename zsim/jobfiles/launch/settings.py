@@ -127,7 +127,7 @@ def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool,
     tool, parsed = read_job(JobFiles(files.main, files.replaced), given)
     data = parsed.draft.data(scenario.origin.folder)
     size = {k: v for k, v in data["cluster"].items() if k.startswith("ranks") and not given.ranks}
-    data["cluster"] = {**scenario.data["cluster"], **size, "stragglers": None}
+    data["cluster"] = {**scenario.data["cluster"], **size, "stragglers": None, "slow_nodes": None}
     read = Scenario(data, Origin(folder=scenario.origin.folder))
     return tool, parsed, flat_settings(prepare(read))
 
