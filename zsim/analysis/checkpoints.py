@@ -9,6 +9,8 @@ import numpy as np
 
 from zsim.analysis.fixes import Fix, fix_for
 from zsim.analysis.goodput import Risk, risk_of
+from zsim.analysis.whole_run import DAY
+from zsim.checkpointing.export import bytes_gathered_on_save
 from zsim.checkpointing.files import Files, missing_state, rounded
 from zsim.checkpointing.formats import bytes_read
 from zsim.checkpointing.resharding import blocks_between, degrees_of
@@ -45,6 +47,29 @@ class CheckpointStudy:
     def risk(self) -> Risk | None:
         """Return what saves and failures cost, or None if the checkpoint cannot resume."""
         return risk_of(self.saving)
+
+    @cached_property
+    def bytes_per_save(self) -> int:
+        """Return the bytes that one save writes, with any full weights that it gathers."""
+        return self.files.size + bytes_gathered_on_save(self.saving.layouts)
+
+    @property
+    def intervals(self) -> dict[str, dict[str, float]]:
+        """Return what it costs to save at the `best`, `practical` and `stated` intervals."""
+        if not (risk := self.risk):
+            return {}
+        named = {"best": risk.best_interval, "practical": risk.practical_interval} | risk.intervals
+        return {name: self._costs(risk, seconds) for name, seconds in named.items() if seconds}
+
+    def _costs(self, risk: Risk, interval: float) -> dict[str, float]:
+        return {
+            "interval": interval,
+            "steps": max(round(interval / self.saving.step_time), 1),
+            "share_saving": risk.share_saving(interval),
+            "share_writing_behind": risk.share_writing_behind(interval),
+            "goodput": risk.expected_goodput(interval),
+            "bytes_per_day": round(self.bytes_per_save * DAY * risk.saves_per_second(interval)),
+        }
 
     @cached_property
     def fix(self) -> Fix | None:
@@ -128,8 +153,10 @@ class CheckpointStudy:
             "phases": self.phases(),
             "step_time": outcome.step_time,
             **outcome.step_time_range.figures(),
+            "global_batch": outcome.job.global_batch,
             "stall": outcome.stall._asdict() | {"timeout": settings.timeout},
             "files": {f"{kind}_bytes": n.tolist() for kind, n in self.files._asdict().items()},
+            "bytes_per_save": self.bytes_per_save,
             "missing": self.missing,
             "remedy": self.fix and self.fix.figures(),
             **self._risk_figures(),
@@ -138,21 +165,18 @@ class CheckpointStudy:
 
     def _risk_figures(self) -> dict[str, Any]:
         if not (risk := self.risk):
-            unknown = dict.fromkeys(("restart_time", "time_between_failures", "goodput"))
-            return unknown | {"intervals": {}}
+            unknown = ("restart_time", "time_between_failures", "goodput", "bytes_per_day")
+            return dict.fromkeys(unknown) | {"intervals": {}}
+        seed = self.saving.job.cluster.seed
         intervals = {
-            name: {
-                "interval": seconds,
-                "share_saving": risk.share_saving(seconds),
-                "goodput": risk.expected_goodput(seconds),
-                "simulated_goodput": risk.simulated_goodput(seconds, self.saving.job.cluster.seed),
-            }
-            for name, seconds in risk.intervals.items()
+            name: costs | {"simulated_goodput": risk.simulated_goodput(costs["interval"], seed)}
+            for name, costs in self.intervals.items()
         }
         return {
             "restart_time": risk.restart,
             "time_between_failures": risk.time_between_failures,
             "goodput": risk.goodput,
+            "bytes_per_day": self._costs(risk, risk.interval)["bytes_per_day"],
             "intervals": intervals,
         }
 
@@ -165,6 +189,10 @@ class CheckpointStudy:
             "allowed": not self.obstacle,
             "obstacle": self.obstacle,
             "verdict": resuming.verdict.word,
+            "step_time": resuming.step_time,
+            **resuming.step_time_range.figures(),
+            "tokens_per_second": resuming.tokens_per_second,
+            "global_batch": resuming.job.global_batch,
             "shard_group": resuming.layouts[0].shard_group.size,
             "resume": _phase(resuming, "resume", is_unusable),
             "read_bytes": self.reads.tolist(),

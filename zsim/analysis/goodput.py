@@ -9,10 +9,13 @@ import simpy
 
 from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
+from zsim.scenario.settings import Steps
 
 # An assumption, for a scenario that does not state its own rate.
 _RANK_SECONDS_PER_FAILURE = 50_000 * 3600
 _FAILURES = 4000
+# Rules of thumb for the share of the time in which the storage writes behind the steps.
+_TOO_BUSY, PRACTICAL_SHARE = 0.25, 0.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,29 @@ class Risk:
     def share_saving(self, interval: float) -> float:
         """Return the share of the time that saves take at this interval."""
         return 1 - interval / self._period(interval)
+
+    def share_writing_behind(self, interval: float) -> float:
+        """Return the share of the time in which the storage writes a save behind the steps."""
+        return self.shortest_interval / self._period(interval)
+
+    def overloads_storage(self, interval: float) -> bool:
+        """Return whether writes behind the steps leave the storage too little time for more."""
+        return self.share_writing_behind(interval) > _TOO_BUSY
+
+    def saves_per_second(self, interval: float) -> float:
+        """Return the rate of finished saves, each of which keeps one interval of training."""
+        return self.expected_goodput(interval) / interval
+
+    @property
+    def practical_interval(self) -> float | None:
+        """Return an interval in whole steps that spares the storage, if the best one does not.
+
+        Young's rule counts only the stall, so to it a write behind the steps is free.
+        """
+        if not self.overloads_storage(self.best_interval):
+            return None
+        seconds = self.shortest_interval / PRACTICAL_SHARE
+        return math.ceil(seconds / self.step_time) * self.step_time if self.step_time else seconds
 
     @property
     def best_interval(self) -> float:
@@ -98,6 +124,7 @@ def risk_of(outcome: Outcome) -> Risk | None:
     if outcome.checkpoint_fault:
         return None
     settings, lag = outcome.job.settings.checkpoint, outcome.stall.background_write
+    stated = settings.interval
     return Risk(
         stall=settings.stall or outcome.stall.total,
         restart=settings.restart_time + phase_seconds(outcome.run, "resume") + lag,
@@ -105,5 +132,5 @@ def risk_of(outcome: Outcome) -> Risk | None:
         or _RANK_SECONDS_PER_FAILURE / outcome.job.cluster.ranks,
         shortest_interval=lag,
         step_time=outcome.step_time,
-        stated_interval=settings.interval,
+        stated_interval=stated.steps * outcome.step_time if isinstance(stated, Steps) else stated,
     )

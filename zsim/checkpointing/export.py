@@ -83,6 +83,12 @@ def weights_to_save(layout: Layout) -> Tensors:
     return tuple(t for t in all_weights(layout) if t.trainable or not only_trained)
 
 
+def bytes_gathered_on_save(layouts: Sequence[Layout]) -> int:
+    """Return the bytes that `gather_on_save` writes beside each checkpoint's own files."""
+    is_on = layouts[0].job.settings.checkpoint.gather_on_save
+    return _size(layouts, weights_to_save) if is_on else 0
+
+
 def _size(layouts: Sequence[Layout], weights: Weights) -> int:
     return sum(weight_bytes(each, weights(each), whole_elements) for each in layouts)
 

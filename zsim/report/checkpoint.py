@@ -7,9 +7,12 @@ import numpy as np
 from rich.console import Group
 
 from zsim.analysis.checkpoints import CheckpointStudy
+from zsim.analysis.goodput import PRACTICAL_SHARE
+from zsim.analysis.whole_run import whole_run_of
 from zsim.checkpointing.resharding import degrees_of
 from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
+from zsim.job.job import Job
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensor
 from zsim.program.operations import STEP_PHASES
@@ -17,9 +20,9 @@ from zsim.report import sentences
 from zsim.report.console import labelled, table, verdict_line
 from zsim.report.sentences import without_resume
 from zsim.result.outcome import Outcome
+from zsim.result.timing import phase_seconds
 
 _MOST_NAMES = 4
-_MOST_MOVES = 5
 _BEFORE_THE_SAVE = ("init", *STEP_PHASES)
 
 
@@ -34,6 +37,7 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
         ("Files", _files(study)),
         ("Missing", _missing(study)),
         ("Interval", _intervals(study)),
+        ("Advice", _advice(study)),
         ("Reshard", _reshard(study, study.resuming) if study.resuming else ""),
         *(("Note", note) for note in outcome.job.remarks.notes),
     ]
@@ -80,6 +84,8 @@ def _files(study: CheckpointStudy) -> str:
             lines.append(f"{name} {format_bytes(sizes.sum())} from {who}")
         elif len(writers):
             lines.append(f"{name} {format_bytes(sizes.sum())} from rank {writers[0]}")
+    if gathered := study.bytes_per_save - study.files.size:
+        lines.append(f"and {format_bytes(gathered)} of full weights for gather_on_save")
     return "\n".join(lines)
 
 
@@ -104,15 +110,52 @@ def _intervals(study: CheckpointStudy) -> str:
     if not (risk := study.risk):
         return "none is advised until the checkpoint can resume"
     lines = [
-        f"{name}: every {format_seconds(interval)} gives a goodput of "
-        f"{risk.expected_goodput(interval):.2%} ({risk.share_saving(interval):.2%} goes to saving)"
-        for name, interval in risk.intervals.items()
+        f"{name}: every {format_seconds(costs['interval'])} "
+        f"({counted(int(costs['steps']), 'step')}) gives a goodput of {costs['goodput']:.2%} "
+        f"({costs['share_saving']:.2%} goes to saving), and writes "
+        f"{format_bytes(costs['bytes_per_day'])} a day"
+        for name, costs in study.intervals.items()
     ]
     given = (
         f"with {format_seconds(risk.time_between_failures)} between failures "
         f"and {format_seconds(risk.restart)} to restart{without_resume(study.saving)}"
     )
     return "\n".join([*lines, given])
+
+
+def _advice(study: CheckpointStudy) -> str:
+    """Say which intervals cannot be followed, why, and what a practical one costs."""
+    if not (risk := study.risk):
+        return ""
+    lines, intervals = [], study.intervals
+    if practical := intervals.get("practical"):
+        best = intervals["best"]
+        lines += [
+            f"the best interval is not practical: {format_bytes(study.bytes_per_save)} every "
+            f"{format_seconds(best['interval'])} keeps the storage writing "
+            f"{best['share_writing_behind']:.0%} of the time. The formula takes those writes as "
+            "free, but the storage must also serve the data and delete old saves, and a write "
+            "that runs late stops training.",
+            f"--set 'checkpoint.interval={practical['steps']} steps' keeps it writing at most "
+            f"{PRACTICAL_SHARE:.0%} of the time, and makes the run "
+            f"{_longer(best['goodput'], practical['goodput'])}.",
+        ]
+    if (stated := intervals.get("stated")) and risk.overloads_storage(stated["interval"]):
+        lines.append(f"the stated interval {sentences.overload_text(risk, stated['interval'])}.")
+    if risk.stated_interval and risk.stated_interval < risk.step_time:
+        lines.append("the stated interval is shorter than a step, so every step is saved.")
+    whole = whole_run_of(study.saving)
+    if whole and risk.interval > (seconds := whole.steps * risk.step_time):
+        lines.append(
+            f"all {counted(whole.steps, 'step')} of the run take {format_seconds(seconds)}, "
+            f"so it ends before a save every {format_seconds(risk.interval)} comes due."
+        )
+    return "\n".join(lines)
+
+
+def _longer(goodput: float, lower: float) -> str:
+    """Return how much longer a run is at the lower goodput, which may be next to nothing."""
+    return f"{goodput / lower - 1:.2%} longer" if 2 * lower > goodput else "at least twice as long"
 
 
 def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
@@ -122,23 +165,37 @@ def _reshard(study: CheckpointStudy, resuming: Outcome) -> str:
     copies = f" in shard groups of {group}" if 1 < group < job.data_group.size else ""
     axes = [f"{axis} {size}" for axis, size in degrees_of(job).items() if size > 1]
     mesh = f" with {', '.join(axes)}" if axes else ""
-    into = "the first shard group of each part of the model" if axes else "each shard group"
-    moves, count = study.moves, len(study.moves["start"])
-    first = [{name: moves[name][row] for name in moves} for row in range(min(count, _MOST_MOVES))]
-    examples = [
-        f"{move['tensor']}{move.get('region', '')} "
-        f"[{move['start']}:{move['stop']}:{move['stride']}] "
-        f"rank {move['old_rank']} to rank {move['new_rank']}"
-        for move in first
-    ]
+    seconds = format_seconds(phase_seconds(resuming.run, "resume"))
     return "\n".join(
         [
             f"to {counted(job.cluster.ranks, 'rank')}{mesh}{copies} "
-            f"({resuming.layouts[0].partition.name}), "
-            f"at a global batch of {job.global_batch:,}: {allowed}",
+            f"({resuming.layouts[0].partition.name}): {allowed}",
             f"the new job's memory: {resuming.verdict.word}; {peak}",
-            f"each rank reads {_size_range(study.reads)}",
-            f"{counted(count, 'move')} into {into}; --all-moves lists all:",
-            *examples,
+            _new_step(study.saving, resuming),
+            _new_batch(study.saving.job, job),
+            f"each rank reads {_size_range(study.reads)}, and the resume takes {seconds}",
         ]
+    )
+
+
+def _new_step(old: Outcome, new: Outcome) -> str:
+    return (
+        ("if it fitted, " if new.verdict.word == "out-of-memory" else "")
+        + f"its step takes {format_seconds(new.step_time)} "
+        f"(likely {sentences.range_text(*new.step_time_range[:2])}), for "
+        f"{new.tokens_per_second / old.tokens_per_second:.0%} of the old job's tokens a second"
+    )
+
+
+def _new_batch(old: Job, new: Job) -> str:
+    before, after = old.global_batch, new.global_batch
+    if before == after:
+        return f"the global batch stays at {counted(after, 'sequence')}"
+    accumulation, rest = divmod(before * new.settings.training.accumulation, after)
+    keep = "no accumulation keeps it at this micro-batch"
+    if not rest:
+        keep = f"a training.accumulation of {accumulation:,} in the new job keeps it"
+    return (
+        f"the global batch changes from {before:,} to {counted(after, 'sequence')}, "
+        f"and so do the training's numbers; {keep}"
     )

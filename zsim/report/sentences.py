@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zsim.analysis.fixes import Fix
+from zsim.analysis.goodput import Risk, risk_of
 from zsim.analysis.whole_run import whole_run_of
 from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of
@@ -198,6 +199,21 @@ def without_resume(outcome: Outcome) -> str:
     return "; checkpoint.resume is none, so loading the checkpoint is not counted" if is_off else ""
 
 
+def overload_text(risk: Risk, interval: float) -> str:
+    """Return what an interval that is too short does to the storage, after its subject."""
+    if interval < risk.shortest_interval:
+        write = format_seconds(risk.shortest_interval)
+        return f"is shorter than the {write} that a write takes, so each save waits for the last"
+    return f"keeps the storage writing {risk.share_writing_behind(interval):.0%} of the time"
+
+
+def _overload_line(outcome: Outcome) -> str:
+    """Return a further line, if the job's interval asks too much of the storage."""
+    if not (risk := risk_of(outcome)) or not risk.overloads_storage(risk.interval):
+        return ""
+    return f"\nthat interval {overload_text(risk, risk.interval)}; see `zsim checkpoint`"
+
+
 def whole_run_sentence(outcome: Outcome) -> str:
     """Describe the whole run's days and cost, if the scenario has its tokens or a price."""
     job, whole = outcome.job, whole_run_of(outcome)
@@ -218,5 +234,5 @@ def whole_run_sentence(outcome: Outcome) -> str:
         + (f", and cost {cost} at {price:g} a GPU-hour" if cost else "")
         + f"\nthe goodput is {whole.goodput:.2%}: the rest goes to a save every "
         f"{format_seconds(whole.save_interval)} and to {amount(whole.failures, 2)} expected "
-        f"failures with their restarts{without_resume(outcome)}"
+        f"failures with their restarts{without_resume(outcome)}{_overload_line(outcome)}"
     )

@@ -1,9 +1,10 @@
 """The scenario file's schema."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import (
@@ -19,7 +20,7 @@ from zsim.io.schema import (
     one_of,
     readable_up_to,
 )
-from zsim.io.units import parse_number
+from zsim.io.units import parse_count, parse_number, parse_seconds
 from zsim.model.precision import Dtype, Precision
 from zsim.model.workload import Inputs
 from zsim.partition.choice import Partition
@@ -44,6 +45,26 @@ def _recompute(value: object) -> str | float:
     if not 0 <= (fraction := parse_number(value)) <= 1:
         raise ValueError(f"a fraction of the blocks is between 0 and 1, not {value}")
     return fraction
+
+
+class Steps(NamedTuple):
+    """This is a length of time in optimizer steps, whose seconds only a simulation can give."""
+
+    steps: int
+
+
+def _interval(value: object) -> float | Steps:
+    counted = re.fullmatch(r"(.*?)\s*steps?", str(value), re.IGNORECASE)
+    try:
+        number = parse_count(counted[1]) if counted else parse_seconds(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; an interval is like '30 min' or '500 steps'") from None
+    if number <= 0:
+        raise ValueError(f"must be greater than 0, not {value!r}")
+    return Steps(int(number)) if counted else number
+
+
+_Interval = Annotated[float | Steps, PlainValidator(_interval, json_schema_input_type=Seconds)]
 
 
 class TrainingSection(Section):
@@ -138,8 +159,8 @@ class CheckpointSection(Section):
     """Load it through the `host` (the default with `tokens`), to the `device`, or `in-place`."""
     export: Annotated[str, one_of("way to export", *_EXPORTS)] = "none"
     """Write full weights: `gather` them on a host or `every-device`, or merge files `offline`."""
-    interval: _Duration | None = None
-    """Training time between saves, to compare with the best interval."""
+    interval: _Interval | None = None
+    """Training between saves, such as `30 min` or `500 steps`; the default is the best interval."""
     stall: _Duration | None = None
     """A measured stall per save, in place of the simulated one, for the interval."""
     restart_time: Seconds = 300
