@@ -39,11 +39,13 @@ def test_the_shipped_failure_names_node_phase_allocation_and_a_fix_that_works(cl
     run = cli("run", path, "--check")
     assert run.status == 1
     assert run.out.startswith("out-of-memory: node 0 peaks")
-    assert all(
-        words in run.out
-        for words in ("in save", "consolidation buffers", "--set checkpoint.mode=sharded")
+    # ZeroRedundancyOptimizer's state_dict() raises until it is consolidated: it has no other save.
+    flags = (
+        "--set sharding.framework=fsdp --set sharding.options=null --set checkpoint.mode=sharded"
     )
-    assert cli("run", path, "--check", "--set", "checkpoint.mode=sharded").status == 0
+    said = " ".join(run.out.split())
+    assert all(words in said for words in ("in save", "consolidation buffers", flags))
+    assert cli("run", path, "--check", *flags.split()).status == 0
 
 
 def test_only_rank_zero_calls_save(cli, saved):

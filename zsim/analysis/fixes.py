@@ -6,7 +6,9 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from zsim.checkpointing.formats import mode_of
 from zsim.frameworks.framework import Change
+from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.errors import ScenarioError
 from zsim.io.units import GIB
 from zsim.job.job import Job
@@ -65,9 +67,10 @@ class _Trial(NamedTuple):
         return [key for c in self.candidates if c.changes_numbers for key in c.change]
 
     @property
-    def cost(self) -> tuple[float, bool, int, float]:
+    def cost(self) -> tuple[float, bool, int, float, bool]:
         noticeable = max(self.slowdown, 1 + _NEGLIGIBLE)
-        return noticeable, bool(self.keys_that_change_numbers), len(self.candidates), self.slowdown
+        numbers, fails_later = bool(self.keys_that_change_numbers), self.verdict == "out-of-memory"
+        return noticeable, numbers, len(self.candidates), self.slowdown, fails_later
 
 
 def fix_for(outcome: Outcome) -> Fix | None:
@@ -204,13 +207,30 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
     first = outcome.verdict.worst.first_overflow
     is_crowded = first and first.step > outcome.steady_step and outcome.stall.background_write
     if phase in ("save", "resume", "export") or is_crowded:
-        return [*map(FixCandidate, changes), FixCandidate({"checkpoint.mode": "sharded"})]
+        return [*map(FixCandidate, changes), *_other_saves(outcome, phase)]
     job = outcome.job
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layouts[0].zero_stage and outcome.layouts[0].replica_group.size > 1:
         changes.append({"sharding.shard_group": None})
     changes += [*outcome.framework.fixes(outcome.layouts[0]), *_mesh(outcome)]
     return [*map(FixCandidate, changes), *(FixCandidate(change, True) for change in _numerics(job))]
+
+
+def _other_saves(outcome: Outcome, phase: str) -> Iterator[FixCandidate]:
+    """Yield leaner ways to save. A mode is offered only with a framework that has it."""
+    framework, settings = outcome.framework, outcome.job.settings
+    if phase == "save" and settings.checkpoint.gather_on_save:
+        yield FixCandidate({"checkpoint.gather_on_save": False})
+    mode = mode_of(outcome.layouts[0], framework.checkpoints)
+    for other in (f"{mode}_mem_efficient", "sharded"):
+        if other != mode and other in framework.checkpoints:
+            yield FixCandidate({"checkpoint.mode": other})
+    if "sharded" not in framework.checkpoints:
+        own = [key for key in ("stage", "partition", "options") if settings.sharding.stated(key)]
+        change: Change = {"sharding.framework": "fsdp"} | {f"sharding.{key}": None for key in own}
+        if not settings.training.precision and FRAMEWORKS["fsdp"].precision != framework.precision:
+            change["training.precision"] = framework.precision
+        yield FixCandidate(change | {"checkpoint.mode": "sharded"})
 
 
 def _more_hardware(outcome: Outcome) -> list[FixCandidate]:

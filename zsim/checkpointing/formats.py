@@ -86,9 +86,15 @@ def mode_of(layout: Layout, formats: Formats) -> str:
 
 
 def format_of(layout: Layout, formats: Formats) -> Format:
-    """Return the job's format. A mode that the framework lacks gets the default one."""
-    chosen = {**DEFAULT_FORMATS, **formats}[mode_of(layout, formats)]
-    settings = layout.job.settings.checkpoint
+    """Return the job's format. A mode that the framework lacks gets the default, with a note."""
+    mode, settings = mode_of(layout, formats), layout.job.settings.checkpoint
+    chosen = {**DEFAULT_FORMATS, **formats}[mode]
+    if mode not in formats:
+        note = (
+            f"{layout.job.settings.sharding.framework} has no {mode} save of its own. PyTorch's "
+            f"{chosen.call} is simulated, which the training script would have to write itself."
+        )
+        chosen = replace(chosen, note=note)
     if settings.only_target:
         if layout.shards_parameters:
             message = "in stage 3 one rank lacks the weights too"
