@@ -11,6 +11,7 @@ import pytest
 from support import SCENARIOS, SMALL_MODEL, inventory, scenario
 
 import zsim
+from zsim.simulation.run import layouts_of
 
 MINE = """from pathlib import Path
 Path("was-run").touch()
@@ -193,6 +194,19 @@ def test_text_holds_the_map_in_place_of_the_function(saved, job, partition):
     assert after.step_time == before.step_time
     assert again.text() == zsim.load(saved(again.text())).text()
     assert zsim.verify(again)["passed"]
+
+
+def test_a_map_too_large_for_yaml_loads_again(saved):
+    def interleaved(tensors, ranks):
+        return {t.name: [(i, i + 1, i % ranks) for i in range(t.elements)] for t in tensors}
+
+    job = scenario(inventory(140_000), sharding={"stage": 1, "partition": interleaved})
+    again = zsim.load(saved(zsim.load(job).text()))
+    assert layouts_of(again)[0].ownership.placements["p0.weight"].ranges[-1] == (
+        139_999,
+        140_000,
+        3,
+    )
 
 
 def test_a_written_map_is_refused_on_other_ranks(saved):

@@ -1,5 +1,6 @@
 """Loads a scenario, applies overrides, and warns of numbers that seem to lack their unit."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,8 @@ _SHORT_FORMS = {
     "sharding": "framework",
     "options": "file",
 }
+_MOST_MAP_CHARACTERS = 200_000
+"""Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
 _PATH_KEYS = (
     "model",
     "model.source",
@@ -94,7 +97,11 @@ class Scenario:
         data = self._with_written_maps() if _user_strategies(self.data) else self.data
         for key, path in self._paths_from(folder) if folder else ():
             data = _with_value(data, key.split("."), path, key)
-        return dump_document({"version": VERSION, **_plain(data)})
+        data = {"version": VERSION, **_plain(data)}
+        if len(json.dumps(data.get("sharding"))) > _MOST_MAP_CHARACTERS:
+            sections = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
+            return "{" + ",\n ".join(sections) + "}\n"
+        return dump_document(data)
 
     def _with_written_maps(self) -> Mapping[str, Any]:
         def logging(value: Any) -> Any:
