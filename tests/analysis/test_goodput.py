@@ -190,7 +190,7 @@ def test_steps_that_the_staged_copy_crowds_out_are_fixed_by_another_save():
 
 def test_a_run_that_can_resume_is_named_before_one_that_cannot(cli, saved):
     run = cli("compare", saved(job("torch-zero")), "--vary", "checkpoint.only_target=true,false")
-    assert "that fits and can resume is only_target false" in text_of(run)
+    assert "that can resume is only_target false" in text_of(run)
     assert "ties" not in run.out
 
 

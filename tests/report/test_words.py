@@ -45,7 +45,7 @@ def test_compare_does_not_call_a_slower_run_better_for_fitting(cli, saved):
     assert runs.verdict.tolist() == ["tight", "fits"]
     assert runs.tokens_per_second[1] < runs.tokens_per_second[0]
     said = answer(cli("compare", saved(tight, "a.yaml"), saved(slower, "b.yaml"), "--jobs", 1))
-    assert f"fits at {runs.tokens_per_second[1]:,.0f} tokens/s, but generic" in said
+    assert f"fits at {runs.tokens_per_second[1]:,.0f} tokens/s, but it follows" in said
     assert "faster" not in said and "better" not in said
 
 

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,10 +16,11 @@ from zsim.io.progress import tracking
 from zsim.io.units import format_bytes
 from zsim.partition.choice import strategy_name, with_strategies
 from zsim.partition.functions import FileFunction, UserStrategy, from_function
+from zsim.result.outcome import Outcome
 from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation.prepare import prepare
-from zsim.simulation.run import simulate
+from zsim.simulation.run import simulate, with_resume
 
 MOST_POINTS = 100_000
 _FEW = 3
@@ -47,11 +48,15 @@ class Point(NamedTuple):
     overrides: Mapping[str, Any]
     labels: Mapping[str, Any]
     """These are the first columns of its row."""
+    resumes: bool = False
+    """This adds a resume to a scenario that does not say how to resume."""
+    more_figures: Callable[[Outcome], Row] | None = None
 
     @property
     def scenario(self) -> Scenario:
         """Return the scenario to simulate."""
-        return _varied(self.base, self.overrides)
+        scenario = _varied(self.base, self.overrides)
+        return with_resume(scenario) if self.resumes else scenario
 
 
 @dataclass
@@ -169,6 +174,7 @@ def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
         figures = headline(outcome) | whole_run_figures(outcome)
+        figures |= point.more_figures(outcome) if point.more_figures else {}
         labels = _named(point.labels)
         return index, {**labels, **figures, "warnings": outcome.warnings, "error": None}
     except Exception as error:  # One point's failure must not lose the others.

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zsim.analysis.sweep import Point, Runner, grid
+from zsim.analysis.comparison import explained, points_of
+from zsim.analysis.sweep import Point, Runner
 from zsim.io.progress import showing, working
 from zsim.jobfiles.launch.settings import launch_settings
 from zsim.jobfiles.opening import load
@@ -27,12 +28,20 @@ def compare(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> "pd.DataFrame":
-    """Return a row for each scenario and combination of `vary`. One that fails has an `error`."""
+    """Return a row for each scenario and combination of `vary`. One that fails has an `error`.
+
+    The table's `attrs` hold the `answer` and `findings` in words, the `best` row and its `ties`.
+    """
     import pandas as pd
+
+    from zsim.report.comparison import answer_figures
 
     with showing():
         comparison = run_comparison(scenarios, vary, jobs, scheduler)
-    return pd.DataFrame([row for _, row in comparison.runs])
+    table = pd.DataFrame([row for _, row in comparison.runs])
+    if not all(row["error"] for _, row in comparison.runs):
+        table.attrs.update(answer_figures(comparison.runs))
+    return table
 
 
 class Comparison(NamedTuple):
@@ -47,9 +56,10 @@ def run_comparison(
     scenarios: Iterable[ScenarioLike], vary: Vary | None, jobs: int | None, scheduler: str | None
 ) -> Comparison:
     """Return the runs whose rows `compare` gives."""
-    points = grid([load(scenario) for scenario in scenarios], vary or {})
+    points = points_of([load(scenario) for scenario in scenarios], vary or {})
     runner = Runner(jobs, scheduler)
-    return Comparison(runner.run(points), len(points), runner.interrupted)
+    runs = explained(runner.run(points), runner)
+    return Comparison(runs, len(points), runner.interrupted)
 
 
 def plan(

@@ -1,35 +1,64 @@
 """The screen that `zsim compare` prints, whose lines the page shows too."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rich.console import Group
 
+from zsim.analysis.comparison import (
+    NET_SPEED,
+    are_tied,
+    speed_of,
+    standing,
+    winner_of,
+)
+from zsim.analysis.comparison import Runs as Runs
 from zsim.analysis.sweep import Point
-from zsim.frameworks.registry import framework_of
 from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
+from zsim.report import reasons
 from zsim.report.console import TextTable, labelled, table, verdict_line
-from zsim.report.sentences import range_text, value_text, with_range
-from zsim.result.interval import is_tie
+from zsim.report.run_labels import (
+    MOST_NAMES,
+    condition_keys,
+    groups_of,
+    label_keys,
+    listed,
+    short_key,
+)
+from zsim.report.run_labels import run_names as run_names
+from zsim.report.sentences import amount, range_text, value_text, with_range
 from zsim.result.summary import Row
 
-Runs = Sequence[tuple[Point, Row]]
-"""Each point of a comparison comes with its row of figures, or with its error."""
-_FIGURES = (
-    "verdict",
-    "step",
-    "tokens/s",
-    "imbalance",
-    "steady peak",
-    "save time",
-    "save peak",
-    "host peak",
-)
-_VERDICTS = ("fits", "tight", "unknown", "out-of-memory")
-_MOST_NAMES = 3
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "step": ("step_time", format_seconds),
+    "tokens/s": ("tokens_per_second", "{:,.0f}".format),
+    "goodput": ("goodput", "{:.2%}".format),
+    "net tokens/s": (NET_SPEED, "{:,.0f}".format),
+    "days": ("days", amount),
+    "GPU-hours": ("gpu_hours", amount),
+    "cost": ("cost", amount),
+    "imbalance": ("imbalance", "{:.2f}".format),
+    "steady peak": ("steady_peak_bytes", format_bytes),
+    "save time": ("save_time", format_seconds),
+    "save peak": ("checkpoint_peak_bytes", format_bytes),
+    "host peak": ("node_host_peak_bytes", format_bytes),
+}
+_WIDTH = 100
+_LEAST_NEEDED = ("GPU-hours", "host peak", "save time", "save peak")
+_FATES = {
+    "fits": ("fits", "fit"),
+    "cannot resume": ("trains but cannot resume", "train but cannot resume"),
+    "tight": ("is tight", "are tight"),
+    "unknown": ("may or may not fit", "may or may not fit"),
+    "resume": ("runs out of memory in the resume", "run out of memory in the resume"),
+    "out-of-memory": ("runs out of memory", "run out of memory"),
+    "failed": ("failed", "failed"),
+}
+"""The headline says this of one run, and of several."""
+_NET = "after saves, failures and resumes"
+_TEXTBOOK = "zsim's textbook schedule, which is not software that you can launch"
 _VARY = "To compare, add scenarios or values, such as --vary training.micro_batch=1,2."
 
 
@@ -50,11 +79,6 @@ class ComparedRun(NamedTuple):
         """Return whether it could go on from its checkpoint, as far as is known."""
         return not self.row["cannot_resume"]
 
-    @property
-    def is_launchable(self) -> bool:
-        """Return whether its framework is real software, and not the textbook schedule."""
-        return framework_of(self.point.scenario.settings).launchable
-
 
 def finished_runs(runs: Runs) -> list[ComparedRun]:
     """Return the runs that ended without an error, in their given order."""
@@ -67,54 +91,112 @@ def finished_runs(runs: Runs) -> list[ComparedRun]:
 
 
 def ranked_runs(runs: Runs) -> list[ComparedRun]:
-    """Return the runs by verdict, then those that can resume, then by speed, then by days."""
-
-    def standing(run: ComparedRun) -> tuple[int, bool, float, float]:
-        row, verdict = run.row, _VERDICTS.index(run.row["verdict"])
-        return verdict, not run.resumes, -row["tokens_per_second"], row.get("days", math.inf)
-
-    return sorted(finished_runs(runs), key=standing)
+    """Return the runs by verdict, then those that can resume, then by speed."""
+    return sorted(finished_runs(runs), key=lambda run: standing(run.row))
 
 
 def recommended_run(runs: Runs) -> ComparedRun:
     """Return the best run that starts, a launchable one if any, or else the nearest miss."""
-    starting = [run for run in ranked_runs(runs) if run.starts]
-    if not starting:
-        return max(finished_runs(runs), key=lambda run: run.row["room_bytes"])
-    return next((run for run in starting if run.is_launchable), starting[0])
+    _, row = winner_of(runs)
+    return next(run for run in finished_runs(runs) if run.row is row)
+
+
+def runs_subject(rows: Sequence[Row]) -> str:
+    """Name the model and the cluster, or those among which the runs vary."""
+    models, devices, ranks = (
+        list(dict.fromkeys(row[key] for row in rows if not row["error"]))
+        for key in ("model_name", "device_name", "ranks")
+    )
+    count = f"{min(ranks):,}" + f" to {max(ranks):,}" * (len(ranks) > 1)
+    kinds = (
+        " or ".join(devices) if len(devices) <= MOST_NAMES else f"{len(devices)} kinds of device"
+    )
+    return f"{listed(models)} on {count} x {kinds}"
 
 
 def runs_answer(runs: Runs) -> tuple[str, str]:
-    """Return a verdict, and a sentence that recommends only what fits and can be launched."""
-    best, done = recommended_run(runs), ranked_runs(runs)
-    row, verdicts = best.row, [run.row["verdict"] for run in done]
-    speed = f"{row['tokens_per_second']:,.0f} tokens/s, {format_seconds(row['step_time'])} a step"
-    speed = f"{speed} (likely {range_text(*row['step_time_range'])})"
-    if not best.starts:
-        short = f"{format_bytes(-row['room_bytes'])} short on the {row['worst_space']}"
-        speed = f"{short}, in {row['worst_phase']}"
-    elif not best.resumes:
-        speed = f"{speed}, but its checkpoint cannot resume: {row['cannot_resume']}"
+    """Return a verdict, and sentences that recommend only what fits, and say why it leads."""
+    best, done, rows = recommended_run(runs), ranked_runs(runs), [row for _, row in runs]
+    row, speed = best.row, _speed_text(best)
     if len(runs) == 1:
-        return row["verdict"], f"{best.name} is the only run: {speed}. {_VARY}"
+        return row[
+            "verdict"
+        ], f"{best.name} is the only run, of {runs_subject(rows)}: {speed}. {_VARY}"
     if not best.starts:
-        return row["verdict"], f"no run fits. The nearest is {best.name}: {speed}."
-    counts = [f"{verdicts.count('fits')} of {counted(len(runs), 'run')} fit"]
-    counts += [f"{verdicts.count(word)} {word}" for word in _VERDICTS[1:] if word in verdicts]
-    which = "The fastest that fits" if row["verdict"] == "fits" else "The fastest that may fit"
+        return row[
+            "verdict"
+        ], f"no run fits. The nearest is {best.name}: {speed}. Of {_tally(rows)}."
+    conditions = [] if all(each["verdict"] == "fits" for each in rows) else ["fits"]
+    conditions = conditions if row["verdict"] == "fits" else ["may fit"]
     if best.resumes and any(run.starts and not run.resumes for run in done):
-        which = f"{which} and can resume"
-    generic = "generic is the textbook schedule, not software that you can launch"
-    if not best.is_launchable:
-        ending = f" But {generic}."
-    elif best.name != done[0].name:
-        ending = f" {done[0].name} {_advantage(done[0].row, row)}, but {generic}."
-        which = f"{which} and can be launched"
-    else:
-        ending = ""
-    if tied := [run.name for run in _tied_runs(runs)]:
-        ending += f" It ties with {_first_names(tied)}: zsim cannot tell them apart."
-    return row["verdict"], f"{', '.join(counts)}. {which} is {best.name}: {speed}.{ending}"
+        conditions.append("can resume")
+    caveat = ""
+    if not row["launchable"]:
+        who = (
+            "All follow"
+            if not any(run.row["launchable"] for run in done)
+            else f"{best.name} follows"
+        )
+        caveat = f"{who} {_TEXTBOOK}; sharding.framework chooses a real one."
+    elif row is not done[0].row:
+        caveat = f"{done[0].name} {_advantage(done[0].row, row)}, but it follows {_TEXTBOOK}."
+        conditions.append("can be launched")
+    which = "The fastest" if row.get(NET_SPEED) is None else f"{_NET.capitalize()}, the fastest"
+    which += f" that {listed(conditions)}" if conditions else ""
+    tied = [run.name for run in _tied_runs(runs)]
+    rematch, matters = reasons.rematch_sentence(rows, row)
+    sentences = [
+        f"of {_tally(rows)}.",
+        f"{which} is {best.name}: {speed}.",
+        f"That ties with {listed(tied)}, within what zsim can tell apart." if tied else "",
+        rematch if matters else "",
+        reasons.overload_sentence(rows),
+        caveat,
+    ]
+    return row["verdict"], " ".join(filter(None, sentences))
+
+
+def _tally(rows: Sequence[Row]) -> str:
+    """Count the runs by what becomes of them, each run once."""
+
+    def fate(row: Row) -> str:
+        if row["verdict"] == "out-of-memory":
+            is_late = (row["cannot_resume"] or "").startswith("the resume") and row[
+                "worst_phase"
+            ] == "resume"
+            return "resume" if is_late else "out-of-memory"
+        return (
+            "failed"
+            if row["error"]
+            else "cannot resume"
+            if row["cannot_resume"]
+            else row["verdict"]
+        )
+
+    counts = Counter(map(fate, rows))
+    everyone = "both" if len(rows) == 2 else "all"
+    parts = [
+        f"{everyone if len(counts) == 1 else format(counts[name], ',')} {words[counts[name] > 1]}"
+        for name, words in _FATES.items()
+        if counts[name]
+    ]
+    return f"{counted(len(rows), 'run')} of {runs_subject(rows)}, {listed(parts, len(parts))}"
+
+
+def _speed_text(run: ComparedRun) -> str:
+    row = run.row
+    if not run.starts:
+        short = f"{format_bytes(-row['room_bytes'])} short on the {row['worst_space']}"
+        return f"{short}, in {row['worst_phase']}"
+    step = (
+        f"{format_seconds(row['step_time'])} a step (likely {range_text(*row['step_time_range'])})"
+    )
+    speed = f"{speed_of(row):,.0f} tokens/s"
+    if not run.resumes:
+        return f"{speed}, {step}, but its checkpoint cannot resume: {row['cannot_resume']}"
+    if "goodput" in row:
+        return f"{speed}, at a goodput of {row['goodput']:.2%} and {step}"
+    return f"{speed}, {step}"
 
 
 def _advantage(row: Row, best: Row) -> str:
@@ -122,9 +204,9 @@ def _advantage(row: Row, best: Row) -> str:
     if row["verdict"] == best["verdict"] and best["cannot_resume"] and not row["cannot_resume"]:
         return "can resume"
     if row["verdict"] == best["verdict"]:
-        return "is faster" if row["tokens_per_second"] > best["tokens_per_second"] else "is as fast"
+        return "is faster" if speed_of(row) > speed_of(best) else "is as fast"
     room = "fits" if row["verdict"] == "fits" else "is known to fit, though tightly,"
-    return f"{room} at {row['tokens_per_second']:,.0f} tokens/s"
+    return f"{room} at {speed_of(row):,.0f} tokens/s"
 
 
 def _tied_runs(runs: Runs) -> list[ComparedRun]:
@@ -136,18 +218,26 @@ def _tied_runs(runs: Runs) -> list[ComparedRun]:
         if run.row is not best.row
         and run.starts
         and (run.row["verdict"], run.resumes) == (best.row["verdict"], best.resumes)
-        and is_tie(run.row["tokens_per_second"], best.row["tokens_per_second"])
+        and are_tied(run.row, best.row)
     ]
 
 
-def runs_figures(runs: Runs) -> dict[str, Any]:
-    """Return the public JSON, in which `best` and `ties` are indices into `runs`."""
+def answer_figures(runs: Runs) -> dict[str, Any]:
+    """Return the answer as data, in which `best` and `ties` are indices into the runs."""
     places = {id(row): place for place, (_, row) in enumerate(runs)}
+    best = recommended_run(runs).row
     return {
-        "runs": [row for _, row in runs],
-        "best": places[id(recommended_run(runs).row)],
+        "best": places[id(best)],
         "ties": [places[id(run.row)] for run in _tied_runs(runs)],
+        "ranked_by": NET_SPEED if NET_SPEED in best else "tokens_per_second",
+        "answer": ": ".join(runs_answer(runs)),
+        "findings": {label.lower(): text for label, text in runs_findings(runs)},
     }
+
+
+def runs_figures(runs: Runs) -> dict[str, Any]:
+    """Return the public JSON: the runs' rows, and the answer."""
+    return {"runs": [row for _, row in runs], **answer_figures(runs)}
 
 
 def ranges_sentence(named: Iterable[tuple[str, Row]]) -> str:
@@ -164,31 +254,60 @@ def ranges_sentence(named: Iterable[tuple[str, Row]]) -> str:
 
 
 def runs_findings(runs: Runs) -> list[tuple[str, str]]:
-    """Return labelled lines: which runs cannot resume, the whole runs' days, and the ranges."""
-    done = ranked_runs(runs)
+    """Return labelled lines on why the runs differ, what whole runs take, and the ranges."""
+    done, rows = ranked_runs(runs), [row for _, row in runs]
     faults = [
         f"{run.name} cannot resume: {run.row['cannot_resume']}" for run in done if not run.resumes
     ]
-    days = [
-        f"{name}: {with_range(row['days'], row['days_range'], ' days')}, "
-        f"at a goodput of {row['goodput']:.2%}"
-        for name, _, row in (run for run in done if run.starts and "days" in run.row)
+    rematch, matters = reasons.rematch_sentence(rows, recommended_run(runs).row)
+    lines = [
+        ("Groups", reasons.groups_sentence(rows)),
+        ("Balance", reasons.balance_lines(rows)),
+        ("Assumed", reasons.assumed_lines(rows)),
+        ("Tried", "" if matters else rematch),
+        ("Resume", "\n".join(faults)),
+        ("Run", _whole_runs([run for run in done if run.starts and "goodput" in run.row])),
+        ("Range", ranges_sentence((run.name, run.row) for run in done)),
     ]
-    ranges = ranges_sentence((run.name, run.row) for run in done)
-    lines = [("Resume", "\n".join(faults)), ("Run", "\n".join(days)), ("Range", ranges)]
     return [(label, text) for label, text in lines if text]
 
 
+def _whole_runs(ranked: Sequence[ComparedRun]) -> str:
+    """Return the days and cost of the best runs with their ranges, or the key that gives them."""
+    lines = []
+    for name, _, row in [run for run in ranked if "days" in run.row][:MOST_NAMES]:
+        parts = [
+            with_range(row["days"], row["days_range"], " days"),
+            f"a cost of {with_range(row['cost'], row['cost_range'])}"
+            if "cost" in row
+            else with_range(row["gpu_hours"], row["gpu_hours_range"], " GPU-hours"),
+        ]
+        lines.append(f"{name}: {' and '.join(parts)}")
+    if ranked and not lines and not ranked[0].point.scenario.settings.training.tokens:
+        return "set training.tokens for each run's days, and cluster.price for its cost"
+    return "\n".join(lines)
+
+
 def _first_names(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMES
-    return "; ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+    rest = len(names) - MOST_NAMES
+    return "; ".join(names[:MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def runs_screen(runs: Runs) -> Group:
     """Return the recommendation, the table of runs and the findings."""
     rows = [row for _, row in runs]
-    listed = table(*runs_table(rows), text_columns=len(_label_keys(rows)) + 1)
-    return Group(verdict_line(*runs_answer(runs)), "", listed, "", labelled(runs_findings(runs)))
+    shown = table(*_narrowed(runs_table(rows)), text_columns=len(label_keys(rows)) + 1)
+    return Group(verdict_line(*runs_answer(runs)), "", shown, "", labelled(runs_findings(runs)))
+
+
+def _narrowed(full: TextTable) -> TextTable:
+    """Return the table without its least needed figures, as far as a line would break."""
+    columns = list(zip(full.headers, *full.rows, strict=True))
+    for header in _LEAST_NEEDED:
+        if sum(max(map(len, column)) + 2 for column in columns) - 2 > _WIDTH:
+            columns = [column for column in columns if column[0] != header]
+    headers, *rows = zip(*columns, strict=True)
+    return TextTable(headers, rows)
 
 
 def verdict_text(row: Row) -> str:
@@ -198,43 +317,47 @@ def verdict_text(row: Row) -> str:
     return f"out-of-memory on the {row['worst_space']}, in {row['worst_phase']}"
 
 
-def _label_keys(rows: Sequence[Row]) -> list[str]:
-    """Return the keys that tell the runs apart. They come before `step_time` in a row."""
-    keys = list(rows[0])[: list(rows[0]).index("step_time")]
-    return [key for key in keys if len({repr(row.get(key)) for row in rows}) > 1] or keys[:1]
-
-
-def run_names(rows: Sequence[Row]) -> list[str]:
-    """Return a name for each run, made of the values that tell it from the others."""
-    keys = _label_keys(rows)
-
-    def part(key: str, value: Any) -> str:
-        return value if isinstance(value, str) else f"{_last_word(key)} {value_text(value)}"
-
-    return [", ".join(part(key, row[key]) for key in keys) for row in rows]
+def runs_legend(rows: Sequence[Row]) -> str:
+    """Explain those of the table's columns whose names do not."""
+    meanings = {
+        "imbalance": "Imbalance is the elements that the busiest rank owns, over the mean.",
+        "net tokens/s": f"Net tokens/s are those left {_NET}, and goodput is their share.",
+    }
+    return " ".join(meanings[header] for header in _headers(rows) if header in meanings)
 
 
 def runs_table(rows: Sequence[Row]) -> TextTable:
-    """Return each run's labels and main figures."""
-    keys = _label_keys(rows)
-    cells = [[*(value_text(row[key]) for key in keys), *_figures(row)] for row in rows]
-    return TextTable([*map(_last_word, keys), *_FIGURES], cells)
-
-
-def _last_word(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
-def _figures(row: Row) -> list[str]:
-    if row["error"]:
-        return ["failed", *[""] * (len(_FIGURES) - 1)]
-    return [
-        row["verdict"],
-        format_seconds(row["step_time"]),
-        f"{row['tokens_per_second']:,.0f}",
-        f"{row['imbalance']:.2f}",
-        format_bytes(row["steady_peak_bytes"]),
-        format_seconds(row["save_time"]),
-        format_bytes(row["checkpoint_peak_bytes"]),
-        format_bytes(row["node_host_peak_bytes"]),
+    """Return each run's labels and main figures, in groups of one model on one cluster."""
+    keys, headers = label_keys(rows), _headers(rows)
+    conditions = condition_keys(keys)
+    choices = [key for key in keys if key not in conditions]
+    cells = [
+        [
+            *("" if place else value_text(row[key]) for key in conditions),
+            *(value_text(row[key]) for key in choices),
+            row["verdict"] or "failed",
+            *(_cell(row, header) for header in headers),
+        ]
+        for group in groups_of(rows)
+        for place, row in enumerate(group)
     ]
+    labels = [short_key(key, keys) for key in conditions + choices]
+    return TextTable([*labels, "verdict", *headers], cells)
+
+
+def _headers(rows: Sequence[Row]) -> list[str]:
+    """Return the figures to show. Whole runs need the room of those in which no run differs."""
+    done = [row for row in rows if not row["error"]]
+    cells = {header: {_cell(row, header) for row in done} for header in _COLUMNS}
+    hidden = {header for header in _COLUMNS if cells[header] == {""}}
+    if "net tokens/s" not in hidden:
+        spare = ("imbalance", "steady peak", "save peak", "host peak")
+        hidden |= {"tokens/s", *(header for header in spare if len(cells[header]) == 1)}
+    if "cost" not in hidden:
+        hidden.add("GPU-hours")
+    return [header for header in _COLUMNS if header not in hidden]
+
+
+def _cell(row: Row, header: str) -> str:
+    key, text = _COLUMNS[header]
+    return "" if row.get(key) is None else text(row[key])

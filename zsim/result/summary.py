@@ -3,10 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
+from zsim.partition.placement import sole_owner
 from zsim.result.memory import Fit
 from zsim.result.outcome import Outcome
 
 Row = dict[str, Any]
+_UNEVEN = 1.05
 
 
 def headline(outcome: Outcome) -> Row:
@@ -30,6 +32,26 @@ def headline(outcome: Outcome) -> Row:
         "imbalance": outcome.balance.imbalance,
         **outcome.step_time_range.figures(),
         "cannot_resume": fault.reason if (fault := outcome.checkpoint_fault) else None,
+    }
+
+
+def heaviest_tensor(outcome: Outcome) -> Row:
+    """Return the busiest rank, and where the map is uneven, the tensor that loads it most.
+
+    That tensor's load is the rank's elements of it, over all that the mean rank owns.
+    """
+    layout, name, most = outcome.least_even_layout, None, 0
+    ownership, tensors = layout.ownership, layout.job.model.trainable
+    owned = ownership.owned(tensors)
+    rank = int(owned.argmax())
+    for tensor in tensors if outcome.balance.imbalance >= _UNEVEN else ():
+        may_lead = tensor.elements > most and sole_owner(ownership[tensor]) in (rank, None)
+        if may_lead and (elements := int(ownership.owned([tensor])[rank])) > most:
+            name, most = tensor.name, elements
+    return {
+        "busiest_rank": outcome.balance.busiest_rank,
+        "heaviest_tensor": name,
+        "heaviest_tensor_load": most / float(owned.mean()) if name else None,
     }
 
 

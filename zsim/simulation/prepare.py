@@ -103,6 +103,12 @@ def _check_fp8(model: Model, device: Device) -> None:
 
 def list_defaults(layout: Layout) -> dict[str, str]:
     """Return every value that shapes the answer and that the scenario left out."""
+    settings, values = layout.job.settings, values_in_effect(layout)
+    return {key: value for key, value in values.items() if not _is_stated(settings, key)}
+
+
+def values_in_effect(layout: Layout) -> dict[str, str]:
+    """Return the values that shape the answer and have a default, whether stated or not."""
     job = layout.job
     settings, cluster, training = job.settings, job.cluster, job.settings.training
     values: dict[str, object] = {
@@ -135,7 +141,7 @@ def list_defaults(layout: Layout) -> dict[str, str]:
     return {
         key: str(value).lower() if isinstance(value, bool) else str(value)
         for key, value in values.items()
-        if value is not None and not _is_stated(settings, key)
+        if value is not None
     }
 
 

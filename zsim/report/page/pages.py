@@ -38,13 +38,12 @@ def runs_page(runs: Runs, owners: Sequence[Chart]) -> str:
     rows, best = [row for _, row in runs], comparison.recommended_run(runs)
     named = zip(comparison.run_names(rows), rows, strict=True)
     failures = [(name, row["error"]) for name, row in named if row["error"]]
-    caption = "Imbalance is the elements that the busiest rank owns, over the mean."
     sections = [
         PageSection(
             "All runs",
             lines=[*comparison.runs_findings(runs), *failures],
             charts=runs_charts(comparison.ranked_runs(runs)),
-            tables=[(caption, comparison.runs_table(rows))],
+            tables=[(comparison.runs_legend(rows), comparison.runs_table(rows))],
         )
     ]
     sections.append(PageSection("Curves", charts=curves_charts(rows), side_by_side=True))
@@ -53,7 +52,9 @@ def runs_page(runs: Runs, owners: Sequence[Chart]) -> str:
         caption += f" These are the best {len(owners)} runs."
     sections.append(PageSection("Owners side by side", caption, charts=owners, side_by_side=True))
     sections += _in_full(simulate(best.point.scenario), best.name)
-    return page("a comparison", *comparison.runs_answer(runs), sections)
+    return page(
+        f"a comparison of {comparison.runs_subject(rows)}", *comparison.runs_answer(runs), sections
+    )
 
 
 def plan_page(search: Search) -> str:
