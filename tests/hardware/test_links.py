@@ -12,7 +12,6 @@ from zsim.mesh import ParallelDims, RankGroup
 from zsim.program.operations import COMPUTE
 from zsim.program.writer import Writer
 from zsim.scenario.cluster import ClusterSection
-from zsim.simulation.run import simulate
 
 GB = 10**9
 IDEAL = {"bandwidth": "1 GB/s", "ideal": True}
@@ -64,7 +63,7 @@ def test_an_ideal_link_takes_only_the_bandwidth_of_a_calibration(tmp_path):
 
 def test_the_range_does_not_claim_that_an_ideal_link_was_measured():
     def reason(**cluster):
-        return simulate(zsim.load(scenario("gpt2", 4, cluster))).step_time_range.reason
+        return zsim.simulate(scenario("gpt2", 4, cluster)).step_time_range_reason
 
     assert "no measured run over an ideal link" in reason(intra_node={"ideal": True})
     assert "host" not in reason(device="rtx4090", intra_node={"ideal": True})
@@ -140,3 +139,10 @@ def test_only_the_sends_to_and_from_a_slow_node_are_slower():
             out.send("x", GB, stage + 1, COMPUTE)
     ends = ends_by_rank(cluster, writers)
     assert (ends[0::2], ends[1::2]) == ([1, 2, 3, 3], [5, 10, 11, 11])
+
+
+def test_a_resume_on_fewer_nodes_forgets_the_slow_ones():
+    job = scenario("gpt2", 16, {"slow_nodes": {1: 4}}, sharding="fsdp")
+    sound = scenario("gpt2", 16, sharding="fsdp")
+    slow, plain = (zsim.checkpoint(each, resume_on=8)["reshard"] for each in (job, sound))
+    assert slow["read_bytes"] == plain["read_bytes"]

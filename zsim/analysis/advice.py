@@ -11,7 +11,7 @@ from zsim.engine.garbage import collector_paused
 from zsim.engine.run import run
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.devices import Link
-from zsim.io.errors import rank_list
+from zsim.io.errors import nodes_named, rank_list
 from zsim.io.progress import working
 from zsim.program.operations import (
     STEP_PHASES,
@@ -32,6 +32,7 @@ _FREE_LINK = Link(1e30, latency=0.0)
 _NOTICEABLE = 0.005
 _UNEXPLAINED = 0.1
 _WORTH_A_RUN = 0.05
+_BETWEEN, _BOTH = "the link between nodes", "the network, inside and between nodes at once"
 
 
 class Limit(NamedTuple):
@@ -74,7 +75,7 @@ def limits_of(outcome: Outcome) -> list[Limit]:
         free = simulate(outcome.scenario.replace({"cluster.device.dispatch_seconds": 0}))
         if free.step_time < outcome.step_time * (1 - _NOTICEABLE):
             found.append(Limit("the CPU's issuing of kernels", free.step_time))
-    return sorted(found, key=lambda limit: limit.step_time_without)
+    return sorted(_without_echoes(outcome, found), key=lambda limit: limit.step_time_without)
 
 
 def _suspects(outcome: Outcome, found: list[Limit]) -> Iterator[tuple[str, Program, Cluster]]:
@@ -88,7 +89,7 @@ def _suspects(outcome: Outcome, found: list[Limit]) -> Iterator[tuple[str, Progr
     work = {op for operations in steady.values() for op in operations if isinstance(op, Work)}
     yield "compute", _without(program, Compute), replace(cluster, stragglers={}, jitter=0.0)
     if cluster.nodes > 1:
-        yield "the link between nodes", program, replace(cluster, inter_node=_FREE_LINK)
+        yield _BETWEEN, program, replace(cluster, inter_node=_FREE_LINK)
     if cluster.ranks_per_node > 1:
         yield "the link inside nodes", program, replace(cluster, intra_node=_FREE_LINK)
     gained = sum(outcome.step_time - f.step_time_without for f in found if f.cause != "compute")
@@ -97,19 +98,37 @@ def _suspects(outcome: Outcome, found: list[Limit]) -> Iterator[tuple[str, Progr
     has_both = min(cluster.nodes, cluster.ranks_per_node) > 1
     if has_both and unexplained > _UNEXPLAINED * outcome.step_time:
         free = replace(cluster, intra_node=_FREE_LINK, inter_node=_FREE_LINK)
-        yield "the network, inside and between nodes at once", program, free
+        yield _BOTH, program, free
     if any(isinstance(op, Copy) for op in work):
         yield "PCIe", _without(program, Copy), cluster
     if uneven := [op.seconds for op in work if isinstance(op, Compute) and np.ndim(op.seconds)]:
         owner = int(np.array(uneven).sum(axis=0).argmax())
         even = _retimed(program, lambda op: float(np.mean(op.seconds)))
         yield f"owner {owner}'s larger share", even, cluster
+    yield from ((cause, program, sound) for cause, sound in _without_each_unevenness(cluster))
+
+
+def _without_each_unevenness(cluster: Cluster) -> Iterator[tuple[str, Cluster]]:
+    if cluster.slow_nodes:
+        yield _slow_network(cluster), replace(cluster, slow_nodes={})
     if cluster.stragglers:
         who = "stragglers" if len(cluster.stragglers) > 1 else "straggler"
         cause = f"{who} {rank_list(sorted(cluster.stragglers))}"
-        yield cause, program, replace(cluster, stragglers={})
+        yield cause, replace(cluster, stragglers={})
     if cluster.jitter:
-        yield "jitter", program, replace(cluster, jitter=0.0)
+        yield "jitter", replace(cluster, jitter=0.0)
+
+
+def _slow_network(cluster: Cluster) -> str:
+    return f"slow {nodes_named(sorted(cluster.slow_nodes))}"
+
+
+def _without_echoes(outcome: Outcome, found: list[Limit]) -> list[Limit]:
+    """Leave out the whole network, if slow nodes explain most of what it costs."""
+    gains = {limit.cause: outcome.step_time - limit.step_time_without for limit in found}
+    slow = gains.get(_slow_network(outcome.job.cluster), 0.0)
+    echoes = {cause for cause in (_BETWEEN, _BOTH) if gains.get(cause, 0.0) < 2 * slow}
+    return [limit for limit in found if limit.cause not in echoes]
 
 
 def _without(program: Program, kind: type[Work]) -> Program:

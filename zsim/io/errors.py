@@ -59,6 +59,11 @@ def ranks_named(ranks: Sequence[int], most: int = 4) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {rank_list(ranks, most)}"
 
 
+def nodes_named(nodes: Sequence[int], most: int = 4) -> str:
+    """Return `node 3` or `nodes 0-3, 8`."""
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {rank_list(nodes, most)}"
+
+
 def counted(count: int, noun: str) -> str:
     """Return the count with its noun, in the plural unless it is 1."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

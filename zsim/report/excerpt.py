@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.io.errors import rank_list, ranks_named
+from zsim.hardware.cluster import Cluster
+from zsim.io.errors import nodes_named, rank_list, ranks_named
 from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES, Work
 from zsim.result.outcome import Outcome, compute_seconds
@@ -53,16 +54,18 @@ def _rank_classes(outcome: Outcome) -> list[Counts]:
 
 
 def select_ranks(outcome: Outcome, most: int) -> RankSelection:
-    """Select up to `most` classes: those that work longer than usual, and then the largest."""
+    """Select up to `most` classes: the busiest, a slow node's, other busy ones, the largest."""
     classes, seconds = _rank_classes(outcome), compute_seconds(outcome)
     usual = np.median(seconds) + _NOTICEABLE_SHARE * outcome.step_time
     busier = [index for index, ranks in enumerate(classes) if seconds[ranks[0]] > usual]
+    slowness = outcome.job.cluster.network_slowness[[ranks[0] for ranks in classes]]
+    slow = [int(slowness.argmax())] if slowness.max() > 1 else []
     # Of equally large classes, the busiest rank's neighbours are the likeliest to wait for it.
     by_size = sorted(
         range(len(classes)),
         key=lambda index: (-len(classes[index]), np.abs(classes[index] - classes[0][0]).min()),
     )
-    kept = sorted([*dict.fromkeys([0, *busier[: most - 1], *by_size])][:most])
+    kept = sorted([*dict.fromkeys([0, *slow, *busier[: most - 1], *by_size])][:most])
     left_out = [ranks for index, ranks in enumerate(classes) if index not in kept]
     return RankSelection(
         [classes[index] for index in kept],
@@ -70,13 +73,23 @@ def select_ranks(outcome: Outcome, most: int) -> RankSelection:
     )
 
 
+def faults_of(cluster: Cluster, ranks: Counts) -> str:
+    """Say whether a class of ranks are stragglers or on slow nodes, and how slow."""
+    faults = []
+    if factor := cluster.stragglers.get(int(ranks[0])):
+        faults.append(f"straggler{'s' if len(ranks) > 1 else ''}, {factor:g} x as slow")
+    if (factor := float(cluster.network_slowness[ranks[0]])) > 1:
+        nodes = nodes_named(np.unique(cluster.node_of_rank[ranks]).tolist(), 2)
+        faults.append(f"{nodes}, network {factor:g} x as slow")
+    return "; ".join(faults)
+
+
 def class_name(outcome: Outcome, ranks: Counts) -> str:
-    """Name a class of ranks, with its pipeline stage or, for stragglers, how slow they are."""
+    """Name a class of ranks, with its pipeline stage and whatever is slow about it."""
     name = ranks_named(ranks.tolist(), 2)
-    if factor := outcome.job.cluster.stragglers.get(int(ranks[0])):
-        return f"{name}: straggler, {factor:g} x as slow"
     stages = outcome.job.mesh.coordinates("pipeline")
-    return f"stage {stages[ranks[0]]}: {name}" if stages.any() else name
+    stage = f"stage {stages[ranks[0]]}" if stages.any() else ""
+    return ": ".join(filter(None, (stage, name, faults_of(outcome.job.cluster, ranks))))
 
 
 class Excerpt(NamedTuple):

@@ -11,6 +11,7 @@ from zsim.report.excerpt import Excerpt, class_name
 from zsim.report.traffic import SpanRow, awaited
 from zsim.result import tables
 from zsim.result.outcome import Outcome
+from zsim.result.timeline import DRAWN_COLUMNS
 
 Event = dict[str, Any]
 _MICROSECONDS = 1e6
@@ -19,7 +20,7 @@ _DETAILS = {
     "wait": ("name", "step", "phase", "waits_for"),
     "transfer": (
         *("name", "step", "phase", "op", "bytes", "root", "group", "group_size", "axis", "link"),
-        *("tensors", "exposed", "critical"),
+        *("tensors", "exposed", "critical", "calls", "slow_node"),
     ),
 }
 
@@ -27,7 +28,7 @@ _DETAILS = {
 def trace_of(outcome: Outcome, excerpt: Excerpt) -> dict[str, Any]:
     """Return the excerpt's spans and device memory as a document in Chrome's trace format."""
     selection = excerpt.selection
-    table = tables.timeline(outcome, selection.ranks, excerpt.steady_phases)
+    table = tables.timeline(outcome, selection.ranks, excerpt.steady_phases, DRAWN_COLUMNS)
     events: list[Event] = []
     for order, ranks in enumerate(selection.classes):
         process = {"pid": int(ranks[0]), "tid": 0}
@@ -78,7 +79,8 @@ def _title(span: SpanRow) -> str:
     """Perfetto colours a slice by its name, so a collective is named for its operation."""
     if span["kind"] == "wait":
         return f"wait for {awaited(span)}"
-    return str(span["name"] if span["group_size"] is None else span["op"])
+    name = str(span["name"] if span["group_size"] is None else span["op"])
+    return f"{name}, {span['calls']:,} calls" if span["calls"] > 1 else name
 
 
 def _memory_counters(outcome: Outcome, rank: int, excerpt: Excerpt) -> Iterator[Event]:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.engine.records import CohortRecord, in_ticks, own_shares, span_columns
-from zsim.hardware.cluster import Durations
+from zsim.hardware.cluster import Cluster, Durations
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
-from zsim.program.operations import COMPUTE, Compute, Timed, Work
+from zsim.program.operations import COMPUTE, Collective, Compute, Timed, Work
 
 Mask = NDArray[np.bool_]
 MAX_ROWS = 30_000_000
@@ -59,6 +59,14 @@ class Spans:
         """Return the slowest link that each operation uses, if it uses any."""
         found = {span.operation: span.link for span in self.columns.distinct}
         return [getattr(op, "link", found[op]) for op in self.operations]
+
+    def slow_nodes(self, cluster: Cluster, rank: int) -> Counts:
+        """Return for each operation of a rank the slow node that sets its time, or -1."""
+        nodes = np.full(len(self.operations), -1)
+        for number, op in enumerate(self.operations if cluster.slow_nodes else ()):
+            if isinstance(op, Collective) and self.links[number] == "inter_node":
+                nodes[number] = cluster.slowest_nodes(op.group)[rank]
+        return nodes
 
     @cached_property
     def shares(self) -> dict[int, Durations]:

@@ -1,7 +1,7 @@
 """An outcome as DataFrames. Only this file of `result` imports pandas."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any, get_args
@@ -121,7 +121,10 @@ def collectives(outcome: Outcome, rank: int = 0) -> pd.DataFrame:
 
 
 def timeline(
-    outcome: Outcome, of_ranks: Counts | None = None, steady_phases: Collection[str] | None = None
+    outcome: Outcome,
+    of_ranks: Counts | None = None,
+    steady_phases: Collection[str] | None = None,
+    columns: Sequence[str] = COLUMNS,
 ) -> pd.DataFrame:
     """Return the spans of all ranks or `of_ranks`, in the run or in phases of its steady step."""
     chosen = np.arange(outcome.job.cluster.ranks) if of_ranks is None else np.unique(of_ranks)
@@ -129,7 +132,7 @@ def timeline(
     spans = Timeline(outcome, chosen, choose_passes(outcome, steady_phases))
     texts = pd.Series(spans.texts, dtype="str").array
     table: dict[str, Any] = {}
-    for name in COLUMNS:
+    for name in columns:
         column = spans.encoded(name)
         if name in NULLABLE:
             table[name] = pd.arrays.IntegerArray(column, column == MISSING)

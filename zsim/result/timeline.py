@@ -18,12 +18,14 @@ from zsim.result.spans import Mask, Spans, Standstill
 
 MISSING = -1
 """This stands for no value in the `NULLABLE` columns."""
-NULLABLE = ("bytes", "root", "group_size", "waits_for")
+NULLABLE = ("bytes", "root", "group_size", "waits_for", "slow_node")
 TEXTS = ("stream", "phase", "kind", "name", "op", "group", "axis", "link", "tensors")
 COLUMNS = (
     *("rank", "stream", "step", "phase", "kind", "name", "start", "end", "op", "bytes", "root"),
     *("group", "group_size", "axis", "link", "tensors", "waits_for", "exposed", "critical"),
 )
+DRAWN_COLUMNS = (*COLUMNS, "calls", "slow_node")
+"""Charts and traces also say how many calls a row merges, and which slow node holds it up."""
 _ROUNDING_SECONDS = 2e-12
 Members = Callable[[RankGroup], Counts]
 Columns = dict[str, NDArray[Any]]
@@ -53,12 +55,12 @@ class Timeline:
         return np.concatenate(parts) if parts[1:] else parts[0]
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        """Return one of `COLUMNS`, or `count`: the number of spans that each row stands for."""
+        """Return one of `DRAWN_COLUMNS`, or `count`: how many spans each row stands for."""
         return self.texts[self.encoded(name)] if name in TEXTS else self.encoded(name)
 
     def rows(self, indices: Counts) -> list[dict[str, Any]]:
         """Return these rows, with their `seconds`, and with None for a missing value."""
-        columns = {name: self[name][indices] for name in COLUMNS}
+        columns = {name: self[name][indices] for name in DRAWN_COLUMNS}
         columns |= {name: np.ma.masked_equal(columns[name], MISSING) for name in NULLABLE}
         columns["seconds"] = columns["end"] - columns["start"]
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -131,6 +133,9 @@ class _CohortTimeline:
         self.by_operation["group_size"] = np.array(
             [g.size if g else MISSING for g in groups], np.int64
         )
+        self.by_operation["calls"] = np.array(
+            [op.calls if isinstance(op, Collective) else 1 for op in spans.operations], np.int64
+        )
         streams = sorted({op.stream for op in spans.operations})
         self.stream_order = np.array(
             [streams.index(op.stream) for op in spans.operations], np.int64
@@ -196,10 +201,11 @@ class _CohortTimeline:
             "root": roots[operation],
             "group": self.codes.encode([named(group) for group in self.groups])[operation],
             "waits_for": waits_for,
+            "slow_node": spans.slow_nodes(self.outcome.job.cluster, rank)[operation],
         }
 
     def _awaited_rank(self, span: Span, members: Members) -> int:
-        """Return the lowest of the ranks that arrived last."""
+        """Return the lowest of the ranks that arrived last, or of those on the slowest node."""
         op, cohorts = span.operation, self.outcome.run.cohort_of_rank
         peers = members(op.together if isinstance(op, Work) else cast(Collective, op).group)
         peers = peers[peers < len(cohorts)]
@@ -208,7 +214,7 @@ class _CohortTimeline:
             longest = np.zeros(len(self.outcome.run.cohorts))
             np.maximum.at(longest, cohorts[late], op.seconds[late])
             late = late[op.seconds[late] == longest[cohorts[late]]]
-        return int(late[0])
+        return int(late[self.outcome.job.cluster.network_slowness[late].argmax()])
 
     def _critical(self) -> Mask:
         columns, traces = self.spans.columns, self.cohort.traces

@@ -1,7 +1,7 @@
 """How long a step or a phase takes, and where the step's time goes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import cached_property
 from typing import NamedTuple
 
@@ -63,6 +63,14 @@ class CohortStep:
         )
         own = np.where(crosses_stages[rows], start, arrived)
         return _covered(arrived, left) - _covered(own, left)
+
+    def waiting_for(self, cohorts: Set[int]) -> float:
+        """Return the idle time before transfers at which only these cohorts arrived last."""
+        columns = self.spans.columns
+        is_theirs = [bool(span.late) and cohorts >= set(span.late) for span in columns.distinct]
+        rows = columns.each(is_theirs, bool) & ~self.spans.is_compute
+        starts, ends = (self._idle_until(times[rows]) for times in (columns.arrived, columns.start))
+        return _covered(starts, ends)
 
     @cached_property
     def _standstill(self) -> Standstill:

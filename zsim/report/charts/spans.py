@@ -13,6 +13,7 @@ from zsim.report.charts.colours import COMPUTING, EXPOSED, GREY, OPERATIONS, PAP
 from zsim.report.traffic import SpanRow, awaited, span_text
 from zsim.result import tables
 from zsim.result.outcome import Outcome
+from zsim.result.timeline import DRAWN_COLUMNS
 
 WAITING, STALLED = "waiting for another rank", "exposed: compute stands still"
 _COLOURS = {WAITING: GREY} | COMPUTING | OPERATIONS | {STALLED: EXPOSED}
@@ -32,7 +33,7 @@ def steady_spans(
 
     Each gets its `seconds`, and the `role` that decides its colour: a phase, operation or wait.
     """
-    table = tables.timeline(outcome, np.asarray(ranks), phases)
+    table = tables.timeline(outcome, np.asarray(ranks), phases, DRAWN_COLUMNS)
     start, end, origin = table["start"], table["end"], outcome.steady_window[0]
     role = table["op"].mask(table["kind"] == "compute", table["phase"])
     role = role.mask(table["kind"] == "wait", WAITING)
@@ -78,7 +79,12 @@ def _boxes(role: str, spans: pd.DataFrame, scale: float) -> Boxes:
 
 def _tip(span: SpanRow) -> str:
     if span["merged"] > 1:
-        return f"{span['role']}\n{span['merged']:,} spans, {format_seconds(span['seconds'])} in all"
+        parts = (
+            f"{int(span['calls']):,} transfers"
+            if span["kind"] == "transfer"
+            else f"{span['merged']:,} spans"
+        )
+        return f"{span['role']}\n{parts}, {format_seconds(span['seconds'])} in all"
     if span["role"] == STALLED:
         return f"{STALLED}\n{format_seconds(span['seconds'])}"
     return span_text(span)
@@ -92,7 +98,9 @@ def _labels(spans: pd.DataFrame, scale: float, timed: bool) -> Iterator[Labels]:
     is_new = (keys != keys.shift()).any(axis=1) | (spans["start"] > spans["end"].shift() + gap)
     members = spans.groupby(is_new.cumsum())
     stretches = spans[is_new].assign(
-        end=members["end"].max().to_numpy(), bytes=members["bytes"].sum().to_numpy()
+        end=members["end"].max().to_numpy(),
+        bytes=members["bytes"].sum().to_numpy(),
+        calls=members["calls"].sum().to_numpy(),
     )
     for role, group in _without_overlaps(stretches).groupby("role"):
         left, right, rows = (
@@ -117,7 +125,8 @@ def _without_overlaps(stretches: pd.DataFrame) -> pd.DataFrame:
 
 def _label(stretch: SpanRow, timed: bool) -> str:
     if stretch["kind"] == "transfer":
-        return format_bytes(stretch["bytes"])
+        size, calls = format_bytes(stretch["bytes"]), int(stretch["calls"])
+        return f"{size} in {calls:,} calls" if calls > 1 else size
     if stretch["kind"] == "wait":
         return f"for {awaited(stretch)}"
     return format_seconds(stretch["end"] - stretch["start"]) if timed else str(stretch["phase"])
@@ -134,6 +143,8 @@ def thinned(spans: pd.DataFrame) -> pd.DataFrame:
     short = spans[is_short]
     groups = short.groupby(["row", "role", np.floor(short["start"] / slot)])
     merged = short.assign(
-        seconds=groups["seconds"].transform("sum"), merged=groups["seconds"].transform("size")
+        **({"calls": groups["calls"].transform("sum")} if "calls" in short else {}),
+        seconds=groups["seconds"].transform("sum"),
+        merged=groups["seconds"].transform("size"),
     )
     return pd.DataFrame(pd.concat([spans[~is_short], merged[groups.cumcount() == 0]]))

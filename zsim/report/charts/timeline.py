@@ -20,7 +20,7 @@ from zsim.report.charts.spans import (
     thinned,
 )
 from zsim.report.console import TextTable
-from zsim.report.excerpt import class_name, select_ranks
+from zsim.report.excerpt import class_name, faults_of, select_ranks
 from zsim.report.traffic import largest_first, sender, span_text, waiting_sentence
 from zsim.result import tables
 from zsim.result.outcome import Outcome
@@ -47,12 +47,11 @@ def timeline_chart(outcome: Outcome) -> Chart:
     placed, ticks, headings = [], [], []
     rows: list[list[str]] = []
     row = 0.0
-    stragglers, stages = outcome.job.cluster.stragglers, outcome.job.mesh.coordinates("pipeline")
-    for ranks in sorted(
-        selection.classes, key=lambda r: -1 if r[0] in stragglers else stages[r[0]]
-    ):
+    stages = outcome.job.mesh.coordinates("pipeline")
+    slow = {ranks[0] for ranks in selection.classes if faults_of(outcome.job.cluster, ranks)}
+    for ranks in sorted(selection.classes, key=lambda r: -1 if r[0] in slow else stages[r[0]]):
         of_rank, who = table[table["rank"] == ranks[0]], class_name(outcome, ranks)
-        headings.append(Heading(who, row - 0.42, strong=ranks[0] in stragglers))
+        headings.append(Heading(who, row - 0.42, strong=ranks[0] in slow))
         placed.append(_stalls(of_rank).assign(row=row))
         for name, lane in lanes_of(of_rank):
             placed.append(lane.assign(row=row))
