@@ -22,7 +22,8 @@ from zsim.calibration.measurements import Measurements, TimedCollective
 from zsim.hardware.presets import LINKS, NETWORKS, SHEETS
 from zsim.io.units import MIB
 from zsim.report.charts.colours import INK, SERIES
-from zsim.report.images import image_bytes, legend_below, new_figure, style_axes
+from zsim.report.framing import legend_below, style_axes
+from zsim.report.images import image_bytes, new_figure
 from zsim.result.interval import NETWORK_BOUND
 
 SPREAD = ("Median error", "90th percentile")

@@ -133,6 +133,26 @@ def test_a_name_that_the_font_lacks_is_spelt_out_without_a_warning(saved):
     assert r"\u6a21\u578bé" in axes.get_title("left")
 
 
+def test_peaks_by_rank_are_those_of_the_table():
+    result = zsim.simulate(scenario("gpt2", 4, sharding="torch-zero"))
+    axes = result.plot_peaks(Figure().add_subplot())
+    for bars, name in zip(axes.collections, ("steady", "checkpoint"), strict=False):
+        corners = bars.get_paths()[0].vertices.reshape(-1, 5, 2)
+        assert corners[:, 2, 1] * 2**30 == pytest.approx(result.ranks[f"{name}_peak_bytes"])
+        assert corners[:, :4, 0].mean(axis=1).round().tolist() == [0, 1, 2, 3]
+    assert [text.get_text() for text in axes.get_legend().texts][:2] == ["steady", "checkpoint"]
+
+
+def test_empty_panels_are_left_out(tmp_path):
+    model = {"params": [{"name": "w", "shape": [100]}]}
+    job = scenario(model, sharding="ddp", checkpoint={"mode": "none"})
+    names = {path.name for path in zsim.simulate(job).write(tmp_path)}
+    assert "peaks.png" in names and "host-memory.png" not in names
+    page = (tmp_path / "report.html").read_text()
+    assert "Peaks by rank" in page
+    assert "host memory in" not in page and "for backward</h3>" not in page
+
+
 def test_help_names_every_plot(cli):
     unwrapped = "".join(cli("plot", "--help").out.split())
     assert f"Oneof{','.join(PLOTS)}." in unwrapped

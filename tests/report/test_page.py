@@ -217,6 +217,18 @@ def test_other_pages_end_with_the_scenario_of_their_best_run(command, opened, cl
     assert page.evaluate(BEYOND_THE_EDGE) == []
 
 
+@pytest.mark.parametrize("device", [PHONE, {}], ids=["phone", "desktop"])
+def test_the_legend_of_a_curve_hides_its_strategy(device, opened, cli, saved, tmp_path):
+    vary = ("--vary", "sharding.partition=greedy,slice", "--vary", "cluster.ranks=2,4,8")
+    cli("compare", saved(scenario(sharding={"stage": 1})), *vary, "--jobs", 1, "--out", tmp_path)
+    page = opened(tmp_path, **device)
+    figure = page.locator("figure").filter(has=page.get_by_role("heading", name="Imbalance"))
+    assert figure.locator(".xtick").all_text_contents() == ["2", "4", "8"]
+    playwright.expect(figure.locator(".point")).to_have_count(6)
+    figure.get_by_role("button", name="greedy").click()
+    playwright.expect(figure.locator(".point")).to_have_count(3)
+
+
 def test_any_plan_is_picked_and_copied_by_keyboard_on_a_phone(opened, cli, saved, tmp_path):
     path = saved(scenario(cluster={"price": 2.5}, training={"tokens": 1e9}))
     asked = ("plan", path, "--vary", "sharding.framework=fsdp", "--pin", "parallel", "--top", 2)

@@ -137,10 +137,10 @@ class _Plot:
         keys = [key for key in self.line_keys if key != panel_key]
         lines = list(_grouped(rows, keys).values())
         remarks = [_MEANINGS.get(self.y, "")]
-        if rates := [key for key in self.line_keys if self._is_only_rate(key)]:
-            remarks.append(
-                f"a {'line' if rates[0] in keys else 'panel'} for each {self._word(rates[0])}"
-            )
+        if panel_key and self._is_only_rate(panel_key):
+            remarks.append(f"a panel for each {self._word(panel_key)}")
+        elif any(map(self._is_only_rate, keys)):
+            remarks.append(f"a line for each {' and '.join(map(self._word, keys))}")
         if self.idle_keys:
             remarks.append(f"the same for each {' and '.join(map(self._word, self.idle_keys))}")
         if len(lines) > _MOST_LINES:
