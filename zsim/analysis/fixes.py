@@ -169,10 +169,10 @@ class _FixSearch:
             return None
         verdict = changed.verdict_in(self.phases)
         peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
-        fits = verdict.word not in ("out-of-memory", "tight")
+        fits = verdict.as_read == "fits"
         slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
         step = changed.step_time, changed.step_time_range
-        return _Trial(candidates, fits, self.peak - peak, slowdown, changed.verdict.word, *step)
+        return _Trial(candidates, fits, self.peak - peak, slowdown, changed.verdict.as_read, *step)
 
     def _merged(self, candidates: Sequence[FixCandidate]) -> Change:
         change = {key: value for c in candidates for key, value in c.change.items()}

@@ -62,6 +62,11 @@ class Result:
         return self._outcome.verdict.word
 
     @property
+    def gaps(self) -> list[dict[str, Any]]:
+        """Return what zsim could not read, had to guess or does not model, and how to settle it."""
+        return [gap.figures() for gap in self._outcome.gaps]
+
+    @property
     def warnings(self) -> list[str]:
         """Return the warnings that `zsim run` prints."""
         return list(self._outcome.warnings)

@@ -1,5 +1,6 @@
 """This module holds the files that make up one job, and the edits for copies of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -50,6 +51,8 @@ class JobFiles:
     def __init__(self, main: Path, replaced: dict[str, str] | None = None) -> None:
         self.main, self.replaced = main, dict(replaced or {})
         self.documents: list[Document] = []
+        self.env: Mapping[str, str] = {}
+        """A script is started with these variables."""
 
     def open(self, name: str, syntax: Syntax, named_in: Path | None) -> Document | None:
         """Open a file that the job names, or return None if it cannot be found."""

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import wrap
 from typing import Any, NamedTuple
 
+from zsim.gaps import Gap, open_gaps, same_key
 from zsim.io.errors import ScenarioError
 from zsim.io.files import relative
+from zsim.scenario.document import dump_document
 from zsim.scenario.settings import VERSION, Settings
 
 _PLAIN = re.compile(
@@ -39,12 +42,15 @@ def first_enabled(*entries: Entry) -> Entry:
 class Draft:
     """A draft collects entries by dotted scenario key."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Sequence[str] = ()) -> None:
+        self.ignored = ignored
+        """The user knows these keys to be harmless."""
+        self.gaps: list[Gap] = []
         self.entries: dict[str, Entry] = {}
         self.warnings: list[str] = []
-        """These say what zsim does not simulate, or what the tool would refuse."""
+        """These point to likely mistakes, which the answer already includes."""
         self.notes: list[str] = []
-        """These say what the files leave open, and how they were read."""
+        """These say how the files were read, where that cannot change the answer."""
 
     def put(self, key: str, value: Any, origin: str) -> None:
         """Set a key, unless it is set already or the value is None."""
@@ -55,6 +61,10 @@ class Draft:
         """Return a key's value, or None if it has none."""
         return self.entries[key].value if key in self.entries else None
 
+    def ignores(self, key: str) -> bool:
+        """Return whether the user knows this key of theirs to be harmless."""
+        return any(same_key(key, name) for name in self.ignored)
+
     def choose_framework(self, name: str, origin: str) -> None:
         """Set the framework, or raise a `ScenarioError` if another one is set."""
         if (earlier := self.get("sharding.framework")) not in (None, name):
@@ -63,13 +73,23 @@ class Draft:
 
     def data(self, folder: Path) -> dict[str, Any]:
         """Return the scenario as nested dicts, with paths relative to `folder`."""
-        return _values(self._tree(folder))
+        return _values(self._tree(folder)) | self._doubts(folder)
+
+    def _doubts(self, folder: Path) -> dict[str, Any]:
+        def plain(value: Any) -> str:
+            return relative(value, folder)
+
+        gaps = [gap.model_dump(exclude_defaults=True) for gap in open_gaps(self.gaps, self.ignored)]
+        doubts = {"gaps": json.loads(json.dumps(gaps, default=plain)), "ignore": list(self.ignored)}
+        return {key: value for key, value in doubts.items() if value}
 
     def text(self, folder: Path) -> str:
         """Return the scenario as YAML, with each value's origin in a comment."""
         lines = _lines(self._tree(folder), "")
         width = min(max(len(line) for line, _ in lines), 48)
         body = [f"{line:{width}}  # {origin}" if origin else line for line, origin in lines]
+        if doubts := self._doubts(folder):
+            body += dump_document(doubts).splitlines()
         for remark in (*self.warnings, *self.notes):
             body += wrap(_printable(remark), 100, initial_indent="# - ", subsequent_indent="#   ")
         return "\n".join(

@@ -162,7 +162,8 @@ def _open_script(script: Document, files: JobFiles, draft: Draft) -> ParsedJob:
         return read_text(path, _MOST_SCRIPT_BYTES) if path else None
 
     slurm = slurm_settings(script)
-    script.script = interpret(script.text, slurm_variables(slurm), sourced)
+    variables = slurm_variables(slurm) | {name: [value] for name, value in files.env.items()}
+    script.script = interpret(script.text, variables, sourced)
     files.replaced = script.script.written | files.replaced
     launches = [
         (c, job) for c in script.script.commands if (job := _parse_launch(c, script, files, draft))

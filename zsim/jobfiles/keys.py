@@ -13,9 +13,12 @@ from zsim.io.schema import Count, NonNegative, choose, parse_value
 from zsim.jobfiles.documents import Document, JobFiles, KeyPath, Syntax
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.shell.unknown import first_unknown, is_unknown, readable, without_unset
+from zsim.jobfiles.table import KeyTable
 from zsim.scenario.document import parse_document
 
 _NOTHING = ("", "none", "null")
+_TABLES: Any = object()
+"""As a default, this stands for the one in the tool's table."""
 _TAKE_A_PATH = ("fsdp_config", "accelerator_config")
 """Trainer takes its other mappings only as JSON text."""
 
@@ -28,6 +31,11 @@ class Statement(NamedTuple):
     path: KeyPath
     """This is the key within the document, or a flag as it is spelt, dashes included."""
     line: int | None = None
+
+    @property
+    def name(self) -> str:
+        """Return the key as the user spelt it, without a flag's leading dashes."""
+        return ".".join(self.path).removeprefix("--")
 
     @property
     def place(self) -> str:
@@ -43,8 +51,8 @@ class Statement(NamedTuple):
 class Keys:
     """These are a job's statements by name, with underscores in names and dots between sections.
 
-    A method that takes several `names` treats them as aliases. A getter's `default` is the tool's
-    own, and `tool` names that tool in the entry's origin.
+    A method that takes several `names` treats them as aliases, and adds those of the tool's table.
+    A getter without a `default` takes the table's.
     """
 
     def __init__(self, document: Document, path: KeyPath = (), prefix: str = "") -> None:
@@ -52,7 +60,22 @@ class Keys:
         """These say where a new key goes, and what its name starts with."""
         self.statements: dict[str, list[Statement]] = {}
         """A name may be stated several times, and the first statement counts."""
+        self.table: KeyTable | None = None
         self.tool = "the tool"
+
+    def use(self, table: KeyTable) -> None:
+        """Take aliases and defaults from this tool's table."""
+        self.table, self.tool = table, table.tool
+
+    def _spellings(self, names: Sequence[str]) -> Sequence[str]:
+        table = self.table
+        return [each for name in names for each in table.spellings(name)] if table else names
+
+    def _default(self, names: Sequence[str], given: Any, otherwise: Any = None) -> Any:
+        if given is not _TABLES:
+            return given
+        key = self.table.keys.get(names[0]) if self.table else None
+        return otherwise if key is None or key.default is None else key.default
 
     @classmethod
     def from_document(cls, document: Document) -> "Keys":
@@ -117,7 +140,7 @@ class Keys:
 
     def find(self, *names: str) -> Statement | None:
         """Return the statement that counts, if any. An empty value or `None` states nothing."""
-        found = (self.statements[name][0] for name in names if name in self.statements)
+        found = (self.statements[n][0] for n in self._spellings(names) if n in self.statements)
         return next((s for s in found if s.value is not None and s.value not in ("", "None")), None)
 
     def has(self, *names: str) -> bool:
@@ -130,10 +153,11 @@ class Keys:
         off = (*_NOTHING, "false", "no", "off", "0", "0.0", "[]", "{}")
         return stated is not None and str(stated.value).lower() not in off
 
-    def get(self, kind: Any, *names: str, default: Any = None) -> Entry:
+    def get(self, kind: Any, *names: str, default: Any = _TABLES) -> Entry:
         """Return the value parsed as the type `kind`, or raise an error at its statement."""
         if not (stated := self.find(*names)):
-            return Entry(default, f"assumed, as {self.tool} does without {names[0]}")
+            origin = f"assumed, as {self.tool} does without {names[0]}"
+            return Entry(self._default(names, default), origin)
         if unknown := first_unknown(" ".join(map(str, _as_list(stated.value)))):
             raise stated.error(
                 f"depends on {unknown}, which only running the script would tell. What is its "
@@ -144,20 +168,20 @@ class Keys:
         except ScenarioError as error:
             raise stated.error(error.message) from None
 
-    def count(self, *names: str, default: int | None = None) -> Entry:
+    def count(self, *names: str, default: int | None = _TABLES) -> Entry:
         """Return a positive integer."""
         return self.get(Count, *names, default=default)
 
-    def number(self, *names: str, default: float | None = None) -> Entry:
+    def number(self, *names: str, default: float | None = _TABLES) -> Entry:
         """Return a number that is not negative."""
         return self.get(NonNegative, *names, default=default)
 
-    def string(self, *names: str, default: str | None = None) -> Entry:
+    def string(self, *names: str, default: str | None = _TABLES) -> Entry:
         """Return a string without the blanks around it."""
         entry = self.get(str | int | float, *names, default=default)
         return entry if entry.value is None else entry._replace(value=str(entry.value).strip())
 
-    def choice(self, choices: Iterable[str], *names: str, default: str | None = None) -> Entry:
+    def choice(self, choices: Iterable[str], *names: str, default: str | None = _TABLES) -> Entry:
         """Return one of `choices`, whatever the case in which it is written."""
         entry, stated = self.string(*names, default=default), self.find(*names)
         if not stated:
@@ -168,23 +192,24 @@ class Keys:
         except ScenarioError as error:
             raise stated.error(error.message) from None
 
-    def switch(self, *names: str, default: bool | None = False) -> Entry:
+    def switch(self, *names: str, default: bool | None = _TABLES) -> Entry:
         """Return a boolean, which `--no_NAME` turns off as in argparse and tyro."""
-        if negated := self.find(*map(_negated, names)):
+        if negated := self.find(*map(_negated, self._spellings(names))):
             return Entry(False, f"read from {negated.place}")
         if (stated := self.find(*names)) and not without_unset(str(stated.value)):
             return Entry(True, f"read from {stated.place}")
-        return self.get(bool, *names, default=default)
+        return self.get(bool, *names, default=self._default(names, default, False))
 
-    def strings(self, *names: str, default: Sequence[str] = ()) -> Entry:
+    def strings(self, *names: str, default: Sequence[str] = _TABLES) -> Entry:
         """Return a list of strings, which may be written as words with commas between them."""
-        entry = self.get(list[str | int] | str, *names, default=list(default))
+        entry = self.get(list[str | int] | str, *names, default=self._default(names, default, []))
         items = map(str, _as_list(entry.value))
         parts = (re.split(r"[,\s]+", i) if re.fullmatch(r"[\w.,\s-]*", i) else [i] for i in items)
         return entry._replace(value=[word for part in parts for word in part if word])
 
     def set(self, value: Any, *names: str) -> None:
         """Record an edit that changes or adds the key. None removes all its statements."""
+        names = tuple(self._spellings(names))
         self._remove(*map(_negated, names))
         first = next((self.statements[name][0] for name in names if name in self.statements), None)
         if value is None:
@@ -246,7 +271,7 @@ def _negated(name: str) -> str:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _parse(document: Document) -> tuple[Mapping[Any, Any], dict[str, int]]:

@@ -1,8 +1,8 @@
 """This module turns job files and flags into a scenario, for `zsim.load` and `zsim init`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.hardware.names import presets_like
 from zsim.io.errors import ScenarioError
 from zsim.io.files import naming
-from zsim.io.schema import Count, parse_value
+from zsim.io.schema import Count, Patterns, parse_value
 from zsim.job.job import Job
+from zsim.jobfiles.accounting import account_for, put_regular_keys
 from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
 from zsim.jobfiles.job_file import is_job_file, open_job, open_named_configs, without_job_file
@@ -29,13 +30,24 @@ _FLAG = "read from the command line"
 _DEFAULT_RANKS = 8
 
 
-def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Scenario:
+def load(
+    source: ScenarioLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    accelerate: str | PathLike[str] | None = None,
+    deepspeed: str | PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Scenario:
     """Read and check a scenario: a file, a job file, or a dict. `overrides` has dotted keys.
 
     A job file is read with the overrides' `model` and `cluster.ranks`, so its adapters and its
-    global batch stay.
+    global batch stay. `accelerate` and `deepspeed` are the configs that its launch command would
+    name, and `env` holds a script's variables.
     """
     if not isinstance(source, str | PathLike) or not is_job_file(path := Path(source)):
+        for name, value in (("accelerate", accelerate), ("deepspeed", deepspeed), ("env", env)):
+            if value:
+                raise ScenarioError("this is for a job file, and not for a scenario", f"--{name}")
         return loading.load(source, overrides)
     rest = dict(overrides or {})
     ranks = rest.pop("cluster.ranks", None)
@@ -43,6 +55,10 @@ def load(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Sc
         model=rest.pop("model.source", None) or rest.pop("model", None),
         ranks=None if ranks is None else parse_value(Count, ranks, "cluster.ranks"),
         device=rest.get("cluster.device.preset") or rest.pop("cluster.device", None),
+        accelerate=Path(accelerate) if accelerate else None,
+        deepspeed=Path(deepspeed) if deepspeed else None,
+        env=env or {},
+        ignored=parse_value(Patterns, rest.pop("ignore", None) or (), "ignore"),
     )
     draft = read_job(JobFiles(path), given)[1].draft
     _assume_device(draft)
@@ -60,10 +76,12 @@ class Given:
     device: str | None = None
     deepspeed: Path | None = None
     accelerate: Path | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    ignored: Sequence[str] = ()
 
     def draft(self) -> Draft:
         """Return a draft that holds only these values."""
-        draft, model = Draft(), self.model
+        draft, model = Draft(self.ignored), self.model
         with suppress(OSError, ValueError):
             if isinstance(model, str) and model and Path(model).exists():
                 model = Path(model)
@@ -75,9 +93,12 @@ class Given:
 
 def read_job(files: JobFiles, given: Given) -> tuple[Tool, ParsedJob]:
     """Return the job's tool, and the job with its draft scenario filled in."""
+    files.env = given.env
     tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed)
     with naming(files.main):
         tool.read(job)
+        put_regular_keys(job, job.keys)
+        account_for(job, job.keys)
     return tool, job
 
 

@@ -1,16 +1,17 @@
 """This module holds a job while it is read, and the steps that every tool's reader shares."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from zsim.gaps import Gap, Overrides
 from zsim.hardware.names import presets_like
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
-from zsim.jobfiles.keys import Keys
+from zsim.jobfiles.keys import Keys, Statement
 from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launch_size
 from zsim.jobfiles.shell.unknown import first_unknown, readable
 from zsim.model.model import Model
@@ -18,6 +19,7 @@ from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
 
+_PACKED = Entry(None, "assumed")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -48,12 +50,34 @@ class ParsedJob:
         if switch.value:
             self.put(key, switch.derive(value))
 
+    def gap(
+        self,
+        key: Statement | str,
+        reason: str,
+        memory: str,
+        *,
+        settle: str = "",
+        settled_by: Sequence[str] = (),
+        extremes: Sequence[Overrides] = (),
+    ) -> None:
+        """Record a doubt about a key of the user's. `Gap` says what the arguments mean."""
+        self.draft.gaps.append(
+            Gap(
+                key=key if isinstance(key, str) else key.name,
+                reason=reason,
+                memory=memory,
+                settle=settle,
+                settled_by=tuple(settled_by),
+                extremes=tuple(extremes),
+            )
+        )
+
     def warn(self, message: str) -> None:
-        """Warn that zsim leaves out part of the job, or that its tool would refuse it."""
+        """Warn of a likely mistake whose effect the answer already includes."""
         self.draft.warnings.append(message)
 
     def note(self, message: str) -> None:
-        """Tell the user of something that the files leave open."""
+        """Say how the files were read, where that cannot change the answer."""
         self.draft.notes.append(message)
 
     def put_model(self, *names: str) -> str:
@@ -168,13 +192,31 @@ class ParsedJob:
             raise stated.error(message) if stated else ScenarioError(message, names[0])
         return total.derive(each)
 
-    def put_length(self, length: Entry, name: str) -> None:
-        """Put the sequence length, or note that the job lacks the key `name`."""
-        if length.value is None:
-            self.note(
-                f"How long are the sequences? The job has no {name}; set training.sequence_length."
-            )
+    def put_length(self, length: Entry, name: str, batching: Entry = _PACKED) -> None:
+        """Put the length at which the key `name` cuts samples, and how they are batched.
+
+        Call this once the parallel degrees are put, since they bound the shortest sequence.
+        """
         self.put("training.sequence_length", length)
+        self.put("data.batching", batching)
+        key = self.keys.find(name.removeprefix("--")) or name.removeprefix("--")
+        if length.value is None:
+            reason = "the job sets no limit on a sample's length"
+            self.gap(key, reason, "either", settled_by=["training.sequence_length"])
+        elif batching.value in ("pad", "padding-free"):
+            shortest = self.degree("tensor") * self.degree("context")
+            shortest *= (
+                2 if self.degree("context") > 1 else 1
+            )  # A ring cuts each rank's part in two.
+            self.gap(
+                key,
+                "the samples are not packed and their lengths are unknown, so each is taken at "
+                "the limit",
+                "less",
+                settle="Give their lengths, as in --set data.lengths=lengths.txt.",
+                settled_by=["data.lengths"],
+                extremes=[{"training.sequence_length": shortest}],
+            )
 
     def warn_unmodelled(self, features: Mapping[str, str], keys: Keys | None = None) -> None:
         """Warn of each key that is on. `features` maps keys to what zsim does not model."""

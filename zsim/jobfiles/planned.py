@@ -8,6 +8,7 @@ from typing import Any
 from zsim.frameworks.registry import framework_of
 from zsim.io.schema import parse
 from zsim.job.job import Job
+from zsim.jobfiles.keys import Keys
 from zsim.model.presets import PRESETS
 from zsim.model.readers import hub
 from zsim.model.readers.config import read_adapter_config
@@ -56,6 +57,12 @@ class PlannedSettings:
         """Return whether a key with one of these prefixes must be written."""
         keys = (key for key in self.values | self.original if key.startswith(prefixes))
         return not self.original or any(self.values.get(k) != self.original.get(k) for k in keys)
+
+    def write_regular_keys(self, keys: Keys) -> None:
+        """Set each changed key that stands for a scenario key as it is."""
+        for key in keys.table.regular if keys.table else ():
+            if key.setting in self.values and self.changes(key.setting):
+                keys.set(self[key.setting], key.name)
 
     def fuses(self, kernel: str) -> bool:
         """Return whether the plan fuses this kernel, apart from what `compile` does."""

@@ -11,8 +11,8 @@ from zsim.result.summary import Row
 
 
 def fits(row: Row) -> bool:
-    """Return whether a simulated plan fits in memory, as far as zsim can tell."""
-    return row["verdict"] in ("fits", "unknown")
+    """Return whether a simulated plan fits in memory as read, whatever its gaps."""
+    return bool(row["verdict_as_read"] == "fits")
 
 
 class Goal(Protocol):

@@ -121,7 +121,7 @@ class Frame:
         """The plotting area is this wide, once `fit` has run."""
 
     def fit(self, chart: Chart, keys: Sequence[Sequence[Artist]] = (), lines: int = 0) -> None:
-        """Add the chart's texts and a legend of each group of handles in `keys`, and make room for them.
+        """Add the chart's texts and a legend for each group of `keys`, and make room for them.
 
         The subtitle gets room for at least `lines`, so that neighbours' titles stand level.
         """

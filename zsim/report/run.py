@@ -70,6 +70,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         step = f"{step}\nexposed, by axis or link: {shares}"
     lines = [
         ("Peak", sentences.holdings_text(verdict.worst.point)),
+        *sentences.gap_lines_of(outcome),
         ("Fix", sentences.fix_sentence(outcome, advice.fix)),
         (other.space.capitalize(), elsewhere),
         ("Step", step),

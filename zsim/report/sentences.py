@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zsim.analysis.fixes import Fix
@@ -17,6 +17,13 @@ from zsim.result.outcome import Outcome
 
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_HOLDINGS = 6
+_MOST_KEYS = 2
+_DIRECTIONS = {
+    "more": "may need more",
+    "less": "may need less",
+    "either": "may need more or less",
+    "same": "time only",
+}
 _NO_TIMEOUT = 7 * 86400
 """A timeout of more seconds than this, a week, is a job's way to turn it off."""
 
@@ -36,10 +43,38 @@ def memory_sentence(outcome: Outcome) -> str:
     sentence, other = _room_sentence(verdict.worst), other_space(outcome)
     if is_short(other):
         trouble = "runs out" if other.first_overflow else "is tight"
-        return f"{sentence} The {other.space} {trouble} too: {_room_sentence(other)}"
-    if verdict.word == "unknown":
-        return f"{sentence} Activations are not counted: set training.activation_memory."
+        sentence += f" The {other.space} {trouble} too: {_room_sentence(other)}"
+    if keys := [gap.key for gap in verdict.deciding_gaps]:
+        return f"it depends on {listed_keys(keys)}. As read, {sentence}"
     return sentence
+
+
+def listed_keys(keys: Sequence[str]) -> str:
+    """Name the first few of some keys, each once."""
+    first, *rest = dict.fromkeys(keys)
+    if len(rest) > _MOST_KEYS:
+        return (
+            f"{', '.join([first, *rest[: _MOST_KEYS - 1]])} and {len(rest) - _MOST_KEYS + 1} more"
+        )
+    return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
+
+
+def gap_lines(gaps: Sequence[Mapping[str, Any]], deciding: Sequence[str]) -> list[tuple[str, str]]:
+    """Return a labelled line for each gap's figures, with those that decide the verdict first."""
+    return [
+        (
+            "Gap",
+            f"{gap['key']} ({_DIRECTIONS[gap['memory']]}): {gap['reason']}"
+            f"{'' if gap['reason'].endswith('?') else '.'} {gap['settle']}",
+        )
+        for gap in sorted(gaps, key=lambda gap: gap["key"] not in deciding)
+    ]
+
+
+def gap_lines_of(outcome: Outcome) -> list[tuple[str, str]]:
+    """Return a labelled line for each of an outcome's gaps."""
+    deciding = [gap.key for gap in outcome.verdict.deciding_gaps]
+    return gap_lines([gap.figures() for gap in outcome.gaps], deciding)
 
 
 def other_space(outcome: Outcome) -> Fit:

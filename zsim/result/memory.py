@@ -1,6 +1,6 @@
 """Memory peaks by rank and by node, and whether they fit, over any choice of steps and phases."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
 from zsim.engine.records import Run, StepPhase
+from zsim.gaps import Gap
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
 from zsim.program.operations import STEP_PHASES, Category, Size, Space
@@ -164,16 +165,30 @@ class Verdict:
 
     device: Fit
     host: Fit
-    knows_activations: bool
+    find_deciding_gaps: "Callable[[Verdict], Sequence[Gap]]" = lambda _: ()
+    """This may take further runs, so it is called only when the word is asked for."""
+
+    @property
+    def as_read(self) -> str:
+        """Return `fits`, `tight` or `out-of-memory`, as if the job had no gaps."""
+        if self.worst.room < 0:
+            return "out-of-memory"
+        return "tight" if self.device.room < self.device.margin else "fits"
+
+    @cached_property
+    def deciding_gaps(self) -> Sequence[Gap]:
+        """Return the gaps that could overturn the verdict as read."""
+        return self.find_deciding_gaps(self)
 
     @property
     def word(self) -> str:
-        """Return `fits`, `tight`, `out-of-memory` or `unknown`."""
-        if self.worst.room < 0:
-            return "out-of-memory"
-        if self.device.room < self.device.margin:
-            return "tight"
-        return "fits" if self.knows_activations else "unknown"
+        """Return the verdict as read if it stands whatever the gaps hide, or else `unknown`."""
+        return "unknown" if self.deciding_gaps else self.as_read
+
+    @property
+    def spare(self) -> int:
+        """Return the bytes left beyond the margin, on the device or on a host that has fewer."""
+        return min(self.device.room - self.device.margin, self.host.room)
 
     @property
     def worst(self) -> Fit:
@@ -184,10 +199,8 @@ class Verdict:
         return min(times, key=lambda pair: pair[0])[1] if times else self.device
 
 
-def verdict_of(
-    memory: Memory, knows_activations: bool, during: StepPhaseFilter = lambda _: True
-) -> Verdict:
-    """Return whether the chosen moments fit, on every rank and node."""
+def verdict_of(memory: Memory, during: StepPhaseFilter = lambda _: True) -> Verdict:
+    """Return whether the chosen moments fit as read, on every rank and node."""
     cluster, device = memory.cluster, memory.cluster.device
     rank, node = memory.highest_rank(during), memory.highest_node(during)
     first_rank = memory.first_above(
@@ -202,5 +215,4 @@ def verdict_of(
     return Verdict(
         Fit("device", rank, device.memory, device.reserve, margin, first_rank, stage),
         Fit("host", node, cluster.host_memory, cluster.host_reserve, first_overflow=first_node),
-        knows_activations,
     )

@@ -1,6 +1,6 @@
 """A finished run, and what it means."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from zsim.engine.critical_path import critical_spans
 from zsim.engine.records import Run, Span, StepPhase
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.registry import framework_of
+from zsim.gaps import Gap, Overrides, open_gaps
 from zsim.hardware.cluster import Durations
 from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
@@ -21,6 +22,7 @@ from zsim.model.breakdown import cpu_share, flops_per_token
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
+from zsim.result.doubt import deciding_gaps
 from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
 from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of, timeout_of
@@ -37,6 +39,8 @@ class Outcome:
     layouts: tuple[Layout, ...]
     """Each pipeline stage has a layout, and a second one if its experts are sharded apart."""
     run: Run
+    simulate_with: "Callable[[Overrides], Outcome]"
+    """This simulates the scenario at a gap's extreme."""
 
     @property
     def job(self) -> Job:
@@ -129,12 +133,26 @@ class Outcome:
     @cached_property
     def verdict(self) -> Verdict:
         """Return whether the job fits, over every step and phase."""
-        return verdict_of(self.memory, self.job.knows_activations)
+        return self.verdict_in(None)
 
-    def verdict_in(self, phases: Collection[str]) -> Verdict:
-        """Return whether these phases fit."""
-        knows = self.job.knows_activations or set(STEP_PHASES).isdisjoint(phases)
-        return verdict_of(self.memory, knows, in_phases(phases))
+    def verdict_in(self, phases: Collection[str] | None) -> Verdict:
+        """Return whether these phases fit. None stands for all of them."""
+        during = (lambda _: True) if phases is None else in_phases(phases)
+        gaps = [gap for gap in self.gaps if gap.concerns(phases)]
+
+        def verdict_with(overrides: Overrides) -> Verdict:
+            return verdict_of(self.simulate_with(overrides).memory, during)
+
+        return replace(
+            verdict_of(self.memory, during),
+            find_deciding_gaps=lambda as_read: deciding_gaps(as_read, gaps, verdict_with),
+        )
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Return the scenario's gaps and those that the simulation met, but for ignored ones."""
+        settings = self.job.settings
+        return open_gaps([*settings.gaps, *self.job.remarks.gaps], settings.ignore)
 
     @cached_property
     def checkpoint_format(self) -> Format:

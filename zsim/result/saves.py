@@ -117,7 +117,7 @@ def _overflow(job: Job, memory: Memory, stall: Stall) -> str | None:
         job.settings.training.steps,
         job.settings.checkpoint.resume != "in-place",
     )
-    steady_fits = verdict_of(memory, True, in_step(steady_step)).worst.room >= 0
+    steady_fits = verdict_of(memory, in_step(steady_step)).worst.room >= 0
 
     def counts(moment: StepPhase) -> bool:
         step, phase = moment
@@ -126,7 +126,7 @@ def _overflow(job: Job, memory: Memory, stall: Stall) -> str | None:
             return steady_fits and (restarts or bool(stall.background_write))
         return phase == "save" or (phase == "resume" and restarts)
 
-    fit = verdict_of(memory, True, counts).worst
+    fit = verdict_of(memory, counts).worst
     if not (first := fit.first_overflow):
         return None
     later = "a step after the save" if stall.background_write else "a step after the resume"

@@ -17,6 +17,9 @@ def headline(outcome: Outcome) -> Row:
     return {
         "step_time": outcome.step_time,
         "verdict": outcome.verdict.word,
+        "verdict_as_read": outcome.verdict.as_read,
+        "gaps": [gap.figures() for gap in outcome.gaps],
+        "deciding_gaps": [gap.key for gap in outcome.verdict.deciding_gaps],
         "tokens_per_second": outcome.tokens_per_second,
         "flops_utilization": outcome.flops_utilization,
         **outcome.step_split._asdict(),

@@ -182,11 +182,30 @@ def _user_strategies(data: Mapping[str, Any]) -> list[UserStrategy]:
 
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
     lines, assumed = origin.lines, origin.assumed
+    data = _without_settled_gaps(data, overrides)
     for key, value in overrides.items():
         data = _with_value(data, key.split("."), value, key)
         lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
         assumed = {k: text for k, text in assumed.items() if not f"{k}.".startswith(f"{key}.")}
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
+
+
+def _without_settled_gaps(
+    data: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Return the data without the gaps whose `settled_by` names a key that is given a value."""
+    if not overrides or not isinstance(gaps := data.get("gaps"), list | tuple):
+        return data
+
+    def is_given(key: Any) -> bool:
+        within = (value for name, value in overrides.items() if f"{name}.".startswith(f"{key}."))
+        return any(value is not None for value in (*within, _value_at(overrides, str(key))))
+
+    def is_settled(gap: Any) -> bool:
+        keys = gap.get("settled_by") or () if isinstance(gap, Mapping) else ()
+        return any(map(is_given, keys if isinstance(keys, list | tuple) else [keys]))
+
+    return _with_value(data, ["gaps"], [gap for gap in gaps if not is_settled(gap)] or None, "gaps")
 
 
 def _value_at(data: Any, key: str) -> Any:

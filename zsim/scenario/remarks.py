@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, field
 
+from zsim.gaps import Gap
+
 
 @dataclass
 class Remarks:
-    """These are a run's warnings of likely mistakes, and notes that help to read its answer."""
+    """These are a run's gaps, its warnings of likely mistakes, and notes on its answer.
+
+    Whatever could change the answer is a gap, and never a warning or a note.
+    """
 
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
     assumptions: dict[str, str] = field(default_factory=dict)
     """These defaults shaped the answer. They are listed by scenario key."""
     cannot_resume: str = ""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import (
     ONE_OR_MORE,
@@ -25,6 +26,7 @@ from zsim.model.precision import Dtype, Precision
 from zsim.model.workload import Inputs
 from zsim.partition.choice import Partition
 from zsim.scenario.cluster import ClusterSection
+from zsim.scenario.data import DataSection, EvaluationSection
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.parallel import ParallelSection
 
@@ -182,9 +184,17 @@ class Settings(Section):
     """Tensor, context, pipeline and expert parallelism. Data parallelism takes the ranks left."""
     training: TrainingSection = TrainingSection()
     """The work of one step."""
+    data: DataSection = DataSection()
+    """The samples."""
+    evaluation: EvaluationSection | None = None
+    """An evaluation after the last step; the default is none."""
     optimizer: OptimizerSection = OptimizerSection()
     """The update."""
     sharding: ShardingSection = ShardingSection()
     """The framework and its settings."""
     checkpoint: CheckpointSection = CheckpointSection()
     """The save after the last step."""
+    gaps: tuple[Gap, ...] = ()
+    """What a job file left in doubt. Settle one by editing the scenario, and then delete it."""
+    ignore: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
+    """The keys of gaps that you know to be harmless."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from zsim.frameworks.registry import framework_of
+from zsim.gaps import Gap
 from zsim.hardware.devices import Device
 from zsim.hardware.kernels import peak_flops
 from zsim.io.errors import ScenarioError
@@ -23,11 +24,20 @@ from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
+from zsim.program.operations import STEP_PHASES
 from zsim.scenario.loading import Scenario, forgotten_units
 from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
+
+_NO_ACTIVATIONS = Gap(
+    key="training.activation_memory",
+    reason="nothing says what this model computes, so its activations are not counted",
+    memory="more",
+    settled_by=("training.activation_memory",),
+    phases=tuple(STEP_PHASES),
+)
 
 
 def prepare(scenario: Scenario) -> Job:
@@ -89,6 +99,8 @@ def prepare(scenario: Scenario) -> Job:
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
+    if not job.knows_activations:
+        remarks.gaps.append(_NO_ACTIVATIONS)
     _warn_of_slow_layout(job)
     remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job

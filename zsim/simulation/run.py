@@ -1,7 +1,10 @@
 """The one entry point: a scenario goes in, and its outcome comes out."""
 
+from collections.abc import Callable
+
 from zsim.engine.garbage import collector_paused
 from zsim.engine.run import run
+from zsim.gaps import Overrides
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.result.outcome import Outcome
@@ -18,7 +21,19 @@ def simulate(
     with scenario.origin.locating():
         job = job_of(scenario)
         layouts, program = write_program(job, resumes_from)
-        return Outcome(scenario, layouts, run(program, job.cluster, fold))
+        return Outcome(scenario, layouts, run(program, job.cluster, fold), _extremes_of(scenario))
+
+
+def _extremes_of(scenario: Scenario) -> Callable[[Overrides], Outcome]:
+    """Return a function that simulates the scenario with overrides, once for each set of them."""
+    outcomes: dict[str, Outcome] = {}
+
+    def simulate_with(overrides: Overrides) -> Outcome:
+        if (key := repr(overrides)) not in outcomes:
+            outcomes[key] = simulate(scenario.replace(overrides))
+        return outcomes[key]
+
+    return simulate_with
 
 
 def layouts_of(scenario: Scenario) -> tuple[Layout, ...]:
