@@ -99,6 +99,7 @@ class Device:
     wrapper_cost: float = 1.0
     overlap_slowdown: float = 0.1
     reserve: int = 1280 * MIB
+    allocator: str = "default"
     fragmentation: float = 0.05
     unified_memory: bool = False
     """Whether device and host memory are one pool."""

@@ -101,6 +101,8 @@ class Draft:
         sections = list(Settings.model_fields)
         for key in sorted(self.entries, key=lambda key: sections.index(key.partition(".")[0])):
             *path, last = key.split(".")
+            if key == "cluster.device":  # Its allocator may stand beside it.
+                path, last = [*path, last], "preset"
             branch = tree
             for name in path:
                 branch = branch.setdefault(name, {})
@@ -110,6 +112,8 @@ class Draft:
             )
         if list(tree.get("model", ())) == ["source"]:
             tree["model"] = tree["model"]["source"]
+        if list(tree.get("cluster", {}).get("device", ())) == ["preset"]:
+            tree["cluster"]["device"] = tree["cluster"]["device"]["preset"]
         return tree
 
 

@@ -51,10 +51,11 @@ def load(
         return loading.load(source, overrides)
     rest = dict(overrides or {})
     ranks = rest.pop("cluster.ranks", None)
+    device = rest.get("cluster.device.preset") or rest.get("cluster.device")
     given = Given(
         model=rest.pop("model.source", None) or rest.pop("model", None),
         ranks=None if ranks is None else parse_value(Count, ranks, "cluster.ranks"),
-        device=rest.get("cluster.device.preset") or rest.pop("cluster.device", None),
+        device=device.get("preset") if isinstance(device, Mapping) else device,
         accelerate=Path(accelerate) if accelerate else None,
         deepspeed=Path(deepspeed) if deepspeed else None,
         env=env or {},

@@ -87,6 +87,8 @@ class DeviceSection(Section):
     """Capacity of one device, as CUDA reports it."""
     reserve: Bytes | None = None
     """What the runtime's context and the communication library take."""
+    allocator: Annotated[str, one_of("allocator", "default", "expandable")] | None = None
+    """`default`, or `expandable` under `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."""
     fragmentation: Fraction | None = None
     """The margin for the allocator, as a share of the peak."""
     peak_flops: Positive | None = None

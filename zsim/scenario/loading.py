@@ -28,6 +28,7 @@ _SHORT_FORMS = {
     "sharding": "framework",
     "options": "file",
 }
+_ALLOCATOR = "cluster.device.allocator"
 _MOST_MAP_CHARACTERS = 200_000
 """Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
 _PATH_KEYS = (
@@ -183,10 +184,15 @@ def _user_strategies(data: Mapping[str, Any]) -> list[UserStrategy]:
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
     lines, assumed = origin.lines, origin.assumed
     data = _without_settled_gaps(data, overrides)
+    allocator = _value_at(data, _ALLOCATOR)
     for key, value in overrides.items():
         data = _with_value(data, key.split("."), value, key)
         lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
         assumed = {k: text for k, text in assumed.items() if not f"{k}.".startswith(f"{key}.")}
+    # The allocator is the job's own setting, so it stays when the device is replaced.
+    is_lost = allocator and "cluster.device" in overrides and not _value_at(data, _ALLOCATOR)
+    if is_lost and _ALLOCATOR not in overrides:
+        data = _with_value(data, _ALLOCATOR.split("."), allocator, _ALLOCATOR)
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
 
 
