@@ -26,6 +26,7 @@ from zsim.scenario.document import parse_document
 from zsim.scenario.settings import Settings
 
 TOOLS = (trainer.TOOL, torchtitan.TOOL, megatron.TOOL, llamafactory.TOOL, axolotl.TOOL, swift.TOOL)
+"""A plan goes to the first that can launch it, and a job to the last that detects it."""
 _JOB_FILE_KEYS = re.compile(
     "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"
 )
@@ -73,7 +74,7 @@ def open_job(
             else _without_launcher(files, Keys.from_document(main), draft)
         )
         open_named_configs(job, accelerate, deepspeed)
-        if not (tool := tool or _tool_for(job)):
+        if not (tool := tool or next((each for each in TOOLS[::-1] if known.detect(job)), None)):
             raise ScenarioError(
                 "not a job of Trainer, TRL, LLaMA-Factory, axolotl, Megatron-LM, ms-swift or "
                 "torchtitan; `zsim init` takes a ds_config with --deepspeed, and accelerate's "
@@ -127,26 +128,6 @@ def open_named_configs(job: ParsedJob, accelerate: Path | None, deepspeed: Path 
             "`zsim init` takes it with --accelerate."
         )
     job.accelerate = accelerate_keys(flags, file)
-
-
-def _tool_for(job: ParsedJob) -> Tool | None:
-    keys, command = job.keys, job.program[:1]
-    if keys.document.syntax == "toml":
-        is_titan = keys.has("model.flavor", "training.seq_len", "training.local_batch_size")
-        return torchtitan.TOOL if is_titan else None
-    if command == ["swift"]:
-        return swift.TOOL
-    if keys.has(*axolotl.OWN_KEYS) and keys.document.syntax != "script":
-        return axolotl.TOOL
-    if command == ["megatron"] or (keys.has(*_MEGATRON_KEYS) and not keys.has(*_TRAINER_KEYS)):
-        return megatron.TOOL if job.program else None
-    if command in (["llamafactory-cli"], ["lmf"]) or (
-        keys.has(*llamafactory.OWN_KEYS)
-        and keys.has("model_name_or_path")
-        and keys.has("dataset", *llamafactory.OWN_KEYS[:3])
-    ):
-        return llamafactory.TOOL
-    return trainer.TOOL if keys.has(*_TRAINER_KEYS) else None
 
 
 def _open_script(script: Document, files: JobFiles, draft: Draft) -> ParsedJob:

@@ -157,8 +157,14 @@ def _write_kernels(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set([*keys.strings("plugins").value, _LIGER], "plugins")
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job is a config with keys that only axolotl has."""
+    return job.keys.document.syntax in ("yaml", "json") and job.keys.has(*OWN_KEYS)
+
+
 TOOL = Tool(
     name="axolotl",
+    detect=detect,
     read=read,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,

@@ -103,8 +103,19 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(plan["training.matmul_dtype"] == "fp8", "fp8")
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job has LLaMA-Factory's command, or keys that only it has."""
+    keys = job.keys
+    return job.program[:1] in (["llamafactory-cli"], ["lmf"]) or (
+        keys.has(*OWN_KEYS)
+        and keys.has("model_name_or_path")
+        and keys.has("dataset", *OWN_KEYS[:3])
+    )
+
+
 TOOL = Tool(
     name="LLaMA-Factory",
+    detect=detect,
     read=read,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,

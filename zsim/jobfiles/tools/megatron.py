@@ -433,8 +433,18 @@ def _write_offload(flags: _MegatronFlags, plan: PlannedSettings) -> None:
         flags.set(getattr(options, name), name, default=default)
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether a script starts the job with Megatron-LM's flags and none of Trainer's."""
+    own = job.keys.has("micro_batch_size", "num_layers", "tensor_model_parallel_size")
+    trainers = ("model_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps")
+    return job.program[:1] == ["megatron"] or bool(
+        job.program and own and not job.keys.has(*trainers)
+    )
+
+
 TOOL = Tool(
     name="Megatron-LM",
+    detect=detect,
     read=read,
     write=write,
     frameworks=("megatron",),

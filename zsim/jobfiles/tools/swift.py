@@ -87,8 +87,14 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     trainer_core.write_liger(job, plan)
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job is started by ms-swift's command."""
+    return job.program[:1] == ["swift"]
+
+
 TOOL = Tool(
     name="ms-swift",
+    detect=detect,
     read=read,
     write=write,
     frameworks=("ddp", "deepspeed"),

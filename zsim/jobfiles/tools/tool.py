@@ -12,6 +12,8 @@ class Tool:
     """A tool has a reader, a writer, and limits on the plans that it can launch."""
 
     name: str
+    detect: Callable[[ParsedJob], bool]
+    """This says whether a job is the tool's. The last of `job_file.TOOLS` to say so reads it."""
     read: Callable[[ParsedJob], None]
     """This fills in the job's draft scenario from its keys."""
     write: Callable[[ParsedJob, PlannedSettings], None]

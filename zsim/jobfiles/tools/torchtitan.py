@@ -294,8 +294,15 @@ def _write_options(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set("async" if is_async else "disabled", "checkpoint.async_mode")
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job is a TOML file with torchtitan's keys."""
+    own = ("model.flavor", "training.seq_len", "training.local_batch_size")
+    return job.keys.document.syntax == "toml" and job.keys.has(*own)
+
+
 TOOL = Tool(
     name="torchtitan",
+    detect=detect,
     read=read,
     write=write,
     frameworks=("fsdp",),

@@ -114,8 +114,16 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     trainer_core.write_liger(job, plan)
 
 
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job has Trainer's keys. The tools built on Trainer are asked first."""
+    return job.keys.document.syntax != "toml" and job.keys.has(
+        "model_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps"
+    )
+
+
 TOOL = Tool(
     name="Trainer",
+    detect=detect,
     read=read,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
