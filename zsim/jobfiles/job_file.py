@@ -74,7 +74,7 @@ def open_job(
             else _without_launcher(files, Keys.from_document(main), draft)
         )
         open_named_configs(job, accelerate, deepspeed)
-        if not (tool := tool or next((each for each in TOOLS[::-1] if known.detect(job)), None)):
+        if not (tool := tool or next((each for each in TOOLS[::-1] if each.detect(job)), None)):
             raise ScenarioError(
                 "not a job of Trainer, TRL, LLaMA-Factory, axolotl, Megatron-LM, ms-swift or "
                 "torchtitan; `zsim init` takes a ds_config with --deepspeed, and accelerate's "
