@@ -73,7 +73,7 @@ def option_rows(options: type[Options], prefix: str = "") -> Iterator[Row]:
     for status, reasons in (
         ("no effect", options.ignored),
         ("no effect, with a note", options.inert),
-        ("left out, with a warning", options.unmodelled),
+        ("left out, as a gap", options.unmodelled),
         ("refused", options.refused),
     ):
         for reason, same in groupby(reasons, reasons.get):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from zsim.io.schema import ONE_OR_MORE, Section, one_of
+from zsim.io.schema import ONE_OR_MORE, Bytes, Section, one_of
 
 Overrides = dict[str, Any]
 _MOST_EXTREMES = 16
@@ -25,7 +25,9 @@ class Gap(Section):
     settled_by: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
     """Scenario keys. Overriding one of them drops the gap."""
     extremes: Annotated[tuple[Overrides, ...], Field(max_length=_MOST_EXTREMES)] = ()
-    """Overrides by dotted key that bound the truth, with the job as read. Without any, none do."""
+    """Overrides by dotted key that bound the truth, with the job as read."""
+    at_most: Bytes | None = None
+    """A bound on the bytes by which a device's peak may differ, beyond any extremes."""
     phases: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
     """The phases that it concerns; the default is all."""
 
@@ -37,6 +39,11 @@ class Gap(Section):
         if self.settled_by:
             return f"Set {' or '.join(self.settled_by)}."
         return f"If you know it to be harmless, give --ignore {self.key}."
+
+    @property
+    def is_bounded(self) -> bool:
+        """Return whether it is known how far the truth can lie from zsim's figure."""
+        return bool(self.extremes) or self.at_most is not None
 
     def may_need(self, direction: str) -> bool:
         """Return whether the truth may need `more` or `less` memory than zsim's figure."""

@@ -201,7 +201,7 @@ def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Ro
 def _varied(base: Scenario, overrides: Mapping[str, Any]) -> Scenario:
     """Return `base` with the overrides, and any stated activation memory scaled to the new batch.
 
-    A warning says so, and names the other changes that the stated figure cannot follow.
+    A warning says so, and a gap names the other changes that the stated figure cannot follow.
     """
     scenario = base.replace(overrides)
     stated = base.settings.training.activation_memory
@@ -219,5 +219,7 @@ def _varied(base: Scenario, overrides: Mapping[str, Any]) -> Scenario:
         )
     changed = (name for name in _UNSCALABLE if getattr(before, name) != getattr(after, name))
     if what := ", ".join(sorted({_UNSCALABLE[name] for name in changed})):
-        warnings.append(f"{_STATED} does not follow the change of {what}, so this peak may be off.")
+        gap = {"key": _STATED, "reason": f"it does not follow the change of {what}"}
+        gap |= {"memory": "either", "settled_by": _STATED}
+        scenario = scenario.replace({"gaps": [*scenario.data.get("gaps", ()), gap]})
     return Scenario(scenario.data, replace(scenario.origin, warnings=tuple(warnings)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,31 @@ def load_with_flags(
     model: str | None = None,
     ranks: int | None = None,
     device: str | None = None,
+    accelerate: Path | None = None,
+    deepspeed: Path | None = None,
+    env: Sequence[str] = (),
+    ignore: Sequence[str] = (),
 ) -> Scenario:
-    """Load a file as the commands do, with `--set`, `--model`, `--ranks` and `--device` applied."""
+    """Load a file as the commands do, with `--set` and the flags of a job applied."""
     if model and os.path.exists(model):  # noqa: PTH110 - never raises
         model = str(Path(model).absolute())
-    flags = {"model": model, "cluster.ranks": ranks, "cluster.device": device}
+    flags = {
+        "model": model,
+        "cluster.ranks": ranks,
+        "cluster.device": device,
+        "ignore": list(ignore) or None,
+    }
     given = {key: value for key, value in flags.items() if value is not None}
-    return load(file, given | parse_overrides(overrides or ()))
+    given |= parse_overrides(overrides or ())
+    return load(file, given, accelerate=accelerate, deepspeed=deepspeed, env=_variables(env))
+
+
+def _variables(assignments: Sequence[str]) -> dict[str, str]:
+    parts = [assignment.partition("=") for assignment in assignments]
+    for name, equals, _ in parts:
+        if not (equals and name.isidentifier()):
+            raise ScenarioError(f"expected NAME=VALUE, such as NNODES=4, not {name!r}", "--env")
+    return {name: value for name, _, value in parts}
 
 
 def parse_strategy(text: str | None) -> Any:
@@ -42,18 +61,14 @@ def parse_strategy(text: str | None) -> Any:
 def write_scenario(
     output: Path,
     job_file: Path | None,
-    model: str | None,
-    ranks: int | None,
-    device: str | None,
-    deepspeed: Path | None,
-    accelerate: Path | None,
     nccl_log: Path | None,
     force: bool,
+    env: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    **flags: Any,
 ) -> tuple[str, list[str]]:
     """Write a scenario from the user's own files, and return its text and any warnings."""
-    given = Given(
-        model=model, ranks=ranks, device=device, deepspeed=deepspeed, accelerate=accelerate
-    )
+    given = Given(env=_variables(env), ignored=ignore, **flags)
     text, warnings = compose(output.parent, given, job_file, nccl_log)
     save_for_editing(output, text, force)
     return text, warnings

@@ -8,16 +8,15 @@ from typer import Argument, Exit, Option
 
 from zsim.cli.options import (
     AsJson,
-    DeviceName,
     Force,
+    Given,
     Jobs,
-    ModelName,
     OutFolder,
     Overrides,
-    Ranks,
     ScenarioFile,
     Scheduler,
     VaryFlags,
+    reads_job,
 )
 from zsim.cli.streams import CHECK_FAILED, INTERRUPTED, print_json, tell, tell_written, warn
 from zsim.io.errors import ScenarioError
@@ -31,11 +30,10 @@ _PLOTS = (
 )
 
 
+@reads_job
 def run(
     file: ScenarioFile,
-    model: ModelName = None,
-    ranks: Ranks = None,
-    device: DeviceName = None,
+    given: Given,
     overrides: Overrides = None,
     out: OutFolder = None,
     force: Force = False,
@@ -48,7 +46,7 @@ def run(
     from zsim.api.result import excerpt_remark, simulate
     from zsim.api.scenarios import load_with_flags
 
-    result = simulate(load_with_flags(file, overrides, model, ranks, device))
+    result = simulate(load_with_flags(file, overrides, **given))
     warn(result.warnings)
     written = result.write(out, force=force) if out else []
     if as_json:
@@ -64,9 +62,11 @@ def run(
         raise Exit(CHECK_FAILED)
 
 
+@reads_job
 def plot(
     file: ScenarioFile,
     kind: Annotated[str, Argument(metavar="PLOT", help=f"One of {_PLOTS}.")],
+    given: Given,
     image: Annotated[
         Path | None,
         Option("--output", "-o", metavar="IMAGE", help="PNG, SVG or PDF. Default: PLOT.png."),
@@ -84,15 +84,17 @@ def plot(
 
     kind = choose(kind, tuple(PLOTS), "plot")
     suffix = image_suffix(image := image or Path(f"{kind}.png"))
-    result = simulate(load_with_flags(file, overrides))
+    result = simulate(load_with_flags(file, overrides, **given))
     warn(result.warnings)
     with working("drawing"):
         save_file(image, image_bytes(draw_all(charts_of(result, kind)), suffix), force)
     tell(f"wrote {image}")
 
 
+@reads_job
 def partition(
     file: ScenarioFile,
+    given: Given,
     strategies: Annotated[
         list[str] | None,
         Option(
@@ -113,7 +115,7 @@ def partition(
     from zsim.api.studies import study_partitions
     from zsim.report.partition import partition_screen
 
-    scenario = load_with_flags(file, overrides)
+    scenario = load_with_flags(file, overrides, **given)
     study = study_partitions(scenario, [parse_strategy(text) for text in strategies or ()])
     job = study.layouts[0].job
     warn(job.remarks.warnings)
@@ -126,8 +128,10 @@ def partition(
     tell_written([export] if export else [])
 
 
+@reads_job
 def checkpoint(
     file: ScenarioFile,
+    given: Given,
     resume_on: Annotated[
         int | None, Option(metavar="RANKS", min=1, help="Resume on this many ranks.")
     ] = None,
@@ -156,7 +160,7 @@ def checkpoint(
 
     if all_moves and not (out and (resume_on or partition or parallel)):
         raise ScenarioError("--all-moves needs --out, and --resume-on, --parallel or --partition")
-    scenario = scenarios.load_with_flags(file, overrides)
+    scenario = scenarios.load_with_flags(file, overrides, **given)
     strategy, mesh = scenarios.parse_strategy(partition), scenarios.parse_overrides(parallel or ())
     study = save_and_resume(scenario, resume_on, strategy, mesh)
     warn(study.saving.warnings)
@@ -172,8 +176,10 @@ def checkpoint(
     tell_written(written)
 
 
+@reads_job
 def verify(
     file: ScenarioFile,
+    given: Given,
     inject: Annotated[
         str | None,
         Option(metavar="FAULT", help="Break the sharded run; `zsim presets` lists faults."),
@@ -186,7 +192,7 @@ def verify(
     from zsim.api.studies import prove_update
     from zsim.report.verification import proof_screen
 
-    proof = prove_update(load_with_flags(file, overrides), inject)
+    proof = prove_update(load_with_flags(file, overrides, **given), inject)
     warn(proof.layout.job.remarks.warnings)
     if as_json:
         print_json(proof.figures())
@@ -196,8 +202,10 @@ def verify(
         raise Exit(CHECK_FAILED)
 
 
+@reads_job
 def compare(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Scenarios.")],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Scenarios, or job files.")],
+    given: Given,
     vary: VaryFlags = None,
     overrides: Overrides = None,
     out: OutFolder = None,
@@ -211,7 +219,7 @@ def compare(
     from zsim.api.sweeps import run_comparison
     from zsim.report.comparison import run_names, runs_figures, runs_screen
 
-    loaded = [scenarios.load_with_flags(file, overrides) for file in files]
+    loaded = [scenarios.load_with_flags(file, overrides, **given) for file in files]
     runs, total, interrupted = run_comparison(
         loaded, scenarios.parse_axes(vary or ()), jobs, scheduler
     )
@@ -238,11 +246,10 @@ def compare(
         raise Exit(INTERRUPTED)
 
 
+@reads_job
 def plan(
     file: ScenarioFile,
-    model: ModelName = None,
-    ranks: Ranks = None,
-    device: DeviceName = None,
+    given: Given,
     vary: VaryFlags = None,
     pins: Annotated[
         list[str] | None, Option("--pin", metavar="KEY", help="Keep the scenario's value here.")
@@ -290,7 +297,7 @@ def plan(
         else parse_value(Count, picked, "--pick")
     )
     study = search_plans(
-        scenarios.load_with_flags(file, overrides, model, ranks, device),
+        scenarios.load_with_flags(file, overrides, **given),
         scenarios.parse_axes(vary or ()),
         pins or (),
         global_batch,
@@ -330,16 +337,13 @@ def _folder_for(out: Path, interrupted: bool) -> Path:
     return out
 
 
+@reads_job
 def init(
+    given: Given,
     job_file: Annotated[
         Path | None, Option("--from", metavar="FILE", help="A recipe, config or launch script.")
     ] = None,
-    model: ModelName = None,
-    deepspeed: Annotated[Path | None, Option(metavar="FILE", help="A ds_config.json.")] = None,
-    accelerate: Annotated[Path | None, Option(metavar="FILE", help="An accelerate config.")] = None,
     nccl_log: Annotated[Path | None, Option(metavar="FILE", help="Output of nccl-tests.")] = None,
-    device: DeviceName = None,
-    ranks: Ranks = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="Where to write it.")
     ] = Path("run.yaml"),
@@ -348,15 +352,15 @@ def init(
     """Write a scenario from the files you already have."""
     from zsim.api.scenarios import write_scenario
 
-    text, warnings = write_scenario(
-        output, job_file, model, ranks, device, deepspeed, accelerate, nccl_log, force
-    )
+    text, warnings = write_scenario(output, job_file, nccl_log, force, **given)
     warn(warnings)
     print(text, end="")
     tell(f"wrote {output}; next: zsim run {output}")
 
 
+@reads_job
 def calibrate(
+    given: Given,
     files: Annotated[
         list[Path] | None,
         Argument(metavar="[FILE]...", help="nccl-tests logs and torch.profiler traces."),
@@ -366,7 +370,9 @@ def calibrate(
     device: Annotated[
         str | None, Option(metavar="PRESET", help="The device to start from.")
     ] = None,
-    ranks: Annotated[int | None, Option(min=2, help="For files that do not say.")] = None,
+    ranks: Annotated[
+        int | None, Option(min=2, help="For the scenario, and files that do not say.")
+    ] = None,
     ranks_per_node: Annotated[int | None, Option(min=1, help="Replaces the files' own.")] = None,
     overrides: Overrides = None,
     out: OutFolder = None,
@@ -379,12 +385,13 @@ def calibrate(
     from zsim.io.schema import Seconds, parse_value
     from zsim.report.calibration import calibration_screen
 
-    if overrides and not scenario:
-        raise ScenarioError("changes a --scenario; without one, use --device", "--set")
+    if (overrides or given) and not scenario:
+        flag = "--set" if overrides else f"--{next(iter(given))}"
+        raise ScenarioError("changes a --scenario; without one, use --device", flag)
     if named := [file for file in files or () if file.suffix in (".yaml", ".yml")]:
         message = "FILE is for measurements; give the job that was timed with --scenario"
         raise ScenarioError(message, file=str(named[0]))
-    timed = load_with_flags(scenario, overrides) if scenario else None
+    timed = load_with_flags(scenario, overrides, ranks=ranks, **given) if scenario else None
     seconds = parse_value(Seconds, step_time, "--step-time") if step_time else None
     calibration = fit_measurements(files or (), timed, seconds, device, ranks, ranks_per_node)
     written = []

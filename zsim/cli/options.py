@@ -1,7 +1,10 @@
 """The arguments and flags that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -14,11 +17,6 @@ Overrides = Annotated[
         help="Replace a value, by its dotted key. sharding.partition may be FILE.py:FUNCTION.",
     ),
 ]
-ModelName = Annotated[
-    str | None, Option("--model", metavar="MODEL", help="A preset, a path, or hf://org/name.")
-]
-Ranks = Annotated[int | None, Option("--ranks", min=1, help="How many GPUs.")]
-DeviceName = Annotated[str | None, Option("--device", metavar="PRESET", help="Such as h100-80gb.")]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
 OutFolder = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Write the results as files here.")
@@ -36,3 +34,49 @@ VaryFlags = Annotated[
     list[str] | None,
     Option("--vary", metavar="KEY=A,B", help="Try each of these values of a dotted key."),
 ]
+
+Given = dict[str, Any]
+"""These are the values of `JOB_FLAGS` that the user gave, by name."""
+JOB_FLAGS: dict[str, Any] = {
+    "model": Annotated[
+        str | None, Option("--model", metavar="MODEL", help="A preset, a path, or hf://org/name.")
+    ],
+    "ranks": Annotated[int | None, Option("--ranks", min=1, help="How many GPUs.")],
+    "device": Annotated[
+        str | None, Option("--device", metavar="PRESET", help="Such as h100-80gb.")
+    ],
+    "accelerate": Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The accelerate config that a job is started with."),
+    ],
+    "deepspeed": Annotated[
+        Path | None, Option(metavar="FILE", help="The ds_config that a job is started with.")
+    ],
+    "env": Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Give a script this variable.")
+    ],
+    "ignore": Annotated[
+        list[str] | None, Option(metavar="KEY", help="Drop the gap of a key that is harmless.")
+    ],
+}
+
+
+def reads_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command each of `JOB_FLAGS` that it lacks, in place of its parameter `given`."""
+    signature = inspect.signature(command)
+    flags = [name for name in JOB_FLAGS if name not in signature.parameters]
+
+    @wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        given = {name: value for name in flags if (value := arguments.pop(name)) is not None}
+        command(given=given, **arguments)
+
+    kind = inspect.Parameter.KEYWORD_ONLY
+    own = [each.replace(kind=kind) for each in signature.parameters.values()]
+    place = list(signature.parameters).index("given")
+    own[place : place + 1] = (
+        inspect.Parameter(name, kind, default=None, annotation=JOB_FLAGS[name]) for name in flags
+    )
+    with_flags.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in own}
+    return with_flags

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
+from zsim.gaps import Gap
 from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
 from zsim.job.job import Job
@@ -40,9 +41,14 @@ def remark_on_moments(layouts: Sequence[Layout]) -> None:
         )
     if job.settings.optimizer.paged and (paged := sum(map(_paged_bytes, layouts))):
         both_ways = format_seconds(2 * paged / job.cluster.device.pcie_bandwidth)
-        job.remarks.notes.append(
-            f"{format_bytes(paged)} of moments per rank are paged, and counted on the host. The "
-            f"step time assumes room for them on the device; without it, add {both_ways} or more."
+        job.remarks.gaps.append(
+            Gap(
+                key="optimizer.paged",
+                reason=f"{format_bytes(paged)} of moments per rank are paged, and counted on the "
+                "host, but the step time assumes room for them on the device",
+                memory="same",
+                settle=f"Without that room, add {both_ways} or more.",
+            )
         )
 
 

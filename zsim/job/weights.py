@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Literal
 
+from zsim.gaps import Gap
 from zsim.job.job import Job
 from zsim.model.model import Model, stored_as
 from zsim.model.precision import WIDTHS, Precision, scale_bytes
@@ -15,6 +16,8 @@ from zsim.scenario.remarks import Remarks
 
 Casting = Literal["none", "when gathered", "at start-up"]
 """When a framework casts the floats that it is given to the precision's parameter dtype."""
+_TRAINED_COPIES = 4
+"""A trained tensor has its weight, its gradient and two moments in one dtype."""
 
 
 def with_framework_dtypes(
@@ -35,7 +38,15 @@ def with_framework_dtypes(
         sizes[precision.dtype_of(tensor)] += tensor.elements
     trained = max(sizes, key=sizes.__getitem__)
     if len(sizes) > 1:
-        remarks.notes.append(f"Every trained tensor is taken as {trained}, as most of them are.")
+        differences = [n * (WIDTHS[dtype] - WIDTHS[trained]) for dtype, n in sizes.items()]
+        remarks.gaps.append(
+            Gap(
+                key="model.lora.dtype",
+                reason=f"every trained tensor is taken as {trained}, as most of them are",
+                memory="more" if sum(differences) > 0 else "less",
+                at_most=_TRAINED_COPIES * sum(map(abs, differences)),
+            )
+        )
         model = stored_as(model, model.trainable, trained)
     if trained != precision.parameter:
         model = stored_as(model, (t for t in model.frozen if not t.dtype), precision.parameter)

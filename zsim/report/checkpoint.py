@@ -31,6 +31,7 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
     outcome = study.saving
     lines = [
         ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
+        *sentences.gap_lines_of(outcome),
         ("Fix", sentences.fix_sentence(outcome, study.fix)),
         ("Range", f"a step takes {sentences.range_sentence(outcome.step_time_range)}"),
         ("Save", sentences.stall_sentence(outcome)),

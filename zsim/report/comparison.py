@@ -28,7 +28,7 @@ from zsim.report.run_labels import (
     short_key,
 )
 from zsim.report.run_labels import run_names as run_names
-from zsim.report.sentences import amount, range_text, value_text, with_range
+from zsim.report.sentences import amount, gap_lines, listed_keys, range_text, value_text, with_range
 from zsim.result.summary import Row
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -117,15 +117,11 @@ def runs_subject(rows: Sequence[Row]) -> str:
 def runs_answer(runs: Runs) -> tuple[str, str]:
     """Return a verdict, and sentences that recommend only what fits, and say why it leads."""
     best, done, rows = recommended_run(runs), ranked_runs(runs), [row for _, row in runs]
-    row, speed = best.row, _speed_text(best)
+    row, word, speed = best.row, best.row["verdict"], _speed_text(best)
     if len(runs) == 1:
-        return row[
-            "verdict"
-        ], f"{best.name} is the only run, of {runs_subject(rows)}: {speed}. {_VARY}"
+        return word, f"{best.name} is the only run, of {runs_subject(rows)}: {speed}. {_VARY}"
     if not best.starts:
-        return row[
-            "verdict"
-        ], f"no run fits. The nearest is {best.name}: {speed}. Of {_tally(rows)}."
+        return word, f"no run fits. The nearest is {best.name}: {speed}. Of {_tally(rows)}."
     conditions = [] if all(each["verdict"] == "fits" for each in rows) else ["fits"]
     conditions = conditions if row["verdict"] == "fits" else ["may fit"]
     if best.resumes and any(run.starts and not run.resumes for run in done):
@@ -148,12 +144,15 @@ def runs_answer(runs: Runs) -> tuple[str, str]:
     sentences = [
         f"of {_tally(rows)}.",
         f"{which} is {best.name}: {speed}.",
+        f"Whether it fits depends on {listed_keys(keys)}."
+        if (keys := row["deciding_gaps"])
+        else "",
         f"That ties with {listed(tied)}, within what zsim can tell apart." if tied else "",
         rematch if matters else "",
         reasons.overload_sentence(rows),
         caveat,
     ]
-    return row["verdict"], " ".join(filter(None, sentences))
+    return word, " ".join(filter(None, sentences))
 
 
 def _tally(rows: Sequence[Row]) -> str:
@@ -161,17 +160,11 @@ def _tally(rows: Sequence[Row]) -> str:
 
     def fate(row: Row) -> str:
         if row["verdict"] == "out-of-memory":
-            is_late = (row["cannot_resume"] or "").startswith("the resume") and row[
-                "worst_phase"
-            ] == "resume"
-            return "resume" if is_late else "out-of-memory"
-        return (
-            "failed"
-            if row["error"]
-            else "cannot resume"
-            if row["cannot_resume"]
-            else row["verdict"]
-        )
+            only_then = (row["cannot_resume"] or "").startswith("the resume")
+            return "resume" if only_then and row["worst_phase"] == "resume" else "out-of-memory"
+        if row["error"]:
+            return "failed"
+        return "cannot resume" if row["cannot_resume"] else str(row["verdict"])
 
     counts = Counter(map(fate, rows))
     everyone = "both" if len(rows) == 2 else "all"
@@ -261,6 +254,7 @@ def runs_findings(runs: Runs) -> list[tuple[str, str]]:
     ]
     rematch, matters = reasons.rematch_sentence(rows, recommended_run(runs).row)
     lines = [
+        *_gap_lines(done),
         ("Groups", reasons.groups_sentence(rows)),
         ("Balance", reasons.balance_lines(rows)),
         ("Assumed", reasons.assumed_lines(rows)),
@@ -270,6 +264,23 @@ def runs_findings(runs: Runs) -> list[tuple[str, str]]:
         ("Range", ranges_sentence((run.name, run.row) for run in done)),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _gap_lines(done: Sequence[ComparedRun]) -> list[tuple[str, str]]:
+    """Return a line for each gap, which names the runs that have it unless all do."""
+    gaps: dict[tuple[str, str], dict[str, Any]] = {}
+    holders: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for run in done:
+        for gap in run.row["gaps"]:
+            gaps[gap["key"], gap["reason"]] = gap
+            holders[gap["key"], gap["reason"]].append(run.name)
+    named = [
+        gap | {"reason": f"in {_first_names(holders[key])}, {gap['reason']}"}
+        if len(holders[key]) < len(done)
+        else gap
+        for key, gap in gaps.items()
+    ]
+    return gap_lines(named, [key for run in done for key in run.row["deciding_gaps"]])
 
 
 def _whole_runs(ranked: Sequence[ComparedRun]) -> str:

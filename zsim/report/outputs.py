@@ -103,7 +103,14 @@ def write_plan(search: Search, folder: Path, force: bool = False, pick: int = 1)
 
 
 def _runs_csv(rows: Sequence[Row]) -> str:
-    return csv_text(pd.DataFrame([row | {"warnings": " ".join(row["warnings"])} for row in rows]))
+    def in_cells(row: Row) -> Row:
+        return row | {
+            "warnings": " ".join(row["warnings"]),
+            "gaps": " ".join(gap["key"] for gap in row.get("gaps", ())),
+            "deciding_gaps": " ".join(row.get("deciding_gaps", ())),
+        }
+
+    return csv_text(pd.DataFrame([in_cells(row) for row in rows]))
 
 
 @working("writing the results")

@@ -69,8 +69,8 @@ def plan_answer(search: Search) -> tuple[str, str]:
     ending = f"{plan_name(row)}."
     if row["cannot_resume"]:
         ending += f" Its checkpoint cannot resume: {row['cannot_resume']}."
-    if row["verdict"] == "unknown":
-        ending += " Activations are not counted: set training.activation_memory."
+    if keys := row["deciding_gaps"]:
+        ending += f" It fits as read, but that depends on {sentences.listed_keys(keys)}."
     if not isinstance(goal, Cheapest):
         step, likely = format_seconds(row["step_time"]), range_text(*row["step_time_range"])
         return row["verdict"], (
@@ -104,11 +104,13 @@ def plan_findings(search: Search) -> list[tuple[str, str]]:
     if not search.fitting:
         return [
             ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
+            *sentences.gap_lines_of(outcome),
             ("Search", searched),
         ]
     tied = len(search.ties)
     named = ((f"plan {number}", row) for number, (_, row) in enumerate(search.fitting, 1))
     lines = [
+        *sentences.gap_lines_of(outcome),
         ("Yours", _own_sentence(search)),
         ("Ties", f"zsim cannot tell the winner from {tied:,} of those simulated" if tied else ""),
         ("Range", ranges_sentence(named)),

@@ -45,8 +45,27 @@ def memory_sentence(outcome: Outcome) -> str:
         trouble = "runs out" if other.first_overflow else "is tight"
         sentence += f" The {other.space} {trouble} too: {_room_sentence(other)}"
     if keys := [gap.key for gap in verdict.deciding_gaps]:
-        return f"it depends on {listed_keys(keys)}. As read, {sentence}"
-    return sentence
+        sentence = f"it depends on {listed_keys(keys)}. As read, {sentence}"
+    return sentence + _assumed_hardware(outcome)
+
+
+def _assumed_hardware(outcome: Outcome) -> str:
+    """Return sentences on an assumed device, and on an assumed host that the job needs much of."""
+    job, host = outcome.job, outcome.verdict.host
+    text = ""
+    if "cluster.device" in job.remarks.assumptions:
+        text += f" The device is assumed to be {job.cluster.device.name}."
+    if needs_much_of_assumed_host(outcome):
+        need = "" if is_short(host) else f"A node needs {format_bytes(host.point.bytes)}; its "
+        text += f" {need or 'The '}host memory is assumed to be {format_bytes(host.capacity)}."
+    return text
+
+
+def needs_much_of_assumed_host(outcome: Outcome) -> bool:
+    """Return whether the host's memory is assumed, and the job needs over a quarter of it."""
+    host = outcome.verdict.host
+    is_assumed = "cluster.host_memory" in outcome.job.remarks.assumptions
+    return is_assumed and 4 * host.point.bytes > host.capacity
 
 
 def listed_keys(keys: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Which gaps keep a verdict from standing, found by simulating their extremes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from zsim.gaps import Gap, Overrides
 from zsim.io.errors import ScenarioError
@@ -14,32 +15,33 @@ def deciding_gaps(as_read: Verdict, gaps: Sequence[Gap], verdict_with: VerdictWi
 
     Bounded gaps are tried together, each at its worst, since several small ones may add up.
     """
-    direction = "less" if as_read.as_read == "out-of-memory" else "more"
+    direction, sign = ("less", -1) if as_read.as_read == "out-of-memory" else ("more", 1)
     doubts = [gap for gap in gaps if gap.may_need(direction)]
-    if unbounded := [gap for gap in doubts if not gap.extremes]:
+    if unbounded := [gap for gap in doubts if not gap.is_bounded]:
         return unbounded
 
-    def overturns(overrides: Overrides) -> bool:
+    def tried(overrides: Overrides) -> Verdict | None:
         try:
-            return bool(overrides) and verdict_with(overrides).as_read != as_read.as_read
+            return verdict_with(overrides) if overrides else as_read
         except ScenarioError:  # The scenario was changed in a way that the bound cannot follow.
-            return True
+            return None
 
     def worst(gap: Gap) -> Overrides:
         if gap.memory == direction and len(gap.extremes) == 1:
             return gap.extremes[0]
-        sign = 1 if direction == "more" else -1
+        verdicts = [(tried(overrides), overrides) for overrides in ({}, *gap.extremes)]
+        return min(verdicts, key=lambda v: sign * v[0].spare if v[0] else float("-inf"))[1]
 
-        def spare(overrides: Overrides) -> float:
-            try:
-                return sign * (verdict_with(overrides) if overrides else as_read).spare
-            except ScenarioError:
-                return float("-inf")
+    def overturn(*together: Gap) -> bool:
+        overrides = {key: value for gap in together for key, value in worst(gap).items()}
+        if not (verdict := tried(overrides)):
+            return True
+        reserve = verdict.device.reserve + sign * sum(gap.at_most or 0 for gap in together)
+        moved = replace(verdict, device=replace(verdict.device, reserve=reserve))
+        return moved.as_read != as_read.as_read
 
-        return min(({}, *gap.extremes), key=spare)
-
-    extremes = [worst(gap) for gap in doubts]
-    if not overturns({key: value for each in extremes for key, value in each.items()}):
+    if not overturn(*doubts):
         return []
-    moving = [(gap, each) for gap, each in zip(doubts, extremes, strict=True) if each]
-    return [gap for gap, each in moving if overturns(each)] or [gap for gap, _ in moving]
+    return [gap for gap in doubts if overturn(gap)] or [
+        gap for gap in doubts if gap.at_most or worst(gap)
+    ]

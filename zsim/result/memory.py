@@ -171,7 +171,7 @@ class Verdict:
     @property
     def as_read(self) -> str:
         """Return `fits`, `tight` or `out-of-memory`, as if the job had no gaps."""
-        if self.worst.room < 0:
+        if min(self.device.room, self.host.room) < 0:
             return "out-of-memory"
         return "tight" if self.device.room < self.device.margin else "fits"
 

@@ -1,4 +1,4 @@
-"""Loads a scenario, applies overrides, and warns of numbers that seem to lack their unit."""
+"""Loads a scenario, and applies overrides to it."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import read_text, relative
-from zsim.io.schema import parse
-from zsim.io.units import parse_number
+from zsim.io.schema import Patterns, parse, parse_value
 from zsim.partition.choice import strategy_name, with_strategies
 from zsim.partition.explicit import map_data
 from zsim.partition.functions import UserStrategy, from_flag, from_function
@@ -118,7 +117,7 @@ class Scenario:
 
     def _paths_from(self, folder: Path) -> Iterator[tuple[str, str]]:
         for key in _PATH_KEYS:
-            value = _value_at(self.data, key)
+            value = value_at(self.data, key)
             if isinstance(value, str | Path) and (self.origin.folder / value).exists():
                 yield key, relative(self.origin.folder / value, folder)
 
@@ -184,13 +183,16 @@ def _user_strategies(data: Mapping[str, Any]) -> list[UserStrategy]:
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
     lines, assumed = origin.lines, origin.assumed
     data = _without_settled_gaps(data, overrides)
-    allocator = _value_at(data, _ALLOCATOR)
+    allocator = value_at(data, _ALLOCATOR)
+    if (more := overrides.get("ignore")) and (earlier := data.get("ignore")):
+        names = (parse_value(Patterns, each, "ignore") for each in (earlier, more))
+        overrides = {**overrides, "ignore": [name for each in names for name in each]}
     for key, value in overrides.items():
         data = _with_value(data, key.split("."), value, key)
         lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
         assumed = {k: text for k, text in assumed.items() if not f"{k}.".startswith(f"{key}.")}
     # The allocator is the job's own setting, so it stays when the device is replaced.
-    is_lost = allocator and "cluster.device" in overrides and not _value_at(data, _ALLOCATOR)
+    is_lost = allocator and "cluster.device" in overrides and not value_at(data, _ALLOCATOR)
     if is_lost and _ALLOCATOR not in overrides:
         data = _with_value(data, _ALLOCATOR.split("."), allocator, _ALLOCATOR)
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
@@ -205,7 +207,7 @@ def _without_settled_gaps(
 
     def is_given(key: Any) -> bool:
         within = (value for name, value in overrides.items() if f"{name}.".startswith(f"{key}."))
-        return any(value is not None for value in (*within, _value_at(overrides, str(key))))
+        return any(value is not None for value in (*within, value_at(overrides, str(key))))
 
     def is_settled(gap: Any) -> bool:
         keys = gap.get("settled_by") or () if isinstance(gap, Mapping) else ()
@@ -214,7 +216,8 @@ def _without_settled_gaps(
     return _with_value(data, ["gaps"], [gap for gap in gaps if not is_settled(gap)] or None, "gaps")
 
 
-def _value_at(data: Any, key: str) -> Any:
+def value_at(data: Any, key: str) -> Any:
+    """Return what nested mappings hold under a dotted key, or None."""
     for name in key.split("."):
         data = data.get(name) if isinstance(data, Mapping) else None
     return data
@@ -244,44 +247,3 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "__name__", str(value))
-
-
-class _Usual(NamedTuple):
-    """This is a key's plausible range as a bare number of `base`, and its `likely` suffix."""
-
-    base: str
-    likely: str
-    least: float = 0
-    most: float = float("inf")
-
-
-_MEMORY = _Usual("bytes", " GiB", least=10_000)
-_FLOPS = _Usual("FLOP/s", "e12", least=1e6)
-_HOP = _Usual("seconds", " us", most=0.1)
-_USUAL = {
-    **{f"cluster.device.{key}": _MEMORY for key in ("memory", "reserve")},
-    **{f"cluster.device.{key}": _FLOPS for key in ("peak_flops", "fp32_flops", "fp8_flops")},
-    **{f"cluster.device.{key}": _HOP for key in ("launch_seconds", "dispatch_seconds")},
-    **{
-        f"cluster.{link}.{key}": _HOP
-        for link in ("intra_node", "inter_node")
-        for key in ("latency", "start_seconds", "fence_seconds")
-    },
-    **{f"cluster.{key}": _MEMORY for key in ("host_memory", "host_reserve")},
-    "training.activation_memory": _MEMORY._replace(least=200),
-    "checkpoint.timeout": _Usual("seconds", " min", least=31),
-    "checkpoint.interval": _Usual("seconds", " min or h", least=61),
-    "checkpoint.time_between_failures": _Usual("seconds", " h", least=600),
-}
-_GENERIC_ONLY = {"sharding.options.bucket_size": _Usual("bytes", " MiB", least=1001)}
-
-
-def forgotten_units(data: Mapping[str, Any], framework: str) -> Iterator[str]:
-    """Yield a warning for each bare number that is valid but implausible. Zero needs no unit."""
-    for key, usual in (_USUAL | (_GENERIC_ONLY if framework == "generic" else {})).items():
-        try:
-            number = parse_number(_value_at(data, key))
-        except ValueError:
-            continue  # It is absent, or has a unit.
-        if number and not usual.least <= number < usual.most:
-            yield f"{key} is {number:g} {usual.base}; did you mean {number:g}{usual.likely}?"

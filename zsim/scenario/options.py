@@ -1,8 +1,9 @@
-"""A framework's own settings. Each is modelled, has no effect, is warned of, or is refused."""
+"""A framework's own settings. Each is modelled, has no effect, is a gap, or is refused."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError, suggestion
 from zsim.io.schema import Section, parse
 from zsim.scenario.remarks import Remarks
@@ -30,7 +31,9 @@ class Options(Section):
     inert: ClassVar[Mapping[str, str]] = {}
     """These options look as if they matter and do not. Setting one gives a note."""
     unmodelled: ClassVar[Mapping[str, str]] = {}
-    """The job is simulated without these features. Switching one on gives a warning."""
+    """The job is simulated without these features. Switching one on makes a gap."""
+    memory_of_unmodelled: ClassVar[Mapping[str, str]] = {}
+    """This is the `memory` of such a gap, where it is known to be other than `either`."""
     refused: ClassVar[Mapping[str, str]] = {}
     """zsim cannot simulate these features. Switching one on is an error."""
 
@@ -75,8 +78,9 @@ def _modelled(options: type[Options], stated: Any, remarks: Remarks, key: str) -
                 f"zsim does not model {options.refused[name]}; remove it", f"{key}.{name}"
             )
         elif name in options.unmodelled and _is_on(value):
-            what = options.unmodelled[name]
-            remarks.warnings.append(f"zsim does not model {what}: simulated without {name}.")
+            reason = f"zsim does not model {options.unmodelled[name]}, and leaves it out"
+            memory = options.memory_of_unmodelled.get(name, "either")
+            remarks.gaps.append(Gap(key=name, reason=reason, memory=memory))
         elif name not in options.names():
             options.meet_unknown(str(name), f"{key}.{name}", remarks)
     return kept

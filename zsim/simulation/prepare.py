@@ -25,7 +25,8 @@ from zsim.model.transforms.dtypes import fp8_weights
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
 from zsim.program.operations import STEP_PHASES
-from zsim.scenario.loading import Scenario, forgotten_units
+from zsim.scenario.forgotten_units import forgotten_units
+from zsim.scenario.loading import Scenario
 from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
@@ -37,6 +38,13 @@ _NO_ACTIVATIONS = Gap(
     memory="more",
     settled_by=("training.activation_memory",),
     phases=tuple(STEP_PHASES),
+)
+_NO_OPERATORS = Gap(
+    key="model",
+    reason="the step time assumes that every matrix multiplies every token once, and counts no "
+    "attention",
+    memory="same",
+    settle="Give the model's config.json or its sizes.",
 )
 
 
@@ -50,9 +58,8 @@ def prepare(scenario: Scenario) -> Job:
     model = load_model(settings.model, folder, sample_of(settings))
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
-    remarks = Remarks(
-        [*forgotten_units(scenario.data, framework.name), *model.warnings], list(model.notes)
-    )
+    remarks = Remarks(list(model.warnings), list(model.notes))
+    remarks.gaps += forgotten_units(scenario.data, framework.name)
     if framework.configure:
         settings, options = framework.configure(settings, model, folder, remarks)
     else:
@@ -92,10 +99,7 @@ def prepare(scenario: Scenario) -> Job:
     if workload.fp8:
         _check_fp8(model, cluster.device)
     if not model.graphs:
-        remarks.notes.append(
-            "Nothing says what this model computes, so the step time assumes that every matrix "
-            "multiplies every token once, and counts no attention."
-        )
+        remarks.gaps.append(_NO_OPERATORS)
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
