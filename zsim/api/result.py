@@ -67,6 +67,11 @@ class Result:
         return [gap.figures() for gap in self._outcome.gaps]
 
     @property
+    def trainable_parameters(self) -> int:
+        """Return how many of the whole model's parameters are trained."""
+        return self._outcome.trainable_parameters
+
+    @property
     def warnings(self) -> list[str]:
         """Return the warnings that `zsim run` prints."""
         return list(self._outcome.warnings)

@@ -59,6 +59,7 @@ class ParsedJob:
         settle: str = "",
         settled_by: Sequence[str] = (),
         extremes: Sequence[Overrides] = (),
+        phases: Sequence[str] = (),
         at_most: int | None = None,
     ) -> None:
         """Record a doubt about a key of the user's. `Gap` says what the arguments mean."""
@@ -70,6 +71,7 @@ class ParsedJob:
                 settle=settle,
                 settled_by=tuple(settled_by),
                 extremes=tuple(extremes),
+                phases=tuple(phases),
                 at_most=at_most,
             )
         )

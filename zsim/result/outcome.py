@@ -114,6 +114,11 @@ class Outcome:
         return critical_spans(self.run, self.steady_step)
 
     @property
+    def trainable_parameters(self) -> int:
+        """Return how many of the whole model's parameters are trained."""
+        return sum(tensor.elements for tensor in self.job.whole.model.trainable)
+
+    @property
     def tokens_per_second(self) -> float:
         """Return the throughput of the whole cluster."""
         return self.job.workload.sequence_length * self.job.global_batch / self.step_time

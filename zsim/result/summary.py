@@ -64,6 +64,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     balance = asdict(outcome.balance) | {"empty_ranks": list(outcome.balance.empty_ranks)}
     return headline(outcome) | {
+        "trainable_parameters": outcome.trainable_parameters,
         "bubble": outcome.step_parts.bubble,
         "exposed_by_axis": outcome.step_parts.exposed_by_axis,
         "framework": outcome.framework.name,

@@ -62,6 +62,8 @@ class Linear(MatmulOperator):
     fuses_into: str | None = None
     """Where sibling projections are fused, they become the module of this name."""
     is_head: bool = False
+    is_classifier: bool = False
+    """If true, this head gives a few scores, and not the vocabulary's logits."""
     adapted: bool = False
     adapter_dropout: bool = False
     in_fp32: bool = False
@@ -98,7 +100,7 @@ class Linear(MatmulOperator):
         return (self, found, "partial") if self.parallel else super().shard(found, split)
 
     def spans_vocabulary(self) -> bool:
-        return self.is_head
+        return self.is_head and not self.is_classifier
 
     def is_kept(self, nth: int) -> bool:
         return nth % 2 == 1  # Every other GEMM is saved, and the rest run again.

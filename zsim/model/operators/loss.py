@@ -116,7 +116,7 @@ def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
 def fuse_loss(operators: Operators) -> Operators:
     """Fuse the head, any soft cap and the loss into one operator, unless the head has LoRA."""
     for first, head in enumerate(operators):
-        if isinstance(head, Linear) and head.is_head and not head.adapted:
+        if isinstance(head, Linear) and head.spans_vocabulary() and not head.adapted:
             after = operators[first + 1]
             last = first + 1 + (isinstance(after, Activation) and after.function == "softcap")
             if isinstance(loss := operators[last], Loss):

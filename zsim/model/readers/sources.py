@@ -20,6 +20,7 @@ from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.table import is_table, read_csv
 from zsim.model.tensors import COMPUTE_DTYPE
 from zsim.model.transforms.dtypes import frozen_as
+from zsim.model.transforms.head import SCORE, Head, with_head
 from zsim.model.transforms.lora import Lora, with_adapters
 from zsim.model.workload import SampleBatch
 
@@ -34,6 +35,8 @@ class Adapted(Section):
 
     source: Any
     """Any other form of `model`."""
+    head: Head | None = None
+    """A classifier or reward model, in place of the vocabulary's head."""
     frozen: Patterns = ()
     """Globs over tensor names that get no gradient."""
     lora: Any = None
@@ -95,12 +98,17 @@ def _from_hub(repository: str, sample: SampleBatch) -> Model:
 
 def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
     model = load_model(adapted.source, folder, sample)
+    if adapted.head:
+        model = with_head(model, adapted.head)
+    lora = None
     if isinstance(adapted.lora, str):
         path = folder / adapted.lora
         lora, _ = read_adapter_config(path / _ADAPTER if path.is_dir() else path)
-        model = with_adapters(model, lora)
     elif adapted.lora is not None:
-        model = with_adapters(model, parse(Lora, adapted.lora, "model.lora"))
+        lora = parse(Lora, adapted.lora, "model.lora")
+    if lora:  # PEFT trains a copy of a classifier's head.
+        saved = (*lora.modules_to_save, *([SCORE] if adapted.head else ()))
+        model = with_adapters(model, lora.model_copy(update={"modules_to_save": saved}))
     model = freeze(model, adapted.frozen, "model.frozen")
     if adapted.frozen_dtype in PACKED_WIDTHS and not model.frozen:
         raise ScenarioError("quantized weights cannot be trained; add `lora`", "model.frozen_dtype")
