@@ -29,6 +29,12 @@ class Entry(NamedTuple):
         """Return whether the value comes from the user, and is not assumed."""
         return not self.origin.startswith("assumed")
 
+    @property
+    def key(self) -> str:
+        """Return the user's key that the value comes from, or nothing if there is none."""
+        found = re.match(r"(?:read|derived) from (?:--)?(\S+) in ", self.origin)
+        return found[1] if found else ""
+
     def derive(self, value: Any) -> "Entry":
         """Return an entry for another value that follows from this one."""
         return Entry(value, re.sub("^read", "derived", self.origin))

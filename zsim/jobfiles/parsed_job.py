@@ -162,6 +162,12 @@ class ParsedJob:
         """Return whether the model is a mixture of experts."""
         return any(tensor.is_expert for tensor in self.model.tensors)
 
+    def in_sequences(self, samples: Entry) -> Entry:
+        """Return the sequences in a batch of so many samples."""
+        if not self.has_pairs:
+            return samples
+        return Entry(2 * samples.value, f"{samples.derive(0).origin}; a pair is two sequences")
+
     def degree(self, axis: str) -> int:
         """Return the draft's degree along an axis of `parallel`, or 1."""
         return int(self.draft.get(f"parallel.{axis}") or 1)

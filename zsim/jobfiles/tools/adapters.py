@@ -9,7 +9,22 @@ from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.model.transforms.lora import Lora, with_adapters
 
-_GENERATING = ("grpo", "gdpo", "rloo", "ppo", "gkd", "ebft")
+_GENERATING = (
+    *(
+        "grpo",
+        "gdpo",
+        "gmpo",
+        "rloo",
+        "ppo",
+        "ebft",
+        "online_dpo",
+        "nash_md",
+        "xpo",
+        "sdft",
+        "sdpo",
+    ),
+    *("gkd", "gold", "distillation"),
+)
 
 
 def put_lora(
@@ -25,7 +40,8 @@ def put_lora(
     parameters = job.keys.strings("lora_target_parameters", "target_parameters")
     job.put("model.lora.target_parameters", parameters._replace(value=parameters.value or None))
     job.draft.put("checkpoint.exclude_frozen_parameters", True, "derived: only adapters are saved")
-    job.warn_unmodelled(dict.fromkeys(("use_dora", "peft_use_dora"), "DoRA"))
+    if dora := next(filter(job.keys.is_on, ("use_dora", "peft_use_dora")), None):
+        job.gap(dora, "DoRA's norms of the merged weights are not modelled", "more")
 
 
 def _matching_targets(job: ParsedJob, targets: Entry) -> Entry:
@@ -54,10 +70,11 @@ def put_quantization(job: ParsedJob, bits: Entry, double_quantization: Entry) ->
     if not bits.value:
         return
     if not job.draft.get("model.lora.rank"):
-        job.warn("Quantized weights cannot be trained without adapters: simulated unquantized.")
-        return
+        message = f"Trainer cannot train {bits.value}-bit weights without adapters ({bits.origin})"
+        raise ScenarioError(f"{message}; add LoRA, or load them unquantized")
     if bits.value not in (4, 8):
-        job.warn(f"zsim does not model {bits.value}-bit weights: simulated with 4 or 8.")
+        reason = f"{bits.value}-bit weights are not modelled, so 4 or 8 bits are simulated"
+        job.gap(bits.key or "bits", reason, "less", settled_by=["model.frozen_dtype"])
     job.put("model.frozen_dtype", bits.derive("nf4" if bits.value <= 4 else "int8"))
     if bits.value <= 4:
         job.put("model.double_quantization", double_quantization)
@@ -76,7 +93,7 @@ def put_method(
     has_reference: bool,
     names_reference: bool = False,
 ) -> None:
-    """Put a training method's pairs and reference model, and warn of what zsim leaves out.
+    """Put a training method's pairs and reference model, and make gaps of what zsim leaves out.
 
     With LoRA the reference is the model with its adapters off, unless the job names another.
     """
@@ -85,9 +102,13 @@ def put_method(
         has_copy = names_reference or not job.draft.get("model.lora.rank")
         job.put("model.reference" if has_copy else "model.lora.reference_pass", method.derive(True))
     if method.value in _GENERATING:
-        job.warn(
-            f"zsim does not model the generation and scoring of {method.value}: only its "
-            "training passes are simulated."
-        )
+        reason = f"{method.value} generates and scores text, and only its updates are simulated"
+        job.gap(method.key or method.value, reason, "more")
     elif method.value == "kto":
-        job.warn("zsim does not model kto's extra passes for the KL term.")
+        # They run without gradients, one after the other, and so hold less than the step.
+        job.gap(method.key or "kto", "KTO's passes for the KL term are not timed", "same")
+
+
+def put_head(job: ParsedJob, labels: Entry) -> None:
+    """Put a classifier or a reward model with so many outputs, unless that is None."""
+    job.put("model.head.labels", labels)

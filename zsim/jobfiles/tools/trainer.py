@@ -67,7 +67,7 @@ def read(job: ParsedJob) -> None:
     if is_trl and not arguments.half.value and not keys.has("bf16", "no_bf16"):
         arguments = replace(arguments, half=Entry("bf16", "assumed, as TRL does without bf16"))
     loads_bf16 = dtype.value in ("bfloat16", "auto")
-    trainer_core.put_arguments(job, replace(arguments, loads_bf16=loads_bf16))
+    trainer_core.put_arguments(job, replace(arguments, loads_bf16=loads_bf16, finds_unused=True))
     trainer_core.put_liger(job, keys.switch("use_liger_kernel", "use_liger"))
     is_own_script = not job.program or _named_trainer(job)
     has_old_keys = keys.has("max_seq_length", "torch_dtype")

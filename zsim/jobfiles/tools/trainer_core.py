@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
-from zsim.jobfiles.tools import accelerate, ds_config
+from zsim.jobfiles.tools import accelerate, ds_config, trainer_run
 from zsim.jobfiles.tools.ds_config import DsConfig
 from zsim.jobfiles.tools.fsdp_config import fsdp_keys, put_fsdp, write_fsdp
 
@@ -24,22 +24,16 @@ _OPTIMIZERS = {
     "sgd": ("sgd",),
     "muon": ("muon",),
 }
-_ONE_STATE_OPTIMIZERS = ("lion_32bit", "paged_lion_32bit", "adagrad", "rmsprop", "rmsprop_bnb")
+_LESS_STATE = {"lion", "adagrad", "rmsprop", "galore", "apollo", "4bit", "fp8", "sgd", "came"}
+"""An optimizer with one of these words in its name keeps less state than AdamW."""
+_UPDATE_IN_BACKWARD = {"lomo", "adalomo", "layerwise"}
+"""These keep no gradients either."""
 _IMPLEMENTATIONS = {"adamw_torch": "foreach", "adamw_hf": "for-loop"}
 _ATTENTION = {
     "eager": "unfused",
     "disabled": "unfused",
     **dict.fromkeys(("flash_attention_2", "fa2"), "flash2"),
     **dict.fromkeys(("flash_attention_3", "fa3"), "flash3"),
-}
-_UNMODELLED = {
-    "auto_find_batch_size": "a batch that shrinks until it fits",
-    "activation_offloading": "offloaded activations",
-    "gradient_checkpointing_kwargs.offload": "offloaded activations",
-    "activation_checkpointing_kwargs.offload": "offloaded activations",
-    "label_smoothing_factor": "label smoothing's second pass over the logits",
-    "torch_empty_cache_steps": "emptying the allocator's cache",
-    "use_cpu": "training on CPUs",
 }
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "static_graph")
 
@@ -59,13 +53,20 @@ class TrainerArguments:
     is_pure: bool = False
     """If true, they stay in bf16 even under FSDP."""
     shard_size: Entry | None = None
+    evaluation: Entry | None = None
+    """These are the samples that a rank evaluates at once. The default is from Trainer's keys."""
+    finds_unused: bool = False
+    """If true, DDP looks for unused parameters without recomputation, unless the job says."""
 
 
 def standard_arguments(
     job: ParsedJob, batch: int = 8, checkpoints: bool = False
 ) -> TrainerArguments:
-    """Return the arguments under Trainer's own names, with these two defaults."""
+    """Return the arguments under Trainer's own names, with the defaults of the tool's table."""
     keys = job.keys
+    if keys.table:
+        batch = keys.table.keys["per_device_train_batch_size"].default
+        checkpoints = bool(keys.table.keys["gradient_checkpointing"].default)
     bf16, fp16 = keys.switch("bf16"), keys.switch("fp16")
     return TrainerArguments(
         batch=keys.count("per_device_train_batch_size", default=batch),
@@ -79,17 +80,14 @@ def standard_arguments(
 
 
 def put_arguments(job: ParsedJob, arguments: TrainerArguments) -> None:
-    """Put the batch, precision, recomputation, optimizer and framework."""
+    """Put the batch, precision, recomputation, optimizer, framework, evaluation and saves."""
     accelerate.read_accelerate(job)
     config = ds_config.ds_config_of(job)
     fsdp = None if config else fsdp_keys(job)
     clip, overridden = job.keys.number("max_grad_norm", default=1.0), list[str]()
     if config:
         arguments, clip = _reconcile(job, config, arguments, clip, overridden)
-    batch = arguments.batch
-    if job.has_pairs:
-        batch = Entry(2 * batch.value, f"{batch.derive(0).origin}; a pair is two sequences")
-    job.put("training.micro_batch", batch)
+    job.put("training.micro_batch", job.in_sequences(arguments.batch))
     job.put("training.accumulation", arguments.accumulation)
     in_fsdp = [fsdp.switch("activation_checkpointing")] if fsdp else []
     _put_recompute(job, first_enabled(arguments.checkpointing, *in_fsdp))
@@ -99,11 +97,15 @@ def put_arguments(job: ParsedJob, arguments: TrainerArguments) -> None:
     elif fsdp:
         put_fsdp(job, fsdp, arguments.shard_size or accelerate.shard_size(job.accelerate))
     else:
-        _put_ddp(job)
+        _put_ddp(job, arguments.finds_unused)
     _put_precision(job, arguments, config)
     _put_optimizer(job, arguments.optimizer)
     job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
     _put_other_keys(job)
+    if job.keys.statements:
+        trainer_run.put_sampling(job)
+        trainer_run.put_evaluation(job, arguments.evaluation or trainer_run.evaluation_batch(job))
+        trainer_run.put_saves(job, config)
 
 
 def _reconcile(
@@ -150,24 +152,28 @@ def _put_recompute(job: ParsedJob, checkpointing: Entry) -> None:
         options = job.keys.section(f"{name}_kwargs", job.files)
         if checkpointing.value and (every := options.count("every_n_layers", default=1)).value > 1:
             job.put("training.recompute", every.derive(1 / every.value))
+        if checkpointing.value and options.is_on("offload") and (stated := options.find("offload")):
+            job.gap(stated, "offloaded activations are not modelled", "less")
     job.put("training.recompute", checkpointing.derive("full" if checkpointing.value else "none"))
 
 
-def _put_ddp(job: ParsedJob) -> None:
+def _put_ddp(job: ParsedJob, finds_unused: bool) -> None:
     kind = accelerate.distributed_type(job.accelerate)
     origin = (
         kind.derive(None).origin if kind.value else "derived: neither DeepSpeed nor FSDP is named"
     )
-    if job.draft.get("cluster.ranks") == 1 or job.data_ranks < job.draft.get("cluster.ranks"):
+    if job.data_ranks < job.draft.get("cluster.ranks"):
         job.draft.choose_framework("generic", f"{origin}; nothing is sharded")
         job.draft.put("sharding.stage", 0, origin)
         return
     job.draft.choose_framework("ddp", origin)
     keys = job.keys
+    if job.data_ranks == 1:
+        return
     if keys.statements:
-        default = job.draft.get("training.recompute") == "none" and keys.tool in ("Trainer", "TRL")
-        finds_unused = keys.switch("ddp_find_unused_parameters", default=default)
-        job.put("sharding.options.find_unused_parameters", finds_unused)
+        default = finds_unused and job.draft.get("training.recompute") == "none"
+        looks = keys.switch("ddp_find_unused_parameters", default=default)
+        job.put("sharding.options.find_unused_parameters", looks)
     job.put("sharding.options.bucket_cap_mb", keys.number("ddp_bucket_cap_mb"))
     job.put("sharding.options.static_graph", keys.switch("ddp_static_graph", default=None))
 
@@ -206,13 +212,25 @@ def _put_optimizer(job: ParsedJob, optimizer: Entry) -> None:
     spelling = optimizer.value.lower()
     name = next((name for name, own in _OPTIMIZERS.items() if spelling in own), None)
     if name is None:
-        adamw = "adamw-8bit" if spelling.endswith(("8bit", "fp8")) else "adamw"
-        name = "sgd-momentum" if spelling in _ONE_STATE_OPTIMIZERS else adamw
-        job.warn(f"zsim does not model {optimizer.value}: simulated as {name}.")
+        name = "adamw-8bit" if spelling.endswith(("8bit", "4bit", "fp8")) else "adamw"
+        _doubt_optimizer(job, optimizer.value, name)
     job.put("optimizer.name", optimizer.derive(name))
     job.put("optimizer.implementation", optimizer.derive(_IMPLEMENTATIONS.get(spelling)))
     if spelling.startswith("paged_adamw"):
         job.put("optimizer.paged", optimizer.derive(True))
+
+
+def _doubt_optimizer(job: ParsedJob, spelling: str, simulated: str) -> None:
+    """Make a gap of an optimizer that zsim lacks, with the direction that its state gives."""
+    words, key = set(spelling.lower().split("_")), job.keys.find("optim", "optimizer") or "optim"
+    reason = f"{spelling} is not modelled, so {simulated} is simulated"
+    if words & _UPDATE_IN_BACKWARD:
+        job.gap(key, reason, "less", settled_by=["optimizer.name"])
+    elif words & _LESS_STATE:
+        bound = [{"optimizer.name": "sgd"}]
+        job.gap(key, reason, "less", settled_by=["optimizer.name"], extremes=bound)
+    else:
+        job.gap(key, reason, "either", settled_by=["optimizer.name"])
 
 
 def _put_other_keys(job: ParsedJob) -> None:
@@ -234,7 +252,8 @@ def _put_other_keys(job: ParsedJob) -> None:
     job.put("training.attention", attention.derive(_ATTENTION.get(attention.value.lower())))
     if keys.statements:
         job.put("checkpoint.timeout", keys.count("ddp_timeout", default=1800))
-    job.warn_unmodelled(_UNMODELLED)
+    if keys.is_on("use_cpu") and (stated := keys.find("use_cpu")):
+        raise stated.error("this job trains on CPUs, and zsim simulates only GPUs")
 
 
 def _liger_switches(job: ParsedJob) -> dict[str, str]:

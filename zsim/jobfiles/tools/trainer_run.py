@@ -1,0 +1,72 @@
+"""This module reads what Trainer does around its steps: sampling, evaluating, saving, reloading."""
+
+import math
+
+from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.tools.ds_config import DsConfig
+
+_SAMPLERS = ("random", "sequential", "group_by_length", "batch_rebalance")
+_GATHERS = (
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save",
+    "zero_optimization.gather_16bit_weights_on_model_save",
+)
+
+
+def put_sampling(job: ParsedJob) -> None:
+    """Put the epochs, and whether samples of like length are batched together."""
+    keys = job.keys
+    sampler = keys.choice(_SAMPLERS, "train_sampling_strategy")
+    job.put_if(sampler.derive(sampler.value == "group_by_length"), "data.grouped", True)
+    job.put_if(keys.switch("group_by_length"), "data.grouped", True)
+    if sampler.value == "batch_rebalance" and (stated := keys.find("train_sampling_strategy")):
+        job.gap(stated, "micro-batches that are balanced by their tokens are not modelled", "same")
+    if (epochs := keys.get(float, "num_train_epochs")).value and epochs.value > 1:
+        job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
+
+
+def evaluation_batch(job: ParsedJob) -> Entry:
+    """Return the samples that each rank evaluates at once, or None if the job never evaluates."""
+    keys = job.keys
+    evaluates = keys.is_on("eval_strategy") or keys.is_on("do_eval") or keys.is_on("eval_on_start")
+    return keys.count("per_device_eval_batch_size") if evaluates else Entry(None, "assumed")
+
+
+def put_evaluation(job: ParsedJob, batch: Entry) -> None:
+    """Put the evaluation of so many samples on each rank, unless that is None."""
+    if not batch.value:
+        return
+    job.put("evaluation.micro_batch", job.in_sequences(batch))
+    if job.keys.is_on("predict_with_generate"):
+        reason = "the evaluation generates text, whose cache is not modelled"
+        job.gap("predict_with_generate", reason, "more", phases=["evaluation"])
+
+
+def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
+    """Put how the job saves and reloads. Call this once the framework is put."""
+    keys, draft = job.keys, job.draft
+    is_fsdp = draft.get("sharding.framework") in ("fsdp", "fsdp1")
+    if config:
+        gathers = draft.get("sharding.stage") != 3 or draft.get("model.lora.rank")
+        gathers = gathers or config.keys.switch(*_GATHERS).value
+    else:
+        gathers = is_fsdp and draft.get("checkpoint.mode") == "consolidated"
+    origin = "derived: Trainer begins each save by gathering the weights"
+    draft.put("checkpoint.gather_on_save", True if gathers else None, origin)
+    strategy, steps = keys.string("save_strategy"), keys.number("save_steps")
+    if strategy.value == "steps" and steps.value and steps.value >= 1:
+        job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))
+    never = keys.has("save_strategy") and not keys.is_on("save_strategy")
+    if is_fsdp and gathers and (never or keys.switch("save_only_model").value):
+        job.gap(
+            "save_strategy" if never else "save_only_model",
+            "the job saves only its weights, and zsim gathers the optimizer's state too",
+            "less",
+            extremes=[{"checkpoint.mode": "sharded"}],
+            phases=["save"],
+        )
+    if config:
+        job.put_if(keys.switch("load_best_model_at_end"), "checkpoint.resume", "in-place")
+    if keys.is_on("resume_from_checkpoint"):
+        job.put("checkpoint.resume", keys.get(object, "resume_from_checkpoint").derive("host"))
