@@ -148,7 +148,7 @@ RULES = [
     ),
     (
         f"accelerate launch --config_file one.yaml {TRAINER} --bf16",
-        {"ranks": 1, "framework": "generic", "precision": "bf16-autocast"},
+        {"ranks": 1, "framework": "ddp", "precision": "bf16-autocast"},
     ),
     (
         f"accelerate launch --config_file=zero.yaml {TRAINER} --bf16",
