@@ -47,10 +47,7 @@ def test_reserve_and_margin(memory, verdict, cli, saved):
     )
     run = cli("run", path, "--check")
     assert run.out.startswith(verdict)
-    assert (run.status, "warning" in run.err) == (
-        int(verdict == "out-of-memory"),
-        verdict == "tight",
-    )
+    assert run.status == int(verdict != "fits")
 
 
 def test_without_activation_sizes_the_answer_is_unknown(cli, saved):

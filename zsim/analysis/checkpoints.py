@@ -73,7 +73,7 @@ class CheckpointStudy:
 
     @cached_property
     def fix(self) -> Fix | None:
-        """Return a fix, if the saving job runs out of memory."""
+        """Return a fix, if the saving job runs out of memory or is tight."""
         return fix_for(self.saving)
 
     @cached_property

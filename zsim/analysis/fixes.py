@@ -15,6 +15,7 @@ from zsim.job.job import Job
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
 from zsim.result.outcome import Outcome
+from zsim.scenario.cluster import ALLOCATOR
 from zsim.simulation.run import simulate
 
 _NEGLIGIBLE = 0.02
@@ -74,18 +75,24 @@ class _Trial(NamedTuple):
 
 
 def fix_for(outcome: Outcome) -> Fix | None:
-    """Return the fastest fix for the first phase that runs out of memory, if one is found.
+    """Return the fastest fix for the first phase that runs out of memory, or for a tight one.
 
     Single changes and pairs are tried first, then larger combinations, then more hardware.
+    A tight job is offered expandable segments, if they suffice, and else the same changes.
     """
-    if not (first := outcome.verdict.worst.first_overflow):
+    verdict = outcome.verdict
+    if verdict.as_read == "fits":
         return None
+    first = verdict.worst.first_overflow or verdict.device.point
     phases: tuple[str, ...] = (first.phase,)
     if first.phase in STEP_PHASES:
         phases = STEP_PHASES
     elif first.phase == "init" and outcome.verdict.worst.space == "device":
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
     search, candidates = _FixSearch(outcome, phases), fix_candidates(outcome, first.phase)
+    if verdict.as_read == "tight" and (free := search.first_fitting(zip(_allocator(outcome.job)))):
+        return search.fix(free)
+    candidates += _allocator(outcome.job) if search.space == "device" else []
     best = search.best_of(candidates)
     if best and not best.keys_that_change_numbers:
         return search.fix(best)
@@ -216,6 +223,13 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
     return [*map(FixCandidate, changes), *(FixCandidate(change, True) for change in _numerics(job))]
 
 
+def _allocator(job: Job) -> list[FixCandidate]:
+    """Return expandable segments, where they would narrow the margin."""
+    device = job.cluster.device
+    helps = device.strands_blocks and device.allocator == "default"
+    return [FixCandidate({ALLOCATOR: "expandable"})] if helps else []
+
+
 def _other_saves(outcome: Outcome, phase: str) -> Iterator[FixCandidate]:
     """Yield leaner ways to save. A mode is offered only with a framework that has it."""
     framework, settings = outcome.framework, outcome.job.settings
@@ -261,6 +275,7 @@ def _kernels(job: Job) -> Iterator[Change]:
         yield {"training.loss": "fused"}
     if not workload.fused:
         yield {"training.kernels": "fused"}
+    if not workload.compile and (not workload.fused or workload.eager_kernels):
         yield {"training.compile": True}
 
 

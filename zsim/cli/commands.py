@@ -56,9 +56,7 @@ def run(
     tell_written(written)
     if out and (remark := excerpt_remark(result)):
         tell(remark)
-    if check and result.verdict == "tight":
-        warn(["It fits only if the allocator fragments less than the margin."])
-    elif check and result.verdict != "fits":
+    if check and result.verdict != "fits":
         raise Exit(CHECK_FAILED)
 
 

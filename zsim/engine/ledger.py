@@ -16,6 +16,8 @@ from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Size, Space
 
 Contents = dict[tuple[Category, str], Size]
+_SINGLE_TENSORS = (Category.GRADIENT, Category.COMMUNICATION, Category.TEMPORARY)
+"""An allocation of these kinds is one tensor, unless it says otherwise."""
 _EVENTS = 2**32
 """An event's number is its stretch's times this, plus the changes made so far in the stretch."""
 
@@ -55,6 +57,11 @@ class MemoryChanges:
         """Return the sum of all its changes, by category and name."""
         return self.totals_of(len(self.changes))
 
+    @cached_property
+    def largest(self) -> int:
+        """Return the bytes of the largest single tensor that it gives back or passes through."""
+        return max((_largest_tensor(each, change) for _, each, change in self.changes), default=0)
+
     def totals_of(self, count: int) -> Contents:
         """Return the sum of its first `count` changes, by category and name."""
         totals: Contents = {}
@@ -62,6 +69,14 @@ class MemoryChanges:
             key = allocation.category, allocation.name
             totals[key] = totals.get(key, 0) + change
         return totals
+
+
+def _largest_tensor(allocation: Allocate, change: Size) -> int:
+    if allocation.largest is not None:
+        return allocation.largest
+    if allocation.category not in _SINGLE_TENSORS:
+        return 0
+    return -(change if isinstance(change, int) else int(change.min()))
 
 
 Stretch = tuple[StepPhase, float, MemoryChanges]
@@ -94,6 +109,14 @@ class Ledger:
                 uneven, tried = uneven + profile.net, {}
             if step_phase[1] == "update":
                 self.end_levels[step_phase[0]] = uneven + even
+
+    @cached_property
+    def largest(self) -> dict[StepPhase, int]:
+        """Return the bytes of the largest single tensor that comes and goes in each phase."""
+        largest = dict.fromkeys(self.peaks, 0)
+        for step_phase, profile in set(map(itemgetter(0, 2), self.stretches)):
+            largest[step_phase] = max(largest[step_phase], profile.largest)
+        return largest
 
     def when(self, event: int) -> tuple[StepPhase, float]:
         """Return an event's step and phase, and its time."""

@@ -101,6 +101,8 @@ class Device:
     reserve: int = 1280 * MIB
     allocator: str = "default"
     fragmentation: float = 0.05
+    strands_blocks: bool = True
+    """Whether the default allocator's margin has room for one more of the largest tensor."""
     unified_memory: bool = False
     """Whether device and host memory are one pool."""
     fp8_needs_transposes: bool = True
@@ -114,6 +116,15 @@ class Device:
     """The usual kernel is first, and stands in for any that is not listed."""
     relative: str | None = None
     """If set, this preset's measured kernels stand in for the device's own."""
+
+    def with_margin(self, peak: int, largest_tensor: int) -> int:
+        """Return the bytes that the allocator may need for a peak.
+
+        A small tensor can pin a large segment, so the largest tensor may need a new one.
+        Expandable segments give such pages back.
+        """
+        is_stranded = self.strands_blocks and self.allocator == "default"
+        return peak + round(peak * self.fragmentation) + is_stranded * largest_tensor
 
     def notes(self, dtype: str) -> list[str]:
         """Return what a run that computes in `dtype` on this device should tell its reader."""

@@ -116,7 +116,16 @@ def _node(sheet: Mapping[str, str]) -> Node:
 
 
 _CPU = Device(
-    "cpu", 64 * GIB, 1e11, 1e11, 20e9, 20e9, reserve=0, fragmentation=0, unified_memory=True
+    "cpu",
+    64 * GIB,
+    1e11,
+    1e11,
+    20e9,
+    20e9,
+    reserve=0,
+    fragmentation=0,
+    strands_blocks=False,
+    unified_memory=True,
 )
 NODES = {name: _node(sheet) for name, sheet in SHEETS.items()}
 NODES["cpu"] = Node(_CPU, 8, Link(2e9), 1.25e9 / 8, 512 * GIB)

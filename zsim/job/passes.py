@@ -42,6 +42,7 @@ class SegmentMemory(NamedTuple):
     freed: LiveBytes
     cached: int
     held_for_weights: int
+    largest: int
 
 
 class SegmentPass(NamedTuple):
@@ -92,9 +93,9 @@ def segment_passes(
 def _memory(profile: SegmentProfile, stated: int | None) -> SegmentMemory:
     levels = profile.forward_peak, profile.saved, profile.freed
     if stated is None:
-        return SegmentMemory(*levels, profile.cached, profile.held_for_weights)
+        return SegmentMemory(*levels, profile.cached, profile.held_for_weights, profile.largest)
     peak, saved, freed = (LiveBytes(stated, level.weight_copies) for level in levels)
-    return SegmentMemory(peak, saved, freed, profile.cached, 0)
+    return SegmentMemory(peak, saved, freed, profile.cached, 0, 0)
 
 
 def _mark_gradients(model: Model, backward: list[SegmentPass]) -> None:

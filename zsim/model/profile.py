@@ -73,6 +73,8 @@ class SegmentProfile:
     held_for_weights: int = 0
     """These bytes stay live if the weights' gradients are deferred."""
     output_bytes: int = 0
+    largest: int = 0
+    """The largest single value that its passes make has so many bytes."""
 
 
 _Places = dict[AutogradNode, tuple[int, int]]
@@ -212,6 +214,9 @@ class _Totals:
             profile, is_forward = self.profiles[number], step.purpose == "forward"
             if (number, is_forward) != current:
                 current, start = (number, is_forward), live
+            for value in step.writes:
+                if value.bytes > profile.largest and not value.base:
+                    profile.largest = value.bytes
             if is_forward:
                 profile.forward[position].work += step.work
                 profile.forward_peak = _higher(profile.forward_peak, during.minus(start))

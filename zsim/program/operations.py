@@ -111,6 +111,8 @@ class Allocate:
     """If set, this is each node's total, since its ranks hold their `bytes` one after another."""
     transient: bool = False
     """Whether it is freed in the same instant, so that it only raises the peak."""
+    largest: int | None = None
+    """If set, it stands for several tensors, and the largest has so many bytes."""
 
 
 @dataclass(eq=False, slots=True)

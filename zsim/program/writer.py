@@ -99,10 +99,13 @@ class Writer:
         size: Size,
         space: Space = "device",
         node_bytes: Counts | None = None,
+        largest: int | None = None,
     ) -> Allocate:
         """Take memory, and return the handle to pass to `free` or to an operation's `releases`."""
         size, pool = self._bytes(name, size), self._pool(space)
-        return self.allocate_again(Allocate(name, category, size, pool, node_bytes))
+        return self.allocate_again(
+            Allocate(name, category, size, pool, node_bytes, largest=largest)
+        )
 
     def allocate_again(self, allocation: Allocate) -> Allocate:
         """Take a freed allocation's memory again. It keeps its handle, so that steps can repeat."""
@@ -110,16 +113,28 @@ class Writer:
         self.live[allocation] = None
         return allocation
 
-    def adjust(self, name: str, category: Category, change: int) -> None:
-        """Add bytes to a pool that needs no handles, such as activations, or take them away."""
-        if change:
-            self._operations.append(Allocate(name, category, self._bytes(name, change)))
+    def adjust(self, name: str, category: Category, change: int, largest: int = 0) -> None:
+        """Add bytes to a pool that needs no handles, such as activations, or take them away.
 
-    def scratch(self, name: str, category: Category, size: Size, space: Space = "device") -> None:
+        `largest` is the largest single tensor that comes or goes meanwhile.
+        """
+        if change:
+            size = self._bytes(name, change)
+            self._operations.append(Allocate(name, category, size, largest=largest))
+
+    def scratch(
+        self,
+        name: str,
+        category: Category,
+        size: Size,
+        space: Space = "device",
+        largest: int | None = None,
+    ) -> None:
         """Take memory and give it back at once, as a kernel's workspace does."""
         if type(size) is not int or size:
             size, pool = self._bytes(name, size), self._pool(space)
-            self._operations.append(Allocate(name, category, size, pool, transient=True))
+            scratch = Allocate(name, category, size, pool, transient=True, largest=largest)
+            self._operations.append(scratch)
 
     def free(self, *allocations: Allocate | None, drops: Tensors = ()) -> None:
         """Free these allocations, skipping None. `drops` names the parameters that reshard."""

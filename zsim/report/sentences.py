@@ -14,6 +14,7 @@ from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
 from zsim.result.memory import Fit, HighPoint
 from zsim.result.outcome import Outcome
+from zsim.scenario.cluster import ALLOCATOR
 
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_HOLDINGS = 6
@@ -210,6 +211,8 @@ def _fix_text(fix: Fix) -> str:
     rest = ", but a later phase does not" if fix.verdict == "out-of-memory" else ""
     likely = range_text(*fix.step_time_range[:2])
     step = f"{format_seconds(fix.step_time)} (likely {likely})"
+    if ALLOCATOR in fix.change:
+        flags += "\nlaunch with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     return f"{flags}\nsimulated: {fix.phase} fits{rest}; a step takes {step}"
 
 

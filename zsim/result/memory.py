@@ -83,6 +83,19 @@ class Memory:
         """Return the highest peak of host memory in the chosen moments."""
         return _high_point([self.nodes], during)
 
+    def needed(self, during: StepPhaseFilter) -> int:
+        """Return the most bytes that a rank's allocator may take in any of the chosen moments."""
+        device = self.cluster.device
+        return max(
+            (
+                device.with_margin(int(np.max(peak.bytes)), ledger.largest[moment])
+                for ledger in self.ledgers("device")
+                for moment, peak in ledger.peaks.items()
+                if during(moment)
+            ),
+            default=0,
+        )
+
     def first_above(
         self, ledgers: list[Ledger], limit: int, during: StepPhaseFilter
     ) -> HighPoint | None:
@@ -209,7 +222,7 @@ def verdict_of(memory: Memory, during: StepPhaseFilter = lambda _: True) -> Verd
     first_node = memory.first_above(
         [memory.nodes], cluster.host_memory - cluster.host_reserve, during
     )
-    margin = round(rank.bytes * device.fragmentation)
+    margin = max(memory.needed(during) - rank.bytes, 0)
     stages = cluster.mesh.coordinates("pipeline")
     stage = int(stages[rank.holder]) if stages.any() else None
     return Verdict(

@@ -32,6 +32,7 @@ from zsim.io.schema import (
 from zsim.io.units import GIB, parse_count
 from zsim.scenario.document import parse_document
 
+ALLOCATOR = "cluster.device.allocator"
 CALIBRATION_VERSION = 1
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256
@@ -90,7 +91,7 @@ class DeviceSection(Section):
     allocator: Annotated[str, one_of("allocator", "default", "expandable")] | None = None
     """`default`, or `expandable` under `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."""
     fragmentation: Fraction | None = None
-    """The margin for the allocator, as a share of the peak."""
+    """A share of the peak, in place of the allocator's whole margin."""
     peak_flops: Positive | None = None
     """Dense 16-bit operations per second."""
     fp32_flops: Positive | None = None
@@ -123,6 +124,8 @@ class DeviceSection(Section):
     def build(self) -> Device:
         """Return the preset's device with the stated values."""
         device = replace(NODES[self.preset].device, **_stated(self))
+        if self.fragmentation is not None:
+            device = replace(device, strands_blocks=False)
         return replace(device, relative=None) if self.stated("matmul_efficiency") else device
 
 

@@ -14,7 +14,7 @@ from zsim.io.schema import Patterns, parse, parse_value
 from zsim.partition.choice import strategy_name, with_strategies
 from zsim.partition.explicit import map_data
 from zsim.partition.functions import UserStrategy, from_flag, from_function
-from zsim.scenario.cluster import with_calibration
+from zsim.scenario.cluster import ALLOCATOR, with_calibration
 from zsim.scenario.document import dump_document, parse_document
 from zsim.scenario.settings import VERSION, Settings
 
@@ -27,7 +27,6 @@ _SHORT_FORMS = {
     "sharding": "framework",
     "options": "file",
 }
-_ALLOCATOR = "cluster.device.allocator"
 _MOST_MAP_CHARACTERS = 200_000
 """Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
 _PATH_KEYS = (
@@ -183,7 +182,7 @@ def _user_strategies(data: Mapping[str, Any]) -> list[UserStrategy]:
 def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Scenario:
     lines, assumed = origin.lines, origin.assumed
     data = _without_settled_gaps(data, overrides)
-    allocator = value_at(data, _ALLOCATOR)
+    allocator = value_at(data, ALLOCATOR)
     if (more := overrides.get("ignore")) and (earlier := data.get("ignore")):
         names = (parse_value(Patterns, each, "ignore") for each in (earlier, more))
         overrides = {**overrides, "ignore": [name for each in names for name in each]}
@@ -192,9 +191,9 @@ def _overridden(data: Mapping[str, Any], origin: Origin, overrides: Mapping[str,
         lines = {k: n for k, n in lines.items() if not f"{k}.".startswith(f"{key}.")} | {key: 0}
         assumed = {k: text for k, text in assumed.items() if not f"{k}.".startswith(f"{key}.")}
     # The allocator is the job's own setting, so it stays when the device is replaced.
-    is_lost = allocator and "cluster.device" in overrides and not value_at(data, _ALLOCATOR)
-    if is_lost and _ALLOCATOR not in overrides:
-        data = _with_value(data, _ALLOCATOR.split("."), allocator, _ALLOCATOR)
+    is_lost = allocator and "cluster.device" in overrides and not value_at(data, ALLOCATOR)
+    if is_lost and ALLOCATOR not in overrides:
+        data = _with_value(data, ALLOCATOR.split("."), allocator, ALLOCATOR)
     return Scenario(data, replace(origin, lines=lines, assumed=assumed))
 
 

@@ -130,7 +130,8 @@ def values_in_effect(layout: Layout) -> dict[str, str]:
     values: dict[str, object] = {
         "cluster.device": cluster.device.name,
         "cluster.device.reserve": format_bytes(cluster.device.reserve),
-        "cluster.device.fragmentation": cluster.device.fragmentation,
+        "cluster.device.allocator": cluster.device.allocator,
+        "cluster.device.fragmentation": settings.cluster.device.fragmentation,
         "cluster.ranks_per_node": cluster.ranks_per_node,
         "cluster.intra_node.bandwidth": format_bandwidth(cluster.intra_node.bandwidth),
         "cluster.inter_node.bandwidth": format_bandwidth(cluster.inter_node.bandwidth)

@@ -39,11 +39,11 @@ class Autograd:
             self.out.adjust(_TEMPORARIES, Category.ACTIVATION, -outputs)
 
     def _forward(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
-        peak, saved, _, cached, _ = segment_pass.memory
-        self.out.adjust(_SAVED, Category.ACTIVATION, saved.activations)
+        peak, saved, _, cached, _, largest = segment_pass.memory
+        self.out.adjust(_SAVED, Category.ACTIVATION, saved.activations, largest)
         self.out.adjust(_COPIES, Category.PARAMETER, saved.weight_copies + cached)
         temporaries = peak.bytes - saved.bytes - cached
-        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(temporaries, 0))
+        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(temporaries, 0), largest=largest)
         for call in segment_pass.calls:
             self.hooks.before_module(ctx, call)
             self._compute(segment_pass.segment.name, call, Effect.FORWARD, "F")
@@ -51,7 +51,8 @@ class Autograd:
 
     def _forward_without_gradients(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
         memory, name = segment_pass.memory, f"{segment_pass.segment.name} of the {ctx.chunk.role}"
-        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, max(memory.forward_peak.bytes, 0))
+        peak = max(memory.forward_peak.bytes, 0)
+        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, peak, largest=memory.largest)
         self.out.adjust(_TEMPORARIES, Category.ACTIVATION, memory.saved.bytes)
         for call in segment_pass.calls:
             self._compute(name, call, Effect.NONE, "F")
@@ -63,15 +64,16 @@ class Autograd:
                 self._module_backward(ctx, segment_pass.segment.name, call)
             self.out.adjust(_SAVED, Category.ACTIVATION, -held)
             return
+        largest = segment_pass.memory.largest
         for call in segment_pass.calls:
             if call.lead and (not call.peak or call.lead.bytes > call.peak.bytes):
-                self._move_to(call.lead)
+                self._move_to(call.lead, largest)
             if call.peak:
-                self._move_to(call.peak)
+                self._move_to(call.peak, largest)
             self._module_backward(ctx, segment_pass.segment.name, call)
         # The gradient that it hands on may leave the level above where it began.
         change = (held if ctx.kind == "I" else 0) - freed.activations
-        self._move_to(LiveBytes(min(change, 0), -freed.weight_copies))
+        self._move_to(LiveBytes(min(change, 0), -freed.weight_copies), largest)
         self.out.adjust(_SAVED, Category.ACTIVATION, max(change, 0))
         self._level = _EMPTY
 
@@ -90,14 +92,14 @@ class Autograd:
                 hooks.gradient_ready(ctx, tensor)
         hooks.after_module(ctx, call)
 
-    def _move_to(self, level: LiveBytes) -> None:
+    def _move_to(self, level: LiveBytes, largest: int) -> None:
         """Bytes above the segment's start are temporaries, and those below it were released."""
         (old, old_copies), (new, copies), out = self._level, level, self.out
         below, above = min(new, 0) - min(old, 0), max(new, 0) - max(old, 0)
         changes = [(below, _SAVED), (above, _TEMPORARIES)]
         for change, name in changes if below < above else reversed(changes):
             if change:
-                out.adjust(name, Category.ACTIVATION, change)
+                out.adjust(name, Category.ACTIVATION, change, largest)
         if copies != old_copies:
             out.adjust(_COPIES, Category.PARAMETER, copies - old_copies)
         self._level = level

@@ -29,7 +29,7 @@ class Gradients:
         for tensor in call.tied_pending + call.complete:
             size, earlier = tensor.elements * width, self._tied_pending.pop(tensor, None)
             if earlier:  # A tied weight's second gradient, and their sum.
-                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size)
+                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size, largest=size)
             if tensor in call.tied_pending:
                 self._tied_pending[tensor] = earlier or out.allocate(
                     "gradients", Category.GRADIENT, size

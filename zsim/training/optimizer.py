@@ -154,7 +154,9 @@ class _LayoutUpdate:
             if group.rule.couples:
                 write_coupling(self.layout, self.out, group, self._elementwise_seconds(group) / 2)
         size = np.max([self._temporary_bytes(group) for group in groups], axis=0)
-        held = (self.out.allocate("update temporaries", Category.TEMPORARY, size, space),)
+        one = min(size.max(), max(self._largest_given(group).max() for group in groups) * FP32)
+        name, kind = "update temporaries", Category.TEMPORARY
+        held = (self.out.allocate(name, kind, size, space, largest=int(one)),)
         seconds = np.sum([self._final_seconds(group) for group in groups], axis=0)
         name = "update" if space == "device" else "update on the CPU"
         self.out.compute(name, seconds, effect=Effect.UPDATE, tensors=tensors, releases=held)

@@ -132,7 +132,7 @@ class FlatEngine(DeepSpeedEngine):
             return
         clone = flat // self.ownership.ranks
         out.scratch("clone of the rank's partition", Category.TEMPORARY, clone)
-        if 0 <= room < clone + (parameters + clone) * device.fragmentation:
+        if 0 <= room < device.with_margin(parameters + clone, clone) - parameters:
             self.job.remarks.warnings.append(
                 f"At start-up DeepSpeed clones {format_bytes(clone)} of weights on the device "
                 "before it offloads them. Releases before 0.18.3 clone on the host, and do not "

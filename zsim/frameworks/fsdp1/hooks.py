@@ -147,7 +147,7 @@ class Fsdp1Hooks(Hooks):
             after = (out.copy("parameters to device", shard, "pcie", stream="to device"),)
         # An unsharded parameter that is stored as it is used needs no second copy.
         held = size if ranks > 1 or is_copy else 0
-        unit.unsharded = out.allocate("gathered parameters", Category.PARAMETER, held)
+        unit.unsharded = out.allocate("gathered parameters", Category.PARAMETER, held, largest=held)
         sent: tuple[Allocate, ...] = ()
         if is_copy and ranks > 1:
             sent = (out.allocate("shard to be gathered", Category.COMMUNICATION, size // ranks),)

@@ -87,7 +87,7 @@ class HybridOptimizer(Optimizer):
             job, host = share.layout.job, int(share.before_sharding.elements.sum())
             device = (elements_of(job.model.trainable) - host) * share.layout.master_width
             name, kind = "master copy before sharding", Category.TEMPORARY
-            first.append(out.allocate(name, kind, device))
+            first.append(out.allocate(name, kind, device, largest=0))
             first.append(out.allocate(name, kind, host * FP32, "host"))
             out.copy("copy to host", host * job.precision.parameter_bytes, "pcie")
             with out.over(share.layout.shard_group):
