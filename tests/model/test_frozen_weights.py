@@ -219,3 +219,14 @@ def test_a_save_has_the_scales_too_or_no_frozen_weights_at_all(framework):
 def test_what_makes_no_sense_is_refused_by_name(model, message):
     with pytest.raises(zsim.ScenarioError, match=message):
         zsim.simulate(scenario(model))
+
+
+def test_upcast_tensors_keep_fp32_gradients_and_moments():
+    """axolotl 0.19 rested at 21,658,703,364 bytes on a mock of CUDA, without gradients."""
+    dtypes = dict.fromkeys(("parameter", "gradient", "moments", "autocast"), "bf16")
+    model = {"source": "llama-3.2-3b", "upcast": ["*embed_tokens*", "*norm*"]}
+    scenario = {"model": model, "cluster": {"ranks": 1}, "training": {"precision": dtypes}}
+    rows = zsim.simulate(scenario | {"sharding": "ddp"}).memory
+    held = rows.query("phase == 'update' and space == 'device'").set_index("category").bytes
+    assert held["gradient"] == held["parameter"]
+    assert held.drop("gradient").sum() == pytest.approx(21_658_703_364, rel=0.001)

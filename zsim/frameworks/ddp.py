@@ -22,7 +22,8 @@ from zsim.io.units import MIB
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.mesh import ParallelDims
-from zsim.model.tensors import Tensor, Tensors, elements_of
+from zsim.model.precision import bytes_beside
+from zsim.model.tensors import Tensor, Tensors
 from zsim.program.operations import Category, Collective
 from zsim.scenario.options import KEY, Options, Scale
 from zsim.training import comm
@@ -87,7 +88,7 @@ class DdpHooks(Hooks):
     def __init__(self, stage: Stage) -> None:
         job, width = stage.job, stage.precision.gradient_bytes
         super().__init__(stage, Gradients(stage, width, job.options.gradient_as_bucket_view))
-        self.gradient_bytes = elements_of(job.model.trainable) * width
+        self.gradient_bytes = bytes_beside(job.model.trainable, width)
         self.rebuilds_buckets = not _looks_for_unused(job)
         """Whether step 1 uses one bucket, and step 2 rebuilds them in the order that it saw."""
         self.is_wrapped = job.cluster.ranks > 1
@@ -128,7 +129,7 @@ class DdpHooks(Hooks):
 
     def gradient_ready(self, ctx: PassContext, tensor: Tensor) -> None:
         for bucket in self.tracker.mark_ready(tensor) if self._syncs(ctx) else ():
-            size = elements_of(bucket) * self.gradients.width
+            size = bytes_beside(bucket, self.gradients.width)
             self.reductions[bucket] = comm.all_reduce(self.stage, bucket, size)
 
     def after_pass(self, ctx: PassContext) -> None:
@@ -175,6 +176,7 @@ FRAMEWORK = Framework(
     build_hooks=lambda job: DdpHooks(replicated_stage(job, rebuilt_buckets(job))),
     checkpoints={"consolidated": TORCH_SAVE, "sharded": DISTRIBUTED, "async": ASYNC},
     precision="bf16-autocast",
+    casting="never",
     fixes=ddp_fixes,
     search_space=SearchSpace(
         stages=(0,), options=planned_options, guarantees=lambda *_: Guarantees(state_on_device=True)

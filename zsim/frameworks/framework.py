@@ -122,7 +122,7 @@ class Framework:
     loss: str = "full"
     """This, `precision` and `kernels` are the framework's defaults for `training`."""
     fp8: Fp8Library = "torchao"
-    casting: Casting = "none"
+    casting: Casting = "to one dtype"
     caveats: Caveats = field(default_factory=dict)
     """The note that each of some fine-tuning options earns."""
     lacks: tuple[Feature, ...] = ()

@@ -80,7 +80,8 @@ class Job:
     @cached_property
     def precision(self) -> Precision:
         """Return the dtypes of what is trained: the workload's, unless adapters have their own."""
-        return self.workload.precision.for_trained(self.whole.model.trainable[0].dtype)
+        dtypes = {tensor.dtype for tensor in self.whole.model.trainable}
+        return self.workload.precision.for_trained(dtypes.pop() if len(dtypes) == 1 else None)
 
     @property
     def global_batch(self) -> int:

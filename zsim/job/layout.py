@@ -93,8 +93,8 @@ class Layout:
         return self.master_width * self.master_is_parameter or self.job.precision.parameter_bytes
 
     def stored_width_of(self, tensor: Tensor) -> float:
-        """Return the same for one tensor, which may be frozen in a dtype of its own."""
-        has_own_dtype = tensor.dtype and not tensor.trainable
+        """Return the same for one tensor, which may have a dtype of its own."""
+        has_own_dtype = tensor.dtype == "fp32" or (tensor.dtype and not tensor.trainable)
         return self.job.precision.width_of(tensor) if has_own_dtype else self.stored_width
 
     def stored_bytes(self, tensors: Iterable[Tensor], count: Callable[[Tensors], Amount]) -> Amount:

@@ -11,7 +11,7 @@ from zsim.job.layout import Layout
 from zsim.mesh import Counts
 from zsim.model.model import Model
 from zsim.model.optimizers import ParameterGroup
-from zsim.model.precision import FP32
+from zsim.model.precision import FP32, bytes_beside, width_beside
 from zsim.model.tensors import Tensor
 
 # bitsandbytes' own.
@@ -44,9 +44,8 @@ def moment_of(layout: Layout, group: ParameterGroup) -> MomentBytes:
     tensors, storage = group.trainable, group.rule.storage
     resident, paged = np.zeros((2, layout.ownership.ranks), dtype=np.int64)
     if storage == "floats" and not group.paged:
-        return MomentBytes(
-            layout.state_elements(tensors) * layout.job.precision.moment_bytes, paged
-        )
+        width = layout.job.precision.moment_bytes
+        return MomentBytes(bytes_beside(tensors, width, layout.state_elements), paged)
     if layout.optimizer_sees == "flat groups":
         return _of_vector(group, layout.state_elements(tensors), stays_wide=False)
     tables = _tables(layout.job.model)
@@ -102,7 +101,7 @@ def moment_width(layout: Layout, group: ParameterGroup, tensor: Tensor) -> float
             1 / max(tensor.shape[-1], 1) + 1 / max(tensor.shape[-2], 1) if factored else 1
         )
     if storage == "floats":
-        return group.moment_width(layout.job.precision)
+        return width_beside(tensor, group.moment_width(layout.job.precision))
     if layout.optimizer_sees == "flat groups":
         return 1 + FP32 / _BLOCK
     if count < _SMALLEST_IN_8_BITS or tensor in _tables(layout.job.model):

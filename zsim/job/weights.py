@@ -14,8 +14,11 @@ from zsim.program.operations import Category
 from zsim.program.writer import Writer
 from zsim.scenario.remarks import Remarks
 
-Casting = Literal["none", "when gathered", "at start-up"]
-"""When a framework casts the floats that it is given to the precision's parameter dtype."""
+Casting = Literal["never", "to one dtype", "when gathered", "at start-up"]
+"""When a framework casts the floats that it is given to the precision's parameter dtype.
+
+Under `to one dtype` it casts none, but zsim takes all trained tensors to be alike.
+"""
 _TRAINED_COPIES = 4
 """A trained tensor has its weight, its gradient and two moments in one dtype."""
 
@@ -23,7 +26,10 @@ _TRAINED_COPIES = 4
 def with_framework_dtypes(
     model: Model, precision: Precision, casting: Casting, remarks: Remarks
 ) -> Model:
-    """Return the model with the dtypes that forward finds. All trained tensors share one."""
+    """Return the model with the dtypes that forward finds.
+
+    All trained tensors share one, except that some may stay fp32 where `casting` is `never`.
+    """
     others = [t for t in model.tensors if t.dtype in WIDTHS and t.dtype != precision.parameter]
     if casting == "at start-up" and others:
         remarks.notes.append(
@@ -37,6 +43,8 @@ def with_framework_dtypes(
     for tensor in model.trainable:
         sizes[precision.dtype_of(tensor)] += tensor.elements
     trained = max(sizes, key=sizes.__getitem__)
+    if casting == "never" and not precision.master and {*sizes} == {precision.parameter, "fp32"}:
+        return model
     if len(sizes) > 1:
         differences = [n * (WIDTHS[dtype] - WIDTHS[trained]) for dtype, n in sizes.items()]
         remarks.gaps.append(

@@ -175,6 +175,16 @@ def sized(
     return total
 
 
+def width_beside(tensor: Tensor, width: int) -> int:
+    """Return the `width` of a gradient or a moment, or fp32's if `tensor` is stored in that."""
+    return FP32 if tensor.dtype == "fp32" else width
+
+
+def bytes_beside(tensors: Iterable[Tensor], width: int, count: Any = elements_of) -> Any:
+    """Return the bytes of the gradients or moments of `tensors`, or of what `count` gives."""
+    return sized(tensors, lambda tensor: width_beside(tensor, width), count)
+
+
 def scale_bytes(shape: tuple[int, ...], dtype: str | None) -> int:
     """Return the bytes that bitsandbytes keeps beside a packed matrix, or 0 for floats."""
     blocks = -(-math.prod(shape) // _BLOCK)

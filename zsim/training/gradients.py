@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from zsim.job.passes import ModuleCall
+from zsim.model.precision import width_beside
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.model.timing import streaming_seconds
 from zsim.program.operations import Allocate, Category
@@ -27,7 +28,8 @@ class Gradients:
         if self.accumulates_in_buffer:
             width = self.stage.precision.parameter_bytes
         for tensor in call.tied_pending + call.complete:
-            size, earlier = tensor.elements * width, self._tied_pending.pop(tensor, None)
+            own = width if self.stage.precision.master else width_beside(tensor, width)
+            size, earlier = tensor.elements * own, self._tied_pending.pop(tensor, None)
             if earlier:  # A tied weight's second gradient, and their sum.
                 out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size, largest=size)
             if tensor in call.tied_pending:

@@ -11,7 +11,7 @@ from zsim.job.layout import Layout
 from zsim.job.moments import is_factored, moment_of
 from zsim.mesh import Counts, RankGroup
 from zsim.model.optimizers import ParameterGroup, orthogonalization_seconds, update_cost
-from zsim.model.precision import FP32
+from zsim.model.precision import FP32, bytes_beside
 from zsim.model.tensors import Tensor, Tensors, elements_of
 from zsim.model.timing import streaming_seconds
 from zsim.program.operations import Category, Effect
@@ -213,7 +213,7 @@ class _LayoutUpdate:
         elif group.rule.couples == "matrix":
             size = largest_matrix(self.layout, group, group.tensors) * _MATRIX_TEMPORARIES
         elif len(group.rule.moments) == 2 and self.settings.implementation == "foreach":
-            size = self.layout.state_elements(group.tensors) * width
+            size = bytes_beside(group.tensors, width, self.layout.state_elements)
         elif len(group.rule.moments) == 2 and self.settings.implementation == "for-loop":
             size = self._for_loop_elements(group) * width
         return size

@@ -11,14 +11,14 @@ from zsim.io.errors import MissingExtra, ScenarioError
 from zsim.io.files import naming, read_json, read_text
 from zsim.io.schema import Patterns, Section, choose, parse
 from zsim.io.yaml_text import parse_yaml
-from zsim.model.model import Model, freeze
+from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import from_config, read_adapter_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.table import is_table, read_csv
-from zsim.model.tensors import COMPUTE_DTYPE
+from zsim.model.tensors import COMPUTE_DTYPE, matching
 from zsim.model.transforms.dtypes import frozen_as
 from zsim.model.transforms.head import SCORE, Head, with_head
 from zsim.model.transforms.lora import Lora, with_adapters
@@ -47,6 +47,8 @@ class Adapted(Section):
     """Whether nf4's scales are quantized too."""
     unquantized_dtype: Dtype | None = None
     """Other frozen tensors have this dtype. `prepare_model_for_kbit_training` makes it fp32."""
+    upcast: Patterns = ()
+    """Globs over tensor names that are stored in fp32, with their gradients and moments."""
     reference: bool = False
     """DPO's frozen second model. With LoRA, `lora.reference_pass` needs none."""
 
@@ -118,7 +120,8 @@ def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
         raise ScenarioError("lora.reference_pass is the reference; remove one", "model.reference")
     if adapted.reference:
         model = replace(model, reference="copy")
-    return _with_frozen_dtypes(model, adapted)
+    model = _with_frozen_dtypes(model, adapted)
+    return stored_as(model, matching(model.tensors, adapted.upcast, "model.upcast"), "fp32")
 
 
 def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
