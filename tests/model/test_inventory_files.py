@@ -31,7 +31,7 @@ def simulate(path):
 def test_every_form_gives_the_same_tensor(name, content, saved):
     result = simulate(saved(content, name))
     assert [*result.parameters.name, *result.parameters.elements] == ["é.weight", 50257 * 768]
-    assert not any("shape" in warning for warning in result.to_dict(advice=False)["warnings"])
+    assert not any(gap["key"] == "shape" for gap in result.gaps)
 
 
 @pytest.mark.parametrize(
@@ -41,12 +41,10 @@ def test_every_form_gives_the_same_tensor(name, content, saved):
 def test_a_shape_with_two_readings_opens_as_ever_and_names_the_other(cell, elements, other, saved):
     result = simulate(saved(f'name,shape\na,"[768,768]"\nb,"{cell}"\nc,"{cell}"\n', "m.csv"))
     assert [*result.parameters.elements] == [768**2, elements, elements]
-    (warning,) = (
-        warning for warning in result.to_dict(advice=False)["warnings"] if "shape" in warning
-    )
-    assert warning.startswith("m.csv:3: ")
-    assert f"one dimension of {other}" in warning
-    assert "1 more row" in warning
+    (reason,) = (gap["reason"] for gap in result.gaps if gap["key"] == "shape")
+    assert reason.startswith("m.csv:3 ")
+    assert f"one dimension of {other}" in reason
+    assert "1 more row" in reason
 
 
 @pytest.mark.parametrize(

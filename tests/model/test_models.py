@@ -42,6 +42,9 @@ def test_presets_and_their_published_configs(name, saved):
 
 def test_every_preset_has_its_parameter_count_under_both_names():
     for name, (hub, parameters) in recording("preset_counts.json").items():
+        if PRESETS[name].parameters:  # It is traced.
+            assert (preset_on_hub(hub), PRESETS[name].parameters) == (name, parameters)
+            continue
         for spelling in (name, hub, f"hf://{hub.upper()}"):
             assert elements_of(load_model(spelling, Path()).tensors) == parameters, spelling
 
@@ -54,7 +57,7 @@ def test_every_preset_has_its_parameter_count_under_both_names():
         ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
         ("google/gemma-3-4b-it", "gemma-3-4b"),
         ("Qwen/Qwen2.5-72B", "qwen2.5-72b"),
-        ("Qwen/Qwen2.5-VL-7B-Instruct", None),
+        ("Qwen/Qwen2.5-VL-7B-Instruct", "qwen2.5-vl-7b"),
         ("someone/Llama-3.1-8B", None),
     ],
 )
@@ -83,17 +86,46 @@ def test_another_family_without_torch_gives_the_install_command(saved, monkeypat
 @pytest.mark.parametrize(
     ("wrap", "gap"),
     [
-        (lambda config: {"model_type": "llava", "text_config": config}, "Only the language model"),
+        (lambda config: {"model_type": "llava", "text_config": config}, "only the language model"),
         (lambda config: config | {"architectures": ["GPT2Model"]}, "a language-model head"),
     ],
 )
-def test_a_model_that_is_counted_in_part_gets_a_warning(wrap, gap, saved, monkeypatch):
+def test_a_model_that_is_counted_in_part_gets_a_gap(wrap, gap, saved, monkeypatch):
     monkeypatch.setattr(live, "is_available", lambda: False)
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 2, "vocab_size": 50}
     config["n_positions"] = 16
     job = {"model": str(saved(wrap(config), "config.json")), "cluster": {"ranks": 1}}
-    (warning,) = zsim.simulate(job).to_dict(advice=False)["warnings"]
-    assert gap in warning and "pip install 'zsim[torch]'" in warning
+    result = zsim.simulate(job)
+    (found,) = result.gaps
+    assert gap in found["reason"] and "pip install 'zsim[torch]'" in found["settle"]
+    assert result.verdict == "unknown"
+
+
+def test_without_torch_a_decoder_of_the_same_sizes_stands_in(saved, monkeypatch):
+    monkeypatch.setattr(live, "is_available", lambda: False)
+    config = RECORDED["llama-3-8b"]["config"] | {"model_type": "granite"}
+    result = zsim.simulate(scenario(str(saved(config, "config.json"))))
+    assert result.parameters.elements.sum() == 8_030_261_248
+    ((memory, settle),) = [(gap["memory"], gap["settle"]) for gap in result.gaps]
+    assert memory == "either" and "zsim[torch]" in settle
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("mistral-7b", "did you mean 'mistral-7b-v0.1' or 'mistral-7b-v0.3'?"),
+        ("lama-3-8b", "did you mean 'llama-3-8b'?"),
+        ("gpt-2", "did you mean 'gpt2'?"),
+        ("mixtral-7b", "`zsim presets` lists them"),
+        ("llama-3-7b", "did you mean 'llama-2-7b'?"),
+        ("qwen3-9000b", "`zsim presets` lists them"),
+        ("falcon-7b", "`zsim presets` lists them"),
+    ],
+)
+def test_a_suggestion_has_the_same_family_and_size(name, hint):
+    with pytest.raises(zsim.ScenarioError) as error:
+        load_model(name, Path())
+    assert error.value.message.endswith(hint)
 
 
 def test_gpt2s_header_misleads_and_its_config_does_not(saved):

@@ -34,15 +34,19 @@ def scenario_schema() -> dict[str, Any]:
     return dialect | described | {"title": "zsim scenario"}
 
 
+def _model_row(name: str) -> dict[str, Any]:
+    """Only a trace could count the tensors of a model that is not built in."""
+    if parameters := PRESETS[name].parameters:
+        return {"name": name, "parameters": parameters, "tensors": None}
+    tensors = load_model(name, Path(__file__).parent).tensors
+    return {"name": name, "parameters": elements_of(tensors), "tensors": len(tensors)}
+
+
 def named_presets() -> dict[str, list[dict[str, Any]]]:
     """Return everything that a scenario or a flag can name, as rows by kind."""
-    models = {name: load_model(name, Path(__file__).parent).tensors for name in PRESETS}
     stored = ("parameter", "gradient", "master", "moments")
     return {
-        "models": [
-            {"name": n, "parameters": elements_of(ts), "tensors": len(ts)}
-            for n, ts in models.items()
-        ],
+        "models": [_model_row(name) for name in PRESETS],
         "devices": [
             {
                 "name": name,

@@ -421,6 +421,8 @@ def presets(as_json: AsJson = False) -> None:
 
 
 def _cell(key: str, value: Any) -> str:
+    if value is None:
+        return "-"
     if key.endswith("_bytes"):
         return format_bytes(value)
     if key.endswith("_bandwidth"):

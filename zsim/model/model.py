@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.tensors import Module, ModuleKind, Segment, Tensor, Tensors, block_of, matching
@@ -15,6 +16,7 @@ from zsim.model.workload import SampleBatch
 
 MOST_TENSORS = 200_000
 MOST_ELEMENTS = 10**14
+ACTIVATIONS = "training.activation_memory"
 LOOKUP_WORDS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 
@@ -72,9 +74,11 @@ class Model:
     group_numbers: dict[str, int] = field(default_factory=dict)
     """This gives each tensor's optimizer group, where the source states one."""
     notes: tuple[str, ...] = ()
-    """These say what the reader had to assume."""
-    warnings: tuple[str, ...] = ()
-    """These say where the source may have meant something else."""
+    """These say how the source was read, where that cannot change the answer."""
+    gaps: tuple[Gap, ...] = ()
+    """These say what the reader left out or had to guess, and what could change the answer."""
+    unused: frozenset[str] = frozenset()
+    """The loss does not depend on the tensors of these names."""
     reference: Literal["copy", "adapters-off"] | None = None
     """DPO's reference model is a frozen copy, or this model with its adapters off."""
     quantized_as: str | None = None
@@ -120,6 +124,17 @@ class Model:
         for graph in self.graphs:
             yield graph, self.segments[first : first + graph.segments]
             first += graph.segments
+
+
+def no_activations(reason: str, settle: str = "") -> Gap:
+    """Return the gap of a model without operators, which stated activations settle."""
+    return Gap(
+        key=ACTIVATIONS,
+        reason=f"its activations are not counted, since {reason}",
+        memory="more",
+        settle=settle,
+        settled_by=(ACTIVATIONS,),
+    )
 
 
 def rewritten(model: Model, rewrite: Callable[[Operators], Operators]) -> Model:

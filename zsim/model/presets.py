@@ -2,6 +2,7 @@
 
 import json
 import re
+from difflib import get_close_matches
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ class Preset(NamedTuple):
     config: dict[str, Any]
     """These are the keys of its config.json that decide shapes."""
     note: str | None = None
+    parameters: int | None = None
+    """A model that has to be traced states its count, so that listing it needs no torch."""
+    lacks_tower: bool = False
+    """If true, it is the language model of a repository that has a vision tower too."""
 
 
 PRESETS = {
@@ -29,3 +34,24 @@ def preset_on_hub(repository: str) -> str | None:
 
 
 _BY_HUB_NAME = {_VARIANT.sub("", preset.hub.lower()): name for name, preset in PRESETS.items()}
+_SIZE = re.compile(r"(?<![\d.])(?:\d+x)?\d+(?:\.\d+)?[bm](?![a-z])")
+_FAMILY = re.compile("[a-z]*")
+
+
+def presets_like(name: str) -> list[str]:
+    """Return the presets that an unknown name may mean: the nearest of its family and size."""
+
+    def family(preset: str) -> str:
+        return "".join(_FAMILY.findall(preset)[:1])
+
+    def sizes(preset: str) -> list[str]:
+        return _SIZE.findall(preset)[:1]
+
+    name = name.strip().lower().replace("_", "-")
+    # A known family is nearest to itself, so only a misspelt one becomes another.
+    families = sorted(set(map(family, PRESETS)))
+    jumbled = [each for each in families if sorted(each) == sorted(family(name))]
+    meant = get_close_matches(family(name), families, n=1, cutoff=0.75) or jumbled[:1]
+    alike = [p for p in PRESETS if [family(p)] == meant and sizes(p) == sizes(name)]
+    longer = [preset for preset in alike if preset.startswith(name)]
+    return longer or get_close_matches(name, alike, n=1)

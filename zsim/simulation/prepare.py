@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from zsim.frameworks.registry import framework_of
-from zsim.gaps import Gap
 from zsim.hardware.devices import Device
 from zsim.hardware.kernels import peak_flops
 from zsim.io.errors import ScenarioError
@@ -14,9 +13,6 @@ from zsim.job.layout import Layout
 from zsim.job.weights import with_framework_dtypes
 from zsim.mesh import footprint
 from zsim.model.model import Model
-from zsim.model.operators.linear import Linear
-from zsim.model.operators.loss import Loss
-from zsim.model.operators.traced import Matmul
 from zsim.model.precision import Precision
 from zsim.model.readers import live
 from zsim.model.readers.sources import load_model
@@ -24,28 +20,13 @@ from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
-from zsim.program.operations import STEP_PHASES
 from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
 from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
-
-_NO_ACTIVATIONS = Gap(
-    key="training.activation_memory",
-    reason="nothing says what this model computes, so its activations are not counted",
-    memory="more",
-    settled_by=("training.activation_memory",),
-    phases=tuple(STEP_PHASES),
-)
-_NO_OPERATORS = Gap(
-    key="model",
-    reason="the step time assumes that every matrix multiplies every token once, and counts no "
-    "attention",
-    memory="same",
-    settle="Give the model's config.json or its sizes.",
-)
+from zsim.simulation.model_gaps import gaps_of_model, notes_on_trace
 
 
 def prepare(scenario: Scenario) -> Job:
@@ -58,7 +39,7 @@ def prepare(scenario: Scenario) -> Job:
     model = load_model(settings.model, folder, sample_of(settings))
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
-    remarks = Remarks(list(model.warnings), list(model.notes))
+    remarks = Remarks(notes=list(model.notes))
     remarks.gaps += forgotten_units(scenario.data, framework.name)
     if framework.configure:
         settings, options = framework.configure(settings, model, folder, remarks)
@@ -92,19 +73,16 @@ def prepare(scenario: Scenario) -> Job:
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
     )
-    remarks.warnings += _limits_of_trace(model, workload)
+    remarks.notes += notes_on_trace(model)
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), dims=arranged.dims)
     remarks.notes += cluster.device.notes(workload.precision.compute)
     if workload.fp8:
         _check_fp8(model, cluster.device)
-    if not model.graphs:
-        remarks.gaps.append(_NO_OPERATORS)
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
-    if not job.knows_activations:
-        remarks.gaps.append(_NO_ACTIVATIONS)
+    remarks.gaps += gaps_of_model(job)
     _warn_of_slow_layout(job)
     remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job
@@ -188,31 +166,6 @@ def _refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
         if (getattr(settings.parallel, name) or 1) > 1:
             message = "a trace does not say how a model is cut; use a built-in family or sizes"
             raise ScenarioError(message, f"parallel.{name}")
-
-
-def _limits_of_trace(model: Model, workload: Workload) -> list[str]:
-    """Return a warning for each setting that leaves a traced model as it is."""
-    if not model.traced_with:
-        return []
-    operators = model.graphs[0].operators
-    has_loss = any(isinstance(op, Loss) for op in operators)
-    has_head = any(isinstance(op, Linear) and op.is_head for op in operators)
-    stores_scores = any(isinstance(op, Matmul) and op.kind == "attention" for op in operators)
-    limits = {
-        "Its norms and activation functions are counted as traced, and not as fused or compiled": (
-            workload.fused
-        ),
-        f"Its loss is counted as traced, and not as {workload.loss}": (
-            workload.loss != "full" and not (has_head if workload.loss == "fused" else has_loss)
-        ),
-        "Its attention spans whole sequences, whatever training.document_length is": (
-            workload.document_length
-        ),
-        "Its own code stores the scores of attention, so no fused kernel is counted there": (
-            stores_scores and not model.traced_with.unfused
-        ),
-    }
-    return [f"The model is traced. {limit}." for limit, applies in limits.items() if applies]
 
 
 def _warn_of_slow_layout(job: Job) -> None:

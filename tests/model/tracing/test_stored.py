@@ -82,7 +82,7 @@ def test_what_a_trace_cannot_tell_is_refused(sections, message):
 
 def test_a_setting_without_effect_is_named():
     result = zsim.simulate(scenario(STORED, training={"compile": True}))
-    assert "not as fused or compiled" in " ".join(result.to_dict(advice=False)["warnings"])
+    assert "not as fused or compiled" in result.gaps[0]["reason"]
 
 
 def test_an_edited_or_later_trace_is_refused():
@@ -137,7 +137,7 @@ def test_another_head_keeps_the_blocks_activations_without_torch(is_base, monkey
     tables = [operators(model) for model in (inventory, "gpt2")]
     other, plain = (t[t.module.str.contains(".h.", regex=False)].saved_bytes.sum() for t in tables)
     assert other == plain > 0
-    assert "not a language model's" in layout_of(scenario(inventory)).job.remarks.notes[0]
+    assert "not a language model's" in layout_of(scenario(inventory)).job.remarks.gaps[0].reason
 
 
 def test_tensors_that_the_config_lacks_leave_the_verdict_unknown(monkeypatch):

@@ -153,7 +153,7 @@ def test_a_loop_over_samples_holds_only_for_the_sizes_traced():
 def test_an_unused_module_is_named_and_sharded(framework):
     inventory = zsim.from_torch(Net(lambda net, stream: stream), sample=torch.ones(1, 64))
     job = layout_of(scenario(inventory, sharding=framework)).job
-    assert "such as second.weight" in " ".join(job.remarks.notes)
+    assert "such as second.weight" in job.remarks.gaps[0].reason
     assert len(zsim.simulate(scenario(inventory, sharding=framework)).parameters) == 4
 
 
@@ -219,7 +219,7 @@ def test_a_built_in_family_agrees_with_its_trace(family):
     unfused = family in ("gpt_oss", "gemma2")
     traced = live.traced(family, config, SampleBatch(256, 2, unfused=unfused))
     described = described_by(config)
-    assert traced.graphs, traced.warnings
+    assert traced.graphs, traced.gaps
     assert [(t.name, t.shape) for t in traced.tensors] == [
         (t.name, t.shape) for t in described.tensors
     ]

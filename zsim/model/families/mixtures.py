@@ -135,7 +135,7 @@ def gpt_oss(config: Config) -> ModelSpec:
 
 
 def _architecture(config: Config, expert_ffn: int) -> Architecture:
-    spellings = ("n_routed_experts", "num_experts", "num_local_experts")
+    spellings = parts.EXPERT_COUNTS
     experts = config[next((key for key in spellings if key in config), spellings[-1])]
     sizes = {"experts": experts, "active_experts": config["num_experts_per_tok"]}
     return parts.architecture_of(config, expert_ffn=expert_ffn, **sizes)

@@ -15,6 +15,8 @@ from zsim.model.operators.pointwise import Activation, Concat, NormStyle
 
 Sublayer = Callable[[Builder, str], str]
 PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
+"""Configs spell the number of routed experts in one of these ways."""
 
 
 def architecture_of(config: Config, gated_mlp: bool = True, **more: Any) -> Architecture:

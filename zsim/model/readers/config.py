@@ -1,18 +1,20 @@
 """Hugging Face's config.json, in old and new spellings, and PEFT's adapter_config.json."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from zsim.gaps import Gap
 from zsim.io.errors import MissingExtra, ScenarioError
 from zsim.io.files import naming, read_json
 from zsim.io.schema import Count, Fraction, Index, Positive, parse, parse_value
 from zsim.model.families import FAMILIES
 from zsim.model.families.builder import Config, ModelSpec, build_model
-from zsim.model.model import Model
+from zsim.model.families.parts import EXPERT_COUNTS
+from zsim.model.model import Model, no_activations
 from zsim.model.precision import INT8, NF4, NF4_DOUBLE
 from zsim.model.readers import live
 from zsim.model.transforms.lora import Lora
@@ -50,6 +52,7 @@ _OFF_IF_NULL = (
 _DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
 _FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
 """These formats have no backward, so they are widened for training."""
+QUANTIZATION = "quantization_config"
 _BY_BITS = {4: NF4, 8: INT8}
 _UNMODELLED = (
     *("use_dora", "rank_pattern", "layers_to_transform", "layer_replication", "lora_bias"),
@@ -57,10 +60,24 @@ _UNMODELLED = (
 )
 
 
-def from_config(name: str, config: Config, sample: SampleBatch) -> Model:
-    """Return the config's model. A built-in family needs no torch, and any other is traced."""
+def from_config(
+    name: str, config: Config, sample: SampleBatch, listed: Callable[[], Model] | None = None
+) -> Model:
+    """Return the config's model. A built-in family needs no torch, and any other is traced.
+
+    Without torch, the `listed` tensors or a like model stand in, with a gap.
+    """
     is_traced = not _is_described(config) or _other_head(config)
-    return _from_text(name, json.dumps(config, default=str), sample if is_traced else SampleBatch())
+    text = json.dumps(config, default=str)
+    try:
+        return _from_text(name, text, sample if is_traced else SampleBatch())
+    except MissingExtra:
+        if listed and not _language_model(config):
+            gap = no_activations(f"{_family(config)} is no built-in family", live.INSTALL)
+            return replace(listed(), gaps=(gap,))
+        if not (model := _stand_in(name, text)):
+            raise
+        return model
 
 
 def described_by(config: Config) -> Model | None:
@@ -71,32 +88,61 @@ def described_by(config: Config) -> Model | None:
 @lru_cache(maxsize=16)
 def _from_text(name: str, text: str, sample: SampleBatch) -> Model:
     config = json.loads(text)
-    dtype, notes = read_quantization(config)
-    config.pop("quantization_config", None)
-    model = _unquantized(name, config, sample)
-    return replace(model, quantized_as=dtype, notes=(*model.notes, *notes))
+    return _quantized(config, _unquantized(name, _without_quantization(config), sample))
 
 
 def _unquantized(name: str, config: Config, sample: SampleBatch) -> Model:
     if _is_described(config) and not _other_head(config):
         return build_model(name, _describe(config))
-    text = config.get("text_config")
-    if isinstance(text, Mapping) and _is_described(text) and not _is_described(config):
-        tied = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-        part, gap = tied | dict(text), "Only the language model in text_config is counted"
-    elif _is_described(config):
-        part, gap = dict(config), f"{_other_head(config)} is taken to have a language-model head"
-    else:
-        return live.traced(name, config, sample)
     try:
         return live.traced(name, config, sample)
-    except MissingExtra:
-        reason = "the whole is traced after pip install 'zsim[torch]'"
     except ScenarioError as error:
-        if sample.inputs.given:
+        part = _language_model(config)
+        if isinstance(error, MissingExtra) or sample.inputs.given or not part:
             raise
-        reason = error.message
-    return replace(build_model(name, _describe(part)), warnings=(f"{gap}; {reason}.",))
+        reason, memory = _left_out(config)
+        gap = Gap(key="model", reason=f"{reason}, since {error.message}", memory=memory)
+        return replace(build_model(name, _describe(part)), gaps=(gap,))
+
+
+@lru_cache(maxsize=16)
+def _stand_in(name: str, text: str) -> Model | None:
+    """Return the nearest model that needs no trace, or None if the config has no usual sizes."""
+    config = json.loads(text)
+    if part := _language_model(config):
+        gap = live.needs_torch(*_left_out(config))
+    else:
+        sizes = _text_config(config)
+        has_experts = any(sizes.get(key) for key in EXPERT_COUNTS)
+        family = "qwen3_moe" if has_experts else "llama"
+        usual = {"moe_intermediate_size": sizes.get("intermediate_size"), "num_experts_per_tok": 2}
+        part = usual | sizes | {"model_type": family}
+        reason = f"{_family(config)} is no built-in family, and is taken as {family} of its sizes"
+        gap = live.needs_torch(reason, "either")
+    try:
+        return _quantized(config, replace(build_model(name, _describe(part)), gaps=(gap,)))
+    except ScenarioError:
+        if _language_model(config):
+            raise
+        return None
+
+
+def _text_config(config: Config) -> dict[str, Any]:
+    if _is_described(config) or not isinstance(text := config.get("text_config"), Mapping):
+        return dict(config)
+    return {key: config[key] for key in ("tie_word_embeddings",) if key in config} | dict(text)
+
+
+def _language_model(config: Config) -> Config | None:
+    """Return the config of the built-in model that is a part of this one, if there is one."""
+    return text if _is_described(text := _text_config(config)) else None
+
+
+def _left_out(config: Config) -> tuple[str, str]:
+    """Return what `_language_model` lacks of the whole, and what memory that may need."""
+    if not _is_described(config):
+        return "only the language model in text_config is counted, and no tower", "more"
+    return f"{_other_head(config)} is taken to have a language-model head", "either"
 
 
 def _is_described(config: Config) -> bool:
@@ -126,11 +172,15 @@ def _describe(config: Config) -> ModelSpec:
         raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None
 
 
-def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
-    """Return the dtype of the frozen linear layers if they stay packed, and notes on it."""
-    stated = config.get("quantization_config") or config.get("quantization")
+def _without_quantization(config: Config) -> Config:
+    return {key: value for key, value in config.items() if key != QUANTIZATION}
+
+
+def _quantized(config: Config, model: Model) -> Model:
+    """Return the model with the dtype in which the config keeps frozen linear layers packed."""
+    stated = config.get(QUANTIZATION) or config.get("quantization")
     if not stated:
-        return None, []
+        return model
     stated = stated if isinstance(stated, Mapping) else {}
     method = str(stated.get("quant_method") or "an unnamed method").strip().lower()
 
@@ -138,22 +188,30 @@ def read_quantization(config: Mapping[str, Any]) -> tuple[str | None, list[str]]
         key = next((key for key in spellings if stated.get(key) is not None), None)
         return key and parse_value(kind, stated[key], f"quantization_config.{key}")
 
-    trained = "A tensor that is trained is taken as unquantized."
+    def packed(dtype: str | None, note: str, *gaps: Gap) -> Model:
+        note += " A tensor that is trained is taken as unquantized." if dtype else ""
+        notes = (*model.notes, note)
+        return replace(model, quantized_as=dtype, notes=notes, gaps=(*model.gaps, *gaps))
+
     if read(bool, "load_in_8bit", "_load_in_8bit"):
-        return INT8, [f"Frozen linear layers are int8, as the config says. {trained}"]
+        return packed(INT8, "Frozen linear layers are int8, as the config says.")
     if read(bool, "load_in_4bit", "_load_in_4bit"):
         dtype = NF4_DOUBLE if read(bool, "bnb_4bit_use_double_quant") else NF4
-        return dtype, [f"Frozen linear layers have 4 bits, as the config says. {trained}"]
-    bits = read(Positive, "bits", "w_bit")
-    if method not in _FLOATS and bits in _BY_BITS:
-        return _BY_BITS[bits], [
-            f"Frozen linear layers have {bits:g} bits by {method}, which zsim takes as "
-            f"{_BY_BITS[bits]}: its scales and kernels differ. {trained}"
-        ]
-    return None, [
-        f"The weights are saved quantized by {method}, and are taken as widened for training; "
-        "set frozen_dtype if they stay packed."
-    ]
+        return packed(dtype, "Frozen linear layers have 4 bits, as the config says.")
+    widened = f"The weights are saved quantized by {method}, and are taken as widened for training."
+    if method in _FLOATS:
+        return packed(None, widened)
+    doubt = partial(Gap, key=QUANTIZATION, memory="less", settled_by=("model.frozen_dtype",))
+    if (bits := read(Positive, "bits", "w_bit")) not in _BY_BITS:
+        return packed(None, widened, doubt(reason=f"frozen weights may stay packed by {method}"))
+    dtype = _BY_BITS[bits]
+    # Its groups are larger than nf4's blocks, so its scales take no more room.
+    gap = doubt(
+        reason=f"{method} has other scales and kernels than {dtype}",
+        memory="less" if dtype == NF4 else "same",
+        extremes=({"model.double_quantization": True},) if dtype == NF4 else (),
+    )
+    return packed(dtype, f"Frozen linear layers have {bits:g} bits by {method}.", gap)
 
 
 def read_adapter_config(path: Path) -> tuple[Lora, Any]:

@@ -32,6 +32,7 @@ _STATUSES = {
 
 
 def from_hub(address: str, sample: SampleBatch) -> Model:
+    """Return the model at `hf://org/name`, which may end in `@revision`."""
     try:
         import huggingface_hub as hub
     except ImportError:
@@ -39,14 +40,13 @@ def from_hub(address: str, sample: SampleBatch) -> Model:
     repository, _, revision = address[len(PREFIX) :].strip("/").partition("@")
     name, version = repository.rpartition("/")[2], {"revision": revision or None}
     path = _fetched(address, hub.hf_hub_download, repository, "config.json", **version)
-    try:
-        return from_config(name, read_json(Path(path), mapping=True), sample)
-    except MissingExtra:
-        files = _fetched(
-            address, hub.get_safetensors_metadata, repository, **version
-        ).files_metadata
-        tensors = (item for file in files.values() for item in file.tensors.items())
+
+    def listed() -> Model:
+        found = _fetched(address, hub.get_safetensors_metadata, repository, **version)
+        tensors = (item for file in found.files_metadata.values() for item in file.tensors.items())
         return from_headers(name, {key: {"dtype": t.dtype, "shape": t.shape} for key, t in tensors})
+
+    return from_config(name, read_json(Path(path), mapping=True), sample, listed)
 
 
 @cache

@@ -14,15 +14,17 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
+from zsim.gaps import Gap
 from zsim.io.errors import MissingExtra, ScenarioError, Untraceable
 from zsim.io.output_files import save_for_editing
 from zsim.io.progress import working
 from zsim.io.schema import parse
 from zsim.model.families import FAMILIES
-from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count
+from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count, no_activations
 from zsim.model.tracing.format import VERSION, StoredTrace
 from zsim.model.workload import SampleBatch
 
+INSTALL = "Run pip install 'zsim[torch]', with which zsim traces the model."
 # Through these a config can name code or weights to fetch.
 _FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_pretrained_backbone")
 
@@ -30,6 +32,11 @@ _FETCHING = ("auto_map", "attn_implementation", "experts_implementation", "use_p
 def is_available() -> bool:
     """Return whether torch and transformers are installed, as tracing a config needs."""
     return all(find_spec(package) for package in ("torch", "transformers"))
+
+
+def needs_torch(reason: str, memory: str) -> Gap:
+    """Return the gap of a model that only a trace could describe in full."""
+    return Gap(key="model_type", reason=reason, memory=memory, settle=INSTALL)
 
 
 def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
@@ -50,7 +57,7 @@ def rows_of(module: Any) -> list[tuple[NamedParameter, Any]]:
 
 
 def traced(name: str, config: Mapping[str, Any], sample: SampleBatch) -> Model:
-    """Trace any model that transformers has. If that fails, return its tensors and a warning."""
+    """Trace any model that transformers has. If that fails, return its tensors and a gap."""
     family = str(config.get("model_type"))
     if "model_type" not in config:
         message = "a config.json needs this key, and an inventory needs params"
@@ -82,11 +89,10 @@ def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
     rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
     listed = assemble("", rows)
     if "trace" not in found:
-        failure = found["failure"]
-        warning = f"The model cannot be traced, so its activations are unknown: {failure}."
+        reason = f"the model cannot be traced: {found['failure']}"
         if sample.inputs.given:
-            raise ScenarioError(f"the model cannot be traced: {failure}", "training.inputs")
-        return replace(listed, warnings=(warning,)), None
+            raise ScenarioError(reason, "training.inputs")
+        return replace(listed, gaps=(no_activations(reason),)), None
     trace = parse(StoredTrace, found["trace"])
     return trace.to_model(listed, sample), trace.recordings[0].micro_batch
 

@@ -1,21 +1,22 @@
 """Turns whatever a scenario's `model` key holds into a Model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from zsim.io.errors import MissingExtra, ScenarioError
+from zsim.gaps import Gap
+from zsim.io.errors import ScenarioError
 from zsim.io.files import naming, read_json, read_text
-from zsim.io.schema import Patterns, Section, choose, parse
+from zsim.io.schema import Patterns, Section, parse
 from zsim.io.yaml_text import parse_yaml
 from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
-from zsim.model.presets import PRESETS, preset_on_hub
+from zsim.model.presets import PRESETS, preset_on_hub, presets_like
 from zsim.model.readers import headers, hub
-from zsim.model.readers.config import from_config, read_adapter_config
+from zsim.model.readers.config import QUANTIZATION, from_config, read_adapter_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.table import is_table, read_csv
 from zsim.model.tensors import COMPUTE_DTYPE, matching
@@ -79,23 +80,42 @@ def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
         with naming(path):
             return _from_path(path, sample)
     if name := preset_on_hub(source):
-        return _preset(name)
+        return _preset(name, sample)
     if "/" in source or source.lower().endswith(_SUFFIXES):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" if source.count("/") == 1 else ""
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
-    return _preset(choose(source, PRESETS, "preset or file", "model"))
+    if (name := source.strip().lower().replace("_", "-").replace(" ", "-")) in PRESETS:
+        return _preset(name, sample)
+    near = " or ".join(f"'{preset}'" for preset in presets_like(name))
+    hint = f"did you mean {near}?" if near else "`zsim presets` lists them"
+    raise ScenarioError(f"unknown preset or file {source!r}; {hint}", "model")
 
 
-@cache
-def _preset(name: str) -> Model:
-    model, note = from_config(name, PRESETS[name].config, _ANY_SAMPLE), PRESETS[name].note
-    return replace(model, notes=(note,)) if note else model
+def _preset(name: str, sample: SampleBatch) -> Model:
+    return _with_remarks(from_config(name, PRESETS[name].config, sample))
+
+
+@lru_cache(maxsize=32)
+def _with_remarks(model: Model) -> Model:
+    """Return the same object each time, since the caches of profiles go by identity."""
+    preset = PRESETS[model.name]
+    if preset.note:
+        model = replace(model, notes=(*model.notes, preset.note))
+    if not preset.lacks_tower:
+        return model
+    gap = Gap(
+        key="vision_config",
+        reason="only the language model is counted, and a job may load its vision tower too",
+        memory="more",
+        settle="Give the whole model's config.json, or --ignore vision_config.",
+    )
+    return replace(model, gaps=(*model.gaps, gap))
 
 
 def _from_hub(repository: str, sample: SampleBatch) -> Model:
     """A preset needs no network."""
     name = preset_on_hub(repository)
-    return _preset(name) if name else hub.from_hub(hub.PREFIX + repository, sample)
+    return _preset(name, sample) if name else hub.from_hub(hub.PREFIX + repository, sample)
 
 
 def _adapted(adapted: Adapted, folder: Path, sample: SampleBatch) -> Model:
@@ -132,6 +152,8 @@ def _with_frozen_dtypes(model: Model, adapted: Adapted) -> Model:
         raise ScenarioError("this needs a `frozen_dtype` of nf4 or int8", "model.unquantized_dtype")
     if dtype in (NF4, NF4_DOUBLE) and adapted.double_quantization is not None:
         dtype = NF4_DOUBLE if adapted.double_quantization else NF4
+    if adapted.frozen_dtype:
+        model = replace(model, gaps=tuple(gap for gap in model.gaps if gap.key != QUANTIZATION))
     stated = adapted.frozen_dtype, adapted.double_quantization, adapted.unquantized_dtype
     if not model.frozen or (stated == (None,) * 3 and all(t.dtype for t in model.frozen)):
         return model
@@ -153,10 +175,15 @@ def _from_path(path: Path, sample: SampleBatch) -> Model:
         return _from_weights(path, folder, sample)
     if is_table(path):
         return read_csv(path)
+    return _from_file(path, sample)
+
+
+def _from_file(path: Path, sample: SampleBatch, listed: Callable[[], Model] | None = None) -> Model:
+    """Return the model of a config or of an inventory."""
     content = _read_mapping(path)
     name = path.resolve().parent.name if path.stem in ("config", "params") else path.stem
     if "params" not in content:
-        return from_config(name, content, sample)
+        return from_config(name, content, sample, listed)
     known = {key: content[key] for key in Inventory.model_fields if key in content}
     return parse(Inventory, known).build(name, sample)
 
@@ -173,12 +200,12 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
 def _from_weights(path: Path, folder: Path, sample: SampleBatch) -> Model:
     """Headers lack ties and order and include buffers, so a config.json beside them decides."""
     found = [*folder.glob(f"*{headers.INDEX}"), *folder.glob("*.safetensors")]
+
+    def listed() -> Model:
+        return headers.from_headers(folder.resolve().name, headers.read_safetensors(path))
+
     if (folder / _CONFIG).exists():
-        try:
-            return _from_path(folder / _CONFIG, sample)
-        except MissingExtra:
-            if not found:
-                raise
+        return _from_file(folder / _CONFIG, sample, listed if found else None)
     if not found:
         raise ScenarioError(f"this folder has no {_CONFIG} and no safetensors")
-    return headers.from_headers(folder.resolve().name, headers.read_safetensors(path))
+    return listed()

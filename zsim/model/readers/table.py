@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError, counted
 from zsim.io.files import read_text
 from zsim.io.schema import parse
@@ -47,8 +48,8 @@ def read_csv(path: Path) -> Model:
             raise ScenarioError(error.message, error.key, str(path), line) from None
     unread = [column for column in columns if column and column not in InventoryRow.model_fields]
     notes = (f"These columns of {path.name} are not read: {', '.join(unread)}.",) if unread else ()
-    warnings = (_other_reading(path, doubtful),) if doubtful else ()
-    return replace(Inventory(params=tuple(rows)).build(path.stem), notes=notes, warnings=warnings)
+    gaps = (_other_reading(path, doubtful),) if doubtful else ()
+    return replace(Inventory(params=tuple(rows)).build(path.stem), notes=notes, gaps=gaps)
 
 
 def _sizes(cell: str) -> list[str]:
@@ -66,13 +67,16 @@ def _sizes(cell: str) -> list[str]:
     return sizes
 
 
-def _other_reading(path: Path, doubtful: list[tuple[int, str]]) -> str:
+def _other_reading(path: Path, doubtful: list[tuple[int, str]]) -> Gap:
     line, cell = doubtful[0]
     sizes = _BETWEEN.split(cell)
-    more = f" The same goes for {counted(len(doubtful) - 1, 'more row')}." if doubtful[1:] else ""
-    return (
-        f"{path.name}:{line}: the shape {cell} is read as {' x '.join(sizes)}, but could be one "
-        f"dimension of {''.join(sizes)}; write {'x'.join(sizes)} or {''.join(sizes)}.{more}"
+    more = f", as could {counted(len(doubtful) - 1, 'more row')}" if doubtful[1:] else ""
+    return Gap(
+        key="shape",
+        reason=f"{path.name}:{line} has {cell}, which is read as {' x '.join(sizes)} but could be "
+        f"one dimension of {''.join(sizes)}{more}",
+        memory="more",  # Joined, the digits make a larger number than their product.
+        settle=f"Write {'x'.join(sizes)} or {''.join(sizes)}.",
     )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.model.families.builder import Config
-from zsim.model.model import Model, with_tensors
+from zsim.model.model import Model, no_activations, with_tensors
 from zsim.model.operators.attention import SharedTables
 from zsim.model.operators.linear import Linear
 from zsim.model.readers import live
@@ -23,30 +24,33 @@ _WRAPPERS = re.compile(
 _ADAPTER_NAME = re.compile(r"\.(lora_[AB]|modules_to_save)\.[^.]+(?=\.)")
 _OF_EMBEDDING = re.compile(r"\.lora_embedding_([AB])\.[^.]+$")
 _ADDED = re.compile(r"(.+)\.(lora_A|modules_to_save)\.[^.]+")
-_UNKNOWN = "The tensors are not those of the config's model, so activations are unknown."
-_NEEDS_TORCH = "Tracing the inventory's config needs an extra: pip install 'zsim[torch]'."
-_OTHER_HEAD = (
-    "The head is not a language model's. Its matrices are taken to meet every token, and its "
-    "loss is not counted; zsim.from_torch with a sample traces it."
+_UNKNOWN = no_activations("the tensors are not those of the config's model")
+_NEEDS_TORCH = no_activations("the inventory's config is of no built-in family", live.INSTALL)
+_OTHER_HEAD = Gap(
+    key="config",
+    reason="the head is not a language model's, so its matrices are taken to meet every token, "
+    "and its loss is not counted",
+    memory="either",
+    settle="Give zsim.from_torch a sample, with which it traces the head.",
 )
 
 
 def with_operators_of(config: Config, listed: Model, sample: SampleBatch) -> Model:
-    """Give the `listed` tensors the operators of the config's model, or a note on why not."""
-    described, reason = described_by(config), _UNKNOWN
+    """Give the `listed` tensors the operators of the config's model, or a gap on why not."""
+    described, gap = described_by(config), _UNKNOWN
     if described:
         listed = replace(listed, architecture=described.architecture)
         if matched := _matched(described, listed):
             return matched
     if not live.is_available():
-        reason = _UNKNOWN if described else _NEEDS_TORCH
+        gap = _UNKNOWN if described else _NEEDS_TORCH
     else:
         with suppress(ScenarioError):  # An inventory may carry a config that transformers lacks.
             if matched := _matched(live.traced("", config, sample), listed):
                 return matched
     if described and (matched := _matched(_with_head_of(listed, described), listed)):
         return matched
-    return replace(listed, notes=(reason,))
+    return replace(listed, gaps=(gap,))
 
 
 def _matched(described: Model, listed: Model) -> Model | None:
@@ -81,7 +85,8 @@ def _matched(described: Model, listed: Model) -> Model | None:
     modules = [
         replace(m, tensors=tuple(counterpart(m, t) for t in m.tensors)) for m in described.modules
     ]
-    taken = {key: getattr(described, key) for key in ("graphs", "blocks", "traced_with", "notes")}
+    keys = "graphs", "blocks", "traced_with", "notes", "gaps", "unused"
+    taken = {key: getattr(described, key) for key in keys}
     return with_tensors(listed, new).with_modules(modules, **taken)
 
 
@@ -140,7 +145,7 @@ def _with_head_of(listed: Model, described: Model) -> Model:
     if not operators:
         operators.append(SharedTables(module="", inputs=(states,), outputs=("end",), masks=0))
     graph = last._replace(operators=tuple(operators))
-    model = replace(described, tensors=tuple(tensors), modules=tuple(modules), notes=(_OTHER_HEAD,))
+    model = replace(described, tensors=tuple(tensors), modules=tuple(modules), gaps=(_OTHER_HEAD,))
     untied = {t: replace(t, aliases=tuple(n for n in t.aliases if n in own)) for t in tensors}
     model = with_tensors(model, untied)
     has_head = not model.segments[-1].is_block

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
+from zsim.gaps import Gap
 from zsim.io.errors import Untraceable
 from zsim.io.progress import tracking
 from zsim.model.tracing import passes
@@ -24,7 +25,14 @@ from zsim.model.tracing.recorder import Recorder
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """These are forward's positional and keyword arguments. A meta tensor gives only its shape."""
-_NO_LOSS = "Forward returns no loss, so the loss's own memory and time are not counted."
+_NO_LOSS = Gap(
+    key="sample",
+    reason="forward returns large outputs and no loss, whose own memory is not counted",
+    memory="more",
+    settle="Trace a module that returns its loss.",
+)
+_SMALL_OUTPUTS = 2**20
+"""The loss of so many elements for each sample takes too little memory to matter."""
 
 
 class ForwardInputs(NamedTuple):
@@ -35,6 +43,7 @@ class ForwardInputs(NamedTuple):
     sequence_length: int | None
     """This is None if the model takes no tokens."""
     notes: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
 
 def capture(
@@ -63,7 +72,9 @@ def capture(
     return StoredTrace(
         sequence_length=feed.sequence_length or passes.longest_attention(last),
         blocks=_declared_blocks(module),
-        notes=(*feed.notes, *forward.notes, *_unused(module, last)),
+        notes=feed.notes,
+        gaps=(*feed.gaps, *forward.gaps),
+        unused=_unused(module, last),
         recordings=tuple(recordings),
     ).with_checksum(shapes)
 
@@ -79,21 +90,21 @@ def _refuse_recurrent_layers(module: Any) -> None:
 class _Forward:
     def __init__(self, module: Any, feed: ForwardInputs) -> None:
         self.module, self.feed = module, feed
-        self.notes: tuple[str, ...] = ()
+        self.gaps: tuple[Gap, ...] = ()
         self._derivatives: dict[object, dict[str, Any]] = {}
 
     def calls(self, micro_batch: int) -> list[TracedCall]:
         arguments = self.feed.arguments(micro_batch)
         try:
             with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
-                return passes.mark_attention_and_head(self._record(arguments))
+                return passes.mark_attention_and_head(self._record(arguments, micro_batch))
         except Untraceable:
             raise
         except Exception as error:  # The model's code may raise anything.
             cause = (str(error).strip().splitlines() or [""])[0]
             raise Untraceable(f"forward raised {type(error).__name__}: {cause:.200}") from error
 
-    def _record(self, arguments: Arguments) -> list[TracedCall]:
+    def _record(self, arguments: Arguments, micro_batch: int) -> list[TracedCall]:
         parameters, buffers = _fake_state(self.module)
         log, constants = CallLog(parameters), Constants()
 
@@ -108,14 +119,14 @@ class _Forward:
         recorder, state = Recorder(log, constants), parameters | buffers
         with _training(self.module, log.modules), recorder.recording():
             result = functional_call(self.module, state, positional, named, tie_weights=False)
-        self._end(log, result)
+        self._end(log, result, micro_batch)
         for kind, function, given in recorder.underived:
             if (key := _pattern(function, given, kind)) not in self._derivatives:
                 self._derivatives[key] = derivatives_of(function, given)
             kind |= {name: found for name, found in self._derivatives[key].items() if found}
         return log.calls
 
-    def _end(self, log: CallLog, result: Any) -> None:
+    def _end(self, log: CallLog, result: Any, micro_batch: int) -> None:
         """Backward starts from the loss, or from all that forward returns. Both live till now."""
         returned = tensors_in(dict(result) if isinstance(result, Mapping) else result)
         returned = [tensor for tensor in returned if is_differentiable(tensor)]
@@ -125,7 +136,9 @@ class _Forward:
             raise Untraceable("forward returns no floating-point tensor for backward to start from")
         kind = view("outputs", [{"shape": [], "dtype": "fp32"}], [0])
         if loss is None:
-            self.notes, kind["derivatives"] = (_NO_LOSS,), [{"of": list(range(len(returned)))}]
+            kind["derivatives"] = [{"of": list(range(len(returned)))}]
+            if sum(tensor.numel() for tensor in returned) > _SMALL_OUTPUTS * micro_batch:
+                self.gaps = (_NO_LOSS,)
         log.add(kind, returned if loss is None else [loss, *returned], [torch.empty(())])
 
 
@@ -213,10 +226,4 @@ def _unused(module: Any, calls: Sequence[TracedCall]) -> tuple[str, ...]:
     reached = passes.modules_with_gradients(calls)
     named = list(module.named_parameters(remove_duplicate=False))
     used = {id(p) for name, p in named if name.rpartition(".")[0] in reached}
-    idle = {n: p for n, p in module.named_parameters() if id(p) not in used and p.requires_grad}
-    if not idle:
-        return ()
-    return (
-        f"The loss does not depend on {sum(p.numel() for p in idle.values()):,} parameters, such "
-        f"as {next(iter(idle))}. They count as trained unless they are frozen.",
-    )
+    return tuple(name for name, p in module.named_parameters() if id(p) not in used)

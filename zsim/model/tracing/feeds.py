@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError, Untraceable
 from zsim.model.tracing.capture import Arguments, ForwardInputs
 from zsim.model.tracing.derivatives import tensors_in
@@ -61,7 +62,9 @@ class HuggingFaceBatch:
         self.config, self.task = model.config, type(model).__name__
         self.takes = inspect.signature(model.forward).parameters
         self.main, self.inputs = model.main_input_name, sample.inputs
-        self.stated_length, self.assumed = sample.sequence_length, list[str]()
+        self.stated_length, self.assumed = sample.sequence_length, dict[str, Any]()
+        self.guessed: list[str] = []
+        """The config does not fix the sizes of these inputs."""
         text = self.config.get_text_config()
         keys = "max_target_positions", "max_position_embeddings"
         limits = (getattr(text, key, None) for key in keys)
@@ -84,15 +87,21 @@ class HuggingFaceBatch:
         """Return the inputs, or raise `Untraceable` if the model takes no text, image or audio."""
         if not (self.has_text or self.image or self.audio):
             raise Untraceable(f"zsim cannot make up {self.main} for {self.task}")
-        notes = [f"training.inputs is taken to have {each}." for each in self.assumed]
+        notes, gaps = [], []
+        for key, usual in self.assumed.items():
+            if key in self.guessed:
+                setting, reason = f"training.inputs.{key}", f"the {key} is taken to be {usual}"
+                gaps.append(Gap(key=setting, reason=reason, memory="either", settled_by=(setting,)))
+            else:
+                notes.append(f"training.inputs is taken to have {key}: {usual}.")
         if self.stated_length and not self.has_text:
             notes.append(f"{self.task} reads no text, so sequence_length only counts its tokens.")
         length = self.length if self.has_text else self.stated_length
-        return ForwardInputs(self._arguments, length, tuple(notes))
+        return ForwardInputs(self._arguments, length, tuple(notes), tuple(gaps))
 
     def _stated(self, key: str, usual: Any) -> Any:
         if (stated := getattr(self.inputs, key)) is None:
-            self.assumed.append(f"{key}: {usual}")
+            self.assumed[key] = usual
         return stated or usual
 
     def _image(self) -> Any:
@@ -100,13 +109,16 @@ class HuggingFaceBatch:
             return None
         encoder = getattr(self.config, "encoder", self.config)
         vision = getattr(self.config, "vision_config", None) or encoder
-        size = getattr(vision, "image_size", None) or _USUAL_SIDE
+        if not (size := getattr(vision, "image_size", None)):
+            size = _USUAL_SIDE
+            self.guessed.append("image")
         sides = [size, size] if isinstance(size, int) else list(size)
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         return self._stated("image", [*frames, getattr(vision, "num_channels", 3), *sides])
 
     def _audio(self) -> Any:
         if "input_values" in self.takes and not hasattr(self.config, "num_mel_bins"):
+            self.guessed.append("audio")
             return self._stated("audio", [_USUAL_WAVEFORM])
         if self.main == "input_features" and hasattr(self.config, "max_source_positions"):
             frames = 2 * self.config.max_source_positions

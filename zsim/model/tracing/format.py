@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import Count, Section, readable_up_to
 from zsim.model.model import Graph, Model
@@ -98,7 +99,11 @@ class StoredTrace(Section):
     blocks: tuple[str, ...] | None = None
     """If set, each of these modules is recomputed and sharded as one."""
     notes: tuple[str, ...] = ()
-    """These say what tracing had to assume."""
+    """These say how it was traced, where that cannot change the answer."""
+    gaps: tuple[Gap, ...] = ()
+    """These say what tracing had to guess or leave out."""
+    unused: tuple[str, ...] = ()
+    """The loss does not depend on the parameters of these names."""
     recordings: tuple[Recording, ...]
     """The first that holds for the micro-batch is used."""
     checksum: str = ""
@@ -129,7 +134,8 @@ class StoredTrace(Section):
         model = model.with_modules(_modules(model, operators), notes=(*listed.notes, *self.notes))
         sample = sample._replace(sequence_length=self.sequence_length)
         graph = Graph("", operators, len(model.segments))
-        return replace(model, graphs=(graph,), traced_with=sample)
+        doubts: dict[str, Any] = {"gaps": self.gaps, "unused": frozenset(self.unused)}
+        return replace(model, graphs=(graph,), traced_with=sample, **doubts)
 
 
 @cache

@@ -1,0 +1,91 @@
+"""What is not known about the model under this job's settings, as gaps."""
+
+from collections.abc import Iterator, Mapping
+from glob import escape
+
+from zsim.gaps import Gap
+from zsim.job.job import Job
+from zsim.model.model import ACTIVATIONS, Model, no_activations
+from zsim.model.operators.linear import Linear
+from zsim.model.operators.loss import Loss
+from zsim.model.operators.traced import Matmul
+from zsim.model.tensors import elements_of
+from zsim.model.workload import Workload
+from zsim.program.operations import STEP_PHASES
+
+_NO_ACTIVATIONS = no_activations("nothing says what this model computes")
+_NO_OPERATORS = Gap(
+    key="model",
+    reason="the step time assumes that every matrix multiplies every token once, and counts no "
+    "attention",
+    memory="same",
+    settle="Give the model's config.json or its sizes.",
+)
+
+
+def gaps_of_model(job: Job) -> Iterator[Gap]:
+    """Yield the gaps of the model's reader, and those that follow from how the job runs it."""
+    model = job.model
+    yield from (gap for gap in model.gaps if gap.key != ACTIVATIONS)
+    if not model.graphs:
+        yield _NO_OPERATORS
+    if not job.knows_activations:
+        gap = next((gap for gap in model.gaps if gap.key == ACTIVATIONS), _NO_ACTIVATIONS)
+        yield gap.model_copy(update={"phases": tuple(STEP_PHASES)})
+    yield from _unused(job)
+    if model.traced_with and job.settings.training.activation_memory is None:
+        yield from _limits_of_trace(model, job.workload)
+
+
+def notes_on_trace(model: Model) -> list[str]:
+    """Return a note if the traced model's own code has no fused attention to offer."""
+    if not model.traced_with or model.traced_with.unfused:
+        return []
+    operators = model.graphs[0].operators
+    stores_scores = any(isinstance(op, Matmul) and op.kind == "attention" for op in operators)
+    note = "The model's own code stores the scores of attention, so no fused kernel runs there."
+    return [note] if stores_scores else []
+
+
+def _unused(job: Job) -> Iterator[Gap]:
+    """Optimizers that make their state at the first gradient never make any for these."""
+    idle = [t for t in job.model.trainable if not job.model.unused.isdisjoint(t.names)]
+    if not idle:
+        return
+    source = job.settings.model
+    stated = source.get("frozen") or () if isinstance(source, Mapping) else ()
+    frozen = [*([stated] if isinstance(stated, str) else stated), *(escape(t.name) for t in idle)]
+    yield Gap(
+        key="model.frozen",
+        reason=f"{elements_of(idle):,} parameters, such as {idle[0].name}, count as trained "
+        "although the loss does not depend on them",
+        memory="less",
+        settle="List them in model.frozen.",
+        extremes=({"model.frozen": frozen},),
+    )
+
+
+def _limits_of_trace(model: Model, workload: Workload) -> Iterator[Gap]:
+    """Yield a gap for each setting that leaves a traced model as it is."""
+    operators = model.graphs[0].operators
+    has_loss = any(isinstance(op, Loss) for op in operators)
+    has_head = any(isinstance(op, Linear) and op.is_head for op in operators)
+
+    def unapplied(key: str, reason: str) -> Gap:
+        return Gap(
+            key=f"training.{key}",
+            reason=f"the model is traced, so {reason}",
+            memory="less",
+            settle=f"Measure the activations, and set {ACTIVATIONS}.",
+            extremes=({ACTIVATIONS: 0},),
+            phases=tuple(STEP_PHASES),
+        )
+
+    if workload.fused:
+        reason = "its elementwise work is counted as traced, and not as fused or compiled"
+        yield unapplied("compile" if workload.compile else "kernels", reason)
+    if workload.loss != "full" and not (has_head if workload.loss == "fused" else has_loss):
+        yield unapplied("loss", f"its loss is counted as traced, and not as {workload.loss}")
+    if workload.document_length:
+        reason = "the model is traced, so its attention spans whole sequences"
+        yield Gap(key="training.document_length", reason=reason, memory="same")
