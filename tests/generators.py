@@ -53,7 +53,7 @@ def _kernels(model):
     return _some(
         kernels=st.sampled_from(["eager", "fused"]),
         eager_kernels=st.sampled_from(["norm", "rotary", "activation"]),
-        loss=st.sampled_from(["full", "in-place", "chunked", "fused"]),
+        loss=st.sampled_from(["full", "in-place", "chunked", "fused", "tiled", "log-probs"]),
         matmul_dtype=st.just(None if is_quantized else "fp8"),
         document_length=st.integers(1, 20),
     )

@@ -12,6 +12,7 @@ from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.errors import ScenarioError
 from zsim.io.units import GIB
 from zsim.job.job import Job
+from zsim.model.operators.loss import FUSED_LOSSES
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
 from zsim.result.outcome import Outcome
@@ -271,7 +272,7 @@ def _kernels(job: Job) -> Iterator[Change]:
         return
     if workload.attention == "unfused":
         yield {"training.attention": "flash"}
-    if workload.loss != "fused":
+    if workload.loss not in FUSED_LOSSES:
         yield {"training.loss": "fused"}
     if not workload.fused:
         yield {"training.kernels": "fused"}

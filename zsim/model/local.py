@@ -1,10 +1,10 @@
 """The model as one rank computes with it, before any sharding over data."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from zsim.model.model import Graph, Model, rewritten, with_tensors
-from zsim.model.operators.loss import fuse_loss
+from zsim.model.operators.loss import FUSED_LOSSES, FusedLinearLoss, fuse_loss
 from zsim.model.operators.operator import Operators
 from zsim.model.tensors import Tensor
 from zsim.model.transforms.tensor_parallel import tensor_parallel
@@ -17,13 +17,13 @@ def local_model(model: Model, workload: Workload) -> Model:
     Where a dimension does not divide evenly, this is the rank with the most. The result is `model`
     itself where nothing is divided or fused.
     """
-    return _local_model(model, workload.split, workload.loss == "fused")
+    return _local_model(model, workload.split, FUSED_LOSSES.get(workload.loss))
 
 
 @lru_cache(maxsize=32)
-def _local_model(model: Model, split: Split, fuses_loss: bool) -> Model:
-    if model.graphs and fuses_loss:
-        model = rewritten(model, fuse_loss)
+def _local_model(model: Model, split: Split, fused: type[FusedLinearLoss] | None) -> Model:
+    if model.graphs and fused:
+        model = rewritten(model, partial(fuse_loss, fused=fused))
     if model.graphs and split.style.rewrite and not model.traced_with:
         model = split.style.rewrite(model)
     dims = split.dims
@@ -74,13 +74,15 @@ class _ShardPlan:
         module = name.rpartition(".")[0]
         if tensor.is_adapter:  # Beside a split matrix, the whole factor meets a part of the other.
             module = module.rpartition(".")[0]
-        partial = module in self.partial or (tensor.is_adapter and f"{module}.weight" in self.dims)
+        is_partial = module in self.partial or (
+            tensor.is_adapter and f"{module}.weight" in self.dims
+        )
         return replace(
             tensor,
             shape=tuple(shape),
             whole_shape=tuple(whole),
             shard_dim=dim if ranks > 1 else None,
-            partial_gradient=ranks > 1 and dim is None and not tensor.is_expert and partial,
+            partial_gradient=ranks > 1 and dim is None and not tensor.is_expert and is_partial,
         )
 
 

@@ -142,6 +142,8 @@ class Workload:
 
     def fuses(self, kernel: Literal["norm", "rotary", "activation"]) -> bool:
         """Return whether this kind of operator runs as one fused kernel."""
+        if self.kernels == "hub" and kernel != "activation":  # The Hub's activations are not gated.
+            return True
         return self.compile or (self.fused and kernel not in self.eager_kernels)
 
     def recomputation(self, segments: Sequence[Segment]) -> dict[Segment, Recomputation]:

@@ -36,6 +36,7 @@ _RESUMES = ("none", "host", "device", "in-place")
 _EXPORTS = ("none", "gather", "every-device", "offline")
 VERSION = 1
 _ATTENTION = ("flash", "flash1", "flash2", "flash3", "cudnn", "unfused")
+_LOSSES = ("full", "smoothed", "log-probs", "in-place", "chunked", "fused", "tiled")
 _OTHER_PARALLELISM = ("tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
 
 
@@ -90,14 +91,14 @@ class TrainingSection(Section):
     """`none`, `attention`, `selective`, `full`, or the fraction of blocks to recompute."""
     attention: Annotated[str, one_of("attention", *_ATTENTION)] = "flash"
     """The device's usual `flash` kernel, `flash1` to `flash3`, `cudnn`, or `unfused` scores."""
-    kernels: Annotated[str, one_of("kind of kernels", "eager", "fused")] | None = None
-    """Norms, rotary positions and activations: `eager`, or `fused` as under `megatron`."""
+    kernels: Annotated[str, one_of("kind of kernels", "eager", "hub", "fused")] | None = None
+    """Norms, rotary positions and activations: `eager`, `fused`, or `hub` for the first two."""
     eager_kernels: Annotated[
         tuple[Annotated[str, one_of("kernel", "norm", "rotary", "activation")], ...], ONE_OR_MORE
     ] = ()
     """Which of `norm`, `rotary` and `activation` stay eager under `kernels: fused`."""
-    loss: Annotated[str, one_of("loss", "full", "in-place", "chunked", "fused")] | None = None
-    """`full`, `in-place` (the default under `megatron`), `chunked`, or `fused` with the head."""
+    loss: Annotated[str, one_of("loss", *_LOSSES)] | None = None
+    """`full`, `smoothed`, `log-probs`, `in-place`, `chunked`; with the head, `fused` or `tiled`."""
     matmul_dtype: Annotated[str, one_of("dtype of products", "fp8")] | None = None
     """`fp8`: Transformer Engine's GEMMs under `megatron`, and torchao's elsewhere."""
     document_length: Count | None = None

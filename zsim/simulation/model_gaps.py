@@ -7,7 +7,7 @@ from zsim.gaps import Gap
 from zsim.job.job import Job
 from zsim.model.model import ACTIVATIONS, Model, no_activations
 from zsim.model.operators.linear import Linear
-from zsim.model.operators.loss import Loss
+from zsim.model.operators.loss import FUSED_LOSSES, Loss
 from zsim.model.operators.traced import Matmul
 from zsim.model.tensors import elements_of
 from zsim.model.workload import Workload
@@ -84,7 +84,7 @@ def _limits_of_trace(model: Model, workload: Workload) -> Iterator[Gap]:
     if workload.fused:
         reason = "its elementwise work is counted as traced, and not as fused or compiled"
         yield unapplied("compile" if workload.compile else "kernels", reason)
-    if workload.loss != "full" and not (has_head if workload.loss == "fused" else has_loss):
+    if workload.loss != "full" and not (has_head if workload.loss in FUSED_LOSSES else has_loss):
         yield unapplied("loss", f"its loss is counted as traced, and not as {workload.loss}")
     if workload.document_length:
         reason = "the model is traced, so its attention spans whole sequences"

@@ -7,11 +7,21 @@ from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import MatmulOperator, Operators, Sharded, TpPlacement
 from zsim.model.operators.pointwise import Activation
 from zsim.model.precision import FP32
-from zsim.model.tape import DeviceOp, Gradient, LayerCollective, Tape, Value, elementwise
+from zsim.model.tape import (
+    DeviceOp,
+    Gradient,
+    LayerCollective,
+    Tape,
+    Value,
+    backward_gemms,
+    elementwise,
+)
 from zsim.model.workload import Split
 
 _CHUNKS = 8
 """A chunked loss usually has this many chunks."""
+_TILE = 4096, 32768
+"""These are the tokens and the words of one of TRL's tiles of logits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +56,18 @@ class Loss(MatmulOperator):
             forward, backward = (elementwise(n * size // _CHUNKS) * _CHUNKS for n in (1, 2))
             gradient = Gradient(inputs, (logits, labels), backward, size // _CHUNKS, logits)
             work = *forward, *totals
+        elif workload.loss in ("log-probs", "smoothed"):
+            # The loss is outside the model, which returns fp32 logits. They are shifted in a copy.
+            source = tape.cast(logits, "fp32")
+            shifted = tape.pointwise("shift", source, kind="loss")
+            softmax = tape.pointwise("log softmax", shifted, "output", kind="loss")
+            if workload.loss == "smoothed":
+                softmax = tape.pointwise("negate", softmax, kind="loss")
+                inputs, needs = (softmax, source, shifted), (labels, softmax)
+            else:  # The logits are kept for the metrics, through the reference's pass.
+                inputs, needs = (softmax, source), (labels, source)
+            gradient = Gradient((softmax,), needs, elementwise(softmax.bytes))
+            work = Elementwise(labels.bytes), *totals
         elif workload.compile:
             gradient = Gradient(inputs, (logits, labels), elementwise(2 * size))
             work = Elementwise(2 * size), *totals
@@ -107,19 +129,57 @@ class FusedLinearLoss(MatmulOperator):
         return {"weight": 0, "bias": 0}
 
 
+@dataclass(frozen=True, kw_only=True)
+class TiledLinearLoss(FusedLinearLoss):
+    """Compute the head and the loss in tiles of tokens and words, as TRL does.
+
+    Forward keeps only its input. Backward makes each tile again, and sums both gradients in fp32.
+    """
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (states,), weight = inputs, self.parameter(tape, "weight")
+        source = tape.pointwise("select labelled tokens", states, kind="loss")
+        (vocab, hidden), dtype = weight.shape, self.dtype or weight.dtype
+        tokens, words = min(source.rows, _TILE[0]), _TILE[1]
+        scratch = Value((tokens, words), dtype).bytes
+        for operand, rows in ((source, tokens), (weight, min(words, vocab))):
+            scratch += Value((rows, hidden), dtype).bytes if operand.dtype != dtype else 0
+        # Tiles are timed as if they were of one size.
+        down, across = -(-source.rows // tokens), -(-vocab // words)
+        tile = Gemm(-(-source.rows // down), -(-vocab // across), hidden, dtype)
+        size, count = Value((tile.rows, tile.columns), dtype).bytes, down * across
+        for_source, for_weight = backward_gemms(tile)
+        again: list[DeviceOp] = [tile, Elementwise(2 * size), for_source]
+        again += [for_weight] if weight.needs_gradient else []
+        sums = (value for value in (source, weight) if value.needs_gradient)
+        wide = sum(value.elements * FP32 for value in sums if value.dtype != "fp32")
+        gradient = Gradient((source, weight), (source,), tuple(again * count), scratch + wide)
+        work: list[DeviceOp] = [tile, Elementwise(size)] * count
+        work += _totals(tape, source.rows) if self.is_split else []
+        loss = (Value((1,), "fp32"),)
+        operands, gradients = (source, weight), (gradient,)
+        return tape.record(
+            "linear", operands, loss, work, gradients, kind="matmul", scratch=scratch
+        )
+
+
+FUSED_LOSSES = {"fused": FusedLinearLoss, "tiled": TiledLinearLoss}
+"""These values of `training.loss` take the head in, and never hold all the logits."""
+
+
 def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
     """Return the all-reduces of each token's largest logit, label's logit and softmax sum."""
     sizes = [count * rows * FP32 for count in ((1, 2) if tape.split.loss_fusion else (1, 1, 1))]
     return [LayerCollective("all_reduce", size, ("tensor",), "loss") for size in sizes]
 
 
-def fuse_loss(operators: Operators) -> Operators:
+def fuse_loss(operators: Operators, fused: type[FusedLinearLoss]) -> Operators:
     """Fuse the head, any soft cap and the loss into one operator, unless the head has LoRA."""
     for first, head in enumerate(operators):
         if isinstance(head, Linear) and head.spans_vocabulary() and not head.adapted:
             after = operators[first + 1]
             last = first + 1 + (isinstance(after, Activation) and after.function == "softcap")
             if isinstance(loss := operators[last], Loss):
-                op = FusedLinearLoss(module=head.module, inputs=head.inputs, outputs=loss.outputs)
+                op = fused(module=head.module, inputs=head.inputs, outputs=loss.outputs)
                 return (*operators[:first], op, *operators[last + 1 :])
     return operators

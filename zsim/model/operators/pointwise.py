@@ -25,7 +25,9 @@ class Norm(Operator):
         (source,) = inputs
         weight = self.parameter(tape, "weight")
         statistics = (source.elements // max(weight.elements, 1), 1)
-        if self.style == "layer" or tape.workload.fuses("norm"):
+        # The Hub has a kernel only for Llama's norm.
+        has_kernel = self.style == "rms" or tape.workload.fused
+        if self.style == "layer" or (has_kernel and tape.workload.fuses("norm")):
             return self._one_kernel(tape, source, weight, statistics)
         wide = tape.cast(source, "fp32")
         squares = tape.pointwise("square", wide, "input")
@@ -162,7 +164,7 @@ def activate(tape: Tape, function: str, gated: bool, *inputs: Value) -> Value:
 
 
 def _overwrites_inputs(tape: Tape) -> bool:
-    return tape.workload.kernels == "fused" and tape.split.style.overwrites_activations
+    return tape.workload.kernels != "eager" and tape.split.style.overwrites_activations
 
 
 def _eager(tape: Tape, function: str, source: Value) -> Value:
