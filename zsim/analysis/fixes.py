@@ -179,6 +179,8 @@ class _FixSearch:
         peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
         fits = verdict.as_read == "fits"
         slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
+        if self.phases == ("evaluation",):  # A change to training is the last resort here.
+            slowdown = 1.0 if all(k.startswith("evaluation.") for k in change) else max(slowdown, 2)
         step = changed.step_time, changed.step_time_range
         return _Trial(candidates, fits, self.peak - peak, slowdown, changed.verdict.as_read, *step)
 
@@ -217,6 +219,8 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
     if phase in ("save", "resume", "export") or is_crowded:
         return [*map(FixCandidate, changes), *_other_saves(outcome, phase)]
     job = outcome.job
+    if phase == "evaluation":
+        return list(map(FixCandidate, _leaner_evaluations(job)))
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layouts[0].zero_stage and outcome.layouts[0].replica_group.size > 1:
         changes.append({"sharding.shard_group": None})
@@ -229,6 +233,19 @@ def _allocator(job: Job) -> list[FixCandidate]:
     device = job.cluster.device
     helps = device.strands_blocks and device.allocator == "default"
     return [FixCandidate({ALLOCATOR: "expandable"})] if helps else []
+
+
+def _leaner_evaluations(job: Job) -> Iterator[Change]:
+    """Yield ever smaller micro-batches, and ways to do without whole logits."""
+    size = job.evaluation.micro_batch
+    while size := size // 2:
+        yield {"evaluation.micro_batch": size}
+    if job.evaluation.keeps_logits:
+        yield {"evaluation.keeps_logits": False}
+    if job.workload.attention == "unfused":
+        yield {"training.attention": "flash"}
+    if job.workload.loss not in FUSED_LOSSES:
+        yield {"training.loss": "fused"}
 
 
 def _other_saves(outcome: Outcome, phase: str) -> Iterator[FixCandidate]:

@@ -15,8 +15,9 @@ from zsim.model.workload import Workload
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline
 
-Role = Literal["trained", "reference"]
-"""The model that is trained, or the frozen one that preference training compares it with."""
+Role = Literal["trained", "reference", "evaluated"]
+"""The trained model, the frozen one that preference training compares it with, or the trained one
+without gradients."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,9 @@ class ChunkTable:
     pipeline: Pipeline
     stated_activations: int | None
     """The scenario's `activation_memory`, which holds at the workload's own shape."""
+    evaluated: Model
+    evaluated_loss: str
+    """An evaluation runs this model and loss, which differ where it must return whole logits."""
     _by_stage: dict[tuple[Role, int, int], list[tuple[Chunk, ...]]] = field(default_factory=dict)
 
     def of_stage(self, rank: int, role: Role, sequences: int, length: int) -> tuple[Chunk, ...]:
@@ -82,6 +86,13 @@ class ChunkTable:
             workload = replace(workload, fp8=None)
             positions = dict(zip(model.segments, positions.values(), strict=True))
 
+        runs_as = None
+        if role == "evaluated":
+            runs_as, stated, loss = self.evaluated, None, self.evaluated_loss
+            workload = replace(
+                workload, evaluates=True, loss=loss, recompute="none", recomputed_blocks=None
+            )
+
         def by_chunk(passes: Iterable[SegmentPass]) -> list[list[SegmentPass]]:
             lists: list[list[SegmentPass]] = [[] for _ in tensors]
             for segment_pass in passes:
@@ -89,7 +100,7 @@ class ChunkTable:
             return lists
 
         stated = stated and stated * workload.tokens // self.workload.tokens
-        passes = segment_passes(model, workload, self.device, stated, sum(pipeline.blocks))
+        passes = segment_passes(model, workload, self.device, stated, sum(pipeline.blocks), runs_as)
         forward, backward = map(by_chunk, passes)
         if not all(forward[:-1]):
             message = f"the model has too few blocks to fill {pipeline.length} chunks"

@@ -11,11 +11,13 @@ from zsim.job.chunks import Chunk, ChunkTable, Role
 from zsim.mesh import Mesh, RankGroup
 from zsim.model.local import local_model
 from zsim.model.model import Model
+from zsim.model.operators.loss import FUSED_LOSSES
 from zsim.model.optimizers import ParameterGroup
 from zsim.model.precision import Precision
 from zsim.model.tensors import Tensor, Tensors
 from zsim.model.workload import Workload
 from zsim.parallel.schedules import Pipeline
+from zsim.scenario.data import EvaluationSection
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
 
@@ -90,6 +92,17 @@ class Job:
         return training.micro_batch * training.accumulation * self.mesh.size("data")
 
     @property
+    def evaluation(self) -> EvaluationSection:
+        """Return the evaluation's settings, or their defaults if the job does not evaluate."""
+        return self.settings.evaluation or EvaluationSection()
+
+    @property
+    def evaluation_length(self) -> int:
+        """Return the tokens in each evaluated sequence. A trace has only its own length."""
+        stated = None if self.model.traced_with else self.evaluation.sequence_length
+        return stated or self.workload.sequence_length
+
+    @property
     def knows_activations(self) -> bool:
         """Return whether activation memory is stated or can be worked out."""
         return self.settings.training.activation_memory is not None or bool(self.model.graphs)
@@ -112,7 +125,12 @@ def split_into_stages(whole: Job) -> list[Job]:
     model, pipeline = local_model(whole.model, whole.workload), whole.pipeline
     groups = whole.groups if model is whole.model else _groups(whole, model)
     stated = whole.settings.training.activation_memory
-    table = ChunkTable(model, whole.workload, whole.cluster.device, pipeline, stated)
+    loss = whole.workload.loss
+    if whole.evaluation.keeps_logits and loss in FUSED_LOSSES:
+        loss = "full"
+    evaluated = local_model(whole.model, replace(whole.workload, loss=loss))
+    device = whole.cluster.device
+    table = ChunkTable(model, whole.workload, device, pipeline, stated, evaluated, loss)
     local = replace(whole, model=model, groups=groups, part_of=whole, chunk_table=table)
     stages = (replace(local, pipeline_rank=rank) for rank in range(pipeline.ranks))
     return [job.only({t for chunk in job.chunks for t in chunk.tensors}) for job in stages]

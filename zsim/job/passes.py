@@ -53,15 +53,22 @@ class SegmentPass(NamedTuple):
     memory: SegmentMemory
     output_bytes: int
     """What forward hands to the next segment."""
+    logits: int = 0
+    """The elements that it hands to the loss."""
 
 
 def segment_passes(
-    model: Model, workload: Workload, device: Device, stated: int | None = None, blocks: int = 0
+    model: Model,
+    workload: Workload,
+    device: Device,
+    stated: int | None = None,
+    blocks: int = 0,
+    runs_as: Model | None = None,
 ) -> tuple[list[SegmentPass], list[SegmentPass]]:
     """Return a micro-batch's forward and backward through the model, each in running order.
 
     `stated` bytes of activations replace the estimate, and last all of backward. A pipeline
-    divides them among its `blocks`.
+    divides them among its `blocks`. The operators are those of `runs_as`, if that is given.
     """
     timer, timed = timer_of(device, workload), dict[int, list[ComputeSpans]]()
 
@@ -75,12 +82,14 @@ def segment_passes(
 
     forward: list[SegmentPass] = []
     backward: list[SegmentPass] = []
-    for segment, profile in zip(model.segments, profiles_of(model, workload), strict=True):
-        needs_backward = bool(backward) or any(t.trainable for t in segment.tensors)
+    profiles = profiles_of(runs_as or model, workload)
+    for segment, profile in zip(model.segments, profiles, strict=True):
+        trains = not workload.evaluates and any(t.trainable for t in segment.tensors)
+        needs_backward = bool(backward) or trains
         holds_stated = needs_backward and (segment.is_block if blocks else not backward)
         memory = _memory(profile, stated and holds_stated * (stated // (blocks or 1)))
         own = calls("forward", segment, profile.forward)
-        forward.append(SegmentPass(segment, own, memory, profile.output_bytes))
+        forward.append(SegmentPass(segment, own, memory, profile.output_bytes, profile.logits))
         if needs_backward:
             own = calls("recompute", segment, profile.recompute)
             own += reversed(calls("backward", segment, profile.backward))

@@ -75,6 +75,8 @@ class SegmentProfile:
     output_bytes: int = 0
     largest: int = 0
     """The largest single value that its passes make has so many bytes."""
+    logits: int = 0
+    """The last segment hands this many elements to the loss."""
 
 
 _Places = dict[AutogradNode, tuple[int, int]]
@@ -139,6 +141,7 @@ def _profile_graph(
         profiles, _places(tape.nodes, graph.prefix, segments, block_of), Liveness(steps)
     )
     tally.add_up(first_backward=len(forward) + 2, cached=tape.cached)
+    profiles[-1].logits = tape.logits
     for profile in profiles:
         profile.output_bytes = profile.output_bytes or output.bytes
     return profiles, _HiddenStates(output.shape, output.dtype, output.needs_gradient)
@@ -158,6 +161,8 @@ def _run(operators: Operators, tape: Tape, source: Value) -> Value:
     values = {HIDDEN_STATES: source}
     for operator in operators:
         tape.module, tape.checkpoint = operator.module, operator.checkpoint
+        if operator.is_loss and operator.inputs:
+            tape.logits = values[operator.inputs[0]].elements
         made = operator.run(tape, *(values[name] for name in operator.inputs))
         outputs = made if isinstance(made, tuple) else (made,)
         values.update(zip(operator.outputs, outputs, strict=True))

@@ -110,6 +110,8 @@ class Tape:
         self.checkpoint: str | None = None
         self.cached: list[Value] = []
         """These values live until forward ends, whoever reads them."""
+        self.logits = 0
+        """The loss is given this many elements."""
 
     def record(
         self,
@@ -124,6 +126,8 @@ class Tape:
         kept: bool = False,
     ) -> Value:
         """Add a node, and return its first output. The others get a gradient only if views."""
+        if self.workload.evaluates:
+            gradients = ()
         if any(value.needs_gradient for gradient in gradients for value in gradient.of):
             for output in outputs:
                 if output is outputs[0] or output.base or kind == "split":
@@ -201,6 +205,8 @@ class Tape:
 
     def dropout(self, value: Value) -> Value:
         """Record dropout, which saves its mask."""
+        if self.workload.evaluates:
+            return value
         output, mask = Value(value.shape, value.dtype), Value(value.shape, "bool")
         kernel = (Elementwise(2 * value.bytes + mask.bytes),)
         gradient = Gradient((value,), (mask,), kernel)

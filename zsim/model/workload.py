@@ -124,6 +124,8 @@ class Workload:
     split: Split = field(default_factory=Split)
     recomputed_blocks: frozenset[int] | None = None
     """If set, the blocks of these numbers are recomputed in full, whatever `recompute` is."""
+    evaluates: bool = False
+    """If true, it runs as under `model.eval()` and `torch.no_grad()`."""
 
     @property
     def tokens(self) -> int:

@@ -19,7 +19,7 @@ from zsim.model.tensors import Tensors
 
 COMPUTE = "compute"
 COMMUNICATION = "communication"
-PHASES = ("init", "forward", "backward", "update", "save", "resume", "export")
+PHASES = ("init", "forward", "backward", "update", "evaluation", "save", "resume", "export")
 STEP_PHASES = ("forward", "backward", "update")
 
 Space = Literal["device", "host"]

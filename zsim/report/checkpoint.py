@@ -23,7 +23,7 @@ from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
 
 _MOST_NAMES = 4
-_BEFORE_THE_SAVE = ("init", *STEP_PHASES)
+_BEFORE_THE_SAVE = ("init", *STEP_PHASES, "evaluation")
 
 
 def checkpoint_screen(study: CheckpointStudy) -> Group:

@@ -79,6 +79,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         ("Waiting", waiting_sentence(outcome)),
         ("Limit", _limits_sentence(outcome, advice.limits)),
         ("Traffic", largest_sentence(outcome)),
+        ("Evaluation", sentences.evaluation_sentence(outcome)),
         ("Save", sentences.stall_sentence(outcome)),
         ("Balance", balance_sentence(outcome)),
         ("Job", sentences.job_sentence(outcome)),

@@ -12,9 +12,11 @@ from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
-from zsim.result.memory import Fit, HighPoint
+from zsim.result.memory import Fit, HighPoint, in_phases
 from zsim.result.outcome import Outcome
+from zsim.result.timing import phase_seconds
 from zsim.scenario.cluster import ALLOCATOR
+from zsim.training.evaluation import SIMULATED_BATCHES, evaluation_batches
 
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_HOLDINGS = 6
@@ -189,6 +191,20 @@ def stall_sentence(outcome: Outcome) -> str:
         f"{outcome.checkpoint_format.call} stops training for {format_seconds(stall.total)} "
         f"({parts}){behind}; the longest wait in a collective is "
         f"{format_seconds(stall.longest_wait)}, with {limit}"
+    )
+
+
+def evaluation_sentence(outcome: Outcome) -> str:
+    """Say how high the evaluation peaks and about how long it takes, if the job has one."""
+    if not outcome.job.settings.evaluation:
+        return ""
+    count, _ = evaluation_batches(outcome.job)
+    seconds = phase_seconds(outcome.run, "evaluation") * max(1, count / SIMULATED_BATCHES)
+    peak = outcome.memory.highest_rank(in_phases(["evaluation"])).bytes
+    return (
+        f"peaks at {format_bytes(peak)}, and takes about {format_seconds(seconds)}: {count:,} x "
+        f"{outcome.job.evaluation.micro_batch} sequences of {outcome.job.evaluation_length:,} "
+        "tokens on each rank"
     )
 
 

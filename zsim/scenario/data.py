@@ -22,7 +22,9 @@ class EvaluationSection(Section):
     """This section describes the forward passes over held-out samples."""
 
     micro_batch: Count = 8
-    """Sequences per rank in one forward, each of `training.sequence_length` tokens."""
+    """Sequences per rank in one forward."""
+    sequence_length: Count | None = None
+    """Tokens in each of them; the default is `training.sequence_length`."""
     samples: Count | None = None
     """The samples over all ranks; the default is one micro-batch on each rank."""
     keeps_logits: bool = False

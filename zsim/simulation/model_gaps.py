@@ -33,6 +33,7 @@ def gaps_of_model(job: Job) -> Iterator[Gap]:
         gap = next((gap for gap in model.gaps if gap.key == ACTIVATIONS), _NO_ACTIVATIONS)
         yield gap.model_copy(update={"phases": tuple(STEP_PHASES)})
     yield from _unused(job)
+    yield from _evaluation_gaps(job)
     if model.traced_with and job.settings.training.activation_memory is None:
         yield from _limits_of_trace(model, job.workload)
 
@@ -45,6 +46,14 @@ def notes_on_trace(model: Model) -> list[str]:
     stores_scores = any(isinstance(op, Matmul) and op.kind == "attention" for op in operators)
     note = "The model's own code stores the scores of attention, so no fused kernel runs there."
     return [note] if stores_scores else []
+
+
+def _evaluation_gaps(job: Job) -> Iterator[Gap]:
+    """Yield a gap if the evaluation cannot be worked out, and could need more than a step."""
+    section, tokens = job.settings.evaluation, job.evaluation.micro_batch * job.evaluation_length
+    if section and not job.model.graphs and (section.keeps_logits or tokens > job.workload.tokens):
+        reason = "nothing says what this model computes, so its logits are not counted"
+        yield Gap(key="evaluation", reason=reason, memory="more", phases=("evaluation",))
 
 
 def _unused(job: Job) -> Iterator[Gap]:

@@ -1,4 +1,4 @@
-"""A job's phases in order: start-up, the steps, one save, and a resume and an export if asked."""
+"""A job's phases in order: start-up, the steps, an evaluation, a save, a resume and an export."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from zsim.job.weights import allocate_beside_weights
 from zsim.mesh import Counts
 from zsim.program.operations import Program
 from zsim.simulation.prepare import list_defaults
+from zsim.training.evaluation import write_evaluation
 from zsim.training.interpreter import Interpreter
 from zsim.training.stage import Stage
 
@@ -66,8 +67,11 @@ def _write_phases(
     trainer.reference.start()
     for _ in range(job.settings.training.steps):
         trainer.write_step()
-    out.begin(trainer.step, "save")
+    out.begin(trainer.step, "evaluation" if job.settings.evaluation else "save")
     trainer.hooks.before_save()
+    if job.settings.evaluation:
+        write_evaluation(trainer)
+        _begin_together(stage, trainer.step, "save")
     out.begin(trainer.step, "save", callers)
     if writing := chosen.save(stage, saved):
         for _ in range(_STEPS_BEHIND_A_WRITE):

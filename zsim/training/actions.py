@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from zsim.job.chunks import Role
 from zsim.job.job import Job
 from zsim.parallel.schedules import PassKind, Pipeline, Slot
-from zsim.training.p2p import P2pBatch, with_p2p
+from zsim.training.p2p import P2pBatch, forward_only, with_p2p
 
 PASSES: tuple[PassKind, ...] = ("F", "B", "I", "W")
 ChunkKind = Literal["UNSHARD", "WAIT_UNSHARD", "RESHARD", "REDUCE_GRAD"]
@@ -88,6 +88,18 @@ def step_actions(job: Job, asked: StepPolicy) -> list[Action]:
             actions += (Action(what, "trained", batch, c, phase) for what, c in reductions[index])
     actions.append(Action("FINALIZE_GRADS", "trained", batches[-1], 0, "backward"))
     return [*actions, Action("UPDATE", "trained", batches[-1], 0, "update")]
+
+
+def evaluation_actions(job: Job, number: int, sequences: int, length: int) -> list[Action]:
+    """Return the stage's actions for one micro-batch of an evaluation."""
+    batch, phase = Batch(number, False, sequences, length), "evaluation"
+    roles: list[Role] = ["evaluated", "reference"] if job.model.reference else ["evaluated"]
+    actions: list[Action] = []
+    for before, slot, after in forward_only(job.pipeline, job.pipeline_rank, number):
+        actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, before))
+        actions += (Action("F", role, batch, slot.chunk, phase) for role in roles)
+        actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, after))
+    return [action for action in actions if action.kind == "F" or action.p2p]
 
 
 def _gathers(asked: StepPolicy, slots: Sequence[Slot], rank: int) -> _Inserted:

@@ -31,10 +31,10 @@ class Autograd:
             (run_segment if ctx.kind == "F" else self._backward)(ctx, segment_pass)
             hooks.after_segment(ctx, segment_pass)
         hooks.after_pass(ctx)
-        if ctx.kind == "F" and chunk.role == "trained":  # Autocast's cache is cleared.
+        if ctx.kind == "F":  # Autocast's cache is cleared.
             cached = sum(each.memory.cached for each in chunk.forward)
             self.out.adjust(_COPIES, Category.PARAMETER, -cached)
-        elif ctx.kind == "F":
+        if ctx.kind == "F" and chunk.role != "trained":
             outputs = sum(each.memory.saved.bytes for each in chunk.forward)
             self.out.adjust(_TEMPORARIES, Category.ACTIVATION, -outputs)
 
@@ -50,12 +50,18 @@ class Autograd:
             self.hooks.after_module(ctx, call)
 
     def _forward_without_gradients(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
-        memory, name = segment_pass.memory, f"{segment_pass.segment.name} of the {ctx.chunk.role}"
-        peak = max(memory.forward_peak.bytes, 0)
-        self.out.scratch(_TEMPORARIES, Category.ACTIVATION, peak, largest=memory.largest)
+        memory, name = segment_pass.memory, segment_pass.segment.name
+        if ctx.chunk.role == "reference":
+            name = f"{name} of the reference"
+        temporaries = "logits and loss" if segment_pass.logits else _TEMPORARIES
+        self.out.adjust(_COPIES, Category.PARAMETER, memory.cached)
+        peak = max(memory.forward_peak.bytes - memory.cached, 0)
+        self.out.scratch(temporaries, Category.ACTIVATION, peak, largest=memory.largest)
         self.out.adjust(_TEMPORARIES, Category.ACTIVATION, memory.saved.bytes)
         for call in segment_pass.calls:
+            self.hooks.before_module(ctx, call)
             self._compute(name, call, Effect.NONE, "F")
+            self.hooks.after_module(ctx, call)
 
     def _backward(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
         freed, held = segment_pass.memory.freed, segment_pass.memory.held_for_weights

@@ -82,4 +82,10 @@ class Hooks:
         """Decide on clipping and overflow, step the optimizer, and return the new parameters."""
 
     def before_save(self) -> None:
-        """Bring every rank's weights up to date, if the update left that to the next step."""
+        """Bring every rank's weights up to date, if the update left that to the next step.
+
+        Where the job evaluates before it saves, this comes before the evaluation.
+        """
+
+    def after_evaluation(self) -> None:
+        """Free what the evaluation's forward passes left gathered for a backward."""

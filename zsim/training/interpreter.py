@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from zsim.job.chunks import Chunk
 from zsim.job.weights import refresh_fp8_copies
 from zsim.parallel.schedules import PassKind
-from zsim.program.operations import Allocate, Label, Pass
+from zsim.program.operations import STEP_PHASES, Allocate, Label, Pass
 from zsim.training.actions import Action, step_actions
 from zsim.training.autograd import Autograd
 from zsim.training.hooks import Hooks, PassContext
@@ -25,8 +26,9 @@ class Interpreter:
         self.reference = ReferenceHooks(hooks.stage)
         self.actions = step_actions(self.job, self.step_policy)
         self.step = 0
-        self._autograd = {"trained": Autograd(hooks), "reference": Autograd(self.reference)}
-        self._p2p = P2pWriter(self.job, self.out)
+        own = Autograd(hooks)
+        self._autograd = {"trained": own, "evaluated": own, "reference": Autograd(self.reference)}
+        self._p2p: dict[tuple[Chunk, ...], P2pWriter] = {}
         self._written: dict[PassContext, Pass] = {}
         self._passes: list[Pass] = []
         self._left_for_update: dict[Allocate, None] = {}
@@ -46,34 +48,43 @@ class Interpreter:
             out.live |= self._left_for_update  # They allocate again what the last update freed.
         else:
             held, self._written = set(out.live), {}
-            self._follow(self.actions[:-1])
+            self.follow(self.actions[:-1])
             self._passes = out.passes[first + 1 :]
             self._left_for_update = {each: None for each in out.live if each not in held}
-        self._follow(self.actions[-1:])
+        self.follow(self.actions[-1:])
         if self.step > self.step_policy.warm_up_steps:
             self._steady_step = out.passes[first:]
 
-    def _follow(self, actions: Sequence[Action]) -> None:
+    def follow(self, actions: Sequence[Action]) -> None:
+        """Add these actions to the program, in the current step."""
         for action in actions:
             match action.kind:
                 case "F" | "B" | "I" | "W":
                     self._run_pass(action, action.kind)
                 case "P2P":
-                    self._p2p.write(action.p2p, self.step, action.phase)
+                    self._transfer(action)
                 case _:
                     self.out.begin(self.step, action.phase)
                     self._call_hook(action)
 
+    def _chunks(self, action: Action) -> tuple[Chunk, ...]:
+        return self.job.chunks_of(action.model, action.batch.sequences, action.batch.length)
+
+    def _transfer(self, action: Action) -> None:
+        if (chunks := self._chunks(action)) not in self._p2p:
+            self._p2p[chunks] = P2pWriter(self.job, self.out, chunks)
+        self._p2p[chunks].write(action.p2p, self.step, action.phase)
+
     def _run_pass(self, action: Action, kind: PassKind) -> None:
-        batch, asked = action.batch, self.step_policy
+        batch, asked, trains = action.batch, self.step_policy, action.phase in STEP_PHASES
         ctx = PassContext(
             kind,
-            self.job.chunks_of(action.model, batch.sequences, batch.length)[action.chunk],
-            is_first=batch.number == 0 and kind in asked.sees_first,
+            self._chunks(action)[action.chunk],
+            is_first=trains and batch.number == 0 and kind in asked.sees_first,
             is_last=batch.is_last and kind in asked.sees_last,
         )
         label = Label(kind, batch.number, action.chunk, action.model)
-        if asked.reuses_passes and (earlier := self._written.get(ctx)):
+        if trains and asked.reuses_passes and (earlier := self._written.get(ctx)):
             self.out.rerun(earlier, self.step, label)
         else:
             self._written[ctx] = self.out.begin(self.step, action.phase, label=label)

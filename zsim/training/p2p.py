@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from zsim.job.chunks import Chunk
 from zsim.job.job import Job
 from zsim.parallel.schedules import Pipeline, Slot
 from zsim.program.operations import Collective, Effect, Pass
@@ -41,8 +42,8 @@ class SlotWithP2p(NamedTuple):
 class P2pWriter:
     """Writes sends and receives. As in PyTorch's pipelines, their shapes are fixed in advance."""
 
-    def __init__(self, job: Job, out: Writer) -> None:
-        self.job, self.out = job, out
+    def __init__(self, job: Job, out: Writer, chunks: tuple[Chunk, ...]) -> None:
+        self.job, self.out, self.chunks = job, out, chunks
         self._operations: dict[Edge, Collective] = {}
         self._written: dict[tuple[tuple[P2pBatch, ...], str], Pass] = {}
 
@@ -64,7 +65,7 @@ class P2pWriter:
         pipeline, (source, target) = self.job.pipeline, edge
         sends, is_forward = pipeline.rank_at(source) == self.job.pipeline_rank, source < target
         own, other = (source, target) if sends else (target, source)
-        chunk, peer = self.job.chunks[own // pipeline.ranks], pipeline.rank_at(other)
+        chunk, peer = self.chunks[own // pipeline.ranks], pipeline.rank_at(other)
         size = chunk.output_bytes if own < other else chunk.input_bytes
         what = "activations" if is_forward else "gradients"
         effect = Effect.ACTIVATIONS if is_forward else Effect.ACTIVATION_GRADIENTS
@@ -85,6 +86,13 @@ def with_p2p(pipeline: Pipeline, rank: int, slots: list[Slot]) -> list[SlotWithP
     if pipeline.chunks > 1:
         return _in_lockstep(pipeline, rank, slots, needs, makes)
     return _paired(slots, needs, makes)
+
+
+def forward_only(pipeline: Pipeline, rank: int, number: int) -> list[SlotWithP2p]:
+    """Return a micro-batch's forward passes, each between a blocking receive and send."""
+    slots = [Slot("F", number, chunk) for chunk in range(pipeline.chunks)]
+    edges = ((slot, *_edges(pipeline, rank, slot)) for slot in slots)
+    return [SlotWithP2p(_blocking((), needs), s, _blocking(makes, ())) for s, needs, makes in edges]
 
 
 def _edges(pipeline: Pipeline, rank: int, slot: Slot) -> tuple[Edges, Edges]:

@@ -136,9 +136,15 @@ class Stage3Hooks(Hooks):
             if engine.offloads != self.offloads_parameters:
                 name = "parameters to device" if engine.offloads else "parameters to host"
                 self.out.copy(name, self._bytes(tensors) // self.ranks, "pcie")
+        self._free_secondary_shards()
+        self._gather_persistent()
+
+    def after_evaluation(self) -> None:
+        self._free_secondary_shards()
+
+    def _free_secondary_shards(self) -> None:
         self.out.free(*self.secondary_shards.values())
         self.secondary_shards = {}
-        self._gather_persistent()
 
     def _gather(self, tensors: Tensors) -> None:
         """Start to gather tensors, from their secondary shards where those exist."""

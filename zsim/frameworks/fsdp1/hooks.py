@@ -107,6 +107,10 @@ class Fsdp1Hooks(Hooks):
         self.stage.optimizer.step()
         self.out.free(*(unit.gradient_shard for unit in (self.root, *self.inner.values())))
 
+    def after_evaluation(self) -> None:
+        for unit in (self.root, *self.inner.values()):
+            self._reshard(unit)
+
     def _syncs(self, ctx: PassContext) -> bool:
         return ctx.is_last or not self.options.no_sync
 

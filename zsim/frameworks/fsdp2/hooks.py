@@ -120,6 +120,10 @@ class Fsdp2Hooks(Hooks):
         for unit in (unit for units in self.units for unit in units.all):
             self.out.free(*unit.gradient_shards)  # Later steps repeat the passes that make them.
 
+    def after_evaluation(self) -> None:
+        for unit in (unit for units in self.units for unit in units.all):
+            self._reshard(unit)
+
     def _enter_next_unit(self, ctx: PassContext) -> None:
         """Wait for the unit's parameters, and start to gather those of the units after it."""
         unit, is_forward = self.upcoming.pop(0), ctx.kind == "F"

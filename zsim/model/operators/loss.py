@@ -106,7 +106,8 @@ class FusedLinearLoss(MatmulOperator):
         work += _totals(tape, chunk) if self.is_split else []
         early = [Value(source.shape, source.dtype)]
         later: list[DeviceOp] = [Gemm(chunk, hidden, vocab, dtype)] if source.needs_gradient else []
-        if weight.needs_gradient:  # Each chunk's term is added to it in place.
+        if weight.needs_gradient and not tape.workload.evaluates:
+            # Each chunk's term is added to it in place.
             early.append(Value(weight.shape, weight.dtype))
             later += [Gemm(vocab, hidden, chunk, dtype), Elementwise(weight.bytes)]
         chunks, loss = -(-rows // chunk), Value((1,), "fp32")
