@@ -110,12 +110,13 @@ def _options(framework, ranks):
             forward_prefetch=st.integers(0, 2),
             backward_prefetch=st.integers(0, 2),
             offload_policy=st.sampled_from(["none", "cpu"]),
-            wrap=st.sampled_from(["blocks", "blocks-and-ends"]),
+            wrap=st.sampled_from(["blocks", "blocks-and-ends", "ends", "none"]),
             **_flags("reshard_after_forward", "requires_gradient_sync"),
         ),
         "fsdp1": _some(
             sharding_strategy=st.sampled_from(["FULL_SHARD", "SHARD_GRAD_OP"]),
             backward_prefetch=st.sampled_from(["backward_pre", "backward_post", "no_prefetch"]),
+            wrap=st.sampled_from(["blocks", "none"]),
             **_flags("use_orig_params", "cpu_offload", "no_sync"),
         ),
         "deepspeed": st.fixed_dictionaries(
@@ -143,7 +144,10 @@ def scenarios(draw, framework, strategy=None):
         sharding = {"framework": framework, "options": draw(_options(framework, ranks))}
     if framework in ("torch-zero", "fsdp", "fsdp1", "megatron"):
         sharding["shard_group"] = draw(_divisors(ranks))
-    if framework == "fsdp1" and any("tied_to" in row for row in model.get("params", ())):
+    if framework == "fsdp1" and (
+        sharding["options"].get("wrap") == "none"
+        or any("tied_to" in row for row in model.get("params", ()))
+    ):
         sharding["options"]["use_orig_params"] = True  # The root may mix frozen and trained.
     return {
         "model": model,

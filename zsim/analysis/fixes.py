@@ -93,6 +93,11 @@ def fix_for(outcome: Outcome) -> Fix | None:
     search, candidates = _FixSearch(outcome, phases), fix_candidates(outcome, first.phase)
     if verdict.as_read == "tight" and (free := search.first_fitting(zip(_allocator(outcome.job)))):
         return search.fix(free)
+    first_fixes = list(map(FixCandidate, outcome.framework.first_fixes(outcome.layouts[0])))
+    if set(phases) >= set(STEP_PHASES):
+        if direct := search.first_fitting(zip(first_fixes)):
+            return search.fix(direct)
+        candidates += first_fixes
     candidates += _allocator(outcome.job) if search.space == "device" else []
     best = search.best_of(candidates)
     if best and not best.keys_that_change_numbers:

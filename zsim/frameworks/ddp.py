@@ -158,6 +158,8 @@ class DdpHooks(Hooks):
 
 def ddp_fixes(layout: Layout) -> Iterator[Change]:
     """Yield the changes that could lower the peak memory of a job under DDP."""
+    if layout.job.cluster.ranks == 1:  # There are no buckets, and no ranks to shard over.
+        return
     if not layout.job.options.gradient_as_bucket_view:
         yield {f"{KEY}.gradient_as_bucket_view": True}
     yield {"sharding": "fsdp"}

@@ -129,10 +129,25 @@ class Framework:
     """The features that it cannot run. They are simulated with a note, but never planned."""
     fixes: Callable[[Layout], Iterable[Change]] = lambda _: ()
     """It yields changes that could lower this job's peak memory, the mildest first."""
+    first_fixes: Callable[[Layout], Iterable[Change]] = lambda _: ()
+    """It yields changes that remove a peak's cause. One that suffices is offered before any."""
     batch_in_training: Callable[[Job], Change] = lambda _: {}
     """It returns the change after which only `training` states the batch, and no option does."""
     configure: Callable[[Settings, Model, Path, Remarks], tuple[Settings, Any]] | None = None
     """It returns the checked options, with the settings as those options decide them."""
+
+
+def gathering_for_muon(settings: Settings, model: Model, remarks: Remarks) -> Settings:
+    """Return the settings of a framework that itself assembles the matrices that it shards."""
+    optimizer, parallel = settings.optimizer, settings.parallel
+    ranks = settings.cluster.ranks // (parallel.tensor * parallel.pipeline)
+    if optimizer.stated("gather") or (settings.sharding.shard_group or ranks) <= 1:
+        return settings
+    if all(group.rule.couples != "matrix" for group in optimizer.build(model)):
+        return settings
+    remarks.assumptions["optimizer.gather"] = "all-gather"
+    gathering = optimizer.model_copy(update={"gather": "all-gather"})
+    return settings.model_copy(update={"optimizer": gathering})
 
 
 def replicated_stage(job: Job, buckets: tuple[Tensors, ...] = ()) -> Stage:

@@ -10,6 +10,9 @@ from zsim.model.timing import streaming_seconds
 from zsim.program.operations import Allocate, Category
 from zsim.training.stage import Stage
 
+UNREDUCED = "whole gradients, kept for accumulation"
+"""This names the gradients that FSDP holds unsharded until the last micro-batch."""
+
 
 class Gradients:
     """Tracks the memory of each parameter's `.grad`, whose elements have `width` bytes.
@@ -19,6 +22,7 @@ class Gradients:
 
     def __init__(self, stage: Stage, width: int, accumulates_in_buffer: bool = False) -> None:
         self.stage, self.width, self.accumulates_in_buffer = stage, width, accumulates_in_buffer
+        self.name = "gradients"
         self.held: dict[Tensor, Allocate] = {}
         self._tied_pending: dict[Tensor, Allocate] = {}
 
@@ -34,10 +38,10 @@ class Gradients:
                 out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size, largest=size)
             if tensor in call.tied_pending:
                 self._tied_pending[tensor] = earlier or out.allocate(
-                    "gradients", Category.GRADIENT, size
+                    self.name, Category.GRADIENT, size
                 )
             elif not self.accumulates_in_buffer and tensor not in self.held:
-                self.held[tensor] = earlier or out.allocate("gradients", Category.GRADIENT, size)
+                self.held[tensor] = earlier or out.allocate(self.name, Category.GRADIENT, size)
             elif earlier:
                 out.free(earlier)
             else:

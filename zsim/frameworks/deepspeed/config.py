@@ -3,7 +3,7 @@
 It is read as users write it: in Hjson, with old keys, "auto", and sizes that DeepSpeed rejects.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from zsim.frameworks.deepspeed.options import (
     DeepSpeedConfig,
     ZeroConfig,
 )
+from zsim.frameworks.framework import gathering_for_muon
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.io.files import check_depth, read_text, without_duplicates
 from zsim.io.units import parse_number
@@ -43,6 +45,19 @@ _STAGE_THREE_KEYS = {
     "zero_hpz_partition_size",
     "memory_efficient_linear",
 }
+_AUTO_PRECISION = Gap(
+    key="bf16.enabled",
+    reason='Trainer makes "auto" fp32, as is simulated, unless it is given bf16 or fp16',
+    memory="either",
+    settled_by=("training.precision",),
+    extremes=({"training.precision": "bf16-master"},),
+)
+_NVME = Gap(
+    key="nvme",
+    reason="offload to NVMe is simulated as offload to the host, which is faster and holds more",
+    memory="less",
+    extremes=({"cluster.host_memory": "1024 TiB"},),
+)
 _OPTIMIZERS = ("adam", "adamw", "lamb", "muon", "sgd")
 _ONE_STATE_OPTIMIZERS = ("lion", "adagrad", "rmsprop")
 
@@ -72,7 +87,7 @@ def configure(
         remarks.notes.append(f"No effect below stage 3: {', '.join(unread)}.")
     if stage == 0 and zero.offloads_optimizer:
         remarks.notes.append("offload_optimizer has no effect in stage 0.")
-    _warn_of_offloads(zero, remarks)
+    remarks.warnings += (f"DeepSpeed will not start: {why}." for _, why in obstacles(stated, stage))
     data_ranks = max(1, settings.cluster.ranks // settings.parallel.context)
     training = _batch_sizes(settings.training, config, data_ranks)
     if is_auto(stated.get("train_micro_batch_size_per_gpu")) and not training.stated("micro_batch"):
@@ -83,20 +98,10 @@ def configure(
     optimizer = _optimizer(settings.optimizer, config, remarks)
     sections = {"sharding": sharding, "training": training, "optimizer": optimizer}
     staged = {"zero_optimization": zero.model_copy(update={"stage": stage})}
-    return settings.model_copy(update=sections), config.model_copy(update=staged)
-
-
-def _warn_of_offloads(zero: ZeroConfig, remarks: Remarks) -> None:
-    if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
-        remarks.warnings.append(
-            "zsim does not model NVMe offload: simulated as cpu, "
-            "so the real job needs less host memory and more time."
-        )
-    if zero.offloads_optimizer and zero.offload_optimizer.ratio < 1:
-        remarks.warnings.append(
-            "zsim does not model a partial offload: simulated with ratio 1, "
-            "so the real job needs more device memory and less time."
-        )
+    settings = settings.model_copy(update=sections)
+    if stage:
+        settings = gathering_for_muon(settings, model, remarks)
+    return settings, config.model_copy(update=staged)
 
 
 def batch_moved_to_training(job: Job) -> dict[str, Any]:
@@ -144,10 +149,7 @@ def _precision(
     if not own:
         own = Precision.with_master(enabled[0] if enabled else "fp32" if stated else "bf16")
         if not enabled and any(_leaves_to_trainer(stated, name) for name in _HALF_PRECISION_KEYS):
-            remarks.warnings.append(
-                'Trainer makes "auto" fp32 unless it is given bf16 or fp16. If it is, set '
-                "training.precision to bf16-master or fp16-master."
-            )
+            remarks.gaps.append(_AUTO_PRECISION)
         if not enabled:
             remarks.assumptions["training.precision"] = own.name
     wide = config.data_types.grad_accum_dtype
@@ -158,18 +160,21 @@ def _leaves_to_trainer(stated: Mapping[str, Any], name: str) -> bool:
     return isinstance(stated.get(name), Mapping) and is_auto(stated[name].get("enabled"))
 
 
+def optimizer_name(kind: str, has_momentum: bool = False) -> str | None:
+    """Return zsim's optimizer for a ds_config's type, or one with as much state, or None."""
+    kind = kind.strip().lower()
+    if kind in _ONE_STATE_OPTIMIZERS or (kind == "sgd" and has_momentum):
+        return "sgd-momentum"
+    return kind if kind in _OPTIMIZERS else "adamw" if kind else None
+
+
 def _optimizer(
     optimizer: OptimizerSection, config: DeepSpeedConfig, remarks: Remarks
 ) -> OptimizerSection:
-    name = (config.optimizer.type or "").strip().lower() or None
-    if name and name not in _OPTIMIZERS:
-        name = "sgd-momentum" if name in _ONE_STATE_OPTIMIZERS else "adamw"
-        name = optimizer.name if optimizer.stated("name") else name
-        remarks.warnings.append(
-            f"zsim does not model {config.optimizer.type}: simulated as {name}."
-        )
-    if name == "sgd" and config.optimizer.params.get("momentum"):
-        name = "sgd-momentum"
+    kind = (config.optimizer.type or "").strip().lower()
+    name = optimizer_name(kind, bool(config.optimizer.params.get("momentum")))
+    if kind not in _OPTIMIZERS and optimizer.stated("name"):
+        name = None
     optimizer = agree(optimizer, "name", name, "optimizer", _SOURCE)
     clip = config.gradient_clipping
     if clip == 0 and not optimizer.clip_norm:
@@ -226,11 +231,49 @@ def _parse_ds_config(
     if isinstance(zero, Mapping):
         _warn_of_keys(zero, ZeroConfig, remarks)
         zero = _renamed(zero, _ZERO)
-        _move_old_offload_keys(zero, remarks)
+        _move_old_offload_keys(zero)
         _fill_auto_sizes(zero, hidden, remarks)
-        _coerce_sizes(zero, remarks)
+        sizes = {name: _misspelt_size(name, value) for name, value in zero.items()}
+        zero |= {name: size for name, size in sizes.items() if size is not None}
     config["zero_optimization"] = zero
-    return parse_options(DeepSpeedConfig, _without_auto(config), remarks)
+    parsed = parse_options(DeepSpeedConfig, _without_auto(config), remarks)
+    remarks.gaps += _gaps_of_values(parsed)
+    return parsed
+
+
+def _gaps_of_values(config: DeepSpeedConfig) -> Iterator[Gap]:
+    zero, kind = config.zero_optimization, (config.optimizer.type or "").strip()
+    if "nvme" in (zero.offload_optimizer.device, zero.offload_param.device):
+        yield _NVME
+    if kind and kind.lower() not in _OPTIMIZERS:
+        reason = f"{kind} is not modelled, so {optimizer_name(kind)} is simulated"
+        memory = "same" if kind.lower() in _ONE_STATE_OPTIMIZERS else "either"
+        yield Gap(key="optimizer.type", reason=reason, memory=memory)
+
+
+def gaps_of(stated: Mapping[str, Any]) -> list[Gap]:
+    """Return the gaps that a ds_config has whatever the job, or raise an error if it is invalid."""
+    _parse_ds_config(stated, None, remarks := Remarks())
+    return remarks.gaps
+
+
+def obstacles(stated: Mapping[str, Any], stage: int) -> Iterator[tuple[str, str]]:
+    """Yield each dotted key at which DeepSpeed stops although its meaning is plain, and why."""
+    for section, zero in stated.items():
+        if usual_name(section) != "zero_optimization" or not isinstance(zero, Mapping):
+            continue
+        offload = zero.get("offload_optimizer")
+        if stage < 3 and isinstance(offload, Mapping) and str(offload.get("ratio"))[:1] == "0":
+            yield f"{section}.offload_optimizer.ratio", "a ratio below 1 needs stage 3"
+        for old, new in _OLD_OFFLOAD_KEYS.items():
+            if old in zero and new in zero:
+                yield f"{section}.{old}", f"it has both {old} and {new}; remove {old}"
+        for name, value in zero.items():
+            key = f"{section}.{name}"
+            if name != str(name).lower() and isinstance(name, str):
+                yield key, f"it reads {name} only in lower case"
+            if (size := _misspelt_size(str(name), value)) is not None:
+                yield key, f"{name} is {value!r}, which is no integer to it; write {size}"
 
 
 def is_auto(value: Any) -> bool:
@@ -263,23 +306,19 @@ def _warn_of_keys(section: Mapping[Any, Any], options: type[Options], remarks: R
     """Warn of the keys that zsim can read and DeepSpeed cannot."""
     for key in map(str, section):
         if key in options.refused:
-            remarks.warnings.append(f"DeepSpeed will not start with {key}, even switched off.")
-        elif key != key.lower() and usual_name(key) in options.names():
+            remarks.warnings.append(f"DeepSpeed has removed {key}, and stops even if it is off.")
+        elif options is DeepSpeedConfig and key != key.lower() and usual_name(key) in options.names():
             remarks.warnings.append(f"DeepSpeed reads {key} only in lower case; write that.")
 
 
-def _move_old_offload_keys(zero: dict[str, Any], remarks: Remarks) -> None:
+def _move_old_offload_keys(zero: dict[str, Any]) -> None:
     for old, new in _OLD_OFFLOAD_KEYS.items():
         if old not in zero:
             continue
         device = "cpu" if str(zero.pop(old)).lower() in ("true", "1") else "none"
         if new not in zero:
             zero[new] = {"device": device}
-        elif isinstance(zero[new], Mapping) and zero[new].get("device", "none") == device:
-            remarks.warnings.append(
-                f"DeepSpeed will not start with both {old} and {new}; remove {old}."
-            )
-        else:
+        elif not isinstance(zero[new], Mapping) or zero[new].get("device", "none") != device:
             message = f"contradicts {new}, which replaces it; remove it"
             raise ScenarioError(message, f"{_ZERO}.{old}")
 
@@ -296,18 +335,13 @@ def _fill_auto_sizes(zero: dict[str, Any], hidden: int | None, remarks: Remarks)
             remarks.assumptions[f"{_ZERO}.{name}"] = f"{zero[name]:,} ({why})"
 
 
-def _coerce_sizes(zero: dict[str, Any], remarks: Remarks) -> None:
-    """Make sizes integers. DeepSpeed takes 5e8 and "500000000", but no "5e8" and no fraction."""
-    for name, value in zero.items():
-        if not name.endswith(("_size", "_threshold", "_parameters", "_distance")):
-            continue
-        try:
-            number = parse_number(value)
-        except ValueError:
-            continue  # The schema names the fault.
-        if not number.is_integer() or (isinstance(value, str) and "e" in value.lower()):
-            zero[name] = int(number)
-            remarks.warnings.append(
-                f"DeepSpeed will not start with {name}: {value!r}. "
-                f"It is simulated as {int(number)}; write that."
-            )
+def _misspelt_size(name: str, value: Any) -> int | None:
+    """Return what a size means that DeepSpeed rejects: it takes 5e8, but no "5e8" or fraction."""
+    if not name.endswith(("_size", "_threshold", "_parameters", "_distance")):
+        return None
+    try:
+        number = parse_number(value)
+    except ValueError:
+        return None  # The schema names the fault.
+    is_taken = number.is_integer() and not (isinstance(value, str) and "e" in value.lower())
+    return None if is_taken else int(number)

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ from zsim.job.passes import ModuleCall
 from zsim.mesh import RankGroup
 from zsim.model.precision import FP32, PACKED_WIDTHS
 from zsim.model.tensors import Module, Tensor, Tensors, elements_of
-from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Timed
+from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Space, Timed
 from zsim.scenario.options import KEY
 from zsim.training import comm
 from zsim.training.gradients import Gradients, fill_buckets
 from zsim.training.hooks import Hooks, PassContext
+from zsim.training.optimizer import Optimizer
 
 _REDUCTIONS_IN_FLIGHT = 2
 _SECONDARY_STREAM = "secondary communication"
@@ -59,6 +61,10 @@ class Stage3Hooks(Hooks):
         self.bucket = GradientBucket(engine.zero, self.gradients, self._reduce)
         self.padded = {t: engine.padded_elements((t,)) for t in job.model.tensors}
         self.persistent = self._persistent()
+        pieces, ratio = self._sub_groups(), engine.zero.offload_optimizer.ratio
+        self.not_offloaded = pieces[: int((1 - ratio) * len(pieces))] if engine.offloads else []
+        """Under a partial offload, the state of these sub-groups stays on the device."""
+        self.device_optimizer = _device_optimizer(engine) if self.not_offloaded else None
         self.fetches: dict[ModuleCall, Fetches] = {}
         self.calls_that_save: set[ModuleCall] = set()
         self.unsharded: dict[Tensor, Allocate] = {}
@@ -74,10 +80,13 @@ class Stage3Hooks(Hooks):
             out.scratch("quantized model before it is cut", Category.PARAMETER, size)
         shard = engine.precision.weight_bytes(model.tensors, engine.ownership.stored)
         out.allocate("parameter shard", Category.PARAMETER, shard, layout.parameter_space)
-        width = engine.precision.gradient_bytes + FP32 * engine.offloads
+        width = engine.precision.gradient_bytes + FP32 * (engine.offloads and not self.not_offloaded)
         shard = engine.ownership.stored(model.trainable) * width
         out.allocate("gradient shard", Category.GRADIENT, shard, layout.state_space)
-        engine.optimizer.allocate_master()
+        if self.not_offloaded:
+            self._allocate_split_state()
+        else:
+            engine.optimizer.allocate_master()
         self._pin()
         if engine.zero.contiguous_gradients:
             size = engine.zero.reduce_bucket_size * engine.width
@@ -132,9 +141,13 @@ class Stage3Hooks(Hooks):
         pieces = self._sub_groups()
         engine.measure(pieces, overflow=False)
         for tensors in pieces:
-            engine.update_piece(tensors, engine.precision.gradient_bytes)
-            if engine.offloads != self.offloads_parameters:
-                name = "parameters to device" if engine.offloads else "parameters to host"
+            on_host = engine.offloads and tensors not in self.not_offloaded
+            if self.device_optimizer and not on_host:
+                self.device_optimizer.step(tensors)
+            else:
+                engine.update_piece(tensors, engine.precision.gradient_bytes)
+            if on_host != self.offloads_parameters:
+                name = "parameters to device" if on_host else "parameters to host"
                 self.out.copy(name, self._bytes(tensors) // self.ranks, "pcie")
         self._free_secondary_shards()
         self._gather_persistent()
@@ -145,6 +158,14 @@ class Stage3Hooks(Hooks):
     def _free_secondary_shards(self) -> None:
         self.out.free(*self.secondary_shards.values())
         self.secondary_shards = {}
+
+    def _allocate_split_state(self) -> None:
+        """Allocate each sub-group's master copy, and the fp32 gradient that stays beside it."""
+        for piece in self._sub_groups():
+            space: Space = "device" if piece in self.not_offloaded else "host"
+            size = self._share(piece) * FP32
+            self.out.allocate("master copy", Category.MASTER, size, space)
+            self.out.allocate("flat fp32 gradient", Category.GRADIENT, size, space)
 
     def _gather(self, tensors: Tensors) -> None:
         """Start to gather tensors, from their secondary shards where those exist."""
@@ -225,7 +246,7 @@ class Stage3Hooks(Hooks):
         blocks: list[int] = []
         freed: list[int] = []
         if engine.offloads and engine.zero.offload_optimizer.pin_memory:
-            masters = [self._share(piece) * FP32 for piece in self._sub_groups()]
+            masters = [self._share(piece) * FP32 for piece in self._sub_groups()[len(self.not_offloaded) :]]
             blocks += masters * 2  # Each has an fp32 gradient.
             blocks.append(self._share(engine.model.trainable) * engine.precision.gradient_bytes)
         if self.offloads_parameters:  # Each group's flat buffer is pinned, whatever is configured.
@@ -253,6 +274,14 @@ class Stage3Hooks(Hooks):
 
     def _bytes(self, tensors: Tensors) -> int:
         return math.ceil(sum(self.padded[t] * self.stage.precision.width_of(t) for t in tensors))
+
+
+def _device_optimizer(engine: DeepSpeedEngine) -> Optimizer:
+    """Return PyTorch's own AdamW, which updates the sub-groups that are not offloaded."""
+    settings = engine.job.settings
+    optimizer = settings.optimizer.model_copy(update={"implementation": "foreach"})
+    job = replace(engine.job, settings=settings.model_copy(update={"optimizer": optimizer}))
+    return Optimizer([replace(engine.layout, job=job, state_space="device")], engine.out)
 
 
 def _plan_fetches(

@@ -33,9 +33,9 @@ class OffloadConfig(Options):
     """This is the section `offload_optimizer` or `offload_param`."""
 
     device: Annotated[str, one_of("device", "none", "cpu", "nvme")] = "none"
-    """`cpu` or `none`; `nvme` is simulated as `cpu`, with a warning."""
+    """`cpu` or `none`; `nvme` is simulated as `cpu`, with a gap."""
     ratio: Fraction = 1.0
-    """Less than 1 is simulated as 1, the whole state, with a warning."""
+    """Stage 3: the share of the sub-groups on the host, rounded up. The first ones stay."""
     pin_memory: bool = True
     """Each pinned block takes the next power of two of host memory. Copies are timed as pinned."""
 
@@ -55,6 +55,7 @@ class OffloadConfig(Options):
         "cpuadam_cores_perc": "SuperOffload only",
     }
     unmodelled: ClassVar = {"super_offload": "SuperOffload"}
+    memory_of_unmodelled: ClassVar = {"super_offload": "same"}
 
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -149,6 +150,12 @@ class ZeroConfig(Options):
         "zenflow": "ZenFlow",
         "reflow": "Reflow",
     }
+    memory_of_unmodelled: ClassVar = {
+        **dict.fromkeys(("leaf_module", "module_granularity_threshold", "zenflow"), "more"),
+        "retain_gpu_grad_partition_until_step": "more",
+        **dict.fromkeys(("use_all_reduce_for_fetch_params", "elastic_checkpoint"), "same"),
+        **dict.fromkeys(("allgather_sequential", "zero_quantized_nontrainable_weights"), "less"),
+    }
     refused: ClassVar = dict.fromkeys(
         ("mics_shard_size", "mics_hierarchical_params_gather", "zeropp_loco_param"), _REMOVED
     )
@@ -198,6 +205,7 @@ class HalfPrecisionConfig(Options):
         ("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "bf16_optimizer_states"),
         "16-bit optimizer state",
     )
+    memory_of_unmodelled: ClassVar = dict.fromkeys(unmodelled, "less")
 
     @classmethod
     def meet_unknown(cls, name: str, key: str, remarks: Remarks) -> None:
@@ -217,6 +225,7 @@ class DataTypesConfig(_LooselyRead):
     unmodelled: ClassVar = dict.fromkeys(
         ("param_dtype", "keep_in_fp32_modules"), "a dtype per module"
     )
+    memory_of_unmodelled: ClassVar = {"keep_in_fp32_modules": "more"}
 
 
 class OptimizerConfig(_LooselyRead):
@@ -310,6 +319,12 @@ class DeepSpeedConfig(_LooselyRead):
         "compile": "DeepCompile",
         "autotuning": "autotuning",
         "hybrid_engine": "the hybrid engine",
+    }
+    memory_of_unmodelled: ClassVar = {
+        **dict.fromkeys(("disable_allgather", "deterministic_mode"), "same"),
+        "seq_parallel_communication_data_type": "same",
+        **dict.fromkeys(("tensor_parallel", "expert_parallel", "sequence_parallel_size"), "less"),
+        **dict.fromkeys(("hybrid_engine", "datastates_ckpt"), "more"),
     }
     refused: ClassVar = dict.fromkeys(
         (

@@ -20,6 +20,7 @@ from zsim.frameworks.framework import (
 from zsim.frameworks.fsdp1.checkpoints import FORMATS
 from zsim.frameworks.fsdp1.hooks import Fsdp1Hooks, wrapping_of
 from zsim.frameworks.fsdp1.options import Fsdp1Options
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.job.caveats import Caveats
 from zsim.job.job import Job
@@ -40,6 +41,16 @@ _CAVEATS: Caveats = {
 }
 
 
+def unlimited_gathers(key: str) -> Gap:
+    """Return the gap of a job whose `key` turns the rate limiter off."""
+    return Gap(
+        key=key,
+        reason="without the limit, the CPU's lead decides how many units are gathered at once",
+        memory="more",
+        extremes=({f"{KEY}.sharding_strategy": "SHARD_GRAD_OP"},),
+    )
+
+
 def _configure(
     settings: Settings, _: Model, __: Path, remarks: Remarks
 ) -> tuple[Settings, Fsdp1Options]:
@@ -51,6 +62,8 @@ def _configure(
     elif dtype and not (stated and stated.parameter == dtype):
         precision = Precision.with_master(dtype)
         training = agree(training, "precision", precision, "training", "param_dtype")
+    if str(dict(settings.sharding.options).get("limit_all_gathers")).lower() == "false":
+        remarks.gaps.append(unlimited_gathers("limit_all_gathers"))
     if options.cpu_offload and training.accumulation > 1 and not options.no_sync:
         remarks.warnings.append(
             "With cpu_offload FSDP1 accumulates gradients correctly only under no_sync."
@@ -102,10 +115,16 @@ def _shard_ranks(job: Job) -> int:
     return shard_ranks(job, 3)
 
 
+def _first_fixes(layout: Layout) -> Iterator[Change]:
+    job = layout.job
+    if job.options.no_sync and job.pipeline.micro_batches > 1 and not job.options.cpu_offload:
+        yield {f"{KEY}.no_sync": False}
+
+
 def _fixes(layout: Layout) -> Iterator[Change]:
     options = layout.job.options
-    if options.no_sync:
-        yield {f"{KEY}.no_sync": False}
+    if options.wrap == "none":
+        yield {f"{KEY}.wrap": "blocks"}
     if options.keeps_parameters:
         yield {f"{KEY}.sharding_strategy": "FULL_SHARD"}
     if not options.cpu_offload:
@@ -114,7 +133,7 @@ def _fixes(layout: Layout) -> Iterator[Change]:
 
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
     strategy = "SHARD_GRAD_OP" if choice.variant else "FULL_SHARD"
-    return own_options(job, "fsdp1", ("cpu_offload",)) | {"sharding_strategy": strategy}
+    return own_options(job, "fsdp1", ("cpu_offload", "wrap")) | {"sharding_strategy": strategy}
 
 
 FRAMEWORK = Framework(
@@ -128,6 +147,7 @@ FRAMEWORK = Framework(
     caveats=_CAVEATS,
     lacks=("int8",),
     fixes=_fixes,
+    first_fixes=_first_fixes,
     search_space=SearchSpace(
         stages=(3,),
         options=_planned_options,

@@ -14,7 +14,7 @@ from zsim.program.operations import Allocate, Category, Collective, Timed
 from zsim.scenario.options import KEY
 from zsim.training import comm
 from zsim.training.actions import StepPolicy
-from zsim.training.gradients import Gradients
+from zsim.training.gradients import UNREDUCED, Gradients
 from zsim.training.hooks import Hooks, PassContext
 from zsim.training.stage import Stage
 
@@ -185,7 +185,9 @@ class Fsdp1Hooks(Hooks):
         self.stage.copy_on_device("join the gradients", size * (2 if unit.kept_gradient else 1))
         if unit.kept_gradient:
             self.out.scratch("gradient being added", Category.GRADIENT, size)
-        flat = unit.kept_gradient or self.out.allocate("gradients", Category.GRADIENT, size)
+        accumulates = self.options.no_sync and self.stage.job.pipeline.micro_batches > 1
+        name = UNREDUCED if accumulates else "gradients"
+        flat = unit.kept_gradient or self.out.allocate(name, Category.GRADIENT, size)
         self.gradients.free(unit.tensors)
         return flat
 
@@ -217,10 +219,11 @@ def wrapping_of(job: Job) -> Wrapping:
             inner[owner] = tuple(sorted(own, key=place.__getitem__))
             wrapped.update(own)
 
-    if _wraps_trained_modules(job):
+    wraps = job.options.wrap == "blocks"
+    if wraps and _wraps_trained_modules(job):
         for module in (m for m in model.modules if all(t.trainable for t in m.tensors)):
             wrap(module)
-    for block in (segment for segment in model.segments if segment.is_block):
+    for block in (segment for segment in model.segments if wraps and segment.is_block):
         wrap(block)
     wrapping = Wrapping(tuple(t for t in model.tensors if t not in wrapped), inner)
     _check_uniform(job, wrapping)

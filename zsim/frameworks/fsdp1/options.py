@@ -41,16 +41,18 @@ class Fsdp1Options(Options):
         str, one_of("prefetch", "backward_pre", "backward_post", "no_prefetch")
     ] = "backward_pre"
     """When backward gathers the next unit: before this one's gradients, after them, or last."""
+    wrap: Annotated[str, one_of("wrapping", "blocks", "none")] = "blocks"
+    """The units beside the root. With `none` the whole model is one flat parameter."""
 
     ignored: ClassVar = {
         "forward_prefetch": "the CPU's running ahead gathers the next unit anyway",
         "buffer_dtype": "zsim's models list no buffers",
         "sync_module_states": "start-up only; set checkpoint.start",
         "device_id": "start-up only",
+        "limit_all_gathers": "at most two units are gathered at once; false is a gap",
     }
-    inert: ClassVar = {"limit_all_gathers": "at most two units are taken to be gathered at once"}
     refused: ClassVar = {
-        "auto_wrap_policy": "other units than the blocks and the root",
+        "auto_wrap_policy": "a policy object (set wrap)",
         "ignored_modules": "parameters left out of sharding",
         "mixed_precision": "a policy object (give its param_dtype and reduce_dtype as options)",
     }

@@ -15,6 +15,7 @@ from zsim.frameworks.framework import (
     Guarantees,
     SearchSpace,
     StatedOptions,
+    gathering_for_muon,
     own_options,
 )
 from zsim.frameworks.fsdp2.hooks import Fsdp2Hooks, PipelinedFsdp2Hooks
@@ -24,7 +25,7 @@ from zsim.job.job import Job
 from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
 from zsim.mesh import ParallelDims
 from zsim.model.model import Model
-from zsim.model.precision import Precision
+from zsim.model.precision import NF4, NF4_DOUBLE, Precision
 from zsim.model.tensors import elements_of
 from zsim.parallel.conventions import Conventions
 from zsim.partition.choice import Partition
@@ -38,14 +39,13 @@ from zsim.training.stage import Stage
 
 _NOTICEABLE_PADDING = 0.1
 _CAVEATS: Caveats = {
-    "nf4": "4-bit weights are sharded only if bnb_4bit_quant_storage is a float, as is assumed.",
     "adamw-8bit": "bitsandbytes' optimizers take no sharded tensors; torchao's AdamW8bit does, "
     "with the same bytes.",
 }
 
 
 def _configure(
-    settings: Settings, _: Model, __: Path, remarks: Remarks
+    settings: Settings, model: Model, _: Path, remarks: Remarks
 ) -> tuple[Settings, Fsdp2Options]:
     options = parse_options(Fsdp2Options, settings.sharding.options, remarks)
     training, dtype = settings.training, options.param_dtype
@@ -59,6 +59,11 @@ def _configure(
     if settings.parallel.pipeline > 1 and options.reshard_after_forward is None:
         remarks.assumptions[f"{KEY}.reshard_after_forward"] = "false"
         options = options.model_copy(update={"reshard_after_forward": False})
+    if any(t.dtype in (NF4, NF4_DOUBLE) for t in model.frozen) and not options.stated(
+        "quant_storage"
+    ):
+        remarks.assumptions[f"{KEY}.quant_storage"] = "float (set bnb_4bit_quant_storage to one)"
+    settings = gathering_for_muon(settings, model, remarks)
     return settings.model_copy(update={"training": training}), options
 
 
@@ -81,11 +86,12 @@ def _layout(shard_set: ShardSet) -> Layout:
     elif partition.name == "rows":
         _warn_of_padding(job, ranks)
     space: Space = "host" if job.options.offload_policy == "cpu" else "device"
+    sharded = tuple(filter(job.options.shards, job.model.tensors))
     return Layout(
         job,
         zero_stage=3,
         partition=partition,
-        ownership=map_of(job, partition, ranks, flats=(job.model.tensors,)),
+        ownership=map_of(job, partition, ranks, flats=(sharded,)),
         master_width=job.precision.master_bytes,
         pads_moments=False,
         state_space=space,
@@ -113,20 +119,27 @@ def _warn_of_padding(job: Job, ranks: int) -> None:
         )
 
 
+def _first_fixes(layout: Layout) -> Iterator[Change]:
+    if not layout.job.options.requires_gradient_sync and layout.job.pipeline.micro_batches > 1:
+        yield {f"{KEY}.requires_gradient_sync": True}
+
+
 def _fixes(layout: Layout) -> Iterator[Change]:
     options = layout.job.options
-    if not options.requires_gradient_sync:
-        yield {f"{KEY}.requires_gradient_sync": True}
+    if options.quant_storage == "uint8":
+        yield {f"{KEY}.quant_storage": "float"}
     if options.reshard_after_forward is False:
         yield {f"{KEY}.reshard_after_forward": True}
-    if options.wrap == "blocks":
+    if options.wrap != "blocks-and-ends":
         yield {f"{KEY}.wrap": "blocks-and-ends"}
     if options.offload_policy == "none":
         yield {f"{KEY}.offload_policy": "cpu"}
 
 
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
-    own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy"))
+    own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy", "quant_storage"))
+    if own and "blocks" not in job.options.wrap:
+        own["wrap"] = "blocks-and-ends" if job.options.wrap == "ends" else "blocks"
     return own | ({"reshard_after_forward": False} if choice.variant else {})
 
 
@@ -155,6 +168,7 @@ FRAMEWORK = Framework(
     lacks=("int8", "adafactor", "a paged optimizer"),
     configure=_configure,
     fixes=_fixes,
+    first_fixes=_first_fixes,
     search_space=SearchSpace(
         stages=(3,),
         options=_planned_options,

@@ -16,7 +16,7 @@ from zsim.model.tensors import Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Timed
 from zsim.training import comm
 from zsim.training.actions import PASSES, StepPolicy
-from zsim.training.gradients import Gradients
+from zsim.training.gradients import UNREDUCED, Gradients
 from zsim.training.hooks import Hooks, PassContext
 from zsim.training.stage import Stage
 
@@ -34,28 +34,27 @@ class FsdpUnit:
 
 
 class ChunkUnits:
-    """Wraps a chunk's blocks, and its ends if asked. The root unit takes the rest."""
+    """Wraps a chunk's blocks and its ends, where asked. The root unit takes the rest."""
 
     def __init__(self, chunk: Chunk, options: Fsdp2Options) -> None:
         uses = Counter(t for segment in chunk.segments for t in segment.tensors)
         ends = [segment for segment in chunk.segments if not segment.is_block]
-        wraps_ends = options.wrap == "blocks-and-ends" and all(
-            uses[t] == 1 for end in ends for t in end.tensors
-        )
+        wraps_ends = "ends" in options.wrap and all(uses[t] == 1 for e in ends for t in e.tensors)
         self.inner = {
             segment: FsdpUnit(
-                tuple(t for t in segment.tensors if uses[t] == 1),
+                tuple(t for t in segment.tensors if uses[t] == 1 and options.shards(t)),
                 # The head's backward comes next, so it would be gathered again at once.
                 options.reshard_after_forward is not False
                 and (segment.is_block or not chunk.ends_model or segment is not chunk.segments[-1]),
             )
             for segment in chunk.segments
-            if segment.is_block or wraps_ends
+            if ("blocks" in options.wrap if segment.is_block else wraps_ends)
         }
         wrapped = {t for unit in self.inner.values() for t in unit.tensors}
         # Where the ends are wrapped, torchtitan leaves the root at its default: it stays whole.
-        reshards = options.wrap == "blocks" and bool(options.reshard_after_forward)
-        self.root = FsdpUnit(tuple(t for t in chunk.tensors if t not in wrapped), reshards)
+        reshards = "ends" not in options.wrap and bool(options.reshard_after_forward)
+        rest = (t for t in chunk.tensors if t not in wrapped and options.shards(t))
+        self.root = FsdpUnit(tuple(rest), reshards)
         self.all = [self.root, *self.inner.values()]
 
 
@@ -73,6 +72,8 @@ class Fsdp2Hooks(Hooks):
         accumulates = stage.job.pipeline.micro_batches > 1 and not always_syncs
         self.held_width = self.reduce_width if accumulates else self.gradients.width
         """The bytes per element of the unsharded gradients that are about to be reduced."""
+        if accumulates and stage.job.pipeline.ranks == 1:
+            self.gradients.name = UNREDUCED
         self.offloads = stage.layout.parameter_space == "host"
         self.pins = self.offloads and options.pin_memory
         self.upcoming: list[FsdpUnit] = []
@@ -84,6 +85,9 @@ class Fsdp2Hooks(Hooks):
     def start(self) -> None:
         stage, model = self.stage, self.stage.model
         stage.allocate_parameter_shards()
+        if whole := [t for t in model.frozen if not self.options.shards(t)]:
+            size = stage.precision.weight_bytes(whole)
+            self.out.allocate("4-bit weights that are not sharded", Category.PARAMETER, size)
         if self.pins:  # PyTorch keeps the gradients' pinned blocks cached between steps.
             gradients = [self._shard_bytes((t,)) for t in model.trainable]
             frozen = [self._shard_bytes((t,)) for t in model.frozen]
@@ -191,7 +195,8 @@ class Fsdp2Hooks(Hooks):
             self.gradients.free(tensors)
             for t in tensors:
                 size = t.elements * self.reduce_width
-                self.gradients.held[t] = self.out.allocate("gradients", Category.GRADIENT, size)
+                held = self.out.allocate(self.gradients.name, Category.GRADIENT, size)
+                self.gradients.held[t] = held
 
     def _reduce_scatter(self, unit: FsdpUnit) -> None:
         """Copy the unit's gradients into one buffer, and sum each rank's rows onto that rank."""

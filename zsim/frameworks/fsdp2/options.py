@@ -5,8 +5,11 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator
 
 from zsim.io.schema import Index, one_of
-from zsim.model.precision import Dtype
+from zsim.model.precision import NF4, NF4_DOUBLE, Dtype
+from zsim.model.tensors import Tensor
 from zsim.scenario.options import Options
+
+_WRAPPINGS = ("blocks", "blocks-and-ends", "ends", "none")
 
 
 def _not_a_mesh_size(value: object) -> object:
@@ -34,8 +37,10 @@ class Fsdp2Options(Options):
     """`cpu`: shards, gradients and the update are on the host."""
     pin_memory: bool = True
     """Each offloaded shard and gradient takes the next power of two. Copies are timed as pinned."""
-    wrap: Annotated[str, one_of("wrapping", "blocks", "blocks-and-ends")] = "blocks"
-    """`blocks-and-ends`: the embedding, and the last norm with the head, are units too."""
+    wrap: Annotated[str, one_of("wrapping", *_WRAPPINGS)] = "blocks"
+    """The units beside the root: `blocks`, `ends` (embedding; head), `blocks-and-ends`, `none`."""
+    quant_storage: Annotated[str, one_of("storage", "float", "uint8")] = "float"
+    """What 4-bit weights are packed in. accelerate leaves `uint8` ones whole on every rank."""
     loss_parallel: bool = True
     """Under tensor parallelism, whether the loss is taken on the split logits."""
 
@@ -49,3 +54,7 @@ class Fsdp2Options(Options):
         "mp_policy": "a policy object (give its param_dtype and reduce_dtype as options)",
         "mesh": "a device mesh (set sharding.shard_group)",
     }
+
+    def shards(self, tensor: Tensor) -> bool:
+        """Return whether a unit holds the tensor. The others stay whole on the device."""
+        return self.quant_storage == "float" or tensor.dtype not in (NF4, NF4_DOUBLE)
