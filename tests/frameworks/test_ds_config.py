@@ -1,9 +1,14 @@
 """What DeepSpeed 0.20.3 accepts runs, and its memory options act as its source says."""
 
+import json
+
 import pytest
-from support import layout_of, scenario
+from support import DATA, layout_of, scenario
 
 import zsim
+from zsim.frameworks.deepspeed import FRAMEWORK
+from zsim.frameworks.deepspeed.config import usual_name
+from zsim.frameworks.deepspeed.options import DeepSpeedConfig
 
 MIB = 2**20
 
@@ -44,25 +49,61 @@ def test_a_key_that_deepspeed_ignores_gets_a_note(options):
         ({"fp16": {"enabled": False, "opt_level": "O2"}}, "will not start with fp16.opt_level"),
         ({"amp": {"enabled": False}}, "will not start with amp"),
         ({"zero_optimization": {"mics_shard_size": -1}}, "will not start with mics_shard_size"),
-        ({"optimizer": {"type": "Lion"}}, "Lion: simulated as sgd-momentum"),
-        ({"optimizer": {"type": "OneBitAdam"}}, "OneBitAdam: simulated as adamw"),
-        ({"compile": {"deepcompile": True}}, "simulated without compile"),
-        ({"zero_optimization": {"zero_quantized_weights": True}}, "quantized communication"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),
         (
-            {
-                "zero_optimization": {
-                    "stage": 3,
-                    "offload_optimizer": {"device": "cpu", "ratio": 0.3},
-                }
-            },
-            "partial offload",
+            {"zero_optimization": {"stage": 2, "offload_optimizer": {"ratio": 0.3}}},
+            "a ratio below 1 needs stage 3",
         ),
     ],
 )
 def test_it_runs_with_one_warning(options, warning):
     (found,) = remarks_on(options).warnings
     assert warning in found
+
+
+@pytest.mark.parametrize(
+    ("options", "key", "memory"),
+    [
+        ({"optimizer": {"type": "Lion"}}, "optimizer.type", "same"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type", "either"),
+        ({"compile": {"deepcompile": True}}, "compile", "either"),
+        (
+            {"bf16": {"enabled": True, "bf16_optimizer_states": True}},
+            "bf16_optimizer_states",
+            "less",
+        ),
+        ({"bf16": {"enabled": "auto"}}, "bf16.enabled", "either"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "nvme", "less"),
+    ],
+)
+def test_what_could_change_the_answer_is_a_gap(options, key, memory):
+    remarks = remarks_on(options)
+    assert {gap.key: gap.memory for gap in remarks.gaps}[key] == memory
+    assert not remarks.warnings
+
+
+def test_every_key_of_deepspeed_s_own_classes_is_classified_with_its_default():
+    recorded = json.loads((DATA / "keys/deepspeed.json").read_text())
+    assert recorded["release"] in FRAMEWORK.follows
+    older = ("cpu_offload", "cpu_offload_param")  # These are moved to their new sections.
+    for key, default in recorded["keys"].items():
+        section, (*path, name) = DeepSpeedConfig(), map(usual_name, key.split("."))
+        for part in path:
+            section = getattr(section, part)
+        assert name in (*section.names(), *older), key
+        if None not in (default, ours := getattr(section, name, None)):
+            assert ours == default, key
+
+
+@pytest.mark.parametrize(("ratio", "on_device"), [(1, 0), (0.8, 0), (0.5, 2), (0.1, 3), (0, 4)])
+def test_a_partial_offload_keeps_the_first_sub_groups_on_the_device(ratio, on_device):
+    """`stage3.py` keeps int((1 - ratio) x 4) of four: master, gradient and both moments in fp32."""
+    model = {"params": [{"name": f"w{n}", "shape": [1024, 1024]} for n in range(4)]}
+    offload = {"device": "cpu", "ratio": ratio, "pin_memory": False}
+    zero = {"stage": 3, "sub_group_size": MIB // 4, "offload_optimizer": offload}
+    rows = zsim.simulate(deepspeed(model, zero_optimization=zero)).memory
+    state = rows[rows.category.isin(["master", "first moment", "second moment", "gradient"])]
+    held = state.query("rank == 0 and phase == 'update' and space == 'device'").bytes.sum()
+    assert held == on_device * 16 * MIB // 4
 
 
 def test_a_feature_that_is_switched_off_is_no_news():

@@ -70,6 +70,7 @@ def sharding(framework, precision="bf16-master", **options):
 
 ZERO = sharding("deepspeed", zero_optimization={"stage": 3, "reduce_bucket_size": 12345678})
 FSDP = sharding("fsdp", reshard_after_forward=False)
+FSDP_WITH_ENDS = sharding("fsdp", reshard_after_forward=False, wrap="blocks-and-ends")
 DDP = sharding("ddp", "bf16-autocast", bucket_cap_mb=200)
 NONE, FULL = {"training.recompute": "none"}, {"training.recompute": "full"}
 FUSED = {"training.loss": "fused", "training.kernels": "fused"}
@@ -83,14 +84,14 @@ def mesh(**degrees):
 
 PLANS = [
     ("hf-recipe-zero3", batch(8, 1) | NONE | FUSED),
-    ("hf-recipe-zero3", FSDP | {"training.recompute": 0.5}),
+    ("hf-recipe-zero3", FSDP_WITH_ENDS | {"training.recompute": 0.5}),
     ("hf-recipe-zero3", ZERO | {"cluster.ranks": 32}),
     ("hf-torchrun-zero2", batch(2, 4) | NONE | STAGE),
-    ("hf-torchrun-zero2", FSDP | NO_LIGER | {"cluster.ranks": 8}),
+    ("hf-torchrun-zero2", FSDP_WITH_ENDS | NO_LIGER | {"cluster.ranks": 8}),
     ("hf-torchrun-zero2", DDP),
     ("hf-recipe-zero3", DDP | {"training.loss": "in-place"}),
     ("hf-accelerate-qlora", batch(4, 4) | {"sharding.options.sharding_strategy": "SHARD_GRAD_OP"}),
-    ("hf-accelerate-qlora", FSDP | NONE),
+    ("hf-accelerate-qlora", FSDP_WITH_ENDS | NONE),
     ("hf-accelerate-qlora", ZERO),
     ("llamafactory-lora", ZERO | NONE | FUSED | batch(1, 12)),
     ("llamafactory-full-zero3", FSDP | batch(2, 6)),

@@ -355,6 +355,7 @@ def test_a_rule(text, expected, read):
         (f"{EIGHT} --deepspeed gone.json", "no file gone.json.*--deepspeed"),
         (f"{GPT} --global-batch-size 48", "48 is no multiple of the batch of 4 x 8"),
         (RECIPE + "per_device_train_batch_size: many", "job.yaml:2: per_device_train_batch_size"),
+        (f"{EIGHT} --deepspeed own.json --max_grad_norm 2", "Trainer will not start"),
         ("echo hello", "starts no training program"),
         ("[project]\nname = 'x'", "not a job of"),
     ],
@@ -371,7 +372,6 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
         (f"{GPT} --use-precision-aware-optimizer", "without --use-precision-aware-optimizer"),
         (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
         (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
-        (f"{EIGHT} --deepspeed own.json --max_grad_norm 2", "Trainer will not start"),
         (f"{EIGHT} $MORE", r"Does $MORE hold more flags?"),
         (f'test -n "$F" && X=--bf16\n{EIGHT} $X', "decided as without any, from line 1"),
         (f"{EIGHT}\nif [ x ; then (", "could not be parsed"),
@@ -422,7 +422,7 @@ def test_flags_are_changed_however_they_are_written(script, read):
         (
             "Trainer",
             {
-                "sharding": "fsdp",
+                "sharding": {"framework": "fsdp", "options": {"wrap": "blocks-and-ends"}},
                 "training": {"recompute": "full", "loss": "fused", "kernels": "fused"},
             },
         ),

@@ -17,6 +17,8 @@ class FsdpDialect:
     """If true, FSDP2 makes units of the embedding and the head, as accelerate 1.16 does."""
     packs_in_floats: bool = False
     """If true, the tool itself packs 4-bit weights in floats, which FSDP can shard."""
+    recomputes_once: bool = False
+    """If true, the tool turns its own recomputation off where FSDP's is on."""
     muon_gather: str | None = None
     """Its Muon assembles the matrices this way, if not as PyTorch's does."""
 
@@ -25,6 +27,7 @@ TRAINER = FsdpDialect(table="fsdp_trainer")
 TRAINER_5_6 = FsdpDialect(table="fsdp_trainer_5_6", reads_only_words=True, wraps_ends=False)
 """This is transformers 5.6 on accelerate 1.11."""
 LLAMA_FACTORY = replace(TRAINER_5_6, packs_in_floats=True)
+SWIFT = replace(TRAINER, recomputes_once=True)
 AXOLOTL = FsdpDialect(
     table="fsdp_axolotl",
     switch="fsdp_config",

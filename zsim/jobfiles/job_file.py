@@ -80,6 +80,7 @@ def open_job(
                 "torchtitan; `zsim init` takes a ds_config with --deepspeed, and accelerate's "
                 "config with --accelerate"
             )
+    job.fsdp_dialect = tool.fsdp_dialect
     return tool, job
 
 

@@ -11,6 +11,7 @@ from zsim.hardware.names import presets_like
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
+from zsim.jobfiles.fsdp_dialects import TRAINER, FsdpDialect
 from zsim.jobfiles.keys import Keys, Statement
 from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launch_size
 from zsim.jobfiles.shell.unknown import first_unknown, readable
@@ -38,8 +39,15 @@ class ParsedJob:
     draft: Draft
     has_pairs: bool = False
     """A sample is a chosen and a rejected answer, and so two sequences."""
+    fsdp_dialect: FsdpDialect = TRAINER
+    """This is its tool's, once that is known."""
     launch_notes: list[str] = field(default_factory=list)
     """A tool's writer says here what the keys that it wrote require."""
+
+    @property
+    def is_from_file(self) -> bool:
+        """Return whether there is a job file, and not only the configs that `init` was given."""
+        return bool(self.keys.statements.keys() - {"deepspeed"})
 
     def put(self, key: str, entry: Entry) -> None:
         """Put an entry under a scenario key. The first value for a key stands."""

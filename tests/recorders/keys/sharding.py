@@ -22,10 +22,10 @@ DATA = Path(__file__).parents[2] / "data/keys"
 
 
 def plain(value):
-    """Return a default as JSON has it. accelerate spells its booleans as text."""
+    """Return a default as JSON has it. accelerate spells booleans and versions as text."""
     value = getattr(value, "value", value)
     if isinstance(value, str):
-        return {"true": True, "false": False}.get(value, value)
+        return {"true": True, "false": False, "1": 1}.get(value, value)
     return value if isinstance(value, int | float) else None
 
 

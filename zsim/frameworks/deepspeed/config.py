@@ -306,8 +306,10 @@ def _warn_of_keys(section: Mapping[Any, Any], options: type[Options], remarks: R
     """Warn of the keys that zsim can read and DeepSpeed cannot."""
     for key in map(str, section):
         if key in options.refused:
-            remarks.warnings.append(f"DeepSpeed has removed {key}, and stops even if it is off.")
-        elif options is DeepSpeedConfig and key != key.lower() and usual_name(key) in options.names():
+            remarks.warnings.append(f"DeepSpeed will not start with {key}, even switched off.")
+        elif (
+            options is DeepSpeedConfig and key != key.lower() and usual_name(key) in options.names()
+        ):
             remarks.warnings.append(f"DeepSpeed reads {key} only in lower case; write that.")
 
 

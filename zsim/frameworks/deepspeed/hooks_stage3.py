@@ -16,7 +16,15 @@ from zsim.job.passes import ModuleCall
 from zsim.mesh import RankGroup
 from zsim.model.precision import FP32, PACKED_WIDTHS
 from zsim.model.tensors import Module, Tensor, Tensors, elements_of
-from zsim.program.operations import COMMUNICATION, Allocate, Category, Collective, Effect, Space, Timed
+from zsim.program.operations import (
+    COMMUNICATION,
+    Allocate,
+    Category,
+    Collective,
+    Effect,
+    Space,
+    Timed,
+)
 from zsim.scenario.options import KEY
 from zsim.training import comm
 from zsim.training.gradients import Gradients, fill_buckets
@@ -80,7 +88,9 @@ class Stage3Hooks(Hooks):
             out.scratch("quantized model before it is cut", Category.PARAMETER, size)
         shard = engine.precision.weight_bytes(model.tensors, engine.ownership.stored)
         out.allocate("parameter shard", Category.PARAMETER, shard, layout.parameter_space)
-        width = engine.precision.gradient_bytes + FP32 * (engine.offloads and not self.not_offloaded)
+        width = engine.precision.gradient_bytes + FP32 * (
+            engine.offloads and not self.not_offloaded
+        )
         shard = engine.ownership.stored(model.trainable) * width
         out.allocate("gradient shard", Category.GRADIENT, shard, layout.state_space)
         if self.not_offloaded:
@@ -246,7 +256,9 @@ class Stage3Hooks(Hooks):
         blocks: list[int] = []
         freed: list[int] = []
         if engine.offloads and engine.zero.offload_optimizer.pin_memory:
-            masters = [self._share(piece) * FP32 for piece in self._sub_groups()[len(self.not_offloaded) :]]
+            masters = [
+                self._share(piece) * FP32 for piece in self._sub_groups()[len(self.not_offloaded) :]
+            ]
             blocks += masters * 2  # Each has an fp32 gradient.
             blocks.append(self._share(engine.model.trainable) * engine.precision.gradient_bytes)
         if self.offloads_parameters:  # Each group's flat buffer is pinned, whatever is configured.

@@ -188,6 +188,8 @@ def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
     def agree(key: str) -> bool:
         if key.startswith("model."):  # Read from Megatron's flags, a model lacks a few vectors.
             return math.isclose(planned[key], read[key], rel_tol=1e-4)
+        if (planned.get(key), read.get(key)) == ("blocks", "blocks-and-ends"):
+            return True  # The tool makes smaller units than were planned for.
         return planned.get(key) == read.get(key)
 
     return {key: (planned.get(key), read.get(key)) for key in planned | read if not agree(key)}

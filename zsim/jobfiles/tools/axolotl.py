@@ -1,6 +1,7 @@
 """This module reads and writes axolotl's YAML."""
 
 from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.fsdp_dialects import AXOLOTL
 from zsim.jobfiles.launchers import LaunchSize
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
@@ -166,6 +167,7 @@ TOOL = Tool(
     name="axolotl",
     detect=detect,
     read=read,
+    fsdp_dialect=AXOLOTL,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
     degrees=("tensor", "context"),

@@ -2,11 +2,20 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import hjson
 
-from zsim.frameworks.deepspeed.config import is_auto, read_ds_config, stated_ds_config, usual_name
+from zsim.frameworks.deepspeed.config import (
+    gaps_of,
+    is_auto,
+    obstacles,
+    optimizer_name,
+    read_ds_config,
+    stated_ds_config,
+    usual_name,
+)
 from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.documents import Document
@@ -15,7 +24,6 @@ from zsim.jobfiles.keys import Keys, Statement, flattened, named_document
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools.accelerate import distributed_type, leave_sharding_to_trainer
-from zsim.model.optimizers import RULES
 
 TOTAL, MICRO_BATCH, ACCUMULATION = BATCH_KEYS
 CLIPPING = "gradient_clipping"
@@ -26,6 +34,12 @@ _IN_ACCELERATE = {
     "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
     ACCUMULATION: ACCUMULATION,
     CLIPPING: CLIPPING,
+}
+_RATIO = "zero_optimization.offload_optimizer.ratio"
+_REFUSED_WITH = {
+    "fsdp": "beside deepspeed; remove one",
+    "auto_find_batch_size": "under DeepSpeed's stage 3",
+    "load_best_model_at_end": "beside save_only_model under DeepSpeed",
 }
 _FROM_TRAINER = (*BATCH_KEYS, CLIPPING, "bf16", "fp16")
 
@@ -49,12 +63,9 @@ class DsConfig:
 
     @property
     def optimizer(self) -> Entry:
-        """Return zsim's name for its optimizer, if it has one that zsim knows."""
-        entry = self.keys.string("optimizer.type", default="")
-        name = entry.value.lower()
-        if name == "sgd" and self.keys.is_on("optimizer.params.momentum"):
-            name = "sgd-momentum"
-        return entry.derive(name if name in RULES else None)
+        """Return zsim's name for its optimizer, if it has one."""
+        kind = self.keys.string("optimizer.type", default="")
+        return kind.derive(optimizer_name(kind.value, self.keys.is_on("optimizer.params.momentum")))
 
 
 def ds_config_of(job: ParsedJob) -> DsConfig | None:
@@ -121,6 +132,36 @@ def put_ds_config(job: ParsedJob, config: DsConfig, overridden: list[str]) -> No
         for name in keys.statements.keys() - {ACCUMULATION, CLIPPING}:
             job.put(f"sharding.options.{name}", keys.get(Any, name))
     _put_zero_init(job, stage.value)
+    _check(job, config, stage.value)
+
+
+def _check(job: ParsedJob, config: DsConfig, stage: int) -> None:
+    """Refuse what DeepSpeed or Trainer would stop at, and put the ds_config's gaps."""
+    document = config.document
+    content = _content(document) if document else job.draft.data(Path())["sharding"]["options"]
+    file = str(document.path or document.name) if document else None
+    for key, why in obstacles(content, stage) if job.is_from_file else ():
+        raise ScenarioError(f"DeepSpeed will not start: {why}", key, file)
+    for name, is_refused in (
+        ("fsdp", job.keys.has("deepspeed")),
+        ("auto_find_batch_size", stage == 3),
+        ("load_best_model_at_end", job.keys.is_on("save_only_model")),
+    ):
+        if is_refused and job.keys.is_on(name) and (stated := job.keys.find(name)):
+            raise stated.error(f"Trainer refuses this {_REFUSED_WITH[name]}")
+    with suppress(ScenarioError):  # Preparing the job reports it, with its place.
+        for gap in gaps_of(content):
+            settled = {"settle": gap.advice, "settled_by": ("sharding.framework", *gap.settled_by)}
+            job.draft.gaps.append(gap.model_copy(update=settled))
+    ratio = config.keys.find(_RATIO)
+    if ratio and config.keys.number(_RATIO).value < 1 and not config.optimizer.value:
+        job.gap(
+            ratio,
+            "Trainer's optimizer adds a sub-group of vectors, so one more may stay on the device",
+            "more",
+            settle="Name the optimizer in the ds_config.",
+            extremes=[{f"sharding.options.{_RATIO}": 0}],
+        )
 
 
 def _put_zero_init(job: ParsedJob, stage: int) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from zsim.jobfiles.draft import first_enabled
+from zsim.jobfiles.fsdp_dialects import LLAMA_FACTORY
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import adapters, trainer_core
@@ -117,6 +118,7 @@ TOOL = Tool(
     name="LLaMA-Factory",
     detect=detect,
     read=read,
+    fsdp_dialect=LLAMA_FACTORY,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
     losses=("full", "fused"),

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from zsim.frameworks.deepspeed.options import BATCH_KEYS
+from zsim.jobfiles.fsdp_dialects import SWIFT
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import adapters, trainer_core
@@ -96,6 +97,7 @@ TOOL = Tool(
     name="ms-swift",
     detect=detect,
     read=read,
+    fsdp_dialect=SWIFT,
     write=write,
     frameworks=("ddp", "deepspeed"),
     recomputations=trainer_core.RECOMPUTATIONS,

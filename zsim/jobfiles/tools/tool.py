@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from zsim.jobfiles.fsdp_dialects import TRAINER, FsdpDialect
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 
@@ -30,6 +31,8 @@ class Tool:
     """If true, a new job file can have adapters, frozen weights or a reference model."""
     sample_sequences: int = 1
     """This is 2 if the user's job trains on pairs, which no micro-batch may split."""
+    fsdp_dialect: FsdpDialect = TRAINER
+    """This says how it reads an `fsdp_config`, if it has one."""
     blank: tuple[str, str] | None = None
     """These are the name and text of a job file with no settings yet."""
 

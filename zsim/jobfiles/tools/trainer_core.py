@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
@@ -100,6 +101,8 @@ def put_arguments(job: ParsedJob, arguments: TrainerArguments) -> None:
         _put_ddp(job, arguments.finds_unused)
     _put_precision(job, arguments, config)
     _put_optimizer(job, arguments.optimizer)
+    if fsdp and job.draft.get("optimizer.name") == "muon":
+        job.draft.put("optimizer.gather", job.fsdp_dialect.muon_gather, "derived: the tool's Muon")
     job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
     _put_other_keys(job)
     if job.keys.statements:
@@ -117,31 +120,38 @@ def _reconcile(
 ) -> tuple[TrainerArguments, Entry]:
     """Return the arguments and clipping norm, with the ds_config's where Trainer's are unset."""
 
-    def choose(name: str, own: Entry, theirs: Entry) -> Entry:
+    table = job.keys.table
+    has_own_code = not table or table.unknown_keys == "own"
+
+    def choose(name: str, own_name: str, own: Entry, theirs: Entry) -> Entry:
+        """A script may set what its flags leave out, and starts only if that agrees."""
         if theirs.value in (None, own.value):
             return own if own.is_stated or theirs.value is None else theirs
-        if job.keys.statements:
-            job.warn(
-                f"Trainer will not start: DeepSpeed's {name} is {theirs.value:g} and its own is "
-                f'{own.value:g}. Write "auto" there, or make them equal.'
+        if job.is_from_file and (own.is_stated or not has_own_code):
+            raise config.keys.statements[name][0].error(
+                f"Trainer will not start: this is {theirs.value:g}, and its {own_name} is "
+                f'{own.value:g}. Write "auto" here, or make them equal'
             )
         if own.is_stated:
             overridden.append(name)
         return own if own.is_stated else theirs
 
-    keys, total = config.keys, config.keys.count(ds_config.TOTAL)
-    batch = choose(ds_config.MICRO_BATCH, arguments.batch, keys.count(ds_config.MICRO_BATCH))
-    steps = choose(
-        ds_config.ACCUMULATION, arguments.accumulation, keys.count(ds_config.ACCUMULATION)
-    )
+    keys, (whole, each, times) = config.keys, BATCH_KEYS
+    total = keys.count(whole)
+    batch = choose(each, "per_device_train_batch_size", arguments.batch, keys.count(each))
+    steps = choose(times, times, arguments.accumulation, keys.count(times))
     if total.value and not batch.is_stated and not job.keys.statements:
-        batch = job.accumulation_for(total, steps.value, ds_config.TOTAL)
-    elif total.value and not steps.is_stated:
-        steps = job.accumulation_for(total, batch.value, ds_config.TOTAL)
-    choose(ds_config.TOTAL, Entry(batch.value * steps.value * job.data_ranks, "derived"), total)
+        batch = job.accumulation_for(total, steps.value, whole)
+    elif total.value and not steps.is_stated and has_own_code:
+        steps = job.accumulation_for(total, batch.value, whole)
+    product = Entry(batch.value * steps.value * job.data_ranks, "derived")
+    choose(whole, "batch x accumulation x ranks", product, total)
     if job.has_pairs:
-        overridden += (name for name in (ds_config.TOTAL, ds_config.MICRO_BATCH) if keys.has(name))
-    clip = choose(ds_config.CLIPPING, clip, keys.number(ds_config.CLIPPING))
+        overridden += (name for name in (whole, each) if keys.has(name))
+    clip = choose(ds_config.CLIPPING, "max_grad_norm", clip, keys.number(ds_config.CLIPPING))
+    own, theirs = arguments.half.value, config.half.value
+    if own and theirs and own != theirs and (stated := keys.find(f"{theirs}.enabled")):
+        raise stated.error(f'Trainer will not start: it trains in {own}. Write "auto" here')
     return replace(arguments, batch=batch, accumulation=steps), clip
 
 
