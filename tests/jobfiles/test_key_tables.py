@@ -16,7 +16,8 @@ each_table = pytest.mark.parametrize("path", TABLES, ids=lambda path: path.stem)
 
 
 def recorded(path):
-    return json.loads((RECORDED / f"{path.stem}.json").read_text())
+    """A table of the keys that scripts add to a tool's has the tool's recording."""
+    return json.loads((RECORDED / f"{path.stem.removesuffix('_script')}.json").read_text())
 
 
 @each_table

@@ -111,7 +111,7 @@ RULES = [
         EIGHT,
         {
             "micro_batch": 8,
-            "precision": "fp32",
+            "precision": "bf16-true",
             "recompute": "none",
             "framework": "ddp",
             "timeout": 1800,
@@ -148,7 +148,7 @@ RULES = [
     ),
     (
         f"accelerate launch --config_file one.yaml {TRAINER} --bf16",
-        {"ranks": 1, "framework": "ddp", "precision": "bf16-autocast"},
+        {"ranks": 1, "framework": "ddp", "precision": "bf16-true"},
     ),
     (
         f"accelerate launch --config_file=zero.yaml {TRAINER} --bf16",
@@ -192,7 +192,7 @@ RULES = [
             "sequence_length": 1024,
             "recompute": "full",
             "precision": "bf16-autocast",
-            "loss": "chunked",
+            "loss": "tiled",
         },
     ),
     (
@@ -375,7 +375,6 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
         (f"{EIGHT} $MORE", r"Does $MORE hold more flags?"),
         (f'test -n "$F" && X=--bf16\n{EIGHT} $X', "decided as without any, from line 1"),
         (f"{EIGHT}\nif [ x ; then (", "could not be parsed"),
-        (EIGHT, "Does the script turn on bf16 itself?"),
     ],
 )
 def test_a_run_says_what_it_left_out(text, remark, read):
@@ -532,7 +531,7 @@ def test_a_command_in_a_string_gets_no_json(read):
 def test_a_script_gets_all_of_liger_or_none(read):
     launch = launch_settings(read(EIGHT).replace({"training.loss": "fused"}))
     assert "liger_kernel_config" not in launch.text
-    assert launch.differences == {"training.kernels": ("eager", "fused")}
+    assert launch.differences == {"training.kernels": ("hub", "fused")}
 
 
 @pytest.mark.parametrize(

@@ -39,19 +39,19 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
     if not (table := keys.table):
         return
     sections = {name.rsplit(".", n)[0] for name in table.keys for n in (1, 2, 3) if "." in name}
+    if older := [name for name in keys.statements if name in table.retired]:
+        releases = " and ".join(dict.fromkeys(table.retired[name] for name in older))
+        lack = f"{table.tool} {table.release} lacks {', '.join(older)}"
+        job.note(f"{lack}, which zsim reads as {releases} did.")
     for name, (stated, *_) in keys.statements.items():
         parent = name.rpartition(".")[0]
         is_covered = parent in keys.statements and parent not in sections
         if is_covered or name in sections or job.draft.ignores(stated.name):
             continue
-        if last := table.retired.get(name):
-            job.note(
-                f"{stated.place} is read as {last} did; {table.tool} {table.release} lacks it."
-            )
         if key := table.keys.get(name) or table.keys.get(_without_no(name)):
             if key.role == "gap" and _departs(keys, key):
                 job.gap(stated, key.reason, key.memory, settle=key.settle)
-        elif not last:
+        elif name not in table.retired:
             _meet_unknown(job, table, name, stated)
 
 

@@ -19,13 +19,22 @@ from zsim.jobfiles.launchers import (
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.shell.script import Command, Script, interpret
 from zsim.jobfiles.shell.unknown import is_unknown, readable
-from zsim.jobfiles.tools import axolotl, llamafactory, megatron, swift, torchtitan, trainer
+from zsim.jobfiles.tools import axolotl, llamafactory, megatron, swift, torchtitan, trainer, trl
 from zsim.jobfiles.tools.accelerate import TRL_CONFIGS, accelerate_keys
 from zsim.jobfiles.tools.tool import Tool
 from zsim.scenario.document import parse_document
 from zsim.scenario.settings import Settings
 
-TOOLS = (trainer.TOOL, torchtitan.TOOL, megatron.TOOL, llamafactory.TOOL, axolotl.TOOL, swift.TOOL)
+TOOLS = (
+    trainer.TOOL,
+    trl.TOOL,
+    trl.OLDER,
+    torchtitan.TOOL,
+    megatron.TOOL,
+    llamafactory.TOOL,
+    axolotl.TOOL,
+    swift.TOOL,
+)
 """A plan goes to the first that can launch it, and a job to the last that detects it."""
 _JOB_FILE_KEYS = re.compile(
     "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"

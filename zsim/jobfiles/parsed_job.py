@@ -1,7 +1,7 @@
 """This module holds a job while it is read, and the steps that every tool's reader shares."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +91,12 @@ class ParsedJob:
     def note(self, message: str) -> None:
         """Say how the files were read, where that cannot change the answer."""
         self.draft.notes.append(message)
+
+    def retired_keys(self, release: str = "") -> Iterator[str]:
+        """Yield the stated keys that only older releases have, or those that start as `release`."""
+        retired = self.keys.table.retired if self.keys.table else {}
+        stated = (name for name in self.keys.statements if name in retired)
+        return (name for name in stated if retired[name].startswith(release))
 
     def put_model(self, *names: str) -> str:
         """Put the model that a Hub name or path states, and return what to say if that fails."""

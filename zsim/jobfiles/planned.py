@@ -101,6 +101,11 @@ class PlannedSettings:
         return self._adapter_keys.get("frozen_dtype")
 
     @property
+    def has_head(self) -> bool:
+        """Return whether the model is a classifier or a reward model."""
+        return bool(self._adapter_keys.get("head"))
+
+    @property
     def _adapter_keys(self) -> Mapping[str, Any]:
         model = self.job.settings.model
         return model if isinstance(model, Mapping) and "source" in model else {}
@@ -118,10 +123,10 @@ def base_model(job: Job) -> Any:
 
 
 def is_fine_tuning(job: Job) -> bool:
-    """Return whether the job has adapters, frozen weights or a reference model."""
+    """Return whether the job has adapters, frozen weights, a reference model or another head."""
     model = job.settings.model
-    has_reference = isinstance(model, Mapping) and bool(model.get("reference"))
-    return has_reference or bool(job.model.frozen)
+    has_more = isinstance(model, Mapping) and bool(model.get("reference") or model.get("head"))
+    return has_more or bool(job.model.frozen)
 
 
 def flat_settings(job: Job) -> Values:
@@ -133,6 +138,7 @@ def flat_settings(job: Job) -> Values:
     values = {
         "model.parameters": elements_of(job.model.tensors),
         "model.trainable": elements_of(job.model.trainable),
+        "model.reference": bool(job.model.reference),
         "cluster.ranks": job.cluster.ranks,
         "cluster.ranks_per_node": job.cluster.ranks_per_node,
         **_parallel_values(job),

@@ -50,7 +50,7 @@ def implied_overrides(job: Job, framework: str, loss: str) -> dict[str, Any]:
     if framework != job.settings.sharding.framework and (precision.autocast or precision.master):
         layout = FRAMEWORKS[framework].precision.partition("-")[2]
         overrides[_PRECISION] = f"{precision.compute}-{layout}"
-    if loss == "fused" != job.workload.loss and job.settings.training.kernels is None:
+    if loss == "fused" != job.workload.loss and job.settings.training.kernels in (None, "hub"):
         overrides["training.kernels"] = "fused"  # Liger's one switch turns on both.
     return overrides
 

@@ -92,7 +92,7 @@ def launch_settings(scenario: Scenario) -> Launch:
     best = min(launches, key=lambda launch: len(launch.differences))
     notes = [f"Your tool cannot start this plan, so it is written for {best.tool}."] if path else []
     notes.append("Add your data, tokenizer, learning rate and output folder.")
-    if best.tool != "Trainer":
+    if best.tool not in ("Trainer", "TRL"):
         notes.append(f"To start from trained weights, convert them to {best.tool}'s format.")
     return replace(best, files=best.files | keywords, notes=notes + best.notes)
 

@@ -1,117 +1,198 @@
-"""This module reads and writes scripts that take Trainer's arguments, and TRL's recipes."""
+"""This module reads and writes scripts that take Trainer's arguments, as transformers' examples do.
 
+TRL's reader shares its steps for the model's dtype, adapters and kernels.
+"""
+
+import re
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from zsim.jobfiles.draft import Entry
+from zsim.io.files import read_json
+from zsim.jobfiles.draft import Entry, first_enabled
+from zsim.jobfiles.keys import Keys
+from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
-from zsim.jobfiles.tools import adapters, trainer_core
+from zsim.jobfiles.table import key_table
+from zsim.jobfiles.tools import accelerate, adapters, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 
-_MODEL_KEYS = ("model_name_or_path", "model_name", "model_id", "model_path", "model")
-_TRAINER_LENGTHS = ("model_max_length", "block_size")
-_LENGTHS = ("max_length", "max_seq_length", *_TRAINER_LENGTHS, "max_seq_len", "seq_length")
-_ONLY_IN_TRL = (
-    *("use_peft", "packing", "dataset_text_field", "dataset_num_proc", "accelerate_config"),
-    *("loss_type", "beta", "assistant_only_loss", "completion_only_loss", "padding_free"),
-)
-_TRAINERS = ("sft", "dpo", "orpo", "cpo", "kto", "reward", "grpo", "rloo", "ppo")
-_WITH_PAIRS = ("dpo", "orpo", "cpo", "reward")
-_DTYPE = ("dtype", "torch_dtype")
+_LENGTHS = ("block_size", "model_max_length")
+_CLASSIFIERS = re.compile("run_(glue|classification|xnli|ner|qa)")
+_FP32_FAMILIES = ("gpt2", "bert")
+"""These checkpoints were published in fp32. Later language models come in 16 bits."""
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), "fp32"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bf16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "fp16"),
+    "auto": None,
+}
+_HUB_KERNELS = "USE_HUB_KERNELS"
+_USUAL_RANK, _LARGE_RANK = 16, 128
 
 
-def _named_trainer(job: ParsedJob) -> str | None:
-    """Return the TRL trainer that a command such as `trl sft` or `run_dpo.py` names."""
-    name = PurePosixPath(job.program[-1]).name.removesuffix(".py") if job.program else ""
-    words = name.lower().replace(".", "_").replace("-", "_").split("_")
-    return next((word for word in words if word in _TRAINERS), None)
-
-
-def _is_trl(job: ParsedJob) -> bool:
-    keys = job.keys
-    runs_trl = any("trl" in word.replace(".", "/").split("/") for word in job.program)
-    if runs_trl or keys.has(*_ONLY_IN_TRL):
-        return True
-    is_recipe = keys.document.syntax == "yaml"
-    return not keys.has(*_TRAINER_LENGTHS) and (is_recipe or _named_trainer(job) is not None)
-
-
-def _trainer(job: ParsedJob) -> Entry:
-    if named := _named_trainer(job):
-        return Entry(named, f"derived from the command {' '.join(job.program)}")
-    if stated := job.keys.find("num_generations"):
-        return Entry("grpo", f"derived from {stated.place}")
-    is_sft = job.keys.strings("loss_type").value[:1] in (["nll"], ["dft"], ["chunked_nll"])
-    if not is_sft and (stated := job.keys.find("beta", "loss_type")):
-        return Entry("dpo", f"derived from {stated.place}")
-    return Entry("sft", "assumed")
+def program_name(job: ParsedJob) -> str:
+    """Return the script's name without its folder and suffix, or the tool's subcommand."""
+    return PurePosixPath(job.program[-1]).name.removesuffix(".py") if job.program else ""
 
 
 def read(job: ParsedJob) -> None:
-    """Fill in the draft scenario from Trainer's or TRL's keys."""
-    keys, is_trl = job.keys, _is_trl(job)
-    keys.tool = "TRL" if is_trl else "Trainer"
-    job.put_cluster(job.put_model(*_MODEL_KEYS))
-    trainer = _trainer(job) if is_trl else Entry("sft", "assumed")
-    job.put_length(keys.count(*_LENGTHS, default=1024 if is_trl else None), "max_length")
-    dtype = keys.string(*_DTYPE)
-    if keys.switch("use_peft", "use_lora", "lora_enable").value:
-        targets = keys.strings("lora_target_modules", default=adapters.default_targets(job))
-        rank = keys.count("lora_r", "lora_rank", default=16)
-        adapters.put_lora(job, rank, targets, keys.strings("lora_modules_to_save"), 0.05)
-    adapters.put_quantization(job, adapters.loaded_bits(job), keys.switch("use_bnb_nested_quant"))
-    _put_frozen_dtype(job, dtype)
-    adapters.put_method(job, trainer, trainer.value in _WITH_PAIRS, trainer.value in ("dpo", "kto"))
-    arguments = trainer_core.standard_arguments(job, checkpoints=is_trl)
-    if is_trl and not arguments.half.value and not keys.has("bf16", "no_bf16"):
-        arguments = replace(arguments, half=Entry("bf16", "assumed, as TRL does without bf16"))
-    loads_bf16 = dtype.value in ("bfloat16", "auto")
-    trainer_core.put_arguments(job, replace(arguments, loads_bf16=loads_bf16, finds_unused=True))
-    trainer_core.put_liger(job, keys.switch("use_liger_kernel", "use_liger"))
-    is_own_script = not job.program or _named_trainer(job)
-    has_old_keys = keys.has("max_seq_length", "torch_dtype")
-    if is_trl and is_own_script and trainer.value == "sft" and not has_old_keys:
-        job.draft.put("training.loss", "chunked", "assumed, as TRL 1.20 does; `full` in 0.24")
+    """Fill in the draft scenario from Trainer's keys, and from those that scripts usually add."""
+    keys = job.keys
+    keys.use(key_table("trainer_script"))
+    job.put_cluster(job.put_model("model_name_or_path"))
+    labels = keys.count("num_labels")
+    if not labels.value and _CLASSIFIERS.fullmatch(program_name(job)):
+        labels = Entry(2, f"assumed, for {program_name(job)}.py")
+    adapters.put_head(job, labels)
+    put_script_adapters(job, keys.switch("use_lora"))
+    dtype = loaded_dtype(job, keys, "dtype")
+    if not keys.has("dtype") and any(job.retired_keys("transformers 4")):
+        dtype = Entry("fp32", "assumed, as transformers 4 does without dtype")
+    uses_fp16 = keys.is_on("fp16") or accelerate.mixed_precision(job.accelerate).value == "fp16"
+    if uses_fp16 and not keys.has("dtype"):
+        dtype = Entry("fp32", "assumed: the loss scaler works only on fp32 weights")
+    put_training(job, trainer_core.standard_arguments(job), dtype, uses_hub_kernels(job))
+    _doubt_precision(job, dtype)
+    job.put_length(keys.count(*_LENGTHS), "model_max_length", _batching(job))
+    if job.draft.get("evaluation.micro_batch"):
+        job.put("evaluation.samples", keys.count("max_eval_samples"))
 
 
-def _put_frozen_dtype(job: ParsedJob, dtype: Entry) -> None:
-    if not job.draft.get("model.lora.rank") or job.draft.get("model.frozen_dtype"):
+def _doubt_precision(job: ParsedJob, dtype: Entry) -> None:
+    """Make a gap of weights that are in fp32 only because no flag says otherwise."""
+    precision = job.draft.get("training.precision")
+    if dtype.is_stated or job.draft.get("model.lora.rank"):
         return
-    if dtype.value == "float32":
-        job.put("model.frozen_dtype", dtype.derive("fp32"))
-    elif dtype.value is None:
-        job.note(
-            "Is the frozen model loaded in 16 bits, as assumed? TRL loads it in fp32 without "
-            "--dtype; then set model.frozen_dtype to fp32."
+    if precision == "fp32" or precision.endswith("autocast"):
+        is_replicated = job.draft.get("sharding.framework") in ("ddp", "generic")
+        job.gap(
+            "dtype",
+            "the weights are taken to be in fp32, and the script may load them in 16 bits",
+            "less",
+            settled_by=["training.precision"],
+            extremes=[{"training.precision": "bf16-true" if is_replicated else "bf16-master"}],
         )
+
+
+def _batching(job: ParsedJob) -> Entry:
+    keys, name = job.keys, program_name(job)
+    joins_texts = keys.has("block_size") or name in ("run_clm", "run_mlm")
+    if joins_texts and not keys.is_on("line_by_line"):
+        return Entry("pack", "derived: the texts are joined and cut into blocks")
+    fills = keys.switch("pad_to_max_length", default=bool(_CLASSIFIERS.fullmatch(name)))
+    return fills.derive("pad-full" if fills.value else "pad")
+
+
+def put_script_adapters(job: ParsedJob, switch: Entry) -> None:
+    """Put LoRA and quantization under the names that people's own scripts give them."""
+    keys, bits = job.keys, job.keys.count("bits", default=16)
+    bits = first_enabled(adapters.loaded_bits(job), bits.derive(bits.value < 16 and bits.value))
+    if not (switch.value or bits.value):  # Quantized weights cannot be trained without adapters.
+        if not switch.is_stated and (rank := keys.find("lora_r")):
+            job.gap(rank, "only your own script knows whether this turns LoRA on", "less")
+        return
+    rank = keys.count("lora_r", default=_USUAL_RANK)
+    targets = keys.strings("lora_target_modules", default=["all-linear"])
+    adapters.put_lora(job, rank, targets, keys.strings("lora_modules_to_save"))
+    adapters.put_quantization(job, bits, keys.switch("use_bnb_nested_quant"))
+    if not rank.is_stated:
+        reason = f"the adapters' rank is the script's own, and is taken as {_USUAL_RANK}"
+        ranks = [{"model.lora.rank": each} for each in (1, _LARGE_RANK)]
+        job.gap("lora_r", reason, "either", settled_by=["model.lora.rank"], extremes=ranks)
+    if not targets.is_stated:
+        reason = "the adapted modules are the script's own, and all linear layers are taken"
+        few = [{"model.lora.targets": list(adapters.default_targets(job))}]
+        job.gap("lora_target_modules", reason, "less", settled_by=[*few[0]], extremes=few)
+
+
+def loaded_dtype(job: ParsedJob, keys: Keys, *names: str) -> Entry:
+    """Return `fp32`, `bf16` or `fp16`: the stated dtype, or for `auto` the checkpoint's."""
+    stated = keys.choice([*_DTYPES, *(f"torch.{name}" for name in _DTYPES)], *names)
+    if dtype := _DTYPES.get(str(stated.value).removeprefix("torch.")):
+        return stated._replace(value=dtype)
+    source = job.draft.get("model.source")
+    file = source / "config.json" if isinstance(source, Path) and source.is_dir() else source
+    if isinstance(file, Path) and file.name == "config.json" and file.is_file():
+        config = read_json(file, mapping=True)
+        if dtype := _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))):
+            return Entry(dtype, "derived from the model's config.json")
+    family = job.model.architecture and job.model.architecture.family
+    return Entry(
+        "fp32" if family in _FP32_FAMILIES else "bf16", "assumed, as the checkpoint's dtype"
+    )
+
+
+def uses_hub_kernels(job: ParsedJob) -> Entry:
+    """Return whether transformers fetches its kernels from the Hub, as 5.27 does by default."""
+    if any(job.retired_keys()):
+        return Entry(False, "assumed, as older releases of transformers do")
+    stated = job.keys.section("env", job.files) if job.keys.has("env") else variables(job)
+    if stated.has(_HUB_KERNELS):
+        return stated.switch(_HUB_KERNELS)
+    return Entry(True, "assumed, as transformers 5.27 does")
+
+
+def variables(job: ParsedJob) -> Keys:
+    """Return the environment variables that the job is started with."""
+    return variable_keys(job.launcher.variables, job.launcher.keys.document)
+
+
+def put_training(
+    job: ParsedJob, arguments: trainer_core.TrainerArguments, dtype: Entry, hub_kernels: Entry
+) -> None:
+    """Put Trainer's arguments for a model that is loaded in `dtype`, and its kernels."""
+    keys, draft = job.keys, job.draft
+    job.put_if(keys.switch("use_flash_attention_2"), "training.attention", "flash2")
+    arguments = replace(arguments, loads_bf16=dtype.value != "fp32", finds_unused=True)
+    trainer_core.put_arguments(job, arguments)
+    trainer_core.doubt_sharding(job)
+    trainer_core.put_liger(job, keys.switch("use_liger_kernel"), hub_kernels)
+    framework, precision = draft.get("sharding.framework"), draft.get("training.precision")
+    if not draft.get("model.lora.rank"):
+        stated = keys.find("fp16") if dtype.value == "fp16" and keys.is_on("fp16") else None
+        if stated and dtype.is_stated and framework == "ddp":
+            raise stated.error("PyTorch cannot scale fp16 gradients; load the model in float32")
+    elif draft.get("model.frozen_dtype"):
+        job.put_if(dtype.derive(dtype.value == "fp32"), "model.unquantized_dtype", "fp32")
+    elif framework != "deepspeed" and (dtype.value == "fp32") != (precision == "fp32"):
+        job.put("model.frozen_dtype", dtype)  # DeepSpeed casts the whole model.
 
 
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the keys that the plan changes."""
-    keys = job.keys
-    if plan.changes("model.parameters"):
-        keys.set(plan.model_name, *_MODEL_KEYS)
+    job.keys.use(key_table("trainer_script"))
     if plan.changes("training.sequence_length"):
+        job.keys.set(plan["training.sequence_length"], *_LENGTHS)
+    if not plan.original:
+        job.launch_notes.append("The flags are those of transformers' example run_clm.py.")
+    write_training(job, plan, loads_fp32=False)
+
+
+def write_training(job: ParsedJob, plan: PlannedSettings, loads_fp32: bool) -> None:
+    """Write the model, its dtype and Trainer's arguments. `loads_fp32` is the tool's default."""
+    keys, precision = job.keys, plan["training.precision"]
+    if plan.changes("model.parameters"):
+        keys.set(plan.model_name, "model_name_or_path")
+    if plan.changes("training.precision", "model."):
+        if plan.lora:
+            is_fp32 = plan.frozen_dtype == "fp32" or (precision == "fp32" and not plan.frozen_dtype)
+        else:
+            is_fp32 = precision == "fp32" or precision.endswith("autocast")
+        # A framework that keeps a master copy casts the model, whatever it was loaded in.
+        matters = plan.lora or not precision.endswith("master")
+        if matters and (keys.has("dtype") or not (is_fp32 and loads_fp32)):
+            half = "float16" if precision.startswith("fp16") else "bfloat16"
+            keys.set("float32" if is_fp32 else half, "dtype")
+    if plan.changes("training.attention"):
         keys.set(
-            plan["training.sequence_length"], *(_LENGTHS if plan.original else _TRAINER_LENGTHS)
+            trainer_core.ATTENTION_NAMES.get(plan["training.attention"]), "attn_implementation"
         )
-    if plan.changes("model.") and (lora := plan.lora):
-        keys.set(True, "use_peft")
-        keys.set(lora.rank, "lora_r", "lora_rank")
-        keys.set(lora.dropout, "lora_dropout")
-        keys.set(list(lora.targets), "lora_target_modules")
-        keys.set(list(lora.modules_to_save) or None, "lora_modules_to_save")
-        for name, dtype in (("load_in_4bit", "nf4"), ("load_in_8bit", "int8")):
-            keys.set(plan.frozen_dtype == dtype or None, name)
-    precision = plan["training.precision"]
-    if plan.changes("training.precision") and (plan.lora or precision == "bf16-true"):
-        keys.set("float32" if plan.frozen_dtype == "fp32" else "bfloat16", *_DTYPE)
-    elif precision == "bf16-autocast" and keys.has(*_DTYPE) and not plan.lora:
-        keys.set("float32", *_DTYPE)
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
     trainer_core.write_checkpointing(job, plan)
     trainer_core.write_liger(job, plan)
+    if plan.changes("training.kernels") and variables(job).has(_HUB_KERNELS):
+        variables(job).set(int(plan["training.kernels"] != "eager"), _HUB_KERNELS)
 
 
 def detect(job: ParsedJob) -> bool:
@@ -121,6 +202,7 @@ def detect(job: ParsedJob) -> bool:
     )
 
 
+LAUNCH = f"{_HUB_KERNELS}=1 torchrun --nnodes 1 --nproc_per_node 1"
 TOOL = Tool(
     name="Trainer",
     detect=detect,
@@ -129,5 +211,6 @@ TOOL = Tool(
     frameworks=trainer_core.FRAMEWORKS,
     recomputations=trainer_core.RECOMPUTATIONS,
     losses=("full", "in-place", "fused"),
-    blank=("train.sh", "torchrun --nnodes 1 --nproc_per_node 1 train.py\n"),
+    fine_tunes=False,
+    blank=("train.sh", f"{LAUNCH} train.py\n"),
 )

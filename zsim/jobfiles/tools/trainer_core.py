@@ -1,9 +1,11 @@
 """This module reads and writes the keys that all tools built on Hugging Face's Trainer share."""
 
+import re
 from dataclasses import dataclass, replace
 
 from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.jobfiles.draft import Entry, first_enabled
+from zsim.jobfiles.keys import Keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import accelerate, ds_config, trainer_run
@@ -30,12 +32,11 @@ _LESS_STATE = {"lion", "adagrad", "rmsprop", "galore", "apollo", "4bit", "fp8", 
 _UPDATE_IN_BACKWARD = {"lomo", "adalomo", "layerwise"}
 """These keep no gradients either."""
 _IMPLEMENTATIONS = {"adamw_torch": "foreach", "adamw_hf": "for-loop"}
-_ATTENTION = {
-    "eager": "unfused",
-    "disabled": "unfused",
-    **dict.fromkeys(("flash_attention_2", "fa2"), "flash2"),
-    **dict.fromkeys(("flash_attention_3", "fa3"), "flash3"),
-}
+ATTENTION_NAMES = {"unfused": "eager", "flash2": "flash_attention_2", "flash3": "flash_attention_3"}
+"""These are transformers' names for zsim's kernels. Its own default is PyTorch's."""
+_FLASH = re.compile(r"(?:flash[-_]att(?:entio)?n_?|^fa)([23])\b")
+"""This finds FlashAttention's version, also in a Hub name such as kernels-community/flash-attn2."""
+_NO_HUB = Entry(False, "assumed")
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "static_graph")
 
 
@@ -68,15 +69,19 @@ def standard_arguments(
     if keys.table:
         batch = keys.table.keys["per_device_train_batch_size"].default
         checkpoints = bool(keys.table.keys["gradient_checkpointing"].default)
-    bf16, fp16 = keys.switch("bf16"), keys.switch("fp16")
+    bf16, fp16, adafactor = map(keys.switch, ("bf16", "fp16", "adafactor"))
+    if bf16.value and fp16.value and bf16.is_stated and (stated := keys.find("fp16")):
+        raise stated.error("Trainer refuses this beside bf16; turn one of them off")
     return TrainerArguments(
         batch=keys.count("per_device_train_batch_size", default=batch),
         accumulation=keys.count("gradient_accumulation_steps", default=1),
         half=first_enabled(
             bf16.derive("bf16" if bf16.value else None), fp16.derive("fp16" if fp16.value else None)
         ),
-        optimizer=keys.string("optim", default="adamw_torch_fused"),
-        checkpointing=keys.switch(*CHECKPOINTING, default=checkpoints),
+        optimizer=adafactor.derive("adafactor")
+        if adafactor.value
+        else keys.string("optim", default="adamw_torch_fused"),
+        checkpointing=keys.switch(*reversed(CHECKPOINTING), default=checkpoints),
     )
 
 
@@ -157,11 +162,19 @@ def _reconcile(
 
 def _put_recompute(job: ParsedJob, checkpointing: Entry) -> None:
     for name in CHECKPOINTING:
-        if not job.keys.has(f"{name}_kwargs"):
+        if f"{name}_kwargs" not in job.keys.statements or not job.keys.has(f"{name}_kwargs"):
             continue
         options = job.keys.section(f"{name}_kwargs", job.files)
         if checkpointing.value and (every := options.count("every_n_layers", default=1)).value > 1:
             job.put("training.recompute", every.derive(1 / every.value))
+        if checkpointing.value and options.is_on("selective"):
+            reason = "the outputs of attention, which TRL then keeps, are not counted"
+            job.gap(
+                f"{name}_kwargs.selective",
+                reason,
+                "more",
+                extremes=[{"training.recompute": "selective"}],
+            )
         if checkpointing.value and options.is_on("offload") and (stated := options.find("offload")):
             job.gap(stated, "offloaded activations are not modelled", "less")
     job.put("training.recompute", checkpointing.derive("full" if checkpointing.value else "none"))
@@ -209,11 +222,6 @@ def _put_precision(job: ParsedJob, arguments: TrainerArguments, config: DsConfig
         job.put("training.precision", half.derive(f"{half.value}-{layout}"))
     else:
         job.put("training.precision", half.derive("fp32"))
-        if not job.keys.has("bf16"):
-            job.note(
-                "Does the script turn on bf16 itself? No file does, so fp32 is assumed; "
-                "training.precision says otherwise."
-            )
 
 
 def _put_optimizer(job: ParsedJob, optimizer: Entry) -> None:
@@ -258,12 +266,36 @@ def _put_other_keys(job: ParsedJob) -> None:
         keys.string("torch_compile") if keys.tool == "axolotl" else keys.switch("torch_compile")
     )
     job.put("training.compile", compiles.derive(keys.is_on("torch_compile")))
-    attention = keys.string("attn_implementation", "flash_attn", "attn_impl", default="")
-    job.put("training.attention", attention.derive(_ATTENTION.get(attention.value.lower())))
+    job.put("training.attention", attention_of(keys))
+    if keys.is_on("label_smoothing_factor"):
+        job.put("training.loss", keys.number("label_smoothing_factor").derive("smoothed"))
+    if draft.get("training.precision") == "fp32" and keys.is_on("tf32"):
+        job.gap("tf32", "products are timed in full fp32", "same")
     if keys.statements:
         job.put("checkpoint.timeout", keys.count("ddp_timeout", default=1800))
     if keys.is_on("use_cpu") and (stated := keys.find("use_cpu")):
         raise stated.error("this job trains on CPUs, and zsim simulates only GPUs")
+
+
+def attention_of(keys: Keys) -> Entry:
+    """Return zsim's name for the stated attention, or None for the device's usual kernel."""
+    stated = keys.string("attn_implementation", "flash_attn", "attn_impl", default="")
+    if flash := _FLASH.search(name := stated.value.lower()):
+        return stated.derive(f"flash{flash[1]}")
+    return stated.derive("unfused" if name in ("eager", "disabled") else None)
+
+
+def doubt_sharding(job: ParsedJob) -> None:
+    """Make a gap of a recipe for several ranks that leaves its sharding to the launch command."""
+    is_launched = job.program or accelerate.distributed_type(job.accelerate).value
+    if job.draft.get("sharding.framework") == "ddp" and job.data_ranks > 1 and not is_launched:
+        job.gap(
+            "accelerate_config",
+            "the recipe names no sharding, so DDP is taken, but its launch command may shard",
+            "less",
+            settle="Give the launch command's file with --accelerate or --deepspeed.",
+            settled_by=["sharding", "sharding.framework"],
+        )
 
 
 def _liger_switches(job: ParsedJob) -> dict[str, str]:
@@ -281,13 +313,20 @@ def put_kernels(job: ParsedJob, switches: dict[str, Entry], origin: Entry) -> No
         job.put("training.eager_kernels", switches[eager[0]].derive(eager))
 
 
-def put_liger(job: ParsedJob, liger: Entry) -> None:
-    """Put the kernels and the loss of `liger_kernel_config`, if `liger` is on."""
+def put_liger(job: ParsedJob, liger: Entry, hub: Entry = _NO_HUB) -> None:
+    """Put the kernels and the loss of `liger_kernel_config`, if `liger` is on.
+
+    With `hub`, transformers has fetched kernels for norms and rotary positions already.
+    """
     if not liger.value:
+        job.put_if(hub, "training.kernels", "hub")
         return
     parts = job.keys.section("liger_kernel_config", job.files)
-    switches = _liger_switches(job).items()
-    put_kernels(job, {kernel: parts.switch(name, default=True) for kernel, name in switches}, liger)
+    switches = {k: parts.switch(name, default=True) for k, name in _liger_switches(job).items()}
+    if not any(switch.value for switch in switches.values()):
+        job.put_if(hub, "training.kernels", "hub")
+    switches |= {kernel: hub for kernel in ("norm", "rotary") if hub.value}
+    put_kernels(job, switches, liger)
     in_place = parts.switch("cross_entropy").value
     if parts.switch("fused_linear_cross_entropy", default=not in_place).value:
         job.put("training.loss", liger.derive("fused"))
@@ -359,7 +398,8 @@ def write_checkpointing(
             return
         fsdp.set(False, "activation_checkpointing")
     keys.set(is_on != is_inverted, *([key] if key else CHECKPOINTING))
-    name = next((n for n in CHECKPOINTING if keys.has(f"{n}_kwargs", n)), CHECKPOINTING[0])
+    stated = (n for n in CHECKPOINTING if {n, f"{n}_kwargs"} & keys.statements.keys())
+    name = next(stated, CHECKPOINTING[0])
     if every > 1:
         job.launch_notes.append("every_n_layers needs transformers 5.")
     if every > 1 or keys.has(f"{name}_kwargs"):
@@ -372,7 +412,7 @@ def write_liger(job: ParsedJob, plan: PlannedSettings) -> None:
     if not plan.changes("training.kernels", "training.loss"):
         return
     is_fused, loss = plan["training.kernels"] == "fused", plan["training.loss"]
-    uses_it = is_fused or loss != "full"
+    uses_it = is_fused or loss in ("fused", "chunked", "in-place")
     if uses_it or job.keys.has("use_liger_kernel"):
         job.keys.set(uses_it, "use_liger_kernel")
     # Trainer's parser takes no such mapping as a flag, so a script gets all of Liger or none.
@@ -380,5 +420,5 @@ def write_liger(job: ParsedJob, plan: PlannedSettings) -> None:
         parts = job.keys.section("liger_kernel_config", job.files)
         for kernel, name in _liger_switches(job).items():
             parts.set(None if plan.fuses(kernel) else False, name)
-        parts.set(None if loss in ("fused", "chunked") else False, "fused_linear_cross_entropy")
+        parts.set(False if loss in ("full", "in-place") else None, "fused_linear_cross_entropy")
         parts.set(True if loss == "in-place" else None, "cross_entropy")
