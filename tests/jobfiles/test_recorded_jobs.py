@@ -109,7 +109,10 @@ PLANS = [
     ("torchtitan-8b", mesh(tensor=2, pipeline=2, schedule="zero-bubble-v") | batch(1, 32) | FULL),
     ("torchtitan-8b", {"sharding.shard_group": 4, "training.recompute": 0.5} | mesh(context=2)),
     ("torchtitan-70b-pipeline", mesh(pipeline=2, virtual_stages=4) | NONE),
-    ("torchtitan-70b-pipeline", mesh(pipeline=1, virtual_stages=1) | {"training.compile": False}),
+    (
+        "torchtitan-70b-pipeline",
+        mesh(pipeline=1, virtual_stages=1, tensor_overlap=False) | {"training.compile": False},
+    ),
     ("torchtitan-moe", mesh(expert=4) | {"sharding.options.reshard_after_forward": False}),
 ]
 

@@ -434,6 +434,7 @@ def test_flags_are_changed_however_they_are_written(script, read):
                     "framework": "fsdp",
                     "options": {"wrap": "blocks-and-ends", "reduce_dtype": "fp32"},
                 },
+                "training": {"kernels": "fused", "eager_kernels": ["rotary", "activation"]},
                 "optimizer": {"clip_norm": 1},
                 "parallel": {"pipeline": 2, "virtual_stages": 3},
             },

@@ -298,6 +298,8 @@ def _kernels(job: Job) -> Iterator[Change]:
         yield {"training.loss": "fused"}
     if not workload.fused:
         yield {"training.kernels": "fused"}
+    if workload.compile and not workload.compile_loss:
+        yield {"training.compile_loss": True}
     if not workload.compile and (not workload.fused or workload.eager_kernels):
         yield {"training.compile": True}
 

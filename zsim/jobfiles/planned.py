@@ -149,8 +149,14 @@ def flat_settings(job: Job) -> Values:
         "training.recompute": _RECOMPUTE_NAMES.get(training.recompute, training.recompute),
         "training.attention": training.attention,
         "training.kernels": workload.kernels,
+        "training.eager_kernels": tuple(sorted(workload.eager_kernels))
+        if workload.kernels == "fused" and not workload.compile
+        else (),
         "training.loss": workload.loss,
         "training.compile": training.compile,
+        "training.compile_loss": None
+        if workload.compile_loss == workload.compile
+        else workload.compile_loss,
         "training.matmul_dtype": training.matmul_dtype,
         "optimizer.name": settings.optimizer.name,
         "optimizer.implementation": settings.optimizer.implementation,
@@ -201,6 +207,14 @@ def _inactive_options(job: Job) -> set[str]:
         inactive.add("align_grad_reduce")
     if parallel.tensor == 1:
         inactive.add("loss_parallel")
+    if parallel.pipeline == 1:
+        inactive.add("n_microbatches")
+    if parallel.expert == 1:
+        inactive.add("deepep")
+    if job.data_group.size > 1:
+        inactive.add("wrap_one_rank")
+    if job.workload.recompute == "none":
+        inactive.add("early_stop")
     return {OPTIONS + name for name in inactive}
 
 

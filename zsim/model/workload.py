@@ -37,6 +37,8 @@ class LayerStyle:
     """If true, fused kernels write gradients over what they saved, as Liger's do."""
     stepwise_loss: bool = False
     """If true, the in-place loss is a chain of elementwise kernels, and not a single one."""
+    decomposed_loss: bool = False
+    """If true, the full loss on split logits is DTensor's, whose every term is a new tensor."""
     splits_kv_heads: bool = False
     """If true, a tensor rank can compute a part of a key-value head, and gather the rest."""
     repeats_kv_heads: bool = True
@@ -115,6 +117,7 @@ class Workload:
     recompute: str | float = "none"
     attention: str = "flash"
     compile: bool = False
+    compile_loss: bool = False
     kernels: str = "eager"
     eager_kernels: frozenset[str] = frozenset()
     loss: str = "full"

@@ -16,6 +16,7 @@ BUCKET_SIZE = f"{OPTIONS}bucket_size"
 _PRECISION = "training.precision"
 _TOOL_DECIDES = (
     *(_PRECISION, "training.kernels", "training.attention", "training.compile"),
+    *("training.eager_kernels", "training.compile_loss", f"{OPTIONS}early_stop"),
     *("optimizer.implementation", "parallel.sequence", BUCKET_SIZE),
     *(OPTIONS + n for n in ("gradient_as_bucket_view", "reduce_dtype", "wrap", "loss_parallel")),
 )

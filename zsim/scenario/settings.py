@@ -107,6 +107,8 @@ class TrainingSection(Section):
     """Tokens on the busiest expert rank over the mean."""
     compile: bool = False
     """Whether torch.compile fuses the elementwise work."""
+    compile_loss: bool | None = None
+    """Whether it fuses the loss, which then makes no fp32 logits; the default is `compile`."""
     activation_memory: Bytes | None = None
     """Replaces the estimate with one allocation per micro-batch. Sweeps scale it by tokens."""
 

@@ -65,6 +65,7 @@ def prepare(scenario: Scenario) -> Job:
         recompute=training.recompute,
         attention=training.attention,
         compile=training.compile,
+        compile_loss=training.compile if training.compile_loss is None else training.compile_loss,
         kernels=training.kernels or framework.kernels,
         eager_kernels=frozenset(training.eager_kernels),
         loss=training.loss or framework.loss,

@@ -20,6 +20,7 @@ from zsim.frameworks.framework import (
 )
 from zsim.frameworks.fsdp2.hooks import Fsdp2Hooks, PipelinedFsdp2Hooks
 from zsim.frameworks.fsdp2.options import Fsdp2Options
+from zsim.frameworks.fsdp2.unwrapped import UnwrappedHooks
 from zsim.job.caveats import Caveats
 from zsim.job.job import Job
 from zsim.job.layout import Layout, ShardSet, map_of, partition_of, shard_sets_of, zero_stage_of
@@ -27,6 +28,7 @@ from zsim.mesh import ParallelDims
 from zsim.model.model import Model
 from zsim.model.precision import NF4, NF4_DOUBLE, Precision
 from zsim.model.tensors import elements_of
+from zsim.model.workload import LayerStyle
 from zsim.parallel.conventions import Conventions
 from zsim.partition.choice import Partition
 from zsim.program.operations import Space
@@ -67,13 +69,20 @@ def _configure(
     return settings.model_copy(update={"training": training}), options
 
 
-def _conventions(_: Settings, options: Fsdp2Options) -> Conventions:
-    inside = {"loss_parallel": options.loss_parallel}
-    return Conventions(degrees=DEGREES, one_f_one_b="pytorch", inside_layers=inside)
+def _conventions(settings: Settings, options: Fsdp2Options) -> Conventions:
+    inside: dict[str, object] = {"loss_parallel": options.loss_parallel}
+    if options.deepep and settings.parallel.expert > 1:
+        inside["dispatcher"] = "flex"
+    style = LayerStyle(decomposed_loss=True, checkpoint_stops_early=options.early_stop)
+    return Conventions(
+        degrees=DEGREES, one_f_one_b="pytorch", layer_style=style, inside_layers=inside
+    )
 
 
 def _build_hooks(job: Job) -> Hooks:
     layouts = map(_layout, shard_sets_of(job, zero_stage_of(job, 3, [3])))
+    if job.data_group.size == 1 and not job.options.wrap_one_rank:
+        return UnwrappedHooks(Stage(job, *layouts))
     return (PipelinedFsdp2Hooks if job.pipeline.ranks > 1 else Fsdp2Hooks)(Stage(job, *layouts))
 
 
@@ -137,17 +146,21 @@ def _fixes(layout: Layout) -> Iterator[Change]:
 
 
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
-    own = own_options(job, "fsdp", ("reshard_after_forward", "offload_policy", "quant_storage"))
+    searched = ("reshard_after_forward", "offload_policy", "quant_storage", "n_microbatches")
+    own = own_options(job, "fsdp", searched)
     if own and "blocks" not in job.options.wrap:
         own["wrap"] = "blocks-and-ends" if job.options.wrap == "ends" else "blocks"
     return own | ({"reshard_after_forward": False} if choice.variant else {})
 
 
 def _guarantees(choice: Choice, dims: ParallelDims, job: Job) -> Guarantees:
+    is_own = job.settings.sharding.framework == "fsdp"
+    if is_own and not job.options.wrap_one_rank and choice.shard_group == 1:
+        return Guarantees(state_on_device=True)
     if dims.pipeline > 1:
         return Guarantees(state_on_device=True, whole_gradients="once made", whole_weights=True)
     gathers = 1 if choice.variant else 2
-    keeps = job.settings.sharding.framework == "fsdp" and not job.options.requires_gradient_sync
+    keeps = is_own and not job.options.requires_gradient_sync
     return Guarantees(
         state_on_device=True,
         whole_gradients="once made" if keeps else None,

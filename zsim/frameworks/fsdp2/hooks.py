@@ -238,6 +238,18 @@ class Fsdp2Hooks(Hooks):
         return layout.stored_bytes(tensors, ownership.padded_elements) // ownership.ranks
 
 
+def _batches_in_schedule(stage: Stage) -> int:
+    batches = stage.job.pipeline.micro_batches
+    return min(batches, stage.job.options.n_microbatches or batches)
+
+
+def allocate_receive_buffers(stage: Stage) -> None:
+    """Allocate as `PipelineStage` does: a buffer for every micro-batch, in both directions."""
+    each = sum(chunk.input_bytes + chunk.output_bytes for chunk in stage.job.chunks)
+    if size := each * _batches_in_schedule(stage):
+        stage.out.allocate("receive buffers of the pipeline", Category.COMMUNICATION, size)
+
+
 class PipelinedFsdp2Hooks(Fsdp2Hooks):
     """Backward leaves parameters and gradients whole. A chunk reduces once, after its last one."""
 
@@ -253,6 +265,14 @@ class PipelinedFsdp2Hooks(Fsdp2Hooks):
             passes_are_steady=True,
         )
 
+    def start(self) -> None:
+        super().start()
+        allocate_receive_buffers(self.stage)
+
+    def before_step(self, step: int) -> None:
+        for chunk in self.stage.job.chunks:
+            self._adjust_earlier_runs(chunk, 1)
+
     def unshard(self, chunk: int) -> None:
         for unit in self.units[chunk].all:
             self._start_all_gather(unit)
@@ -266,6 +286,7 @@ class PipelinedFsdp2Hooks(Fsdp2Hooks):
             self._reshard(unit)
 
     def reduce_gradients(self, chunk: int) -> None:
+        self._adjust_earlier_runs(self.stage.job.chunks[chunk], -1)
         for unit in self.units[chunk].all:
             self._reshard(unit)
             self._reduce_scatter(unit)
@@ -274,6 +295,13 @@ class PipelinedFsdp2Hooks(Fsdp2Hooks):
     def finalize_gradients(self) -> None:
         stage = self.stage
         comm.sum_tied_gradients(stage, stage.layout.stored_width / stage.ownership.ranks)
+
+    def _adjust_earlier_runs(self, chunk: Chunk, sign: int) -> None:
+        """Where the schedule runs several times a step, each run leaves its gradient shards."""
+        stage = self.stage
+        if _batches_in_schedule(stage) < stage.job.pipeline.micro_batches and not self.offloads:
+            size = sum(map(self._shard_bytes, stage.by_layout(chunk.trainable)))
+            self.out.adjust("gradient shard", Category.GRADIENT, sign * size)
 
     def _post_backward(self, ctx: PassContext, unit: FsdpUnit) -> None:
         if ctx.kind != "I":

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator
 
-from zsim.io.schema import Index, one_of
+from zsim.io.schema import Count, Index, one_of
 from zsim.model.precision import NF4, NF4_DOUBLE, Dtype
 from zsim.model.tensors import Tensor
 from zsim.scenario.options import Options
@@ -43,6 +43,14 @@ class Fsdp2Options(Options):
     """What 4-bit weights are packed in. accelerate leaves `uint8` ones whole on every rank."""
     loss_parallel: bool = True
     """Under tensor parallelism, whether the loss is taken on the split logits."""
+    wrap_one_rank: bool = True
+    """False: with one rank along data and context, `fully_shard` is not applied at all."""
+    early_stop: bool = True
+    """False: recomputation runs a whole block, even once it has all that backward needs."""
+    n_microbatches: Count | None = None
+    """Micro-batches in one run of the pipeline's schedule. It sets memory; one run is timed."""
+    deepep: bool = False
+    """Whether DeepEP sends tokens to their experts, in place of an all-to-all."""
 
     ignored: ClassVar = {
         "output_dtype": "a cast of each unit's output",

@@ -38,4 +38,5 @@ class Tool:
 
     def launches(self, framework: str, degrees: Collection[str]) -> bool:
         """Return whether it can launch this framework with these degrees above 1."""
-        return framework in self.frameworks and {*degrees} <= {*self.degrees}
+        offered = () if framework == "ddp" else self.degrees
+        return framework in self.frameworks and {*degrees} <= {*offered}

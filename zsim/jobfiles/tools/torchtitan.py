@@ -1,14 +1,23 @@
-"""This module reads and writes the TOML of torchtitan 0.1 and 0.2."""
+"""This module reads and writes the TOML of torchtitan, up to 0.2.2."""
 
 import math
+from dataclasses import replace
+from itertools import pairwise
 
-from zsim.jobfiles.draft import Entry, first_enabled
-from zsim.jobfiles.launchers import LaunchSize
+from zsim.io.errors import ScenarioError
+from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.keys import Keys
+from zsim.jobfiles.launchers import LaunchSize, launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
+from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.presets import PRESETS
+from zsim.model.tensors import elements_of
+from zsim.scenario.cluster import ALLOCATOR
 
+_FAMILIES = ("llama3", "llama3_ft", "llama4", "qwen3", "deepseek_v3", "gpt_oss")
+"""These language models train under torchtitan's own loop, with FSDP2."""
 _FLAVORS = {
     **{("llama3", size): f"llama-3.1-{size.lower()}" for size in ("8B", "70B", "405B")},
     **{
@@ -34,84 +43,285 @@ _ROTATE_METHOD = "parallelism.context_parallel_rotate_method"
 _EXCHANGES = {"allgather": "all-gather", "alltoall": "ring"}
 _DTYPES = {"bfloat16": "bf16", "float32": "fp32"}
 _FLOAT8 = ("quantize.linear.float8", "float8")
-_BATCH = ("training.local_batch_size", "training.batch_size")
+_BY_DOCUMENT = ("_flex", "_varlen")
+"""These endings of a flavor change only its attention's mask."""
+_BATCH, _TOTAL = "training.local_batch_size", "training.global_batch_size"
 _SHARDS, _REPLICAS = (f"parallelism.data_parallel_{kind}_degree" for kind in ("shard", "replicate"))
 _PIPELINE, _PARTS = "parallelism.pipeline_parallel_", "parallelism.module_fqns_per_model_part"
 _LESS_LAYERS = (f"{_PIPELINE}first_stage_less_layers", f"{_PIPELINE}last_stage_less_layers")
 _MODE, _AC_OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
-_UNMODELLED = {
-    "optimizer.early_step_in_backward": "updates during backward",
-    f"{_PIPELINE}schedule_csv": "a schedule from a file",
-    f"{_PIPELINE}split_points": "split points (set parallel.layers)",
-    "parallelism.enable_compiled_autograd": "compiled autograd",
-    "fault_tolerance.enable": "fault-tolerant replicas",
-}
+_EXPERT_TENSOR = "parallelism.expert_tensor_parallel_degree"
+_BACKEND = "parallelism.expert_parallel_comm_backend"
+_ASYNC_TENSOR = "parallelism.enable_async_tensor_parallel"
+_FP8, _OPTIONS = "quantize.linear.float8.", "sharding.options."
+_DDP_BUCKET_MIB = 100
+_RELEASE = "This TOML is for torchtitan 0.2.2. From 0.3 on, torchtitan reads no TOML."
+
+
+def detect(job: ParsedJob) -> bool:
+    """Return whether the job has torchtitan's keys, or starts its launcher."""
+    if job.keys.document.syntax == "toml":
+        return job.keys.has("model.flavor", "training.seq_len", _BATCH)
+    return job.keys.has("model.flavor") or _has_python_config(job)
+
+
+def _has_python_config(job: ParsedJob) -> bool:
+    is_own = "".join(job.program[:1]).endswith(("run_train.sh", "torchtitan.train"))
+    return is_own and (job.keys.has("module") or "MODULE" in job.launcher.variables)
 
 
 def read(job: ParsedJob) -> None:
-    """Fill in the draft scenario from torchtitan's keys."""
-    keys = job.keys
-    keys.tool = "torchtitan"
-    for axis in _AXES:
-        job.put(f"parallel.{axis}", keys.count(f"parallelism.{axis}_parallel_degree", default=1))
-    shards, replicas = keys.get(int, _SHARDS, default=-1), keys.count(_REPLICAS, default=1)
-    others = replicas.value * math.prod(job.degree(axis) for axis in _AXES[:3])
-    ranks = Entry(shards.value * others, f"derived from the degrees in {keys.document.name}")
-    job.put_cluster(_put_model(job), LaunchSize(ranks) if shards.value > 0 else None)
-    job.draft.choose_framework("fsdp", "derived: torchtitan uses FSDP2")
-    if replicas.value > 1:
-        group = max(1, job.data_ranks // replicas.value) * job.degree("context")
-        job.put("sharding.shard_group", replicas.derive(group))
+    """Fill in the draft scenario from torchtitan's keys, or refuse what it would not start."""
+    if _has_python_config(job):
+        raise ScenarioError(
+            "from 0.3 on torchtitan takes its settings from the config registry of MODULE, in "
+            "Python, which is not read; give the TOML of 0.2, or write a scenario with `zsim init`"
+        )
+    keys, table = job.keys, key_table("torchtitan")
+    keys.use(table)
+    if keys.has("job.custom_config_module"):
+        keys.use(replace(table, unknown_keys="own"))
+    if keys.switch(seeds := "checkpoint.create_seed_checkpoint").value:
+        raise _refusal(keys, seeds, "this job saves, and never trains")
+    _put_ranks(job)
+    if "".join(job.program[:1]).endswith(".sh") or not job.program:
+        job.draft.put(ALLOCATOR, "expandable", "assumed, as torchtitan's run_train.sh sets it")
+    _put_sharding(job)
+    _put_numerics(job)
     _put_mesh(job)
-    job.put_length(keys.count("training.seq_len", default=2048), "seq_len")
+    _put_length(job)
     _put_batch(job)
     _put_recompute(job)
-    _put_numerics(job)
-    _put_options(job)
-    job.warn_unmodelled(_UNMODELLED)
+    _put_converters(job)
+    _put_saving(job)
+    _put_validation(job)
+
+
+def _refusal(keys: Keys, name: str, message: str) -> ScenarioError:
+    stated = keys.find(name)
+    return stated.error(message) if stated else ScenarioError(message, name)
+
+
+def _is_old(keys: Keys) -> bool:
+    """Return whether the file has a key that only 0.1, or an earlier release, knows."""
+    retired = key_table("torchtitan").retired
+    return any("0.1" in retired.get(name, "") for name in keys.statements)
+
+
+def _put_ranks(job: ParsedJob) -> None:
+    keys, is_given = job.keys, job.draft.get("cluster.ranks") is not None
+    for axis in _AXES[:3]:
+        job.put(f"parallel.{axis}", keys.count(f"parallelism.{axis}_parallel_degree"))
+    shards, replicas = keys.get(int, _SHARDS).value, keys.count(_REPLICAS).value
+    if shards < 1 and shards != -1:
+        raise _refusal(keys, _SHARDS, "must be at least 1, or -1 for the ranks that are left")
+    others = replicas * math.prod(job.degree(axis) for axis in _AXES[:3])
+    product = Entry(shards * others, f"derived from the degrees in {keys.document.name}")
+    job.put_cluster(_put_model(job), LaunchSize(product) if shards > 0 else None)
+    ranks = job.draft.get("cluster.ranks")
+    if job.data_ranks % replicas:
+        message = f"does not divide the {job.data_ranks} data-parallel ranks; --ranks sets them"
+        raise _refusal(keys, _REPLICAS, message)
+    is_launched = not is_given and launch_size(job.launcher, job.accelerate).nodes.is_stated
+    if is_launched and shards > 0 and product.value != ranks:
+        message = f"the degrees multiply to {product.value}, but {ranks} ranks are launched"
+        raise _refusal(keys, _SHARDS, f"{message}, so torchtitan stops; -1 takes those left")
 
 
 def _put_model(job: ParsedJob) -> str:
-    name, flavor = job.keys.string("model.name", default="llama3"), job.keys.string("model.flavor")
-    presets = {(family, size.lower()): preset for (family, size), preset in _FLAVORS.items()}
-    preset = presets.get((name.value.lower(), str(flavor.value).lower()))
+    name, flavor = job.keys.string("model.name"), job.keys.string("model.flavor")
+    family, size = name.value.lower(), flavor.value.lower()
+    if family not in _FAMILIES:
+        reason = f"{name.value} brings its own model or loop, and is simulated as a language model"
+        job.gap("model.name", reason, "either")
+    if size.endswith(_BY_DOCUMENT):
+        reason = "attention stays within each document, whose length is not known"
+        job.gap("model.flavor", reason, "same", settled_by=["training.document_length"])
+        size = size.rpartition("_")[0]
+    presets = {(own, each.lower()): preset for (own, each), preset in _FLAVORS.items()}
+    preset = presets.get((family.removesuffix("_ft"), size))
     job.put("model.source", flavor.derive(preset if preset in PRESETS else None))
-    return f"no preset is {name.value}'s {flavor.value or 'debugmodel'}"
+    return f"no preset is {name.value}'s {flavor.value}"
+
+
+def _sharding_ranks(job: ParsedJob) -> int:
+    """Return the ranks that FSDP2 shards over. torchtitan applies it only to several."""
+    replicas: int = job.keys.count(_REPLICAS).value
+    return job.data_ranks // replicas * job.degree("context")
+
+
+def _is_split(job: ParsedJob) -> bool:
+    return job.degree("tensor") * job.degree("pipeline") > 1
+
+
+def _put_sharding(job: ParsedJob) -> None:
+    keys, replicas = job.keys, job.keys.count(_REPLICAS)
+    if _sharding_ranks(job) == 1 and not _is_split(job):
+        origin = "derived: torchtitan replicates a model that it does not shard"
+        job.draft.choose_framework("ddp", origin)
+        job.draft.put(f"{_OPTIONS}bucket_cap_mb", _DDP_BUCKET_MIB, origin)
+        job.draft.put(f"{_OPTIONS}no_sync", False, origin)
+        return
+    job.draft.choose_framework("fsdp", "derived: torchtitan uses FSDP2")
+    job.draft.put(f"{_OPTIONS}wrap", "blocks-and-ends", "derived: how torchtitan wraps a model")
+    reduced = keys.choice(_DTYPES, "training.mixed_precision_reduce")
+    job.put(f"{_OPTIONS}reduce_dtype", reduced.derive(_DTYPES[reduced.value]))
+    stops = keys.switch("activation_checkpoint.early_stop", default=_is_old(keys))
+    job.put(f"{_OPTIONS}early_stop", stops)
+    if _sharding_ranks(job) == 1:
+        if replicas.value > 1:
+            message = "torchtitan replicates a split model only if it also shards it"
+            raise _refusal(keys, _REPLICAS, f"{message}; raise data_parallel_shard_degree")
+        job.draft.put(f"{_OPTIONS}wrap_one_rank", False, "derived: there is nothing to shard over")
+        return
+    if replicas.value > 1:
+        job.put("sharding.shard_group", replicas.derive(_sharding_ranks(job)))
+    policies = {"default": None, "always": True, "never": False}
+    policy = keys.choice(policies, "parallelism.fsdp_reshard_after_forward")
+    job.put(f"{_OPTIONS}reshard_after_forward", policy.derive(policies[policy.value]))
+    job.put_if(keys.switch("training.enable_cpu_offload"), f"{_OPTIONS}offload_policy", "cpu")
+
+
+def _put_numerics(job: ParsedJob) -> None:
+    keys = job.keys
+    job.put("training.precision", _precision(job))
+    norm = keys.string("model.norm_type", default="rmsnorm" if _is_old(keys) else "native")
+    if norm.value != "rmsnorm":  # In older releases that is a chain of kernels.
+        origin = "derived: torchtitan's norms are one kernel, and the rest is eager"
+        job.draft.put("training.kernels", "fused", origin)
+        job.draft.put("training.eager_kernels", ["rotary", "activation"], origin)
+    _put_compile(job)
+    name = keys.choice(("AdamW", "Adam"), "optimizer.name")
+    job.put("optimizer.name", name.derive(name.value.lower()))
+    if keys.has("optimizer.fused"):
+        fused = keys.switch("optimizer.fused")
+        job.put("optimizer.implementation", fused.derive("fused" if fused.value else "foreach"))
+    forms = ("for-loop", "foreach", "fused")
+    job.put("optimizer.implementation", keys.choice(forms, "optimizer.implementation"))
+    clip = keys.number("training.max_norm")
+    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+
+
+def _precision(job: ParsedJob) -> Entry:
+    stored = job.keys.choice(_DTYPES, "training.dtype")
+    computed = job.keys.choice(_DTYPES, "training.mixed_precision_param")
+    if stored.value == "bfloat16":
+        return stored.derive("bf16-true")
+    if computed.value == "float32":
+        return computed.derive("fp32")
+    if _sharding_ranks(job) > 1:
+        return computed.derive("bf16-master")
+    if not _is_split(job):
+        return computed.derive("bf16-autocast")
+    job.warn(
+        "torchtitan turns mixed precision off for a split model without FSDP, so this job runs in "
+        'fp32. Shard over two ranks or more, or set training.dtype = "bfloat16".'
+    )
+    return Entry("fp32", "derived: a split model without FSDP has no mixed precision")
+
+
+def _put_compile(job: ParsedJob) -> None:
+    keys = job.keys
+    enabled, parts = keys.switch("compile.enable"), keys.strings("compile.components")
+    backend = keys.string("compile.backend")
+    if not enabled.value or backend.value in ("eager", "aot_eager"):
+        job.put("training.compile", backend.derive(False) if enabled.value else enabled)
+        return
+    if backend.value != "inductor":
+        job.gap("compile.backend", "its kernels are taken to be Inductor's", "either")
+    model, loss = ("model" in parts.value), ("loss" in parts.value)
+    job.put("training.compile", enabled if model else parts.derive(False))
+    if loss != model:
+        job.put("training.compile_loss", parts.derive(loss))
+
+
+def _put_converters(job: ParsedJob) -> None:
+    keys = job.keys
+    converters = keys.strings("model.converters")
+    switch = keys.switch("float8.enable_float8_linear")
+    if others := [name for name in converters.value if name not in _FLOAT8]:
+        job.gap("model.converters", f"{', '.join(others)} is not modelled", "either")
+    if len(others) == len(converters.value) and not switch.value:
+        return
+    job.put("training.matmul_dtype", (switch if switch.value else converters).derive("fp8"))
+    if keys.switch(name := f"{_FP8}enable_fsdp_float8_all_gather").value:
+        reason = "weights are gathered in fp8, and zsim gathers them in 16 bits"
+        weights = elements_of(job.model.tensors) // (job.degree("tensor") * job.degree("pipeline"))
+        job.gap(keys.find(name) or name, reason, "less", at_most=2 * weights)
+    left_out = {*keys.strings(f"{_FP8}filter_fqns").value} - {"output", "router.gate"}
+    is_rowwise = keys.string(f"{_FP8}recipe_name").value not in (None, "tensorwise")
+    for name, departs in (
+        ("filter_fqns", left_out),
+        ("recipe_name", is_rowwise),
+        ("emulate", keys.is_on(f"{_FP8}emulate")),
+    ):
+        if departs and (stated := keys.find(_FP8 + name)):
+            job.gap(stated, "the blocks' products are all timed in fp8 with one scale", "same")
 
 
 def _put_mesh(job: ParsedJob) -> None:
     keys = job.keys
     if job.degree("tensor") > 1:
         job.draft.put("parallel.sequence", True, "derived: torchtitan's tensor plan has it")
-        job.put("parallel.tensor_overlap", keys.switch("parallelism.enable_async_tensor_parallel"))
+        job.put("parallel.tensor_overlap", overlaps := keys.switch(_ASYNC_TENSOR))
+        if overlaps.value and not job.draft.get("training.compile"):
+            raise _refusal(keys, _ASYNC_TENSOR, "torchtitan needs a compiled model for this")
         is_off = keys.switch("parallelism.disable_loss_parallel")
-        job.put("sharding.options.loss_parallel", is_off.derive(not is_off.value))
+        is_on = not is_off.value and keys.switch("training.enable_loss_parallel").value
+        job.put(f"{_OPTIONS}loss_parallel", is_off.derive(is_on))
     if job.degree("context") > 1:
-        method = keys.choice(_EXCHANGES, _ROTATE_METHOD, default="allgather")
+        method = keys.choice(_EXCHANGES, _ROTATE_METHOD)
         job.put("parallel.context_exchange", method.derive(_EXCHANGES[method.value]))
     if job.has_experts:
-        degree = keys.count("parallelism.expert_tensor_parallel_degree", default=1)
-        job.put("parallel.expert_tensor", degree)
+        _put_experts(job)
+    job.draft.put("parallel.expert", 1, "derived: the model has no experts")
     if job.degree("pipeline") > 1:
         _put_pipeline(job)
 
 
+def _put_experts(job: ParsedJob) -> None:
+    keys, tensor = job.keys, job.degree("tensor")
+    job.put("parallel.expert", degree := keys.count("parallelism.expert_parallel_degree"))
+    if degree.value == 1:
+        job.draft.put("parallel.expert_tensor", tensor, "derived: the tensor degree cuts them too")
+        return
+    job.put("parallel.expert_tensor", cut := keys.count(_EXPERT_TENSOR))
+    if cut.value not in (1, tensor):
+        raise _refusal(keys, _EXPERT_TENSOR, "torchtitan takes only 1, or the tensor degree")
+    backend = keys.choice(("standard", "deepep"), _BACKEND)
+    job.put_if(backend.derive(backend.value == "deepep"), f"{_OPTIONS}deepep", True)
+
+
 def _put_pipeline(job: ParsedJob) -> None:
     keys, ranks = job.keys, job.degree("pipeline")
-    named = keys.choice(_SCHEDULES, f"{_PIPELINE}schedule", default="1F1B")
+    named = keys.choice(_SCHEDULES, f"{_PIPELINE}schedule")
     if named.value == "LoopedBFS":
-        job.warn("zsim does not model LoopedBFS: simulated as Interleaved1F1B.")
-    schedule, chunks = _SCHEDULES[named.value]
-    first, last = (keys.get(int, name, default=1).value for name in _LESS_LAYERS)
-    layers, decided_by = _assign_layers(job.blocks, ranks * chunks, first, last), named
+        reason = "LoopedBFS runs every forward first, and is simulated as Interleaved1F1B"
+        job.gap(f"{_PIPELINE}schedule", reason, "more")
+    schedule, usual = _SCHEDULES[named.value]
+    first, last = (keys.get(int, name).value for name in _LESS_LAYERS)
+    layers, decided_by = _assign_layers(job.blocks, ranks * usual, first, last), named.derive(0)
+    name = f"{_PIPELINE}schedule"
     if (parts := keys.get(list[list[str]], _PARTS)).value:
-        layers = [sum(name.startswith("layers.") for name in part) for part in parts.value]
-        decided_by = parts
+        layers = [sum(each.startswith("layers.") for each in part) for part in parts.value]
+        decided_by, name = parts, _PARTS
+    elif (points := keys.strings(f"{_PIPELINE}split_points")).value:
+        decided_by, name = points, f"{_PIPELINE}split_points"
+        starts = [point.removeprefix("layers.") for point in points.value]
+        if not all(start.isdecimal() and len(start) < 10 for start in starts):
+            raise _refusal(keys, name, "expected the names of blocks, such as layers.4")
+        layers = [end - start for start, end in pairwise([0, *map(int, starts), job.blocks])]
     elif (each := keys.count(f"{_PIPELINE}layers_per_stage")).value:
         stages = math.ceil((job.blocks + first + last) / each.value)
-        layers, decided_by = _assign_layers(job.blocks, stages, first, last), each
+        layers = _assign_layers(job.blocks, stages, first, last)
+        decided_by, name = each, f"{_PIPELINE}layers_per_stage"
+    chunks, left = divmod(len(layers), ranks)
+    if left or (chunks > 1) != (usual > 1):
+        needed = "two or more" if usual > 1 else "one"
+        message = f"this makes {len(layers)} stages, and {named.value} needs {needed} on each"
+        raise _refusal(keys, name, f"{message} of the {ranks} pipeline ranks alike")
     job.put("parallel.schedule", named.derive(schedule))
-    job.put("parallel.virtual_stages", decided_by.derive(max(1, len(layers) // ranks)))
+    job.put("parallel.virtual_stages", decided_by.derive(chunks))
     job.draft.put("parallel.layers", layers, "derived, as torchtitan assigns the layers")
 
 
@@ -127,81 +337,101 @@ def _assign_layers(blocks: int, stages: int, first: int = 1, last: int = 1) -> l
     return layers
 
 
+def _put_length(job: ParsedJob) -> None:
+    length = job.keys.count("training.seq_len")
+    if length.value % (divisor := 2 * job.degree("tensor") * job.degree("context")):
+        message = f"torchtitan needs a multiple of {divisor}, which is 2 x tensor x context"
+        raise _refusal(job.keys, "training.seq_len", message)
+    job.put_length(length, "training.seq_len", Entry("pack", "derived: torchtitan joins documents"))
+
+
 def _put_batch(job: ParsedJob) -> None:
     keys = job.keys
-    local = keys.count(*_BATCH, default=8)
-    total = keys.get(int, "training.global_batch_size", default=-1)
+    batch = local = keys.count(_BATCH)
+    if (total := keys.get(int, _TOTAL)).value == 0:
+        raise _refusal(keys, _TOTAL, "must be at least 1, or -1 for one batch on each rank")
     if total.value < 0:
         total = local.derive(local.value * job.data_ranks)
-    runs = job.accumulation_for(total, local.value, "training.global_batch_size").value
-    batch = local
+    runs = job.accumulation_for(total, local.value, _TOTAL).value
     if job.degree("pipeline") > 1:
-        batch = keys.count(f"{_PIPELINE}microbatch_size", default=1)
+        batch = keys.count(name := f"{_PIPELINE}microbatch_size")
+        if (count := keys.count("experimental.pipeline_parallel_microbatches")).value:
+            batch = count.derive(max(1, local.value // count.value))
+        if local.value % batch.value:
+            raise _refusal(keys, name, f"does not divide the local batch of {local.value}")
         if runs > 1:
-            job.note(
-                f"torchtitan fills and drains the pipeline {runs} times a step, and zsim once. "
-                f"With local_batch_size = {local.value * runs} it would too, and idle less."
-            )
+            job.put(f"{_OPTIONS}n_microbatches", local.derive(local.value // batch.value))
+            reason = f"torchtitan fills and drains the pipeline {runs} times a step, and zsim once"
+            settle = f"With local_batch_size = {local.value * runs} it would too, and idle less."
+            job.gap(_TOTAL, reason, "same", settle=settle)
     job.put("training.micro_batch", batch)
-    job.put("training.accumulation", job.accumulation_for(total, batch.value, *_BATCH))
+    job.put("training.accumulation", job.accumulation_for(total, batch.value, _BATCH))
 
 
 def _put_recompute(job: ParsedJob) -> None:
     keys = job.keys
-    mode = keys.choice(("none", "full", "selective", "memory_budget"), _MODE, default="selective")
+    mode = keys.choice(("none", "full", "selective", "memory_budget"), _MODE)
     if mode.value == "memory_budget":
-        job.warn("zsim does not model memory_budget: simulated as selective.")
-        mode = mode.derive("selective")
-    elif (
-        mode.value == "selective" and (option := keys.string(_AC_OPTION, default="2")).value != "op"
-    ):
-        every = keys.get(int, _AC_OPTION, default=2).value
+        if not job.draft.get("training.compile"):
+            raise _refusal(keys, _MODE, "torchtitan needs a compiled model for memory_budget")
+        budget = keys.number("activation_checkpoint.memory_budget").value
+        mode = mode.derive(round(max(0.0, 1 - budget), 6))
+        job.gap(
+            _MODE,
+            "under memory_budget the compiler chooses what to keep, which is simulated as that "
+            "share of the blocks",
+            "either",
+            settled_by=["training.recompute"],
+            extremes=[{"training.recompute": each} for each in ("none", "full")],
+        )
+    elif mode.value == "selective" and (option := keys.string(_AC_OPTION)).value != "op":
+        if not option.value.isdecimal():
+            raise _refusal(keys, _AC_OPTION, 'expected "op", or n for every nth block')
+        every = keys.get(int, _AC_OPTION, default=int(option.value[:9])).value
         mode = option.derive(1 / every if every > 1 else "full")
     job.put("training.recompute", mode)
 
 
-def _put_numerics(job: ParsedJob) -> None:
+def _put_saving(job: ParsedJob) -> None:
     keys = job.keys
-    stored = keys.choice(_DTYPES, "training.dtype", default="float32")
-    gathered = keys.choice(_DTYPES, "training.mixed_precision_param", default="bfloat16")
-    mixed = gathered.derive("bf16-master" if gathered.value == "bfloat16" else "fp32")
-    job.put(
-        "training.precision", stored.derive("bf16-true") if stored.value == "bfloat16" else mixed
-    )
-    reduced = keys.choice(_DTYPES, "training.mixed_precision_reduce", default="float32")
-    job.put("sharding.options.reduce_dtype", reduced.derive(_DTYPES[reduced.value]))
-    compiles = keys.switch("compile.enable")
-    if "model" not in (parts := keys.strings("compile.components", default=["model"])).value:
-        compiles = parts.derive(False)
-    job.put("training.compile", first_enabled(compiles, keys.switch("training.compile")))
-    converters = keys.strings("model.converters")
-    if {*converters.value} & {*_FLOAT8} or keys.is_on("float8.enable_float8_linear"):
-        job.put("training.matmul_dtype", converters.derive("fp8"))
-    if others := [name for name in converters.value if name not in _FLOAT8]:
-        job.warn(f"zsim does not model {', '.join(others)}: simulated without.")
-    name = keys.choice(("AdamW", "Adam"), "optimizer.name", default="AdamW")
-    job.put("optimizer.name", name.derive(name.value.lower()))
-    job.put("optimizer.implementation", keys.string("optimizer.implementation", default="fused"))
-    clip = keys.number("training.max_norm", default=1.0)
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    if job.draft.get("sharding.framework") == "ddp":
+        job.draft.put("checkpoint.mode", "sharded", "derived: torchtitan saves no other form")
+    if not keys.switch("checkpoint.enable").value:
+        return
+    weights_only = keys.switch("checkpoint.initial_load_model_only")
+    if keys.has("checkpoint.initial_load_path") and not weights_only.value:
+        job.put("checkpoint.resume", weights_only.derive("in-place"))
+    if keys.switch("checkpoint.load_only").value:
+        return
+    interval = keys.count("checkpoint.interval")
+    unit = "s" if keys.string("checkpoint.interval_type").value == "seconds" else "steps"
+    job.put("checkpoint.interval", interval.derive(f"{interval.value} {unit}"))
+    mode = keys.choice(("disabled", "async", "async_with_pinned_mem"), "checkpoint.async_mode")
+    if mode.value != "disabled":
+        job.draft.entries["checkpoint.mode"] = mode.derive("async")
+        job.put_if(mode.derive(mode.value != "async"), "checkpoint.staging", "pinned")
 
 
-def _put_options(job: ParsedJob) -> None:
+def _put_validation(job: ParsedJob) -> None:
+    """zsim evaluates at the training's length, so the batch becomes one of as many tokens."""
     keys = job.keys
-    job.draft.put(
-        "sharding.options.wrap", "blocks-and-ends", "derived: how torchtitan wraps a model"
-    )
-    policies = {"default": None, "always": True, "never": False}
-    policy = keys.choice(policies, "parallelism.fsdp_reshard_after_forward", default="default")
-    job.put("sharding.options.reshard_after_forward", policy.derive(policies[policy.value]))
-    job.put_if(keys.switch("training.enable_cpu_offload"), "sharding.options.offload_policy", "cpu")
-    if (mode := keys.string("checkpoint.async_mode", default="disabled")).value.startswith("async"):
-        job.put("checkpoint.mode", mode.derive("async"))
+    if not keys.switch("validation.enable").value:
+        return
+    batch, length = keys.count("validation.local_batch_size"), keys.count("validation.seq_len")
+    sequences = math.ceil(batch.value * length.value / job.draft.get("training.sequence_length"))
+    if job.degree("pipeline") > 1:  # It goes through the training's schedule.
+        job.put("evaluation.micro_batch", batch.derive(job.draft.get("training.micro_batch")))
+    job.put("evaluation.micro_batch", batch.derive(sequences))
+    if (steps := keys.get(int, "validation.steps")).value > 0:
+        job.put("evaluation.samples", steps.derive(steps.value * sequences * job.data_ranks))
 
 
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the keys that the plan changes."""
     keys = job.keys
+    keys.use(key_table("torchtitan"))
+    if not _is_old(keys):
+        job.launch_notes.append(_RELEASE)
     if not plan.original:
         names = {PRESETS[preset].hub: name for name, preset in _FLAVORS.items()}
         hub_name = plan.model_name.replace("Meta-Llama-3", "Llama-3.1")
@@ -210,13 +440,20 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(flavor, "model.flavor")
     if plan.changes("training.sequence_length"):
         keys.set(plan["training.sequence_length"], "training.seq_len")
-    if plan.changes("training.micro_batch", "training.accumulation", "parallel.", "cluster.ranks"):
+    batches = ("training.micro_batch", "training.accumulation", f"{_OPTIONS}n_microbatches")
+    if plan.changes(*batches, "parallel.", "cluster.ranks"):
         batch, is_piped = plan["training.micro_batch"], plan["parallel.pipeline"] > 1
-        keys.set(batch * plan["training.accumulation"] if is_piped else batch, *_BATCH)
-        keys.set(plan.job.global_batch, "training.global_batch_size")
+        in_step = plan["training.accumulation"]
+        in_schedule = math.gcd(plan.option("n_microbatches") or in_step, in_step)
+        keys.set(batch * in_schedule if is_piped else batch, _BATCH)
+        keys.set(plan.job.global_batch, _TOTAL)
+        keys.set(None, "experimental.pipeline_parallel_microbatches")
         keys.set(batch if is_piped else None, f"{_PIPELINE}microbatch_size")
-    if plan.changes("parallel.", "cluster.ranks", "sharding.shard_group"):
+    if plan.changes("parallel.", "cluster.ranks", "sharding.shard_group", "sharding.framework"):
         _write_mesh(job, plan)
+    if plan.changes("parallel.tensor", "training.compile"):
+        overlaps = plan["parallel.tensor_overlap"] and plan["training.compile"]
+        keys.set(overlaps or None, _ASYNC_TENSOR)
     if plan.changes("training.recompute"):
         recompute = plan["training.recompute"]
         keys.set(recompute if recompute in ("none", "full") else "selective", _MODE)
@@ -233,9 +470,9 @@ def _write_mesh(job: ParsedJob, plan: PlannedSettings) -> None:
         if degree > 1 or keys.has(name):
             keys.set(degree, name)
     shards = max(1, (plan["sharding.shard_group"] or plan.data_ranks * context) // context)
+    shards = 1 if plan["sharding.framework"] != "fsdp" else shards
     keys.set(shards, _SHARDS)
     keys.set(plan.data_ranks // shards, _REPLICAS)
-    keys.set(plan["parallel.tensor_overlap"] or None, "parallelism.enable_async_tensor_parallel")
     if context > 1:
         method = "allgather" if plan["parallel.context_exchange"] == "all-gather" else "alltoall"
         keys.set(method, _ROTATE_METHOD)
@@ -257,26 +494,35 @@ def _write_pipeline(job: ParsedJob, plan: PlannedSettings) -> None:
     parts[0].insert(0, "tok_embeddings")
     parts[-1] += ["norm", "output"]
     keys.set(None if is_default or is_even else parts, _PARTS)
+    keys.set(None, f"{_PIPELINE}split_points")
 
 
 def _write_numerics(job: ParsedJob, plan: PlannedSettings) -> None:
     keys, precision = job.keys, plan.job.workload.precision
-    is_old = keys.has("training.compile", "checkpoint.enable_checkpoint")
+    is_old = _is_old(keys)
     if plan.changes("training.precision"):
         keys.set("bfloat16" if precision.name == "bf16-true" else None, "training.dtype")
         gathered = "float32" if precision.compute == "fp32" else None
         keys.set(gathered, "training.mixed_precision_param")
     if plan.changes("training.compile"):
-        keys.set(plan["training.compile"], "training.compile" if is_old else "compile.enable")
-        if plan["training.compile"] and keys.has("compile.components"):
-            keys.set(["model", "loss"], "compile.components")
+        workload = plan.job.workload
+        parts = ["model"] * workload.compile + ["loss"] * workload.compile_loss
+        if is_old:
+            keys.set(workload.compile, "training.compile")
+        else:
+            keys.set(bool(parts), "compile.enable")
+            if len(parts) == 1 or (parts and keys.has("compile.components")):
+                keys.set(parts, "compile.components")
     if plan["training.matmul_dtype"] != plan.original.get("training.matmul_dtype"):
         others = [name for name in keys.strings("model.converters").value if name not in _FLOAT8]
         float8 = [_FLOAT8[1] if is_old else _FLOAT8[0]] if plan["training.matmul_dtype"] else []
         keys.set(others + float8, "model.converters")
     if plan.changes("optimizer."):
         keys.set("Adam" if plan["optimizer.name"] == "adam" else "AdamW", "optimizer.name")
-        keys.set(plan["optimizer.implementation"], "optimizer.implementation")
+        if keys.has("optimizer.fused"):
+            keys.set(plan["optimizer.implementation"] == "fused", "optimizer.fused")
+        else:
+            keys.set(plan["optimizer.implementation"], "optimizer.implementation")
         keys.set(plan["optimizer.clip_norm"], "training.max_norm")
 
 
@@ -289,15 +535,13 @@ def _write_options(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(policy, "parallelism.fsdp_reshard_after_forward")
         keys.set(plan.option("offload_policy") == "cpu" or None, "training.enable_cpu_offload")
         keys.set(plan.option("loss_parallel") is False or None, "parallelism.disable_loss_parallel")
+        if not _is_old(keys):
+            keys.set(plan.option("early_stop") or None, "activation_checkpoint.early_stop")
+            keys.set("deepep" if plan.option("deepep") else None, _BACKEND)
     if plan.changes("checkpoint.mode"):
-        is_async = plan["checkpoint.mode"] == "async"
+        if is_async := plan["checkpoint.mode"] == "async":
+            keys.set(True, "checkpoint.enable_checkpoint" if _is_old(keys) else "checkpoint.enable")
         keys.set("async" if is_async else "disabled", "checkpoint.async_mode")
-
-
-def detect(job: ParsedJob) -> bool:
-    """Return whether the job is a TOML file with torchtitan's keys."""
-    own = ("model.flavor", "training.seq_len", "training.local_batch_size")
-    return job.keys.document.syntax == "toml" and job.keys.has(*own)
 
 
 TOOL = Tool(
@@ -305,9 +549,9 @@ TOOL = Tool(
     detect=detect,
     read=read,
     write=write,
-    frameworks=("fsdp",),
+    frameworks=("fsdp", "ddp"),
     degrees=(*_AXES, "expert_tensor"),
     recomputations=("none", "selective", 0.25, 0.5, "full"),
     fine_tunes=False,
-    blank=("train.toml", ""),
+    blank=("train.toml", f"# {_RELEASE}\n"),
 )

@@ -46,7 +46,7 @@ class Loss(MatmulOperator):
             outputs.append(Value(logits.shape, "fp32"))
             gradient = Gradient(inputs, (outputs[1], labels), elementwise(3 * wide + size))
             if tape.split.style.stepwise_loss:
-                passes = 4 if tape.split.loss_fusion or workload.compile else 8
+                passes = 4 if tape.split.loss_fusion or workload.compile_loss else 8
                 work = *elementwise(size + wide, passes * wide), *totals
             else:  # The model returns its logits too, and accelerate makes another fp32 copy.
                 work = *elementwise(size + wide, wide), *totals, Elementwise(size + wide)
@@ -68,9 +68,16 @@ class Loss(MatmulOperator):
                 inputs, needs = (softmax, source), (labels, source)
             gradient = Gradient((softmax,), needs, elementwise(softmax.bytes))
             work = Elementwise(labels.bytes), *totals
-        elif workload.compile:
+        elif workload.compile_loss:
             gradient = Gradient(inputs, (logits, labels), elementwise(2 * size))
             work = Elementwise(2 * size), *totals
+        elif self.is_split and tape.split.style.decomposed_loss:
+            source = tape.cast(logits, "fp32")
+            softmax = _decomposed_log_softmax(tape, source)
+            # Zeros with the labels' terms, the exponential and their sum lie beside the softmax.
+            chain = elementwise(wide, 2 * wide, 3 * wide, 2 * wide)
+            gradient = Gradient((softmax,), (softmax, labels), chain, 2 * wide)
+            inputs, work = (softmax, source, logits), (Elementwise(labels.bytes), *totals)
         else:
             source = tape.cast(logits, "fp32" if self.upcasts or self.dtype else None)
             softmax = tape.pointwise("log softmax", source, "output", kind="loss")
@@ -166,6 +173,16 @@ class TiledLinearLoss(FusedLinearLoss):
 
 FUSED_LOSSES = {"fused": FusedLinearLoss, "tiled": TiledLinearLoss}
 """These values of `training.loss` take the head in, and never hold all the logits."""
+
+
+def _decomposed_log_softmax(tape: Tape, source: Value) -> Value:
+    """Record `loss_parallel`'s maximum, shift, exponential, sum and difference."""
+    output, size = Value(source.shape, source.dtype), source.bytes
+    work = elementwise(size, 2 * size, 2 * size, size, 2 * size)
+    passed_on = (Gradient((source,), in_place=True),)
+    return tape.record(
+        "log softmax", (source,), (output,), work, passed_on, kind="loss", scratch=size
+    )
 
 
 def _totals(tape: Tape, rows: int) -> list[LayerCollective]:
