@@ -16,7 +16,8 @@ BUCKET_SIZE = f"{OPTIONS}bucket_size"
 _PRECISION = "training.precision"
 _TOOL_DECIDES = (
     *(_PRECISION, "training.kernels", "training.attention", "training.compile"),
-    *("training.eager_kernels", "training.compile_loss", f"{OPTIONS}early_stop"),
+    *("training.eager_kernels", "training.compile_loss"),
+    *(OPTIONS + name for name in ("early_stop", "wrap_one_rank")),
     *("optimizer.implementation", "parallel.sequence", BUCKET_SIZE),
     *(OPTIONS + n for n in ("gradient_as_bucket_view", "reduce_dtype", "wrap", "loss_parallel")),
 )

@@ -154,13 +154,13 @@ def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions
 
 
 def _guarantees(choice: Choice, dims: ParallelDims, job: Job) -> Guarantees:
-    is_own = job.settings.sharding.framework == "fsdp"
-    if is_own and not job.options.wrap_one_rank and choice.shard_group == 1:
-        return Guarantees(state_on_device=True)
+    wraps = choice.shard_group > 1  # A tool may leave a single rank's model unwrapped.
     if dims.pipeline > 1:
-        return Guarantees(state_on_device=True, whole_gradients="once made", whole_weights=True)
+        return Guarantees(state_on_device=True, whole_gradients="once made", whole_weights=wraps)
+    if not wraps:
+        return Guarantees(state_on_device=True)
     gathers = 1 if choice.variant else 2
-    keeps = is_own and not job.options.requires_gradient_sync
+    keeps = job.settings.sharding.framework == "fsdp" and not job.options.requires_gradient_sync
     return Guarantees(
         state_on_device=True,
         whole_gradients="once made" if keeps else None,
