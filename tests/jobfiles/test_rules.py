@@ -227,7 +227,7 @@ RULES = [
             "micro_batch": 16,
             "reference": None,
             "kernels": "fused",
-            "loss": None,
+            "loss": "log-probs",
             "precision": "bf16-true",
         },
     ),
@@ -240,7 +240,7 @@ RULES = [
         {"ranks": 4, "sequence_length": 64, "rank": 8},
     ),
     (
-        AXOLOTL + "lora_r: 8\nadapter:\nliger_cross_entropy: true",
+        AXOLOTL + "lora_r: 8\nadapter:\nliger_cross_entropy: true\nflash_attention: true",
         {
             "rank": None,
             "sequence_length": 512,
@@ -256,7 +256,7 @@ RULES = [
             "reference": True,
             "micro_batch": 2,
             "recompute": "full",
-            "loss": "chunked",
+            "loss": "full",
             "framework": "fsdp",
             "context": 2,
             "offload_policy": "cpu",
@@ -368,7 +368,6 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
 @pytest.mark.parametrize(
     ("text", "remark"),
     [
-        (FACTORY + "use_galore: true", "simulated without use_galore in job.yaml"),
         (f"{GPT} --use-precision-aware-optimizer", "without --use-precision-aware-optimizer"),
         (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
         (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
@@ -383,13 +382,13 @@ def test_a_run_says_what_it_left_out(text, remark, read):
 
 
 def test_a_run_lists_the_readers_assumptions_until_they_are_set(cli, saved):
-    job = saved(RECIPE + "use_galore: true\ntemplate: t\nstage: pt\ncutoff_len: 64", "job.yaml")
+    job = saved(RECIPE + "use_unsloth: true\ntemplate: t\nstage: pt\ncutoff_len: 64", "job.yaml")
     run = cli(
         "run", job, "--ranks", 2, "--model", "gpt2", "--set", "optimizer.clip_norm=2", "--json"
     )
     assumed = zsim.load(job, {"cluster.ranks": 2, "optimizer.clip_norm": 2}).origin.assumed
     assert ("training.micro_batch" in assumed, "optimizer.clip_norm" in assumed) == (True, False)
-    assert "use_galore" in run.err
+    assert "use_unsloth" in [gap["key"] for gap in json.loads(run.out)["gaps"]]
 
 
 def test_other_ranks_keep_the_global_batch_but_not_the_size_of_one_node(read):

@@ -48,9 +48,11 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
         is_covered = parent in keys.statements and parent not in sections
         if is_covered or name in sections or job.draft.ignores(stated.name):
             continue
+        if stated.value is None:  # An empty key states nothing.
+            continue
         if key := table.keys.get(name) or table.keys.get(_without_no(name)):
             if key.role == "gap" and _departs(keys, key):
-                job.gap(stated, key.reason, key.memory, settle=key.settle)
+                job.gap(stated, key.reason, key.memory, settle=key.settle, extremes=key.extremes)
         elif name not in table.retired:
             _meet_unknown(job, table, name, stated)
 
@@ -93,6 +95,8 @@ def _meet_unknown(job: ParsedJob, table: KeyTable, name: str, stated: Statement)
         )
     elif near:
         job.warn(f"{release} passes over {stated.place}, and so does zsim{hint}")
+    elif table.unknown_keys == "ignored" and _words(name, stated).isdisjoint(_WEIGHTY_WORDS):
+        job.note(f"{release} passes over {stated.place}, and so does zsim.")
     elif not _is_plainly_harmless(name, stated):
         does = "stops at" if table.unknown_keys == "refused" else "passes over"
         job.gap(stated, f"{release} {does} this key, and another release may not", "either")
@@ -100,6 +104,10 @@ def _meet_unknown(job: ParsedJob, table: KeyTable, name: str, stated: Statement)
 
 def _is_plainly_harmless(name: str, stated: Statement) -> bool:
     """Return whether a key's words say that it concerns data, paths, logging or the schedule."""
-    inner = stated.value if isinstance(stated.value, Mapping) else ()
-    words = {word for each in (name, *inner) for word in re.split(r"[_.]", str(each).lower())}
+    words = _words(name, stated)
     return not words.isdisjoint(_PLAIN_WORDS) and words.isdisjoint(_WEIGHTY_WORDS)
+
+
+def _words(name: str, stated: Statement) -> set[str]:
+    inner = stated.value if isinstance(stated.value, Mapping) else ()
+    return {word for each in (name, *inner) for word in re.split(r"[_.]", str(each).lower())}

@@ -63,6 +63,10 @@ class Draft:
         if value is not None:
             self.entries.setdefault(key, Entry(value, origin))
 
+    def revise(self, key: str, value: Any, origin: str) -> None:
+        """Set a key even if it is set already, where a tool departs from the shared reading."""
+        self.entries[key] = Entry(value, origin)
+
     def get(self, key: str) -> Any:
         """Return a key's value, or None if it has none."""
         return self.entries[key].value if key in self.entries else None

@@ -153,6 +153,11 @@ class Keys:
         off = (*_NOTHING, "false", "no", "off", "0", "0.0", "[]", "{}")
         return stated is not None and str(stated.value).lower() not in off
 
+    def refuse(self, name: str, message: str, condition: object = True) -> None:
+        """Raise an error at the key if it is on and the condition holds."""
+        if condition and self.is_on(name) and (stated := self.find(name)):
+            raise stated.error(message)
+
     def get(self, kind: Any, *names: str, default: Any = _TABLES) -> Entry:
         """Return the value parsed as the type `kind`, or raise an error at its statement."""
         if not (stated := self.find(*names)):

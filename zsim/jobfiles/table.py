@@ -31,6 +31,8 @@ class Key:
     settle: str = ""
     harmless_values: tuple[Any, ...] = ()
     """A gap's key makes no gap with these values, nor with its default."""
+    extremes: tuple[dict[str, Any], ...] = ()
+    """These overrides bound the truth where the key makes a gap."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,6 @@ def key_table(name: str) -> KeyTable:
 
 def _key(name: str, role: Any, row: dict[str, Any]) -> Key:
     lists: dict[str, Any] = {
-        part: tuple(row[part]) for part in ("aliases", "harmless_values") if part in row
+        part: tuple(row[part]) for part in ("aliases", "harmless_values", "extremes") if part in row
     }
     return Key(name=name, role=role, **row | lists)

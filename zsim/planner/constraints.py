@@ -51,7 +51,8 @@ def implied_overrides(job: Job, framework: str, loss: str) -> dict[str, Any]:
     precision = job.workload.precision
     if framework != job.settings.sharding.framework and (precision.autocast or precision.master):
         layout = FRAMEWORKS[framework].precision.partition("-")[2]
-        overrides[_PRECISION] = f"{precision.compute}-{layout}"
+        is_narrow = precision.parameter == "bf16" and not precision.master
+        overrides[_PRECISION] = f"{precision.compute}-{'true' if is_narrow else layout}"
     if loss == "fused" != job.workload.loss and job.settings.training.kernels in (None, "hub"):
         overrides["training.kernels"] = "fused"  # Liger's one switch turns on both.
     return overrides
@@ -73,6 +74,8 @@ def constraints_of(
     if _PRECISION in read and read[_PRECISION] not in PRECISIONS:
         del read[_PRECISION]
     is_possible = read.keys().isdisjoint(_MUST_STAY) and read.get(_PRECISION) != "bf16-true"
+    if launch.tool == own.name and (None, None) in launch.differences.values():
+        is_possible = False  # The tool refuses the written files.
     if is_possible:
         overrides |= {key: read[key] for key in _TOOL_DECIDES if key in read}
     tool = next((tool for tool in (own, *TOOLS) if tool.name == launch.tool), None)

@@ -1,6 +1,6 @@
 """This module puts LoRA, quantized weights and the reference model of preference training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from zsim.io.errors import ScenarioError
@@ -63,6 +63,18 @@ def default_targets(job: ParsedJob) -> Sequence[str]:
     fused = (["qkv_proj"], ["c_attn"], ["query_key_value"])
     choices = (["q_proj", "v_proj"], *fused, ["query", "value"])
     return next((choice for choice in choices if names.issuperset(choice)), ["all-linear"])
+
+
+def put_trained(job: ParsedJob, origin: Entry, is_trained: Callable[[str], bool]) -> None:
+    """Freeze the tensors whose names are not trained, with one glob for a whole block."""
+    frozen = []
+    for segment in job.model.segments:
+        names = [tensor.name for tensor in segment.tensors if not is_trained(tensor.name)]
+        is_whole = segment.is_block and len(names) == len(segment.tensors)
+        frozen += [f"{segment.name}.*"] if is_whole else names
+    if job.draft.get("model.head.labels"):
+        frozen = [name for name in frozen if not name.startswith("lm_head.")]
+    job.put("model.frozen", origin.derive(list(dict.fromkeys(frozen)) or None))
 
 
 def put_quantization(job: ParsedJob, bits: Entry, double_quantization: Entry) -> None:

@@ -2,86 +2,180 @@
 
 from dataclasses import replace
 
-from zsim.jobfiles.draft import first_enabled
+from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import LLAMA_FACTORY
+from zsim.jobfiles.launchers import LaunchSize, variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
-from zsim.jobfiles.tools import adapters, trainer_core
+from zsim.jobfiles.table import key_table
+from zsim.jobfiles.tools import adapters, llamafactory_megatron, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 
 OWN_KEYS = ("finetuning_type", "cutoff_len", "stage", "template", "lora_target", "dataset_dir")
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
-_UNMODELLED = {
-    **dict.fromkeys(("use_galore", "use_apollo", "use_badam", "use_adam_mini"), "this optimizer"),
-    **dict.fromkeys(("use_unsloth", "use_unsloth_gc", "use_v1_kernels"), "these kernels"),
-    **dict.fromkeys(("use_mca", "use_hyper_parallel", "use_kt"), "this back end"),
-    **dict.fromkeys(("upcast_layernorm", "upcast_lmhead_output"), "upcasts to fp32"),
-    "use_llama_pro": "training only the added blocks",
-    "shift_attn": "shifted attention",
-    "mixture_of_depths": "a mixture of depths",
-    "neat_packing": "documents of unknown length (set training.document_length)",
-    "ref_model_quantization_bit": "a quantized reference model",
-}
+_PREFERENCE_LOSSES = ("sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo")
+_ATTENTION = {"flash2": "fa2", "flash3": "fa3", "unfused": "disabled"}
+_PROJECTING = ("use_galore", "use_apollo")
 
 
 def read(job: ParsedJob) -> None:
     """Fill in the draft scenario from LLaMA-Factory's keys."""
     keys = job.keys
-    keys.tool = "LLaMA-Factory"
-    job.put_cluster(job.put_model("model_name_or_path"))
-    job.put_length(keys.count("cutoff_len", default=2048), "cutoff_len")
-    _put_tuning(job)
-    stage = keys.choice(_STAGES, "stage", default="sft")
-    is_reference_free = stage.value == "dpo" and keys.string("pref_loss").value in ("orpo", "simpo")
-    has_reference = stage.value in ("dpo", "kto", "ppo") and not is_reference_free
+    keys.use(key_table("llamafactory"))
+    workers = LaunchSize(keys.count("ray_num_workers")) if keys.has("ray_num_workers") else None
+    job.put_cluster(job.put_model("model_name_or_path"), workers)
+    stage = keys.choice(_STAGES, "stage")
+    if uses_megatron := llamafactory_megatron.is_used(job):
+        llamafactory_megatron.put_mesh(job)
+    job.put_length(keys.count("cutoff_len"), "cutoff_len", _batching(job, stage))
+    _put_tuning(job, stage)
+    _put_stage(job, stage)
+    if uses_megatron:
+        llamafactory_megatron.put_arguments(job)
+    else:
+        _put_arguments(job, stage)
+    _put_allocator(job, uses_megatron)
+    _check(job, stage.value)
+
+
+def _batching(job: ParsedJob, stage: Entry) -> Entry:
+    keys = job.keys
+    neat = first_enabled(keys.switch("neat_packing"), keys.switch("sequence_packing"))
+    if neat.value:
+        reason = "each packed document attends only to itself, and their lengths are unknown"
+        job.gap(neat.key or "neat_packing", reason, "same", settled_by=["training.document_length"])
+    packs = first_enabled(neat, keys.switch("packing", default=stage.value == "pt"))
+    if packs.value and stage.value in ("pt", "sft"):
+        return packs.derive("pack")
+    return packs.derive("pad-full" if job.degree("expert") > 1 else "pad")
+
+
+def _put_stage(job: ParsedJob, stage: Entry) -> None:
+    keys = job.keys
+    is_reference_free = keys.choice(_PREFERENCE_LOSSES, "pref_loss").value in ("orpo", "simpo")
+    has_reference = stage.value in ("kto", "ppo") or (
+        stage.value == "dpo" and not is_reference_free
+    )
+    if is_anchored := stage.value == "sft" and keys.is_on("use_asft_loss"):
+        job.gap("use_asft_loss", "ASFT's divergence over the whole logits is not modelled", "more")
     has_pairs = stage.value in ("dpo", "rm")
-    adapters.put_method(job, stage, has_pairs, has_reference, keys.has("ref_model"))
+    adapters.put_method(job, stage, has_pairs, has_reference or is_anchored, keys.has("ref_model"))
+    reference = keys.string("ref_model").value
+    if has_reference and reference not in (None, keys.string("model_name_or_path").value):
+        job.gap("ref_model", "it is taken to have the sizes of the model that is trained", "either")
+    if stage.value == "rm":
+        adapters.put_head(job, stage.derive(1))
+        job.put("model.head.keeps_logits", stage.derive(True))
+
+
+def _put_arguments(job: ParsedJob, stage: Entry) -> None:
+    keys = job.keys
     arguments = trainer_core.standard_arguments(job)
     is_off = keys.switch("disable_gradient_checkpointing")
+    is_full = keys.string("finetuning_type").value != "lora"
     if (is_pure := keys.switch("pure_bf16")).value:
-        arguments = replace(arguments, half=is_pure.derive("bf16"), is_pure=True)
+        # PEFT makes its adapters fp32 whatever LLaMA-Factory asks for.
+        arguments = replace(arguments, half=is_pure.derive("bf16"), is_pure=is_full)
     if (muon := keys.switch("use_muon")).value:
         arguments = replace(arguments, optimizer=muon.derive("muon"))
-    checkpointing = first_enabled(is_off.derive(not is_off.value), arguments.checkpointing)
-    trainer_core.put_arguments(job, replace(arguments, checkpointing=checkpointing))
     if (liger := keys.switch("enable_liger_kernel", "use_liger_kernel")).value:
         job.put("training.kernels", liger.derive("fused"))
         if stage.value in ("pt", "sft"):  # The other stages read the logits.
             job.put("training.loss", liger.derive("fused"))
+    if stage.value in ("dpo", "kto"):
+        job.put("training.loss", stage.derive("log-probs"))
+    checkpointing = first_enabled(is_off.derive(not is_off.value), arguments.checkpointing)
+    arguments = replace(
+        arguments, checkpointing=checkpointing, finds_unused=is_full and is_off.value
+    )
+    trainer_core.put_arguments(job, arguments)
     job.put_if(keys.switch("fp8"), "training.matmul_dtype", "fp8")
-    job.warn_unmodelled(_UNMODELLED)
+    has_norms = any("norm" in tensor.name for tensor in job.model.tensors)
+    if has_norms and job.draft.get("sharding.framework") == "ddp":
+        job.put_if(keys.switch("upcast_layernorm"), "model.upcast", ["*norm*"])
 
 
-def _put_tuning(job: ParsedJob) -> None:
+def _put_tuning(job: ParsedJob, stage: Entry) -> None:
     keys = job.keys
-    kind = keys.choice(("lora", "oft", "freeze", "full"), "finetuning_type", default="lora")
+    kind = keys.choice(("lora", "oft", "freeze", "full"), "finetuning_type")
     if kind.value in ("lora", "oft"):
-        targets = keys.strings("lora_target", default=["all"])
-        rank = keys.count("lora_rank", default=8)
-        adapters.put_lora(job, rank, targets, keys.strings("additional_target"))
+        if stage.value in ("dpo", "kto"):
+            job.draft.put("model.lora.dropout", 0.0, "derived: this stage turns it off")
+        resized = ["embed_tokens", "lm_head"] if keys.is_on("resize_vocab") else []
+        saved = keys.strings("additional_target", default=resized)
+        adapters.put_lora(job, keys.count("lora_rank"), keys.strings(f"{kind.value}_target"), saved)
+        if keys.is_on("use_llama_pro"):
+            job.gap("use_llama_pro", "zsim gives adapters to every block", "less")
     if kind.value == "oft":
-        job.warn("zsim does not model OFT: simulated as LoRA.")
+        job.gap("finetuning_type", "OFT is simulated as LoRA", "either")
     if kind.value == "freeze":
         _put_frozen_blocks(job)
-    nested = keys.switch("double_quantization", default=True)
+    resumes = keys.has("adapter_name_or_path") and not keys.is_on("create_new_adapter")
+    if resumes and not keys.has("lora_rank"):
+        reason = "the saved adapter's rank and targets are not read"
+        job.gap("adapter_name_or_path", reason, "either", settled_by=["model.lora.rank"])
     if keys.is_on("quantization_bit"):
+        why = "LLaMA-Factory quantizes only for finetuning_type lora or oft"
+        keys.refuse("quantization_bit", why, kind.value in ("full", "freeze"))
+        nested = keys.switch("double_quantization")
         adapters.put_quantization(job, keys.count("quantization_bit"), nested)
 
 
 def _put_frozen_blocks(job: ParsedJob) -> None:
-    """Freeze all but the last blocks, or with a negative count all but the first."""
-    count = job.keys.get(int, "freeze_trainable_layers", default=2)
-    blocks = [segment for segment in job.model.segments if segment.is_block]
+    """Train the last blocks, or with a negative count the first, or LLaMA Pro's every nth."""
+    keys = job.keys
+    count = keys.get(int, "freeze_trainable_layers")
+    blocks = [segment.name for segment in job.model.segments if segment.is_block]
     trained = blocks[-count.value :] if count.value > 0 else blocks[: -count.value]
-    extra = {*job.keys.strings("freeze_extra_modules").value}
-    ends = (t.name for s in job.model.segments if not s.is_block for t in s.tensors)
-    frozen = [name for name in dict.fromkeys(ends) if not extra & {*name.split(".")}]
-    frozen += (f"{block.name}.*" for block in blocks if block not in trained)
-    job.put("model.frozen", count.derive(frozen))
-    if job.keys.strings("freeze_trainable_modules", default=["all"]).value != ["all"]:
-        job.warn_unmodelled(
-            {"freeze_trainable_modules": "training parts of a block (set model.frozen)"}
-        )
+    if keys.is_on("use_llama_pro") and count.value > 0:
+        stride = max(1, len(blocks) // count.value)
+        trained = blocks[::-stride][: count.value]
+    parts = ["" if n == "all" else n for n in keys.strings("freeze_trainable_modules").value]
+    prefixes = tuple(f"{block}.{part}" for block in trained for part in parts)
+    extra = keys.strings("freeze_extra_modules").value
+    adapters.put_trained(
+        job, count, lambda name: name.startswith(prefixes) or any(part in name for part in extra)
+    )
+
+
+def _put_allocator(job: ParsedJob, uses_megatron: bool) -> None:
+    """`llamafactory-cli` turns expandable segments on where it starts torchrun itself."""
+    variables = variable_keys(job.launcher.variables, job.keys.document)
+    is_own = job.launcher.name in ("", "llamafactory-cli", "lmf") and not job.accelerate.statements
+    starts_torchrun = job.draft.get("cluster.ranks") > 1 and not job.keys.has("ray_num_workers")
+    starts_torchrun |= variables.is_on("FORCE_TORCHRUN") or uses_megatron
+    if is_own and starts_torchrun and variables.switch("OPTIM_TORCH", default=True).value:
+        job.draft.put("cluster.device.allocator", "expandable", "derived: its launcher turns it on")
+
+
+def _check(job: ParsedJob, stage: str) -> None:
+    """Raise an error at the first key for which LLaMA-Factory would not train."""
+    keys, framework = job.keys, job.draft.get("sharding.framework")
+
+    def refuse(condition: object, why: str, *names: str) -> None:
+        for name in names:
+            keys.refuse(name, f"LLaMA-Factory refuses this {why}", condition)
+
+    for name in () if keys.is_on("do_train") else ("export_dir", "infer_backend", "do_predict"):
+        keys.refuse(name, "without do_train this file trains nothing, so there is no step")
+    kind = keys.string("finetuning_type").value
+    is_stage_3 = framework == "deepspeed" and job.draft.get("sharding.stage") == 3
+    refuse(is_stage_3, "under ZeRO-3", "pure_bf16", "pissa_init", "use_unsloth", "use_kt")
+    refuse(is_stage_3, "under ZeRO-3", "predict_with_generate")
+    refuse(keys.has("deepspeed"), "beside deepspeed", *_PROJECTING)
+    refuse(kind == "lora", "with LoRA", *_PROJECTING, "use_badam")
+    refuse(kind != "lora", "without LoRA", "use_dora", "use_rslora", "adapter_name_or_path")
+    refuse(kind == "full", "with finetuning_type full", "use_llama_pro")
+    refuse(stage != "sft", "outside stage sft", "neat_packing", "predict_with_generate")
+    refuse(
+        keys.is_on("quantization_bit"), "on quantized weights", "fp8", "resize_vocab", "pissa_init"
+    )
+    if job.draft.get("model.frozen_dtype") == "int8":
+        is_sharded = is_stage_3 or framework in ("fsdp", "fsdp1")
+        refuse(is_sharded, "under FSDP and ZeRO-3, which take only 4 bits", "quantization_bit")
+    for name in ("galore", "apollo"):
+        is_used = job.draft.get("cluster.ranks") > 1 and keys.is_on(f"use_{name}")
+        refuse(is_used, "on several GPUs", f"{name}_layerwise")
 
 
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
@@ -89,6 +183,8 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     keys = job.keys
     if plan.changes("training.sequence_length"):
         keys.set(plan["training.sequence_length"], "cutoff_len")
+    if plan["sharding.framework"] != "megatron":
+        keys.set(None, "use_mca", *llamafactory_megatron.KEYS)
     is_pure = plan["training.precision"] == "bf16-true"
     if plan.changes("training.precision") and (is_pure or keys.has("pure_bf16")):
         keys.set(is_pure, "pure_bf16")
@@ -98,8 +194,10 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     if plan["training.recompute"] == "none":
         keys.set(None, *trainer_core.CHECKPOINTING)
     if plan.changes("training.kernels", "training.loss"):
-        is_fused = plan["training.kernels"] == "fused" or plan["training.loss"] != "full"
+        is_fused = plan["training.kernels"] == "fused" or plan["training.loss"] == "fused"
         keys.set(is_fused, "enable_liger_kernel", "use_liger_kernel")
+    if plan.changes("training.attention"):
+        keys.set(_ATTENTION.get(plan["training.attention"], "sdpa"), "flash_attn")
     if plan.changes("training.matmul_dtype"):
         keys.set(plan["training.matmul_dtype"] == "fp8", "fp8")
 

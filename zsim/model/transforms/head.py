@@ -9,6 +9,7 @@ from zsim.model.model import Model, rewritten, with_tensors
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operators
+from zsim.model.operators.traced import Cast
 from zsim.model.tensors import Module, Tensor
 
 SCORE = "score"
@@ -21,12 +22,16 @@ class Head(Section):
 
     labels: Count
     """The outputs for each token: 1 for a reward model."""
+    keeps_logits: bool = False
+    """Whether the vocabulary's head still makes fp32 logits, as under TRL's value head."""
 
 
 def with_head(model: Model, head: Head) -> Model:
     """Return the model with `score` for its head. A tied embedding stays, untied."""
     old = _vocabulary_head(model)
     weight = Tensor(f"{SCORE}.weight", (head.labels, old.tensors[0].shape[-1]))
+    if head.keeps_logits:
+        return _beside_logits(model, old, weight)
     modules = [Module(SCORE, "linear", (weight,)) if m is old else m for m in model.modules]
     dropped = set(old.tensors).difference(t for module in modules for t in module.tensors)
     tensors = (*(t for t in model.tensors if t not in dropped), weight)
@@ -36,6 +41,30 @@ def with_head(model: Model, head: Head) -> Model:
     }
     model = with_tensors(model.with_modules(modules, tensors=tensors), untied)
     return rewritten(model, _traced_scores if model.traced_with else _scores)
+
+
+def _beside_logits(model: Model, old: Module, weight: Tensor) -> Model:
+    """No loss reads the logits, so a head that is not tied gets no gradient."""
+    after = model.modules.index(old) + 1
+    modules = (*model.modules[:after], Module(SCORE, "linear", (weight,)), *model.modules[after:])
+    model = model.with_modules(modules, tensors=(*model.tensors, weight))
+    unused = {t: replace(t, trainable=False) for t in old.tensors if not t.aliases}
+    scores = _traced_scores if model.traced_with else _scores
+
+    def with_logits(operators: Operators) -> Operators:
+        for index, head in enumerate(operators):
+            if _is_head(head):
+                logits = replace(head, outputs=("unused logits",))
+                wide = Cast(
+                    module=head.module,
+                    inputs=logits.outputs,
+                    outputs=("wide logits",),
+                    target="fp32",
+                )
+                return (*operators[:index], logits, wide, *scores(operators)[index:])
+        return operators
+
+    return rewritten(with_tensors(model, unused), with_logits)
 
 
 def _vocabulary_head(model: Model) -> Module:
