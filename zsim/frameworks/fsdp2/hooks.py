@@ -27,6 +27,8 @@ class FsdpUnit:
 
     tensors: Tensors
     reshards_after_forward: bool
+    is_read_directly: bool = False
+    """If true, `full_tensor()` gathers it when it is needed, with no prefetch and no buffer."""
     all_gather: tuple[list[Collective], Allocate] | None = None
     """The all-gathers that are under way, and their flat buffer."""
     unsharded: Allocate | None = None
@@ -68,6 +70,13 @@ class Fsdp2Hooks(Hooks):
             sees_last=() if always_syncs else PASSES, passes_are_steady=True
         )
         self.units = [ChunkUnits(chunk, options) for chunk in stage.job.chunks]
+        # TRL's loss never calls the head, and under PEFT no norm shares the head's unit.
+        is_uncalled = stage.job.workload.loss == "tiled" and any(
+            tensor.is_adapter for tensor in stage.model.trainable
+        )
+        last = stage.job.chunks[-1].segments[-1]
+        if is_uncalled and not last.is_block and (head := self.units[-1].inner.get(last)):
+            head.is_read_directly = True
         self.reduce_width = WIDTHS[options.reduce_dtype or stage.precision.gradient]
         accumulates = stage.job.pipeline.micro_batches > 1 and not always_syncs
         self.held_width = self.reduce_width if accumulates else self.gradients.width
@@ -135,7 +144,8 @@ class Fsdp2Hooks(Hooks):
         self._wait_and_copy_out(unit, keeps_buffer=is_forward)
         depth = self.options.forward_prefetch if is_forward else self.options.backward_prefetch
         for later in self.upcoming[:depth]:
-            self._start_all_gather(later)
+            if not later.is_read_directly:
+                self._start_all_gather(later)
 
     def _leave(self, ctx: PassContext, unit: FsdpUnit) -> None:
         if ctx.kind != "F":
@@ -178,6 +188,11 @@ class Fsdp2Hooks(Hooks):
         size = sum(gather.bytes for gather in gathers)
         self.out.wait(*gathers)
         self.out.free(self.last_all_gather_buffer)
+        if unit.is_read_directly:
+            self.out.free(buffer)
+            self.last_all_gather_buffer = None
+            unit.unsharded = self.out.allocate("gathered parameters", Category.PARAMETER, size)
+            return
         unit.unsharded = self.out.allocate("gathered parameters", Category.PARAMETER, size)
         self.stage.copy_on_device("copy out of the all-gather", size)
         self.last_all_gather_buffer = buffer if keeps_buffer else None
