@@ -126,6 +126,10 @@ def _profile_graph(
     source = Value(*states)
     output = _run(operators, tape, source)
     forward = [TapeStep("forward", n, n.inputs, n.outputs, n.work, n.scratch) for n in tape.nodes]
+    if workload.evaluates and segments[0].is_block and not workload.compile:
+        # Nothing is saved, but the model's variables hold the block's input and the embeddings.
+        forward = [step._replace(scratch=step.scratch + source.bytes) for step in forward]
+        forward[-1] = forward[-1]._replace(reads=(*forward[-1].reads, source))
     first, last = tape.nodes[0], tape.nodes[-1]
     backward = Backward(tape.nodes, output, workload.split.style.checkpoint_stops_early)
     handed_back = tuple(g for value, g in backward.gradients.items() if value is source)

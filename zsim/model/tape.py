@@ -141,11 +141,11 @@ class Tape:
         """Record a value that depends on no other, such as the token ids."""
         return self.record(name, (), (Value(shape, dtype),), kind="input")
 
-    def view(self, value: Value, shape: Shape) -> Value:
-        """Record a reshape, which takes no memory and runs no kernel."""
+    def view(self, value: Value, shape: Shape, held: Sequence[Value] = ()) -> Value:
+        """Record a reshape, which takes no memory and runs no kernel. `held` lives until then."""
         view = Value(shape, value.dtype, role=_derived_role(value), base=value.base or value)
         gradient = Gradient((value,), in_place=True)
-        return self.record("view", (value,), (view,), (), (gradient,), kind="view")
+        return self.record("view", (value, *held), (view,), (), (gradient,), kind="view")
 
     def cast(self, value: Value, dtype: str | None) -> Value:
         """Record a copy in `dtype`. Return `value` itself if that is None or its own."""

@@ -25,6 +25,12 @@ class Gradients:
         self.name = "gradients"
         self.held: dict[Tensor, Allocate] = {}
         self._tied_pending: dict[Tensor, Allocate] = {}
+        workload = stage.job.workload
+        self._tied_copies = 1 if workload.loss == "tiled" or workload.precision.autocast else 2
+        """A tied weight's second gradient is added to the head's in place, unless that is a view.
+
+        A linear layer's own gradient is one, and a cast's or the tiled loss's is not.
+        """
 
     def accumulate(self, call: ModuleCall) -> None:
         """Allocate the gradients that a module's backward makes, or add them to those held."""
@@ -34,8 +40,9 @@ class Gradients:
         for tensor in call.tied_pending + call.complete:
             own = width if self.stage.precision.master else width_beside(tensor, width)
             size, earlier = tensor.elements * own, self._tied_pending.pop(tensor, None)
-            if earlier:  # A tied weight's second gradient, and their sum.
-                out.scratch("gradients of a tied weight", Category.GRADIENT, 2 * size, largest=size)
+            if earlier:
+                both = self._tied_copies * size
+                out.scratch("gradients of a tied weight", Category.GRADIENT, both, largest=size)
             if tensor in call.tied_pending:
                 self._tied_pending[tensor] = earlier or out.allocate(
                     self.name, Category.GRADIENT, size

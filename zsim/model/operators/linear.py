@@ -88,9 +88,11 @@ class Linear(MatmulOperator):
             return output
         tape.module, down = self.path("lora_A"), self.parameter(tape, "lora_A.weight")
         # PEFT casts the input to the adapter's dtype, whatever autocast then does.
-        source = tape.cast(source, down.dtype)
-        if self.adapter_dropout:
-            source = tape.dropout(source)
+        held = source, tape.cast(source, down.dtype)
+        source = tape.dropout(held[1]) if self.adapter_dropout else held[1]
+        source = tape.cast(source, self.dtype or down.dtype)
+        if source not in held and not tape.workload.compile:  # Its variables outlive both copies.
+            source = tape.view(source, source.shape, held)
         low_rank = _project(tape, source, down, self.dtype)
         return _add_adapter(self, tape, output, low_rank, self.dtype)
 
