@@ -104,16 +104,10 @@ def test_what_megatron_cannot_offload_is_refused(data, message):
         zsim.simulate(data)
 
 
-@pytest.mark.parametrize(
-    ("option", "kind", "remark"),
-    [
-        ("use_precision_aware_optimizer", "warnings", "does not model narrower optimizer state"),
-        ("overlap_cpu_optimizer_d2h_h2d", "notes", "no effect without optimizer_cpu_offload"),
-    ],
-)
-def test_an_option_that_needs_offload_says_so(option, kind, remark):
-    result = zsim.simulate(job(optimizer_cpu_offload=False, **{option: True}))
-    assert remark in " ".join(result.to_dict(advice=False)[kind])
+def test_an_option_that_needs_offload_says_so():
+    result = zsim.simulate(job(optimizer_cpu_offload=False, overlap_cpu_optimizer_d2h_h2d=True))
+    notes = " ".join(result.to_dict(advice=False)["notes"])
+    assert "no effect without optimizer_cpu_offload" in notes
 
 
 def copied(result, phase):

@@ -19,7 +19,16 @@ from zsim.jobfiles.launchers import (
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.shell.script import Command, Script, interpret
 from zsim.jobfiles.shell.unknown import is_unknown, readable
-from zsim.jobfiles.tools import axolotl, llamafactory, megatron, swift, torchtitan, trainer, trl
+from zsim.jobfiles.tools import (
+    axolotl,
+    llamafactory,
+    megatron,
+    swift,
+    swift_megatron,
+    torchtitan,
+    trainer,
+    trl,
+)
 from zsim.jobfiles.tools.accelerate import TRL_CONFIGS, accelerate_keys
 from zsim.jobfiles.tools.tool import Tool
 from zsim.scenario.document import parse_document
@@ -34,10 +43,12 @@ TOOLS = (
     llamafactory.TOOL,
     axolotl.TOOL,
     swift.TOOL,
+    swift_megatron.TOOL,
 )
 """A plan goes to the first that can launch it, and a job to the last that detects it."""
 _JOB_FILE_KEYS = re.compile(
     "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"
+    "|tuner_type|train_type|rlhf_type|micro_batch_size"
 )
 _TRAINER_KEYS = ("model_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps")
 _MEGATRON_KEYS = ("micro_batch_size", "num_layers", "tensor_model_parallel_size")

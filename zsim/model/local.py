@@ -20,12 +20,17 @@ def local_model(model: Model, workload: Workload) -> Model:
     return _local_model(model, workload.split, FUSED_LOSSES.get(workload.loss))
 
 
+def in_own_layers(model: Model, split: Split) -> Model:
+    """Return the whole model as the framework builds its layers."""
+    rewrite = split.style.rewrite
+    return rewrite(model) if rewrite and model.graphs and not model.traced_with else model
+
+
 @lru_cache(maxsize=32)
 def _local_model(model: Model, split: Split, fused: type[FusedLinearLoss] | None) -> Model:
     if model.graphs and fused:
         model = rewritten(model, partial(fuse_loss, fused=fused))
-    if model.graphs and split.style.rewrite and not model.traced_with:
-        model = split.style.rewrite(model)
+    model = in_own_layers(model, split)
     dims = split.dims
     if max(dims.tensor, dims.expert, dims.expert_tensor, split.vocab_multiple) > 1:
         model = _sharded(model, split)

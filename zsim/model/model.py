@@ -79,6 +79,8 @@ class Model:
     """These say what the reader left out or had to guess, and what could change the answer."""
     unused: frozenset[str] = frozenset()
     """The loss does not depend on the tensors of these names."""
+    adapter_rank: int = 0
+    """This is LoRA's stated rank. PEFT gives a matrix that stacks two targets twice as much."""
     reference: Literal["copy", "adapters-off"] | None = None
     """DPO's reference model is a frozen copy, or this model with its adapters off."""
     quantized_as: str | None = None

@@ -19,6 +19,7 @@ from zsim.job.layout import Layout
 from zsim.job.moments import all_moment_bytes
 from zsim.mesh import Counts
 from zsim.model.breakdown import cpu_share, flops_per_token
+from zsim.model.local import in_own_layers
 from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
@@ -116,7 +117,8 @@ class Outcome:
     @property
     def trainable_parameters(self) -> int:
         """Return how many of the whole model's parameters are trained."""
-        return sum(tensor.elements for tensor in self.job.whole.model.trainable)
+        layers = in_own_layers(self.job.whole.model, self.job.workload.split)
+        return sum(tensor.elements for tensor in layers.trainable)
 
     @property
     def tokens_per_second(self) -> float:

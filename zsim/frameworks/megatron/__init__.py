@@ -102,7 +102,7 @@ def _distributed(job: Job) -> Hooks:
             zero_stage,
             partition,
             ownership,
-            job.precision.master_bytes,
+            _master_width(job),
             pads_master=False,
             pads_moments=False,
             offloads_some=job.options.optimizer_cpu_offload,
@@ -112,6 +112,15 @@ def _distributed(job: Job) -> Hooks:
         layouts.append(layout)
         buckets += own
     return DistributedOptimizerHooks(job, layouts, buckets)
+
+
+def _master_width(job: Job) -> int:
+    """Return the master's bytes. A precision-aware one on the device has what bf16 lacks."""
+    options, precision = job.options, job.precision
+    keeps_remainders = options.use_precision_aware_optimizer and not options.optimizer_cpu_offload
+    if keeps_remainders and (precision.parameter, precision.master) == ("bf16", "fp32"):
+        return precision.master_bytes - precision.parameter_bytes
+    return precision.master_bytes
 
 
 def _whole_tensors(job: Job, zero_stage: int) -> Hooks:
@@ -189,9 +198,11 @@ def _planned_options(choice: Choice, dims: ParallelDims, job: Job) -> StatedOpti
 
 
 def _guarantees(choice: Choice, dims: ParallelDims, job: Job) -> Guarantees:
-    """Return what is promised. A plan keeps the job's own offload, and then its state may move."""
-    offloads = job.settings.sharding.framework == "megatron" and job.options.optimizer_cpu_offload
-    return Guarantees(state_on_device=not offloads, whole_gradients="always")
+    """Return what is promised. A plan keeps the job's optimizer, whose state may move or shrink."""
+    holds_less = job.settings.sharding.framework == "megatron" and (
+        job.options.optimizer_cpu_offload or job.options.use_precision_aware_optimizer
+    )
+    return Guarantees(state_on_device=not holds_less, whole_gradients="always")
 
 
 FRAMEWORK = Framework(

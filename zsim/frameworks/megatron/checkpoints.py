@@ -32,6 +32,7 @@ from zsim.checkpointing.saving import (
     write_in_background,
 )
 from zsim.frameworks.megatron.offload import offloaded_shares
+from zsim.gaps import Gap
 from zsim.job.layout import Layout
 from zsim.job.moments import moment_of
 from zsim.mesh import Counts
@@ -43,9 +44,13 @@ from zsim.training.stage import Stage
 
 _STATES = 3  # Megatron gathers the master copy and Adam's two moments, each in fp32.
 _GATED, _GATE = re.compile(r"\b(gate_up|gate|up)_proj\b"), re.compile(r"\bgate(_up)?_proj\b")
-_ON_KEPT_STATE = (
-    "After this resume the offloaded moments are views of the data group's whole state, so each "
-    "rank's host keeps both whole moments for the rest of training. dp_reshardable avoids it."
+_KEPT_STATE = Gap(
+    key="checkpoint.mode",
+    reason="after this resume the offloaded moments are views of the data group's whole state, "
+    "which each rank's host then keeps beside every later save",
+    memory="more",
+    settle="Save as dp_reshardable.",
+    phases=("save",),
 )
 
 
@@ -180,7 +185,7 @@ def _load_whole_state(stage: Stage, read: Counts) -> None:
         joined += state_bytes(layout, lambda t: t.elements * (t in gated))  # noqa: B023
     _adopt(stage, held, _on_host(stage, "joined state of gated MLPs", joined), in_turns=True)
     if offloaded_shares(stage.optimizer):
-        stage.job.remarks.notes.append(_ON_KEPT_STATE)
+        stage.job.remarks.gaps.append(_KEPT_STATE)
 
 
 def _load_and_scatter(stage: Stage, read: Counts) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from zsim.frameworks.framework import Framework
 from zsim.frameworks.megatron.layers import MEGATRON_LAYERS
 from zsim.frameworks.megatron.options import AXES, MegatronOptions
+from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.model.model import Model
@@ -59,30 +60,47 @@ def configure(
             raise ScenarioError(f"must divide the {ranks} ranks", f"{KEY}.{key}")
         if options.use_distributed_optimizer is not False:
             sharding = agree(sharding, "shard_group", ranks // copies, "sharding", key)
+    _remark_on_buckets(options, remarks)
+    if training.recompute == "full" and options.recompute_method == "uniform":
+        _doubt_recompute_groups(options.recompute_num_layers, model, parallel, remarks)
+    _remark_on_offload(options, precision, remarks)
+    if options.use_precision_aware_optimizer is None:
+        is_aware = options.optimizer_cpu_offload
+        options = options.model_copy(update={"use_precision_aware_optimizer": is_aware})
+    sections = {"training": training, "sharding": sharding, "parallel": parallel}
+    return settings.model_copy(update=sections), options
+
+
+def _remark_on_buckets(options: MegatronOptions, remarks: Remarks) -> None:
     if options.stated("bucket_size") and not options.overlap_grad_reduce:
         remarks.notes.append("bucket_size has no effect without overlap_grad_reduce.")
     if options.overlap_param_gather and not options.overlap_grad_reduce:
         remarks.notes.append(
             "Without overlap_grad_reduce there is one bucket, so no gather overlaps."
         )
-    if options.recompute_method == "uniform" and options.recompute_num_layers > 1:
-        remarks.notes.append(
-            f"Recomputation is simulated block by block, not {options.recompute_num_layers} at a "
-            "time: the same work, with more inputs kept and fewer activations rebuilt at once."
-        )
-    _remark_on_offload(options, precision, remarks)
-    sections = {"training": training, "sharding": sharding, "parallel": parallel}
-    return settings.model_copy(update=sections), options
+
+
+def _doubt_recompute_groups(
+    size: int, model: Model, parallel: ParallelSection, remarks: Remarks
+) -> None:
+    """Make gaps of recomputing `size` blocks at a time, which zsim does one by one."""
+    if size == 1:
+        return
+    key, chunks = "recompute_num_layers", parallel.pipeline * (parallel.virtual_stages or 1)
+    blocks = sum(1 for segment in model.segments if segment.is_block)
+    # Never recomputing the other blocks of one group in each chunk holds at least as much.
+    share = 1 - (size - 1) * chunks / max(blocks, 1)
+    bound = {"training.recompute": share if share > 0 else "none", f"{KEY}.{key}": 1}
+    rebuilt = f"{size} blocks' activations are rebuilt at once, and zsim rebuilds one's"
+    remarks.gaps += [
+        Gap(key=key, reason=rebuilt, memory="more", extremes=(bound,)),
+        Gap(key=key, reason=f"one input in {size} is kept, and zsim keeps all", memory="less"),
+    ]
 
 
 def _remark_on_offload(options: MegatronOptions, precision: Precision, remarks: Remarks) -> None:
-    is_aware = options.use_precision_aware_optimizer
+    is_aware = options.use_precision_aware_optimizer is not False
     if not options.optimizer_cpu_offload:
-        if is_aware and options.stated("use_precision_aware_optimizer"):
-            remarks.warnings.append(
-                "zsim does not model narrower optimizer state: simulated without "
-                "use_precision_aware_optimizer."
-            )
         remarks.notes += (
             f"{key} has no effect without optimizer_cpu_offload."
             for key in ("optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d")

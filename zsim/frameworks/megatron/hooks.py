@@ -125,8 +125,8 @@ class DistributedOptimizerHooks(MegatronHooks):
             )
         if options.optimizer_cpu_offload:
             stage.optimizer = HybridOptimizer(layouts, self.out, stage.buckets)
-            # A precision-aware optimizer reads the gradient buffer itself.
-            self.needs_fp32_gradients &= not options.use_precision_aware_optimizer
+        # A precision-aware optimizer reads the gradient buffer itself.
+        self.needs_fp32_gradients &= not options.use_precision_aware_optimizer
         self.gathers: dict[int, Collective] = {}
         self.stale: set[int] = set()
         """The buckets whose new parameters forward has yet to wait for."""

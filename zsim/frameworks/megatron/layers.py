@@ -1,10 +1,10 @@
 """Megatron's own layers: sibling projections are one matrix, registered in its own order."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from zsim.model.model import Graph, Model
+from zsim.model.model import Graph, Model, with_tensors
 from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import Operator, Operators
@@ -16,7 +16,11 @@ Siblings = dict[str, list[Linear]]
 
 
 def fuse_projections(model: Model) -> Model:
-    """Join sibling projections into one tensor, unless they are trained or stored unalike."""
+    """Join sibling projections into one tensor, unless they are trained or stored unalike.
+
+    A joined tensor has one adapter, of LoRA's stated rank.
+    """
+    model = with_tensors(model, dict(_adapters_of_stated_rank(model)))
     lists: dict[tuple[int, tuple[str, ...]], Operators] = {}
     graphs: list[Graph] = []
     modules: list[Module] = []
@@ -34,6 +38,19 @@ def fuse_projections(model: Model) -> Model:
     return model.with_modules(modules, tensors=tensors, graphs=tuple(graphs))
 
 
+def _adapters_of_stated_rank(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each factor of the experts' adapters whose rank PEFT doubles, and Megatron's own."""
+    factors = [t for t in model.tensors if t.is_adapter and t.is_expert and ".lora_" in t.name]
+    for down, up in zip(factors[::2], factors[1::2], strict=True):
+        if (parts := up.shape[1] // model.adapter_rank) > 1:
+            yield down, _resized(down, down.shape[0] // parts, down.shape[1])
+            yield up, _resized(up, up.shape[0], model.adapter_rank)
+
+
+def _resized(tensor: Tensor, *shape: int) -> Tensor:
+    return replace(tensor, shape=shape, whole_shape=shape)
+
+
 def _modules_of(segments: Iterable[Segment]) -> list[Module]:
     return [module for segment in segments for module in segment.modules]
 
@@ -46,7 +63,7 @@ def _siblings(operators: Operators, modules: dict[str, Module]) -> Siblings:
 
     def can_fuse(group: list[Linear]) -> bool:
         kinds = {tuple((t.trainable, t.dtype) for t in modules[op.module].tensors) for op in group}
-        return len(kinds) == 1 and not any(op.adapted for op in group)
+        return len(kinds) == 1 and len({op.adapted for op in group}) == 1
 
     return {name: group for name, group in groups.items() if can_fuse(group)}
 
@@ -71,7 +88,12 @@ def _fused_operators(
 
 
 def _fused_modules(segments: Iterable[Segment], siblings: Siblings, prefix: str) -> list[Module]:
-    target = {prefix + op.module: prefix + name for name, ops in siblings.items() for op in ops}
+    target = {
+        prefix + op.module + part: prefix + name + part
+        for name, ops in siblings.items()
+        for op in ops
+        for part in ("", ".lora_A", ".lora_B")
+    }
     parts = defaultdict(list)
     for module in _modules_of(segments):
         parts[target.get(module.name, module)].append(module)
@@ -81,9 +103,11 @@ def _fused_modules(segments: Iterable[Segment], siblings: Siblings, prefix: str)
 def _joined(name: str, parts: list[Module]) -> Module:
     def stacked(tensors: tuple[Tensor, ...]) -> Tensor:
         first, leaf = tensors[0], tensors[0].name.rpartition(".")[2]
-        shape = (sum(t.shape[0] for t in tensors), *first.shape[1:])
+        if name.endswith(".lora_A"):  # The siblings share it.
+            tensors = tensors[:1]
+        rows = sum(t.shape[0] for t in tensors)
         fuses = tuple(t.name for t in tensors)
-        return Tensor(f"{name}.{leaf}", shape, first.trainable, dtype=first.dtype, fuses=fuses)
+        return replace(_resized(first, rows, *first.shape[1:]), name=f"{name}.{leaf}", fuses=fuses)
 
     alike = zip(*(module.tensors for module in parts), strict=True)
     return Module(name, "linear", tuple(map(stacked, alike)))

@@ -10,7 +10,7 @@ from zsim.scenario.options import Options, Scale
 MIN_BUCKET_SIZE = 40_000_000
 _DISPATCHERS = ("allgather", "alltoall", "flex")
 AXES = {"tp": "tensor", "cp": "context", "ep": "expert", "dp": "data", "pp": "pipeline"}
-CUDA_GRAPHS = dict.fromkeys(
+_CUDA_GRAPHS = dict.fromkeys(
     ("cuda_graph_impl", "enable_cuda_graph", "external_cuda_graph"),
     "CUDA graphs (`cluster.device.dispatch_seconds: 0` gives the most that they save)",
 )
@@ -43,8 +43,8 @@ class MegatronOptions(Options):
     """The distributed optimizer keeps state on the host, and the CPU updates it."""
     optimizer_offload_fraction: Annotated[NonNegative, Field(le=1)] = 1.0
     """Each rank offloads whole pieces until it has this share. Megatron-Core's default is 0."""
-    use_precision_aware_optimizer: bool = True
-    """With offload, an offloaded master copy is on the host alone. Otherwise not modelled."""
+    use_precision_aware_optimizer: bool | None = None
+    """The master keeps only the 16 bits that bf16 lacks, or is offloaded whole. On with offload."""
     overlap_cpu_optimizer_d2h_h2d: bool = False
     """Gradients travel to the host while the CPU updates."""
     pin_cpu_grads: bool = True
@@ -94,7 +94,7 @@ class MegatronOptions(Options):
     recompute_method: Annotated[str, one_of("method", "uniform", "block")] = "uniform"
     """Under full recomputation, `block` covers only each chunk's first `recompute_num_layers`."""
     recompute_num_layers: Count = 1
-    """With `uniform`, any number is simulated as 1, with a note."""
+    """With `uniform`, any number is simulated as 1, with a gap."""
     moe_token_dispatcher_type: Annotated[str, one_of("dispatcher", *_DISPATCHERS)] = "allgather"
     """How tokens reach their experts: `allgather`, `alltoall`, or `flex`, which is DeepEP."""
     moe_router_dtype: Annotated[str, one_of("dtype", "fp32", "fp64")] | None = None
@@ -145,7 +145,8 @@ class MegatronOptions(Options):
             "`flex` is always simulated as DeepEP",
         ),
     }
-    unmodelled: ClassVar = CUDA_GRAPHS
+    unmodelled: ClassVar = _CUDA_GRAPHS
+    memory_of_unmodelled: ClassVar = dict.fromkeys(_CUDA_GRAPHS, "more")
     refused: ClassVar = {
         **dict.fromkeys(
             ("fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"), "fp8 parameters"

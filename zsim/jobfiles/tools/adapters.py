@@ -1,13 +1,12 @@
 """This module puts LoRA, quantized weights and the reference model of preference training."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import Fraction
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
-from zsim.model.transforms.lora import Lora, with_adapters
+from zsim.model.transforms.lora import is_target
 
 _GENERATING = (
     *(
@@ -46,12 +45,7 @@ def put_lora(
 
 def _matching_targets(job: ParsedJob, targets: Entry) -> Entry:
     """Drop the targets that match no module, as PEFT does as long as another matches."""
-    leaves, kept = {module.name.rpartition(".")[2] for module in job.model.modules}, []
-    for name in targets.value:
-        with suppress(ScenarioError):
-            if name not in leaves and len(targets.value) > 1:
-                with_adapters(job.model, Lora(rank=1, targets=(name,)))
-            kept.append(name)
+    kept = [name for name in targets.value if is_target(job.model, name)]
     if kept and (lost := [name for name in targets.value if name not in kept]):
         job.note(f"No module is called {', '.join(lost)}, so it has no adapter.")
     return targets._replace(value=kept or targets.value)

@@ -1,11 +1,9 @@
-"""This module reads and writes the flags with which Megatron-LM describes a model."""
+"""This module reads the flags with which Megatron-LM describes a model."""
 
 from pathlib import Path
-from typing import Any
 
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
-from zsim.jobfiles.planned import PlannedSettings
 from zsim.model.model import Architecture
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers.sources import load_model
@@ -30,13 +28,13 @@ def put_sizes(job: ParsedJob) -> str:
     keys = job.keys
     if job.draft.get("model.source") is not None:
         return ""
-    layers, hidden = keys.count("num_layers", "encoder_num_layers"), keys.count("hidden_size")
+    layers, hidden = keys.count("num_layers"), keys.count("hidden_size")
     heads = keys.count("num_attention_heads")
     if not (layers.value and hidden.value and heads.value):
         return "--num-layers, --hidden-size or --num-attention-heads is missing"
-    gated = keys.switch("swiglu", "quick_geglu")
+    gated = keys.switch("swiglu")
     default_ffn = int(4 * hidden.value * 2 / 3 / 64) * 64 if gated.value else 4 * hidden.value
-    experts = keys.count("num_experts")
+    experts = keys.count("num_experts") if keys.is_on("num_experts") else Entry(None, "assumed")
     ffn_names = (
         ("moe_ffn_hidden_size", "ffn_hidden_size") if experts.value else ("ffn_hidden_size",)
     )
@@ -47,20 +45,18 @@ def put_sizes(job: ParsedJob) -> str:
         "layers": layers,
         "hidden": hidden,
         "heads": heads,
-        "kv_heads": keys.count("num_query_groups", default=1) if is_grouped else heads,
+        "kv_heads": keys.count("num_query_groups") if is_grouped else heads,
         "ffn": keys.count(*ffn_names, default=default_ffn),
         "vocab": _vocabulary(job),
         "gated_mlp": gated,
         "tied_embeddings": untied.derive(not untied.value),
         "biases": no_bias.derive(not no_bias.value),
         "experts": experts,
-        "experts_per_token": keys.count("moe_router_topk", default=2) if experts.value else experts,
+        "experts_per_token": keys.count("moe_router_topk") if experts.value else experts,
         "positions": _positions(job),
+        "dropout": _dropout(job, "hidden_dropout"),
+        "attention_dropout": _dropout(job, "attention_dropout"),
     }
-    if keys.number("hidden_dropout", default=0.1).value:
-        job.note(
-            "Dropout's masks are not counted; Megatron-LM has them unless --hidden-dropout is 0."
-        )
     defaults = {"kv_channels": str(hidden.value // heads.value), "moe_layer_freq": "1"}
     beyond = {
         name: what
@@ -74,9 +70,33 @@ def put_sizes(job: ParsedJob) -> str:
         return "there is no --vocab-size, and the tokenizer is not at hand"
     for name, entry in sizes.items():
         job.put(f"model.{name}", entry)
-    where = "in a model given by sizes (--model takes a config.json)"
-    job.warn_unmodelled({name: f"{what} {where}" for name, what in beyond.items()})
+    for name, what in beyond.items():
+        reason = f"a model given by sizes is simulated without {what}"
+        memory = "more" if "shared" in name else "either"
+        job.gap(name, reason, memory, settle="Give --model its config.json.")
     return ""
+
+
+def _dropout(job: ParsedJob, name: str) -> Entry:
+    rate = job.keys.number(name)
+    return rate.derive(True if rate.value else None)
+
+
+def doubt_dropout(job: ParsedJob) -> None:
+    """Make a gap of dropout's masks in a model that the flags' sizes did not give."""
+    architecture, length = job.model.architecture, job.draft.get("training.sequence_length")
+    has_flags = job.keys.has("num_layers", "hidden_dropout")
+    if job.draft.get("model.layers") or not (has_flags and architecture and length):
+        return
+    if job.keys.number("hidden_dropout").value:
+        # A block has two masks, and a rank at most twice the model's blocks in flight.
+        masks = 4 * job.blocks + 1 if job.degree("pipeline") > 1 else 2 * job.blocks + 1
+        split = job.degree("context") * (
+            job.degree("tensor") if job.draft.get("parallel.sequence") else 1
+        )
+        tokens = job.draft.get("training.micro_batch") * length // split
+        reason = "the masks of dropout, which is on unless this is 0, are not counted"
+        job.gap("hidden_dropout", reason, "more", at_most=masks * tokens * architecture.hidden)
 
 
 def _vocabulary(job: ParsedJob) -> Entry:
@@ -93,7 +113,7 @@ def _vocabulary(job: ParsedJob) -> Entry:
 
 def _positions(job: ParsedJob) -> Entry:
     keys = job.keys
-    kind = keys.string("position_embedding_type", default="learned_absolute")
+    kind = keys.string("position_embedding_type")
     is_off = keys.has("use_rotary_position_embeddings", "no_position_embedding")
     if kind.value == "learned_absolute" and not is_off:
         return keys.count("max_position_embeddings", "seq_length")
@@ -118,41 +138,3 @@ def _preset_like(sizes: dict[str, Entry]) -> str | None:
             if same and abs((stated["vocab"] or arch.vocab) / arch.vocab - 1) < 0.01:
                 return str(name)
     return None
-
-
-def size_flags(plan: PlannedSettings) -> dict[str, Any]:
-    """Return the flags for the plan's model, or none if its architecture is unknown."""
-    model, length = plan.job.model, plan["training.sequence_length"]
-    if (arch := model.architecture) is None:
-        return {}
-    tables = [module for module in model.modules if module.kind == "embedding"]
-    is_learned = len(tables) > 1
-    linear = [module for module in model.modules if module.kind == "linear"][:-1]  # Not the head.
-    positions = arch.max_positions if is_learned else max(length, arch.max_positions or 0)
-    has_experts = arch.experts > 1
-    has_biases = all(len(module.tensors) > 1 for module in linear)
-    names = [tensor.name for tensor in model.tensors]
-    return {
-        "num_layers": arch.layers,
-        "hidden_size": arch.hidden,
-        "ffn_hidden_size": arch.ffn,
-        "num_attention_heads": arch.heads,
-        "group_query_attention": arch.kv_heads != arch.heads,
-        "num_query_groups": arch.kv_heads if arch.kv_heads != arch.heads else None,
-        "kv_channels": arch.head_dim if arch.head_dim * arch.heads != arch.hidden else None,
-        "vocab_size": arch.vocab,
-        "max_position_embeddings": positions,
-        "position_embedding_type": "learned_absolute" if is_learned else "rope",
-        "attention_dropout": "0",
-        "hidden_dropout": "0",
-        "swiglu": arch.gated_mlp,
-        "normalization": "RMSNorm" if arch.gated_mlp else "LayerNorm",
-        "disable_bias_linear": not has_biases,
-        "add_qkv_bias": not has_biases and any(name.endswith("q_proj.bias") for name in names),
-        "qk_layernorm": any(name.endswith("q_norm.weight") for name in names),
-        "untie_embeddings_and_output_weights": not any(t.aliases for t in model.tensors),
-        "num_experts": arch.experts if has_experts else None,
-        "moe_router_topk": arch.active_experts if has_experts else None,
-        "moe_ffn_hidden_size": arch.expert_ffn if has_experts else None,
-        "moe_grouped_gemm": has_experts,
-    }

@@ -119,7 +119,9 @@ def phi3(config: Config) -> ModelSpec:
     return parts.decoder(a, config, [block] * a.layers)
 
 
-def sized_decoder(a: Architecture, tied: bool, biases: bool) -> ModelSpec:
+def sized_decoder(
+    a: Architecture, tied: bool, biases: bool, dropout: bool, attention_dropout: bool
+) -> ModelSpec:
     """Describe a decoder given by its sizes: Llama's code if its MLP is gated, and else GPT's."""
     positions = a.max_positions  # Without a learned table, they are rotary.
     style: NormStyle = "rms" if a.gated_mlp and not biases else "layer"
@@ -134,12 +136,14 @@ def sized_decoder(a: Architecture, tied: bool, biases: bool) -> ModelSpec:
         return parts.plain_mlp(b, source, names, a.ffn, function, bias=biases)
 
     fields: dict[str, Any] = {"bias": biases, "output_bias": biases, "rotary": not positions}
-    attention = partial(parts.grouped_attention, a=a, **fields)
-    block = parts.pre_norm_block(a, attention, mlp, style=style, norm_bias=biases)
+    attention = partial(parts.grouped_attention, a=a, dropout=attention_dropout, **fields)
+    block = parts.pre_norm_block(a, attention, mlp, style=style, norm_bias=biases, dropout=dropout)
 
     before, ids, words = parts.embedding(a)
     if positions:
-        before.add(Add, "model", words, before.lookup("model.embed_positions", ids, positions))
+        table = before.lookup("model.embed_positions", ids, positions)
+        words = before.add(Add, "model", words, table)
+    before.dropout("model", words, dropout)
     after = Builder(a.hidden)
     states = after.add(
         SharedTables, "model", HIDDEN_STATES, rotary_width=0 if positions else a.head_dim

@@ -46,6 +46,10 @@ class Sizes(Section):
     """On every block's linear layers and on every norm, but not on the head."""
     positions: Count | None = None
     """Rows of a learned table of positions; without one they are rotary."""
+    dropout: bool = False
+    """After the embedding and each sublayer. Each use saves a mask."""
+    attention_dropout: bool = False
+    """On attention's weights. Only `unfused` attention saves that mask."""
 
     def build(self) -> Model:
         """Return the model, which is the same object for equal sizes."""
@@ -82,7 +86,13 @@ class Sizes(Section):
 
 @lru_cache(maxsize=16)
 def _sized_model(sizes: Sizes) -> Model:
-    spec = sized_decoder(sizes.architecture(), sizes.tied_embeddings, sizes.biases)
+    spec = sized_decoder(
+        sizes.architecture(),
+        sizes.tied_embeddings,
+        sizes.biases,
+        sizes.dropout,
+        sizes.attention_dropout,
+    )
     return build_model(f"{sizes.layers} x {sizes.hidden} transformer", spec)
 
 

@@ -85,7 +85,14 @@ def with_adapters(base: Model, lora: Lora) -> Model:
     check_tensor_count(len(tensors), "model.lora")
     graphs = _adapted_graphs(model, adapted, copied, lora)
     reference = "adapters-off" if lora.reference_pass else model.reference
-    return model.with_modules(modules, tensors=tensors, graphs=graphs, reference=reference)
+    return model.with_modules(
+        modules, tensors=tensors, graphs=graphs, reference=reference, adapter_rank=lora.rank
+    )
+
+
+def is_target(model: Model, pattern: str) -> bool:
+    """Return whether one of LoRA's `targets` matches a matrix of the model."""
+    return any(_matches(target, pattern, "model.lora.targets") for target in _targets(model))
 
 
 def without_adapters(operators: Operators) -> Operators:

@@ -1,0 +1,175 @@
+"""This module reads what ms-swift's commands `swift` and `megatron` spell alike."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.table import key_table
+from zsim.jobfiles.tools import adapters
+from zsim.model.tensors import Tensor
+
+_BY_PATH = re.compile(r"(?:^|/)(?:swift[./])?cli[./](_megatron[./])?(sft|pt|rlhf)(?:\.py)?$")
+_OWN_KEYS = ("tuner_type", "train_type", "rlhf_type", "train.tuner_type", "use_hf", "attn_impl")
+_MEGATRON_KEYS = (
+    "micro_batch_size",
+    "global_batch_size",
+    "tensor_model_parallel_size",
+    "train.gpus",
+)
+_PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
+_PLAIN_CALLBACKS = {"early_stop", "perf_log", "graceful_exit", "deepspeed_elastic"}
+_FREEZING = ("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio")
+
+
+def command_of(job: ParsedJob) -> tuple[str, str] | None:
+    """Return the command and subcommand, such as `swift sft`, or None for another tool's job.
+
+    A file of arguments names neither, so its keys decide.
+    """
+    keys = job.keys
+    if job.program[:1] in (["swift"], ["megatron"]):
+        return job.program[0], job.program[-1]
+    if not keys.has("model") or keys.with_prefix("model.") or keys.has("model_name_or_path"):
+        return None
+    if by_path := job.program and _BY_PATH.search(job.program[0]):
+        return "megatron" if by_path[1] else "swift", by_path[2]
+    if keys.has(*_OWN_KEYS) or (not job.program and keys.has("dataset", "cached_dataset")):
+        command = "megatron" if keys.has(*_MEGATRON_KEYS) else "swift"
+        return command, "rlhf" if keys.has("rlhf_type") else "sft"
+    return None
+
+
+def subcommand(job: ParsedJob) -> str:
+    """Return `sft`, `pt` or `rlhf`."""
+    return (command_of(job) or ("", "sft"))[1]
+
+
+def use_table(job: ParsedJob, name: str) -> None:
+    """Take aliases and defaults from a command's table, and the variables of a file's `ENV`."""
+    keys, table = job.keys, key_table(name)
+    keys.use(table)
+    if keys.switch("ignore_args_error").value:
+        keys.use(replace(table, unknown_keys="ignored"))
+    if (stated := keys.find("ENV")) and isinstance(stated.value, Mapping):
+        own = {str(name): [str(value)] for name, value in stated.value.items()}
+        job.launcher.variables = own | job.launcher.variables
+    callbacks = keys.strings("callbacks")
+    if others := [name for name in callbacks.value if name not in _PLAIN_CALLBACKS]:
+        job.gap("callbacks", f"what {', '.join(others)} does is not modelled", "either")
+
+
+def put_length(job: ParsedJob) -> None:
+    """Put the longest sample and the batching, once the parallel degrees are put."""
+    keys = job.keys
+    packs, flattens = keys.switch("packing"), keys.switch("padding_free")
+    length = keys.count("max_length")
+    if not packs.value:
+        batching = flattens.derive("padding-free" if flattens.value else "pad")
+        job.put_length(length, "--max_length", batching)
+        return
+    if keys.has("packing_length"):
+        length = keys.count("packing_length")
+    elif not length.value and job.model.architecture:
+        length = Entry(
+            job.model.architecture.max_positions, "derived: packs fill the model's context"
+        )
+    job.put_length(length, "--max_length", packs.derive("pack"))
+
+
+def write_length(job: ParsedJob, length: int) -> None:
+    """Set the longest sample, and the length of a pack if the job states one."""
+    for name in ("max_length", *filter(job.keys.has, ["packing_length"])):
+        job.keys.set(length, name)
+
+
+def evaluates(job: ParsedJob) -> bool:
+    """Return whether the job has a validation set."""
+    return any(map(job.keys.is_on, ("val_dataset", "cached_val_dataset", "split_dataset_ratio")))
+
+
+def stated_targets(job: ParsedJob) -> Entry:
+    """Return the modules that get adapters."""
+    pattern = job.keys.string("target_regex")
+    return pattern.derive([pattern.value]) if pattern.value else job.keys.strings("target_modules")
+
+
+def put_tuner(job: ParsedJob, targets: Entry, saved: Entry) -> None:
+    """Put the adapters on these modules or else the frozen weights, the head and the method."""
+    keys = job.keys
+    tuner = keys.string("tuner_type")
+    if tuner.value == "full":
+        _put_frozen(job)
+    else:
+        adapters.put_lora(job, keys.count("lora_rank"), targets, saved, default_dropout=0.05)
+        job.put("model.lora.dtype", keys.string("lora_dtype"))
+    if tuner.value not in ("full", "lora"):
+        job.gap(tuner.key, f"{tuner.value} is not modelled, so LoRA is simulated", "either")
+    if tuner.value != "full" and keys.is_on("adapters") and not keys.has("lora_rank"):
+        reason = "the rank and targets are those of the saved adapters, which are not read"
+        job.gap("adapters", reason, "either", settled_by=["model.lora.rank"])
+    _put_task(job)
+
+
+def _put_task(job: ParsedJob) -> None:
+    keys = job.keys
+    if subcommand(job) == "rlhf":
+        method = keys.string("rlhf_type")
+        has_reference = method.value in ("dpo", "kto") and not keys.is_on("reference_free")
+        adapters.put_method(job, method, method.value in _PAIRED, has_reference)
+        if method.value == "rm":
+            adapters.put_head(job, method.derive(1))
+    task, labels = keys.string("task_type"), keys.count("num_labels")
+    if task.value == "seq_cls" or (labels.value and not task.value):
+        adapters.put_head(job, labels if labels.value else task.derive(1))
+    elif task.value not in (None, "causal_lm"):
+        if task.value != "generative_reranker":
+            adapters.put_head(job, task.derive(1))
+        reason = "each sample is several sequences, and the data decide how many"
+        job.gap(task.key, reason, "more", settled_by=["training.micro_batch"])
+
+
+def _put_frozen(job: ParsedJob) -> None:
+    """Freeze a leading share of the weights and those that are named, and then thaw others."""
+    keys, tensors = job.keys, job.model.tensors
+    if not (first := next(filter(keys.is_on, _FREEZING), None)):
+        return
+    ends = list(accumulate(tensor.elements for tensor in tensors))
+    share = keys.number("freeze_parameters_ratio").value * ends[-1]
+    frozen = {tensor for tensor, end in zip(tensors, ends, strict=True) if end <= share}
+    frozen = (frozen | _named(job, "freeze_parameters")) - _named(job, "trainable_parameters")
+    if 0 < len(frozen) < len(tensors):
+        names = [tensor.name for tensor in tensors]
+        globs = _shortest_globs([t.name for t in tensors if t in frozen], names)
+        job.put("model.frozen", keys.get(object, first).derive(globs))
+
+
+def _named(job: ParsedJob, name: str) -> set[Tensor]:
+    """Return the tensors that a key's prefixes or its regular expression match."""
+    patterns = [f"^{re.escape(prefix)}" for prefix in job.keys.strings(name).value]
+    patterns += filter(None, [job.keys.string(f"{name}_regex").value])
+    found: set[Tensor] = set()
+    for pattern in patterns:
+        try:
+            hits = {tensor for tensor in job.model.tensors if re.search(pattern, tensor.name)}
+        except re.error:
+            continue  # ms-swift passes over it too.
+        if not hits:
+            memory = "less" if name in _FREEZING else "more"
+            reason = f"no tensor of zsim's model matches {pattern}"
+            job.gap(name, reason, memory, settled_by=["model.frozen"])
+        found |= hits
+    return found
+
+
+def _shortest_globs(chosen: list[str], names: list[str]) -> list[str]:
+    """Return globs for the chosen names, each with the shortest prefix that no other name has."""
+
+    def prefixes(name: str) -> list[str]:
+        return [name[: dot.end()] for dot in re.finditer(r"\.", name)]
+
+    taken = {prefix for name in {*names} - {*chosen} for prefix in prefixes(name)}
+    globs = (next((f"{p}*" for p in prefixes(name) if p not in taken), name) for name in chosen)
+    return list(dict.fromkeys(globs))
