@@ -10,6 +10,8 @@ _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _ALIGNMENT_BYTES = 16
 _UNALIGNED_RATE = 0.5
 """This is assumed. The fast kernels need rows that start on aligned addresses."""
+_SCAN_RATE = 0.52
+"""Gated DeltaNet reaches this share of the usual rate, by flash-linear-attention's timings."""
 _SHORTEST_SPLIT = 1024
 _QUERY_BLOCK = 128
 _HEAD_STEP = 32
@@ -75,7 +77,15 @@ class Elementwise(NamedTuple):
         return 0
 
 
-Kernel = Gemm | Attention | Elementwise
+class Scan(NamedTuple):
+    """This is a kernel of a fused recurrence, which multiplies small tiles as it walks."""
+
+    flops: int
+    bytes: int
+    dtype: str
+
+
+Kernel = Gemm | Attention | Elementwise | Scan
 
 
 def kernel_seconds(kernel: Kernel, device: Device) -> float:
@@ -83,6 +93,9 @@ def kernel_seconds(kernel: Kernel, device: Device) -> float:
     rate = device.memory_bandwidth * device.memory_efficiency
     if isinstance(kernel, Elementwise):
         return device.launch_seconds + kernel.bytes / rate
+    if isinstance(kernel, Scan):
+        arithmetic = kernel.flops / (peak_flops(kernel.dtype, device) * device.matmul_efficiency)
+        return device.launch_seconds + max(arithmetic, kernel.bytes / rate) / _SCAN_RATE
     if not kernel.flops:
         return device.launch_seconds
     if isinstance(kernel, Attention):

@@ -85,8 +85,8 @@ def segment_passes(
     profiles = profiles_of(runs_as or model, workload)
     for segment, profile in zip(model.segments, profiles, strict=True):
         trains = not workload.evaluates and any(t.trainable for t in segment.tensors)
-        needs_backward = bool(backward) or trains
-        holds_stated = needs_backward and (segment.is_block if blocks else not backward)
+        needs_backward = bool(backward) or trains or any(profile.freed)
+        holds_stated = needs_backward and (segment.is_layer if blocks else not backward)
         memory = _memory(profile, stated and holds_stated * (stated // (blocks or 1)))
         own = calls("forward", segment, profile.forward)
         forward.append(SegmentPass(segment, own, memory, profile.output_bytes, profile.logits))

@@ -169,7 +169,7 @@ class ParsedJob:
     @property
     def blocks(self) -> int:
         """Return the number of transformer blocks."""
-        return sum(1 for segment in self.model.segments if segment.is_block)
+        return len(self.model.layers)
 
     @property
     def has_experts(self) -> bool:

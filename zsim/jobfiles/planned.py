@@ -113,7 +113,7 @@ class PlannedSettings:
     @property
     def blocks(self) -> int:
         """Return the number of transformer blocks."""
-        return sum(1 for segment in self.job.model.segments if segment.is_block)
+        return len(self.job.model.layers)
 
 
 def base_model(job: Job) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from zsim.hardware.devices import Device
-from zsim.hardware.kernels import Attention, Gemm
+from zsim.hardware.kernels import Attention, Gemm, Scan
 from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.model.profile import ModuleWork, SegmentProfile, profiles_of
 from zsim.model.tape import DeviceOp
 from zsim.model.tensors import block_of
 from zsim.model.timing import KernelTimer, timer_of
-from zsim.model.workload import Workload
+from zsim.model.workload import Inputs, Workload
 
 
 class OperatorRow(NamedTuple):
@@ -88,23 +88,26 @@ def _in_any_block(module: str) -> str:
 
 
 _ANY_PRECISION = Precision.model_validate("fp32")
+_USUAL_INPUTS = Inputs()
 
 
 def flops_of(work: Iterable[DeviceOp]) -> int:
     """Return the FLOPs as papers count them: attention unmasked, and twice that in backward."""
     total = 0
     for kernel in work:
-        if isinstance(kernel, Gemm):
+        if isinstance(kernel, Gemm | Scan):
             total += kernel.flops
         elif isinstance(kernel, Attention):
             total += kernel.flops * (2 if kernel.backward else 1)
     return total
 
 
-def flops_per_token(model: Model, sequence_length: int) -> float:
+def flops_per_token(model: Model, sequence_length: int, inputs: Inputs = _USUAL_INPUTS) -> float:
     """Return the FLOPs of forward and backward for one token, with nothing recomputed."""
     micro_batch = model.traced_with.micro_batch if model.traced_with else 1
-    plain = Workload(sequence_length, micro_batch, _ANY_PRECISION)
+    plain = Workload(
+        sequence_length, micro_batch, _ANY_PRECISION, recurrence="fused", inputs=inputs
+    )
     total = sum(
         count * flops_of(work for line in profile.lines for work in (*line.forward, *line.backward))
         for profile, count in Counter(profiles_of(model, plain)).items()

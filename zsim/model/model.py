@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError
+from zsim.model.images import Part, Patching, part_of
 from zsim.model.operators.operator import Operator, Operators
 from zsim.model.tensors import Module, ModuleKind, Segment, Tensor, Tensors, block_of, matching
 from zsim.model.workload import SampleBatch
@@ -39,6 +40,10 @@ class Architecture:
     experts: int = 1
     active_experts: int = 1
     expert_ffn: int = 0
+    mixer_heads: tuple[tuple[str, int], ...] = ()
+    """A hybrid's recurrences have so many heads of each kind."""
+    mixer_groups: int | None = None
+    """Mamba's heads share their B and C in so many groups."""
 
     def __post_init__(self) -> None:
         check_tensor_count(self.layers, "model")
@@ -69,6 +74,8 @@ class Model:
     """These say what forward computes. Without them activations are unknown."""
     blocks: frozenset[str] | None = None
     """If set, these modules are the blocks, in place of the outermost numbered ones."""
+    patching: Patching | None = None
+    """If set, it is a vision-language model, whose tower cuts images so."""
     traced_with: SampleBatch | None = None
     """If the operators come from a trace, it was made with this batch."""
     group_numbers: dict[str, int] = field(default_factory=dict)
@@ -106,11 +113,22 @@ class Model:
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
         """Return the blocks, and the runs of modules around them, in call order."""
-        runs = enumerate(groupby(self.modules, lambda module: self.block_of(module.name)))
-        return tuple(
-            Segment(block or ("head" if index else "input"), bool(block), tuple(modules))
-            for index, (block, modules) in runs
-        )
+        segments: list[Segment] = []
+        for block, run in groupby(self.modules, lambda module: self.block_of(module.name)):
+            modules = tuple(run)
+            in_tower = self.part_of(modules[0].name) != "language"
+            name = block or ("input" if not segments else "projector" if in_tower else "head")
+            segments.append(Segment(name, bool(block), modules, in_tower))
+        return tuple(segments)
+
+    @property
+    def layers(self) -> tuple[Segment, ...]:
+        """Return the language model's blocks."""
+        return tuple(segment for segment in self.segments if segment.is_layer)
+
+    def part_of(self, name: str) -> Part:
+        """Return the part that a module or tensor lies in. Most models are all `language`."""
+        return part_of(name) if self.patching else "language"
 
     def named_operators(self) -> Iterator[tuple[str, Operator]]:
         """Yield each operator in call order, with its module's full name."""

@@ -33,7 +33,12 @@ def preset_on_hub(repository: str) -> str | None:
     return _BY_HUB_NAME.get(_VARIANT.sub("", repository.strip().lower()))
 
 
-_BY_HUB_NAME = {_VARIANT.sub("", preset.hub.lower()): name for name, preset in PRESETS.items()}
+def with_tower(name: str) -> str | None:
+    """Return the preset of the whole vision-language model, if this one is its language model."""
+    return whole if (whole := f"{name}-vision") in PRESETS else None
+
+
+_BY_HUB_NAME = {_VARIANT.sub("", p.hub.lower()): name for name, p in reversed(PRESETS.items())}
 _SIZE = re.compile(r"(?<![\d.])(?:\d+x)?\d+(?:\.\d+)?[bm](?![a-z])")
 _FAMILY = re.compile("[a-z]*")
 

@@ -163,7 +163,12 @@ def _parameters(graph: Graph, segments: Sequence[Segment], workload: Workload) -
 def _run(operators: Operators, tape: Tape, source: Value) -> Value:
     """Record the operators. The last one's first output is the graph's."""
     values = {HIDDEN_STATES: source}
+    workload, in_tower = tape.workload, tape.workload.in_tower
     for operator in operators:
+        if operator.in_tower and workload.inputs.images == 0:
+            values |= dict.fromkeys(operator.outputs, Value((0,), source.dtype))
+            continue
+        tape.follow(in_tower if operator.in_tower else workload)
         tape.module, tape.checkpoint = operator.module, operator.checkpoint
         if operator.is_loss and operator.inputs:
             tape.logits = values[operator.inputs[0]].elements

@@ -103,8 +103,8 @@ class Tape:
     """A tape records what operators run, each node under the current `module` and `checkpoint`."""
 
     def __init__(self, parameters: Mapping[str, Value], workload: Workload) -> None:
-        self.parameters, self.workload = parameters, workload
-        self.split, self.dims = workload.split, workload.split.dims
+        self.parameters = parameters
+        self.follow(workload)
         self.nodes: list[AutogradNode] = []
         self.module = ""
         self.checkpoint: str | None = None
@@ -112,6 +112,10 @@ class Tape:
         """These values live until forward ends, whoever reads them."""
         self.logits = 0
         """The loss is given this many elements."""
+
+    def follow(self, workload: Workload) -> None:
+        """Let the operators from here on see this workload."""
+        self.workload, self.split, self.dims = workload, workload.split, workload.split.dims
 
     def record(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from glob import escape
 from typing import Literal
 
 from zsim.io.errors import ScenarioError, suggestion
@@ -71,6 +72,13 @@ class Segment:
     name: str
     is_block: bool
     modules: tuple[Module, ...]
+    in_tower: bool = False
+    """If true, it belongs to a vision-language model's tower or projector."""
+
+    @property
+    def is_layer(self) -> bool:
+        """Return whether it is a block of the language model, which a pipeline may cut at."""
+        return self.is_block and not self.in_tower
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -99,3 +107,15 @@ def matching(tensors: Tensors, patterns: Iterable[str], key: str) -> set[Tensor]
             raise ScenarioError(f"the pattern {pattern!r} matches no tensor; {hint}", key)
         found |= hits
     return found
+
+
+def globs_for(chosen: Iterable[Tensor], tensors: Tensors) -> list[str]:
+    """Return the fewest patterns of whole modules that match the `chosen` among the tensors."""
+
+    def modules(name: str) -> list[str]:
+        return [f"{escape(name[:n])}.*" for n, letter in enumerate(name) if letter == "."]
+
+    names = {t.name: None for t in chosen}
+    others = {glob for t in tensors if t.name not in names for n in t.names for glob in modules(n)}
+    globs = (next((g for g in modules(n) if g not in others), escape(n)) for n in names)
+    return list(dict.fromkeys(globs))

@@ -1,17 +1,18 @@
 """What one micro-batch asks of the model, and how its layers are divided among ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from zsim.io.schema import Count, Section
+from zsim.io.schema import Count, Index, Section
 from zsim.mesh import ParallelDims
 from zsim.model.precision import Precision
 from zsim.model.tensors import Segment
 
 USUAL_SEQUENCE_LENGTH = 2048
+_MOST_IMAGES = 100_000
 Recomputation = Literal["none", "attention", "selective", "full"]
 Fp8Library = Literal["transformer-engine", "torchao"]
 _MODES: dict[object, Recomputation] = {"attention": "attention", "selective": "selective"}
@@ -46,6 +47,10 @@ class LayerStyle:
     balances_all_to_all: bool = False
     """If true, it gives each rank an early and a late piece of the sequence, as a ring does."""
     experts_need_sequence_parallel: bool = False
+    modular_mixers: bool = False
+    """If true, a recurrence's gated norm is a kernel of its own, and each head has its keys."""
+    differentiates_inputs: bool = True
+    """If true, recomputation gives a tower's input a gradient, even if the tower is frozen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +87,12 @@ class Split:
 
 
 class Inputs(Section):
-    """These are the shapes of what a traced model takes besides text."""
+    """These are the shapes of what a model takes besides text."""
 
     image: Annotated[tuple[Count, ...], Field(min_length=3, max_length=4)] | None = None
-    """One sample's channels, height and width, after its frames if it is a video."""
+    """One image's channels, height and width once resized, after its frames if it is a video."""
+    images: Annotated[Index, Field(le=_MOST_IMAGES)] | None = None
+    """Images in each sequence, whose tokens count in its length; 0 for text alone."""
     audio: Annotated[tuple[Count, ...], Field(min_length=1, max_length=2)] | None = None
     """One sample's mel bins and frames, or the length of its waveform."""
     decoder_length: Count | None = None
@@ -120,6 +127,7 @@ class Workload:
     compile_loss: bool = False
     kernels: str = "eager"
     eager_kernels: frozenset[str] = frozenset()
+    recurrence: str | None = None
     loss: str = "full"
     document_length: int | None = None
     fp8: Fp8Library | None = None
@@ -127,6 +135,7 @@ class Workload:
     split: Split = field(default_factory=Split)
     recomputed_blocks: frozenset[int] | None = None
     """If set, the blocks of these numbers are recomputed in full, whatever `recompute` is."""
+    inputs: Inputs = field(default_factory=Inputs)
     evaluates: bool = False
     """If true, it runs as under `model.eval()` and `torch.no_grad()`."""
 
@@ -145,6 +154,17 @@ class Workload:
         """Return whether fused kernels replace the chains of operators in Hugging Face's code."""
         return self.compile or self.kernels == "fused"
 
+    @property
+    def fuses_recurrence(self) -> bool:
+        """Return whether a hybrid's layers run on fused kernels, which compiling does not make."""
+        return (self.recurrence or self.kernels) == "fused"
+
+    @property
+    def in_tower(self) -> "Workload":
+        """Return the workload of a vision tower, which each rank runs whole, in its own code."""
+        split = Split(style=self.split.style)
+        return replace(self, split=split, kernels="eager", document_length=None)
+
     def fuses(self, kernel: Literal["norm", "rotary", "activation"]) -> bool:
         """Return whether this kind of operator runs as one fused kernel."""
         if self.kernels == "hub" and kernel != "activation":  # The Hub's activations are not gated.
@@ -154,7 +174,10 @@ class Workload:
     def recomputation(self, segments: Sequence[Segment]) -> dict[Segment, Recomputation]:
         """Return how each segment is recomputed. A fraction is spread evenly over the blocks."""
         modes: dict[Segment, Recomputation] = dict.fromkeys(segments, "none")
-        for number, block in enumerate(s for s in segments if s.is_block):
+        stacks = [[s for s in segments if s.is_layer]]
+        if self.recomputed_blocks is None:
+            stacks.append([s for s in segments if s.is_block and s.in_tower])
+        for number, block in (pair for stack in stacks for pair in enumerate(stack)):
             if self._recomputes(number):
                 modes[block] = _MODES.get(self.recompute, "full")
         return modes

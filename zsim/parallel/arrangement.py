@@ -41,7 +41,7 @@ def arrange(
     """Arrange a job whose sequences have so many `tokens`, or raise if its framework refuses."""
     _check_offered(settings, model, conventions)
     parallel = _with_defaults(settings.parallel, model, conventions, remarks)
-    blocks = sum(1 for segment in model.segments if segment.is_block)
+    blocks = len(model.layers)
     dims = ParallelDims(
         tensor=parallel.tensor,
         context=parallel.context,

@@ -47,7 +47,7 @@ def positions_of(model: Model, counts: tuple[int, ...]) -> dict[Segment, int]:
     for segment in model.segments:
         if not ahead:
             position = max(len(counts) - 1, 0)
-        elif segment.is_block:
+        elif segment.is_layer:
             position = ahead.pop()
         positions[segment] = position
     return positions

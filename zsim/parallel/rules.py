@@ -59,6 +59,7 @@ class Rules:
             yield from self._check_matrices(self.dims, self.architecture)
             yield from self._check_sequences(self.dims, self.architecture)
             yield from self._check_experts(self.dims, self.architecture)
+            yield from self._check_mixers(self.dims, self.architecture)
         if self.dims.pipeline > 1:
             yield from self._check_chunks(self.dims)
             yield from self._check_micro_batches(self.dims)
@@ -136,6 +137,17 @@ class Rules:
                 f"all-to-all cannot split a rank's {own} {what} heads over {dims.context} ranks"
             )
             yield BrokenRule(message, ("context",))
+
+    def _check_mixers(self, dims: ParallelDims, a: Architecture) -> Iterator[BrokenRule]:
+        """Tensor and context ranks both take a share of a recurrence's heads."""
+        ranks, groups = dims.tensor * dims.context, a.mixer_groups
+        axes = ("context", "tensor") if dims.context > 1 else ("tensor",)
+        for what, heads in a.mixer_heads:
+            if heads % ranks:
+                message = f"{ranks} tensor and context ranks cannot split {what} evenly: {heads}"
+                yield BrokenRule(message, axes)
+        if groups and (groups % dims.tensor or (groups % ranks and ranks % groups)):
+            yield BrokenRule(f"{ranks} ranks cannot share Mamba's {groups} groups evenly", axes)
 
     def _check_experts(self, dims: ParallelDims, a: Architecture) -> Iterator[BrokenRule]:
         if a.experts == 1:

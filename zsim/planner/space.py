@@ -381,7 +381,7 @@ def columns_of(dims: ParallelDims) -> dict[str, Any]:
 
 
 def _block_count(job: Job) -> int:
-    return sum(1 for segment in job.model.segments if segment.is_block)
+    return len(job.model.layers)
 
 
 def _candidate_dims(

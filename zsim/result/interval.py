@@ -137,6 +137,10 @@ def _compute_traits(layout: Layout) -> dict[str, bool]:
         "of a model outside the built-in families": not (
             job.model.architecture and job.model.graphs
         ),
+        "of a hybrid's recurrences": bool(
+            job.model.architecture and job.model.architecture.mixer_heads
+        ),
+        "of a vision tower": bool(job.model.patching) and workload.inputs.images != 0,
         "with int8 weights": any(tensor.dtype == INT8 for tensor in job.model.frozen),
         f"with {' or '.join(rules)}": bool(rules),
         f"under {job.pipeline.schedule}": job.pipeline.schedule not in ("1f1b", "gpipe"),

@@ -129,7 +129,8 @@ class Outcome:
     def flops_utilization(self) -> float:
         """Return the MFU: the model's FLOP/s, without recomputation, over the devices' peak."""
         cluster = self.job.cluster
-        per_token = flops_per_token(self.job.model, self.job.workload.sequence_length)
+        workload = self.job.workload
+        per_token = flops_per_token(self.job.model, workload.sequence_length, workload.inputs)
         return per_token * self.tokens_per_second / (cluster.ranks * cluster.device.peak_flops)
 
     @cached_property

@@ -80,7 +80,7 @@ class TrainingSection(Section):
     micro_batch: Count = 1
     """Sequences per rank in one forward and backward."""
     inputs: Inputs = Inputs()
-    """What a traced model takes besides text."""
+    """What the model takes besides text."""
     accumulation: Count = 1
     """Micro-batches per optimizer step."""
     tokens: Large | None = None
@@ -97,6 +97,8 @@ class TrainingSection(Section):
         tuple[Annotated[str, one_of("kernel", "norm", "rotary", "activation")], ...], ONE_OR_MORE
     ] = ()
     """Which of `norm`, `rotary` and `activation` stay eager under `kernels: fused`."""
+    recurrence: Annotated[str, one_of("kind of kernels", "eager", "fused")] | None = None
+    """A hybrid's DeltaNet or Mamba layers: `eager` or `fused`. The default follows `kernels`."""
     loss: Annotated[str, one_of("loss", *_LOSSES)] | None = None
     """`full`, `smoothed`, `log-probs`, `in-place`, `chunked`; with the head, `fused` or `tiled`."""
     matmul_dtype: Annotated[str, one_of("dtype of products", "fp8")] | None = None

@@ -1,15 +1,16 @@
 """What is not known about the model under this job's settings, as gaps."""
 
 from collections.abc import Iterator, Mapping
-from glob import escape
 
 from zsim.gaps import Gap
+from zsim.io.errors import counted
 from zsim.job.job import Job
+from zsim.model.images import Patching
 from zsim.model.model import ACTIVATIONS, Model, no_activations
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import FUSED_LOSSES, Loss
 from zsim.model.operators.traced import Matmul
-from zsim.model.tensors import elements_of
+from zsim.model.tensors import elements_of, globs_for
 from zsim.model.workload import Workload
 from zsim.program.operations import STEP_PHASES
 
@@ -33,6 +34,8 @@ def gaps_of_model(job: Job) -> Iterator[Gap]:
         gap = next((gap for gap in model.gaps if gap.key == ACTIVATIONS), _NO_ACTIVATIONS)
         yield gap.model_copy(update={"phases": tuple(STEP_PHASES)})
     yield from _unused(job)
+    if model.patching:
+        yield from _unknown_images(job, model.patching)
     yield from _evaluation_gaps(job)
     if model.traced_with and job.settings.training.activation_memory is None:
         yield from _limits_of_trace(model, job.workload)
@@ -56,14 +59,40 @@ def _evaluation_gaps(job: Job) -> Iterator[Gap]:
         yield Gap(key="evaluation", reason=reason, memory="more", phases=("evaluation",))
 
 
+def _unknown_images(job: Job, patching: Patching) -> Iterator[Gap]:
+    """The truth lies between text alone and a sequence that is all images."""
+    inputs = job.workload.inputs
+    if inputs.image or inputs.images == 0 or (inputs.images and patching.side):
+        return
+    key, size = (
+        "training.inputs",
+        " x ".join(str(n * patching.patch) for n in patching.grid(inputs)),
+    )
+    most = {
+        f"{key}.{k}": v for k, v in patching.filling(inputs, job.workload.sequence_length).items()
+    }
+    yield Gap(
+        key=key,
+        reason=f"each sequence is taken to have {counted(inputs.images or 1, 'image')} of {size}",
+        memory="either",
+        settle=f"Set {key}.image and images, or images: 0 for text alone.",
+        extremes=({f"{key}.images": 0}, most),
+    )
+
+
 def _unused(job: Job) -> Iterator[Gap]:
     """Optimizers that make their state at the first gradient never make any for these."""
-    idle = [t for t in job.model.trainable if not job.model.unused.isdisjoint(t.names)]
+    model = job.model
+    idle = [t for t in model.trainable if not model.unused.isdisjoint(t.names)]
+    if job.workload.inputs.images == 0:
+        idle += [
+            t for t in model.trainable if model.part_of(t.name) != "language" and t not in idle
+        ]
     if not idle:
         return
     source = job.settings.model
     stated = source.get("frozen") or () if isinstance(source, Mapping) else ()
-    frozen = [*([stated] if isinstance(stated, str) else stated), *(escape(t.name) for t in idle)]
+    frozen = [*([stated] if isinstance(stated, str) else stated), *globs_for(idle, model.tensors)]
     yield Gap(
         key="model.frozen",
         reason=f"{elements_of(idle):,} parameters, such as {idle[0].name}, count as trained "
@@ -93,6 +122,8 @@ def _limits_of_trace(model: Model, workload: Workload) -> Iterator[Gap]:
     if workload.fused:
         reason = "its elementwise work is counted as traced, and not as fused or compiled"
         yield unapplied("compile" if workload.compile else "kernels", reason)
+    elif workload.fuses_recurrence and any(t.name.endswith(".A_log") for t in model.tensors):
+        yield unapplied("recurrence", "its recurrences are counted as traced, and not as fused")
     if workload.loss != "full" and not (has_head if workload.loss in FUSED_LOSSES else has_loss):
         yield unapplied("loss", f"its loss is counted as traced, and not as {workload.loss}")
     if workload.document_length:

@@ -18,7 +18,7 @@ from zsim.model.readers import live
 from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
-from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch, Workload
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH, Inputs, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
 from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
@@ -68,11 +68,13 @@ def prepare(scenario: Scenario) -> Job:
         compile_loss=training.compile if training.compile_loss is None else training.compile_loss,
         kernels=training.kernels or framework.kernels,
         eager_kernels=frozenset(training.eager_kernels),
+        recurrence=training.recurrence,
         loss=training.loss or framework.loss,
         document_length=training.document_length,
         fp8=framework.fp8 if training.matmul_dtype else None,
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
+        inputs=model.patching.within(training.inputs, length) if model.patching else Inputs(),
     )
     remarks.notes += notes_on_trace(model)
     groups = settings.optimizer.build(model)
@@ -157,11 +159,12 @@ def sample_of(settings: Settings) -> SampleBatch:
 
 
 def _refuse_what_is_not_traced(settings: Settings, model: Model) -> None:
-    given = settings.training.inputs.given
-    if given and not model.traced_with:
-        message = "only a traced model takes this, and this one is not traced; leave it out"
-        if not live.is_available():
-            message += ", or for a vision-language model pip install 'zsim[torch]'"
+    inputs = settings.training.inputs
+    taken = ("image", "images") if model.patching or inputs.images == 0 else ()
+    given = [name for name in inputs.given if name not in taken]
+    # A stand-in's own gap says that it lacks a tower.
+    if given and not model.traced_with and not any(g.settle == live.INSTALL for g in model.gaps):
+        message = f"{model.name} takes no such input; leave it out"
         raise ScenarioError(message, f"training.inputs.{given[0]}")
     for name in DEGREES if model.traced_with else ():
         if (getattr(settings.parallel, name) or 1) > 1:

@@ -140,7 +140,7 @@ def _parallel_of(
             remarks.notes.append(f"{option} has no effect without an interleaved pipeline.")
     uneven = [name for name in (_FIRST, _LAST, _EMBEDDING, _LOSS) if getattr(options, name)]
     if uneven and parallel.pipeline > 1:
-        blocks = sum(1 for segment in model.segments if segment.is_block)
+        blocks = len(model.layers)
         layers = _layers(options, uneven, blocks, parallel.pipeline, parallel.virtual_stages or 1)
         parallel = agree(parallel, "layers", layers, "parallel", uneven[0])
     elif uneven:

@@ -145,4 +145,6 @@ MEGATRON_LAYERS = LayerStyle(
     repeats_kv_heads=False,
     balances_all_to_all=True,
     experts_need_sequence_parallel=True,
+    modular_mixers=True,
+    differentiates_inputs=False,
 )

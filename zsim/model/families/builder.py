@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from zsim.model.images import Patching
 from zsim.model.model import (
     Architecture,
     Graph,
@@ -45,6 +47,14 @@ class Builder:
         self.operators.append(kind(module=module, inputs=inputs, outputs=(name,), **fields))
         return name
 
+    def add_each(
+        self, kind: type[Operator], module: str, *inputs: str, **fields: Any
+    ) -> tuple[str, ...]:
+        """Add an operator that has an output for each input, and as wide."""
+        names = tuple(self._new(self.widths[name]) for name in inputs)
+        self.operators.append(kind(module=module, inputs=inputs, outputs=names, **fields))
+        return names
+
     def declare(self, module: str, kind: ModuleKind | None, **shapes: Shape) -> None:
         """Register a module's parameters. A module without a `kind` is never called."""
         self.shapes[module] = shapes
@@ -61,12 +71,18 @@ class Builder:
         return self.add(Linear, module, source, width=width, **fields)
 
     def norm(
-        self, module: str, source: str, style: NormStyle, bias: bool = False, width: int = 0
+        self,
+        module: str,
+        source: str,
+        style: NormStyle,
+        bias: bool = False,
+        width: int = 0,
+        **fields: Any,
     ) -> str:
         """Add a norm over runs of `width` features, or over all of them."""
         shape = (width or self.widths[source],)
         self.declare(module, "norm", weight=shape, **({"bias": shape} if bias else {}))
-        return self.add(Norm, module, source, style=style)
+        return self.add(Norm, module, source, style=style, **fields)
 
     def lookup(self, module: str, ids: str, rows: int, is_vocabulary: bool = False) -> str:
         """Add an embedding table with so many `rows`."""
@@ -92,16 +108,38 @@ class Builder:
     def modules_as_registered(self) -> list[str]:
         """Return the modules' names in the order of `named_parameters()`."""
 
+        places = {name: number for number, name in enumerate(self.registered)}
+
         def place(module: str) -> int:
-            fits = [n for n in self.registered if module == n or module.startswith(f"{n}.")]
-            return self.registered.index(max(fits, key=len)) if fits else len(self.registered)
+            while module and module not in places:
+                module = module.rpartition(".")[0]
+            return places.get(module, len(self.registered))
 
         return sorted(self.shapes, key=place)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a module, and all that lies in it, another name."""
+        moved = partial(_moved, old=old, new=new)
+        self.operators = [replace(op, module=moved(op.module)) for op in self.operators]
+        self.calls = {moved(name): kind for name, kind in self.calls.items()}
+        self.shapes = {moved(name): shapes for name, shapes in self.shapes.items()}
+        self.ties = {moved(name): moved(other) for name, other in self.ties.items()}
 
     def _new(self, width: int) -> str:
         name = f"v{len(self.widths)}"
         self.widths[name] = width
         return name
+
+
+def _moved(name: str, old: str, new: str) -> str:
+    return new + name.removeprefix(old) if f"{name}.".startswith(f"{old}.") else name
+
+
+class Tower(NamedTuple):
+    """A vision tower lies in a model's `before`, and has these blocks there."""
+
+    patching: Patching
+    blocks: tuple[str, ...]
 
 
 class ModelSpec(NamedTuple):
@@ -112,11 +150,18 @@ class ModelSpec(NamedTuple):
     block_prefix: str
     blocks: list[Builder]
     after: Builder
+    tower: Tower | None = None
+
+    def renamed(self, old: str, new: str) -> "ModelSpec":
+        """Rename a module in both ends, and return the model with its blocks moved along."""
+        self.before.rename(old, new)
+        self.after.rename(old, new)
+        return self._replace(block_prefix=_moved(self.block_prefix, old, new))
 
 
 def build_model(name: str, spec: ModelSpec) -> Model:
     """Return the model that `spec` describes. Blocks with one builder share their operators."""
-    architecture, before, block_prefix, blocks, after = spec
+    architecture, before, block_prefix, blocks, after, tower = spec
     numbered = ((f"{block_prefix}.{number}.", block) for number, block in enumerate(blocks))
     parts = [("", before), *numbered, ("", after)]
     leaves = {
@@ -136,4 +181,10 @@ def build_model(name: str, spec: ModelSpec) -> Model:
     calls = {prefix + module: kind for prefix, part in parts for module, kind in part.calls.items()}
     operators = {part: tuple(part.operators) for part in leaves}
     graphs = tuple(Graph(prefix, operators[part]) for prefix, part in parts)
-    return replace(assemble(name, rows, calls), architecture=architecture, graphs=graphs)
+    model = replace(assemble(name, rows, calls), architecture=architecture, graphs=graphs)
+    if tower is None:
+        return model
+    # Values pass over a tower's blocks, so they share one graph with the segments around them.
+    first = graphs[0]._replace(segments=len(tower.blocks) + 2)
+    names = frozenset((*tower.blocks, *(prefix[:-1] for prefix, _ in parts if prefix)))
+    return replace(model, graphs=(first, *graphs[1:]), blocks=names, patching=tower.patching)

@@ -13,7 +13,10 @@ from zsim.model.operators.pointwise import Activation, Add, NormStyle
 
 
 def llama(
-    config: Config, slides: Callable[[int], bool] = lambda _: False, **attention: Any
+    config: Config,
+    slides: Callable[[int], bool] = lambda _: False,
+    rotates: Callable[[int], bool] = lambda _: True,
+    **attention: Any,
 ) -> ModelSpec:
     """Describe Llama. `attention` overrides the arguments of `grouped_attention`."""
     a = parts.architecture_of(config)
@@ -21,12 +24,13 @@ def llama(
     mlp = partial(parts.gated_mlp, width=a.ffn, function=function, bias=bias)
 
     @cache
-    def block(window: int | None) -> Builder:
+    def block(window: int | None, rotary: bool) -> Builder:
         fields = attention_fields(config) | attention
-        attend = partial(parts.grouped_attention, a=a, window=window, **fields)
+        attend = partial(parts.grouped_attention, a=a, window=window, rotary=rotary, **fields)
         return parts.pre_norm_block(a, attend, mlp)
 
-    return parts.decoder(a, config, [*map(block, parts.windows_of(config, slides))])
+    windows = parts.windows_of(config, slides)
+    return parts.decoder(a, config, [*map(block, windows, map(rotates, range(a.layers)))])
 
 
 def attention_fields(config: Config) -> dict[str, Any]:
@@ -58,21 +62,56 @@ def qwen_windows(config: Config) -> tuple[Config, Callable[[int], bool]]:
     return {**config, "sliding_window": window}, lambda layer: layer >= first
 
 
+def smollm3(config: Config) -> ModelSpec:
+    """Describe SmolLM3: Llama without rotary positions in every few layers."""
+    config = {"num_key_value_heads": 4, "tie_word_embeddings": True, **config}
+    listed, every = config.get("no_rope_layers", ()), config.get("no_rope_layer_interval", 4)
+
+    def rotates(layer: int) -> bool:
+        return bool(listed[layer] if layer < len(listed) else (layer + 1) % every)
+
+    return llama(config, lambda n: config.get("use_sliding_window") and not rotates(n), rotates)
+
+
+def olmo2(config: Config, slides: Callable[[int], bool] = lambda _: False) -> ModelSpec:
+    """Describe OLMo 2, whose norms follow each sublayer, and span all queries and all keys."""
+    a = parts.architecture_of(config)
+    fields = attention_fields(config) | {"head_norm": "rms-fp32", "norm_spans_heads": True}
+
+    @cache
+    def block(window: int | None) -> Builder:
+        b = Builder(a.hidden, (*parts.PROJECTIONS, "self_attn", "mlp"))
+        update = parts.grouped_attention(b, HIDDEN_STATES, a, window=window, **fields)
+        states = b.residual(HIDDEN_STATES, b.norm("post_attention_layernorm", update, "rms-fp32"))
+        update = parts.gated_mlp(b, states, a.ffn, parts.activation_of(config))
+        b.residual(states, b.norm("post_feedforward_layernorm", update, "rms-fp32"))
+        return b
+
+    return parts.decoder(a, config, [*map(block, parts.windows_of(config, slides))], "rms-fp32")
+
+
+def olmo3(config: Config) -> ModelSpec:
+    """Describe OLMo 3: OLMo 2 with a window in three layers of four."""
+    return olmo2({"sliding_window": 4096, **config}, lambda layer: (layer + 1) % 4 != 0)
+
+
 def gemma2(config: Config) -> ModelSpec:
     """Describe Gemma 2, which soft-caps its logits and has a window in every other layer."""
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    return _gemma({**caps, **config}, full_every=2, head_norm=None)
+    return _gemma({**caps, **config}, full_every=2)
 
 
-def gemma3(config: Config) -> ModelSpec:
+def gemma3(config: Config, **attention: Any) -> ModelSpec:
     """Describe Gemma 3's language model, which has a norm on each head's queries and keys."""
     # Multimodal configs leave out whatever has its default.
     sizes = {"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = {**sizes, **config, "attn_logit_softcapping": None}
-    return _gemma(config, config.get("sliding_window_pattern", 6), head_norm="rms-fp32")
+    return _gemma(
+        config, config.get("sliding_window_pattern", 6), head_norm="rms-fp32", **attention
+    )
 
 
-def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> ModelSpec:
+def _gemma(config: Config, full_every: int, **attention: Any) -> ModelSpec:
     """Describe a decoder with a norm on both sides of each sublayer."""
     config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
     a = parts.architecture_of(config)
@@ -84,7 +123,7 @@ def _gemma(config: Config, full_every: int, head_norm: NormStyle | None) -> Mode
         b = Builder(a.hidden, (*parts.PROJECTIONS, "self_attn", "mlp"))
         norm = partial(b.norm, style="rms-fp32")
         source = norm("input_layernorm", HIDDEN_STATES)
-        update = parts.grouped_attention(b, source, a, head_norm=head_norm, window=window, **fields)
+        update = parts.grouped_attention(b, source, a, window=window, **fields, **attention)
         states = b.residual(HIDDEN_STATES, norm("post_attention_layernorm", update))
         update = parts.gated_mlp(b, norm("pre_feedforward_layernorm", states), a.ffn, function)
         b.residual(states, norm("post_feedforward_layernorm", update))

@@ -1,6 +1,7 @@
 """The parts that families are composed of: attention, MLPs, experts, and a decoder's two ends."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from zsim.io.errors import ScenarioError
@@ -11,7 +12,7 @@ from zsim.model.operators.experts import Experts, TopK
 from zsim.model.operators.linear import TokenIds
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import HIDDEN_STATES
-from zsim.model.operators.pointwise import Activation, Concat, NormStyle
+from zsim.model.operators.pointwise import Activation, Concat, Multiply, NormStyle
 
 Sublayer = Callable[[Builder, str], str]
 PROJECTIONS = tuple(f"self_attn.{name}_proj" for name in "qkvo")
@@ -55,21 +56,38 @@ def grouped_attention(
     bias: bool = False,
     output_bias: bool = False,
     head_norm: NormStyle | None = None,
-    rotary: bool = True,
+    norm_spans_heads: bool = False,
+    rotary: float = 1.0,
+    gated: bool = False,
+    name: str = "self_attn",
     **fields: Any,
 ) -> str:
-    """Add grouped-query attention with its four projections, as in Llama."""
-    operands = []
+    """Add grouped-query attention with its four projections, as in Llama.
+
+    `rotary` is the share of each head that is rotated. If `gated`, the queries' projection also
+    makes a gate for the output.
+    """
+    operands, gate = [], None
+    project = partial(b.linear, bias=bias, parallel="column", fuses_into=f"{name}.qkv_proj")
     for letter, heads in zip("qkv", (a.heads, a.kv_heads, a.kv_heads), strict=True):
-        name, width, fused = f"self_attn.{letter}", heads * a.head_dim, "self_attn.qkv_proj"
-        value = b.linear(f"{name}_proj", source, width, bias, parallel="column", fuses_into=fused)
+        module, width = f"{name}.{letter}", heads * a.head_dim
+        if gated and letter == "q":
+            value, gate = b.slices(name, project(f"{module}_proj", source, 2 * width), width, width)
+        else:
+            value = project(f"{module}_proj", source, width)
         if head_norm and letter != "v":
-            value = b.norm(f"{name}_norm", value, head_norm, width=a.head_dim)
+            width = width if norm_spans_heads else a.head_dim
+            value = b.norm(
+                f"{module}_norm", value, head_norm, width=width, spans_heads=norm_spans_heads
+            )
         operands.append(value)
     if rotary:
-        operands[:2] = [b.add(Rotary, "self_attn", value) for value in operands[:2]]
-    mixed = attend(b, "self_attn", a, *operands, **fields)
-    return b.linear("self_attn.o_proj", mixed, a.hidden, output_bias, parallel="row")
+        operands[:2] = [b.add(Rotary, name, value, share=rotary) for value in operands[:2]]
+    # Joining a head's two parts lays the queries out head by head.
+    mixed = attend(b, name, a, *operands, **{"copies_output": 0 < rotary < 1, **fields})
+    if gate:
+        mixed = b.add(Multiply, name, mixed, b.add(Activation, name, gate, function="sigmoid"))
+    return b.linear(f"{name}.o_proj", mixed, a.hidden, output_bias, parallel="row")
 
 
 def latent_attention(b: Builder, source: str, a: Architecture, config: Config) -> str:
@@ -110,13 +128,19 @@ def gated_mlp(
 
 
 def plain_mlp(
-    b: Builder, source: str, names: tuple[str, str], width: int, function: str, **fields: Any
+    b: Builder,
+    source: str,
+    names: tuple[str, str],
+    width: int,
+    function: str,
+    outputs: int = 0,
+    **fields: Any,
 ) -> str:
     """Add an MLP of two linear layers with these `names`. They have biases by default."""
     (up, down), fields = names, {"bias": True, **fields}
     inner = b.linear(up, source, width, parallel="column", **fields)
     inner = b.add(Activation, up.rpartition(".")[0], inner, function=function)
-    return b.linear(down, inner, b.widths[source], parallel="row", **fields)
+    return b.linear(down, inner, outputs or b.widths[source], parallel="row", **fields)
 
 
 def routed_experts(
@@ -132,18 +156,46 @@ def routed_experts(
     scores_all: bool = True,
 ) -> str:
     """Add a router, and the experts that it chooses."""
-    logits = b.linear(router, source, a.experts, bias, in_fp32=router_in_fp32)
-    chosen = a.active_experts
-    weights = b.add(TopK, "mlp", logits, width=chosen, chosen=chosen, scores_all=scores_all)
+    weights = routing(b, source, a, router, bias, router_in_fp32, scores_all)
+    return stacked_experts(b, source, weights, a, function, "mlp.experts", bias, transposed)
+
+
+def routing(
+    b: Builder,
+    source: str,
+    a: Architecture,
+    module: str,
+    bias: bool = False,
+    in_fp32: bool = False,
+    scores_all: bool = True,
+) -> str:
+    """Add a router, and return the weights of each token's experts."""
+    logits = b.linear(module, source, a.experts, bias, in_fp32=in_fp32)
+    chosen, outer = a.active_experts, module.rpartition(".")[0]
+    return b.add(TopK, outer, logits, width=chosen, chosen=chosen, scores_all=scores_all)
+
+
+def stacked_experts(
+    b: Builder,
+    source: str,
+    weights: str,
+    a: Architecture,
+    function: str,
+    module: str,
+    bias: bool = False,
+    transposed: bool = False,
+) -> str:
+    """Add experts that are as wide as `source`, and mix their outputs by a router's `weights`."""
     inward = ("gate_up_proj", 2 * a.expert_ffn) if a.gated_mlp else ("up_proj", a.expert_ffn)
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, outputs, inputs in ((*inward, a.hidden), ("down_proj", a.hidden, a.expert_ffn)):
+    width = b.widths[source]
+    for name, outputs, inputs in ((*inward, width), ("down_proj", width, a.expert_ffn)):
         shapes[name] = (a.experts, inputs, outputs) if transposed else (a.experts, outputs, inputs)
         if bias:
             shapes[f"{name}_bias"] = (a.experts, outputs)
-    b.declare("mlp.experts", "experts", **shapes)
+    b.declare(module, "experts", **shapes)
     fields: dict[str, Any] = {"function": function, "gated": a.gated_mlp, "transposed": transposed}
-    return b.add(Experts, "mlp.experts", source, weights, experts=a.experts, **fields)
+    return b.add(Experts, module, source, weights, experts=a.experts, **fields)
 
 
 def pre_norm_block(
@@ -195,15 +247,26 @@ def decoder(
     return ModelSpec(a, embedding(a)[0], "model.layers", blocks, after)
 
 
-def windows_of(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
-    """Return each layer's window. `slides` decides for a config without `layer_types`."""
+def layers_of_type(config: Config, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
+    """Return whether each layer is of this kind, by `layer_types` if the config has them."""
     kinds, layers = config.get("layer_types"), config["num_hidden_layers"]
     if kinds is not None and len(kinds) < layers:
         raise ScenarioError(
             f"this list has {len(kinds)} entries for {layers} layers", "layer_types"
         )
-    sliding = (kinds[n] == "sliding_attention" if kinds else slides(n) for n in range(layers))
+    return [kinds[n] == kind if kinds else otherwise(n) for n in range(layers)]
+
+
+def windows_of(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+    """Return each layer's window. `slides` decides for a config without `layer_types`."""
+    sliding = layers_of_type(config, "sliding_attention", slides)
     return [config.get("sliding_window") if each else None for each in sliding]
+
+
+def rotary_share(config: Config) -> float:
+    """Return the share of each head that is rotated, in either spelling."""
+    key = "partial_rotary_factor"
+    return float(config.get("rope_parameters", {}).get(key, config[key]))
 
 
 def activation_of(config: Config, default: str = "silu") -> str:

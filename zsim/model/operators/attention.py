@@ -77,18 +77,24 @@ class CoreAttention(MatmulOperator):
     """If true, unfused attention takes its softmax in fp32."""
     copies_output: bool = False
     """If true, the queries lie head by head, so eager code copies the output back."""
+    masks_images: bool = False
+    """If true, an image's tokens attend to each other both ways, which takes a dense mask."""
+
+    def sequences(self, tape: Tape) -> tuple[int, int]:
+        """Return how many sequences attend to themselves on this rank, and their length."""
+        return tape.workload.micro_batch, tape.workload.local_length
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         workload, split = tape.workload, tape.split
         operands = [tape.cast(value, self.dtype or inputs[2].dtype) for value in inputs]
-        length, heads, kv_heads = workload.local_length, self.heads, self.kv_heads
+        (batch, length), heads, kv_heads = self.sequences(tape), self.heads, self.kv_heads
         by_heads = tape.dims.context > 1 and split.context_exchange == "all-to-all"
         if by_heads:
             operands = [_trade_tokens_for_heads(tape, value) for value in operands]
             length = workload.sequence_length
             heads, kv_heads = (max(1, count // tape.dims.context) for count in (heads, kv_heads))
         kernel = Attention(
-            *(workload.micro_batch, heads, kv_heads, length, length),
+            *(batch, heads, kv_heads, length, length),
             *(self.head_dim, self.value_dim, operands[0].dtype, self.causal, self.window),
             workload.attention,
         )
@@ -111,7 +117,8 @@ class CoreAttention(MatmulOperator):
         rows, saved = queries.rows, []
         if self._needs_mask(tape, kernel):
             keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
-            saved.append(Value((kernel.queries, kernel.keys), kernel.dtype))
+            masks = kernel.batch if self._sees_images(tape) else 1
+            saved.append(Value((masks, kernel.queries, kernel.keys), kernel.dtype))
         output = Value((rows, self.heads * self.value_dim), kernel.dtype)
         saved.append(Value((rows, self.heads), "fp32"))
         if (document := workload.document_length) and document < workload.sequence_length:
@@ -129,7 +136,11 @@ class CoreAttention(MatmulOperator):
         workload = tape.workload
         runs_on_sdpa = workload.attention == "flash" and not (self.softcap or self.sinks)
         plain = not workload.fused and tape.dims.context == 1
-        return runs_on_sdpa and plain and self.window is not None and kernel.keys >= self.window
+        slides = self.window is not None and kernel.keys >= self.window
+        return runs_on_sdpa and plain and (slides or self._sees_images(tape))
+
+    def _sees_images(self, tape: Tape) -> bool:
+        return self.masks_images and tape.workload.inputs.images != 0
 
     def _unfused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
         ranks, (queries, keys, values) = tape.dims.context, operands

@@ -59,6 +59,8 @@ class Linear(MatmulOperator):
     """Column-parallel shards the output features, and row-parallel the input features."""
     transposed: bool = False
     """If true, the weight is stored as inputs x outputs, as in GPT-2."""
+    weight: str = "weight"
+    """This is the matrix's name in the module."""
     fuses_into: str | None = None
     """Where sibling projections are fused, they become the module of this name."""
     is_head: bool = False
@@ -71,7 +73,7 @@ class Linear(MatmulOperator):
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
-        weight, bias = self.parameter(tape, "weight"), self.optional_parameter(tape, "bias")
+        weight, bias = self.parameter(tape, self.weight), self.optional_parameter(tape, "bias")
         if self.in_fp32 and not tape.workload.fused:
             source, weight = tape.cast(source, "fp32"), tape.cast(weight, "fp32")
         columns = weight.shape[1] if self.transposed else weight.shape[0]

@@ -30,6 +30,8 @@ class Operator:
     """If set, it lies in this activation checkpoint, which backward runs again."""
     kept: bool = False
     """If true, selective recomputation saves its result instead."""
+    in_tower: bool = False
+    """If true, it works on images, and is left out where there are none."""
     is_attention: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
 

@@ -8,7 +8,8 @@ from typing import Literal
 
 from zsim.hardware.kernels import Elementwise
 from zsim.model.operators.operator import Operator, Sharded, TpPlacement
-from zsim.model.tape import Gradient, Shape, Tape, Value, bytes_of
+from zsim.model.precision import FP32
+from zsim.model.tape import Gradient, LayerCollective, Shape, Tape, Value, bytes_of
 from zsim.model.workload import Split
 
 NormStyle = Literal["layer", "rms", "rms-fp32"]
@@ -20,22 +21,27 @@ class Norm(Operator):
     """Normalize each run of features as wide as the weight, which may be one head."""
 
     style: NormStyle
+    spans_heads: bool = False
+    """If true, it runs over all heads together, so tensor ranks add up their squares."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (source,) = inputs
         weight = self.parameter(tape, "weight")
         statistics = (source.elements // max(weight.elements, 1), 1)
+        if self.spans_heads and tape.dims.tensor > 1:
+            total = LayerCollective("all_reduce", FP32 * source.rows, ("tensor",), "norm")
+            source = tape.communicate(source, source.shape, total, total)
         # The Hub has a kernel only for Llama's norm.
         has_kernel = self.style == "rms" or tape.workload.fused
         if self.style == "layer" or (has_kernel and tape.workload.fuses("norm")):
             return self._one_kernel(tape, source, weight, statistics)
-        wide = tape.cast(source, "fp32")
-        squares = tape.pointwise("square", wide, "input")
-        variance = tape.pointwise("add", tape.pointwise("mean", squares, shape=statistics))
-        normalized = tape.multiply(wide, tape.pointwise("rsqrt", variance, "output"))
+        unit = normalized(tape, tape.cast(source, "fp32"), statistics)
         if self.style == "rms-fp32":
-            return tape.cast(tape.multiply(normalized, weight), source.dtype)
-        return tape.multiply(tape.cast(normalized, source.dtype), weight)
+            return tape.cast(tape.multiply(unit, weight), source.dtype)
+        return tape.multiply(tape.cast(unit, source.dtype), weight)
+
+    def shard_dims(self) -> dict[str, int]:
+        return {"weight": 0} if self.spans_heads else {}
 
     def _one_kernel(self, tape: Tape, source: Value, weight: Value, statistics: Shape) -> Value:
         output = Value(source.shape, source.dtype)
@@ -68,7 +74,7 @@ class Add(Operator):
 
 @dataclass(frozen=True, kw_only=True)
 class Multiply(Operator):
-    """Multiply the first input by the second, which has one number for each token."""
+    """Multiply the first input by the second, which may have one number for each token."""
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         return tape.multiply(inputs[0], inputs[1])
@@ -130,6 +136,13 @@ class FirstToken(Operator):
 
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
         return self, ["replicate"], "replicate"
+
+
+def normalized(tape: Tape, source: Value, statistics: Shape) -> Value:
+    """Record, call by call, the division of each run of features by its root mean square."""
+    squares = tape.pointwise("square", source, "input")
+    variance = tape.pointwise("add", tape.pointwise("mean", squares, shape=statistics))
+    return tape.multiply(source, tape.pointwise("rsqrt", variance, "output"))
 
 
 def slices(tape: Tape, source: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:

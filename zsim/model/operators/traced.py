@@ -8,6 +8,7 @@ from zsim.hardware.kernels import Attention, Elementwise, Gemm
 from zsim.model.operators.attention import CoreAttention
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.operator import MatmulOperator, Operator
+from zsim.model.operators.recurrences import solve
 from zsim.model.tape import (
     ELEMENT_BYTES,
     Gradient,
@@ -150,6 +151,18 @@ class Matmul(MatmulOperator):
         kernel = Gemm(rows, columns, inner, dtype, batch, bool(self.groups))
         bias = inputs[2] if inputs[2:] else None
         return tape.matmul("product", left, right, kernel, bias, kind=self.kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriangularSolve(Operator):
+    """Solve triangular systems, as Gated DeltaNet does in each chunk."""
+
+    sizes: tuple[Size]
+    """This is the number of systems."""
+
+    def run(self, tape: Tape, *inputs: Value) -> Value:
+        (batch,), (triangle, source) = _sized(self.sizes, tape), inputs
+        return solve(tape, triangle, source, batch, "matmul")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from zsim.model.families.parts import EXPERT_COUNTS
 from zsim.model.model import Model, no_activations
 from zsim.model.precision import INT8, NF4, NF4_DOUBLE
 from zsim.model.readers import live
+from zsim.model.transforms.head import Head, with_head
 from zsim.model.transforms.lora import Lora
 from zsim.model.workload import SampleBatch
 
@@ -27,10 +28,18 @@ _SIZES = (
     *("n_positions", "num_experts", "n_routed_experts", "moe_intermediate_size", "q_lora_rank"),
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     *("shared_expert_intermediate_size", "decoder_sparse_step", "sliding_window_pattern"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim", "chunk_size"),
+    *("linear_key_head_dim", "linear_value_head_dim", "full_attention_interval", "conv_kernel"),
+    *("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "moe_latent_size"),
+    *("mamba_n_groups", "mamba_d_conv", "mamba_chunk_size", "moe_shared_expert_intermediate_size"),
+    *("depth", "embed_dim", "num_heads", "in_channels", "num_channels", "patch_size", "image_size"),
+    *("spatial_merge_size", "temporal_patch_size", "window_size", "num_position_embeddings"),
+    *("mm_tokens_per_image", "no_rope_layer_interval", "num_labels"),
 )
 _FRACTIONS = (
     *("attention_dropout", "hidden_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"),
     *("rotary_pct", "hidden_dropout_prob", "attention_probs_dropout_prob"),
+    "partial_rotary_factor",
 )
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(_SIZES, Count),
@@ -39,8 +48,12 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("use_sliding_window", "use_parallel_residual", "qkv_bias"), bool),
     **dict.fromkeys(("first_k_dense_replace", "n_shared_experts", "max_window_layers"), Index),
     "sliding_window": Index,
-    "mlp_only_layers": tuple[Index, ...],
-    "layer_types": tuple[str, ...],
+    **dict.fromkeys(("use_qk_norm", "use_bias", "use_conv_bias", "mamba_conv_bias"), bool),
+    **dict.fromkeys(("mlp_only_layers", "no_rope_layers"), tuple[Index, ...]),
+    **dict.fromkeys(("fullatt_block_indexes", "deepstack_visual_indexes"), tuple[Index, ...]),
+    **dict.fromkeys(("layer_types", "layers_block_type", "mlp_layer_types"), tuple[str, ...]),
+    **dict.fromkeys(("hybrid_override_pattern", "mlp_hidden_act"), str),
+    "mlp_ratio": Positive,
     **dict.fromkeys(("model_type", "hidden_act", "hidden_activation", "activation_function"), str),
     "architectures": tuple[str, ...],
 }
@@ -49,7 +62,13 @@ _OFF_IF_NULL = (
     *("attn_logit_softcapping", "final_logit_softcapping"),
 )
 """For any other key, null means its default."""
-_DESCRIBED_HEADS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining")
+_SECTIONS = ("text_config", "vision_config", "rope_parameters")
+_DESCRIBED_HEADS = (
+    *("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining"),
+    "ForConditionalGeneration",
+)
+_CLASSIFIER = "ForSequenceClassification"
+_MOST_TOWER_BLOCKS = 256
 _FLOATS = ("fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "modelopt")
 """These formats have no backward, so they are widened for training."""
 QUANTIZATION = "quantization_config"
@@ -82,7 +101,7 @@ def from_config(
 
 def described_by(config: Config) -> Model | None:
     """Return the config's model if its family is built in, and otherwise None."""
-    return build_model("", _describe(config)) if _family(config) in FAMILIES else None
+    return _built("", config) if _family(config) in FAMILIES else None
 
 
 @lru_cache(maxsize=16)
@@ -93,7 +112,7 @@ def _from_text(name: str, text: str, sample: SampleBatch) -> Model:
 
 def _unquantized(name: str, config: Config, sample: SampleBatch) -> Model:
     if _is_described(config) and not _other_head(config):
-        return build_model(name, _describe(config))
+        return _built(name, config)
     try:
         return live.traced(name, config, sample)
     except ScenarioError as error:
@@ -102,7 +121,7 @@ def _unquantized(name: str, config: Config, sample: SampleBatch) -> Model:
             raise
         reason, memory = _left_out(config)
         gap = Gap(key="model", reason=f"{reason}, since {error.message}", memory=memory)
-        return replace(build_model(name, _describe(part)), gaps=(gap,))
+        return replace(_built(name, part), gaps=(gap,))
 
 
 @lru_cache(maxsize=16)
@@ -120,7 +139,7 @@ def _stand_in(name: str, text: str) -> Model | None:
         reason = f"{_family(config)} is no built-in family, and is taken as {family} of its sizes"
         gap = live.needs_torch(reason, "either")
     try:
-        return _quantized(config, replace(build_model(name, _describe(part)), gaps=(gap,)))
+        return _quantized(config, replace(_built(name, part), gaps=(gap,)))
     except ScenarioError:
         if _language_model(config):
             raise
@@ -146,30 +165,69 @@ def _left_out(config: Config) -> tuple[str, str]:
 
 
 def _is_described(config: Config) -> bool:
-    return _family(config) in FAMILIES and not config.get("add_cross_attention")
+    vision = config.get("vision_config")
+    pools = isinstance(vision, Mapping) and vision.get(
+        "vision_use_head", _family(config) == "gemma3"
+    )
+    return _family(config) in FAMILIES and not (config.get("add_cross_attention") or pools)
+
+
+def _class_of(config: Config) -> str:
+    stated = config.get("architectures") or ("",)
+    return str(parse_value(_KINDS["architectures"], stated, "architectures")[0])
+
+
+def _labels(config: Config) -> int | None:
+    """Return the outputs of a decoder's classifier, if that is the config's class."""
+    if not _class_of(config).endswith(_CLASSIFIER) or _family(config) == "bert":
+        return None
+    named = config.get("id2label")
+    stated = config.get("num_labels") or (len(named) if isinstance(named, Mapping) else 0)
+    return int(parse_value(Count, stated or 2, "num_labels"))
 
 
 def _other_head(config: Config) -> str | None:
-    stated = config.get("architectures") or ()
-    classes = parse_value(_KINDS["architectures"], stated, "architectures")
-    return classes[0] if classes and not classes[0].endswith(_DESCRIBED_HEADS) else None
+    """Return the config's class, if no built-in family has its head."""
+    name = _class_of(config)
+    return None if not name or name.endswith(_DESCRIBED_HEADS) or _labels(config) else name
 
 
 def _family(config: Config) -> str:
     return str(config.get("model_type")).lower()
 
 
+def _built(name: str, config: Config) -> Model:
+    model, labels = build_model(name, _describe(config)), _labels(config)
+    return with_head(model, Head(labels=labels)) if labels else model
+
+
 def _describe(config: Config) -> ModelSpec:
     family = _family(config)
-    stated = {key: value for key, value in config.items() if value is not None}
-    checked = {key: parse_value(_KINDS[key], stated[key], key) for key in _KINDS if key in stated}
-    stated |= {key: None for key in _OFF_IF_NULL if key in config and config[key] is None}
-    if checked.get("sliding_window") == 0:
-        checked["sliding_window"] = None
     try:
-        return FAMILIES[family](stated | checked | {"model_type": family})
+        return FAMILIES[family](_checked(config) | {"model_type": family})
     except KeyError as missing:
         raise ScenarioError(f"a {family} config needs this key", missing.args[0]) from None
+
+
+def _checked(config: Config, section: str = "") -> dict[str, Any]:
+    """Return the config with its values parsed, and without the nulls that mean a default."""
+    stated = {
+        key: value for key, value in config.items() if value is not None or key in _OFF_IF_NULL
+    }
+    for key, value in stated.items():
+        if key in _SECTIONS and section.count(".") < 2:
+            stated[key] = _checked(
+                parse_value(dict[str, Any], value, section + key), f"{section}{key}."
+            )
+        elif key in _KINDS and value is not None:
+            stated[key] = parse_value(_KINDS[key], value, section + key)
+    if stated.get("sliding_window") == 0:
+        stated["sliding_window"] = None
+    if section == "vision_config.":
+        for key in ("depth", "num_hidden_layers"):
+            if stated.get(key, 0) > _MOST_TOWER_BLOCKS:
+                raise ScenarioError(f"the limit is {_MOST_TOWER_BLOCKS} blocks", section + key)
+    return stated
 
 
 def _without_quantization(config: Config) -> Config:

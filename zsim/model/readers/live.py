@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from importlib.metadata import version
@@ -20,6 +20,7 @@ from zsim.io.output_files import save_for_editing
 from zsim.io.progress import working
 from zsim.io.schema import parse
 from zsim.model.families import FAMILIES
+from zsim.model.images import Patching
 from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count, no_activations
 from zsim.model.tracing.format import VERSION, StoredTrace
 from zsim.model.workload import SampleBatch
@@ -87,7 +88,8 @@ def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
     found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
     rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
-    listed = assemble("", rows)
+    patching = found["patching"] and Patching(**found["patching"])
+    listed = replace(assemble("", rows), patching=patching)
     if "trace" not in found:
         reason = f"the model cannot be traced: {found['failure']}"
         if sample.inputs.given:
@@ -106,11 +108,13 @@ def _trace(config: Mapping[str, Any], sample: SampleBatch) -> dict[str, Any]:
         with working(f"building {config['model_type']}"):
             module = _built_on_meta(config, sample.unfused)
         rows = [row for row, _ in rows_of(module)]
+        batch = HuggingFaceBatch(module, sample)
+        found = {"rows": rows, "patching": batch.patching and asdict(batch.patching)}
         try:
-            trace = capture(module, HuggingFaceBatch(module, sample).feed(), sample.micro_batch)
+            trace = capture(module, batch.feed(), sample.micro_batch)
         except Untraceable as error:
-            return {"rows": rows, "failure": error.message}
-    return {"rows": rows, "trace": trace.model_dump(mode="json")}
+            return found | {"failure": error.message}
+    return found | {"trace": trace.model_dump(mode="json")}
 
 
 def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
@@ -167,6 +171,7 @@ def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
 @cache
 def _tracer_version() -> list[str]:
     """Identify all the code that a trace depends on."""
-    files = sorted(Path(__file__).parents[1].glob("tracing/*.py"))
+    folder = Path(__file__).parents[1]
+    files = [*sorted(folder.glob("tracing/*.py")), folder / "images.py"]
     own = b"".join(file.read_bytes() for file in files)
     return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

@@ -14,7 +14,7 @@ from zsim.io.schema import Patterns, Section, parse
 from zsim.io.yaml_text import parse_yaml
 from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
-from zsim.model.presets import PRESETS, preset_on_hub, presets_like
+from zsim.model.presets import PRESETS, preset_on_hub, presets_like, with_tower
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import QUANTIZATION, from_config, read_adapter_config
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
@@ -103,11 +103,13 @@ def _with_remarks(model: Model) -> Model:
         model = replace(model, notes=(*model.notes, preset.note))
     if not preset.lacks_tower:
         return model
+    whole = with_tower(model.name)
     gap = Gap(
         key="vision_config",
         reason="only the language model is counted, and a job may load its vision tower too",
         memory="more",
-        settle="Give the whole model's config.json, or --ignore vision_config.",
+        settle=f"Give {whole or 'its config.json'} as the model, or --ignore vision_config.",
+        extremes=({"model.source": whole, "training.inputs.images": 1},) if whole else (),
     )
     return replace(model, gaps=(*model.gaps, gap))
 

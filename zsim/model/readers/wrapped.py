@@ -85,7 +85,7 @@ def _matched(described: Model, listed: Model) -> Model | None:
     modules = [
         replace(m, tensors=tuple(counterpart(m, t) for t in m.tensors)) for m in described.modules
     ]
-    keys = "graphs", "blocks", "traced_with", "notes", "gaps", "unused"
+    keys = "graphs", "blocks", "patching", "traced_with", "notes", "gaps", "unused"
     taken = {key: getattr(described, key) for key in keys}
     return with_tensors(listed, new).with_modules(modules, **taken)
 

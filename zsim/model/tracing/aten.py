@@ -45,6 +45,15 @@ def _grouped_matmul(log: CallLog, left: Any, right: Any, *_: Any, **__: Any) -> 
     return result
 
 
+def _solve(log: CallLog, triangle: Any, source: Any, *, left: bool = True, **_: Any) -> Any:
+    if not left or triangle.shape[:-2] != source.shape[:-2]:
+        return NotImplemented
+    result = source.new_empty(source.shape)
+    kind = {"operator": "solve", "sizes": [math.prod(source.shape[:-2])]}
+    log.add(kind, [triangle, source], [result])
+    return result
+
+
 def _convolution(log: CallLog, source: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     result = aten.convolution(source.to(weight.dtype), weight, bias, *settings)
     is_transposed, groups = settings[3], settings[5]
@@ -125,6 +134,7 @@ RECORDERS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _added_matmul,
     aten.baddbmm.default: _added_matmul,
     aten._grouped_mm.default: _grouped_matmul,
+    aten.linalg_solve_triangular.default: _solve,
     aten.convolution.default: _convolution,
     aten.scaled_dot_product_attention.default: _attention,
     aten.embedding.default: _lookup,

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from zsim.gaps import Gap
 from zsim.io.errors import Untraceable
 from zsim.io.progress import tracking
+from zsim.model.images import part_of
 from zsim.model.tracing import passes
 from zsim.model.tracing.derivatives import derivatives_of, is_differentiable, tensors_in
 from zsim.model.tracing.format import Recording, StoredTrace, TracedCall
@@ -117,7 +118,11 @@ class _Forward:
 
         positional, named = tree_map_only(torch.Tensor, fed, arguments)
         recorder, state = Recorder(log, constants), parameters | buffers
-        with _training(self.module, log.modules), recorder.recording():
+        with (
+            _training(self.module, log.modules),
+            _marking_towers(self.module, log),
+            recorder.recording(),
+        ):
             result = functional_call(self.module, state, positional, named, tie_weights=False)
         self._end(log, result, micro_batch)
         for kind, function, given in recorder.underived:
@@ -185,6 +190,25 @@ def _training(root: Any, running: list[str]) -> Iterator[None]:
             if not was_training:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
+        yield
+
+
+@contextmanager
+def _marking_towers(root: Any, log: CallLog) -> Iterator[None]:
+    """Log the output of each tower's embedding, which recomputation gives a gradient."""
+
+    def mark(_: Any, __: Any, patches: Any) -> None:
+        if isinstance(patches, torch.Tensor):
+            log.add({"operator": "tower input"}, [patches], [patches])
+
+    embeddings = set()
+    for name, module in root.named_modules():
+        if part_of(name) == "tower" and hasattr(module, "get_input_embeddings"):
+            with suppress(NotImplementedError):
+                embeddings.add(module.get_input_embeddings())
+    with ExitStack() as stack:
+        for embedding in embeddings - {None}:
+            stack.enter_context(embedding.register_forward_hook(mark))
         yield
 
 

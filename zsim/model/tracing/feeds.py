@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from zsim.gaps import Gap
 from zsim.io.errors import ScenarioError, Untraceable
+from zsim.model.images import Patching
 from zsim.model.tracing.capture import Arguments, ForwardInputs
 from zsim.model.tracing.derivatives import tensors_in
 from zsim.model.workload import USUAL_SEQUENCE_LENGTH, SampleBatch
@@ -74,13 +75,19 @@ class HuggingFaceBatch:
             text.pad_token_id = 0  # A decoder needs one to find each sample's last token.
         encodes_other = self.main != "input_ids" and self.config.is_encoder_decoder
         self.has_text = "input_ids" in self.takes and not encodes_other
-        self.image, self.audio = self._image(), self._audio()
+        has_marker = getattr(self.config, "image_token_id", None) is not None
+        self.patching = Patching.of(self.config.to_dict()) if has_marker and self.has_text else None
+        """If set, images take the place of some of the text's tokens."""
+        if self.patching:
+            self.inputs = self.patching.within(self.inputs, self.length)
+        self.image, self.audio = None if self.patching else self._image(), self._audio()
         self.decoder_length = None
         if self.config.is_encoder_decoder and "decoder_input_ids" in self.takes:
             usual = self.length if self.has_text else min(self.length, longest)
             self.decoder_length = self._stated("decoder_length", usual)
+        taken = ("image", "images") if self.patching or self.inputs.images == 0 else ()
         for key in self.inputs.given:
-            if getattr(self, key) is None:
+            if key not in taken and getattr(self, key, None) is None:
                 raise ScenarioError(f"{self.task} takes no such input", f"training.inputs.{key}")
 
     def feed(self) -> ForwardInputs:
@@ -130,8 +137,10 @@ class HuggingFaceBatch:
         named: dict[str, Any] = {}
         if self.has_text:
             named["input_ids"] = _tokens(rows, self.length)
+        if self.patching:
+            named |= self._text_with_images(rows, self.patching)
         if self.image:
-            named |= self._pixels(rows)
+            named["pixel_values"] = torch.empty(rows, *self.image, device="meta")
         if self.audio:
             key = "input_features" if "input_features" in self.takes else "input_values"
             named[key] = torch.empty(rows, *self.audio, device="meta")
@@ -154,23 +163,32 @@ class HuggingFaceBatch:
             named[key] = torch.zeros(rows, dtype=torch.long)
         return named
 
-    def _pixels(self, rows: int) -> dict[str, Any]:
-        if "image_grid_thw" not in self.takes:
-            return {"pixel_values": torch.empty(rows, *self.image, device="meta")}
-        # Qwen's processors cut an image into patches, and lay those of all samples end to end.
-        vision, (channels, height, width) = self.config.vision_config, self.image[-3:]
-        side, merged = vision.patch_size, vision.spatial_merge_size
-        grid = [max(1, round(each / side / merged)) * merged for each in (height, width)]
-        shape = rows * grid[0] * grid[1], channels * vision.temporal_patch_size * side * side
-        if (count := grid[0] * grid[1] // merged**2) > self.length:
-            message = f"this is less than the {count:,} tokens of the image"
-            raise ScenarioError(message, "training.sequence_length")
+    def _text_with_images(self, rows: int, patching: Patching) -> dict[str, Any]:
+        """Each sequence begins with its images, which a token of text parts if there is room."""
+        images, tokens = patching.pictures(self.inputs), patching.tokens(self.inputs)
+        stride = min(tokens + 1, self.length // max(images, 1))
         ids = _tokens(rows, self.length)
-        ids[:, :count] = self.config.image_token_id
-        named = {
-            "input_ids": ids,
-            "mm_token_type_ids": (ids == self.config.image_token_id).int(),
-            "pixel_values": torch.empty(shape, device="meta"),
-            "image_grid_thw": torch.tensor([[1, *grid]] * rows),
-        }
+        for end in range(stride, images * stride + 1, stride):
+            ids[:, end - tokens : end] = self.config.image_token_id
+        kinds = (ids == self.config.image_token_id).long()
+        named = {"input_ids": ids, "token_type_ids": kinds, "mm_token_type_ids": kinds.clone()}
+        named |= self._pixels(rows * images, patching) if images else {}
         return {key: value for key, value in named.items() if key in self.takes}
+
+    def _pixels(self, count: int, patching: Patching) -> dict[str, Any]:
+        """Lay out so many images as the model's processor does."""
+        down, across = patching.grid(self.inputs)
+        channels = self.inputs.image[-3] if self.inputs.image else 3
+        patch, sides = channels * patching.patch**2, [n * patching.patch for n in (down, across)]
+        shape: tuple[int, ...]
+        if "image_grid_thw" in self.takes:  # The patches of all images lie end to end.
+            shape = count * down * across, patch * patching.frames
+            named = {"image_grid_thw": [1, down, across]}
+        elif "image_position_ids" in self.takes:
+            shape = count, down * across, patch
+            places: list[Any] = [[x, y] for y in range(down) for x in range(across)]
+            named = {"image_position_ids": places}
+        else:
+            shape, named = (count, channels, *sides), {"image_sizes": sides}
+        each = {key: torch.tensor([value] * count) for key, value in named.items()}
+        return each | {"pixel_values": torch.empty(shape, device="meta")}

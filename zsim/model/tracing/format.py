@@ -18,6 +18,7 @@ from zsim.model.operators import traced
 from zsim.model.operators.linear import Embedding, Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operator, Operators
+from zsim.model.operators.vision import TowerInput
 from zsim.model.tensors import Module, Tensor, Tensors
 from zsim.model.workload import SampleBatch
 
@@ -33,6 +34,8 @@ _OPERATORS: dict[str, type[Operator]] = {
     "loss": Loss,
     "matmul": traced.Matmul,
     "parameter": traced.Parameter,
+    "solve": traced.TriangularSolve,
+    "tower input": TowerInput,
 }
 _AGAIN = "make the inventory again with zsim.from_torch(module, sample=...)"
 

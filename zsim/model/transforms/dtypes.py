@@ -92,7 +92,7 @@ def _frozen_matrices(model: Model) -> list[Tensor]:
 
 def _inner_linears(operators: Operators) -> list[Linear]:
     logits = {op.inputs for op in operators if isinstance(op, TopK)}
-    linears = (op for op in operators if isinstance(op, Linear))
+    linears = (op for op in operators if isinstance(op, Linear) and op.weight == "weight")
     return [op for op in linears if not op.is_head and op.outputs not in logits]
 
 

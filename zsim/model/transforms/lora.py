@@ -134,7 +134,11 @@ def _targets(model: Model) -> list[_Target]:
         matrices = [t for t in module.tensors if len(t.shape) == (3 if t.is_expert else 2)]
         if module.kind != "experts":
             is_linear = module.kind == "linear" and bool(block_of(module.name))
-            if family in _ALWAYS_STACKED or model.traced_with:
+            if (
+                family in _ALWAYS_STACKED
+                or model.traced_with
+                or model.part_of(module.name) != "language"
+            ):
                 is_linear = module.name in inner
             targets += (_Target(module.name, tensor, is_linear) for tensor in matrices[:1])
         elif family not in _ALWAYS_STACKED:

@@ -1,0 +1,93 @@
+"""How a vision-language model turns images into tokens, and which of its parts does what."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from zsim.io.errors import ScenarioError, counted
+from zsim.model.workload import Inputs
+
+Part = Literal["tower", "projector", "language"]
+_TOWER = re.compile(r"(?<![^.])(visual|vision_(tower|model|encoder)|audio_tower)(?![^.])")
+_PROJECTOR = re.compile(
+    r"(?<![^.])(merger|deepstack_merger_list|multi_modal_projector|embed_(vision|audio)|connector)"
+    r"(?![^.])"
+)
+_USUAL_SIDE = 448
+
+
+def part_of(name: str) -> Part:
+    """Return the part of a vision-language model that a tensor or a module belongs to."""
+    return (
+        "projector" if _PROJECTOR.search(name) else "tower" if _TOWER.search(name) else "language"
+    )
+
+
+@dataclass(frozen=True)
+class Patching:
+    """A tower cuts an image into square patches, and merges squares of those into tokens."""
+
+    patch: int
+    """This is a patch's side in pixels."""
+    merge: int = 1
+    """So many patches along each side become one token."""
+    frames: int = 1
+    """So many frames of a video share a patch. A still image is repeated as often."""
+    side: int | None = None
+    """If set, every image is resized to a square with this side."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Patching | None":
+        """Return the patching in a config whose defaults are filled in, if it has a tower."""
+        vision = config.get("vision_config") or {}
+        patch, side = (_first(vision.get(key)) for key in ("patch_size", "image_size"))
+        if not patch or not config.get("text_config"):
+            return None
+        merges = (vision.get("spatial_merge_size"), vision.get("pooling_kernel_size"))
+        if merge := next(filter(None, (*merges, config.get("spatial_merge_size"))), None):
+            return cls(patch, merge, vision.get("temporal_patch_size") or 1)
+        tokens = config.get("mm_tokens_per_image") or config.get("image_seq_length")
+        merge = side // patch // math.isqrt(tokens) if side and tokens else 1
+        return cls(patch, max(merge, 1), side=side)
+
+    def grid(self, inputs: Inputs) -> tuple[int, int]:
+        """Return an image's patches, down and across. Processors round to whole tokens."""
+        if self.side:
+            return self.side // self.patch, self.side // self.patch
+        sides = inputs.image[-2:] if inputs.image else (_USUAL_SIDE, _USUAL_SIDE)
+        down, across = (max(1, round(side / self.patch / self.merge)) for side in sides)
+        return down * self.merge, across * self.merge
+
+    def pictures(self, inputs: Inputs) -> int:
+        """Return how many grids one sequence has: its images, or its videos' groups of frames."""
+        frames = inputs.image[0] if inputs.image and len(inputs.image) == 4 else 1
+        return (1 if inputs.images is None else inputs.images) * -(-frames // self.frames)
+
+    def tokens(self, inputs: Inputs) -> int:
+        """Return the tokens that one grid becomes."""
+        return math.prod(self.grid(inputs)) // self.merge**2
+
+    def within(self, inputs: Inputs, length: int) -> Inputs:
+        """Return the inputs of a sequence so long, or raise if the stated images are longer."""
+        pictures = self.pictures(inputs)
+        if (tokens := pictures * self.tokens(inputs)) <= length:
+            return inputs
+        if inputs.image is None and inputs.images is None:
+            return inputs.model_copy(update={"images": 0})
+        message = f"this is less than the {tokens:,} tokens of {counted(pictures, 'image')}"
+        raise ScenarioError(message, "training.sequence_length")
+
+    def filling(self, inputs: Inputs, length: int) -> dict[str, Any]:
+        """Return the `images`, or else the `image`, with which a sequence is all images."""
+        if self.side or inputs.image:
+            one = inputs.model_copy(update={"images": 1})
+            return {"images": length // (self.pictures(one) * self.tokens(one))}
+        tokens = max(1, length // (inputs.images or 1))
+        down, pixels = math.isqrt(tokens), self.patch * self.merge
+        return {"image": [3, down * pixels, tokens // down * pixels]}
+
+
+def _first(size: Any) -> Any:
+    return size[0] if isinstance(size, list | tuple) else size
