@@ -37,6 +37,8 @@ def test_held_bytes_are_within_two_percent(case, config_of):
         model["frozen"] = [name for name in names if "q_proj" not in name]
     training = {key: case[key] for key in ("precision", "attention", "recompute")}
     training |= {key: RECORDED[key] for key in ("micro_batch", "sequence_length")}
+    if "vision_config" in RECORDED["families"][case["family"]]["config"]:
+        training["inputs"] = {"image": RECORDED["image"]}
     (layout,) = layouts_of(zsim.load(scenario(model, training=training)))
     held = sum(segment_pass.memory.saved.bytes for segment_pass in layout.job.chunks[0].forward)
     assert held / case["bytes"] == pytest.approx(1, abs=0.02)

@@ -17,6 +17,7 @@ from zsim.model.operators.vision import (
     MergePatches,
     PatchEmbedding,
     PatchPositions,
+    PatchTables,
     PlaceImages,
     TowerInput,
 )
@@ -166,7 +167,7 @@ def _qwen(
         fused = b.linear(f"{name}.qkv", source, 3 * width, bias=True)
         *rotated, values = b.slices(name, fused, width, width, width)
         operands = *(b.add(Rotary, name, value) for value in rotated), values
-        mixed = halves.attend(name, vision["num_heads"], *operands, span=span, joins_images=True)
+        mixed = halves.attend(name, vision["num_heads"], *operands, span=span, one_by_one=True)
         return b.linear(f"{name}.proj", mixed, width, bias=True)
 
     def project(name: str, source: str, merges_first: bool) -> str:
@@ -184,6 +185,8 @@ def _qwen(
         sublayers = ("norm1", partial(attention, span=span)), ("norm2", mlp)
         states = halves.block(name, states, style, *sublayers)
         tapped += [states] * (number in taps)
+    head_dim = width // vision["num_heads"]
+    states = b.add(PatchTables, f"{_VISUAL}.merger.{merger[0]}", states, rotary_width=head_dim)
     features = [project("merger", states, merges_first=False)]
     for number, source in enumerate(tapped):
         features.append(project(f"deepstack_merger_list.{number}", source, merges_first=True))

@@ -44,7 +44,15 @@ class SharedTables(Operator):
     windows: tuple[int, ...] = ()
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
-        (states,), workload = inputs, tape.workload
+        (states,) = inputs
+        tables = self.tables(tape, states)
+        output = Value(states.shape, states.dtype, base=states.base or states)
+        gradient = Gradient(inputs, tuple(tables), in_place=True)
+        return tape.record("tables", inputs, (output, *tables), (), (gradient,), kind="input")
+
+    def tables(self, tape: Tape, states: Value) -> list[Value]:
+        """Return the values that it holds."""
+        workload = tape.workload
         length = workload.local_length
         tables = [Value((2 * length, self.rotary_width), states.dtype)]
         if workload.recompute != "none" and not workload.fused:
@@ -53,9 +61,7 @@ class SharedTables(Operator):
                 tables.append(Value(shape, states.dtype))
             elif workload.attention == "flash" and tape.dims.context == 1:
                 tables += [Value((length, length), "bool") for w in self.windows if length >= w]
-        output = Value(states.shape, states.dtype, base=states.base or states)
-        gradient = Gradient(inputs, tuple(tables), in_place=True)
-        return tape.record("tables", inputs, (output, *tables), (), (gradient,), kind="input")
+        return tables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +83,8 @@ class CoreAttention(MatmulOperator):
     """If true, unfused attention takes its softmax in fp32."""
     copies_output: bool = False
     """If true, the queries lie head by head, so eager code copies the output back."""
+    one_by_one: bool = False
+    """If true, the model's code calls PyTorch for each sequence, and joins the results."""
     masks_images: bool = False
     """If true, an image's tokens attend to each other both ways, which takes a dense mask."""
 
@@ -128,7 +136,8 @@ class CoreAttention(MatmulOperator):
         gradient = Gradient(operands, (*operands, output, *saved), backward, 2 * buffers)
         marks: dict[str, Any] = {"kind": "attention", "scratch": buffers, "kept": self.kept}
         tape.record("attention", operands, (output, *saved), forward, (gradient,), **marks)
-        copies = self.copies_output and not workload.fused
+        joins = self.one_by_one and workload.attention == "flash"
+        copies = joins or (self.copies_output and not workload.fused)
         return tape.pointwise("copy", output) if copies else output
 
     def _needs_mask(self, tape: Tape, kernel: Attention) -> bool:
@@ -151,7 +160,8 @@ class CoreAttention(MatmulOperator):
             )
             kernel = kernel._replace(keys=kernel.keys * ranks)
         keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
-        if kernel.batch > 1:  # A batched GEMM copies a slice of a fused projection.
+        # A batched GEMM copies a slice of a fused projection.
+        if kernel.batch > 1 and not self.one_by_one:
             operands = queries, keys, values
             queries, keys, values = (tape.pointwise("copy", v) if v.base else v for v in operands)
         batch, dtype = kernel.batch * kernel.heads, kernel.dtype

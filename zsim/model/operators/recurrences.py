@@ -143,8 +143,13 @@ class GatedDeltaRule(Recurrence):
         values, weighted = tape.multiply(values, beta), tape.multiply(keys, beta)
         decays = tape.pointwise("cumulative sum", chunks.padded(decays, 1))
         pairs, scoring = chunks.decays(decays, kernels=2), chunks.gemm(c, c, k)
-        system = tape.multiply(chunks.product(weighted, keys, scoring), pairs)
-        scores = tape.multiply(chunks.product(queries, keys, scoring), pairs)
+
+        def scored(*pair: Value) -> Value:
+            """What was in fp32 all along was never laid out by head, so the product copies it."""
+            left, right = (tape.pointwise("copy", v) if dtype == "fp32" else v for v in pair)
+            return tape.multiply(chunks.product(left, right, scoring), pairs)
+
+        system, scores = scored(weighted, keys), scored(queries, keys)
         weighted = tape.multiply(weighted, chunks.exp(decays))
         values, weighted = (solve(tape, system, each, chunks.batch) for each in (values, weighted))
         queries, keys = (tape.multiply(each, chunks.exp(decays)) for each in (queries, keys))

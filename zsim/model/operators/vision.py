@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from zsim.hardware.kernels import Elementwise, Gemm
 from zsim.model.images import Patching
-from zsim.model.operators.attention import CoreAttention
+from zsim.model.operators.attention import CoreAttention, SharedTables
 from zsim.model.operators.operator import MatmulOperator, Operator, Sharded, TpPlacement
 from zsim.model.tape import Gradient, Tape, Value, bytes_of, elementwise
 from zsim.model.workload import Split
@@ -67,8 +67,6 @@ class ImageAttention(CoreAttention):
 
     patching: Patching
     span: int | None = None
-    joins_images: bool = False
-    """If true, the model's code calls PyTorch's attention for each part, and joins the results."""
 
     def sequences(self, tape: Tape) -> tuple[int, int]:
         workload = tape.workload
@@ -80,13 +78,16 @@ class ImageAttention(CoreAttention):
         images = workload.micro_batch * self.patching.pictures(workload.inputs)
         return images * windows, round(math.sqrt(pairs / windows))
 
-    def run(self, tape: Tape, *inputs: Value) -> Value:
-        output = super().run(tape, *inputs)
-        joins = self.joins_images and tape.workload.attention == "flash"
-        return tape.pointwise("join", output) if joins else output
-
     def shard(self, found: list[TpPlacement], split: Split) -> Sharded:
         return self, found, "replicate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchTables(SharedTables):
+    """Hold each patch's rotary cosines and sines, which all of a tower's blocks share."""
+
+    def tables(self, tape: Tape, states: Value) -> list[Value]:
+        return [Value((2 * states.rows, self.rotary_width), "fp32")]
 
 
 @dataclass(frozen=True, kw_only=True)
