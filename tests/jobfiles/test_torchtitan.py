@@ -14,6 +14,7 @@ from zsim.io.units import GIB
 from zsim.jobfiles.keys import flattened
 from zsim.jobfiles.launch.settings import launch_settings
 from zsim.jobfiles.planned import flat_settings
+from zsim.model.profile import profiles_of
 from zsim.simulation.prepare import prepare
 from zsim.simulation.run import simulate
 
@@ -193,3 +194,23 @@ def test_a_new_file_says_which_release_it_is_for():
     scenario = {"model": "llama-3.1-8b", "cluster": {"ranks": 8}, "sharding": "fsdp"}
     launch = launch_settings(zsim.load(scenario | {"parallel": {"tensor": 2}}))
     assert launch.files["train.toml"].startswith("# This TOML is for torchtitan 0.2.2.")
+
+
+def test_selective_recomputation_does_not_count_the_router(load):
+    keys = {"model.name": "deepseek_v3", "model.flavor": "16B", "training.seq_len": 64}
+    job = prepare(load(keys | {"activation_checkpoint.selective_ac_option": "op"}))
+    lines = profiles_of(job.model, job.workload)[2].lines
+    kept = [line.module for line in lines if line.name == "linear" and not line.recompute]
+    assert [name.rpartition(".")[2] for name in kept] == [
+        *("q_proj", "kv_b_proj"),
+        *("gate_proj", "down_proj"),
+    ]
+
+
+@pytest.mark.parametrize(("degree", "is_wide"), [(8, False), (32, True)])
+def test_experts_across_nodes_widen_the_range(degree, is_wide, load):
+    """torchtitan #2107 took 1.7 times the simulated step with such experts."""
+    keys = MOE | {"parallelism.expert_parallel_degree": degree, BATCH: 1}
+    outcome = simulate(load(keys, 32))
+    assert ("experts across nodes" in outcome.step_time_range.reason) == is_wide
+    assert not is_wide or outcome.step_time_range.high > 23.7 / 14 * outcome.step_time

@@ -213,6 +213,8 @@ def _inactive_options(job: Job) -> set[str]:
         inactive.add("deepep")
     if job.data_group.size > 1:
         inactive.add("wrap_one_rank")
+    elif not getattr(job.options, "wrap_one_rank", True):
+        inactive |= {"reshard_after_forward", "offload_policy"}
     if job.workload.recompute == "none":
         inactive.add("early_stop")
     return {OPTIONS + name for name in inactive}

@@ -195,6 +195,8 @@ def recomputed(
         mode = modes.get(block, "none")
         if mode == "attention" and operator.is_attention:
             operator = replace(operator, checkpoint=f"attention {number}")
+        elif mode in ("full", "selective") and operator.is_router:
+            operator = replace(operator, checkpoint=region)
         elif mode in ("full", "selective"):
             seen[block, type(operator)] += 1
             kept = mode == "selective" and operator.is_kept(seen[block, type(operator)])

@@ -14,7 +14,7 @@ from zsim.hardware.presets import ERRORS, NODES, SHEETS
 from zsim.io.units import GIB
 from zsim.job.job import Job
 from zsim.job.layout import Layout
-from zsim.mesh import RankGroup
+from zsim.mesh import RankGroup, footprint
 from zsim.model.precision import INT8
 from zsim.result.timing import CohortStep
 from zsim.result.traffic import step_traffic
@@ -158,6 +158,8 @@ def _network_traits(job: Job) -> dict[str, bool]:
         f"on over {most:,} ranks": cluster.ranks > most,
         "over PCIe": link is not None and link not in measured["links"],
         f"over {network}": cluster.ranks > domain and network not in measured["networks"],
+        "with experts across nodes under fsdp": job.settings.sharding.framework == "fsdp"
+        and footprint(cluster.mesh.group("expert"), cluster.ranks, domain).nodes > 1,
         "in an NVLink domain": cluster.nodes > 1 and domain > cluster.ranks_per_node,
         "on an oversubscribed fabric": fabric.oversubscription > 1
         and cluster.ranks > below_one_switch,

@@ -94,6 +94,7 @@ def read(job: ParsedJob) -> None:
     _put_recompute(job)
     _put_converters(job)
     _put_saving(job)
+    job.draft.put("checkpoint.mode", "sharded", "derived: torchtitan's ranks each save a part")
     _put_validation(job)
 
 
@@ -394,8 +395,6 @@ def _put_recompute(job: ParsedJob) -> None:
 
 def _put_saving(job: ParsedJob) -> None:
     keys = job.keys
-    if job.draft.get("sharding.framework") == "ddp":
-        job.draft.put("checkpoint.mode", "sharded", "derived: torchtitan saves no other form")
     if not keys.switch("checkpoint.enable").value:
         return
     weights_only = keys.switch("checkpoint.initial_load_model_only")
@@ -408,7 +407,7 @@ def _put_saving(job: ParsedJob) -> None:
     job.put("checkpoint.interval", interval.derive(f"{interval.value} {unit}"))
     mode = keys.choice(("disabled", "async", "async_with_pinned_mem"), "checkpoint.async_mode")
     if mode.value != "disabled":
-        job.draft.entries["checkpoint.mode"] = mode.derive("async")
+        job.put("checkpoint.mode", mode.derive("async"))
         job.put_if(mode.derive(mode.value != "async"), "checkpoint.staging", "pinned")
 
 

@@ -170,7 +170,7 @@ def routing(
     scores_all: bool = True,
 ) -> str:
     """Add a router, and return the weights of each token's experts."""
-    logits = b.linear(module, source, a.experts, bias, in_fp32=in_fp32)
+    logits = b.linear(module, source, a.experts, bias, in_fp32=in_fp32, is_router=True)
     chosen, outer = a.active_experts, module.rpartition(".")[0]
     return b.add(TopK, outer, logits, width=chosen, chosen=chosen, scores_all=scores_all)
 

@@ -32,6 +32,8 @@ class Operator:
     """If true, selective recomputation saves its result instead."""
     in_tower: bool = False
     """If true, it works on images, and is left out where there are none."""
+    is_router: bool = False
+    """If true, selective recomputation runs it again, and does not count it among its kind."""
     is_attention: ClassVar[bool] = False
     is_loss: ClassVar[bool] = False
 
