@@ -163,3 +163,13 @@ def test_every_written_key_is_one_of_axolotls(framework, read):
     changes = {f"training.{key}": value for key, value in training.items()}
     changes |= {"training.precision": None, "training.accumulation": 4, "sharding": framework}
     assert written(read("sdp_attention: true"), changes).keys() - KEYS.keys() == set()
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [("--launcher python", 1), ("--launcher torchrun -- --nproc_per_node=4 --nnodes=2", 8)],
+)
+def test_the_ranks_are_those_that_its_launcher_is_given(flags, ranks, read, saved):
+    read("")
+    scenario = zsim.load(saved(f"axolotl train job.yaml {flags}", "job.sh"))
+    assert (scenario.data["cluster"]["ranks"], gaps(scenario)) == (ranks, {})

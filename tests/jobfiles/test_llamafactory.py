@@ -64,9 +64,8 @@ def test_a_rule(text, expected, read):
 )
 def test_only_its_own_launcher_turns_on_expandable_segments(launch, expected, read, saved):
     read("")
-    assert (
-        values(zsim.load(saved(f"{launch} job.yaml", "job.sh")), [ALLOCATOR])[ALLOCATOR] == expected
-    )
+    scenario = zsim.load(saved(f"{launch} job.yaml", "job.sh"))
+    assert (values(scenario, [ALLOCATOR]), gaps(scenario)) == ({ALLOCATOR: expected}, {})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from zsim.jobfiles.launchers import LaunchSize
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters, axolotl_rules, axolotl_weights, trainer_core
+from zsim.jobfiles.tools import adapters, axolotl_rules, axolotl_weights, trainer_core, trainer_run
 from zsim.jobfiles.tools.axolotl_rules import ATTENTION_FLAGS, BITSANDBYTES_ADAM, LOSSES
 from zsim.jobfiles.tools.axolotl_weights import cuts_cross_entropy, plugins
 from zsim.jobfiles.tools.tool import Tool
@@ -124,6 +124,11 @@ def _put_mesh(job: ParsedJob) -> Entry | None:
     experts = keys.count("expert_parallel_size", default=1)
     others = replicas.value * experts.value * job.degree("tensor") * job.degree("context")
     size = LaunchSize(shards.derive(shards.value * others)) if shards.value else None
+    if (per_node := keys.count("nproc_per_node")).value:
+        nodes = keys.count("nnodes", default=1)
+        size = LaunchSize(per_node.derive(per_node.value * nodes.value), nodes)
+    if (launcher := keys.string("launcher")).value == "python":
+        size = LaunchSize(launcher.derive(1))
     if keys.is_on("use_ray"):
         size = LaunchSize(keys.count("ray_num_workers", default=1))
     job.put_cluster(job.put_model("base_model"), size)
@@ -141,6 +146,7 @@ def _put_mesh(job: ParsedJob) -> Entry | None:
 def _batching(job: ParsedJob) -> Entry:
     keys = job.keys
     if (packs := keys.switch("sample_packing")).value:
+        trainer_run.doubt_documents(job, packs)
         return packs.derive("pack")
     joins = keys.switch("pretraining_sample_concatenation", default=True)
     if keys.is_on("pretraining_dataset") and joins.value:

@@ -8,7 +8,7 @@ from zsim.jobfiles.launchers import LaunchSize, variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters, llamafactory_megatron, trainer_core
+from zsim.jobfiles.tools import adapters, llamafactory_megatron, trainer_core, trainer_run
 from zsim.jobfiles.tools.tool import Tool
 
 OWN_KEYS = ("finetuning_type", "cutoff_len", "stage", "template", "lora_target", "dataset_dir")
@@ -42,8 +42,7 @@ def _batching(job: ParsedJob, stage: Entry) -> Entry:
     keys = job.keys
     neat = first_enabled(keys.switch("neat_packing"), keys.switch("sequence_packing"))
     if neat.value:
-        reason = "each packed document attends only to itself, and their lengths are unknown"
-        job.gap(neat.key or "neat_packing", reason, "same", settled_by=["training.document_length"])
+        trainer_run.doubt_documents(job, neat)
     packs = first_enabled(neat, keys.switch("packing", default=stage.value == "pt"))
     if packs.value and stage.value in ("pt", "sft"):
         return packs.derive("pack")
@@ -173,8 +172,10 @@ def _check(job: ParsedJob, stage: str) -> None:
     if job.draft.get("model.frozen_dtype") == "int8":
         is_sharded = is_stage_3 or framework in ("fsdp", "fsdp1")
         refuse(is_sharded, "under FSDP and ZeRO-3, which take only 4 bits", "quantization_bit")
+    is_spread = job.draft.get("cluster.ranks") > 1
+    refuse(is_spread and not is_stage_3, "on several GPUs without ZeRO-3", "use_badam")
     for name in ("galore", "apollo"):
-        is_used = job.draft.get("cluster.ranks") > 1 and keys.is_on(f"use_{name}")
+        is_used = is_spread and keys.is_on(f"use_{name}")
         refuse(is_used, "on several GPUs", f"{name}_layerwise")
 
 

@@ -26,6 +26,12 @@ def put_sampling(job: ParsedJob) -> None:
         job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
 
 
+def doubt_documents(job: ParsedJob, packs: Entry) -> None:
+    """Make a gap of packed documents that attend only to themselves, which takes less time."""
+    reason = "each packed document attends only to itself, and their lengths are unknown"
+    job.gap(packs.key, reason, "same", settled_by=["training.document_length"])
+
+
 def evaluation_batch(job: ParsedJob) -> Entry:
     """Return the samples that each rank evaluates at once, or None if the job never evaluates."""
     keys = job.keys
