@@ -47,7 +47,8 @@ def gated_delta_net(b: Builder, source: str, config: Config, joined: bool) -> st
         wide = project(f"{name}.in_proj_qkvz", width=channels + width)
         narrow = project(f"{name}.in_proj_ba", width=2 * heads)
         mixed, gate = b.slices(name, wide, channels, width)
-        mixed = b.add(Concat, name, mixed, columns=channels)
+        # They lie interleaved by head, so each is copied out.
+        mixed, gate = (b.add(Concat, name, v, columns=b.widths[v]) for v in (mixed, gate))
         operands = [mixed, gate, *b.slices(name, narrow, heads, heads)]
     else:
         widths = {"qkv": channels, "z": width, "b": heads, "a": heads}

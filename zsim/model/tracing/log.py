@@ -1,6 +1,8 @@
 """The calls of one forward so far, and what is known of each fake tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import count, islice
 from typing import Any
 
@@ -22,6 +24,7 @@ _DTYPES = {
 }
 _BY_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 _MOST_INTEGERS, _MOST_FLOATS = 2**20, 2**13
+_MOST_DEFERRED = 2**26
 
 
 def dtype_name(tensor: Any) -> str:
@@ -144,10 +147,11 @@ class Constants:
 
     def __init__(self) -> None:
         self._by_storage: dict[int, dict[int, Any]] = {}
+        """Each is a real tensor, or a deferred call that would make a large one."""
 
     def of(self, fake: Any) -> Any:
-        """Return a fake tensor's real value, or None."""
-        return self._by_storage.get(storage_of(fake), {}).get(id(fake))
+        """Return the real value of a fake tensor that has one."""
+        return _computed(self._known(fake))
 
     def add(self, fake: Any, real: Any) -> None:
         """Remember a fake tensor's real value."""
@@ -155,25 +159,52 @@ class Constants:
 
     def cover(self, fakes: Sequence[Any]) -> bool:
         """Return whether all these tensors have real values."""
-        return all(self.of(fake) is not None for fake in fakes)
+        return all(self._known(fake) is not None for fake in fakes)
 
     def compute(self, function: Any, arguments: Any) -> Any:
         """Call `function` on the real values of its arguments."""
-        positional, named = tree_map_only(torch.Tensor, self.of, arguments)
-        with unset_fake_temporarily(), torch.random.fork_rng(devices=[]):
-            result = function(*positional, **named)
-            # A draw that may skip a layer never does: the step that matters runs them all.
-            return result.fill_(1) if function.overloadpacket is torch.ops.aten.rand else result
+        return _call(function, tree_map_only(torch.Tensor, self.of, arguments))
 
     def follow(self, function: Any, arguments: Any, inputs: list[Any], outputs: list[Any]) -> None:
         """Do with the real values what has been done with the fake ones."""
-        if self.cover(inputs) and all(map(is_small, outputs)):
+        is_covered = self.cover(inputs)
+        is_cheap = all(map(is_small, outputs)) and all(
+            torch.is_tensor(self._known(t)) for t in inputs
+        )
+        if is_covered and is_cheap:
             reals = tensors_in(self.compute(function, arguments))
             for fake, real in zip(outputs, reals, strict=True):
                 self.add(fake, real)
         elif function._schema.is_mutable:
             for fake in outputs:
                 self._by_storage.pop(storage_of(fake), None)
+        elif is_covered and all(fake.numel() <= _MOST_DEFERRED for fake in outputs):
+            known = tree_map_only(torch.Tensor, self._known, arguments)
+            run = cache(lambda: _call(function, tree_map_only(_Deferred, _computed, known)))
+            for number, fake in enumerate(outputs):
+                self.add(fake, _Deferred(run, number))
+
+    def _known(self, fake: Any) -> Any:
+        return self._by_storage.get(storage_of(fake), {}).get(id(fake))
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """This is one output of a call that is made only if the model looks at its values."""
+
+    run: Callable[[], Any]
+    number: int
+
+
+def _computed(known: Any) -> Any:
+    return tensors_in(known.run())[known.number] if isinstance(known, _Deferred) else known
+
+
+def _call(function: Any, arguments: Any) -> Any:
+    with unset_fake_temporarily(), torch.random.fork_rng(devices=[]):
+        result = function(*arguments[0], **arguments[1])
+        # A draw that may skip a layer never does: the step that matters runs them all.
+        return result.fill_(1) if function.overloadpacket is torch.ops.aten.rand else result
 
 
 def is_small(tensor: Any) -> bool:
