@@ -97,7 +97,7 @@ class _Forward:
     def calls(self, micro_batch: int) -> list[TracedCall]:
         arguments = self.feed.arguments(micro_batch)
         try:
-            with _quiet(), _values_unchecked(), FakeTensorMode(), torch.enable_grad():
+            with _quiet(), FakeTensorMode(), torch.enable_grad():
                 return passes.mark_attention_and_head(self._record(arguments, micro_batch))
         except Untraceable:
             raise
@@ -121,6 +121,7 @@ class _Forward:
         with (
             _training(self.module, log.modules),
             _marking_towers(self.module, log),
+            _masks_without_values(constants),
             recorder.recording(),
         ):
             result = functional_call(self.module, state, positional, named, tie_weights=False)
@@ -213,12 +214,28 @@ def _marking_towers(root: Any, log: CallLog) -> Iterator[None]:
 
 
 @contextmanager
-def _values_unchecked() -> Iterator[None]:
-    """Lacking values, transformers would assume packed documents, and fail its own checks."""
+def _masks_without_values(constants: Constants) -> Iterator[None]:
+    """Let transformers make the masks that it would make for real, unpadded inputs.
+
+    Lacking values, it would assume packed documents and padding, and fail its own checks.
+    """
     with ExitStack() as stack:
         if "transformers" in imported:
             masks = import_module("transformers.masking_utils")
-            stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda _: None))
+
+            def broadcast(function: Any) -> Any:
+                """Stand in for `vmap`, whose tensors have no storage."""
+                return lambda *ranges: function(*masks._non_vmap_expansion_sdpa(*ranges)).expand(
+                    len(ranges[0]), -1, *map(len, ranges[2:])
+                )
+
+            stand_ins = {
+                "find_packed_sequence_indices": lambda _: None,
+                "is_tracing": lambda tensor: not constants.cover([tensor]),
+                "_vmap_expansion_sdpa": broadcast,
+                "TransformGetItemToIndex": nullcontext,
+            }
+            stack.enter_context(patch.multiple(masks, create=True, **stand_ins))
             stack.enter_context(patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
         yield
 
