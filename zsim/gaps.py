@@ -8,7 +8,7 @@ from pydantic import Field
 from zsim.io.schema import ONE_OR_MORE, Bytes, Section, one_of
 
 Overrides = dict[str, Any]
-_MOST_EXTREMES = 16
+MOST_EXTREMES = 16
 
 
 class Gap(Section):
@@ -24,7 +24,7 @@ class Gap(Section):
     """How to settle it, as a sentence."""
     settled_by: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
     """Scenario keys. Overriding one of them drops the gap."""
-    extremes: Annotated[tuple[Overrides, ...], Field(max_length=_MOST_EXTREMES)] = ()
+    extremes: Annotated[tuple[Overrides, ...], Field(max_length=MOST_EXTREMES)] = ()
     """Overrides by dotted key that bound the truth, with the job as read."""
     at_most: Bytes | None = None
     """A bound on the bytes by which a device's peak may differ, beyond any extremes."""

@@ -19,13 +19,18 @@ _MOST_NODES = 500_000
 _LAST_THREE_DIGITS = re.compile(r"0\d\d\b.*")
 
 
-def parse_yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
-    """Return the text's content, and the line of each dotted key."""
+def parse_yaml(
+    text: str, file: str | None, repeated: dict[str, int] | None = None
+) -> tuple[Any, dict[str, int]]:
+    """Return the text's content, and the line of each dotted key.
+
+    A repeated key is an error, unless `repeated` is there to take its line. The last then counts.
+    """
     if len(text) > _MOST_YAML_CHARACTERS:
         raise ScenarioError(
             "the limit for YAML is 4 MiB; keep a large inventory in JSON or CSV", file=file
         )
-    yaml, checker = YAML(typ="safe", pure=True), _NodeChecker(file)
+    yaml, checker = YAML(typ="safe", pure=True), _NodeChecker(file, repeated)
     try:
         with warnings.catch_warnings(action="ignore"):
             root = _only_document(yaml, text, file)
@@ -47,6 +52,21 @@ def parse_yaml(text: str, file: str | None) -> tuple[Any, dict[str, int]]:
         ) from None
 
 
+def as_read(text: str) -> str:
+    """Return valid YAML without what is not read: empty documents, and keys that come again."""
+    checker = _NodeChecker(None, {})
+    if not (root := _only_document(YAML(typ="safe", pure=True), text, None)):
+        return text
+    checker.visit(root, "", 0)
+    end = root.end_mark.index
+    marker = re.compile(r"(?m)^(---|\.\.\.)").search(text, end)
+    text = text[: marker.start()] if marker else text
+    done = len(text)
+    for span in sorted(checker.overridden, key=lambda span: -span.start):
+        text, done = text[: span.start] + text[min(span.stop, done) :], span.start
+    return text
+
+
 def _only_document(yaml: YAML, text: str, file: str | None) -> Node | None:
     """Return the text's one document. A `---` with nothing after it starts no second one."""
     roots: list[Node] = [
@@ -63,8 +83,10 @@ def _only_document(yaml: YAML, text: str, file: str | None) -> Node | None:
 class _NodeChecker:
     """Notes each key's line, and bounds what aliases expand to before anything is built."""
 
-    def __init__(self, file: str | None) -> None:
-        self.file, self.nodes = file, 0
+    def __init__(self, file: str | None, repeated: dict[str, int] | None) -> None:
+        self.file, self.repeated, self.nodes = file, repeated, 0
+        self.overridden: set[range] = set()
+        """These parts of the text are keys, with their values, that a later one replaces."""
         self.lines: dict[str, int] = {}
 
     def too_deep(self) -> ScenarioError:
@@ -80,6 +102,8 @@ class _NodeChecker:
             )
         children: list[tuple[object, Node, Node]] = []
         if isinstance(node, MappingNode):
+            if self.repeated is not None:
+                self.repeated |= self._keep_last(node, prefix)
             children = [(key.value, key, value) for key, value in node.value]
         elif isinstance(node, SequenceNode):
             children = [(index, item, item) for index, item in enumerate(node.value)]
@@ -96,6 +120,21 @@ class _NodeChecker:
                 )
             self.lines[f"{prefix}{name}"] = start.start_mark.line + 1
             self.visit(child, f"{prefix}{name}.", depth + 1)
+
+    def _keep_last(self, node: MappingNode, prefix: str) -> dict[str, int]:
+        """Drop each key that comes again, as PyYAML does, and return the later ones' lines."""
+        pairs, lines = node.value, {}
+        last = {key.value: key for key, _ in pairs if isinstance(key, ScalarNode)}
+        node.value = []
+        for index, (key, value) in enumerate(pairs):
+            if not isinstance(key, ScalarNode) or last[key.value] is key:
+                node.value.append((key, value))
+            else:
+                lines[prefix + key.value] = last[key.value].start_mark.line + 1
+                self.overridden.add(
+                    range(key.start_mark.index, pairs[index + 1][0].start_mark.index)
+                )
+        return lines
 
     def _refuse_split_number(self, left: Node | None, right: Node) -> None:
         """Raise for `4,096` between brackets, where the comma would make it 4 and 96."""

@@ -35,6 +35,8 @@ class Document:
     """If true, its key takes only the JSON text itself, and no path."""
     has_dashes: bool = False
     """If true, flags are spelt as in Megatron-LM: dashes between words, and bare switches."""
+    repeated: dict[str, int] = field(default_factory=dict)
+    """These keys are stated again on these lines, and their last value counts."""
     script: Script | None = None
     command: Command | None = None
     """This is the script's command that launches the training."""
@@ -48,11 +50,20 @@ class Document:
 class JobFiles:
     """This finds and opens a job's files. `replaced` maps names to texts to read instead."""
 
-    def __init__(self, main: Path, replaced: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, main: Path, replaced: dict[str, str] | None = None, choice: int | None = None
+    ) -> None:
         self.main, self.replaced = main, dict(replaced or {})
+        self.choice = choice
+        """This is the number of the script's launch that is read. None takes the largest."""
         self.documents: list[Document] = []
         self.env: Mapping[str, str] = {}
         """A script is started with these variables."""
+
+    def main_text(self) -> str:
+        """Return the text of the job file."""
+        name = self.main.name
+        return self.replaced[name] if name in self.replaced else read_text(self.main)
 
     def open(self, name: str, syntax: Syntax, named_in: Path | None) -> Document | None:
         """Open a file that the job names, or return None if it cannot be found."""

@@ -17,6 +17,7 @@ from zsim.jobfiles.table import KeyTable
 from zsim.scenario.document import parse_document
 
 _NOTHING = ("", "none", "null")
+_FLAG = re.compile(r"--[\w.-]+")
 _TABLES: Any = object()
 """As a default, this stands for the one in the tool's table."""
 _TAKE_A_PATH = ("fsdp_config", "accelerator_config")
@@ -95,11 +96,12 @@ class Keys:
                 flags.append(word.split("=", 1))
             else:
                 flags[-1].append(word)
+        lines, own = _lines_of_flags(document), document.command and document.command.line
         for flag, *values in reversed(flags[1:]):
             # `$MORE_FLAGS` after a value is no second value.
             values[1:] = [value for value in values[1:] if not is_unknown(value)]
             value = values if len(values) > 1 else values[0] if values else True
-            keys.add(flag[2:], Statement(value, document, (flag,), _line_of(flag, document)))
+            keys.add(flag[2:], Statement(value, document, (flag,), lines.get(flag, own)))
         return keys
 
     def add(self, name: str, stated: Statement) -> None:
@@ -262,12 +264,15 @@ def flag_pattern(flag: str) -> str:
     return rf"(?<![\w.])(?<![\w-]-)--{name}(?![\w.-])"
 
 
-def _line_of(flag: str, document: Document) -> int | None:
-    text, reached = document.text.encode(), document.script.reached if document.script else []
-    for found in re.finditer(flag_pattern(flag).encode(), text):
-        if any(found.start() in span for span in reached):
-            return text.count(b"\n", 0, found.start()) + 1
-    return document.command.line if document.command else None
+def _lines_of_flags(document: Document) -> dict[str, int]:
+    """Return the line of each flag that went into the script's launch."""
+    spans = sorted(document.command.spans if document.command else (), key=lambda s: s.start)
+    lines, line, done = {}, 1, 0
+    for span in spans:
+        for found in _FLAG.finditer(document.text, max(span.start, done), span.stop):
+            line, done = line + document.text.count("\n", done, found.start()), found.end()
+            lines[found[0]] = line
+    return lines
 
 
 def _negated(name: str) -> str:
@@ -289,7 +294,7 @@ def _parse(document: Document) -> tuple[Mapping[Any, Any], dict[str, int]]:
             raise ScenarioError(f"not valid TOML: {error}", file=file) from None
         check_depth(data, file)
     else:
-        data, lines = parse_document(document.text, file)
+        data, lines = parse_document(document.text, file, document.repeated)
     if not isinstance(data, Mapping):
         raise ScenarioError("expected keys with values", file=file)
     return data, lines

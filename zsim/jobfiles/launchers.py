@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from zsim.gaps import Gap
 from zsim.io.errors import counted
 from zsim.jobfiles.documents import Document
 from zsim.jobfiles.draft import Draft, Entry
 from zsim.jobfiles.keys import Keys, Statement
-from zsim.jobfiles.shell.unknown import Variables, first_unknown, readable
+from zsim.jobfiles.shell.unknown import Variables, first_unknown, is_unknown, readable
+from zsim.jobfiles.slurm import SHORT_FLAGS
+from zsim.scenario.cluster import ALLOCATOR
 
 _LAUNCHERS = {
     "torchrun": "torchrun",
@@ -28,13 +30,14 @@ _BARE_FLAGS = {
     *("cpu", "quiet", "q", "m", "module", "force_multi", "save_pid", "bind_cores_to_rank"),
     *("enable_cpu_affinity", "dynamo_use_fullgraph", "dynamo_use_dynamic"),
 }
-_SLURM_VARIABLES = {
-    "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "gpus_per_node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-    "ntasks_per_node": ("SLURM_NTASKS_PER_NODE",),
-    "ntasks": ("SLURM_NTASKS", "SLURM_NPROCS"),
-}
-_SHORT_FLAGS = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks"}
+_ONE_PROCESS_A_TASK = {"srun", "mpirun", "mpiexec", "horovodrun"}
+_TASK_FLAGS = SHORT_FLAGS | {"-np": "--ntasks"}
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+LAUNCH_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES", "NGPU", "CONFIG_FILE"),
+    *_ALLOCATOR_VARIABLES,
+)
+"""These exported variables change the job."""
 _UNKNOWN = Entry(None, "assumed")
 _ONE_NODE = Entry(1, "assumed")
 _ALL_DEVICES = ("auto", "gpu", "all", "-1")
@@ -45,28 +48,52 @@ class Launcher:
     """A launcher starts the training program, with flags, variables and Slurm's settings."""
 
     name: str
-    """This is `torchrun`, `accelerate`, `deepspeed`, `srun`, `python`, a tool's name, or empty."""
+    """This is `torchrun`, `accelerate`, `deepspeed`, `srun`, `python`, or a tool's name. It is
+    `script` for a starter that is not known, and empty for a config file alone."""
     keys: Keys
     variables: Variables = field(default_factory=dict)
     slurm: dict[str, Entry] = field(default_factory=dict)
 
 
-def split_command(words: list[str], script: Document) -> tuple[str, Keys, list[str]] | None:
-    """Return the launcher's name, its flags and the program's words, or None for no launch."""
-    names = [PurePosixPath(readable(word)).name for word in words]
+class SplitCommand(NamedTuple):
+    """A command consists of a launcher, its flags, and the program's name and arguments."""
+
+    launcher: str
+    flags: list[str]
+    program: list[str]
+
+
+def split_command(words: list[str]) -> SplitCommand | None:
+    """Return a command's parts, or None if it starts no program. Wrappers are passed over."""
+    names = [readable(word).rpartition("/")[2] for word in words]
+    plain = None
     for index, name in enumerate(names):
-        following = "".join(words[index + 1 : index + 2])
+        before, following = "".join(words[index - 1 : index]), "".join(words[index + 1 : index + 2])
+        if plain and before.startswith("-") and before not in ("--", "-m"):
+            continue  # It is the value of a flag of that program.
         if name in _LAUNCHERS and (name != "accelerate" or following == "launch"):
             flags, rest = _leading_flags(words[index + (2 if name == "accelerate" else 1) :])
-            return _LAUNCHERS[name], Keys.from_flags(flags, script), rest
+            if rest and (
+                re.search(r"[./$]", readable(rest[0])) or (rest[1:2] and rest[1][:1] == "-")
+            ):
+                return SplitCommand(_LAUNCHERS[name], flags, rest)
         if name in _TOOLS and following in _TRAINING_COMMANDS:
-            return name, Keys(script), [name, *words[index + 1 :]]
-        if name.endswith((".py", ".sh")) or (names[index - 1] == "-m" and "." in name):
-            if {*names[:index]} & {"srun", "mpirun"}:
-                flags = [_SHORT_FLAGS.get(word, word) for word in words[:index]]
-                return "srun", Keys.from_flags(_with_one_value(flags), script), words[index:]
-            return "python", Keys(script), words[index:]
-    return None
+            return SplitCommand(name, [], [name, *words[index + 1 :]])
+        if not plain and (name.endswith((".py", ".sh")) or (before == "-m" and "." in name)):
+            plain = _plain_start(words[:index], names[:index], words[index:])
+    return plain
+
+
+def _plain_start(wrapper: list[str], names: list[str], program: list[str]) -> SplitCommand:
+    if {*names} & _ONE_PROCESS_A_TASK:
+        flags = _with_one_value([_TASK_FLAGS.get(word, word) for word in wrapper])
+        return SplitCommand("srun", flags, program)
+    is_hidden = any(
+        is_unknown(word) and "python" not in readable(word).lower() for word in wrapper[:1]
+    )
+    return SplitCommand(
+        "script" if is_hidden or program[0].endswith(".sh") else "python", [], program
+    )
 
 
 def _leading_flags(words: list[str]) -> tuple[list[str], list[str]]:
@@ -94,35 +121,6 @@ def _has_program(words: list[str], after: int) -> bool:
 def _with_one_value(words: list[str]) -> list[str]:
     pairs = zip(["", *words], words, strict=False)
     return [w for b, w in pairs if w.startswith("--") or (b.startswith("--") and "=" not in b)]
-
-
-def slurm_settings(script: Document) -> dict[str, Entry]:
-    """Return the counts in `#SBATCH` lines, and the `device` that they name."""
-    lines = re.findall(r"(?m)^#SBATCH[ \t]+([^#\n]*)", script.text)
-    text = re.sub(r"(?<!\S)-([Nn])(?=\d)", r"-\1 ", " ".join(lines))
-    words = [_SHORT_FLAGS.get(word, word.replace('"', "")) for word in text.split()]
-    keys, found = Keys.from_flags(_with_one_value(words), script), {}
-    for name in ("nodes", "ntasks", "ntasks_per_node", "gpus_per_node", "gres"):
-        pattern = r"(?:gpu:)?(?:([\w.-]+):)?(\d+)(?:-\d+)?"
-        if (stated := keys.find(name)) and (match := re.fullmatch(pattern, str(stated.value))):
-            origin = f"read from #SBATCH {stated.place}"
-            found["gpus_per_node" if name == "gres" else name] = Entry(int(match[2]), origin)
-            if match[1]:
-                found["device"] = Entry(match[1], origin)
-    if {"nodes", "ntasks_per_node"} <= found.keys():
-        tasks = found["nodes"].derive(found["nodes"].value * found["ntasks_per_node"].value)
-        found.setdefault("ntasks", tasks)
-    return found
-
-
-def slurm_variables(slurm: dict[str, Entry]) -> Variables:
-    """Return the environment variables that Slurm sets for these counts."""
-    return {
-        variable: [str(slurm[name].value)]
-        for name, variables in _SLURM_VARIABLES.items()
-        for variable in variables
-        if name in slurm
-    }
 
 
 def variable_keys(variables: Variables, script: Document) -> Keys:
@@ -198,6 +196,14 @@ def _list_length(keys: Keys, name: str) -> Entry | None:
     return None
 
 
+def put_allocator(draft: Draft, launcher: Launcher) -> None:
+    """Put the allocator if the job's environment sets it up, which wins over what a tool does."""
+    stated = variable_keys(launcher.variables, launcher.keys.document).find(*_ALLOCATOR_VARIABLES)
+    if stated:
+        expands = "expandable_segments:True" in stated.value.replace(" ", "")
+        draft.put(ALLOCATOR, "expandable" if expands else "default", f"read from {stated.place}")
+
+
 def put_launch_size(draft: Draft, size: LaunchSize) -> str:
     """Put the cluster's counts that the draft lacks, and return why one is unknown, if any is."""
     ranks, nodes, per_node = size
@@ -214,10 +220,12 @@ def put_launch_size(draft: Draft, size: LaunchSize) -> str:
         each = (
             f"{min(given, per_node.value)} GPUs, as there" if is_kept else "the device's usual GPUs"
         )
-        draft.notes.append(
-            f"The job has {counted(ranks.value, 'rank')} on {counted(nodes.value, 'node')}. With "
-            f"--ranks {given}, has a node {each}? If not, set cluster.ranks_per_node."
+        reason = (
+            f"the job has {counted(ranks.value, 'rank')} on {counted(nodes.value, 'node')}, and "
+            f"with {given} ranks a node is taken to have {each}"
         )
+        key = "cluster.ranks_per_node"
+        draft.gaps.append(Gap(key=key, reason=reason, memory="same", settled_by=(key,)))
         per_node = per_node if is_kept else _UNKNOWN
     elif nodes.is_stated and nodes.value and given and not per_node.value:
         per_node = nodes.derive(-(-given // nodes.value))

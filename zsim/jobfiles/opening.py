@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,19 @@ from zsim.io.files import naming
 from zsim.io.schema import Count, Patterns, parse_value
 from zsim.job.job import Job
 from zsim.jobfiles.accounting import account_for, put_regular_keys
+from zsim.jobfiles.alternatives import read_largest
 from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
-from zsim.jobfiles.job_file import is_job_file, open_job, open_named_configs, without_job_file
+from zsim.jobfiles.job_file import (
+    is_job_file,
+    open_job,
+    open_named_configs,
+    runs_of,
+    without_job_file,
+)
 from zsim.jobfiles.launchers import launch_size, put_launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.script_launches import Launch
 from zsim.jobfiles.tools import ds_config, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
@@ -95,11 +104,20 @@ class Given:
 def read_job(files: JobFiles, given: Given) -> tuple[Tool, ParsedJob]:
     """Return the job's tool, and the job with its draft scenario filled in."""
     files.env = given.env
-    tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed)
+    if runs := runs_of(files):
+        return read_largest(runs, partial(_read_launch, files, given), files.choice)
+    return _read_launch(files, given, None)
+
+
+def _read_launch(files: JobFiles, given: Given, launch: Launch | None) -> tuple[Tool, ParsedJob]:
+    files = JobFiles(files.main, files.replaced)
+    files.env = given.env
+    tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed, launch=launch)
     with naming(files.main):
         tool.read(job)
         put_regular_keys(job, job.keys)
         account_for(job, job.keys)
+        job.put_quantization()
     return tool, job
 
 

@@ -16,7 +16,8 @@ from zsim.jobfiles.keys import Keys, Statement
 from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launch_size
 from zsim.jobfiles.shell.unknown import first_unknown, readable
 from zsim.model.model import Model
-from zsim.model.presets import PRESETS, preset_on_hub
+from zsim.model.preset_names import preset_named, quantization_named
+from zsim.model.presets import PRESETS
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
 
@@ -41,6 +42,8 @@ class ParsedJob:
     """A sample is a chosen and a rejected answer, and so two sequences."""
     fsdp_dialect: FsdpDialect = TRAINER
     """This is its tool's, once that is known."""
+    model_named_at: Statement | None = None
+    """This names the checkpoint, unless the command line gives the model."""
     launch_notes: list[str] = field(default_factory=list)
     """A tool's writer says here what the keys that it wrote require."""
 
@@ -104,17 +107,32 @@ class ParsedJob:
             return ""
         if not (stated := self.keys.find(*names)):
             return f"there is no {names[0]}"
+        self.model_named_at = stated
         name, origin = str(stated.value).strip(), f"read from {stated.place}"
         path, is_hub_name = self.files.find(name, is_model=True), _HUB_NAME.fullmatch(name)
         if path and (path / "config.json").is_file():
             self.draft.put("model.source", path, origin)
-        elif preset := name if name in PRESETS else preset_on_hub(name):
+        elif preset := name if name in PRESETS else preset_named(name):
             self.draft.put("model.source", preset, origin)
         elif path or is_hub_name:
             self.draft.put("model.source", path or hub.PREFIX + name, origin)
         elif unknown := first_unknown(name):
             return f"{stated.place} depends on {unknown}"
         return f"{stated.place} is {readable(name)}, which is not on this machine"
+
+    def put_quantization(self) -> None:
+        """Put what a quantized checkpoint's name says. Call this once the adapters are put."""
+        stated = self.model_named_at
+        if not stated or not (named := quantization_named(str(stated.value))):
+            return
+        key, what = "model.frozen_dtype", f"the checkpoint is quantized ({named.label})"
+        if not any(name.startswith("model.lora") for name in self.draft.entries):
+            self.gap(stated, f"{what}, which can be trained only through adapters", "either")
+            return
+        self.draft.entries[key] = Entry(named.dtype, f"derived from {stated.place}")
+        if not named.is_exact:
+            reason = f"{what} in a format that is not modelled, and is taken as {named.dtype}"
+            self.gap(stated, reason, "more", settled_by=[key], extremes=[{key: "bf16"}])
 
     def put_cluster(self, why_no_model: str, size: LaunchSize | None = None) -> None:
         """Put the cluster, and raise an error that asks for a missing model or rank count.

@@ -15,14 +15,19 @@ from zsim.io.yaml_text import parse_yaml
 _LINES_OF_JSON_UP_TO = 100_000
 
 
-def parse_document(text: str, file: str | None = None) -> tuple[Any, dict[str, int]]:
-    """Return the data of a YAML or JSON text, and the line number of every dotted key."""
+def parse_document(
+    text: str, file: str | None = None, repeated: dict[str, int] | None = None
+) -> tuple[Any, dict[str, int]]:
+    """Return the data of a YAML or JSON text, and the line number of every dotted key.
+
+    A repeated key is an error, unless `repeated` is there to take its line. The last then counts.
+    """
     if text.lstrip().startswith("{") and text.lstrip()[1:].lstrip().startswith('"'):
         with suppress(ScenarioError):  # YAML reads more than JSON does, and words the faults.
             data = parse_json(text, file)
             small = len(text) <= _LINES_OF_JSON_UP_TO
-            return data, parse_yaml(text.replace("\t", " "), file)[1] if small else {}
-    return parse_yaml(text, file)
+            return data, parse_yaml(text.replace("\t", " "), file, repeated)[1] if small else {}
+    return parse_yaml(text, file, repeated)
 
 
 class _Representer(SafeRepresenter):

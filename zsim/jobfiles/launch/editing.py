@@ -13,8 +13,10 @@ import tomlkit
 from ruamel.yaml import YAML
 from ruamel.yaml.util import load_yaml_guess_indent
 
+from zsim.io.yaml_text import as_read
 from zsim.jobfiles.documents import Document, KeyPath
 from zsim.jobfiles.keys import flag_pattern
+from zsim.jobfiles.slurm import slurm_counts
 
 Edits = dict[KeyPath, Any]
 _NEVER_WRAP = 1 << 20
@@ -25,12 +27,8 @@ _WORD = rf"""(?!["']?--)(?:{_EXPANSION}|{_QUOTED}|[^\s"'\\;|&<>()#])+"""
 _VALUE = rf"(?P<gap>=|(?:[ \t]|\\\n)+)(?!\d*[<>])(?P<value>{_WORD})"
 SBATCH = "#SBATCH "
 """An edit's key starts with this if it names one of Slurm's counts."""
-_SLURM_FLAGS = {
-    "nodes": r"--nodes[= \t]+|-N[ \t]*",
-    "gpus_per_node": r"--(?:gpus-per-node|gres)[= \t]+\"?(?:[\w-]+:)*",
-    "ntasks_per_node": r"--ntasks-per-node[= \t]+",
-    "ntasks": r"--ntasks[= \t]+|-n[ \t]*",
-}
+_PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
+"""Such a word means the same between any quotes, and without them."""
 
 
 def before_and_after(document: Document) -> tuple[str, str]:
@@ -38,8 +36,9 @@ def before_and_after(document: Document) -> tuple[str, str]:
     if document.syntax == "script":
         return document.text, _edited_script(document)
     render = _RENDERERS[document.syntax]
-    original, rewritten = document.text.splitlines(), render(document.text, {}).splitlines()
-    changed = render(document.text, document.edits).splitlines()
+    text = as_read(document.text) if document.syntax == "yaml" else document.text
+    original, rewritten = text.splitlines(), render(text, {}).splitlines()
+    changed = render(text, document.edits).splitlines()
     # Lines that no edit touched keep the user's spelling, such as `True` or `null`.
     if document.syntax == "yaml" and len(original) == len(rewritten):
         matcher = SequenceMatcher(None, rewritten, changed, autojunk=False)
@@ -112,31 +111,58 @@ def _heading(above: list[str], line: str) -> list[str]:
 
 
 def _edited_script(document: Document) -> str:
-    """Return the script with flags changed in place, and new ones added to its launch."""
-    # Positions are in bytes, as the parser counts them, and Latin-1 has one character for each.
-    text = document.text.encode().decode("latin-1")
+    """Return the script with flags changed in place, and new ones added to its launch.
+
+    Text that another launch shares stays as it is, since a flag at the end overrides it. A value
+    that cannot be quoted safely where it would stand is not written.
+    """
+    text, shared = document.text, _shared_spans(document)
     changes: list[tuple[int, int, str]] = []
     added: list[str] = []
+    place = _place_for_flags(document)
     for (name,), value in document.edits.items():
-        found = list(_occurrences(name, text, document))
+        every = list(_occurrences(name, text, document))
+        found = [match for match in every if not any(match.end() - 1 in span for span in shared)]
         words = _words(value, document)
-        is_plain = len(words) == 1 and shlex.quote(words[0]) == words[0]
+        is_plain = len(words) == 1 and _PLAIN.fullmatch(words[0])
         if not name.startswith("--"):
-            changes += ((*match.span("value"), shlex.join(words)) for match in found)
-        elif is_plain and found and all(match["value"] for match in found):
+            changes += ((*match.span("value"), words[0]) for match in found if is_plain)
+        elif is_plain and found and found == every and all(match["value"] for match in found):
             changes += ((*match.span("value"), words[0]) for match in found)
-        else:
+        elif value is None:
             changes += (_removal(match, text) for match in found)
-            if value is not None:
-                flag = name.replace("_", "-") if document.has_dashes else name
-                added.append(shlex.join([flag, *words]))
-    if added:
-        changes.append(_addition(added, text, document))
+        elif place is not None and _can_hold(words, place, document):
+            changes += (_removal(match, text) for match in found)
+            flag = name.replace("_", "-") if document.has_dashes else name
+            added.append(shlex.join([flag, *words]))
+    if added and place is not None:
+        changes.append((place, place, _addition(added, place, document)))
     done = len(text)
     for start, end, new in sorted(changes, reverse=True):
-        text = text[:start] + new.encode().decode("latin-1") + text[min(end, done) :]
-        done = start
-    return text.encode("latin-1").decode()
+        text, done = text[:start] + new + text[min(end, done) :], start
+    return text
+
+
+def _shared_spans(document: Document) -> set[range]:
+    """Return the parts of the script that go into a launch written elsewhere in it."""
+    if not document.command or not document.script:
+        return set()
+    own = document.command.end, document.command.line
+    others = (each for each in document.script.launches if (each.end, each.line) != own)
+    return {span for each in others for span in each.spans}
+
+
+def _can_hold(words: list[str], place: int, document: Document) -> bool:
+    """Return whether the words, quoted as for a command, read back the same at this place."""
+    if document.holds_json:
+        return True
+    if all(map(_PLAIN.fullmatch, words)):
+        return True
+    spans = document.command.spans if document.command else ()
+    start = max((span.start for span in spans if place in span), default=place)
+    before = re.sub(r"(?s)\\.", "", document.text[start:place])
+    has_only_blanks = all(_PLAIN.fullmatch(word.replace(" ", "")) for word in words)
+    return has_only_blanks and before.count('"') % 2 == 1 and before.count("'") % 2 == 0
 
 
 def _words(value: Any, document: Document) -> list[str]:
@@ -148,8 +174,7 @@ def _words(value: Any, document: Document) -> list[str]:
 def _occurrences(name: str, text: str, document: Document) -> Iterator[re.Match[str]]:
     """Yield where a flag, `NAME=value` or file name stands, outside comments and dead branches."""
     if name.startswith(SBATCH):
-        flag = _SLURM_FLAGS[name.removeprefix(SBATCH)]
-        yield from re.finditer(rf'(?m)^#SBATCH[^#\n]*?[ \t](?:{flag})"?(?P<value>\d[\d-]*)', text)
+        yield from (found for count, found in slurm_counts(text) if SBATCH + count == name)
         return
     if name.startswith("--"):
         pattern = rf"""(?P<quote>["']?){flag_pattern(name)}(?P=quote)(?:{_VALUE})?"""
@@ -157,7 +182,7 @@ def _occurrences(name: str, text: str, document: Document) -> Iterator[re.Match[
         pattern = rf"(?<![\w$]){name}=(?P<value>{_WORD})"
     else:
         pattern = f"(?P<value>{re.escape(name)})"
-    reached = document.script.reached if document.script else []
+    reached = document.command.spans if document.command else set()
     for match in re.finditer(pattern, text):
         place = match.start() if name.startswith("--") else match.start("value")
         if any(place in span for span in reached):
@@ -176,16 +201,24 @@ def _removal(match: re.Match[str], text: str) -> tuple[int, int, str]:
     return len(text[:start].rstrip(" \t")), end, ""
 
 
-def _addition(flags: list[str], text: str, document: Document) -> tuple[int, int, str]:
+def _place_for_flags(document: Document) -> int | None:
+    """Return where new flags go: after the launch, or before a flag if it is built as a string."""
     command = document.command
-    if command and command.end is not None:
-        last_line = text[text.rfind("\n", 0, command.end) + 1 :]
-        indent = last_line[: len(last_line) - len(last_line.lstrip(" \t"))] or "    "
-        return command.end, command.end, "".join(f" \\\n{indent}{flag}" for flag in flags)
-    # The command is put together as a string, so the flags go before its last one.
-    for word in reversed(command.words if command else []):
+    if not command or command.end is not None:
+        return command.end if command else None
+    shared = _shared_spans(document)
+    for word in reversed(command.words):
         flag = word.partition("=")[0]
         if word.startswith("--") and (flag,) not in document.edits:
-            for match in _occurrences(flag, text, document):
-                return match.start(), match.start(), " ".join(flags) + " "
-    return 0, 0, ""
+            for match in _occurrences(flag, document.text, document):
+                if not any(match.start() in span for span in shared):
+                    return match.start()
+    return None
+
+
+def _addition(flags: list[str], place: int, document: Document) -> str:
+    if not document.holds_json:
+        return " ".join(flags) + " "
+    last_line = document.text[document.text.rfind("\n", 0, place) + 1 :]
+    indent = last_line[: len(last_line) - len(last_line.lstrip(" \t"))] or "    "
+    return "".join(f" \\\n{indent}{flag}" for flag in flags)

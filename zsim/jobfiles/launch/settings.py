@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -124,7 +125,7 @@ def _read_settings(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool,
 
 
 def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool, ParsedJob, Values]:
-    tool, parsed = read_job(JobFiles(files.main, files.replaced), given)
+    tool, parsed = read_job(JobFiles(files.main, files.replaced, files.choice), given)
     data = parsed.draft.data(scenario.origin.folder)
     size = {k: v for k, v in data["cluster"].items() if k.startswith("ranks") and not given.ranks}
     data["cluster"] = {**scenario.data["cluster"], **size, "stragglers": None, "slow_nodes": None}
@@ -158,7 +159,8 @@ def _write_launch(
     if plan.original and changed.keys() - {parsed.files.main.name}:
         notes.append("Changed files go by their bare names, so launch the job from their folder.")
     try:
-        read = _read_settings(JobFiles(parsed.files.main, changed), scenario, plan.job)[2]
+        written = JobFiles(parsed.files.main, changed, parsed.files.choice)
+        read = _read_settings(written, scenario, plan.job)[2]
         if differences := _differences(plan.values, read):
             notes.append(_differences_note(differences, tool))
     except ScenarioError as error:
@@ -180,6 +182,8 @@ def _update_reference(document: Document) -> None:
     if named and not document.path:
         # Under its old name the tool would take its built-in file, or the script write it again.
         document.name = f"planned_{Path(document.name).stem}.{document.syntax}"
+    if parent.syntax == "script":  # The name may land between any quotes, so it must need none.
+        document.name = re.sub(r"[^\w.-]", "_", document.name, flags=re.ASCII)
     if named != document.name:
         parent.edits.setdefault(key, document.name)
 
@@ -252,7 +256,7 @@ def _write_size(parsed: ParsedJob, plan: PlannedSettings) -> str:
 def _write_slurm_size(parsed: ParsedJob, plan: PlannedSettings) -> None:
     """Have Slurm start a task for each GPU, or else as many on each node as before."""
     slurm, cluster = parsed.launcher.slurm, plan.job.cluster
-    sizes = {"nodes": cluster.nodes, "gpus_per_node": cluster.ranks_per_node}
+    sizes = {"nodes": cluster.nodes, "gpus_per_node": cluster.ranks_per_node, "gpus": cluster.ranks}
     if parsed.launcher.name == "srun":
         sizes |= {"ntasks_per_node": cluster.ranks_per_node, "ntasks": cluster.ranks}
     elif {"nodes", "ntasks"} <= slurm.keys():

@@ -1,292 +1,390 @@
-"""This module interprets a script's assignments and branches, and lists its commands."""
+"""This module interprets a script's commands, and lists those that launch a job."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from bisect import bisect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from tree_sitter import Node
-
 from zsim.io.errors import ScenarioError
-from zsim.jobfiles.shell.expressions import FALSE, TRUE, UNDECIDED, Truth, calculate, decide
-from zsim.jobfiles.shell.syntax import first_error_line, parse_shell, parts_of, source_of
+from zsim.jobfiles.shell import assignments, syntax
+from zsim.jobfiles.shell.budget import Budget
+from zsim.jobfiles.shell.conditions import decide
+from zsim.jobfiles.shell.flow import Flow, Jump
+from zsim.jobfiles.shell.parser import DECLARATIONS, parse_shell
+from zsim.jobfiles.shell.programs import printed
+from zsim.jobfiles.shell.state import ARGUMENTS, FAILURE, SUCCESS, State, Status, status_of
 from zsim.jobfiles.shell.unknown import (
+    RESERVED,
     Variables,
     computed,
+    condition,
+    first_condition,
     first_unknown,
-    merge_branches,
+    is_unknown,
+    readable,
     without_unset,
 )
-from zsim.jobfiles.shell.words import WordExpander, check_length
 
-_MOST_STEPS = 20_000
-_SHELLS = ("bash", "sh", "/bin/bash", "/bin/sh")
-_SUCCEEDING = (":", "true", "echo", "printf", "cd", "mkdir", "set", "conda", "module", "ulimit")
-Branch = Callable[[], object]
+_SHELLS = ("bash", "sh")
+_STARTERS = (*_SHELLS, "srun", "mpirun", "nohup", "env", "python", "python3")
+_TALKING = ("logger", "mail", "curl", "git", "grep", "pgrep", "pkill", "sed")
+_SUCCEEDING = (":", "true", "cd", "mkdir", "conda", "module", "ulimit", "sleep", "wait", "trap")
+_SETS_UP_SOFTWARE = re.compile(
+    r"activate|conda|mamba|bashrc|profile|lmod|modules?\b|set_?env\.sh|setvars|setup-env|cargo|pyenv"
+)
+"""A file or a hook of such a name puts programs on the path, and sets nothing of the job's."""
+_CHANGES_THE_LANGUAGE = {"nocasematch", "lastpipe", "expand_aliases"}
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 class Command(NamedTuple):
-    """The script would start this command, with these variables set."""
+    """The script would start this command, with these variables exported."""
 
     words: list[str]
     variables: Variables
     line: int
     end: int | None
-    """This is the byte after its last word, or None if it was built as a string."""
+    """This is the place after its last word, or None if it was built as a string."""
+    spans: set[range]
+    """These parts of the script's text went into it."""
+    conditions: tuple[str, ...]
+    """It stands under these open conditions."""
 
 
 @dataclass
 class Script:
     """This is what interpreting a script found."""
 
-    commands: list[Command] = field(default_factory=list)
+    decisions: dict[str, bool]
+    """These outcomes of conditions were given."""
+    launches: list[Command] = field(default_factory=list)
     written: dict[str, str] = field(default_factory=dict)
-    """These are the here-documents that it saves, by path."""
-    reached: list[range] = field(default_factory=list)
-    """These byte ranges take effect: they are in no comment and no dead branch."""
-    guesses: list[int] = field(default_factory=list)
-    """The conditions on these lines depend on arguments or the environment."""
-    error_line: int | None = None
-    """This is the first line that could not be parsed."""
+    """These are the texts that it saves, by path."""
+    conditions: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    """The placeholder of each open condition has its line and its likelier outcome."""
+    hiding: list[str] = field(default_factory=list)
+    """These open conditions decide which program a command starts."""
+    lost_flags: dict[int, str] = field(default_factory=dict)
+    """On these lines a flag stands where a command should."""
+    exit_line: int | None = None
+    """The script ends on this line, before its last."""
+    unread_line: int | None = None
+    """This is the first line that could not be parsed, or that changes the shell's rules."""
 
 
-class _Exit(Exception):
-    """The script ran `exit`."""
+class Shell:
+    """This interprets one script, as often as asked, within one budget.
+
+    `sourced` returns the text of a file that the script includes or starts, or None, and
+    `is_launch` says whether a command's words start a job.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        variables: Variables,
+        sourced: Callable[[str], str | None],
+        is_launch: Callable[[list[str]], bool],
+    ) -> None:
+        self.text, self.variables = RESERVED.sub("?", text), variables
+        self.sourced, self.is_launch, self.budget = sourced, is_launch, Budget()
+        self.line_ends = [found.start() for found in re.finditer("\n", text)]
+        self._trees: dict[str, tuple[syntax.Node, int | None]] = {}
+
+    def parse(self, text: str) -> tuple[syntax.Node, int | None]:
+        """Return a text's statements, and the place from which it could not be parsed."""
+        if text not in self._trees:
+            self._trees[text] = parse_shell(text, self.budget)
+        return self._trees[text]
+
+    def interpret(self, decisions: Mapping[str, bool]) -> Script:
+        """Return what the script would do if these conditions had these outcomes."""
+        interpreter = _Interpreter(self, State(self.budget, decisions))
+        try:
+            interpreter.run_text(self.text, is_own=True)
+        except Jump:
+            interpreter.script.exit_line = interpreter.state.line
+        except RecursionError:
+            raise ScenarioError("the script is nested too deeply, or calls itself") from None
+        return interpreter.script
 
 
-class _Return(Exception):
-    """A function or a sourced file ran `return`."""
+def _environment(variables: Variables) -> Variables:
+    return variables | {f"-x {name}": ["on"] for name in variables} | {ARGUMENTS: []}
 
 
-def interpret(text: str, variables: Variables, sourced: Callable[[str], str | None]) -> Script:
-    """Return what the script would do. `sourced` returns the text of a file that it includes."""
-    interpreter = _ShellInterpreter(dict(variables), sourced)
-    root = parse_shell(text)
-    if root.has_error:
-        interpreter.script.error_line = first_error_line(root)
-    try:
-        with suppress(_Exit, _Return):
-            interpreter.run(root)
-    except RecursionError:
-        raise ScenarioError("the script is nested too deeply, or calls itself") from None
-    return interpreter.script
-
-
-class _ShellInterpreter:
-    def __init__(self, variables: Variables, sourced: Callable[[str], str | None]) -> None:
-        self.variables, self.sourced, self.script = variables, sourced, Script()
-        self.expander = WordExpander(variables)
-        self.functions: dict[str, tuple[Node, bool]] = {}
+class _Interpreter(Flow):
+    def __init__(self, shell: Shell, state: State) -> None:
+        super().__init__(state)
+        self.shell, self.script = shell, Script(dict(state.decisions), conditions=state.conditions)
+        state.values = _environment(shell.variables)
+        self.functions: list[tuple[syntax.Node, bool]] = []
+        """The entry `-f NAME` among the variables has a function's place in this list."""
+        self.local: assignments.Saved | None = None
         self.wrapper: list[str] = []
         """These words start the current shell, such as the `srun` of `srun bash -c`."""
-        self.steps, self.line, self.is_own_text = 0, 1, True
+        self.outer_spans: set[range] = set()
+        """These went into the command whose string is being run."""
+        self.is_own_text = True
 
-    def run(self, node: Node) -> Truth:
-        self.steps += 1
-        if self.steps > _MOST_STEPS:
-            raise ScenarioError(f"the limit for a script is {_MOST_STEPS:,} statements")
+    def move_to(self, span: range) -> None:
+        self.state.budget.spend(8 * len(self.outer_spans))
+        self.state.spans = self.outer_spans | ({span} if self.is_own_text else set())
         if self.is_own_text:
-            self.line = node.start_point.row + 1
-        # The method for a node is named after its type in the grammar, such as `_if_statement`.
-        handler: Callable[[Node], Truth | None] = getattr(self, f"_{node.type}", self._each_part)
-        return handler(node) or TRUE
+            self.state.line = bisect(self.shell.line_ends, span.start) + 1
 
-    def _each_part(self, node: Node) -> Truth:
-        if node.children and node.children[0].type == "((":
-            value = self.expander.calculated(node)
-            return UNDECIDED if first_unknown(value) else Truth(value != "0")
-        return self._run_all(parts_of(node))
+    def command(self, node: syntax.Simple | syntax.Redirected | syntax.Function) -> Status:
+        if isinstance(node, syntax.Function):
+            self.state.values[f"-f {node.name}"] = [str(len(self.functions))]
+            self.functions.append((node.body, self.is_own_text))
+            return SUCCESS
+        return self._simple(node) if isinstance(node, syntax.Simple) else self._redirected(node)
 
-    def _run_all(self, nodes: Sequence[Node]) -> Truth:
-        return [TRUE, *(self.run(node) for node in nodes if node.type != "comment")][-1]
+    def _redirected(self, node: syntax.Redirected) -> Status:
+        outer, path, appends = self.input, None, False
+        for operator, target in node.redirections:
+            text = self.expander.text(target)
+            if operator.startswith("<"):
+                self.input = {"<<": text, "<<<": text + "\n"}.get(operator)
+            elif operator.lstrip("1&") in (">", ">>", ">&", ">|"):
+                path, appends = text, operator.endswith(">>")
+        try:
+            if path is None:
+                return self.run(node.body)
+            text = self.captured(partial(self.run, node.body))
+        finally:
+            self.input = outer
+        if path.endswith((".json", ".yaml", ".yml", ".toml", ".sh")) or first_unknown(path):
+            text = (self.script.written.get(path, "") if appends else "") + text
+            self.state.budget.spend(len(text))
+            self.script.written[path] = text
+        return self.state.status
 
-    def _expand_reached(self, nodes: Sequence[Node]) -> list[str]:
-        if self.is_own_text:
-            self.script.reached += (range(node.start_byte, node.end_byte) for node in nodes)
-        return self.expander.split(nodes)
+    def _simple(self, node: syntax.Simple) -> Status:
+        state = self.state
+        self.move_to(node.span)
+        arguments: list[str | syntax.Assignment] = []
+        for word in node.words:
+            if isinstance(word, syntax.Assignment):
+                arguments.append(word)
+            elif arguments[-2:] == ["[", "-n"] and not any(part.is_quoted for part in word.parts):
+                arguments += filter(without_unset, self.expander.split([word]))  # `[ -n ]` holds.
+            else:
+                arguments += self.expander.split([word])
+        saved: assignments.Saved = {}
+        for assignment in node.assignments:
+            if arguments:
+                assignments.save(state, assignment.name, saved)
+                state.values[f"-x {assignment.name}"] = ["on"]
+            assignments.assign(assignment, self.expander)
+        if not arguments:
+            values = (
+                each.value for each in node.assignments if isinstance(each.value, syntax.Word)
+            )
+            ran = any(isinstance(p.content, syntax.Output) for word in values for p in word.parts)
+            return state.status if ran else SUCCESS
+        try:
+            if isinstance(name := arguments[0], str) and name in DECLARATIONS:
+                assignments.declare(name, arguments[1:], self.expander, self.local)
+                return SUCCESS
+            words = [each for each in arguments if isinstance(each, str)]
+            return self._execute(words, node.span.stop if self.is_own_text else None)
+        finally:
+            assignments.restore(state, saved)
 
-    def _variable_assignment(self, node: Node) -> None:
-        name, value = self.expander.text(node.children[0]), node.child_by_field_name("value")
-        before = self.variables.get(name, []) if node.children[1].type == "+=" else []
-        if value and value.type == "array":
-            self.variables[name] = before + self._expand_reached(parts_of(value))
-            for item in self.variables[name]:
-                if pair := re.fullmatch(r"(\[.+?\])=(.*)", item):
-                    self.variables[name + pair[1]] = [pair[2]]
-        else:
-            if value and self.is_own_text:
-                self.script.reached.append(range(value.start_byte, value.end_byte))
-            text = self.expander.text(value) if value else ""
-            self.variables[name] = ["".join(before[:1]) + text, *before[1:]]
-        check_length(self.variables[name])
-
-    def _unset_command(self, node: Node) -> None:
-        for name in self.expander.split(parts_of(node)):
-            self.variables[name] = [""]
-
-    def _function_definition(self, node: Node) -> None:
-        name, body, *_ = parts_of(node)
-        self.functions[source_of(name)] = body, self.is_own_text
-
-    def _test_command(self, node: Node) -> Truth:
-        return decide(self.expander.test_tokens(node)[1:-1], self.variables)
-
-    def _negated_command(self, node: Node) -> Truth:
-        return self._each_part(node).negated()
-
-    def _list(self, node: Node) -> Truth:
-        left, right = parts_of(node)[0], parts_of(node)[-1]
-        first, outcomes = self.run(left), []
-        if first == UNDECIDED and left.type not in ("test_command", "compound_statement", "list"):
-            first = TRUE  # A program is taken to succeed.
-        goes_on = first.negated() if any(c.type == "||" for c in node.children) else first
-        self._branch(goes_on, lambda: outcomes.append(self.run(right)), lambda: None)
-        return outcomes[0] if goes_on.holds and outcomes else first
-
-    def _if_statement(self, node: Node) -> None:
-        later = [child for child in node.children if child.type in ("elif_clause", "else_clause")]
-        self._clauses([node, *later])
-
-    def _clauses(self, clauses: list[Node]) -> None:
-        if not clauses or clauses[0].type == "else_clause":
-            self._run_all(clauses)
-            return
-        then = next((c.start_byte for c in clauses[0].children if c.type == "then"), 0)
-        own = [part for part in parts_of(clauses[0]) if part not in clauses]
-        self._branch(
-            self._run_all([part for part in own if part.start_byte < then]),
-            partial(self._run_all, [part for part in own if part.start_byte > then]),
-            partial(self._clauses, clauses[1:]),
-        )
-
-    def _case_statement(self, node: Node) -> None:
-        subject, *items = parts_of(node)
-        self._case_items(self.expander.text(subject), items)
-
-    def _case_items(self, subject: str, items: list[Node]) -> None:
-        if not items:
-            return
-        values, given = items[0].children_by_field_name("value"), without_unset(subject)
-        patterns = [self.expander.text(value) for value in values]
-        truth = Truth(any(fnmatchcase(given, p) for p in patterns), is_guess=given != subject)
-        self._branch(
-            TRUE if "*" in patterns else UNDECIDED if first_unknown(subject) else truth,
-            partial(self._run_all, [part for part in parts_of(items[0]) if part not in values]),
-            partial(self._case_items, subject, items[1:]),
-        )
-
-    def _for_statement(self, node: Node) -> None:
-        for value in self.expander.split(node.children_by_field_name("value")):
-            self.variables[source_of(parts_of(node)[0])] = [value]
-            self.run(parts_of(node)[-1])
-
-    def _while_statement(self, node: Node) -> None:
-        """Run a retry loop once, and skip a loop over the script's arguments."""
-        if self._run_all(parts_of(node)[:-1]) == TRUE:
-            self.run(parts_of(node)[-1])
-
-    def _branch(self, truth: Truth, yes: Branch, no: Branch) -> None:
-        """Take the decided branch, or else both, and make unknown what they set differently."""
-        first, second = (no, yes) if truth.holds is False else (yes, no)
-        if truth.holds is not None and not truth.is_guess:
-            first()
-            return
-        before, line, ends = dict(self.variables), self.line, []
-        for branch in (first, second):
-            self._restore(before)
-            with suppress(_Exit, _Return):  # A branch that gives up is not the user's.
-                branch()
-                ends.append(dict(self.variables))
-            if ends and truth.is_guess:
-                if branch is first and line not in self.script.guesses:
-                    self.script.guesses.append(line)
-                break
-        if not ends:
-            raise _Exit
-        self._restore(merge_branches(ends[0], ends[-1], computed(f"the condition on line {line}")))
-
-    def _restore(self, variables: Variables) -> None:
-        self.variables.clear()
-        self.variables.update(variables)
-
-    def _redirected_statement(self, node: Node) -> Truth:
-        body, *redirects = parts_of(node)
-        redirects += [part for each in redirects for part in parts_of(each)]
-        targets = [t for r in redirects if (t := r.children_by_field_name("destination"))]
-        if (text := self.expander.here_document(node)) is not None:
-            if targets:
-                self.script.written[self.expander.text(targets[0][0])] = text
-            elif source_of(body).startswith("read "):
-                self.variables[source_of(body).split()[-1]] = [text]
-        if body.type == "command":  # Words after a redirection's file are still arguments.
-            return self._command(body, [word for target in targets for word in target[1:]])
-        return self.run(body)
-
-    def _command(self, node: Node, more: Sequence[Node] = ()) -> Truth:
-        settings = [part for part in parts_of(node) if part.type == "variable_assignment"]
-        own = [p for p in parts_of(node) if p not in settings and not p.type.endswith("redirect")]
-        words, before = self._expand_reached([*own, *more]), dict(self.variables)
-        self._run_all(settings)
-        truth = self._execute(words, node.end_byte if self.is_own_text else None)
-        if settings and words:
-            self._restore(before)
-        return truth
-
-    def _execute(self, words: list[str], end: int | None) -> Truth:
+    def _execute(self, words: list[str], end: int | None) -> Status:
+        state = self.state
+        if defined := state.values.get(f"-f {words[0]}"):
+            if first_unknown(defined[0]):  # Which definition holds is open.
+                assignments.may_set_anything(state, defined[0])
+                return state.ask(condition(defined[0]))
+            return self._call(*self.functions[int(defined[0])], words[1:])
+        if words[0] in ("exit", "return", "break", "continue", "shift"):
+            return self._counted(words[0], words[1:])
         match words:
-            case ["exit" | "return" as name, *_]:
-                raise _Exit if name == "exit" else _Return
-            case ["shift"]:
-                self._set_arguments(self.variables.get("@", [])[1:])
-            case ["false"]:
-                return FALSE
-            case ["test", *rest]:
-                return decide(rest, self.variables)
+            case ["false"] | ["getopts", _, _] if words[0] == "false" or not state.items(ARGUMENTS):
+                return FAILURE
+            case ["test", *rest] | ["[", *rest, "]"]:
+                return decide(rest, state, is_double=False)
             case ["let", *rest]:
-                calculate(",".join(rest), self.variables)
+                return self.calculation(",".join(rest))
+            case ["read" | "mapfile" | "readarray" | "getopts", *_]:
+                given = None if words[0] == "getopts" else self.input
+                status, self.input = assignments.read(state, words, given)
+                return status
+        return SUCCESS if self._changes_state(words) else self._runs_another(words, end)
+
+    def _counted(self, name: str, arguments: list[str]) -> Status:
+        """Carry out `shift` or a jump, which take a number."""
+        state, given = self.state, "".join(arguments[:1])
+        number = int(given) if re.fullmatch("[0-9]{1,9}", given) else None
+        if name == "shift":
+            items, count = state.items(ARGUMENTS), 1 if number is None else number
+            state.set(ARGUMENTS, items[count:] if count <= len(items) else items)
+            return status_of(count <= len(items))
+        if name in ("break", "continue"):
+            raise Jump(name, levels=number or 1)
+        if number is not None:
+            raise Jump(name, Status(number % 256))
+        raise Jump(name, state.ask(condition(given)) if given else state.status)
+
+    def _runs_another(self, words: list[str], end: int | None) -> Status:
+        match words:
             case ["eval", *rest]:
-                self._run_text(" ".join(rest))
-            case ["source" | ".", path, *_]:
-                self._run_text(self.sourced(path) or "")
-            case [name, *rest] if name in self.functions:
-                self._call(name, rest)
-            case [name, *_] if name not in _SUCCEEDING:
-                return self._external(words, end)
-        return TRUE
+                return self._include(" ".join(rest), " ".join(words))
+            case ["source" | ".", path, *rest]:
+                include = partial(self._include, self._file(path), f"source {path}")
+                return self._with_arguments(rest or None, include)
+            case ["exec", name, *_] if not name.startswith("-"):
+                raise Jump("exit", self._execute(words[1:], end))
+            case ["command" | "builtin", name, *_] if not name.startswith("-"):
+                return self._execute(words[1:], end)
+        return self._program(words, end)
 
-    def _external(self, words: list[str], end: int | None) -> Truth:
-        outer = self.wrapper
-        for index, (shell, flag) in enumerate(pairwise(words[:-1])):
-            if shell in _SHELLS and re.fullmatch(r"-\w*c", flag):
-                self.wrapper = outer + words[:index]
-                self._run_text(words[index + 2])
-                self.wrapper = outer
-                return UNDECIDED
-        self.script.commands.append(Command(outer + words, dict(self.variables), self.line, end))
-        return UNDECIDED
+    def _changes_state(self, words: list[str]) -> bool:
+        """Carry out a command that always succeeds, and return whether it is one."""
+        match words:
+            case ["set", *rest]:
+                assignments.set_options(self.state, rest)
+            case ["unset", *rest]:
+                assignments.unset_variables(self.state, rest)
+            case ["printf", "-v", name, *rest]:
+                text = None if "[" in name else printed(["printf", *rest], None, self.state)
+                unknown = computed("printf", *rest)
+                self.state.set(name.partition("[")[0], [unknown if text is None else text])
+            case ["shopt", *rest] if {*rest} & _CHANGES_THE_LANGUAGE:
+                self.script.unread_line = self.script.unread_line or self.state.line
+            case ["conda", "run", *_]:
+                return False
+            case _:
+                return words[0] in _SUCCEEDING
+        return True
 
-    def _run_text(self, text: str) -> None:
-        self._run_elsewhere(parse_shell(text), is_own_text=False)
+    def _file(self, path: str) -> str | None:
+        self.state.budget.step(200)
+        return self.script.written.get(path) or self.shell.sourced(path)
 
-    def _run_elsewhere(self, node: Node, is_own_text: bool) -> None:
+    def _include(self, text: str | None, source: str) -> Status:
+        self.script.hiding.append(first_condition(source))
+        if text is not None and not is_unknown(text.strip()):
+            return self.run_text(text)
+        if not _SETS_UP_SOFTWARE.search(source):
+            assignments.may_set_anything(self.state, source)
+        return SUCCESS
+
+    def run_text(self, text: str, is_own: bool = False) -> Status:
+        tree, unread = self.shell.parse(text)
+        outer, self.outer_spans = self.outer_spans, set(self.state.spans)
+        try:
+            status = self._run_as(tree, is_own)
+        finally:
+            self.outer_spans = outer
+        if unread is not None:
+            if is_own:
+                self.move_to(range(unread, unread))
+            self.script.unread_line = self.script.unread_line or self.state.line
+        return status
+
+    def _run_as(self, node: syntax.Node, is_own_text: bool) -> Status:
         was_own, self.is_own_text = self.is_own_text, is_own_text
         try:
-            with suppress(_Return):
-                self.run(node)
+            return self.run(node)
         finally:
             self.is_own_text = was_own
 
-    def _call(self, name: str, arguments: list[str]) -> None:
-        outer = self.variables.get("@", [])
-        self._set_arguments(arguments)
-        self._run_elsewhere(*self.functions[name])
-        self._set_arguments(outer)
+    def _with_arguments(self, arguments: list[str] | None, action: Callable[[], Status]) -> Status:
+        """Run the body of a function or a sourced file, up to its `return`."""
+        saved: assignments.Saved = {}
+        if arguments is not None:
+            saved = {name: self.state.values.get(name) for name in (ARGUMENTS, "-called")}
+            self.state.set(ARGUMENTS, arguments)
+            self.state.values["-called"] = ["on"]
+        try:
+            return self.until_jump("return", action)
+        finally:
+            assignments.restore(self.state, saved)
 
-    def _set_arguments(self, arguments: list[str]) -> None:
-        self._restore({name: value for name, value in self.variables.items() if not name.isdigit()})
-        self.variables.update({str(n): [word] for n, word in enumerate(arguments, 1)})
-        self.variables["@"] = arguments
+    def _call(self, body: syntax.Node, is_own_text: bool, arguments: list[str]) -> Status:
+        outer, self.local = self.local, {}
+        try:
+            return self._with_arguments(arguments, partial(self._run_as, body, is_own_text))
+        finally:
+            assignments.restore(self.state, self.local)
+            self.local = outer
+
+    def _program(self, words: list[str], end: int | None) -> Status:
+        state = self.state
+        if (text := printed(words, self.input, state)) is not None or words[0] in (
+            "echo",
+            "printf",
+        ):
+            self.output.append(computed(" ".join(words)) if text is None else text)
+            return SUCCESS
+        if words[0].startswith("--"):
+            self.script.lost_flags[state.line] = readable(words[0])
+            return FAILURE
+        state.budget.step(len(words))
+        if inner := self._inner_script(words):
+            return self.in_subshell(partial(self._run_inner, *inner))
+        self.output.append(computed(" ".join(words), self.input or ""))
+        state.budget.step(3 * len(self.wrapper + words))
+        if not self.shell.is_launch(self.wrapper + words):
+            if is_unknown(words[0]) or words[0] in _STARTERS:
+                self.script.hiding.append(first_condition(*words))
+            piped = f"echo {self.input} | " if self.input and not first_unknown(self.input) else ""
+            return state.ask(condition(piped + " ".join(words), self.input or ""))
+        self.launches += 1
+        words = self.wrapper + words
+        variables = state.exported() | _passed_variables(words)
+        self.script.launches.append(
+            Command(words, variables, state.line, end, set(state.spans), tuple(self.doubts))
+        )
+        return SUCCESS
+
+    def _inner_script(self, words: list[str]) -> tuple[list[str], str, list[str]] | None:
+        """Return the wrapper, text and arguments of the script that a command runs, if any."""
+        names = [PurePosixPath(word).name for word in words[:100]]
+        for index, (shell, flag) in enumerate(pairwise(names[:-1])):
+            if shell in _SHELLS and re.fullmatch(r"-\w*c", flag):
+                return words[:index], words[index + 2], words[index + 4 :]
+        if self.input and (names[-1] in _SHELLS or names[0] in ("sbatch", "ssh")):
+            return words[:-1], self.input, []
+        for index, word in enumerate(words):
+            text = word.partition("=")[2] if word.startswith("--") else word
+            if index and len(inner := text.split(maxsplit=100)) > 2:
+                self.state.budget.step(3 * len(inner))
+                if self.shell.is_launch(inner) and words[0] not in _TALKING:
+                    return [], text, []  # As in `sbatch --wrap "..."` or `ssh host "..."`.
+            is_started = not index or names[index - 1 : index] in (["bash"], ["sh"], ["srun"])
+            # torchtitan's own starter is known by its variables.
+            is_script = is_started and word.endswith(".sh") and not word.endswith("run_train.sh")
+            if is_script and (script := self._file(word)) is not None:
+                return words[:index], script, words[index + 1 :]
+        return None
+
+    def _run_inner(self, wrapper: list[str], text: str, arguments: list[str]) -> Status:
+        state, outer = self.state, self.wrapper
+        functions = {name: each for name, each in state.values.items() if name.startswith("-f ")}
+        state.values = _environment(state.exported() | _passed_variables(wrapper)) | functions
+        state.set(ARGUMENTS, arguments)
+        self.wrapper, self.input = outer + wrapper, None
+        try:
+            return self.run_text(text)
+        finally:
+            self.wrapper = outer
+
+
+def _passed_variables(words: list[str]) -> Variables:
+    """Return the variables that a wrapper sets, as `env A=1` and `docker run -e A=1` do."""
+    passed: Variables = {}
+    passes = False
+    for word in words:
+        if passes and (found := _ASSIGNMENT.fullmatch(word)):
+            passed[found[1]] = [found[2]]
+        else:
+            passes = word in ("env", "-e", "--env", "-x")
+    return passed

@@ -1,24 +1,46 @@
 """Placeholders inside strings stand for what a script leaves unknown, such as `$1` or `$(date)`."""
 
 import re
-from itertools import takewhile
 
 Variables = dict[str, list[str]]
 """A plain variable is an array of one."""
-# Private-use characters, which hold no blank and so survive word splitting.
-_UNSET, _COMPUTED, _END, _BLANK = "\ue000", "\ue001", "\ue002", "\ue003"
-_ANY = re.compile(f"[{_UNSET}{_COMPUTED}]([^{_END}]*){_END}")
-_ONLY_UNSET = re.compile(f"{_UNSET}[^{_END}]*{_END}")
+# Private-use characters. A placeholder's text is in them too, so that no shell syntax touches it.
+_UNSET, _COMPUTED, _CONDITION, _END = "\ue000", "\ue001", "\ue002", "\ue003"
+_HIDDEN = {code: 0xE080 + code for code in range(128)}
+_SHOWN = {hidden: code for code, hidden in _HIDDEN.items()}
+RESERVED = re.compile("[\ue000-\ue0ff]")
+_REST = f"([^{_UNSET}-{_END}]*){_END}"
+_ANY = re.compile(f"[{_UNSET}{_COMPUTED}{_CONDITION}]{_REST}")
+_ONLY_UNSET = re.compile(_UNSET + _REST)
+_ONLY_CONDITION = re.compile(_CONDITION + _REST)
 
 
 def unset(name: str) -> str:
     """Return the placeholder for a variable or argument that is empty unless the caller sets it."""
-    return f"{_UNSET}${name}{_END}"
+    return _placeholder(_UNSET, f"${name}", 60)
 
 
-def computed(source: str) -> str:
-    """Return the placeholder for a value that only running `source` would give."""
-    return f"{_COMPUTED}{_BLANK.join(readable(source)[:60].split())}{_END}"
+def computed(source: str, *inputs: str) -> str:
+    """Return the placeholder for a value that only running `source` would give.
+
+    If an input hangs on a condition, so does the value, and deciding that may make both known.
+    """
+    return first_condition(source, *inputs) or _placeholder(_COMPUTED, source, 60)
+
+
+def condition(source: str, *inputs: str) -> str:
+    """Return the placeholder for a condition, and for every value that its outcome decides."""
+    return first_condition(source, *inputs) or _placeholder(_CONDITION, source, 300)
+
+
+def _placeholder(kind: str, source: str, length: int) -> str:
+    words = RESERVED.sub("", readable(source[: 2 * length]))[:length].split()
+    return f"{kind}{' '.join(words).translate(_HIDDEN)}{_END}"
+
+
+def first_condition(*texts: str) -> str:
+    """Return the first condition's placeholder in the texts, or an empty string."""
+    return next((found[0] for text in texts if (found := _ONLY_CONDITION.search(text))), "")
 
 
 def first_unknown(text: str) -> str | None:
@@ -44,29 +66,4 @@ def after_unknown(text: str) -> str:
 
 def readable(text: str) -> str:
     """Return the text with each placeholder as the script spells it."""
-    return _ANY.sub(r"\1", text).replace(_BLANK, " ")
-
-
-def merge_branches(one: Variables, other: Variables, unknown: str) -> Variables:
-    """Return the variables after either of two branches, with `unknown` where they differ."""
-    return {
-        name: _merge_values(one.get(name, [""]), other.get(name, [""]), unknown)
-        for name in one | other
-    }
-
-
-def _merge_values(one: list[str], other: list[str], unknown: str) -> list[str]:
-    """Keep the words that both start with, and give each later flag an unknown value."""
-    if one == other:
-        return one
-    is_text = len(one) == len(other) == 1
-    if is_text:
-        one, other = one[0].split(), other[0].split()
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    words = [word for word, _ in pairs]
-    rest = one[len(words) :] + other[len(words) :]
-    if rest and not rest[0].startswith("--"):
-        words.append(unknown)
-    for flag in dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--")):
-        words += [flag, unknown]
-    return [" ".join(words)] if is_text else words
+    return _ANY.sub(r"\1", text).translate(_SHOWN)

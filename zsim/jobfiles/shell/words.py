@@ -1,201 +1,225 @@
 """This module expands quotes and variables, and splits words, as bash does."""
 
+import glob
 import re
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from tree_sitter import Node
+from zsim.jobfiles.shell.arithmetic import calculate
+from zsim.jobfiles.shell.patterns import replaced, trimmed
+from zsim.jobfiles.shell.state import ARGUMENTS, State, may_be_several
+from zsim.jobfiles.shell.syntax import Calculation, Literal, Node, Output, Parameter, Part, Word
+from zsim.jobfiles.shell.unknown import computed, first_unknown, is_unknown, unset, without_unset
 
-from zsim.io.errors import ScenarioError
-from zsim.jobfiles.shell.expressions import calculate
-from zsim.jobfiles.shell.syntax import parse_shell, parts_of, source_of
-from zsim.jobfiles.shell.unknown import Variables, computed, first_unknown, unset, without_unset
-
-_NEXT_ITEM = "\ue004"
-"""This character separates the items of `"${array[@]}"` until they are split."""
-_EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution")
-_TEST_NODES = ("test_command", "binary_expression", "unary_expression", "parenthesized_expression")
-_MOST_CHARACTERS = 200_000
-_MOST_MATCHED = 1000
+_BRACES = re.compile(r"\{(?:([^{},]*+,[^{}]*+)|(-?[1-9]\d{0,8}|0)\.\.(\d{1,9}))\}")
+_CASES: dict[str, Callable[[str], str]] = {
+    ",,": str.lower,
+    "^^": str.upper,
+    ",": lambda text: text[:1].lower() + text[1:],
+    "^": lambda text: text[:1].upper() + text[1:],
+}
 
 
-class _WordPart(NamedTuple):
+class _Piece(NamedTuple):
     text: str
+    is_quoted: bool
     splits: bool = False
+    starts_word: bool = False
+
+
+def fields(text: str, separators: str, most: int = 0) -> list[str]:
+    """Return the text split at `$IFS`, at `most` so many times unless that is 0."""
+    blanks = "".join(c for c in " \t\n" if c in separators)
+    others = re.escape("".join(c for c in separators[:20] if c not in blanks))
+    around = f"[{blanks}]*+" if blanks else ""
+    forms = [f"{around}[{others}]{around}"] * bool(others) + [f"[{blanks}]+"] * bool(blanks)
+    return re.split("|".join(forms), text, maxsplit=most) if forms else [text]
 
 
 class WordExpander:
-    """This turns syntax nodes into strings, with the variables as they are at the time."""
+    """This turns words into strings. `output_of` returns what a statement prints."""
 
-    def __init__(self, variables: Variables) -> None:
-        self.variables = variables
+    def __init__(self, state: State, output_of: Callable[[Node], str]) -> None:
+        self.state, self.output_of = state, output_of
 
-    def split(self, nodes: Sequence[Node]) -> list[str]:
+    def split(self, words: Iterable[Word]) -> list[str]:
         """Return the arguments that these words of a command or an array become."""
-        words: list[str] = []
-        for index, node in enumerate(nodes):
-            is_open = bool(index and words) and nodes[index - 1].end_byte == node.start_byte
-            for text, splits in self._pieces(node):
-                items = re.split(rf"[ \t\n{_NEXT_ITEM}]+" if splits else _NEXT_ITEM, text)
-                for number, item in enumerate(items):
-                    is_open = is_open and not number
-                    if is_open:
-                        words[-1] += item
-                    elif item or not splits:
-                        words.append(item)
-                        is_open = True
-        check_length(words)
-        return words
+        return [each for word in words for one in self._unbraced(word) for each in self._split(one)]
 
-    def text(self, node: Node) -> str:
-        """Return a word expanded but not split, as on the right of an assignment."""
-        return "".join(piece.text for piece in self._pieces(node)).replace(_NEXT_ITEM, " ")
-
-    def test_tokens(self, node: Node) -> list[str]:
-        """Return a condition's tokens, flattened since the grammar misplaces `-a` and `-o`."""
-        if node.type in _TEST_NODES:
-            return [token for child in node.children for token in self.test_tokens(child)]
-        return [self.text(node) if node.is_named else source_of(node)]
-
-    def _inner_text(self, node: Node, start: int, end: int) -> str:
-        return "".join(piece.text for piece in self._between(node, start, end, quoted=False))
-
-    def _pieces(self, node: Node) -> list[_WordPart]:
-        source = source_of(node)
-        if node.type in _EXPANSIONS:
-            return [_WordPart(self._expanded(node), splits=True)]
-        if node.type == "string":
-            if re.fullmatch(r'"\$(@|\{@\}|\{\w+\[@\]\})"', source):  # No word if there is no item.
-                items = self._expanded(node.named_children[0])
-                return [_WordPart(items)] if items else []
-            inside = self._between(node, node.start_byte + 1, node.end_byte - 1, quoted=True)
-            return [_WordPart("".join(piece.text for piece in inside))]
-        if node.type in ("raw_string", "ansi_c_string"):
-            return [_WordPart(source.removeprefix("$")[1:-1])]
-        return list(self._between(node, node.start_byte, node.end_byte, quoted=False))
-
-    def _between(self, node: Node, start: int, end: int, quoted: bool) -> Iterator[_WordPart]:
-        """Yield the children's parts and the text around them, where the grammar leaves blanks."""
-        escape = r'\\(?:\n|([$`"\\]))' if quoted else r"\\(?:\n|(.))"
-        for child in node.named_children:
-            if start <= child.start_byte < end and child.type != "string_content":
-                own = source_of(child)
-                lead = len(own) - len(own.lstrip()) if child.type in _EXPANSIONS else 0
-                if before := source_of(node, start, child.start_byte + lead):
-                    yield _WordPart(re.sub(escape, r"\1", before))
-                yield from self._pieces(child)
-                start = child.end_byte
-        if rest := source_of(node, start, end):
-            yield _WordPart(re.sub(escape, r"\1", rest))
-
-    def _expanded(self, node: Node) -> str:
-        if node.type == "command_substitution":
-            return self._output(node)
-        if node.type == "arithmetic_expansion":
-            return self.calculated(node)
-        if not (parts := parts_of(node)):
-            return computed(source_of(node))
-        items = self._items(parts[0])
-        signs = node.children_by_field_name("operator")
-        if not signs:
-            return _NEXT_ITEM.join(items)
-        if signs[0].start_byte < parts[0].start_byte:
-            return self._prefixed(signs[0].type, parts[0], items)
-        ends = [sign.start_byte for sign in signs[1:]] + [node.end_byte - 1]
-        operands = [self._inner_text(node, s.end_byte, e) for s, e in zip(signs, ends, strict=True)]
-        name, value = source_of(parts[0]), _NEXT_ITEM.join(items)
-        if signs[0].type.lstrip(":") in ("-", "=", "+", "?"):
-            return self._defaulted(name, value, signs[0].type, operands[0])
-        changed = None if first_unknown(value) else _apply_modifier(value, signs[0].type, operands)
-        return computed(source_of(node)) if changed is None else changed
-
-    def _output(self, node: Node) -> str:
-        """Return the output of `$(...)`, which is known only for arithmetic, `echo` and `cat`."""
-        parts = parts_of(node)
-        if not parts:
-            return ""
-        if source_of(parts[0]).startswith("cat") and (text := self.here_document(parts[0])):
-            return text.rstrip("\n")
-        stages = parts_of(parts[0]) if parts[0].type == "pipeline" else parts
-        match [self.split(parts_of(s)) if s.type == "command" else [] for s in stages]:
-            case [["expr", *terms]] | [["echo", *terms], ["bc"]]:
-                return calculate(" ".join(terms).replace("^", "**"), self.variables)
-            case [["echo", *terms]]:
-                return " ".join(terms)
-        return computed(source_of(node))
-
-    def here_document(self, statement: Node) -> str | None:
-        """Return the text of a statement's `<<EOF`, expanded unless its delimiter is quoted."""
-        parts = {
-            part.type: source_of(part) for each in parts_of(statement) for part in parts_of(each)
-        }
-        text = parts.get("heredoc_body")
-        if text is None or not re.fullmatch(r"\w+", parts.get("heredoc_start", "")):
-            return text
-        escaped = text.replace('"', '\\"')
-        return self.text(parse_shell(f'x="{escaped}"').children[0].children[-1])
-
-    def calculated(self, node: Node) -> str:
-        """Return the value of `$((...))`, `$[...]` or `((...))`."""
-        inside = self._inner_text(node, node.children[0].end_byte, node.children[-1].start_byte)
-        return calculate(inside, self.variables)
-
-    def _items(self, name: Node) -> list[str]:
-        if name.type != "subscript":
-            key = source_of(name)
-            if key in ("@", "*"):
-                return self.variables.get("@", [])
-            return self.variables.get(key, [unset(key)])[:1]
-        array, index = source_of(name.children[0]), self.text(name.children[2])
-        items = self.variables.get(array, [unset(array)])
-        if index in ("@", "*"):
-            return items if index == "@" else [" ".join(items)]
-        if named := self.variables.get(f"{array}[{index}]"):
-            return named
-        position = calculate(index, self.variables)
-        if first_unknown(position) or array not in self.variables:
-            return [computed(source_of(name))]
-        return items[int(position) :][:1]
-
-    def _prefixed(self, sign: str, name: Node, items: list[str]) -> str:
-        value = "".join(items)
-        if unknown := first_unknown(value):
-            return computed(unknown)
-        if sign == "!":
-            return "".join(self.variables.get(value, [unset(value)])[:1])
-        return str(len(items) if source_of(name).endswith(("[@]", "[*]")) else len(value))
-
-    def _defaulted(self, name: str, value: str, sign: str, operand: str) -> str:
-        is_set = bool(without_unset(value)) or (not value and not sign.startswith(":"))
-        if sign.endswith("+"):
-            return operand if is_set else ""
-        if is_set or sign.endswith("?"):
-            return value
-        if sign.endswith("="):
-            self.variables[name] = [operand]
-        return operand
-
-
-def check_length(words: Sequence[str]) -> None:
-    """Raise a `ScenarioError` if a command or variable has grown too long."""
-    if sum(len(word) + 1 for word in words) > _MOST_CHARACTERS:
-        raise ScenarioError(
-            f"the limit for a command or variable is {_MOST_CHARACTERS:,} characters"
+    def text(self, word: Word, escape: Callable[[str], str] = str) -> str:
+        """Return a word expanded but not split, with `escape` applied to what is quoted."""
+        return "".join(
+            " " * piece.starts_word + (escape(piece.text) if piece.is_quoted else piece.text)
+            for piece in self._pieces(word)
         )
 
+    def pattern(self, word: Word) -> str:
+        """Return a word as a pattern, in which quoted characters stand for themselves."""
+        return self.text(word, glob.escape)
 
-def _apply_modifier(value: str, sign: str, operands: list[str]) -> str | None:
-    """Return the value after a modifier such as `${x%.*}`, or None for an unknown form."""
-    pattern, cuts = operands[0], range(len(value) + 1 if len(value) < _MOST_MATCHED else 0)
-    if sign in ("#", "##"):
-        found = [cut for cut in cuts if fnmatchcase(value[:cut], pattern)] or [0]
-        return value[found[0] if sign == "#" else found[-1] :]
-    if sign in ("%", "%%"):
-        found = [cut for cut in cuts if fnmatchcase(value[cut:], pattern)] or [len(value)]
-        return value[: found[-1] if sign == "%" else found[0]]
-    if sign in ("/", "//") and pattern and not {*pattern} & {*"*?["}:
-        return value.replace(pattern, "".join(operands[1:]), 1 if sign == "/" else -1)
-    if sign == ":" and all(operand.isdigit() for operand in operands):
-        return value[int(pattern) :][: int(operands[1]) if operands[1:] else None]
-    return {",,": value.lower(), "^^": value.upper()}.get(sign)
+    def _unbraced(self, word: Word) -> Iterator[Word]:
+        """Expand `{a,b}` and `{1..4}`."""
+        for index, (content, is_quoted, _) in enumerate(word.parts):
+            text = content.text if isinstance(content, Literal) and not is_quoted else ""
+            if found := _BRACES.search(text):
+                choices: Iterable[object] = (found[1] or "").split(",")
+                if not found[1]:
+                    step = 1 if int(found[2]) <= int(found[3]) else -1
+                    choices = range(int(found[2]), int(found[3]) + step, step)
+                for choice in choices:
+                    self.state.budget.step(len(word.parts))
+                    self.state.budget.spend(len(text))
+                    parts = [*word.parts]
+                    own = f"{text[: found.start()]}{choice}{text[found.end() :]}"
+                    parts[index] = Part(Literal(own), False)
+                    yield from self._unbraced(word._replace(parts=parts))
+                return
+        plain = "".join(
+            p.content.text for p in word.parts if isinstance(p.content, Literal) and not p.is_quoted
+        )
+        is_other = "{" in plain and "}" in plain and (".." in plain or "," in plain)
+        yield word._replace(parts=[Part(None, False, plain)]) if is_other else word
+
+    def _split(self, word: Word) -> list[str]:
+        words: list[list[str]] = []
+        is_open, separators = False, self.state.separators
+        for text, is_quoted, splits, starts_word in self._pieces(word):
+            if splits:
+                self.state.budget.step(sum(map(text.count, separators[:20])) // 8)
+            items = fields(text, separators) if splits else [text]
+            for number, item in enumerate(items):
+                is_open = is_open and not (number or starts_word)
+                if is_open:
+                    words[-1].append(item)
+                elif item or is_quoted or 0 < number < len(items) - 1:
+                    words.append([item])
+                    is_open = True
+        return ["".join(each) for each in words]
+
+    def _pieces(self, word: Word) -> Iterator[_Piece]:
+        for part in word.parts:
+            self.state.budget.step()
+            content, is_quoted, source = part
+            match content:
+                case Literal(text):
+                    self.state.budget.spend(len(text))
+                    yield _Piece(text, is_quoted)
+                    continue
+                case Parameter():
+                    yield from self._parameter(content, part)
+                    continue
+                case Output(body):
+                    text = self.output_of(body).rstrip("\n")
+                    text = computed(source, text) if may_be_several(text) else text
+                case Calculation(expression):
+                    text = calculate(self.text(expression), self.state)
+                case None:
+                    text = computed(source)
+            yield _Piece(text, is_quoted, not is_quoted)
+
+    def _parameter(self, parameter: Parameter, part: Part) -> Iterator[_Piece]:
+        name, _, subscript, operator, operands = parameter
+        index = name if name in "@*" else self.text(subscript) if subscript else None
+        items = self._prefixed(parameter, index, part.source)
+        if operator.lstrip(":") in ("-", "=", "+", "?"):
+            is_set = any(map(without_unset, items)) or ("" in items and ":" not in operator)
+            if "+" in operator and is_unknown(given := without_unset("".join(items))):
+                items = [computed(part.source, given)]
+            elif "+" in operator and not is_set:
+                items = [""] * (index != "@")
+            elif "=" in operator and not is_set:
+                self.state.set(name, items := [self.text(operands[0])])
+            elif "+" in operator or ("-" in operator and not is_set):
+                yield _Piece("", part.is_quoted)
+                for piece in self._pieces(operands[0]):
+                    yield piece._replace(splits=not piece.is_quoted)
+                return
+        elif operator:
+            items = self._modified(items, parameter, index in ("@", "*"), part.source)
+        if index != "@" and (part.is_quoted or index != "*"):
+            items = [self.state.separators[:1].join(items)]
+        self.state.budget.step(len(items) // 2)
+        for number, item in enumerate(items):
+            yield _Piece(item, part.is_quoted, not part.is_quoted, number > 0)
+
+    def _prefixed(self, parameter: Parameter, index: str | None, source: str) -> list[str]:
+        name, prefix, is_all = parameter.name, parameter.prefix, index in ("@", "*")
+        items = self._items(name, index, source)
+        if not prefix:
+            return items
+        if any(is_unknown(item) or (first_unknown(item) and not is_all) for item in items):
+            return [computed(source, *items)]
+        if prefix == "#":
+            return [str(len(items) if is_all else len("".join(items)))]
+        if is_all and self.state.has_attribute(name, "A"):
+            return self.state.items(name)[::2]
+        if is_all:
+            return list(map(str, range(len(items))))
+        target = "".join(items)
+        is_name = target.isidentifier() or target.isdigit()
+        return self._items(target, None, source) if is_name else [computed(source)]
+
+    def _items(self, name: str, index: str | None, source: str) -> list[str]:
+        state = self.state
+        if name == "?":
+            return [state.status.doubt or str(state.status.code)]
+        if name in "$!-" or name in ("RANDOM", "SECONDS", "PIPESTATUS"):
+            return [computed(f"${name}")]
+        if name in "@*#" or (name.isascii() and name.isdigit() and len(name) < 5):
+            return self._arguments(name, source)
+        items = state.items(name)
+        if index is None:
+            return items[:1]
+        if state.has_attribute(name, "A") and len(items) % 2 == 0:
+            if index in ("@", "*"):  # Their order is that of bash's hash table.
+                return items[1::2] if len(items) <= 2 else [computed(source)]
+            if first_unknown(index):
+                return [computed(source, index)]
+            return [
+                value for key, value in zip(items[::2], items[1::2], strict=True) if key == index
+            ]
+        if index in ("@", "*"):
+            return items
+        position = calculate(index, state)
+        if first_unknown(position) or any(map(is_unknown, items)):
+            return [computed(source, position, *items)]
+        return items[int(position) :][:1]
+
+    def _arguments(self, name: str, source: str) -> list[str]:
+        items = self.state.items(ARGUMENTS)
+        if name in "@*":
+            return items
+        if int(name.replace("#", "1")) == 0:
+            return [computed("$0")]
+        if len(items) == 1 and may_be_several(items[0]) and name != "1":
+            return [computed(source, *items)]
+        is_top = "-called" not in self.state.values
+        if name == "#":
+            self.state.counts_arguments = is_top and not items
+            return [str(len(items))]
+        return items[int(name) - 1 :][:1] or [unset(name)] * is_top
+
+    def _modified(self, items: list[str], of: Parameter, is_all: bool, source: str) -> list[str]:
+        """Return the items after an operator, as in `${x%.*}`, `${x/a/b}` or `${x:1:2}`."""
+        operator, budget = of.operator, self.state.budget
+        if operator == ":":
+            operands = [calculate(self.text(each), self.state) for each in of.operands]
+        else:
+            operands = [self.pattern(of.operands[0]), *map(self.text, of.operands[1:])]
+        if any(map(first_unknown, [*items, *operands])) or "&" in "".join(operands[1:]):
+            return [computed(source, *items, *operands)]
+        if operator == ":":
+            start, *length = map(int, operands)
+            end = length[0] if length else None
+            if is_all:
+                return ([computed("$0")] * (of.name in "@*") + items)[start:][:end]
+            return [item[start:][:end] for item in items]
+        budget.step(len(items))
+        if operator[0] in "#%":
+            return [trimmed(item, operator, operands[0], budget) for item in items]
+        if operator[0] == "/":
+            new = "".join(operands[1:])
+            return [replaced(item, operator, operands[0], new, budget) for item in items]
+        if operator in _CASES and not operands[0]:
+            return list(map(_CASES[operator], items))
+        return [computed(source)]

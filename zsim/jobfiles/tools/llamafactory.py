@@ -216,6 +216,7 @@ def detect(job: ParsedJob) -> bool:
 TOOL = Tool(
     name="LLaMA-Factory",
     detect=detect,
+    refuses_repeated_keys=True,  # It loads its file with OmegaConf.
     read=read,
     fsdp_dialect=LLAMA_FACTORY,
     write=write,

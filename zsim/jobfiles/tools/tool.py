@@ -33,6 +33,8 @@ class Tool:
     """This is 2 if the user's job trains on pairs, which no micro-batch may split."""
     fsdp_dialect: FsdpDialect = TRAINER
     """This says how it reads an `fsdp_config`, if it has one."""
+    refuses_repeated_keys: bool = False
+    """If true, its loader stops at a key that a config states twice. Else the last counts."""
     blank: tuple[str, str] | None = None
     """These are the name and text of a job file with no settings yet."""
 
