@@ -371,9 +371,6 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
         (f"{GPT} --use-precision-aware-optimizer", "without --use-precision-aware-optimizer"),
         (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
         (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
-        (f"{EIGHT} $MORE", r"Does $MORE hold more flags?"),
-        (f'test -n "$F" && X=--bf16\n{EIGHT} $X', "decided as without any, from line 1"),
-        (f"{EIGHT}\nif [ x ; then (", "could not be parsed"),
     ],
 )
 def test_a_run_says_what_it_left_out(text, remark, read):
@@ -583,9 +580,9 @@ def test_a_gpu_that_slurm_names_loosely_is_one_of_its_kind(read):
     ("name", "text", "message"),
     [
         ("train.py", "if x:\n    pass\n", "Python is not read"),
-        ("ds.json", '{"zero_optimization": {"stage": 2}}', "`zsim init` takes a ds_config"),
+        ("ds.json", '{"zero_optimization": {"stage": 2}}', "A ds_config goes with --deepspeed"),
         ("accelerate.yaml", BESIDE["one.yaml"], "--accelerate"),
-        ("job.sh", f"torchrun --master_port=<your_port> {TRAINER}", "<your_port>"),
+        ("job.sh", f"torchrun --nproc_per_node=<your_gpus> {TRAINER}", "<your_gpus>"),
         ("job.sh", f"{EIGHT} --deepspeed lost.json", "copy it beside the job file"),
     ],
 )

@@ -189,7 +189,8 @@ def _doubt_loose_words(job: ParsedJob, words: list[str]) -> None:
         flag = word if word.startswith("-") else flag
         is_value = (before == flag != "" and "=" not in flag) or "data" in flag
         if is_unknown(word) and (not is_value or _HOLDS_FLAGS.search(readable(word))):
-            name = readable(word)
+            if _is_set_in(name := readable(word), job.files.documents[0].text):
+                continue  # The branch that would fill it was not taken.
             settle = f"Give --env {name[1:]}=..., which may be empty."
             job.gap(
                 name,
@@ -197,6 +198,12 @@ def _doubt_loose_words(job: ParsedJob, words: list[str]) -> None:
                 "either",
                 settle=settle if name[1:].isidentifier() else "",
             )
+
+
+def _is_set_in(source: str, text: str) -> bool:
+    name = re.escape(source.removeprefix("$"))
+    assignment = rf'(?m)^[^#\n]*?\b{name}\+?=(?!"?\$\{{?{name}\b)'
+    return source[1:].isidentifier() and bool(re.search(assignment, text))
 
 
 def _report_problems(job: ParsedJob, script: Script) -> None:

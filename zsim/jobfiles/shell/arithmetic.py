@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 
+from zsim.io.errors import ScenarioError
 from zsim.jobfiles.shell.state import State
 from zsim.jobfiles.shell.unknown import computed, first_unknown
 
@@ -58,6 +59,8 @@ def calculate(text: str, state: State) -> str:
     """
     try:
         return str(_evaluate(text, state))
+    except ScenarioError:  # The budget is spent.
+        raise
     except _Unknown as error:
         unknown = computed(first_unknown(error.args[0]) or "", error.args[0])
     except (ArithmeticError, ValueError, IndexError, RecursionError):
