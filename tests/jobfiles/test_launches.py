@@ -134,7 +134,6 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
         ("a.sh", "python3 -m verl.trainer.main_ppo data.train_batch_size=8", "verl"),
         ("a.sh", "tune run --nproc_per_node 2 lora --config llama3/8B", "torchtune"),
         ("a.sh", f"accelerate launch open_instruct/finetune.py {BATCH} 1", "open-instruct"),
-        ("a.sh", "MODULE=llama3 CONFIG=llama3_8b ./run_train.sh", r"torchtitan 0\.3"),
         ("a.sh", "composer train.py mpt.yaml", "LLM Foundry"),
         ("a.yaml", "policy: {model_name: x}\ncluster: {num_nodes: 1}", "NeMo RL"),
         ("a.yaml", "model: {_target_: x}\nstep_scheduler: {local_batch_size: 1}", "Automodel"),
@@ -145,7 +144,7 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
         ("a.yaml", "lr: 1\nepochs: 2\nnet: x", "not a job of a tool that zsim reads"),
         ("a.yaml", RECIPE + "stage: sft\ntemplate: a\ntemplate: b", "stated twice"),
     ],
-    ids=range(17),
+    ids=range(16),
 )
 def test_a_refusal_names_its_cause(load, name, text, cause):
     with pytest.raises(ScenarioError, match=cause):

@@ -19,7 +19,6 @@ class _OtherTool(NamedTuple):
     """Any one of these gives it away. A blank joins keys that must all be there."""
 
 
-_TITAN = "torchtitan 0.3 or later, which takes its settings in Python and not in TOML"
 _FACTORY = "LLaMA-Factory's v1 format"
 _TOOLS = (
     _OtherTool("NeMo RL", r"nemo_rl\b", ("policy.model_name", "policy.train_micro_batch_size")),
@@ -81,11 +80,6 @@ def other_program(words: list[str]) -> str | None:
 
 def refuse_other_program(words: list[str], variables: Variables) -> None:
     """Raise a `ScenarioError` if the command starts another tool."""
-    text = " ".join(words)
-    if ("run_train.sh" in text and {"MODULE", "CONFIG"} & variables.keys()) or re.search(
-        r"torchtitan[./]train\S* .*--module\b", text
-    ):
-        raise _refusal(_TITAN)
     if "".join(variables.get("USE_V1", ())).lower() in ("1", "true", "y"):
         raise _refusal(_FACTORY)
     if name := other_program(words):
