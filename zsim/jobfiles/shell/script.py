@@ -133,7 +133,7 @@ class _Interpreter(Flow):
 
     def move_to(self, span: range) -> None:
         self.state.budget.spend(8 * len(self.outer_spans))
-        self.state.spans = self.outer_spans | ({span} if self.is_own_text else set())
+        self.state.spans = set(self.outer_spans)
         if self.is_own_text:
             self.state.line = bisect(self.shell.line_ends, span.start) + 1
 
@@ -167,6 +167,8 @@ class _Interpreter(Flow):
     def _simple(self, node: syntax.Simple) -> Status:
         state = self.state
         self.move_to(node.span)
+        if self.is_own_text:
+            state.spans.update(node.word_spans())
         arguments: list[str | syntax.Assignment] = []
         for word in node.words:
             if isinstance(word, syntax.Assignment):

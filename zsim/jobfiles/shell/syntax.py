@@ -1,5 +1,6 @@
 """These are the nodes of a script's syntax tree."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -76,6 +77,14 @@ class Simple(NamedTuple):
     assignments: list[Assignment]
     words: list[Word | Assignment]
     span: range
+
+    def word_spans(self) -> Iterator[range]:
+        """Yield where its words and assigned values stand, which leaves out its comments."""
+        for each in (*self.assignments, *self.words):
+            value = each if isinstance(each, Word) else each.value
+            for word in value if isinstance(value, list) else [value]:
+                if not word.parts or word.parts[0].content != Output(NOTHING):  # As in `# why`.
+                    yield word.span
 
 
 class Redirected(NamedTuple):
