@@ -44,9 +44,10 @@ def test_a_figure_that_the_sweep_states_is_kept():
 
 
 def test_a_change_that_it_cannot_follow_is_named():
-    same, other = runs(stating("2 GiB"), {"training.recompute": ["none", "full"]}).warnings
-    assert same == []
-    assert other == [f"{KEY} does not follow the change of recomputation, so this peak may be off."]
+    same, other = runs(stating("2 GiB"), {"training.recompute": ["none", "full"]}).gaps
+    assert [gap for gap in same if gap["key"] == KEY] == []
+    (gap,) = (gap for gap in other if gap["key"] == KEY)
+    assert "the change of recomputation" in gap["reason"] and gap["memory"] == "either"
 
 
 def test_a_plan_does_not_take_a_larger_micro_batch_as_free():

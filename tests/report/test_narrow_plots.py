@@ -96,3 +96,11 @@ def test_clearing_the_title_clears_the_subtitle():
     assert subtitle.get_visible()
     axes.set_title("", loc="left")
     assert not subtitle.get_visible()
+
+
+def test_panels_may_share_an_axis():
+    upper, lower = Figure(layout="constrained", figsize=(6, 7)).subplots(2, sharex=True)
+    result = zsim.simulate({"model": "gpt2", "cluster": {"ranks": 2}})
+    for panel in (upper, lower):
+        result.plot_owners(panel)
+    assert not upper.get_xticklabels() and lower.get_xticklabels()

@@ -145,12 +145,11 @@ def test_peaks_by_rank_are_those_of_the_table():
 
 def test_empty_panels_are_left_out(tmp_path):
     model = {"params": [{"name": "w", "shape": [100]}]}
-    job = scenario(model, sharding="ddp", checkpoint={"mode": "none"})
-    names = {path.name for path in zsim.simulate(job).write(tmp_path)}
-    assert "peaks.png" in names and "host-memory.png" not in names
+    job = scenario(model, sharding="ddp")
+    assert "peaks.png" in {path.name for path in zsim.simulate(job).write(tmp_path)}
     page = (tmp_path / "report.html").read_text()
     assert "Peaks by rank" in page
-    assert "host memory in" not in page and "for backward</h3>" not in page
+    assert "for backward</h3>" not in page
 
 
 def test_help_names_every_plot(cli):

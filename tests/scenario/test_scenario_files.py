@@ -77,14 +77,14 @@ def test_blanks_around_a_value_count_only_in_a_name():
         ("checkpoint.time_between_failures", 8, "8 h"),
     ],
 )
-def test_a_forgotten_unit_is_valid_with_a_warning(key, bare, meant):
-    def warnings(value):
-        found = layout_of(zsim.load(scenario(), {key: value})).job.remarks.warnings
-        return [warning for warning in found if warning.startswith(key)]
+def test_a_forgotten_unit_is_a_gap(key, bare, meant):
+    def reasons(value):
+        found = layout_of(zsim.load(scenario(), {key: value})).job.remarks.gaps
+        return [gap.reason for gap in found if gap.key == key]
 
-    (warning,) = warnings(bare)
-    assert warning.endswith(f"did you mean {meant}?")
-    assert not warnings(meant)
+    (reason,) = reasons(bare)
+    assert reason.endswith(f"did you mean {meant}?")
+    assert not reasons(meant)
 
 
 def test_json_with_tabs_keeps_its_lines(saved):

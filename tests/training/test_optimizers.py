@@ -46,7 +46,7 @@ def test_paged_moments_of_large_tensors_leave_the_device(name, paged, resident):
     result = simulate(inventory((1024, 1024), 4096), {"name": name, "paged": True})
     assert in_update(result, "host", "first moment", "second moment") == paged
     assert in_update(result, "device", "first moment", "second moment") == resident
-    assert any("are paged" in note for note in result.to_dict(advice=False)["notes"])
+    assert any("are paged" in gap["reason"] for gap in result.gaps)
 
 
 def test_only_adam_is_paged():

@@ -46,7 +46,7 @@ def assert_proved(data):
 @settings(max_examples=10)
 @given(meshes(), st.booleans())
 def test_generated_meshes(data, sequence):
-    data["parallel"]["sequence"] = sequence or "experts" in data["model"]
+    data["parallel"]["sequence"] = sequence or "experts" in str(data["model"])
     assert_proved(data)
 
 

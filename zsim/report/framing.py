@@ -190,13 +190,13 @@ class Frame:
         cell, area = self._cell(), self._inches(self.axes.bbox)
         y0, y1 = cell.y0 + bottom, cell.y1 - top
         if self.is_laid_out or min(y1 - y0, x1 - x0) < least / 3:
-            return y1 - y0
+            return float(y1 - y0)
         if min(y1, area.y1) - max(y0, area.y0) >= least:
             y0, y1 = max(y0, area.y0), min(y1, area.y1)
         to_figure = self.figure.dpi_scale_trans + self.axes.figure.transSubfigure.inverted()
         self.axes.set_position(Bbox.from_extents(x0, y0, x1, y1).transformed(to_figure))
         self.axes.set_in_layout(True)  # So that a later `tight_layout` still counts it.
-        return y1 - y0
+        return float(y1 - y0)
 
     def _cell(self) -> Bbox:
         """Return the part of the figure that belongs to the Axes and to no neighbour."""
@@ -231,7 +231,9 @@ class Frame:
         axis, size = getattr(self.axes, f"{name}axis"), self.fonts.small
         limits, scaled = tuple(axis.get_view_interval()), axis.get_transform().transform
         first, last = np.sort(scaled(np.array(limits)))
-        ticks = zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=True)
+        if not (labels := axis.get_ticklabels()):  # A shared axis is labelled by its neighbour.
+            return
+        ticks = zip(axis.get_ticklocs(), labels, strict=True)
         shown = [(p, label.get_text()) for p, label in ticks if min(limits) <= p <= max(limits)]
         kept, end = [], -np.inf
         for place, text in sorted(shown):

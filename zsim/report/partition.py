@@ -43,9 +43,9 @@ def balance_sentence(outcome: Outcome) -> str:
         parts.append(f"{outcome.loads.above_bound:.1%} above the lower bound for whole tensors")
     if balance.limiting_tensor:
         parts.append(f"{balance.limiting_tensor} alone is above the mean")
-    if balance.useful_ranks:
+    if balance.useful_ranks and not balance.split_tensors:
         parts.append(
-            f"past {balance.useful_ranks:,} ranks "
+            f"with whole tensors, past {balance.useful_ranks:,} ranks "
             "the busiest rank's optimizer state stops shrinking"
         )
     if empty := balance.empty_ranks:

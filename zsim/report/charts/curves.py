@@ -110,7 +110,7 @@ class _Plot:
     def __init__(self, rows: Sequence[Row], keys: Sequence[str], scale: _Scale, y: str) -> None:
         self.rows, self.keys, self.scale, self.y = rows, keys, scale, y
         others = sorted((k for k in keys if k != scale.key), key=lambda k: bool(_scale(rows, k)))
-        self.line_keys, self.idle_keys = others, []
+        self.line_keys, self.idle_keys = others, list[str]()
         for key in others[:0:-1]:  # The first keeps its lines, so that a colour means one thing.
             rest = [each for each in self.line_keys if each != key]
             if self._is_decided_by([scale.key, *rest]):
@@ -308,9 +308,8 @@ def _scale(rows: Sequence[Row], key: str) -> _Scale | None:
     """Return a key's values as numbers, in the unit that they share, or None if they are not."""
     texts = list(dict.fromkeys(_text(row[key]) for row in rows))
     scale = None
-    for parse in (parse_large_number, parse_bandwidth, parse_bytes, parse_seconds, _parse_steps):
-        if parse is parse_large_number and not key.endswith("tokens"):
-            parse = float
+    plain: Callable[[str], float] = parse_large_number if key.endswith("tokens") else float
+    for parse in (plain, parse_bandwidth, parse_bytes, parse_seconds, _parse_steps):
         with suppress(ValueError):
             scale = _in_one_unit(key, {text: parse(text) for text in texts}, parse)
             break
