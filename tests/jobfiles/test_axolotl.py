@@ -16,6 +16,7 @@ FSDP = "fsdp_version: 2\nfsdp_config: {auto_wrap_policy: TRANSFORMER_BASED_WRAP}
 CUT = "plugins: [axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin]\n"
 ZERO3 = "deepspeed: deepspeed_configs/zero3_bf16.json\n"
 EVALUATES = "val_set_size: 0.1\nevals_per_epoch: 2\nmicro_batch_size: 3\n"
+TWICE = "gradient_checkpointing: true\nfsdp_config: {activation_checkpointing: true}\n"
 UPCAST = ["*embed_tokens*", "*lm_head*", "*norm*"]
 
 
@@ -39,6 +40,7 @@ RULES = [
     (CUT + "rl: dpo", {"training.loss": "full", "training.micro_batch": 2}),
     ("bf16: false", {"model.upcast": None, "training.precision": "fp32"}),
     (FSDP, {"training.precision": "bf16-true", "model.upcast": None}),
+    (TWICE + "activation_offloading: true", {"training.recompute": "full"}),
     (FSDP + LORA, {"training.precision": "bf16-master"}),
     (ZERO3, {"training.precision": "bf16-master", "sharding.stage": 3}),
     ("reinit_weights: true", {"training.precision": "bf16-autocast"}),
@@ -107,6 +109,7 @@ def test_a_gap_has_its_direction_and_its_extremes_can_be_simulated(text, expecte
     [
         ("load_in_4bit: true", "load_in_4bit"),
         ("adapter: qlora", "adapter"),
+        (TWICE, "fsdp_config.activation_checkpointing"),
         ("rl: dpo\nsample_packing: true", "sample_packing"),
         (FSDP + ZERO3, "deepspeed"),
         (FSDP + "optimizer: adamw_bnb_8bit", "optimizer"),
@@ -142,7 +145,7 @@ def test_the_peak_of_a_full_fine_tune_is_the_recorded_one(read):
     """axolotl 0.19 reached 30,558,801,408 bytes on a mock of CUDA."""
     text = "sequence_len: 2048\nmicro_batch_size: 2\ngradient_checkpointing: true\n"
     scenario = read(text + "sdp_attention: true", "meta-llama/Llama-3.2-3B", ranks=1)
-    assert peak(scenario) == pytest.approx(30_558_801_408, rel=0.05)
+    assert peak(scenario) == pytest.approx(30_558_801_408, rel=0.01)
 
 
 def test_fsdp2_gets_an_8_bit_optimizer_that_can_update_its_shards(read):

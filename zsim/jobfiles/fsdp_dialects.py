@@ -18,7 +18,7 @@ class FsdpDialect:
     packs_in_floats: bool = False
     """If true, the tool itself packs 4-bit weights in floats, which FSDP can shard."""
     recomputes_once: bool = False
-    """If true, the tool turns its own recomputation off where FSDP's is on."""
+    """If true, the tool may turn its own recomputation off where FSDP's is on."""
     muon_gather: str | None = None
     """Its Muon assembles the matrices this way, if not as PyTorch's does."""
 
@@ -33,5 +33,6 @@ AXOLOTL = FsdpDialect(
     switch="fsdp_config",
     wraps_ends=False,
     packs_in_floats=True,
+    recomputes_once=True,
     muon_gather="all-to-all",
 )

@@ -60,6 +60,12 @@ def check(keys: Keys) -> None:
     refuse(not keys.has("micro_batch_size"), "batch_size", "alone; give micro_batch_size instead")
     is_custom = optimizer.startswith(("muon", "flash_", "polora", "q_galore"))
     refuse(is_custom and keys.is_on("deepspeed"), "optimizer", "optimizer under DeepSpeed")
+    # Offloading turns Trainer's own recomputation off, which may not run beside FSDP's.
+    offloading = keys.get(bool | str, "activation_offloading").value
+    if keys.get(bool | str, "gradient_checkpointing").value is True:
+        is_trainers = not keys.is_on("activation_offloading") or offloading == "hidden_states"
+        for name in ("activation_checkpointing", "fsdp_activation_checkpointing"):
+            refuse(is_trainers, f"fsdp_config.{name}", "beside gradient_checkpointing")
     if keys.count("tensor_parallel_size", default=1).value > 1:
         is_bitsandbytes = optimizer in (*BITSANDBYTES_ADAM, "paged_adamw_8bit")
         refuse(is_bitsandbytes, "optimizer", "optimizer with tensor parallelism")
