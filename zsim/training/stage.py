@@ -1,6 +1,6 @@
 """One pipeline stage's state, as its hooks, its checkpoints and its reference model see it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from zsim.hardware.collectives import EQUAL, Shares, within_group
@@ -77,12 +77,13 @@ class Stage:
                 allocations.append(self.out.allocate(name, category, size(layout), space))
         return allocations
 
-    def allocate_parameter_shards(self) -> None:
+    def allocate_parameter_shards(self, without: Collection[Tensor] = ()) -> None:
         """Allocate each rank's shard of the parameters, which serves as their master copy too."""
         trained = Category.MASTER if self.precision.master else Category.PARAMETER
+        frozen = tuple(t for t in self.model.frozen if t not in without)
         for name, category, tensors in (
             ("parameter shard", trained, self.model.trainable),
-            ("frozen parameter shard", Category.PARAMETER, self.model.frozen),
+            ("frozen parameter shard", Category.PARAMETER, frozen),
         ):
             if tensors:
                 size = partial(Layout.stored_parameter_bytes, tensors=tensors)

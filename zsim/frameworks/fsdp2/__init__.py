@@ -31,6 +31,8 @@ from zsim.model.tensors import elements_of
 from zsim.model.workload import LayerStyle
 from zsim.parallel.conventions import Conventions
 from zsim.partition.choice import Partition
+from zsim.partition.ownership import OwnershipMap
+from zsim.partition.placement import Replicated
 from zsim.program.operations import Space
 from zsim.scenario.options import KEY, agree, parse_options
 from zsim.scenario.parallel import DEGREES
@@ -95,12 +97,15 @@ def _layout(shard_set: ShardSet) -> Layout:
     elif partition.name == "rows":
         _warn_of_padding(job, ranks)
     space: Space = "host" if job.options.offload_policy == "cpu" else "device"
-    sharded = tuple(filter(job.options.shards, job.model.tensors))
+    ownership = map_of(job, partition, ranks, flats=(job.model.tensors,))
+    whole = (t for t in job.model.frozen if not job.options.shards(t))
+    if copies := {t.name: Replicated(t.elements, ranks) for t in whole}:
+        ownership = OwnershipMap(ranks, {**ownership.placements, **copies})
     return Layout(
         job,
         zero_stage=3,
         partition=partition,
-        ownership=map_of(job, partition, ranks, flats=(sharded,)),
+        ownership=ownership,
         master_width=job.precision.master_bytes,
         pads_moments=False,
         state_space=space,

@@ -93,13 +93,14 @@ class Fsdp2Hooks(Hooks):
 
     def start(self) -> None:
         stage, model = self.stage, self.stage.model
-        stage.allocate_parameter_shards()
-        if whole := [t for t in model.frozen if not self.options.shards(t)]:
+        whole = {t for t in model.frozen if not self.options.shards(t)}
+        stage.allocate_parameter_shards(without=whole)
+        if whole:
             size = stage.precision.weight_bytes(whole)
             self.out.allocate("4-bit weights that are not sharded", Category.PARAMETER, size)
         if self.pins:  # PyTorch keeps the gradients' pinned blocks cached between steps.
             gradients = [self._shard_bytes((t,)) for t in model.trainable]
-            frozen = [self._shard_bytes((t,)) for t in model.frozen]
+            frozen = [self._shard_bytes((t,)) for t in model.frozen if t not in whole]
             self.out.allocate("gradient shard", Category.GRADIENT, sum(gradients), "host")
             stage.allocate_pinned_rounding(gradients * 2 + frozen)
 
