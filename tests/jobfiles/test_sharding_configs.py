@@ -1,4 +1,4 @@
-"""accelerate's keys, each tool's `fsdp_config`, and a job's ds_config, as their sources read them."""
+"""accelerate's keys, each `fsdp_config`, and a job's ds_config, as their tools read them."""
 
 import json
 
@@ -144,6 +144,7 @@ ZERO = f"{TRL} --deepspeed ds.json"
         (f"{LAUNCH} --save_only_model", fsdp(version=2), None, "SHARDED_STATE_DICT"),
         (f"{LAUNCH} {QLORA}", fsdp(version=1), None, "cannot flatten"),
         (LAUNCH, fsdp() | {"num_proceses": 4}, None, "did you mean num_processes"),
+        (f"{TRL} --fsdp full_shards", None, None, "did you mean .full_shard"),
         (f"{ZERO} --fsdp true", None, STAGE_2, "beside deepspeed"),
         (
             f"{ZERO} --gradient_accumulation_steps 2",

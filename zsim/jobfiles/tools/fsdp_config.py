@@ -1,6 +1,7 @@
 """This module reads and writes the `fsdp_config` of Trainer, axolotl or accelerate."""
 
 from zsim.frameworks.fsdp1 import unlimited_gathers
+from zsim.io.errors import suggestion
 from zsim.jobfiles.accounting import account_for
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.keys import Keys
@@ -80,8 +81,11 @@ def _words(job: ParsedJob) -> Entry:
     stated = job.keys.find("fsdp")
     if not stated or not job.keys.is_on("fsdp") or str(stated.value).lower() == "true":
         return Entry([], "assumed")
-    words = job.keys.strings("fsdp")
-    return words._replace(value=[word.lower() for word in words.value])
+    words, known = job.keys.strings("fsdp"), (*_STRATEGIES, "auto_wrap", "offload")
+    lower = [word.lower() for word in words.value]
+    if unknown := next((word for word in lower if word not in known), None):
+        raise stated.error(f"Trainer has no option {unknown!r}; {suggestion(unknown, known)}")
+    return words._replace(value=lower)
 
 
 def _strategy(job: ParsedJob, keys: Keys) -> Entry:
