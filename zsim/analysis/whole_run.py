@@ -54,7 +54,7 @@ def whole_run_of(outcome: Outcome) -> WholeRun | None:
         return None
     if not (risk := risk_of(outcome)) or (goodput := risk.goodput) < _NO_PROGRESS:
         return None
-    steps = math.ceil(tokens / (job.global_batch * job.workload.sequence_length))
+    steps = math.ceil(tokens / outcome.tokens_per_step)
     seconds = Estimate(outcome.step_time, *outcome.step_time_range[:2]).times(steps / goodput)
     gpu_hours, price = seconds.times(job.cluster.ranks / HOUR), job.settings.cluster.price
     return WholeRun(

@@ -42,8 +42,16 @@ class Result:
 
     @property
     def step_time(self) -> float:
-        """Return the seconds of the steady step, with all micro-batches and no checkpoint."""
+        """Return the seconds of the steady step, with all micro-batches and no checkpoint.
+
+        With `data.lengths` it is the mean step of an epoch.
+        """
         return self._outcome.step_time
+
+    @property
+    def epoch(self) -> dict[str, Any] | None:
+        """Return one epoch's steps, seconds and tokens, or None without `data.lengths`."""
+        return epoch._asdict() if (epoch := self._outcome.epoch) else None
 
     @property
     def step_time_range(self) -> tuple[float, float]:

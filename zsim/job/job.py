@@ -17,6 +17,7 @@ from zsim.model.precision import Precision
 from zsim.model.tensors import Tensor, Tensors
 from zsim.model.workload import Workload
 from zsim.parallel.schedules import Pipeline
+from zsim.samples.batches import Batches
 from zsim.scenario.data import EvaluationSection
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
@@ -40,6 +41,8 @@ class Job:
     pipeline_rank: int = 0
     chunk_table: ChunkTable | None = None
     """Only a stage's part has one."""
+    batches: Batches | None = None
+    """With `data.lengths`, these are an epoch's micro-batches, and the workload is one of them."""
 
     @property
     def whole(self) -> "Job":
@@ -92,6 +95,11 @@ class Job:
         return training.micro_batch * training.accumulation * self.mesh.size("data")
 
     @property
+    def length_limit(self) -> int:
+        """Return the length at which samples are cut."""
+        return self.batches.loader.limit if self.batches else self.workload.sequence_length
+
+    @property
     def evaluation(self) -> EvaluationSection:
         """Return the evaluation's settings, or their defaults if the job does not evaluate."""
         return self.settings.evaluation or EvaluationSection()
@@ -99,8 +107,9 @@ class Job:
     @property
     def evaluation_length(self) -> int:
         """Return the tokens in each evaluated sequence. A trace has only its own length."""
-        stated = None if self.model.traced_with else self.evaluation.sequence_length
-        return stated or self.workload.sequence_length
+        if self.model.traced_with:
+            return self.workload.sequence_length
+        return self.evaluation.sequence_length or self.length_limit
 
     @property
     def knows_activations(self) -> bool:

@@ -136,6 +136,8 @@ class Workload:
     recomputed_blocks: frozenset[int] | None = None
     """If set, the blocks of these numbers are recomputed in full, whatever `recompute` is."""
     inputs: Inputs = field(default_factory=Inputs)
+    masked: bool = False
+    """If true, rows hold padding or several samples, so attention must be told of them."""
     evaluates: bool = False
     """If true, it runs as under `model.eval()` and `torch.no_grad()`."""
 
@@ -163,7 +165,13 @@ class Workload:
     def in_tower(self) -> "Workload":
         """Return the workload of a vision tower, which each rank runs whole, in its own code."""
         split = Split(style=self.split.style)
-        return replace(self, split=split, kernels="eager", document_length=None)
+        return replace(self, split=split, kernels="eager", document_length=None, masked=False)
+
+    @property
+    def has_dense_mask(self) -> bool:
+        """Return whether transformers tells SDPA of padding or packing, by a length² mask."""
+        is_sdpa = self.attention == "flash" and not self.split.style.rewrite
+        return self.masked and is_sdpa and self.split.dims.context == 1
 
     def fuses(self, kernel: Literal["norm", "rotary", "activation"]) -> bool:
         """Return whether this kind of operator runs as one fused kernel."""

@@ -24,6 +24,7 @@ from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.doubt import deciding_gaps
+from zsim.result.epoch import Epoch, epoch_of, lockstep_ranks
 from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
 from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of, timeout_of
@@ -42,6 +43,9 @@ class Outcome:
     run: Run
     simulate_with: "Callable[[Overrides], Outcome]"
     """This simulates the scenario at a gap's extreme."""
+    simulate_at: "Callable[[int], Outcome] | None" = None
+    """Where samples vary in length, `run` has the largest micro-batch throughout, and this
+    simulates the steps with micro-batches of any other number of tokens."""
 
     @property
     def job(self) -> Job:
@@ -74,14 +78,41 @@ class Outcome:
 
     @property
     def step_time(self) -> float:
-        """Return the seconds of the steady step."""
+        """Return the seconds of the steady step, or of the mean step of an epoch."""
+        return self.epoch.seconds / self.epoch.steps if self.epoch else self._simulated_step
+
+    @property
+    def _simulated_step(self) -> float:
         return self.steady_window[1] - self.steady_window[0]
+
+    @property
+    def typical(self) -> "Outcome":
+        """Return the run that shows where a step's time goes: one of mean micro-batches."""
+        batches = self.job.batches
+        return self.simulate_at(batches.typical) if batches and self.simulate_at else self
+
+    @cached_property
+    def epoch(self) -> Epoch | None:
+        """Return an epoch's figures, if the samples' lengths are given. It takes further runs."""
+        job, simulate_at, typical = self.job, self.simulate_at, self.typical
+        if not (batches := job.batches) or not simulate_at:
+            return None
+
+        def seconds_at(tokens: int) -> float:
+            return (self if tokens == batches.largest else simulate_at(tokens))._simulated_step
+
+        step = (each for each in self.run.program if each.step == self.steady_step)
+        lockstep = lockstep_ranks(step, job.mesh, job.pipeline.micro_batches)
+        start, end = typical.run.window(("update",), self.steady_step)
+        in_passes = float(compute_seconds(typical, ("forward", "backward")).mean())
+        return epoch_of(batches, lockstep, seconds_at, end - start, in_passes / typical.step_time)
 
     @cached_property
     def step_time_range(self) -> StepRange:
         """Return the 80% interval of a real run's step time."""
+        own = self.typical
         return step_range(
-            self.layouts[0], self.cohort_steps, self.step_time, self.cpu_share, self.exposed_share
+            own.layouts[0], own.cohort_steps, self.step_time, own.cpu_share, own.exposed_share
         )
 
     @cached_property
@@ -97,7 +128,11 @@ class Outcome:
     @cached_property
     def step_parts(self) -> StepParts:
         """Return where the mean rank's step goes, in detail."""
-        return split_step(self.run, self.cohort_steps, self.step_time)
+        if not (epoch := self.epoch):
+            return split_step(self.run, self.cohort_steps, self.step_time)
+        waiting = epoch.waiting_seconds / epoch.steps
+        factor = (self.step_time - waiting) / self.typical.step_time
+        return self.typical.step_parts.stretched(factor, waiting)
 
     @property
     def step_split(self) -> StepSplit:
@@ -122,15 +157,24 @@ class Outcome:
 
     @property
     def tokens_per_second(self) -> float:
-        """Return the throughput of the whole cluster."""
-        return self.job.workload.sequence_length * self.job.global_batch / self.step_time
+        """Return the throughput of the whole cluster, without padding."""
+        return self.tokens_per_step / self.step_time
+
+    @property
+    def tokens_per_step(self) -> float:
+        """Return the tokens that the mean step trains on, without padding."""
+        if self.epoch:
+            return self.epoch.real_tokens / self.epoch.steps
+        return self.job.workload.sequence_length * self.job.global_batch
 
     @property
     def flops_utilization(self) -> float:
         """Return the MFU: the model's FLOP/s, without recomputation, over the devices' peak."""
         cluster = self.job.cluster
-        workload = self.job.workload
-        per_token = flops_per_token(self.job.model, workload.sequence_length, workload.inputs)
+        job, length = self.typical.job, self.typical.job.workload.sequence_length
+        if job.batches and not job.model.traced_with:
+            length = round(job.batches.attended)
+        per_token = flops_per_token(job.model, length, job.settings.training.inputs)
         return per_token * self.tokens_per_second / (cluster.ranks * cluster.device.peak_flops)
 
     @cached_property

@@ -20,6 +20,7 @@ def headline(outcome: Outcome) -> Row:
         "verdict_as_read": outcome.verdict.as_read,
         "gaps": [gap.figures() for gap in outcome.gaps],
         "deciding_gaps": [gap.key for gap in outcome.verdict.deciding_gaps],
+        **({"epoch_seconds": outcome.epoch.seconds} if outcome.epoch else {}),
         "tokens_per_second": outcome.tokens_per_second,
         "flops_utilization": outcome.flops_utilization,
         **outcome.step_split._asdict(),
@@ -65,6 +66,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     balance = asdict(outcome.balance) | {"empty_ranks": list(outcome.balance.empty_ranks)}
     return headline(outcome) | {
         "trainable_parameters": outcome.trainable_parameters,
+        "epoch": outcome.epoch and outcome.epoch._asdict(),
         "bubble": outcome.step_parts.bubble,
         "exposed_by_axis": outcome.step_parts.exposed_by_axis,
         "framework": outcome.framework.name,

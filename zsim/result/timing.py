@@ -34,6 +34,13 @@ class StepParts(NamedTuple):
     exposed_by_axis: dict[str, float]
     """`exposed_communication` by the group's axis; copies go by their link."""
 
+    def stretched(self, factor: float, more_waiting: float) -> "StepParts":
+        """Return the parts of a step that is `factor` times as long, and then waits some more."""
+        compute, exposed, waiting = (factor * seconds for seconds in self.split)
+        by_axis = {axis: factor * seconds for axis, seconds in self.exposed_by_axis.items()}
+        split = StepSplit(compute, exposed, waiting + more_waiting)
+        return StepParts(split, factor * self.bubble, by_axis)
+
 
 class CohortStep:
     """One cohort's step, and what its compute stood still for."""

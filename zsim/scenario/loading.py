@@ -26,6 +26,7 @@ _SHORT_FORMS = {
     "optimizer": "name",
     "sharding": "framework",
     "options": "file",
+    "lengths": "file",
 }
 _MOST_MAP_CHARACTERS = 200_000
 """Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
@@ -34,6 +35,8 @@ _PATH_KEYS = (
     "model.source",
     "model.lora",
     "cluster.calibration",
+    "data.lengths",
+    "data.lengths.file",
     "sharding.options",
     "sharding.options.file",
     "sharding.partition",

@@ -53,6 +53,21 @@ def write_program(job: Job, resumes_from: Sequence[Layout] = ()) -> JobProgram:
     return JobProgram(layouts, tuple(each for hooks in stage_hooks for each in hooks.out.finish()))
 
 
+def write_steps(job: Job) -> JobProgram:
+    """Return a program of the job's steps alone, which is all that it takes to time them."""
+    stage_hooks = list(map(framework_of(job.settings).build_hooks, split_into_stages(job)))
+    for hooks in stage_hooks:
+        trainer = Interpreter(hooks)
+        hooks.out.begin(0, "init")
+        hooks.start()
+        allocate_beside_weights(trainer.job, hooks.out)
+        trainer.reference.start()
+        for _ in range(job.settings.training.steps):
+            trainer.write_step()
+    layouts = tuple(layout for hooks in stage_hooks for layout in hooks.stage.layouts)
+    return JobProgram(layouts, tuple(each for hooks in stage_hooks for each in hooks.out.finish()))
+
+
 def _write_phases(
     trainer: Interpreter,
     chosen: Format,

@@ -26,6 +26,7 @@ from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
+from zsim.simulation.drawing import batches_of, gaps_of_batches
 from zsim.simulation.model_gaps import gaps_of_model, notes_on_trace
 
 
@@ -85,10 +86,39 @@ def prepare(scenario: Scenario) -> Job:
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
+    if batches := batches_of(job):
+        job = with_micro_batch(replace(job, batches=batches), batches.largest)
+        remarks.gaps += gaps_of_batches(job, batches)
     remarks.gaps += gaps_of_model(job)
     _warn_of_slow_layout(job)
     remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job
+
+
+def with_micro_batch(job: Job, tokens: int) -> Job:
+    """Return a job whose samples vary, with so many tokens in each of its micro-batches."""
+    assert job.batches
+    sequences, length, document = job.batches.shape(tokens)
+    workload = replace(
+        job.workload,
+        micro_batch=sequences,
+        sequence_length=length,
+        document_length=document or job.settings.training.document_length,
+        masked=job.batches.needs_mask,
+    )
+    if not job.model.traced_with or workload.tokens == job.workload.tokens:
+        return replace(job, workload=workload)
+    settings = job.settings  # A trace holds for one length, so the model is traced again.
+    sample = sample_of(settings)._replace(sequence_length=length, micro_batch=sequences)
+    try:
+        model = load_model(settings.model, job.folder, sample)
+    except ScenarioError as error:
+        message = f"the model must run at several lengths, but {error.message}"
+        raise ScenarioError(message, "data.lengths") from None
+    model = with_framework_dtypes(
+        model, workload.precision, framework_of(settings).casting, Remarks()
+    )
+    return replace(job, model=model, groups=settings.optimizer.build(model), workload=workload)
 
 
 def _check_fp8(model: Model, device: Device) -> None:
@@ -120,7 +150,7 @@ def values_in_effect(layout: Layout) -> dict[str, str]:
         else None,
         "cluster.host_memory": format_bytes(cluster.host_memory),
         "cluster.storage.bandwidth": format_bandwidth(cluster.storage.bandwidth),
-        "training.sequence_length": job.workload.sequence_length,
+        "training.sequence_length": job.length_limit,
         "training.kernels": job.workload.kernels,
         "training.loss": job.workload.loss,
         "training.precision": job.workload.precision.name,

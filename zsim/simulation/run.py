@@ -1,6 +1,8 @@
 """The one entry point: a scenario goes in, and its outcome comes out."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 from zsim.engine.garbage import collector_paused
 from zsim.engine.run import run
@@ -9,8 +11,9 @@ from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
-from zsim.simulation.phases import write_program
-from zsim.simulation.prepare import prepare
+from zsim.scenario.remarks import Remarks
+from zsim.simulation.phases import write_program, write_steps
+from zsim.simulation.prepare import prepare, with_micro_batch
 
 
 @collector_paused()
@@ -21,7 +24,18 @@ def simulate(
     with scenario.origin.locating():
         job = job_of(scenario)
         layouts, program = write_program(job, resumes_from)
-        return Outcome(scenario, layouts, run(program, job.cluster, fold), _extremes_of(scenario))
+        finished, extremes = run(program, job.cluster, fold), _extremes_of(scenario)
+
+    @cache
+    @collector_paused()
+    def simulate_at(tokens: int) -> Outcome:
+        with scenario.origin.locating():
+            layouts, program = write_steps(
+                with_micro_batch(replace(job, remarks=Remarks()), tokens)
+            )
+        return Outcome(scenario, layouts, run(program, job.cluster, fold), extremes)
+
+    return Outcome(scenario, layouts, finished, extremes, simulate_at if job.batches else None)
 
 
 def _extremes_of(scenario: Scenario) -> Callable[[Overrides], Outcome]:

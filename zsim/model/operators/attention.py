@@ -123,13 +123,16 @@ class CoreAttention(MatmulOperator):
     def _fused(self, tape: Tape, kernel: Attention, *operands: Value) -> Value:
         workload, (queries, keys, values) = tape.workload, operands
         rows, saved = queries.rows, []
-        if self._needs_mask(tape, kernel):
+        is_dense = workload.has_dense_mask and not (self.softcap or self.sinks)
+        if is_dense or self._needs_mask(tape, kernel):
             keys, values = (_repeated(tape, value, kernel) for value in (keys, values))
-            masks = kernel.batch if self._sees_images(tape) else 1
+            masks = kernel.batch if is_dense or self._sees_images(tape) else 1
             saved.append(Value((masks, kernel.queries, kernel.keys), kernel.dtype))
         output = Value((rows, self.heads * self.value_dim), kernel.dtype)
         saved.append(Value((rows, self.heads), "fp32"))
-        if (document := workload.document_length) and document < workload.sequence_length:
+        if is_dense:  # The kernel skips nothing that such a mask hides.
+            kernel = kernel._replace(causal=False, window=None, kv_heads=kernel.heads)
+        elif (document := workload.document_length) and document < workload.sequence_length:
             kernel = _by_document(kernel, document, workload.sequence_length)
         forward, backward, buffers = _over_context(tape, kernel, keys.bytes, values.bytes)
         operands = queries, keys, values

@@ -1,0 +1,1 @@
+"""Samples of varying length, and the micro-batches that an epoch makes of them."""
