@@ -1,11 +1,12 @@
 """A step's limits are found by removing each possible cause in turn, and running it again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from zsim.analysis.batching import BatchingGain, batching_gains
 from zsim.analysis.fixes import Fix, fix_for
 from zsim.engine.garbage import collector_paused
 from zsim.engine.run import run
@@ -43,22 +44,24 @@ class Limit(NamedTuple):
 
 
 class Advice(NamedTuple):
-    """Advice is what limits a job's step, and a fix if the job does not fit."""
+    """Advice is what limits a job's step, a fix if it does not fit, and better ways to batch."""
 
     limits: list[Limit]
     fix: Fix | None
+    batching: Sequence[BatchingGain] = ()
 
     def figures(self) -> dict[str, Any]:
-        """Return the `limits` and the `remedy` of `zsim run --json`."""
+        """Return the `limits`, the `remedy` and the `batching` of `zsim run --json`."""
         return {
             "limits": [limit._asdict() for limit in self.limits],
             "remedy": self.fix and self.fix.figures(),
+            "batching": [gain._asdict() for gain in self.batching],
         }
 
 
 def advice_on(outcome: Outcome) -> Advice:
     """Return the advice on an outcome, which takes further simulations."""
-    return Advice(limits_of(outcome), fix_for(outcome))
+    return Advice(limits_of(outcome), fix_for(outcome), batching_gains(outcome))
 
 
 @collector_paused()
@@ -66,11 +69,15 @@ def advice_on(outcome: Outcome) -> Advice:
 def limits_of(outcome: Outcome) -> list[Limit]:
     """Return the causes that cost at least half a percent of the step, the largest first."""
     found: list[Limit] = []
-    for cause, program, cluster in _suspects(outcome, found):
+    typical = outcome.typical
+    for cause, program, cluster in _suspects(typical, found):
         start, end = step_window(run(program, cluster), outcome.steady_step)
-        if end - start < outcome.step_time * (1 - _NOTICEABLE):
+        if end - start < typical.step_time * (1 - _NOTICEABLE):
             found.append(Limit(cause, end - start))
-    if outcome.cpu_share > _WORTH_A_RUN:
+    if outcome.epoch:
+        stretch = outcome.step_time / typical.step_time
+        found = [Limit(cause, stretch * seconds) for cause, seconds in found]
+    if typical.cpu_share > _WORTH_A_RUN:
         # The program holds only paced times, so it has to be written again.
         free = simulate(outcome.scenario.replace({"cluster.device.dispatch_seconds": 0}))
         if free.step_time < outcome.step_time * (1 - _NOTICEABLE):

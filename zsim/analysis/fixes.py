@@ -292,6 +292,8 @@ def _kernels(job: Job) -> Iterator[Change]:
         yield {"optimizer.implementation": "fused"}
     if not estimates_activations(job):
         return
+    if workload.has_dense_mask:
+        yield {"training.attention": "flash2"}
     if workload.attention == "unfused":
         yield {"training.attention": "flash"}
     if workload.loss not in FUSED_LOSSES:

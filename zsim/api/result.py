@@ -11,6 +11,7 @@ from zsim.analysis.advice import Advice, advice_on
 from zsim.analysis.partitions import job_candidates
 from zsim.analysis.whole_run import whole_run_figures
 from zsim.api.plots import drawn
+from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
 from zsim.io.units import format_seconds
 from zsim.jobfiles.opening import load
@@ -94,6 +95,11 @@ class Result:
         """Return the change that makes the job fit, or None. Finding it takes further runs."""
         fix: dict[str, Any] | None = self._advice.figures()["remedy"]
         return fix
+
+    @property
+    def batching(self) -> list[dict[str, Any]]:
+        """Return the changes to batching that shorten the epoch. They take further runs."""
+        return list(self._advice.figures()["batching"])
 
     @cached_property
     @working("looking for limits and fixes")
@@ -189,6 +195,14 @@ class Result:
         """Draw each rank's optimizer state, or its `update` time, under several strategies."""
         return self._plot("update-balance" if update else "balance", ax)
 
+    def plot_lengths(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the samples' lengths, with the limit that cuts them. It needs `data.lengths`."""
+        return self._plot("lengths", ax)
+
+    def plot_epoch(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw where an epoch's time goes, with padding and waiting. It needs `data.lengths`."""
+        return self._plot("epoch", ax)
+
     def _table(self, name: str, *arguments: Any) -> "pd.DataFrame":
         """Build one of `result.tables`. Importing them imports pandas, so that waits until here."""
         from zsim.result import tables
@@ -209,7 +223,7 @@ class Result:
     def to_dict(self, *, advice: bool = True) -> dict[str, Any]:
         """Return what `zsim run --json` prints.
 
-        `advice=False` leaves out `limits` and `remedy`, and saves the further runs that they take.
+        `advice=False` leaves out `limits`, `remedy` and `batching`, which take further runs.
         """
         figures = summary(self._outcome) | whole_run_figures(self._outcome)
         return figures | self._advice.figures() if advice else figures
@@ -233,7 +247,9 @@ def charts_of(result: Result, plot: str) -> "list[Chart]":
     """Return the charts of one named plot."""
     from zsim.report.charts.catalogue import PLOTS
 
-    return list(PLOTS[plot](result._outcome))
+    if not (charts := list(PLOTS[plot](result._outcome))) and plot in ("lengths", "epoch"):
+        raise ScenarioError("this plot needs the samples' lengths", "data.lengths")
+    return charts
 
 
 def excerpt_remark(result: Result) -> str:

@@ -58,14 +58,15 @@ class ChunkTable:
     stated_activations: int | None
     """The scenario's `activation_memory`, which holds at the workload's own shape."""
     evaluated: Model
-    evaluated_loss: str
-    """An evaluation runs this model and loss, which differ where it must return whole logits."""
+    evaluation: Workload
+    """An evaluation runs this model, which differs where it must return whole logits."""
     _by_stage: dict[tuple[Role, int, int], list[tuple[Chunk, ...]]] = field(default_factory=dict)
 
     def of_stage(self, rank: int, role: Role, sequences: int, length: int) -> tuple[Chunk, ...]:
         """Return a pipeline rank's chunks for a micro-batch of this shape."""
         if (key := (role, sequences, length)) not in self._by_stage:
-            workload = replace(self.workload, micro_batch=sequences, sequence_length=length)
+            usual = self.evaluation if role == "evaluated" else self.workload
+            workload = replace(usual, micro_batch=sequences, sequence_length=length)
             chunks, pipeline = self._cut(role, workload), self.pipeline
             self._by_stage[key] = [
                 tuple(chunks[pipeline.position(stage, index)] for index in range(pipeline.chunks))
@@ -86,12 +87,7 @@ class ChunkTable:
             workload = replace(workload, fp8=None)
             positions = dict(zip(model.segments, positions.values(), strict=True))
 
-        runs_as = None
-        if role == "evaluated":
-            runs_as, stated, loss = self.evaluated, None, self.evaluated_loss
-            workload = replace(
-                workload, evaluates=True, loss=loss, recompute="none", recomputed_blocks=None
-            )
+        runs_as, stated = (self.evaluated, None) if role == "evaluated" else (None, stated)
 
         def by_chunk(passes: Iterable[SegmentPass]) -> list[list[SegmentPass]]:
             lists: list[list[SegmentPass]] = [[] for _ in tensors]

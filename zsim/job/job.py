@@ -111,6 +111,20 @@ class Job:
             return self.workload.sequence_length
         return self.evaluation.sequence_length or self.length_limit
 
+    @cached_property
+    def evaluation_workload(self) -> Workload:
+        """Return how the evaluation runs a full micro-batch. Kept logits rule a fused loss out."""
+        own, section = self.workload, self.evaluation
+        return replace(
+            own,
+            micro_batch=section.micro_batch,
+            sequence_length=self.evaluation_length,
+            loss="full" if section.keeps_logits and own.loss in FUSED_LOSSES else own.loss,
+            recompute="none",
+            recomputed_blocks=None,
+            evaluates=True,
+        )
+
     @property
     def knows_activations(self) -> bool:
         """Return whether activation memory is stated or can be worked out."""
@@ -134,12 +148,9 @@ def split_into_stages(whole: Job) -> list[Job]:
     model, pipeline = local_model(whole.model, whole.workload), whole.pipeline
     groups = whole.groups if model is whole.model else _groups(whole, model)
     stated = whole.settings.training.activation_memory
-    loss = whole.workload.loss
-    if whole.evaluation.keeps_logits and loss in FUSED_LOSSES:
-        loss = "full"
-    evaluated = local_model(whole.model, replace(whole.workload, loss=loss))
+    evaluated = local_model(whole.model, whole.evaluation_workload), whole.evaluation_workload
     device = whole.cluster.device
-    table = ChunkTable(model, whole.workload, device, pipeline, stated, evaluated, loss)
+    table = ChunkTable(model, whole.workload, device, pipeline, stated, *evaluated)
     local = replace(whole, model=model, groups=groups, part_of=whole, chunk_table=table)
     stages = (replace(local, pipeline_rank=rank) for rank in range(pipeline.ranks))
     return [job.only({t for chunk in job.chunks for t in chunk.tensors}) for job in stages]

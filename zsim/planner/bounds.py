@@ -15,6 +15,7 @@ from zsim.job.job import Job
 from zsim.model.local import local_model
 from zsim.model.model import Model
 from zsim.model.optimizers import update_cost
+from zsim.model.precision import FP32
 from zsim.model.profile import ModuleWork, SegmentProfile, profiles_of
 from zsim.model.tape import LayerCollective
 from zsim.model.tensors import Tensor
@@ -24,12 +25,14 @@ from zsim.parallel.arrangement import arrange
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline, Slot
 from zsim.planner.space import CandidateGroup
+from zsim.samples.batches import Batches, draw_batches
 from zsim.scenario.parallel import ParallelSection
 from zsim.scenario.remarks import Remarks
-from zsim.simulation.prepare import prepare
+from zsim.simulation.prepare import prepare, with_micro_batch
 
 BySegment = NDArray[np.float64]
 _JITTER_DEVIATIONS = 4
+_TOKEN_STEP = 1.04
 
 
 class _PassCosts(NamedTuple):
@@ -68,6 +71,8 @@ class LowerBound(NamedTuple):
     step_time: float
     peak_bytes: float
     may_fit: bool
+    steps: float = 1
+    """With `data.lengths`, an epoch takes at least so many such steps."""
 
 
 class _Probe(NamedTuple):
@@ -77,6 +82,17 @@ class _Probe(NamedTuple):
     model: Model
     passes: _PassCosts
     state: _StateCosts
+    evaluation: tuple[int, int]
+    """These are the bytes of the head's peak in an evaluation, and of a sample's kept logits."""
+    steps: float = 1
+
+
+class _Drawn(NamedTuple):
+    """A plan's micro-batches have so many tokens, and fill so many steps."""
+
+    slowest: int
+    largest: int
+    steps: float
 
 
 class _LayerAssignment(NamedTuple):
@@ -98,18 +114,21 @@ class Bounds:
         self._probes: dict[Hashable, _Probe] = {}
         self._profiled = cache(_profiled)
         self._states: dict[Hashable, _StateCosts] = {}
+        self._draws: dict[Hashable, _Drawn] = {}
+        self._shapes: dict[Hashable, _PassCosts] = {}
         self._assignments: dict[Hashable, _LayerAssignment] = {}
 
     def of_plan(self, group: CandidateGroup, recompute: Any) -> LowerBound:
         """Return the bound of the group's plan that has this recomputation."""
         plan = self._estimator(group, recompute)
-        return plan.bound(max(map(plan.peak, {0, plan.layers.pipeline.ranks - 1})))
+        peaks = map(plan.peak, {0, plan.layers.pipeline.ranks - 1})
+        return plan.bound(max(plan.evaluation_peak(), *peaks))
 
     def of_group(self, group: CandidateGroup) -> LowerBound:
         """Return a bound for all the group's plans. Recomputation adds time, and saves no state."""
         own = group.space.recomputations(group)
         plan = self._estimator(group, "none" if len(own) > 1 else own[0])
-        return plan.bound(plan.resting_bytes().max())
+        return plan.bound(max(plan.resting_bytes().max(), plan.evaluation_peak()))
 
     def _estimator(self, group: CandidateGroup, recompute: Any) -> "_Estimator":
         probe, dims = self._probe(group, recompute), group.dims
@@ -135,9 +154,44 @@ class Bounds:
             local, profiles = self._profiled(job.model, job.workload)
             if (weights := (setup, dims.tensor, dims.expert, group.loss)) not in self._states:
                 self._states[weights] = _state_costs(job, local)
-            passes = _pass_costs(job, local, profiles)
-            self._probes[key] = _Probe(job, local, passes, self._states[weights])
-        return self._probes[key]
+            passes, state = _pass_costs(job, local, profiles), self._states[weights]
+            self._probes[key] = _Probe(job, local, passes, state, _evaluation_bytes(job))
+        return self._as_drawn(self._probes[key], group)
+
+    def _as_drawn(self, probe: _Probe, group: CandidateGroup) -> _Probe:
+        """Return the probe with the slowest rank's mean micro-batch, and the largest one's memory.
+
+        Time grows at least in proportion to tokens, so the mean's time is at most the mean time.
+        """
+        if not (batches := probe.job.batches):
+            return probe
+        ranks = group.space.ranks // group.dims.ranks_per_replica
+        gathers = (
+            _guarantees(group).gathers and group.choice.shard_group >= ranks * group.dims.context
+        )
+        key = (
+            batches.data,
+            batches.loader[1],
+            batches.loader[3:],
+            ranks,
+            group.accumulation,
+            gathers,
+        )
+        if key not in self._draws:
+            self._draws[key] = _epoch_tokens(
+                batches, ranks, group.accumulation, ranks if gathers else 1
+            )
+        drawn = self._draws[key]
+        times, memory = (self._costs_at(probe, tokens) for tokens in drawn[:2])
+        return probe._replace(passes=_PassCosts(*times[:3], *memory[3:]), steps=drawn.steps)
+
+    def _costs_at(self, probe: _Probe, tokens: int) -> _PassCosts:
+        if tokens == probe.job.workload.tokens:
+            return probe.passes
+        if (key := (id(probe), tokens)) not in self._shapes:
+            job = with_micro_batch(probe.job, tokens)
+            self._shapes[key] = _pass_costs(job, *self._profiled(job.model, job.workload))
+        return self._shapes[key]
 
 
 class _Estimator:
@@ -145,14 +199,14 @@ class _Estimator:
 
     def __init__(self, group: CandidateGroup, probe: _Probe, layers: _LayerAssignment) -> None:
         self.group, self.layers, self.guarantees = group, layers, _guarantees(group)
-        self.job, _, self.passes, self.state = probe
+        self.job, _, self.passes, self.state, self.evaluation, self.steps = probe
 
     def bound(self, peak: float) -> LowerBound:
         cluster, device = self.job.cluster, self.job.cluster.device
         fastest = min([1.0, *cluster.stragglers.values()])
         pace = fastest * max(0, 1 - _JITTER_DEVIATIONS * cluster.jitter)
         may_fit = peak * (1 + device.fragmentation) <= device.memory - device.reserve + 1
-        return LowerBound(float(self._step_time() * pace), float(peak), bool(may_fit))
+        return LowerBound(float(self._step_time() * pace), float(peak), bool(may_fit), self.steps)
 
     def _sharded_share(self) -> BySegment:
         """Return the share of each segment's sharded state that the mean rank has."""
@@ -205,6 +259,14 @@ class _Estimator:
         optimizer = (state.master + state.moments) * share
         return by_rank(state.weights + state.trained * width + optimizer)
 
+    def evaluation_peak(self) -> float:
+        """Return the memory that the head's rank is sure to reach in an evaluation."""
+        (head, each), section, group = self.evaluation, self.job.evaluation, self.group
+        at_once = section.micro_batch * group.space.ranks // group.dims.ranks_per_replica
+        samples = section.samples or at_once
+        kept = samples * each * (2 if samples > at_once else 1)
+        return float(self.resting_bytes()[self.layers.rank_of_segment[-1]] + max(head, kept))
+
     def peak(self, rank: int) -> float:
         """Return the memory that a pipeline rank's first passes are sure to reach."""
         passes, state, guarantees = self.passes, self.state, self.guarantees
@@ -234,6 +296,32 @@ class _Estimator:
         return peak
 
 
+def _epoch_tokens(batches: Batches, ranks: int, accumulation: int, lockstep: int) -> _Drawn:
+    """Return what a plan with these data ranks draws of the same samples."""
+    loader = batches.loader._replace(ranks=ranks, accumulation=accumulation)
+    own = (
+        batches if loader == batches.loader else draw_batches(batches.lengths, batches.data, loader)
+    )
+    shuffles, count, _ = own.tokens.shape
+    slowest = own.slowest(own.tokens, lockstep).sum() / (shuffles * count)
+    # Sizes are rounded down to a few, whose costs many plans can share.
+    unit, sizes = own.rounded(1), np.array([slowest, own.largest])
+    coarse = _TOKEN_STEP ** np.floor(np.log(sizes) / np.log(_TOKEN_STEP))
+    mean, largest = (max(unit, int(size) // unit * unit) for size in coarse)
+    is_shared = own.largest == batches.largest
+    return _Drawn(mean, own.largest if is_shared else largest, count / accumulation)
+
+
+def _evaluation_bytes(job: Job) -> tuple[int, int]:
+    """Return the head's peak in an evaluation, and the bytes of one sample's kept logits."""
+    if not job.settings.evaluation:
+        return 0, 0
+    section, workload = job.evaluation, job.evaluation_workload
+    rows = min(section.micro_batch, section.samples or section.micro_batch)
+    head = _profiled(job.model, replace(workload, micro_batch=rows))[1][-1]
+    return head.forward_peak.bytes, section.keeps_logits * FP32 * head.logits // rows
+
+
 def _profiled(model: Model, workload: Workload) -> tuple[Model, tuple[SegmentProfile, ...]]:
     """Return one rank's model, which all context degrees share, and its segments' profiles."""
     dims = workload.split.dims._replace(context=1)
@@ -250,7 +338,7 @@ def _pipeline(group: CandidateGroup, job: Job) -> Pipeline:
         "parallel": ParallelSection(**space.parallel_section(name, group.dims)),
         "training": job.settings.training.model_copy(update={"accumulation": group.accumulation}),
     }
-    settings, tokens = job.settings.model_copy(update=sections), job.workload.sequence_length
+    settings, tokens = job.settings.model_copy(update=sections), job.length_limit
     return arrange(settings, job.model, tokens, space.conventions(name), Remarks()).pipeline
 
 

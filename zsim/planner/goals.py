@@ -36,15 +36,15 @@ class Goal(Protocol):
 
 
 class Fastest:
-    """This `Goal` is the shortest step that fits in memory."""
+    """This `Goal` is the shortest step, or with `data.lengths` the shortest epoch, that fits."""
 
     counts_saves = False
 
     def score(self, row: Row) -> float:
-        return row["step_time"] if fits(row) else math.inf
+        return row.get("epoch_seconds", row["step_time"]) if fits(row) else math.inf
 
     def score_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
-        return bound.step_time if bound.may_fit else math.inf
+        return bound.steps * bound.step_time if bound.may_fit else math.inf
 
     def shortfall(self, row: Row) -> float:
         return -float(row["room_bytes"])
@@ -76,7 +76,7 @@ class Cheapest:
 
     def shortfall_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
         space = group.space
-        lengths = space.axes.get("training.sequence_length", [space.job.workload.sequence_length])
+        lengths = space.axes.get("training.sequence_length", [space.job.length_limit])
         tokens = space.base.settings.training.tokens or 0
         steps = tokens / space.global_batch / max(map(int, lengths))
         return steps * bound.step_time / DAY if bound.may_fit else math.inf

@@ -33,6 +33,7 @@ from zsim.result.summary import Row
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step": ("step_time", format_seconds),
+    "epoch": ("epoch_seconds", format_seconds),
     "tokens/s": ("tokens_per_second", "{:,.0f}".format),
     "goodput": ("goodput", "{:.2%}".format),
     "net tokens/s": (NET_SPEED, "{:,.0f}".format),

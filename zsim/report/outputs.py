@@ -72,7 +72,9 @@ def write_runs(runs: Runs, folder: Path, force: bool = False) -> list[Path]:
     """Write a comparison's page, table and images, and return their paths."""
     best = {run.name for run in ranked_runs(runs)[:_MOST_OWNER_CHARTS]}
     shown = [run for run in finished_runs(runs) if run.name in best]
-    owners = owners_side_by_side([(run.name, simulate(run.point.scenario)) for run in shown])
+    owners = owners_side_by_side(
+        [(run.name, simulate(run.point.scenario).typical) for run in shown]
+    )
     texts = {
         "report.html": runs_page(runs, owners),
         "runs.csv": _runs_csv([row for _, row in runs]),

@@ -15,6 +15,7 @@ from zsim.planner.search import Search
 from zsim.report import sentences
 from zsim.report.comparison import ranges_sentence
 from zsim.report.console import TextTable, labelled, printable, table, verdict_line
+from zsim.report.epoch import epoch_sentence
 from zsim.report.sentences import amount, range_text, value_text, whole_run_sentence, with_range
 from zsim.result.summary import Row
 
@@ -114,6 +115,7 @@ def plan_findings(search: Search) -> list[tuple[str, str]]:
         ("Yours", _own_sentence(search)),
         ("Ties", f"zsim cannot tell the winner from {tied:,} of those simulated" if tied else ""),
         ("Range", ranges_sentence(named)),
+        ("Epoch", epoch_sentence(outcome)),
         ("Run", whole_run_sentence(outcome)),
         ("Price", price_sentence(search) if isinstance(search.goal, Cheapest) else ""),
         *(("Warning", text) for text in outcome.warnings),
@@ -173,6 +175,7 @@ def _cells(row: Row, names_cluster: bool) -> dict[str, str]:
         "recompute": value_text(row["recompute"]),
         "batch": f"{row['micro_batch']} x {row['accumulation']}",
         "step": format_seconds(row["step_time"]),
+        **({"epoch": format_seconds(row["epoch_seconds"])} if "epoch_seconds" in row else {}),
         "tokens/s": f"{row['tokens_per_second']:,.0f}",
         "peak": format_bytes(row["peak_bytes"]),
     }

@@ -10,6 +10,7 @@ from zsim.io.errors import rank_list
 from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.report import sentences
 from zsim.report.console import TextTable, labelled, table, verdict_line
+from zsim.report.epoch import epoch_sentence, gains_sentence, samples_sentence
 from zsim.report.partition import balance_sentence
 from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.result.outcome import Outcome
@@ -75,10 +76,13 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         (other.space.capitalize(), elsewhere),
         ("Step", step),
         ("Range", sentences.range_sentence(outcome.step_time_range)),
+        ("Epoch", epoch_sentence(outcome)),
+        ("Samples", samples_sentence(outcome)),
+        ("Batching", gains_sentence(outcome, advice.batching)),
         ("Run", sentences.whole_run_sentence(outcome)),
-        ("Waiting", waiting_sentence(outcome)),
+        ("Waiting", waiting_sentence(outcome.typical)),
         ("Limit", _limits_sentence(outcome, advice.limits)),
-        ("Traffic", largest_sentence(outcome)),
+        ("Traffic", largest_sentence(outcome.typical)),
         ("Evaluation", sentences.evaluation_sentence(outcome)),
         ("Save", sentences.stall_sentence(outcome)),
         ("Balance", balance_sentence(outcome)),

@@ -8,6 +8,7 @@ from typing import Any
 from zsim.analysis.fixes import Fix
 from zsim.analysis.goodput import Risk, risk_of
 from zsim.analysis.whole_run import whole_run_of
+from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
@@ -201,10 +202,10 @@ def evaluation_sentence(outcome: Outcome) -> str:
     count, _ = evaluation_batches(outcome.job)
     seconds = phase_seconds(outcome.run, "evaluation") * max(1, count / SIMULATED_BATCHES)
     peak = outcome.memory.highest_rank(in_phases(["evaluation"])).bytes
+    shape = f"{outcome.job.evaluation.micro_batch} x {outcome.job.evaluation_length:,} tokens"
     return (
-        f"peaks at {format_bytes(peak)}, and takes about {format_seconds(seconds)}: {count:,} x "
-        f"{outcome.job.evaluation.micro_batch} sequences of {outcome.job.evaluation_length:,} "
-        "tokens on each rank"
+        f"peaks at {format_bytes(peak)}, and takes about {format_seconds(seconds)} for each "
+        f"rank's {counted(count, 'forward')} of {shape}"
     )
 
 
@@ -220,10 +221,14 @@ def fix_sentence(outcome: Outcome, fix: Fix | None) -> str:
     return f"{_fix_text(fix)}\n{caution}. To keep them:\n{_fix_text(fix.same_numbers)}"
 
 
+def flags_text(change: Mapping[str, Any]) -> str:
+    """Return a change of settings as the flags that make it."""
+    pairs = (f"{key}={value_text(value)}" for key, value in change.items())
+    return " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
+
+
 def _fix_text(fix: Fix) -> str:
-    flags = " ".join(
-        f"--set {shlex.quote(f'{key}={value_text(value)}')}" for key, value in fix.change.items()
-    )
+    flags = flags_text(fix.change)
     rest = ", but a later phase does not" if fix.verdict == "out-of-memory" else ""
     likely = range_text(*fix.step_time_range[:2])
     step = f"{format_seconds(fix.step_time)} (likely {likely})"

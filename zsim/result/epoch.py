@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Durations
 from zsim.mesh import Mesh
@@ -71,7 +70,7 @@ def step_seconds(
     own = np.interp(np.arange(batches.largest + 1), sizes, costs)[batches.tokens]
     starts = np.arange(0, own.shape[1], accumulation)
     alone = np.add.reduceat(own.mean(axis=2), starts, axis=1)
-    return _slowest(own, lockstep, accumulation) + update, alone + update
+    return batches.slowest(own, lockstep) + update, alone + update
 
 
 def epoch_of(
@@ -94,15 +93,7 @@ def epoch_of(
         batches.real_tokens,
         computed,
         round(tokens.max(axis=(1, 2)).mean()),
-        round(_slowest(tokens, lockstep, batches.loader.accumulation).sum() / shuffles),
+        round(batches.slowest(tokens, lockstep).sum() / shuffles),
         max(0.0, together - alone),
         alone * compute_share * max(0.0, 1 - batches.real_tokens / computed),
     )
-
-
-def _slowest(costs: NDArray[Any], lockstep: int, accumulation: int) -> NDArray[Any]:
-    """Return each step's cost. Ranks in lockstep meet in every micro-batch, and all at its end."""
-    shuffles, count, _ = costs.shape
-    by_group = costs.reshape(shuffles, count, -1, lockstep).max(axis=3)
-    by_step = np.add.reduceat(by_group, np.arange(0, count, accumulation), axis=1)
-    return np.asarray(by_step.max(axis=2))

@@ -23,6 +23,8 @@ CPU_BOUND = 0.2
 """The share of compute spent waiting for the CPU, above which the host decides the step."""
 NETWORK_BOUND = 0.2
 """The exposed communication, as a share of the step, above which a job counts as bound by it."""
+_FEW_TOKENS = 1500
+"""Published fine-tunes whose mean micro-batch was smaller took up to 1.7 times as long."""
 _UNMEASURED = "no measured run "
 _THROUGH_HOST = ("pcie-host", "pcie-bridge")
 
@@ -56,6 +58,8 @@ def step_range(
         bands = _unfamiliar(_compute_traits(layout))
         if cpu_share > CPU_BOUND:
             bands["the CPU paces it, and few such runs were measured"] = "unfamiliar"
+        if job.batches and job.batches.typical < _FEW_TOKENS and not job.workload.compile:
+            bands["published runs of such small micro-batches were slower"] = "unfamiliar"
     has_network = job.cluster.ranks > job.cluster.ranks_per_domain
     link = cluster.inter_node if has_network else cluster.intra_node
     # A device's efficiencies say nothing about the network.

@@ -1,8 +1,10 @@
 """The plots of one run, by the names that `zsim plot` takes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from zsim.report.charts.chart import Chart
+from zsim.report.charts.epoch import epoch_charts, lengths_charts
 from zsim.report.charts.memory import memory_chart, peaks_chart
 from zsim.report.charts.operators import operator_charts
 from zsim.report.charts.owners import balance_chart, owners_chart
@@ -13,16 +15,32 @@ from zsim.result.outcome import Outcome
 Plots = dict[str, list[Chart]]
 """Each named plot is one or more charts, which stand side by side."""
 
+
+def _of_mean_step(chart_of: Callable[[Outcome], Chart]) -> Callable[[Outcome], list[Chart]]:
+    """Where samples vary in length, a plot of time shows a step of mean micro-batches."""
+
+    def plot(outcome: Outcome) -> list[Chart]:
+        chart = chart_of(outcome.typical)
+        if not outcome.job.batches:
+            return [chart]
+        tokens = f"with the mean micro-batch of {outcome.job.batches.typical:,} tokens throughout"
+        return [replace(chart, subtitle="; ".join(filter(None, (chart.subtitle, tokens))))]
+
+    return plot
+
+
 PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
-    "timeline": lambda outcome: [timeline_chart(outcome)],
-    "owners": lambda outcome: [owners_chart(outcome)],
-    "pipeline": lambda outcome: [pipeline_chart(outcome)],
-    "operators": lambda outcome: operator_charts(tables.operators(outcome)),
+    "timeline": _of_mean_step(timeline_chart),
+    "owners": _of_mean_step(owners_chart),
+    "pipeline": _of_mean_step(pipeline_chart),
+    "operators": lambda outcome: operator_charts(tables.operators(outcome.typical)),
     "memory": lambda outcome: [memory_chart(outcome, outcome.verdict.device)],
     "host-memory": lambda outcome: [memory_chart(outcome, outcome.verdict.host)],
     "peaks": lambda outcome: [peaks_chart(outcome)],
     "balance": lambda outcome: [balance_chart(outcome.least_even_layout)],
     "update-balance": lambda outcome: [balance_chart(outcome.least_even_layout, update=True)],
+    "lengths": lengths_charts,
+    "epoch": epoch_charts,
 }
 
 

@@ -109,7 +109,10 @@ def _run_sections(
     remarks = outcome.job.remarks
     largest = "The largest transfers of a step; the share is of their exposed time"
     totals = "The mean rank's traffic in a step, by operation and link"
-    transfers = (largest, traffic.largest_table(outcome)), (totals, traffic.traffic_table(outcome))
+    transfers = (
+        (largest, traffic.largest_table(outcome.typical)),
+        (totals, traffic.traffic_table(outcome.typical)),
+    )
     memory = plots["memory"] + plots["host-memory"] + plots["peaks"]
     assumed = [*(("Note", note) for note in remarks.notes), *remarks.assumptions.items()]
     scenario = outcome.scenario.text()
@@ -119,6 +122,7 @@ def _run_sections(
         )
     return [
         PageSection(heading, lines=_lines(outcome, advice)),
+        PageSection("Samples", charts=plots["lengths"] + plots["epoch"]),
         PageSection(
             "Timeline",
             _READING_A_TIMELINE,
