@@ -16,6 +16,7 @@ from zsim.mesh import Counts
 LONGEST = 10**9
 _NOT_DIGITS = re.compile(r"[^\d\n]", re.ASCII)
 _LIST = re.compile(r"\s*\[([\d\s,]*)\]\s*", re.ASCII)
+_ONE_LINE = re.compile(r"\s*(\d+(?:,? \d+){2,})\s*", re.ASCII)
 _NUMBER = re.compile(r"[-+]?\d")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _OF_LENGTHS = re.compile(r"len|token|size|count", re.IGNORECASE)
@@ -31,7 +32,7 @@ def read_lengths(path: Path, column: str | None = None) -> Counts:
 
 @lru_cache(maxsize=2)
 def _parsed(text: str, column: str | None) -> Counts:
-    if listed := _LIST.fullmatch(text):
+    if listed := _LIST.fullmatch(text) or _ONE_LINE.fullmatch(text):
         text = "\n".join(listed[1].replace(",", " ").split())
     if column or _NOT_DIGITS.search(text) or not text.strip():
         lengths = _from_table(text, column)

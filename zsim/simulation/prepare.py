@@ -106,7 +106,12 @@ def with_micro_batch(job: Job, tokens: int) -> Job:
         document_length=document or job.settings.training.document_length,
         masked=job.batches.needs_mask,
     )
-    if not job.model.traced_with or workload.tokens == job.workload.tokens:
+    if (joined := job.batches.loader.micro_batch // sequences) > 1:  # Each brings its images.
+        inputs = job.settings.training.inputs
+        images = joined * (1 if inputs.images is None else inputs.images)
+        workload = replace(workload, inputs=workload.inputs.model_copy(update={"images": images}))
+    is_same = (sequences, length) == (job.workload.micro_batch, job.workload.sequence_length)
+    if is_same or not job.model.traced_with:
         return replace(job, workload=workload)
     settings = job.settings  # A trace holds for one length, so the model is traced again.
     sample = sample_of(settings)._replace(sequence_length=length, micro_batch=sequences)

@@ -23,8 +23,9 @@ def _of_mean_step(chart_of: Callable[[Outcome], Chart]) -> Callable[[Outcome], l
         chart = chart_of(outcome.typical)
         if not outcome.job.batches:
             return [chart]
-        tokens = f"with the mean micro-batch of {outcome.job.batches.typical:,} tokens throughout"
-        return [replace(chart, subtitle="; ".join(filter(None, (chart.subtitle, tokens))))]
+        tokens = f"Every micro-batch has the mean {outcome.job.batches.typical:,} tokens."
+        sentences = filter(None, (chart.subtitle.removesuffix("."), tokens))
+        return [replace(chart, subtitle=". ".join(sentences))]
 
     return plot
 

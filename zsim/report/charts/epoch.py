@@ -4,14 +4,16 @@ import numpy as np
 
 from zsim.io.errors import counted
 from zsim.io.units import format_seconds
-from zsim.report.charts.chart import Axis, Boxes, Chart, Labels, Line, Mark
-from zsim.report.charts.colours import BLUE, INK, ORANGE, PAPER, STEP_PARTS, VERMILION
+from zsim.report.charts.chart import Axis, Boxes, Chart, Heading, Line, Mark
+from zsim.report.charts.colours import BLUE, INK, ORANGE, STEP_PARTS, VERMILION
 from zsim.report.console import TextTable
 from zsim.report.epoch import cut_text
 from zsim.result.outcome import Outcome
 from zsim.samples.batches import Batches
 
 _BINS = 48
+_HALF_BAR = 0.22
+_NOTICEABLE = 0.001
 _MOST_TICKS = 8
 
 
@@ -62,32 +64,35 @@ def epoch_charts(outcome: Outcome) -> list[Chart]:
         return []
     compute, exposed, waiting = (epoch.steps * seconds for seconds in outcome.step_split)
     parts = [
-        ("real tokens and updates", STEP_PARTS["compute"], compute - epoch.padding_seconds),
+        (
+            "compute on real tokens, and updates",
+            STEP_PARTS["compute"],
+            compute - epoch.padding_seconds,
+        ),
         ("padding", ORANGE, epoch.padding_seconds),
-        ("waiting for longer samples", BLUE, epoch.waiting_seconds),
+        ("waiting for ranks with longer samples", BLUE, epoch.waiting_seconds),
         ("exposed communication", STEP_PARTS["exposed_communication"], exposed),
         ("other waiting", STEP_PARTS["waiting"], max(0, waiting - epoch.waiting_seconds)),
     ]
+    parts = [part for part in parts if part[2] > _NOTICEABLE * epoch.seconds]
     marks: list[Mark] = []
-    rows = []
+    rows, headings = [], []
     for place, (name, colour, seconds) in enumerate(parts):
         share, time = 100 * seconds / epoch.seconds, format_seconds(seconds)
         rows.append([name, time, f"{share:.1f}%"])
-        text = f"{share:.0f}%, {time}"
-        marks.append(
-            Boxes("", colour, 0, share, place - 0.3, place + 0.3, tips=[f"{name}: {text}"])
-        )
-        marks.append(Labels("", PAPER, [share], [share + 25], [place], [text]))
-    names = [(place, name) for place, (name, *_) in enumerate(parts)]
+        text, top = f"{name}: {share:.0f}%, {time}", place - _HALF_BAR
+        headings.append(Heading(text, top))
+        marks.append(Boxes("", colour, 0, share, top, place + _HALF_BAR, tips=[text]))
     longest = 100 * max(seconds for *_, seconds in parts) / epoch.seconds
     return [
         Chart(
             f"An epoch takes {format_seconds(epoch.seconds)}",
             f"where the mean rank's time goes, over {counted(epoch.steps, 'step')}",
-            Axis("share of the epoch (%)", (0, longest + 25)),
-            Axis("", (len(parts) - 0.5, -0.5), names, grid=False),
+            Axis("share of the epoch (%)", (0, 1.04 * longest)),
+            Axis(limits=(len(parts) - 0.6, -0.8), ticks=(), grid=False),
             marks,
             TextTable(("part", "time", "share"), rows),
-            height=1.8,
+            height=0.2 + 0.46 * len(parts),
+            headings=headings,
         )
     ]

@@ -121,6 +121,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
     return Chart(
         sentences.capitalized(sentences.peak_sentence(fit)),
         f"{sentences.short_job(outcome)}; each part of the run has its own time scale"
+        f"{'; every micro-batch is the largest' if outcome.job.batches else ''}"
         + _far_capacity(fit)
         + _background_write(outcome),
         Axis(limits=(0, 1), ticks=ticks, grid=False),
