@@ -29,6 +29,7 @@ from zsim.scenario.cluster import ClusterSection
 from zsim.scenario.data import DataSection, EvaluationSection
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.parallel import ParallelSection
+from zsim.scenario.rl import RlSection
 
 _Duration = Annotated[Seconds, Field(gt=0)]
 _STARTS = ("meta", "every-rank", "one-rank", "every-device")
@@ -79,6 +80,8 @@ class TrainingSection(Section):
     """Tokens per sequence; the default is 2048, or the model's maximum if that is less."""
     micro_batch: Count = 1
     """Sequences per rank in one forward and backward."""
+    micro_batch_tokens: Count | None = None
+    """Under `rl`, a budget of tokens in place of that, before any split over context ranks."""
     inputs: Inputs = Inputs()
     """What the model takes besides text."""
     accumulation: Count = 1
@@ -193,6 +196,8 @@ class Settings(Section):
     """The samples."""
     evaluation: EvaluationSection | None = None
     """An evaluation after the last step; the default is none."""
+    rl: RlSection | None = None
+    """Generation and its updates, as in GRPO; the default is supervised training."""
     optimizer: OptimizerSection = OptimizerSection()
     """The update."""
     sharding: ShardingSection = ShardingSection()
