@@ -78,6 +78,7 @@ def gaps_of(scenario):
             {"data.grouped": True, "data.epochs": 2, "checkpoint.interval": "20 steps"},
         ),
         (SCRIPT, {"training.precision": "bf16-true", "data.batching": "pad"}),
+        (f"{SCRIPT} --num_train_epochs $(cat n) --save_steps -1", {"data.epochs": None}),
         (f"{SCRIPT} --overwrite_output_dir", {"training.precision": "bf16-autocast"}),
         (SCRIPT.replace(MODEL, "gpt2"), {"training.precision": "bf16-autocast"}),
         (f"{SCRIPT} --bits 4 --lora_r 8", {"model.frozen_dtype": "nf4", "model.lora.rank": 8}),

@@ -143,3 +143,23 @@ def test_torchao_saves_no_memory_and_pays_only_when_compiled():
 def test_fp8_is_refused_where_it_cannot_run(job, message):
     with pytest.raises(zsim.ScenarioError, match=message):
         simulate(matmul_dtype="fp8", **job)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference", "copies"),
+    [("smoothed", False, 4), ("log-probs", False, 3), ("log-probs", True, 5)],
+)
+def test_a_loss_outside_the_model_holds_its_copies_of_the_logits(loss, reference, copies):
+    """Counted in Trainer's `LabelSmoother` and in LLaMA-Factory's `concatenated_forward`."""
+    sizes = {"layers": 1, "hidden": 8, "heads": 1, "vocab": 100_000}
+    training = {"sequence_length": 4096, "loss": loss}
+    model = {"source": sizes, "reference": reference}
+    job = {"model": model, "cluster": {"ranks": 1}, "sharding": "ddp", "training": training}
+    peak = zsim.simulate(job).to_dict(advice=False)["peak_bytes"]
+    assert peak == pytest.approx(copies * 4 * 4096 * 100_000, rel=0.01)
+
+
+@pytest.mark.parametrize(("model", "fuses_norms"), [("qwen2.5-0.5b", True), ("gemma-2-2b", False)])
+def test_the_hub_has_a_kernel_only_for_llama_s_norm(model, fuses_norms):
+    job = {"model": model, "cluster": {"ranks": 1}, "training": {"kernels": "hub"}}
+    assert ("rsqrt" not in zsim.simulate(job).operators.to_string()) == fuses_norms

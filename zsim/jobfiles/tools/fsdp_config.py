@@ -313,6 +313,15 @@ def _write_storage(job: ParsedJob, plan: PlannedSettings) -> None:
         job.keys.set("float16" if is_fp16 else "bfloat16", _STORAGE)
 
 
+def _write_switch(job: ParsedJob) -> None:
+    """As a flag `fsdp` must be bare, since Trainer would take "true" for one of its words."""
+    stated = job.keys.find("fsdp")
+    if job.fsdp_dialect.switch != "fsdp":
+        job.keys.set(None, "fsdp")
+    elif not stated or stated.value is not True:
+        job.keys.set([] if job.keys.document.syntax == "script" else True, "fsdp")
+
+
 def _write_sharding(job: ParsedJob, keys: Keys, plan: PlannedSettings, is_own: bool) -> None:
     dialect, is_fsdp1 = job.fsdp_dialect, plan["sharding.framework"] == "fsdp1"
     offloads = bool(plan.option("cpu_offload") or plan.option("offload_policy") == "cpu")
@@ -327,7 +336,7 @@ def _write_sharding(job: ParsedJob, keys: Keys, plan: PlannedSettings, is_own: b
         keys.set(None, "min_num_params")
     else:
         if is_own:
-            job.keys.set(True if dialect.switch == "fsdp" else None, "fsdp")
+            _write_switch(job)
         keys.set(_BY_BLOCK if wraps else _NO_WRAP, "auto_wrap_policy")
         name = next(name for name in _OFFLOAD if _reads(keys, name))
         if offloads or keys.has(name):

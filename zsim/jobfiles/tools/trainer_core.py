@@ -36,6 +36,7 @@ ATTENTION_NAMES = {"unfused": "eager", "flash2": "flash_attention_2", "flash3": 
 """These are transformers' names for zsim's kernels. Its own default is PyTorch's."""
 _FLASH = re.compile(r"(?:flash[-_]att(?:entio)?n_?|^fa)([23])\b")
 """This finds FlashAttention's version, also in a Hub name such as kernels-community/flash-attn2."""
+_COMPILING = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 _NO_HUB = Entry(False, "assumed")
 _DDP_OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "static_graph")
 
@@ -259,13 +260,9 @@ def _put_other_keys(job: ParsedJob) -> None:
         draft.put(
             "parallel.context_exchange", "all-to-all", "assumed: zsim's DeepSpeed has no ring"
         )
-    for name in ("torch_compile_backend", "torch_compile_mode"):
-        if keys.is_on(name) and keys.tool != "axolotl":
-            job.put("training.compile", keys.string(name).derive(True))
-    compiles = (
-        keys.string("torch_compile") if keys.tool == "axolotl" else keys.switch("torch_compile")
-    )
-    job.put("training.compile", compiles.derive(keys.is_on("torch_compile")))
+    read = (name for name in _COMPILING if not keys.table or keys.table.keys[name].role == "read")
+    compiles = next(filter(keys.is_on, read), None)
+    job.put("training.compile", keys.get(object, compiles or _COMPILING[0]).derive(bool(compiles)))
     job.put("training.attention", attention_of(keys))
     if keys.is_on("label_smoothing_factor"):
         job.put("training.loss", keys.number("label_smoothing_factor").derive("smoothed"))

@@ -1,7 +1,9 @@
 """This module reads what Trainer does around its steps: sampling, evaluating, saving, reloading."""
 
 import math
+from contextlib import suppress
 
+from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.tools.ds_config import DsConfig
@@ -22,8 +24,9 @@ def put_sampling(job: ParsedJob) -> None:
     job.put_if(keys.switch("group_by_length"), "data.grouped", True)
     if sampler.value == "batch_rebalance" and (stated := keys.find("train_sampling_strategy")):
         job.gap(stated, "micro-batches that are balanced by their tokens are not modelled", "same")
-    if (epochs := keys.get(float, "num_train_epochs")).value and epochs.value > 1:
-        job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
+    with suppress(ScenarioError):  # A count that only the running script knows decides no peak.
+        if ((epochs := keys.number("num_train_epochs")).value or 0) > 1:
+            job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
 
 
 def doubt_documents(job: ParsedJob, packs: Entry) -> None:
@@ -60,9 +63,10 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
         gathers = is_fsdp and draft.get("checkpoint.mode") == "consolidated"
     origin = "derived: Trainer begins each save by gathering the weights"
     draft.put("checkpoint.gather_on_save", True if gathers else None, origin)
-    strategy, steps = keys.string("save_strategy"), keys.number("save_steps")
-    if strategy.value == "steps" and steps.value and steps.value >= 1:
-        job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))
+    with suppress(ScenarioError):  # Like the epochs, this decides no peak.
+        steps = keys.number("save_steps")
+        if keys.string("save_strategy").value == "steps" and (steps.value or 0) >= 1:
+            job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))
     never = keys.has("save_strategy") and not keys.is_on("save_strategy")
     if is_fsdp and gathers and (never or keys.switch("save_only_model").value):
         job.gap(
