@@ -79,6 +79,10 @@ def gaps_of(scenario):
         ),
         (SCRIPT, {"training.precision": "bf16-true", "data.batching": "pad"}),
         (f"{SCRIPT} --num_train_epochs $(cat n) --save_steps -1", {"data.epochs": None}),
+        (
+            f"{SCRIPT} --fsdp 'full_shard auto_wrap' --fsdp_transformer_layer_cls_to_wrap Block",
+            {"sharding.framework": "fsdp1"},
+        ),
         (f"{SCRIPT} --overwrite_output_dir", {"training.precision": "bf16-autocast"}),
         (SCRIPT.replace(MODEL, "gpt2"), {"training.precision": "bf16-autocast"}),
         (f"{SCRIPT} --bits 4 --lora_r 8", {"model.frozen_dtype": "nf4", "model.lora.rank": 8}),

@@ -28,6 +28,7 @@ from zsim.jobfiles.job_file import (
 from zsim.jobfiles.launchers import launch_size, put_launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.script_launches import Launch
+from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import ds_config, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
@@ -157,7 +158,7 @@ def _draft_from_flags(given: Given, nccl_log: Path | None) -> tuple[Draft, list[
     notes = _add_links(draft, nccl_log) if nccl_log else []
     draft.put("cluster.ranks", _DEFAULT_RANKS, "assumed")
     if config or given.accelerate:
-        job.keys.tool = "Trainer"
+        job.keys.use(key_table("trainer"))
         arguments = trainer_core.standard_arguments(job)
         if not (config and config.document and ds_config.leaves_batch_to_trainer(config.document)):
             arguments = replace(arguments, batch=Entry(1, "assumed"))

@@ -1,7 +1,7 @@
 """This module holds a job while it is read, and the steps that every tool's reader shares."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -259,10 +259,3 @@ class ParsedJob:
                 settled_by=["data.lengths"],
                 extremes=[{"training.sequence_length": shortest}],
             )
-
-    def warn_unmodelled(self, features: Mapping[str, str], keys: Keys | None = None) -> None:
-        """Warn of each key that is on. `features` maps keys to what zsim does not model."""
-        keys = keys or self.keys
-        for name, what in features.items():
-            if keys.is_on(name) and (stated := keys.find(name)):
-                self.warn(f"zsim does not model {what}: simulated without {stated.place}.")

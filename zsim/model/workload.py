@@ -159,7 +159,7 @@ class Workload:
     @property
     def fuses_recurrence(self) -> bool:
         """Return whether a hybrid's layers run on fused kernels, which compiling does not make."""
-        return (self.recurrence or self.kernels) == "fused"
+        return (self.recurrence or self.kernels) != "eager"
 
     @property
     def in_tower(self) -> "Workload":

@@ -119,6 +119,8 @@ def _version(job: ParsedJob, keys: Keys, strategy: Entry) -> Entry:
         old = job.keys.find("fsdp")
     if (reshard := keys.find(_RESHARD)) and str(reshard.value).lower() in _STRATEGIES:
         old = reshard
+    if not old and (retired := next(job.retired_keys("transformers 4"), None)):
+        old = job.keys.find(retired)
     if not old:
         return default
     job.note(f"{old.place} is for FSDP1, so the job is read as releases with that default did.")

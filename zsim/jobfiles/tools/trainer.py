@@ -89,8 +89,8 @@ def put_script_adapters(job: ParsedJob, switch: Entry) -> None:
     keys, bits = job.keys, job.keys.count("bits", default=16)
     bits = first_enabled(adapters.loaded_bits(job), bits.derive(bits.value < 16 and bits.value))
     if not (switch.value or bits.value):  # Quantized weights cannot be trained without adapters.
-        if not switch.is_stated and (rank := keys.find("lora_r")):
-            job.gap(rank, "only your own script knows whether this turns LoRA on", "less")
+        if not switch.is_stated and (stated := keys.find("lora_r")):
+            job.gap(stated, "only your own script knows whether this turns LoRA on", "less")
         return
     rank = keys.count("lora_r", default=_USUAL_RANK)
     targets = keys.strings("lora_target_modules", default=["all-linear"])

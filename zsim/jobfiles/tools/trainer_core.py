@@ -62,27 +62,20 @@ class TrainerArguments:
     """If true, DDP looks for unused parameters without recomputation, unless the job says."""
 
 
-def standard_arguments(
-    job: ParsedJob, batch: int = 8, checkpoints: bool = False
-) -> TrainerArguments:
+def standard_arguments(job: ParsedJob) -> TrainerArguments:
     """Return the arguments under Trainer's own names, with the defaults of the tool's table."""
     keys = job.keys
-    if keys.table:
-        batch = keys.table.keys["per_device_train_batch_size"].default
-        checkpoints = bool(keys.table.keys["gradient_checkpointing"].default)
     bf16, fp16, adafactor = map(keys.switch, ("bf16", "fp16", "adafactor"))
     if bf16.value and fp16.value and bf16.is_stated and (stated := keys.find("fp16")):
         raise stated.error("Trainer refuses this beside bf16; turn one of them off")
     return TrainerArguments(
-        batch=keys.count("per_device_train_batch_size", default=batch),
-        accumulation=keys.count("gradient_accumulation_steps", default=1),
+        batch=keys.count("per_device_train_batch_size"),
+        accumulation=keys.count("gradient_accumulation_steps"),
         half=first_enabled(
             bf16.derive("bf16" if bf16.value else None), fp16.derive("fp16" if fp16.value else None)
         ),
-        optimizer=adafactor.derive("adafactor")
-        if adafactor.value
-        else keys.string("optim", default="adamw_torch_fused"),
-        checkpointing=keys.switch(*reversed(CHECKPOINTING), default=checkpoints),
+        optimizer=adafactor.derive("adafactor") if adafactor.value else keys.string("optim"),
+        checkpointing=keys.switch(*reversed(CHECKPOINTING)),
     )
 
 
