@@ -43,7 +43,8 @@ def test_each_value_is_read(name):
 def test_init_marks_every_value_and_means_what_run_means(cli, tmp_path):
     job, path = JOBS / CASES["llamafactory-dpo"]["file"], tmp_path / "new/run.yaml"
     assert cli("init", "--from", job, "--ranks", 8, "-o", path).status == 0
-    lines = [line for line in path.read_text().splitlines()[2:] if not line.startswith("#")]
+    values = path.read_text().partition("\ngaps:")[0]
+    lines = [line for line in values.splitlines()[2:] if not line.startswith("#")]
     assert all(re.search(":$|# (read|derived|assumed)", line) for line in lines)
     assert "--device names another" in path.read_text()
     assert YAML(typ="safe").load(path)["model"]["reference"] is True
@@ -74,7 +75,7 @@ FSDP_WITH_ENDS = sharding("fsdp", reshard_after_forward=False, wrap="blocks-and-
 DDP = sharding("ddp", "bf16-autocast", bucket_cap_mb=200)
 NONE, FULL = {"training.recompute": "none"}, {"training.recompute": "full"}
 FUSED = {"training.loss": "fused", "training.kernels": "fused"}
-NO_LIGER = {"training.loss": "full", "training.kernels": "eager"}
+NO_LIGER = {"training.loss": "full", "training.kernels": "hub"}
 STAGE = {"sharding.stage": 3, "sharding.options.zero_optimization.stage": 3}
 
 
@@ -83,13 +84,13 @@ def mesh(**degrees):
 
 
 PLANS = [
-    ("hf-recipe-zero3", batch(8, 1) | NONE | FUSED),
+    ("hf-recipe-zero3", batch(8, 1) | NONE | {"training.kernels": "fused"}),
     ("hf-recipe-zero3", FSDP_WITH_ENDS | {"training.recompute": 0.5}),
     ("hf-recipe-zero3", ZERO | {"cluster.ranks": 32}),
     ("hf-torchrun-zero2", batch(2, 4) | NONE | STAGE),
     ("hf-torchrun-zero2", FSDP_WITH_ENDS | NO_LIGER | {"cluster.ranks": 8}),
     ("hf-torchrun-zero2", DDP),
-    ("hf-recipe-zero3", DDP | {"training.loss": "in-place"}),
+    ("hf-recipe-zero3", DDP),
     ("hf-accelerate-qlora", batch(4, 4) | {"sharding.options.sharding_strategy": "SHARD_GRAD_OP"}),
     ("hf-accelerate-qlora", FSDP_WITH_ENDS | NONE),
     ("hf-accelerate-qlora", ZERO),

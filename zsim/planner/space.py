@@ -363,7 +363,7 @@ class CandidateSpace:
             can_fuse = "fused" in self.tool.losses
         else:
             can_fuse = framework.search_space.fuses_loss and not dims.enabled
-        stays = can_fuse or (name == self._own_name and self._can_launch(name, dims))
+        stays = can_fuse or ((self.tool or name == self._own_name) and self._can_launch(name, dims))
         usual = [(stays and settings.training.loss) or framework.loss]
         if can_fuse and _can_judge_splits(self.job):
             usual = list(dict.fromkeys([*usual, "fused"]))

@@ -321,7 +321,7 @@ def _write_switch(job: ParsedJob) -> None:
     if job.fsdp_dialect.switch != "fsdp":
         job.keys.set(None, "fsdp")
     elif not stated or stated.value is not True:
-        job.keys.set([] if job.keys.document.syntax == "script" else True, "fsdp")
+        job.keys.set([] if (stated or job.keys).document.syntax == "script" else True, "fsdp")
 
 
 def _write_sharding(job: ParsedJob, keys: Keys, plan: PlannedSettings, is_own: bool) -> None:
