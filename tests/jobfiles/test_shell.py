@@ -116,6 +116,7 @@ def test_what_is_known_under_an_open_condition_holds_for_both_outcomes(seed):
         ("N=4; while [ $# -gt 0 ]; do N=$1; shift; done; launch $N", ["4"]),
         ("N=4 M=1; while probe; do N=$((N + 1)); done; launch $N $M", ["the loop on line 1", "1"]),
         ("N=4; for f in *.txt; do N=5; done; launch $N", ["*.txt"]),
+        (f"N=4; [[ {'a' * 60} =~ {'a*' * 19}b ]]; launch $N", ["4"]),
         ("N=4; read N < file; launch $N", ["read N"]),
         ("N=4; declare -n R=N; R=5; launch $N", ["$N"]),
         ("N=4; source site.env; M=2; launch $N $M", ["source site.env", "2"]),
@@ -125,6 +126,10 @@ def test_what_is_known_under_an_open_condition_holds_for_both_outcomes(seed):
 )
 def test_what_only_running_would_tell_stays_unknown(script, words):
     assert list(map(readable, words_of(script))) == words
+
+
+def test_a_sure_failure_ends_a_script_under_errexit():
+    assert run("set -e; n=0\n((n++))\nlaunch").exit_line == 2
 
 
 def test_nothing_is_run(tmp_path):

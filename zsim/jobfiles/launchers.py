@@ -185,7 +185,7 @@ def _count(
         return Entry(None, f"{stated.place} depends on {unknown}")
     if text.lower() in _ALL_DEVICES:
         return all_devices
-    if (most := text.partition(":")[2]).isdigit():  # An elastic range of nodes.
+    if re.fullmatch("[0-9]{1,9}", most := text.partition(":")[2]):  # An elastic range of nodes.
         return Entry(int(most), f"read from {stated.place}")
     return keys.count(name)
 

@@ -27,6 +27,8 @@ _CONFIG_FLAGS = ("config", "job.config_file", "config_file", "recipe")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _DOES_NOT_TRAIN = re.compile("preprocess|eval|infer|merge|export|convert|generat|serve")
 _HOLDS_FLAGS = re.compile("(?i)args|opts|options|flags|params|extra")
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_ASSIGNS = re.compile(r'\b(\w++)\+?=(?!"?\$\{?\1\b)')
 _MOST_SCRIPT_BYTES = MIB
 _MOST_WORDS = 2000
 _MOST_RUNS = 64
@@ -184,12 +186,12 @@ def _program_keys(words: list[str], command: Command, script: Document) -> Keys:
 
 def _doubt_loose_words(job: ParsedJob, words: list[str]) -> None:
     """Make a gap of each unknown word that is no flag's value, and so may hold more flags."""
-    flag = ""
+    flag, assigned = "", {*_ASSIGNS.findall(_COMMENT.sub("", job.files.documents[0].text))}
     for before, word in zip(["", *words], words, strict=False):
         flag = word if word.startswith("-") else flag
         is_value = (before == flag != "" and "=" not in flag) or "data" in flag
         if is_unknown(word) and (not is_value or _HOLDS_FLAGS.search(readable(word))):
-            if _is_set_in(name := readable(word), job.files.documents[0].text):
+            if (name := readable(word))[1:] in assigned:
                 continue  # The branch that would fill it was not taken.
             settle = f"Give --env {name[1:]}=..., which may be empty."
             job.gap(
@@ -198,12 +200,6 @@ def _doubt_loose_words(job: ParsedJob, words: list[str]) -> None:
                 "either",
                 settle=settle if name[1:].isidentifier() else "",
             )
-
-
-def _is_set_in(source: str, text: str) -> bool:
-    name = re.escape(source.removeprefix("$"))
-    assignment = rf'(?m)^[^#\n]*?\b{name}\+?=(?!"?\$\{{?{name}\b)'
-    return source[1:].isidentifier() and bool(re.search(assignment, text))
 
 
 def _report_problems(job: ParsedJob, script: Script) -> None:

@@ -51,7 +51,8 @@ def slurm_settings(text: str, file: str) -> dict[str, Entry]:
 
 def slurm_variables(settings: dict[str, Entry]) -> Variables:
     """Return the environment variables that Slurm sets for these counts."""
-    return {
+    # Scripts test the job's number to tell whether they run under Slurm.
+    return ({"SLURM_JOB_ID": ["1"]} if settings else {}) | {
         variable: [str(settings[name].value)]
         for name, (_, variables) in _COUNTS.items()
         for variable in variables

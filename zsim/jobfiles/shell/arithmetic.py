@@ -22,7 +22,7 @@ def _quotient(a: int, b: int) -> int:
 def _power(a: int, b: int) -> int:
     if b < 0:
         raise ValueError(b)
-    return pow(a, b, 2**_BITS)
+    return pow(a, b, 1 << _BITS)
 
 
 _LEVELS: list[dict[str, Callable[[int, int], int]]] = [

@@ -11,6 +11,7 @@ from zsim.jobfiles.shell.words import WordExpander, fields
 Saved = dict[str, list[str] | None]
 """These entries are put back when a function or a command ends. None removes one."""
 ATTRIBUTES = "xriAlu"
+_OPTIONS = {"allexport": "a", "errexit": "e", "pipefail": ""}
 _KEYED = re.compile(r"\[([^]]+)\]=(.*)", re.DOTALL)
 
 
@@ -93,6 +94,8 @@ def declare(
     flags = "".join(each for each in arguments if isinstance(each, str) and each[:1] == "-")
     if {*flags} & {*"fFp"}:
         return
+    removed = "".join(each for each in arguments if isinstance(each, str) and each[:1] == "+")
+    removed += "x" * (command == "export" and "n" in flags)
     is_local = command not in ("export", "readonly") and "g" not in flags
     letters = flags + {"export": "x", "readonly": "r"}.get(command, "")
     for each in arguments:
@@ -109,10 +112,9 @@ def declare(
         if local is not None and is_local and name not in local and name.isidentifier():
             save(state, name, local)
             state.values[name] = []
-        if command == "export" and "n" in flags:
-            state.values.pop(f"-x {name}", None)
-        elif name.isidentifier():
-            _declare_one(name, assignment, letters, expander)
+        if name.isidentifier():
+            _declare_one(name, assignment, "" if removed else letters, expander)
+        restore(state, {f"-{letter} {name}": None for letter in removed})
 
 
 def _declare_one(
@@ -148,15 +150,17 @@ def unset_variables(state: State, names: list[str]) -> None:
 
 
 def set_options(state: State, words: list[str]) -> None:
-    """Carry out `set`, for its `-a` and its arguments."""
+    """Carry out `set`, for its arguments and the options that decide what runs."""
     for index, word in enumerate(words):
-        if word == "--" or not (word.startswith(("-", "+")) or words[index - 1].endswith("o")):
+        sign, is_flag = word[:1], word.startswith(("-", "+"))
+        if word == "--" or not (is_flag or (index and words[index - 1].endswith("o"))):
             state.set(ARGUMENTS, words[index + (word == "--") :])
             return
-        if word == "allexport" or (word[:1] in "-+" and "a" in word):
-            state.values.pop("-a", None)
-            if words[index - (word == "allexport")].startswith("-"):
-                state.values["-a"] = ["on"]
+        for name, letter in _OPTIONS.items():
+            is_named = word.endswith("o") and words[index + 1 : index + 2] == [name]
+            if is_flag and (is_named or (letter and letter in word)):
+                state.values.pop(f"-o {name}", None)
+                state.values |= {f"-o {name}": ["on"]} if sign == "-" else {}
 
 
 def read(state: State, words: list[str], text: str | None) -> tuple[Status, str | None]:

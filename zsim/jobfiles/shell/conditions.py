@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from zsim.jobfiles.shell.arithmetic import calculate
-from zsim.jobfiles.shell.patterns import matches, search
+from zsim.jobfiles.shell.patterns import EXTENDED, matches, search
 from zsim.jobfiles.shell.state import FAILURE, OTHERS, SUCCESS, State, Status, status_of
 from zsim.jobfiles.shell.unknown import computed, condition, first_unknown, without_unset
 
@@ -79,7 +79,8 @@ def _compare(tokens: list[str], state: State, is_double: bool) -> bool | None:
         case ["-z", text]:
             return not text
         case ["-v", name] if name.isidentifier() and OTHERS not in state.values:
-            return None if first_unknown("".join(state.own_items(name))) else name in state.values
+            items = state.own_items(name)
+            return None if first_unknown("".join(items)) else bool(items)
         case [left, sign, right] if sign in _BINARY:
             return _binary(left, sign, right, state, is_double)
         case [sign, _] | [_, sign] if sign in _BINARY:  # An operand was empty and not quoted.
@@ -101,7 +102,7 @@ def _binary(left: str, sign: str, right: str, state: State, is_double: bool) -> 
         return bool(found)
     if sign in "<>":
         return left < right if sign == "<" else left > right
-    if is_double and re.search(r"[@!+*?]\(", right):  # An extended pattern.
+    if is_double and EXTENDED.search(right):
         return None
     return (matches(left, right, state.budget) if is_double else left == right) == (sign != "!=")
 

@@ -19,6 +19,7 @@ from zsim.jobfiles.shell.unknown import Variables, computed, condition, first_un
 from zsim.jobfiles.shell.words import WordExpander
 
 Action = Callable[[], Status]
+_PLAIN = (syntax.Simple, syntax.Calculation, syntax.Test, syntax.Pipeline)
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Flow(ABC):
         self.output: list[str] = []
         self.input: str | None = None
         """This is what is left of the standard input, or None if it is not known."""
-        self.launches = 0
+        self.launches = self._tests = 0
         self.doubts: list[str] = []
         """These open conditions stand around the current statement."""
         self._jumps: list[tuple[str, Variables, str]] = []
@@ -59,7 +60,18 @@ class Flow(ABC):
         if self.state.counts_arguments:
             status, self.state.counts_arguments = status._replace(is_guess=True), False
         self.state.status = status
+        has_failed = status.code and not (status.doubt or status.is_guess or self._tests)
+        if has_failed and isinstance(node, _PLAIN) and self.state.has_option("errexit"):
+            raise Jump("exit", status)
         return status
+
+    def _tested(self, node: Node) -> Status:
+        """Run a statement whose failure does not end the script under `set -e`."""
+        self._tests += 1
+        try:
+            return self.run(node)
+        finally:
+            self._tests -= 1
 
     def _dispatch(self, node: Node) -> Status:
         match node:
@@ -70,9 +82,11 @@ class Flow(ABC):
             case syntax.Pipeline(stages):
                 return self._pipeline(stages)
             case syntax.Not(body):
-                return self.run(body).negated()
+                return self._tested(body).negated()
             case syntax.If(test, yes, no):
-                return self._branch(self.run(test), partial(self.run, yes), partial(self.run, no))
+                return self._branch(
+                    self._tested(test), partial(self.run, yes), partial(self.run, no)
+                )
             case syntax.Case(subject, items):
                 self.move_to(subject.span)
                 return self._case(self.expander.text(subject), node, 0) if items else SUCCESS
@@ -101,7 +115,7 @@ class Flow(ABC):
                 yield self.expander.text(word, re.escape if sign == "=~" else str)
 
     def _chain(self, node: syntax.Chain) -> Status:
-        left, right = self.run(node.left), partial(self.run, node.right)
+        left, right = self._tested(node.left), partial(self.run, node.right)
         if node.goes_on_after_success:
             status = self._branch(left, right, lambda: left, joins=False)
             return all_of(left, status) if left.doubt or left.is_guess else status
@@ -143,14 +157,14 @@ class Flow(ABC):
     def _while(self, node: syntax.While) -> Status:
         def one_round() -> Status:
             self.until_jump("continue", partial(self.run, node.body))
-            return self.run(node.step)
+            return self._tested(node.step)
 
         while True:
             # A given outcome would hold in every round, so a loop's condition takes none.
             known, self.state.decisions = self.state.decisions, {}
             launches, jumps = self.launches, len(self._jumps)
             try:
-                status = self.run(node.condition)
+                status = self._tested(node.condition)
             finally:
                 self.state.decisions = known
             unknown = computed(f"the loop on line {self.state.line}")
@@ -202,8 +216,8 @@ class Flow(ABC):
             except Jump as jump:
                 jumps.append(jump)
                 self._jumps.append((jump.kind, self.state.copy(), status.doubt))
-            if self.output:
-                output.append(status.doubt)
+            if text := "".join(self.output):  # Deciding the condition may make it known.
+                output.append(text if may_be_several(text) else status.doubt)
         self.output = output
         self.doubts.pop()
         if not ends:
@@ -259,15 +273,19 @@ class Flow(ABC):
     def output_of(self, node: Node) -> str:
         """Return what a statement prints in a subshell."""
         spans = self.state.spans
-        text = self.captured(partial(self.in_subshell, partial(self.run, node)))
+        text = self.captured(partial(self.in_subshell, partial(self._tested, node)))
         self.state.spans = spans | self.state.spans
         return text
 
     def _pipeline(self, stages: list[Node]) -> Status:
-        outer = self.input
+        outer, earlier = self.input, SUCCESS
         try:
             for stage in stages[:-1]:
                 self.input = self.output_of(stage)
-            return self.in_subshell(partial(self.run, stages[-1]))
+                earlier = all_of(earlier, self.state.status)
+            last = self.in_subshell(partial(self.run, stages[-1]))
+            return (
+                all_of(earlier, last) if stages[1:] and self.state.has_option("pipefail") else last
+            )
         finally:
             self.input = outer

@@ -89,7 +89,9 @@ class _Parser(Scanner):
         node = self._pipeline()
         while operator := self._next(_AND_OR):
             node = syntax.Chain(node, operator == "&&", self._pipeline())
-        return syntax.Pipeline([node]) if self._next(_SEPARATOR) == "&" else node
+        if self._next(_SEPARATOR) == "&":  # Starting it in the background always succeeds.
+            return Block([syntax.Not(syntax.Pipeline([node])), NOTHING])
+        return node
 
     def _pipeline(self) -> Node:
         if self._keyword("!"):
@@ -101,6 +103,7 @@ class _Parser(Scanner):
         return syntax.Pipeline(stages) if stages[1:] else stages[0]
 
     def _command(self) -> Node:
+        self.budget.step(2)
         self.skip_lines()
         redirections: list[syntax.Redirection] = []
         node = self._compound() or self._simple(redirections)
@@ -153,7 +156,7 @@ class _Parser(Scanner):
             test = heads[1].expression.span
             is_endless = not self.text[test.start : test.stop].strip()
             loop = syntax.While(NOTHING if is_endless else heads[1], self._loop_body(), heads[2])
-            return Block([heads[0], loop])
+            return Block([syntax.Not(heads[0]), loop])  # Its 0 is no failure.
         name, words = self.word().plain or "", [_ARGUMENTS]
         if self._keyword("in"):
             words = list(iter(self._next_word, None))
@@ -242,7 +245,8 @@ class _Parser(Scanner):
             return False
         target = self._needed_word()
         if operator in ("<<", "<<-"):
-            self.here_documents.append((operator, target, parts := []))
+            parts: list[Part] = []
+            self.here_documents.append((operator, target, parts))
             operator, target = "<<", Word(parts, range(0))
         elif operator == "<" and target.parts[0].source == "<(...)":
             operator = "<<<"

@@ -7,6 +7,8 @@ from math import comb
 
 from zsim.jobfiles.shell.budget import Budget
 
+EXTENDED = re.compile(r"[@!+*?]\(")
+"""Such a pattern, as in `+(a|b)`, is not followed."""
 _MOST_TRIES = 200_000
 _CLASSES = {
     **{"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z"},
@@ -29,13 +31,14 @@ def matches(text: str, pattern: str, budget: Budget) -> bool:
 def search(text: str, pattern: str, budget: Budget) -> list[str] | None:
     """Return a regex's match and groups, or an empty list. None means that it is not followed."""
     budget.step(10 + len(pattern))
-    choices = sum(map(pattern.count, "*+?{|"))
+    repeats, choices = (sum(map(pattern.count, signs)) for signs in ("*+{", "?|"))
     # Python backtracks, so a pattern that could take long is not tried.
-    if re.search(r"\)[*+{]|\\[\d<>]|\{\d{3}|\(\?", pattern) or choices > 20:
+    if re.search(r"\)[*+{]|\\[\d<>]|\{\d{3}|\(\?", pattern) or repeats > 20:
         return None
-    if (tries := comb(len(text) + choices, min(choices, pattern.count(".") + 3))) > _MOST_TRIES:
+    ways = 2 ** (choices if "?" in pattern or "(" in pattern else 0)
+    if (tries := comb(len(text) + repeats, repeats) * ways) > _MOST_TRIES:
         return None
-    budget.spend(tries + len(text) * len(pattern))
+    budget.spend(tries + len(text) * (len(pattern) + repeats * len(text)))
     try:
         with warnings.catch_warnings(action="ignore"):
             found = re.search(_without_classes(pattern), text)

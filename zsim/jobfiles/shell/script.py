@@ -32,7 +32,7 @@ from zsim.jobfiles.shell.unknown import (
 _SHELLS = ("bash", "sh")
 _STARTERS = (*_SHELLS, "srun", "mpirun", "nohup", "env", "python", "python3")
 _TALKING = ("logger", "mail", "curl", "git", "grep", "pgrep", "pkill", "sed")
-_SUCCEEDING = (":", "true", "cd", "mkdir", "conda", "module", "ulimit", "sleep", "wait", "trap")
+_SUCCEEDING = (":", "true", "conda", "module", "ulimit", "sleep", "wait", "trap")
 _SETS_UP_SOFTWARE = re.compile(
     r"activate|conda|mamba|bashrc|profile|lmod|modules?\b|set_?env\.sh|setvars|setup-env|cargo|pyenv"
 )
@@ -93,6 +93,7 @@ class Shell:
         self.text, self.variables = RESERVED.sub("?", text), variables
         self.sourced, self.is_launch, self.budget = sourced, is_launch, Budget()
         self.line_ends = [found.start() for found in re.finditer("\n", text)]
+        self._conditions: dict[str, tuple[int, bool]] = {}
         self._trees: dict[str, tuple[syntax.Node, int | None]] = {}
 
     def parse(self, text: str) -> tuple[syntax.Node, int | None]:
@@ -103,7 +104,9 @@ class Shell:
 
     def interpret(self, decisions: Mapping[str, bool]) -> Script:
         """Return what the script would do if these conditions had these outcomes."""
-        interpreter = _Interpreter(self, State(self.budget, decisions))
+        state = State(self.budget, decisions)
+        state.conditions = self._conditions
+        interpreter = _Interpreter(self, state)
         try:
             interpreter.run_text(self.text, is_own=True)
         except Jump:
@@ -174,7 +177,8 @@ class _Interpreter(Flow):
             if isinstance(word, syntax.Assignment):
                 arguments.append(word)
             elif arguments[-2:] == ["[", "-n"] and not any(part.is_quoted for part in word.parts):
-                arguments += filter(without_unset, self.expander.split([word]))  # `[ -n ]` holds.
+                # An unset variable leaves `[ -n ]`, which holds.
+                arguments += [each for each in self.expander.split([word]) if without_unset(each)]
             else:
                 arguments += self.expander.split([word])
         saved: assignments.Saved = {}
@@ -259,6 +263,8 @@ class _Interpreter(Flow):
                 unknown = computed("printf", *rest)
                 self.state.set(name.partition("[")[0], [unknown if text is None else text])
             case ["shopt", *rest] if {*rest} & _CHANGES_THE_LANGUAGE:
+                self.script.unread_line = self.script.unread_line or self.state.line
+            case ["trap", action, "DEBUG" | "ERR" | "RETURN"] if _ASSIGNMENT.match(action):
                 self.script.unread_line = self.script.unread_line or self.state.line
             case ["conda", "run", *_]:
                 return False

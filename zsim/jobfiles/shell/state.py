@@ -1,5 +1,6 @@
 """This module holds a script's variables, and the outcomes of its conditions."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,10 @@ from zsim.jobfiles.shell.unknown import Variables, computed, first_unknown, unse
 
 ARGUMENTS, OTHERS = "@", "every other"
 """These entries hold the positional arguments, and what any variable without an entry may hold."""
+_ON_THE_MACHINE = re.compile(
+    r"HOME|PATH|USER|PWD|SHELL|E?UID|HOST(NAME|TYPE)|OSTYPE|BASH\w*|RANDOM|SECONDS|LINENO|PIPESTATUS"
+)
+"""These are always set, to values that are not known."""
 _ENTRY_BYTES = 8
 
 
@@ -59,7 +64,8 @@ class State:
 
     def items(self, name: str) -> list[str]:
         """Return a variable's items. Those of an associative array alternate with their keys."""
-        items = self.values.get(name, self.values.get(OTHERS, [unset(name)]))
+        otherwise = computed(f"${name}") if _ON_THE_MACHINE.fullmatch(name) else unset(name)
+        items = self.values.get(name, self.values.get(OTHERS, [otherwise]))
         self.budget.spend(_ENTRY_BYTES * (len(items) + len(self.sources.get(name, ()))))
         self.budget.spend(sum(map(len, items)))
         self.spans.update(self.sources.get(name, ()))
@@ -82,12 +88,16 @@ class State:
         self.budget.spend(_ENTRY_BYTES * (len(items) + len(self.spans)))
         self.values[name] = items
         self.sources.setdefault(name, set()).update(self.spans)
-        if "-a" in self.values:  # After `set -a`, every assignment exports.
+        if self.has_option("allexport"):
             self.values[f"-x {name}"] = ["on"]
 
     def has_attribute(self, name: str, letter: str) -> bool:
         """Return whether `declare` or its like gave the variable this attribute."""
         return f"-{letter} {name}" in self.values
+
+    def has_option(self, name: str) -> bool:
+        """Return whether `set -o name` is surely in force."""
+        return self.values.get(f"-o {name}") == ["on"]
 
     def exported(self) -> Variables:
         """Return the variables that a program sees."""

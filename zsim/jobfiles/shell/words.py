@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from zsim.jobfiles.shell.arithmetic import calculate
-from zsim.jobfiles.shell.patterns import replaced, trimmed
+from zsim.jobfiles.shell.patterns import EXTENDED, replaced, trimmed
 from zsim.jobfiles.shell.state import ARGUMENTS, State, may_be_several
 from zsim.jobfiles.shell.syntax import Calculation, Literal, Node, Output, Parameter, Part, Word
 from zsim.jobfiles.shell.unknown import computed, first_unknown, is_unknown, unset, without_unset
@@ -163,7 +163,7 @@ class WordExpander:
         state = self.state
         if name == "?":
             return [state.status.doubt or str(state.status.code)]
-        if name in "$!-" or name in ("RANDOM", "SECONDS", "PIPESTATUS"):
+        if name in "$!-":
             return [computed(f"${name}")]
         if name in "@*#" or (name.isascii() and name.isdigit() and len(name) < 5):
             return self._arguments(name, source)
@@ -206,7 +206,8 @@ class WordExpander:
             operands = [calculate(self.text(each), self.state) for each in of.operands]
         else:
             operands = [self.pattern(of.operands[0]), *map(self.text, of.operands[1:])]
-        if any(map(first_unknown, [*items, *operands])) or "&" in "".join(operands[1:]):
+        is_followed = "&" not in "".join(operands[1:]) and not EXTENDED.search(operands[0])
+        if any(map(first_unknown, [*items, *operands])) or not is_followed:
             return [computed(source, *items, *operands)]
         if operator == ":":
             start, *length = map(int, operands)
