@@ -10,7 +10,7 @@ _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 _ALIGNMENT_BYTES = 16
 _UNALIGNED_RATE = 0.5
 """This is assumed. The fast kernels need rows that start on aligned addresses."""
-_SCAN_RATE = 0.52
+_SCAN_RATE = 0.6
 """Gated DeltaNet reaches this share of the usual rate, by flash-linear-attention's timings."""
 _SHORTEST_SPLIT = 1024
 _QUERY_BLOCK = 128

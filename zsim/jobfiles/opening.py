@@ -29,7 +29,7 @@ from zsim.jobfiles.launchers import launch_size, put_launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.script_launches import Launch
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import ds_config, trainer_core
+from zsim.jobfiles.tools import ds_config, multimodal, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
 from zsim.scenario import loading
@@ -117,6 +117,8 @@ def _read_launch(files: JobFiles, given: Given, launch: Launch | None) -> tuple[
     with naming(files.main):
         tool.read(job)
         put_regular_keys(job, job.keys)
+        multimodal.put_images(job)
+        multimodal.put_recurrence(job)
         account_for(job, job.keys)
         job.put_quantization()
     return tool, job

@@ -17,7 +17,7 @@ from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launc
 from zsim.jobfiles.shell.unknown import first_unknown, readable
 from zsim.model.model import Model
 from zsim.model.preset_names import preset_named, quantization_named
-from zsim.model.presets import PRESETS
+from zsim.model.presets import PRESETS, with_tower
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
 
@@ -113,7 +113,10 @@ class ParsedJob:
         if path and (path / "config.json").is_file():
             self.draft.put("model.source", path, origin)
         elif preset := name if name in PRESETS else preset_named(name):
-            self.draft.put("model.source", preset, origin)
+            # A tool loads a repository's tower too.
+            self.draft.put(
+                "model.source", (preset != name and with_tower(preset)) or preset, origin
+            )
         elif path or is_hub_name:
             self.draft.put("model.source", path or hub.PREFIX + name, origin)
         elif unknown := first_unknown(name):

@@ -10,6 +10,8 @@ from zsim.io.errors import ScenarioError, counted
 from zsim.model.workload import Inputs
 
 Part = Literal["tower", "projector", "language"]
+FILL = "fill"
+"""As `images`, this stands for as many as a sequence holds."""
 _TOWER = re.compile(r"(?<![^.])(visual|vision_(tower|model|encoder)|audio_tower)(?![^.])")
 _PROJECTOR = re.compile(
     r"(?<![^.])(merger|deepstack_merger_list|multi_modal_projector|embed_(vision|audio)|connector)"
@@ -63,30 +65,38 @@ class Patching:
     def pictures(self, inputs: Inputs) -> int:
         """Return how many grids one sequence has: its images, or its videos' groups of frames."""
         frames = inputs.image[0] if inputs.image and len(inputs.image) == 4 else 1
-        return (1 if inputs.images is None else inputs.images) * -(-frames // self.frames)
+        return (inputs.images if isinstance(inputs.images, int) else 1) * -(-frames // self.frames)
 
     def tokens(self, inputs: Inputs) -> int:
         """Return the tokens that one grid becomes."""
         return math.prod(self.grid(inputs)) // self.merge**2
 
-    def within(self, inputs: Inputs, length: int) -> Inputs:
-        """Return the inputs of a sequence so long, or raise if the stated images are longer."""
-        pictures = self.pictures(inputs)
-        if (tokens := pictures * self.tokens(inputs)) <= length:
-            return inputs
-        if inputs.image is None and inputs.images is None:
-            return inputs.model_copy(update={"images": 0})
-        message = f"this is less than the {tokens:,} tokens of {counted(pictures, 'image')}"
-        raise ScenarioError(message, "training.sequence_length")
+    def check(self, inputs: Inputs, length: int) -> None:
+        """Raise a `ScenarioError` if the stated images are longer than a sequence."""
+        pictures, is_stated = self.pictures(inputs), inputs.image or inputs.images
+        if is_stated and inputs.images != FILL and (n := pictures * self.tokens(inputs)) > length:
+            message = f"this is less than the {n:,} tokens of {counted(pictures, 'image')}"
+            raise ScenarioError(message, "training.sequence_length")
 
-    def filling(self, inputs: Inputs, length: int) -> dict[str, Any]:
-        """Return the `images`, or else the `image`, with which a sequence is all images."""
-        if self.side or inputs.image:
-            one = inputs.model_copy(update={"images": 1})
-            return {"images": length // (self.pictures(one) * self.tokens(one))}
-        tokens = max(1, length // (inputs.images or 1))
-        down, pixels = math.isqrt(tokens), self.patch * self.merge
-        return {"image": [3, down * pixels, tokens // down * pixels]}
+    def within(self, inputs: Inputs, length: int) -> Inputs:
+        """Return the images that a sequence so long has, with their number.
+
+        Images that fill it shrink until they fit. Any others that do not fit are left out.
+        """
+        one = inputs.model_copy(update={"images": 1})
+        grids, tokens = self.pictures(one), self.tokens(one)
+        if inputs.images != FILL or self.side or length < grids:
+            most = length // (grids * tokens)
+            wanted = (
+                most if inputs.images == FILL else 1 if inputs.images is None else inputs.images
+            )
+            return inputs.model_copy(update={"images": min(int(wanted), most)})
+        images = min(-(-length // (grids * tokens)), length // grids)
+        if (each := length // (images * grids)) != tokens:
+            down, pixels = math.isqrt(each), self.patch * self.merge
+            image = *(inputs.image or (3, 0, 0))[:-2], down * pixels, each // down * pixels
+            inputs = inputs.model_copy(update={"image": image})
+        return inputs.model_copy(update={"images": images})
 
 
 def _first(size: Any) -> Any:

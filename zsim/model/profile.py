@@ -4,7 +4,7 @@ Nothing here knows a device. `timing` turns the work into seconds.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -94,6 +94,9 @@ def profiles_of(model: Model, workload: Workload) -> tuple[SegmentProfile, ...]:
     """Return a profile for each of the model's segments."""
     if not model.graphs:
         return _assumed_profiles(model, workload)
+    if model.patching:
+        inputs = model.patching.within(workload.inputs, workload.sequence_length)
+        workload = replace(workload, inputs=inputs)
     modes = workload.recomputation(model.segments)
     known: dict[object, tuple[list[SegmentProfile], _HiddenStates]] = {}
     profiles: list[SegmentProfile] = []

@@ -91,8 +91,8 @@ class Inputs(Section):
 
     image: Annotated[tuple[Count, ...], Field(min_length=3, max_length=4)] | None = None
     """One image's channels, height and width once resized, after its frames if it is a video."""
-    images: Annotated[Index, Field(le=_MOST_IMAGES)] | None = None
-    """Images in each sequence, whose tokens count in its length; 0 for text alone."""
+    images: Annotated[Index, Field(le=_MOST_IMAGES)] | Literal["fill"] | None = None
+    """Images in each sequence, whose tokens count in its length; 0 for text alone, or `fill`."""
     audio: Annotated[tuple[Count, ...], Field(min_length=1, max_length=2)] | None = None
     """One sample's mel bins and frames, or the length of its waveform."""
     decoder_length: Count | None = None

@@ -15,6 +15,7 @@ from zsim.io.units import GIB
 from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.mesh import RankGroup, footprint
+from zsim.model.operators.recurrences import is_recurrent
 from zsim.model.precision import INT8
 from zsim.result.timing import CohortStep
 from zsim.result.traffic import step_traffic
@@ -141,9 +142,7 @@ def _compute_traits(layout: Layout) -> dict[str, bool]:
         "of a model outside the built-in families": not (
             job.model.architecture and job.model.graphs
         ),
-        "of a hybrid's recurrences": bool(
-            job.model.architecture and job.model.architecture.mixer_heads
-        ),
+        "of a hybrid's recurrences": is_recurrent(job.model.tensors),
         "of a vision tower": bool(job.model.patching) and workload.inputs.images != 0,
         "with int8 weights": any(tensor.dtype == INT8 for tensor in job.model.frozen),
         f"with {' or '.join(rules)}": bool(rules),

@@ -185,7 +185,7 @@ class Settings(Section):
     version: Annotated[Count, readable_up_to(VERSION)] = VERSION
     """The format's version."""
     model: Any
-    """A preset, a path, sizes, an inventory or a count."""
+    """A preset, a path, the keys of a config.json, sizes, an inventory or a count."""
     cluster: ClusterSection
     """The machines."""
     parallel: ParallelSection = ParallelSection()

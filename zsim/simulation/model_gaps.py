@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from zsim.gaps import Gap
 from zsim.io.errors import counted
 from zsim.job.job import Job
-from zsim.model.images import Patching
+from zsim.model.images import FILL, Patching
 from zsim.model.model import ACTIVATIONS, Model, no_activations
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import FUSED_LOSSES, Loss
+from zsim.model.operators.recurrences import is_recurrent
 from zsim.model.operators.traced import Matmul
 from zsim.model.tensors import elements_of, globs_for
 from zsim.model.workload import Workload
@@ -62,21 +63,16 @@ def _evaluation_gaps(job: Job) -> Iterator[Gap]:
 def _unknown_images(job: Job, patching: Patching) -> Iterator[Gap]:
     """The truth lies between text alone and a sequence that is all images."""
     inputs = job.workload.inputs
-    if inputs.image or inputs.images == 0 or (inputs.images and patching.side):
+    if inputs.image or inputs.images in (0, FILL) or (inputs.images and patching.side):
         return
-    key, size = (
-        "training.inputs",
-        " x ".join(str(n * patching.patch) for n in patching.grid(inputs)),
-    )
-    most = {
-        f"{key}.{k}": v for k, v in patching.filling(inputs, job.workload.sequence_length).items()
-    }
+    key, images = "training.inputs", counted(patching.pictures(inputs), "image")
+    size = " x ".join(str(patches * patching.patch) for patches in patching.grid(inputs))
     yield Gap(
         key=key,
-        reason=f"each sequence is taken to have {counted(inputs.images or 1, 'image')} of {size}",
+        reason=f"each sequence is taken to have {images} of {size}",
         memory="either",
         settle=f"Set {key}.image and images, or images: 0 for text alone.",
-        extremes=({f"{key}.images": 0}, most),
+        extremes=({f"{key}.images": 0}, {f"{key}.images": FILL}),
     )
 
 
@@ -122,7 +118,7 @@ def _limits_of_trace(model: Model, workload: Workload) -> Iterator[Gap]:
     if workload.fused:
         reason = "its elementwise work is counted as traced, and not as fused or compiled"
         yield unapplied("compile" if workload.compile else "kernels", reason)
-    elif workload.fuses_recurrence and any(t.name.endswith(".A_log") for t in model.tensors):
+    elif workload.fuses_recurrence and is_recurrent(model.tensors):
         yield unapplied("recurrence", "its recurrences are counted as traced, and not as fused")
     if workload.loss != "full" and not (has_head if workload.loss in FUSED_LOSSES else has_loss):
         yield unapplied("loss", f"its loss is counted as traced, and not as {workload.loss}")

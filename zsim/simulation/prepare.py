@@ -58,6 +58,8 @@ def prepare(scenario: Scenario) -> Job:
     )
     if model.traced_with:
         length = model.traced_with.sequence_length or length
+    if model.patching:
+        model.patching.check(training.inputs, length)
     arranged = arrange(settings, model, length, framework.conventions(settings, options), remarks)
     workload = Workload(
         sequence_length=length,
@@ -75,7 +77,7 @@ def prepare(scenario: Scenario) -> Job:
         fp8=framework.fp8 if training.matmul_dtype else None,
         split=arranged.split,
         recomputed_blocks=arranged.recomputed_blocks,
-        inputs=model.patching.within(training.inputs, length) if model.patching else Inputs(),
+        inputs=training.inputs if model.patching else Inputs(),
     )
     remarks.notes += notes_on_trace(model)
     groups = settings.optimizer.build(model)

@@ -6,6 +6,7 @@ from zsim.io.errors import ScenarioError
 from zsim.io.schema import Fraction
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.model.tensors import globs_for
 from zsim.model.transforms.lora import is_target
 
 _GENERATING = (
@@ -60,15 +61,12 @@ def default_targets(job: ParsedJob) -> Sequence[str]:
 
 
 def put_trained(job: ParsedJob, origin: Entry, is_trained: Callable[[str], bool]) -> None:
-    """Freeze the tensors whose names are not trained, with one glob for a whole block."""
-    frozen = []
-    for segment in job.model.segments:
-        names = [tensor.name for tensor in segment.tensors if not is_trained(tensor.name)]
-        is_whole = segment.is_block and len(names) == len(segment.tensors)
-        frozen += [f"{segment.name}.*"] if is_whole else names
+    """Freeze the tensors whose names are not trained, with one glob for a whole module."""
+    tensors = job.model.tensors
+    frozen = globs_for((t for t in tensors if not is_trained(t.name)), tensors)
     if job.draft.get("model.head.labels"):
         frozen = [name for name in frozen if not name.startswith("lm_head.")]
-    job.put("model.frozen", origin.derive(list(dict.fromkeys(frozen)) or None))
+    job.put("model.frozen", origin.derive(frozen or None))
 
 
 def put_quantization(job: ParsedJob, bits: Entry, double_quantization: Entry) -> None:

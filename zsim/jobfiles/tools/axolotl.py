@@ -69,6 +69,10 @@ def read(job: ParsedJob) -> None:
             "derived: TRL turns it off",
         )
     axolotl_weights.put_weights(job)
+    if any(tensor.name.endswith("linear_attn.A_log") for tensor in job.model.tensors):
+        job.draft.put(
+            "training.recurrence", "fused", "derived: axolotl installs DeltaNet's kernels"
+        )
     has_pairs = method.value in ("dpo", "ipo", "orpo", "simpo") or keys.is_on("reward_model")
     adapters.put_method(job, method, has_pairs, method.value in ("dpo", "ipo", "kto"))
     half, attention = _half(job), _attention(job)

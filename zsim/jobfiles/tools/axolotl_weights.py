@@ -1,11 +1,13 @@
 """This module reads which weights an axolotl job trains, and the dtypes that it loads them in."""
 
+import math
 import re
 from collections.abc import Mapping
 
+from zsim.io.schema import Count
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.parsed_job import ParsedJob
-from zsim.jobfiles.tools import adapters
+from zsim.jobfiles.tools import adapters, multimodal
 from zsim.jobfiles.tools.axolotl_rules import LORA_KERNELS
 
 _TOWERS_PREFIX = re.compile(r"language_model\\?\.")
@@ -23,6 +25,8 @@ def put_weights(job: ParsedJob) -> None:
         _put_quantization(job)
     if keys.is_on("unfrozen_parameters"):
         _put_unfrozen(job)
+    if job.model.patching:
+        _put_tower(job)
     overrides = keys.find("model_config")
     for name in overrides.value if overrides and isinstance(overrides.value, Mapping) else ():
         if not _PLAIN_OVERRIDES.search(str(name)):
@@ -45,7 +49,7 @@ def _put_head(job: ParsedJob) -> None:
 def _put_adapter(job: ParsedJob) -> None:
     keys = job.keys
     targets = keys.strings("lora_target_modules", default=adapters.default_targets(job))
-    if not _has_tower(job):
+    if not job.model.patching:
         targets = targets._replace(value=[_TOWERS_PREFIX.sub("", name) for name in targets.value])
     if (is_all := keys.switch("lora_target_linear")).value:
         targets = is_all.derive(["all-linear"])
@@ -69,9 +73,22 @@ def _put_adapter(job: ParsedJob) -> None:
         )
 
 
-def _has_tower(job: ParsedJob) -> bool:
-    """Return whether zsim's model has the language model inside a larger one."""
-    return any("language_model." in module.name for module in job.model.modules)
+def _put_tower(job: ParsedJob) -> None:
+    """`freeze_mm_modules` runs last, so it freezes the adapters in the tower too."""
+    keys, frozen = job.keys, job.keys.switch("freeze_mm_modules", default=False)
+
+    def is_language(name: str) -> bool:
+        return job.model.part_of(name) == "language"
+
+    if frozen.value and keys.is_on("adapter"):
+        multimodal.limit_adapters(job, is_language)
+    elif frozen.value:
+        adapters.put_trained(job, frozen, is_language)
+    if not keys.is_on("processor_type"):
+        multimodal.put_text_alone(job, "axolotl collates images only with a processor_type")
+    size = keys.get(Count | tuple[Count, Count], "image_size")
+    pixels = math.prod(size.value) if isinstance(size.value, tuple) else (size.value or 0) ** 2
+    multimodal.put_images(job, size.derive(pixels))
 
 
 def _put_quantization(job: ParsedJob) -> None:
@@ -96,6 +113,8 @@ def _put_unfrozen(job: ParsedJob) -> None:
     has_adapters = job.keys.is_on("adapter")
 
     def is_trained(name: str) -> bool:
+        if job.keys.is_on("freeze_mm_modules") and job.model.part_of(name) != "language":
+            return False
         inside = name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
         names = (f"base_model.model.{n}" if has_adapters else n for n in (name, *inside))
         return any(pattern.match(each) for each in names for pattern in patterns)

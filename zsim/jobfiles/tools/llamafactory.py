@@ -1,6 +1,7 @@
 """This module reads and writes LLaMA-Factory's YAML."""
 
 from dataclasses import replace
+from functools import partial
 
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import LLAMA_FACTORY
@@ -8,13 +9,24 @@ from zsim.jobfiles.launchers import LaunchSize, variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters, llamafactory_megatron, trainer_core, trainer_run
+from zsim.jobfiles.tools import (
+    adapters,
+    llamafactory_megatron,
+    multimodal,
+    trainer_core,
+    trainer_run,
+)
 from zsim.jobfiles.tools.tool import Tool
 
 OWN_KEYS = ("finetuning_type", "cutoff_len", "stage", "template", "lora_target", "dataset_dir")
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
 _PREFERENCE_LOSSES = ("sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo")
 _ATTENTION = {"flash2": "fa2", "flash3": "fa3", "unfused": "disabled"}
+_FREEZES = {
+    "tower": "freeze_vision_tower",
+    "projector": "freeze_multi_modal_projector",
+    "language": "freeze_language_model",
+}
 _PROJECTING = ("use_galore", "use_apollo")
 
 
@@ -30,6 +42,7 @@ def read(job: ParsedJob) -> None:
     job.put_length(keys.count("cutoff_len"), "cutoff_len", _batching(job, stage))
     _put_tuning(job, stage)
     _put_stage(job, stage)
+    _put_images(job, stage)
     if uses_megatron:
         llamafactory_megatron.put_arguments(job)
     else:
@@ -103,12 +116,15 @@ def _put_tuning(job: ParsedJob, stage: Entry) -> None:
         resized = ["embed_tokens", "lm_head"] if keys.is_on("resize_vocab") else []
         saved = keys.strings("additional_target", default=resized)
         adapters.put_lora(job, keys.count("lora_rank"), keys.strings(f"{kind.value}_target"), saved)
+        multimodal.limit_adapters(job, partial(_may_train, job))
         if keys.is_on("use_llama_pro"):
             job.gap("use_llama_pro", "zsim gives adapters to every block", "less")
     if kind.value == "oft":
         job.gap("finetuning_type", "OFT is simulated as LoRA", "either")
     if kind.value == "freeze":
         _put_frozen_blocks(job)
+    if kind.value == "full" and job.model.patching:
+        adapters.put_trained(job, keys.switch(_FREEZES["tower"]), partial(_may_train, job))
     resumes = keys.has("adapter_name_or_path") and not keys.is_on("create_new_adapter")
     if resumes and not keys.has("lora_rank"):
         reason = "the saved adapter's rank and targets are not read"
@@ -120,11 +136,23 @@ def _put_tuning(job: ParsedJob, stage: Entry) -> None:
         adapters.put_quantization(job, keys.count("quantization_bit"), nested)
 
 
+def _may_train(job: ParsedJob, name: str) -> bool:
+    """Return whether a tensor or module lies outside a vision-language model's frozen parts."""
+    part = "tower" if ".deepstack_merger_list." in name else job.model.part_of(name)
+    return not (job.model.patching and job.keys.switch(_FREEZES[part]).value)
+
+
+def _put_images(job: ParsedJob, stage: Entry) -> None:
+    if stage.value == "pt":
+        multimodal.put_text_alone(job, "stage pt reads text alone")
+    multimodal.put_images(job, job.keys.count("image_max_pixels"))
+
+
 def _put_frozen_blocks(job: ParsedJob) -> None:
     """Train the last blocks, or with a negative count the first, or LLaMA Pro's every nth."""
     keys = job.keys
     count = keys.get(int, "freeze_trainable_layers")
-    blocks = [segment.name for segment in job.model.segments if segment.is_block]
+    blocks = [segment.name for segment in job.model.layers]
     trained = blocks[-count.value :] if count.value > 0 else blocks[: -count.value]
     if keys.is_on("use_llama_pro") and count.value > 0:
         stride = max(1, len(blocks) // count.value)
@@ -132,9 +160,12 @@ def _put_frozen_blocks(job: ParsedJob) -> None:
     parts = ["" if n == "all" else n for n in keys.strings("freeze_trainable_modules").value]
     prefixes = tuple(f"{block}.{part}" for block in trained for part in parts)
     extra = keys.strings("freeze_extra_modules").value
-    adapters.put_trained(
-        job, count, lambda name: name.startswith(prefixes) or any(part in name for part in extra)
-    )
+
+    def is_trained(name: str) -> bool:
+        is_named = name.startswith(prefixes) or any(part in name for part in extra)
+        return (is_named or job.model.part_of(name) == "projector") and _may_train(job, name)
+
+    adapters.put_trained(job, count, is_trained)
 
 
 def _put_allocator(job: ParsedJob, uses_megatron: bool) -> None:

@@ -11,7 +11,7 @@ from zsim.jobfiles.tools.megatron_flags import RECOMPUTATIONS, Flags, write_flag
 from zsim.jobfiles.tools.megatron_model import doubt_dropout, put_sizes
 from zsim.jobfiles.tools.tool import Tool
 
-_OTHER_MODELS = re.compile(r"pretrain_(mamba|hybrid|bert|t5|vlm|retro|ict|vision)\w*\.py")
+_OTHER_MODELS = re.compile(r"pretrain_(bert|t5|vlm|retro|ict|vision)\w*\.py")
 _REPLACED = {
     "batch_size": "micro-batch-size",
     "warmup": "lr-warmup-fraction",

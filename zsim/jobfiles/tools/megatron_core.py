@@ -160,6 +160,8 @@ def stated_precision(job: ParsedJob) -> Entry:
 
 
 def _put_chunks(job: ParsedJob) -> None:
+    if job.draft.get("parallel.layers"):  # A hybrid's pattern has said it.
+        return
     keys, ranks = job.keys, job.degree("pipeline")
     if len(ways := list(filter(keys.has, (LAYOUT, LAYERS_PER_CHUNK, CHUNKS)))) > 1:
         raise refuse(job, ways[0], f"{ways[1]} cuts the model into chunks too; keep one of them")

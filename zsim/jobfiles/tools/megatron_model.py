@@ -4,6 +4,7 @@ from pathlib import Path
 
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.tools.megatron_hybrids import hybrid_config, layer_count
 from zsim.model.model import Architecture
 from zsim.model.presets import PRESETS, preset_on_hub
 from zsim.model.readers.sources import load_model
@@ -21,6 +22,12 @@ _BEYOND_SIZES = {
     "moe_layer_freq": "dense blocks among the experts'",
     "kv_channels": "a head that is not hidden / heads wide",
 }
+_ONLY_IN_HYBRIDS = {
+    "experimental_attention_variant": "this kind of attention",
+    "attention_output_gate": "the gate on attention's output",
+    "moe_latent_size": "a latent space for the experts",
+}
+_NO_VOCABULARY = "there is no --vocab-size, and the tokenizer is not at hand"
 
 
 def put_sizes(job: ParsedJob) -> str:
@@ -28,7 +35,7 @@ def put_sizes(job: ParsedJob) -> str:
     keys = job.keys
     if job.draft.get("model.source") is not None:
         return ""
-    layers, hidden = keys.count("num_layers"), keys.count("hidden_size")
+    layers, hidden = layer_count(job), keys.count("hidden_size")
     heads = keys.count("num_attention_heads")
     if not (layers.value and hidden.value and heads.value):
         return "--num-layers, --hidden-size or --num-attention-heads is missing"
@@ -57,6 +64,13 @@ def put_sizes(job: ParsedJob) -> str:
         "dropout": _dropout(job, "hidden_dropout"),
         "attention_dropout": _dropout(job, "attention_dropout"),
     }
+    if config := hybrid_config(job, sizes):
+        job.draft.put(
+            "model.source", config if sizes["vocab"].value else None, "read from the flags"
+        )
+        return "" if sizes["vocab"].value else _NO_VOCABULARY
+    for name in filter(keys.is_on, _ONLY_IN_HYBRIDS):
+        job.gap(name, f"{_ONLY_IN_HYBRIDS[name]} is modelled only in the usual hybrids", "either")
     defaults = {"kv_channels": str(hidden.value // heads.value), "moe_layer_freq": "1"}
     beyond = {
         name: what
@@ -67,7 +81,7 @@ def put_sizes(job: ParsedJob) -> str:
         job.draft.put("model.source", preset, "derived: the flags' sizes are this preset's")
         return ""
     if not sizes["vocab"].value:
-        return "there is no --vocab-size, and the tokenizer is not at hand"
+        return _NO_VOCABULARY
     for name, entry in sizes.items():
         job.put(f"model.{name}", entry)
     for name, what in beyond.items():
@@ -104,7 +118,10 @@ def _vocabulary(job: ParsedJob) -> Entry:
     if keys.has("padded_vocab_size", "vocab_size"):
         return keys.count("padded_vocab_size", "vocab_size")
     if (stated := keys.find("tokenizer_model")) and (preset := preset_on_hub(str(stated.value))):
-        return Entry(_architecture(preset).vocab, f"derived from {stated.place}")
+        config = PRESETS[preset].config
+        return Entry(
+            config.get("text_config", config)["vocab_size"], f"derived from {stated.place}"
+        )
     kind = keys.string(
         "tokenizer_type", default="GPT2BPETokenizer" if keys.has("merge_file") else None
     )
@@ -132,9 +149,13 @@ def _preset_like(sizes: dict[str, Entry]) -> str | None:
     outer = stated["hidden"], stated["layers"]
     inner = stated["heads"], stated["experts"] or 1, stated["ffn"]
     for name, preset in PRESETS.items():
-        if (preset.config.get("hidden_size"), preset.config.get("num_hidden_layers")) == outer:
+        has_outer = preset.config.get("hidden_size"), preset.config.get("num_hidden_layers")
+        if has_outer == outer and not preset.parameters:
             arch = _architecture(name)
-            same = (arch.heads, arch.experts, arch.expert_ffn or arch.ffn) == inner
+            same = (
+                not arch.mixer_heads
+                and (arch.heads, arch.experts, arch.expert_ffn or arch.ffn) == inner
+            )
             if same and abs((stated["vocab"] or arch.vocab) / arch.vocab - 1) < 0.01:
                 return str(name)
     return None

@@ -68,6 +68,7 @@ def read(job: ParsedJob) -> None:
     trainer_core.put_arguments(job, _arguments(job, processes))
     trainer_core.put_liger(job, keys.switch("use_liger_kernel"))
     _doubt_logits(job)
+    swift_common.doubt_tower_recomputation(job, job.draft.get("training.recompute") == "full")
     if job.data_ranks > 1 and not (job.program or keys.is_on("deepspeed") or keys.is_on("fsdp")):
         reason = "the command line may add --deepspeed or --fsdp to this file"
         job.gap("deepspeed", reason, "less", settle="Give the script that starts it.")

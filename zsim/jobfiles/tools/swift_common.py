@@ -1,15 +1,18 @@
 """This module reads what ms-swift's commands `swift` and `megatron` spell alike."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from zsim.jobfiles.draft import Entry
+from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters
-from zsim.model.tensors import Tensor
+from zsim.jobfiles.tools import adapters, multimodal
+from zsim.model.tensors import Tensor, globs_for
 
 _BY_PATH = re.compile(r"(?:^|/)(?:swift[./])?cli[./](_megatron[./])?(sft|pt|rlhf)(?:\.py)?$")
 _OWN_KEYS = ("tuner_type", "train_type", "rlhf_type", "train.tuner_type", "use_hf", "attn_impl")
@@ -21,6 +24,7 @@ _MEGATRON_KEYS = (
 )
 _PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
 _PLAIN_CALLBACKS = {"early_stop", "perf_log", "graceful_exit", "deepspeed_elastic"}
+_FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
 _FREEZING = ("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio")
 
 
@@ -104,6 +108,8 @@ def put_tuner(job: ParsedJob, targets: Entry, saved: Entry) -> None:
         _put_frozen(job)
     else:
         adapters.put_lora(job, keys.count("lora_rank"), targets, saved, default_dropout=0.05)
+        if "all-linear" in stated_targets(job).value:  # Any other target is matched everywhere.
+            multimodal.limit_adapters(job, partial(_may_train, job))
         job.put("model.lora.dtype", keys.string("lora_dtype"))
     if tuner.value not in ("full", "lora"):
         job.gap(tuner.key, f"{tuner.value} is not modelled, so LoRA is simulated", "either")
@@ -111,6 +117,32 @@ def put_tuner(job: ParsedJob, targets: Entry, saved: Entry) -> None:
         reason = "the rank and targets are those of the saved adapters, which are not read"
         job.gap("adapters", reason, "either", settled_by=["model.lora.rank"])
     _put_task(job)
+    if patching := job.model.patching:
+        multimodal.put_images(job, _most_pixels(job, (patching.patch * patching.merge) ** 2))
+
+
+def _may_train(job: ParsedJob, name: str) -> bool:
+    """Return whether a tensor or module lies outside a vision-language model's frozen parts."""
+    return not (job.model.patching and job.keys.switch(_FREEZES[job.model.part_of(name)]).value)
+
+
+def _most_pixels(job: ParsedJob, token_pixels: int) -> Entry:
+    """Return the limit on one image, which a variable may give in pixels or in tokens."""
+    variables = variable_keys(job.launcher.variables, job.keys.document)
+    tokens = variables.count("IMAGE_MAX_TOKEN_NUM", default=None)
+    in_tokens = tokens.derive(tokens.value and tokens.value * token_pixels)
+    limits = job.keys.count("max_pixels"), variables.count("MAX_PIXELS", default=None), in_tokens
+    return min(limits, key=lambda limit: limit.value or math.inf)
+
+
+def doubt_tower_recomputation(job: ParsedJob, by_default: bool) -> None:
+    """Make a gap if the tower is recomputed otherwise than the language model."""
+    name = "vit_gradient_checkpointing"
+    recomputes = job.keys.switch(name, default=by_default).value
+    is_alike = recomputes == (job.draft.get("training.recompute") == "full")
+    if job.model.patching and not is_alike and not job.keys.switch(_FREEZES["tower"]).value:
+        reason = "the tower is simulated with the language model's recomputation"
+        job.gap(name, reason, "less" if recomputes else "more")
 
 
 def _put_task(job: ParsedJob) -> None:
@@ -134,15 +166,16 @@ def _put_task(job: ParsedJob) -> None:
 def _put_frozen(job: ParsedJob) -> None:
     """Freeze a leading share of the weights and those that are named, and then thaw others."""
     keys, tensors = job.keys, job.model.tensors
-    if not (first := next(filter(keys.is_on, _FREEZING), None)):
+    first = next(filter(keys.is_on, _FREEZING), _FREEZES["tower"] if job.model.patching else None)
+    if not first:
         return
     ends = list(accumulate(tensor.elements for tensor in tensors))
     share = keys.number("freeze_parameters_ratio").value * ends[-1]
     frozen = {tensor for tensor, end in zip(tensors, ends, strict=True) if end <= share}
+    frozen |= {tensor for tensor in tensors if not _may_train(job, tensor.name)}
     frozen = (frozen | _named(job, "freeze_parameters")) - _named(job, "trainable_parameters")
     if 0 < len(frozen) < len(tensors):
-        names = [tensor.name for tensor in tensors]
-        globs = _shortest_globs([t.name for t in tensors if t in frozen], names)
+        globs = globs_for((tensor for tensor in tensors if tensor in frozen), tensors)
         job.put("model.frozen", keys.get(object, first).derive(globs))
 
 
@@ -162,14 +195,3 @@ def _named(job: ParsedJob, name: str) -> set[Tensor]:
             job.gap(name, reason, memory, settled_by=["model.frozen"])
         found |= hits
     return found
-
-
-def _shortest_globs(chosen: list[str], names: list[str]) -> list[str]:
-    """Return globs for the chosen names, each with the shortest prefix that no other name has."""
-
-    def prefixes(name: str) -> list[str]:
-        return [name[: dot.end()] for dot in re.finditer(r"\.", name)]
-
-    taken = {prefix for name in {*names} - {*chosen} for prefix in prefixes(name)}
-    globs = (next((f"{p}*" for p in prefixes(name) if p not in taken), name) for name in chosen)
-    return list(dict.fromkeys(globs))

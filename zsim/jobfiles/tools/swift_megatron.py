@@ -54,6 +54,7 @@ def read(job: ParsedJob) -> None:
         dtype = keys.choice(("bfloat16", "float16", "float32"), "torch_dtype", default="bfloat16")
         precision = dtype.derive("bf16-master" if dtype.value == "bfloat16" else "fp16-master")
     megatron_core.put_training(job, precision)
+    swift_common.doubt_tower_recomputation(job, by_default=True)
     job.put("checkpoint.timeout", keys.count("ddp_timeout"))
     job.put_if(keys.switch("group_by_length"), "data.grouped", True)
     if swift_common.evaluates(job):
@@ -77,11 +78,9 @@ def _put_tuner(job: ParsedJob) -> None:
     saved = keys.strings("modules_to_save")
     swift_common.put_tuner(job, _translated(job, targets), _translated(job, saved))
     # PEFT reaches some families' experts only as parameters, and not by a module's name.
-    is_stacked = job.has_experts and not any(
-        is_target(job.model, n) for n in _MODULES["linear_fc2"]
-    )
+    is_stacked = job.has_experts and not is_target(job.model, r".*\.experts\.(down_proj|w2)")
     if job.draft.get("model.lora.rank") and is_stacked:
-        stacks = {"linear_fc1": "experts.gate_up_proj", "linear_fc2": "experts.down_proj"}
+        stacks = {"linear_fc1": r".*\.experts\.(gate_)?up_proj", "linear_fc2": "experts.down_proj"}
         adapted = [stack for name, stack in stacks.items() if name in targets.value]
         job.put("model.lora.target_parameters", targets.derive(adapted or None))
 

@@ -141,15 +141,18 @@ def nemotron_h(config: Config) -> ModelSpec:
     respelt = {new: config[old] for old, new in _MAMBA_SPELLINGS.items() if old in config}
     pattern = _pattern(config)
     config = {**_MAMBA, **config, **respelt, "num_hidden_layers": len(pattern)}
-    a = parts.architecture_of(config, gated_mlp=False)
+    gated = config.get("gated_mlp", False)  # Only Megatron's flags give this.
+    a = parts.architecture_of(config, gated_mlp=gated)
     if "E" in pattern:
-        a = mixtures.architecture_of(config, config["moe_intermediate_size"], gated_mlp=False)
+        a = mixtures.architecture_of(config, config["moe_intermediate_size"], gated_mlp=gated)
     if "M" in pattern:
         heads = (("Mamba's heads", config["mamba_num_heads"]),)
         a = replace(a, mixer_heads=heads, mixer_groups=config["n_groups"])
     function, bias = config["mlp_hidden_act"], config["mlp_bias"]
 
     def mlp(b: Builder, source: str, name: str = "mixer", width: int = a.ffn) -> str:
+        if gated:
+            return parts.gated_mlp(b, source, width, function, bias, name)
         names = f"{name}.up_proj", f"{name}.down_proj"
         return parts.plain_mlp(b, source, names, width, function, bias=bias)
 
@@ -159,6 +162,8 @@ def nemotron_h(config: Config) -> ModelSpec:
         tokens = b.linear("mixer.fc1_latent_proj", source, latent, bias) if latent else source
         routed = parts.stacked_experts(b, tokens, weights, a, function, "mixer.experts")
         routed = b.linear("mixer.fc2_latent_proj", routed, a.hidden, bias) if latent else routed
+        if config.get("n_shared_experts") == 0:
+            return routed
         width = config["moe_shared_expert_intermediate_size"]
         return b.add(Add, "mixer", routed, mlp(b, source, "mixer.shared_experts", width))
 

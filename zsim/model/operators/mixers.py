@@ -49,10 +49,11 @@ class GatedNorm(Operator):
         (source, gate), weight = inputs, self.parameter(tape, "weight")
         workload, runs = tape.workload, (max(1, source.elements // self.features), 1)
         in_recurrence = self.is_mambas and workload.fuses_recurrence
-        if in_recurrence or workload.compile or tape.split.style.modular_mixers:
+        from_hub = workload.kernels == "hub" and workload.fuses_recurrence
+        if in_recurrence or from_hub or workload.compile or tape.split.style.modular_mixers:
             output = self._one_kernel(tape, source, gate, weight, Value(runs, "fp32"))
             if in_recurrence and not tape.split.style.modular_mixers:
-                output.remade_by = tape.nodes[-1]
+                output.remade_by = replace(tape.nodes[-1], outputs=(output,))
             return output
         wide = tape.cast(source, "fp32")
         if self.is_mambas:

@@ -20,6 +20,7 @@ from zsim.model.tape import (
     bytes_of,
     elementwise,
 )
+from zsim.model.tensors import Tensors
 
 _KIND = "recurrence"
 _BACKWARD_TRAFFIC = 2.75
@@ -245,6 +246,11 @@ class SelectiveScan(Recurrence):
         earlier = chunks.product(copy(c), states, chunks.gemm(q, p, n))
         output = tape.add(within, tape.multiply(earlier, chunks.exp(steps)))
         return tape.pointwise("join", tape.add(output, skip), shape=shape)
+
+
+def is_recurrent(tensors: Tensors) -> bool:
+    """Return whether a model, traced or not, has recurrences. All name their decay alike."""
+    return any(tensor.name.endswith(".A_log") for tensor in tensors)
 
 
 def solve(tape: Tape, triangle: Value, source: Value, batch: int, kind: str = _KIND) -> Value:

@@ -49,6 +49,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("first_k_dense_replace", "n_shared_experts", "max_window_layers"), Index),
     "sliding_window": Index,
     **dict.fromkeys(("use_qk_norm", "use_bias", "use_conv_bias", "mamba_conv_bias"), bool),
+    "gated_mlp": bool,
     **dict.fromkeys(("mlp_only_layers", "no_rope_layers"), tuple[Index, ...]),
     **dict.fromkeys(("fullatt_block_indexes", "deepstack_visual_indexes"), tuple[Index, ...]),
     **dict.fromkeys(("layer_types", "layers_block_type", "mlp_layer_types"), tuple[str, ...]),

@@ -12,6 +12,7 @@ from zsim.io.errors import ScenarioError
 from zsim.io.files import naming, read_json, read_text
 from zsim.io.schema import Patterns, Section, parse
 from zsim.io.yaml_text import parse_yaml
+from zsim.model.images import FILL
 from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
 from zsim.model.presets import PRESETS, preset_on_hub, presets_like, with_tower
@@ -60,12 +61,14 @@ def load_model(source: object, folder: Path, sample: SampleBatch = _ANY_SAMPLE) 
         return _named(str(source), folder, sample)
     if not isinstance(source, Mapping):
         raise ScenarioError(
-            "this must be a preset, a path, sizes, an inventory or a count", "model"
+            "this must be a preset, a path, a config, sizes, an inventory or a count", "model"
         )
     if "source" in source:
         return _adapted(parse(Adapted, source, "model"), folder, sample)
     if "params" in source:
         return parse(Inventory, source, "model").build(sample=sample)
+    if "model_type" in source:
+        return from_config(str(source["model_type"]), source, sample)
     if "parameters" in source:
         return parse(ParameterCount, source, "model").build()
     return parse(Sizes, source, "model").build()
@@ -109,7 +112,7 @@ def _with_remarks(model: Model) -> Model:
         reason="only the language model is counted, and a job may load its vision tower too",
         memory="more",
         settle=f"Give {whole or 'its config.json'} as the model, or --ignore vision_config.",
-        extremes=({"model.source": whole, "training.inputs.images": 1},) if whole else (),
+        extremes=({"model.source": whole, "training.inputs.images": FILL},) if whole else (),
     )
     return replace(model, gaps=(*model.gaps, gap))
 

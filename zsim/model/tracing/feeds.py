@@ -79,6 +79,7 @@ class HuggingFaceBatch:
         self.patching = Patching.of(self.config.to_dict()) if has_marker and self.has_text else None
         """If set, images take the place of some of the text's tokens."""
         if self.patching:
+            self.patching.check(self.inputs, self.length)
             self.inputs = self.patching.within(self.inputs, self.length)
         self.image, self.audio = None if self.patching else self._image(), self._audio()
         self.decoder_length = None

@@ -1,9 +1,10 @@
 """LoRA: the model is frozen, and chosen matrices gain a pair of small trainable ones."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from zsim.io.errors import ScenarioError, suggestion
@@ -20,7 +21,7 @@ _ALL_LINEAR = "all-linear"
 _OLD_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
 _OLD_NAMES_IN_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 """Recipes still call a stack's matrices by the names that they had as linear layers."""
-_ALWAYS_STACKED = ("gpt_oss",)
+_ALWAYS_STACKED = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_moe_text", "nemotron_h")
 _Names = tuple[str, ...]
 
 
@@ -57,8 +58,7 @@ class _Target(NamedTuple):
 def with_adapters(base: Model, lora: Lora) -> Model:
     """Return the model frozen, with trainable adapters and copies where `lora` asks for them."""
     model = freeze(base, ["*"], "model.lora")
-    wholes = [_Target(m.name, m.tensors[0], False) for m in model.modules]
-    copied = {t.name for t in _named(wholes, lora.modules_to_save, "model.lora.modules_to_save")}
+    copied = _saved_modules(model, lora)
     ranks = _ranks(model, lora)
     matrices = ((n, op) for n, op in model.named_operators() if isinstance(op, Linear | Experts))
     transposed = {name for name, op in matrices if op.transposed}
@@ -92,7 +92,13 @@ def with_adapters(base: Model, lora: Lora) -> Model:
 
 def is_target(model: Model, pattern: str) -> bool:
     """Return whether one of LoRA's `targets` matches a matrix of the model."""
-    return any(_matches(target, pattern, "model.lora.targets") for target in _targets(model))
+    return bool(target_names(model, [pattern]))
+
+
+def target_names(model: Model, patterns: Sequence[str]) -> list[str]:
+    """Return the names of the matrices that any of LoRA's `targets` matches, in call order."""
+    key = "model.lora.targets"
+    return [t.name for t in _targets(model) if any(_matches(t, each, key) for each in patterns)]
 
 
 def without_adapters(operators: Operators) -> Operators:
@@ -106,6 +112,17 @@ def without_adapters(operators: Operators) -> Operators:
         return operator
 
     return tuple(map(plain, operators))
+
+
+def _saved_modules(model: Model, lora: Lora) -> set[str]:
+    """Return the leaf modules that get a copy. A name may stand for all that lies in a module."""
+    if not lora.modules_to_save:
+        return set()
+    outward = {m.name: list(accumulate(m.name.split("."), "{}.{}".format)) for m in model.modules}
+    wholes = {name: m.tensors[0] for m in model.modules for name in outward[m.name]}
+    targets = [_Target(name, tensor, False) for name, tensor in wholes.items()]
+    named = {t.name for t in _named(targets, lora.modules_to_save, "model.lora.modules_to_save")}
+    return {leaf for leaf, names in outward.items() if not named.isdisjoint(names)}
 
 
 def _ranks(model: Model, lora: Lora) -> dict[str, int]:
