@@ -43,7 +43,7 @@ def test_an_ordinary_script_has_no_gap(read):
 @pytest.mark.parametrize(
     ("flags", "key", "memory"),
     [
-        ("--hybrid-override-pattern M*M-", "hybrid-override-pattern", "either"),
+        ("--hybrid-override-pattern MGM-", "hybrid-override-pattern", "either"),
         ("--use-megatron-fsdp", "use-megatron-fsdp", "less"),
         ("--mtp-num-layers 1", "mtp-num-layers", "more"),
         ("--multi-latent-attention", "multi_latent_attention", "either"),
