@@ -166,6 +166,10 @@ def test_only_a_recipe_without_its_command_may_be_sharded_elsewhere(read):
         (f"{COMMAND} --bf16 --fp16", "beside bf16"),
         (f"{COMMAND} --load_in_4bit", "without adapters"),
         (f"{COMMAND} --dtype float16 --fp16", "cannot scale fp16 gradients"),
+        (
+            SFT + "use_liger_kernel: true\nliger_kernel_config: {fused_linear_cross_entropy: true}",
+            "tiles the loss itself",
+        ),
         (f"{COMMAND} --use_cpu", "trains on CPUs"),
     ],
 )

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.keys import Keys
 from zsim.jobfiles.launchers import LaunchSize
@@ -10,7 +11,6 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
 from zsim.jobfiles.tools import adapters, trainer, trainer_core, trl_trainers
-from zsim.jobfiles.tools.tool import Tool
 from zsim.jobfiles.tools.trl_trainers import TRAINERS, Trainer
 
 _ONLY_IN_TRL = (
@@ -19,6 +19,7 @@ _ONLY_IN_TRL = (
 )
 _LENGTHS = ("max_length", "model_max_length", "block_size")
 _DTYPE = ("dtype", "torch_dtype")
+_LIGER_LOSS = "liger_kernel_config.fused_linear_cross_entropy"
 _PROMPT = _COMPLETION = 512
 """These are GRPO's limits, the first in the releases that cut prompts."""
 _LOADING_KEYS = {
@@ -118,6 +119,10 @@ def _put_loss(job: ParsedJob, method: Entry, kind: Trainer) -> None:
             job.gap("label_smoothing_factor", "the second forward pass is not timed", "same")
     elif kind.is_tiled and not is_older:
         job.draft.put("training.loss", "tiled", "assumed, as TRL 1.20 does")
+        if keys.is_on("use_liger_kernel") and keys.is_on(_LIGER_LOSS):
+            raise ScenarioError(
+                "TRL 1.20 refuses this, since it tiles the loss itself", _LIGER_LOSS
+            )
     else:
         liger = keys.switch("use_liger_loss")
         job.put("training.loss", liger.derive("fused" if liger.value else "log-probs"))
@@ -209,14 +214,14 @@ def detect(job: ParsedJob) -> bool:
     return is_recipe and not keys.has(*_LENGTHS[1:])
 
 
-TOOL = Tool(
+TOOL = replace(
+    trainer.TOOL,
     name="TRL",
     detect=detect,
     read=read,
     write=write,
-    frameworks=trainer_core.FRAMEWORKS,
-    recomputations=trainer_core.RECOMPUTATIONS,
     losses=("tiled",),
+    fine_tunes=True,
     blank=("train.sh", f"export TRAINER=sft\n{trainer.LAUNCH} -m trl.scripts.$TRAINER\n"),
 )
 OLDER = replace(
