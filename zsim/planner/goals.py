@@ -12,7 +12,7 @@ from zsim.result.summary import Row
 
 def fits(row: Row) -> bool:
     """Return whether a simulated plan fits in memory as read, whatever its gaps."""
-    return bool(row["verdict_as_read"] == "fits")
+    return bool(row.get("verdict_as_read") == "fits")
 
 
 class Goal(Protocol):
