@@ -49,13 +49,14 @@ def batch(scenario):
         "nohup bash inner.sh 3 > log 2>&1 &",
         f"if [ -f last ]; then R='--resume_from_checkpoint last'; O=a; else O=b; fi\n"
         f"{START} {BATCH} 3 --output_dir $O",
+        f"{START} {BATCH} 3 --output_dir $(date +%F) --run_name $USER",
         f"pip install deepspeed && until {START} {BATCH} 3; do sleep 9; done",
         f"for lr in 1e-5 2e-5; do {START} {BATCH} 3 --learning_rate $lr; done",
         f'[ -n "$F" ] && MORE=--fp16\n{START} {BATCH} 3 $MORE',
         f"source site.env\nB=3\n{START} {BATCH} $B --output_dir $OUT",
         f'{START} {BATCH} 3 "$@"\npython evaluate.py --model_name_or_path out',
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_does_not_touch_the_job_leaves_no_gap(load, saved, script):
     saved(f"{START} {BATCH} $1", "inner.sh")
@@ -81,9 +82,10 @@ def test_what_does_not_touch_the_job_leaves_no_gap(load, saved, script):
         (f"C='{START} {BATCH} 2'; [ -d x ] || C+=' {BATCH} 5'; eval $C", 2, "line 1", [5]),
         (f"source site.env\n{START} {BATCH} ${{B:-2}}", 2, "line 1", []),
         (f"{START} {BATCH} 2 $MORE_FLAGS", 2, "$MORE_FLAGS", []),
+        (f"torchrun $DISTRIBUTED {SMALL} {BATCH} 2", 2, "$DISTRIBUTED", []),
         (f"{START} {BATCH} 2\nif then", 2, "line 2", []),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_other_possible_jobs_are_the_extremes_of_a_gap(load, script, read, key, others):
     scenario = load(script)

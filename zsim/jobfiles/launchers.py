@@ -103,19 +103,16 @@ def _leading_flags(words: list[str]) -> tuple[list[str], list[str]]:
         if word.startswith("-"):
             is_bare = "=" in word or word.lstrip("-").replace("-", "_") in _BARE_FLAGS
             index += 1 if is_bare or following.startswith("-") or following.endswith(".py") else 2
-        elif (
-            following.startswith("-")
-            and readable(word).startswith("$")
-            and _has_program(words, index)
-        ):
+        elif is_unknown(word) and _program_follows(words[index + 1 : index + 100]):
             index += 1  # More flags, in a variable that the script does not set.
         else:
             break
     return [word for word in words[:index] if word != "-m"], words[index:]
 
 
-def _has_program(words: list[str], after: int) -> bool:
-    return not words[after].endswith(".py") and any(w.endswith(".py") for w in words[after + 1 :])
+def _program_follows(words: list[str]) -> bool:
+    pairs = zip(["", *words], words, strict=False)
+    return any(word == "-m" or (word.endswith(".py") and "config" not in b) for b, word in pairs)
 
 
 def _with_one_value(words: list[str]) -> list[str]:

@@ -343,7 +343,8 @@ class _Interpreter(Flow):
         if not self.shell.is_launch(self.wrapper + words):
             if is_unknown(words[0]) or words[0] in _STARTERS:
                 self.script.hiding.append(first_condition(*words))
-            piped = f"echo {self.input} | " if self.input and not first_unknown(self.input) else ""
+            given = self.input and self.input.strip()
+            piped = f"{'' if is_unknown(given) else 'echo '}{given} | " if given else ""
             return state.ask(condition(piped + " ".join(words), self.input or ""))
         self.launches += 1
         words = self.wrapper + words

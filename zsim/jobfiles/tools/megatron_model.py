@@ -6,7 +6,8 @@ from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.tools.megatron_hybrids import hybrid_config, layer_count
 from zsim.model.model import Architecture
-from zsim.model.presets import PRESETS, preset_on_hub
+from zsim.model.preset_names import preset_named
+from zsim.model.presets import PRESETS
 from zsim.model.readers.sources import load_model
 
 _VOCABULARIES = {
@@ -117,7 +118,7 @@ def _vocabulary(job: ParsedJob) -> Entry:
     keys = job.keys
     if keys.has("padded_vocab_size", "vocab_size"):
         return keys.count("padded_vocab_size", "vocab_size")
-    if (stated := keys.find("tokenizer_model")) and (preset := preset_on_hub(str(stated.value))):
+    if (stated := keys.find("tokenizer_model")) and (preset := preset_named(str(stated.value))):
         config = PRESETS[preset].config
         return Entry(
             config.get("text_config", config)["vocab_size"], f"derived from {stated.place}"

@@ -78,5 +78,6 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
         )
     if config:
         job.put_if(keys.switch("load_best_model_at_end"), "checkpoint.resume", "in-place")
-    if keys.is_on("resume_from_checkpoint"):
-        job.put("checkpoint.resume", keys.get(object, "resume_from_checkpoint").derive("host"))
+    if keys.is_on("resume_from_checkpoint") and (stated := keys.find("resume_from_checkpoint")):
+        # The path may be one that only running the script would tell.
+        job.draft.put("checkpoint.resume", "host", f"derived from {stated.place}")
