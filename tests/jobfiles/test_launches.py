@@ -130,6 +130,7 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
     ("name", "text", "cause"),
     [
         ("a.sh", f"{START} \\ \n {BATCH} 4", "blank behind a backslash"),
+        ("a.sh", f"{START} \N{EN DASH}bf16", "typographic dash"),
         ("a.sh", f"N=3\n[ $N = 4 ] || exit 1\n{START}", "exits on line 2"),
         ("a.sh", f"source env.sh\n{START} {BATCH} $B", r"env\.sh was not found"),
         ("a.sh", "deepspeed --module openrlhf.cli.train_sft --pretrain x", "OpenRLHF"),
@@ -146,7 +147,7 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
         ("a.yaml", "lr: 1\nepochs: 2\nnet: x", "not a job of a tool that zsim reads"),
         ("a.yaml", RECIPE + "stage: sft\ntemplate: a\ntemplate: b", "stated twice"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_refusal_names_its_cause(load, name, text, cause):
     with pytest.raises(ScenarioError, match=cause):

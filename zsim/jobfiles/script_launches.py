@@ -27,6 +27,7 @@ _CONFIG_FLAGS = ("config", "job.config_file", "config_file", "recipe")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _DOES_NOT_TRAIN = re.compile("preprocess|eval|infer|merge|export|convert|generat|serve")
 _HOLDS_FLAGS = re.compile("(?i)args|opts|options|flags|params|extra")
+_TYPESET_FLAG = re.compile(r"-?[\u2010-\u2015\u2212]+-?[a-z]")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _ASSIGNS = re.compile(r'\b(\w++)\+?=(?!"?\$\{?\1\b)')
 _MOST_SCRIPT_BYTES = MIB
@@ -151,6 +152,9 @@ def open_launch(launch: Launch, script: Document, files: JobFiles, draft: Draft)
             "the program stops; remove the blank",
             line=command.line,
         )
+    if typeset := next(filter(_TYPESET_FLAG.match, command.words), None):
+        message = f"{readable(typeset)} starts with a typographic dash; write two hyphens"
+        raise ScenarioError(message, line=command.line)
     if not (parts := split_command(command.words)) or not parts.program:
         raise ScenarioError("zsim cannot tell which program this starts", line=command.line)
     program, *arguments = parts.program
