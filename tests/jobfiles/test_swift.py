@@ -50,6 +50,11 @@ RULES = [
     ),
     (f"{SWIFT} --quant_bits 4", {"model.frozen_dtype": None}),
     (f"{SWIFT} --quant_method bnb --quant_bits 4", {"model.frozen_dtype": "nf4"}),
+    (
+        f"{SWIFT} --target_modules all-linear all-embedding",
+        {"model.lora.targets": ["all-linear", "embed_tokens"], "checkpoint.timeout": 18_000_000},
+    ),
+    ("NPROC_PER_NODE=2 megatron sft --load Qwen2.5-7B-Instruct-mcore", {"model": "qwen2.5-7b"}),
     (f"{SWIFT} --num_labels 3", {"model.head.labels": 3}),
     (SWIFT, {"evaluation": None}),
     (f"{SWIFT} --split_dataset_ratio 0.01", {"evaluation.micro_batch": 1}),
@@ -96,6 +101,7 @@ def test_a_job_is_read_as_ms_swift_runs_it(read, text, expected):
         (f"{SWIFT} --packing true", "needs --attn_impl flash_attn"),
         (f"{SWIFT} --fsdp fsdp2 --deepspeed zero2", "deepspeed is on too"),
         (f"CUDA_VISIBLE_DEVICES=0,1 swift sft {FLAGS} --deepspeed zero2", "NPROC_PER_NODE"),
+        (f"{SWIFT} --tuner_type full --torch_dtype float16", "cannot unscale fp16"),
         (f"{SWIFT} --lora_rnak 4", "did you mean lora_rank"),
     ],
 )
@@ -145,6 +151,10 @@ def sharding(framework, **rest):
         (f"{SWIFT} --fsdp fsdp2", {"training.recompute": "none"}),
         (f"{SWIFT} --fsdp fsdp2", sharding("deepspeed", stage=2)),
         (f"{SWIFT} --deepspeed zero2", {"training.attention": "flash2", "parallel.context": 2}),
+        (
+            f"CUDA_VISIBLE_DEVICES=0,1,2,3 {SWIFT}",
+            {"cluster.ranks": 2, "cluster.ranks_per_node": 2},
+        ),
         (MEGATRON, {"parallel.tensor": 2, "parallel.sequence": True, "training.recompute": "none"}),
         (MEGATRON, {"parallel.pipeline": 2, "parallel.virtual_stages": 2}),
         (MEGATRON, {"sharding.options.optimizer_cpu_offload": True, "training.recompute": "full"}),

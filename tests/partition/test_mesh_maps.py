@@ -104,7 +104,8 @@ def test_muon_pays_for_the_whole_of_a_matrix_that_is_cut():
     assert gathers.query("axis == 'tensor'").bytes.sum() == 2 * 12 * h**2
     spans = result.timeline_of(0).query("step == 2 and name == 'orthogonalize'")
     flops = sum(5 * (4 * long * h**2 + 2 * h**3) for long in (3 * h, h, 4 * h, 4 * h))
-    assert (spans.end - spans.start).sum() == pytest.approx(flops / 1e12)
+    # Such small products leave some processors idle. The pieces alone would take under half.
+    assert 1 <= (spans.end - spans.start).sum() / (flops / 1e12) < 1.25
 
 
 def test_the_files_of_a_run_say_that_they_follow_one_rank_of_each_kind(cli, saved, tmp_path):

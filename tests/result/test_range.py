@@ -130,3 +130,16 @@ def test_runs_with_one_reason_share_a_line_whatever_the_rounding():
         for step in (n / 7 for n in range(1, 200))
     ]
     assert "\n" not in ranges_sentence(("run", row) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("framework", "expert", "is_unmeasured"),
+    [("fsdp", 16, True), ("fsdp", 8, False), ("megatron", 16, False)],
+)
+def test_experts_across_nodes_were_measured_only_under_megatron(framework, expert, is_unmeasured):
+    """pytorch/torchtitan#2107 reports 23.7 s for such a job, where zsim gave 14.0."""
+    sizes = {"layers": 1, "hidden": 256, "heads": 4, "vocab": 256}
+    job = {"model": sizes | {"experts": 16, "experts_per_token": 2}, "cluster": {"ranks": 16}}
+    result = zsim.simulate(job | {"sharding": framework, "parallel": {"expert": expert}})
+    assert ("experts across nodes" in result.step_time_range_reason) == is_unmeasured
+    assert not is_unmeasured or result.step_time_range[1] > result.step_time * 23.7 / 14.0

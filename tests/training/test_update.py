@@ -173,10 +173,20 @@ def test_muons_owner_runs_newton_schulz_on_three_bf16_matrices():
     arguments = {"params": rows}, "muon", {"stage": 1, "partition": "round-robin"}
     columns = np.array([256, 128])
     assert temporaries(*arguments) == (3 * 2 * 64 * columns).tolist()
-    # Each of five iterations computes A = X X', A A, and the product of their mix with X.
-    flops = 5 * 2 * (64 * columns * 64 + 64**3 + 64 * 64 * columns)
+    # So small a matrix waits for the CPU: three kernels normalize it, each of five iterations has
+    # three products and two sums, and four more update it.
+    launches = (3 + 5 * 5 + 4) * LAUNCH
+    cluster = {"device": DEVICE | {"dispatch_seconds": LAUNCH}}
     streamed = 64 * columns * 4 * (3 + 2)
-    assert seconds(job(*arguments)) == (streamed / BANDWIDTH + flops / FLOPS).tolist()
+    assert seconds(job(*arguments, cluster=cluster)) == (streamed / BANDWIDTH + launches).tolist()
+
+
+def test_muon_on_a_large_matrix_takes_about_the_time_of_its_products():
+    short, long = 8192, 16384
+    # Each of five iterations computes A = X X', A A, and the product of their mix with X.
+    products = 5 * 2 * (2 * short * long * short + short**3) / FLOPS
+    model = {"params": [{"name": "layers.0.weight", "shape": [short, long]}]}
+    assert products < seconds(job(model, "muon", ranks=1)).expected[0] < 1.15 * products
 
 
 def test_lamb_streams_half_before_its_trust_ratios_and_half_after():
@@ -243,3 +253,16 @@ def test_the_experts_norm_is_summed_over_their_own_grid(parallel, dense, experts
     sums = [op for op in operations(data, Collective) if op.name.endswith(NORM)]
     found = [(op.group.size, {t.is_expert for t in op.tensors}) for op in sums]
     assert found == [(dense, {False}), (experts, {True})]
+
+
+def test_dealing_small_matrices_saves_what_modded_nanogpt_measured():
+    """Its records of 2024-10-14 and 10-17 differ by 25 ms a step on 8 H100s."""
+    model = {"layers": 12, "hidden": 768, "heads": 6, "vocab": 50304}
+    data = {"model": model, "cluster": {"ranks": 8, "device": "h100-80gb"}, "optimizer": "muon"}
+    data["training"] = {"steps": 2}
+
+    def slowest(sharding):
+        return max(seconds(data | {"sharding": sharding}).expected)
+
+    saved = slowest({"stage": 0}) - slowest({"stage": 1, "partition": "sorted-round-robin"})
+    assert saved == pytest.approx(0.025, rel=0.25)

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from zsim.hardware.devices import Device
-from zsim.hardware.kernels import peak_flops
-from zsim.model.precision import FP32, Precision
+from zsim.hardware.kernels import Elementwise, Gemm, Kernel, kernel_seconds
+from zsim.model.precision import FP32, WIDTHS, Precision
 from zsim.model.tensors import Tensor, Tensors
 
 NEWTON_SCHULZ_STEPS = 5
+_MUON_UPDATE_KERNELS = 4
+"""Muon's loop launches these for each matrix: momentum, Nesterov's step, decay and the update."""
 _ADAFACTOR_TRAFFIC, _ADAFACTOR_KERNELS = 114, 27
 """These were counted in Hugging Face's, a chain of fp32 operators on one tensor at a time."""
 
@@ -88,6 +91,24 @@ def update_cost(
 def orthogonalization_seconds(tensor: Tensor, device: Device) -> float:
     """Return the time of Muon's Newton-Schulz iterations on a matrix, or on a stack of them."""
     short, long = sorted(tensor.shape[-2:])
-    stacked = math.prod(tensor.shape[:-2])
-    flops = stacked * NEWTON_SCHULZ_STEPS * (4 * long * short**2 + 2 * short**3)
-    return flops / (peak_flops("bf16", device) * device.matmul_efficiency)
+    return _iterations_seconds(short, long, math.prod(tensor.shape[:-2]), device)
+
+
+@lru_cache(maxsize=256)
+def _iterations_seconds(short: int, long: int, stacked: int, device: Device) -> float:
+    """Each iteration is A = X X', B = b A + c A A and X = a X + B X, in bf16.
+
+    On a small matrix the kernels leave processors idle, and wait for the CPU to launch them.
+    """
+    square, whole = (WIDTHS["bf16"] * stacked * short * side for side in (short, long))
+    iteration: list[Kernel] = [
+        Gemm(short, short, long, "bf16", stacked),
+        Gemm(short, short, short, "bf16", stacked),
+        Elementwise(3 * square),
+        Gemm(short, long, short, "bf16", stacked),
+        Elementwise(3 * whole),
+    ]
+    normalization = [Elementwise(passes * whole) for passes in (3, 1, 2)]  # Cast, norm, divide.
+    kernels = [*normalization, *iteration * NEWTON_SCHULZ_STEPS]
+    busy = sum(kernel_seconds(kernel, device) for kernel in kernels)
+    return max(busy, (len(kernels) + _MUON_UPDATE_KERNELS) * device.dispatch_seconds)

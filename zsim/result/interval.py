@@ -154,7 +154,7 @@ def _network_traits(job: Job) -> dict[str, bool]:
     """Return the same for the job's transfers."""
     cluster, measured = job.cluster, ERRORS["measured"]
     most, link = measured["ranks"], _link_inside(job)
-    network = job.settings.cluster.fabric.network
+    network, framework = job.settings.cluster.fabric.network, job.settings.sharding.framework
     domain, fabric = cluster.ranks_per_domain, cluster.fabric
     below_one_switch = max(domain, fabric.nodes_per_switch * cluster.ranks_per_node)
     return {
@@ -163,6 +163,8 @@ def _network_traits(job: Job) -> dict[str, bool]:
         f"over {network}": cluster.ranks > domain and network not in measured["networks"],
         "with experts across nodes under fsdp": job.settings.sharding.framework == "fsdp"
         and footprint(cluster.mesh.group("expert"), cluster.ranks, domain).nodes > 1,
+        f"with experts across nodes under {framework}": framework != "megatron"
+        and job.mesh.group("expert").members(0).max() >= domain,
         "in an NVLink domain": cluster.nodes > 1 and domain > cluster.ranks_per_node,
         "on an oversubscribed fabric": fabric.oversubscription > 1
         and cluster.ranks > below_one_switch,

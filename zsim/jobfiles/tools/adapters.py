@@ -33,7 +33,7 @@ def put_lora(
     """Put the LoRA settings. `saved` is PEFT's `modules_to_save`."""
     job.put("model.lora.rank", rank)
     job.put("model.lora.dropout", job.keys.get(Fraction, "lora_dropout", default=default_dropout))
-    if any(name in ("all", "all-linear", "all_linear") for name in targets.value):
+    if {"all", "all_linear"} & {*targets.value}:
         targets = targets.derive(["all-linear"])
     job.put("model.lora.targets", _matching_targets(job, targets))
     job.put("model.lora.modules_to_save", saved._replace(value=saved.value or None))

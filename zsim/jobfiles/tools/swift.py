@@ -31,6 +31,7 @@ _BUILT_IN: dict[str, dict[str, object]] = {
     "zero3": {"stage": 3, **_STAGE_THREE},
     "zero3_offload": {"stage": 3, **_STAGE_THREE, **_OFFLOAD, "offload_param": _ON_HOST},
 }
+_FSDP = ("fsdp", "fsdp1")
 _FSDP_OPTIONS = "full_shard auto_wrap"
 _FSDP2 = {
     "fsdp_version": 2,
@@ -83,6 +84,10 @@ def _arguments(job: ParsedJob, processes: int) -> trainer_core.TrainerArguments:
     half = "bf16" if dtype.value == "bfloat16" else "fp16"  # Weights in fp32 get fp16 autocast.
     if not arguments.half.value and not keys.has(half):
         arguments = replace(arguments, half=dtype.derive(half))
+    has_master = job.draft.get("model.lora.rank") or keys.is_on("deepspeed") or keys.is_on("fsdp")
+    if dtype.value == "float16" and arguments.half.value == "fp16" and not has_master:
+        message = "the first step stops, since PyTorch cannot unscale fp16 gradients; use float32"
+        raise ScenarioError(message, "torch_dtype")
     if job.draft.get("model.lora.rank") and dtype.value == "float32":
         job.put("model.frozen_dtype", dtype.derive("fp32"))
     strategy = "eval_strategy" if keys.has("eval_strategy") else "save_strategy"
@@ -244,22 +249,26 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     if plan.changes("training.attention"):
         names = {"unfused": "eager", "flash2": "flash_attn", "flash3": "flash_attention_3"}
         keys.set(names.get(plan["training.attention"], "sdpa"), "attn_impl")
+    swift_common.write_devices(job, plan)
     _switch_fsdp(job, plan)
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
+    if plan["sharding.framework"] in _FSDP:  # The file's switch is always these words.
+        keys.statements["fsdp"][0].document.edits.pop(("fsdp",), None)
+        keys.set(_FSDP_OPTIONS, "fsdp")
     trainer_core.write_checkpointing(job, plan)
     trainer_core.write_liger(job, plan)
 
 
 def _switch_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
     """Name the built-in FSDP file for Trainer's writer to edit, or drop the job's own."""
-    keys, is_planned = job.keys, plan["sharding.framework"] in ("fsdp", "fsdp1")
+    keys, is_planned = job.keys, plan["sharding.framework"] in _FSDP
     if is_planned and not keys.is_on("fsdp"):
         path = ("--fsdp",) if keys.document.syntax == "script" else ("fsdp",)
         keys.statements["fsdp"] = [Statement("fsdp2", keys.document, path)]
         _open_fsdp(job)
         keys.set(plan["training.recompute"] == "full", "fsdp_config.activation_checkpointing")
-        keys.set(2 if plan["sharding.framework"] == "fsdp" else 1, "fsdp_config.fsdp_version")
-        keys.set(True, "fsdp")
+        # A document is written and named only if it has an edit.
+        keys.statements["fsdp"][0].document.edits["fsdp_config", "fsdp_version"] = 2
     elif not is_planned and keys.is_on("fsdp"):
         named = keys.statements["fsdp"][-1]
         named.document.edits[named.path] = None

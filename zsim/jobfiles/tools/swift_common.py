@@ -10,6 +10,7 @@ from itertools import accumulate
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import adapters, multimodal
 from zsim.model.tensors import Tensor, globs_for
@@ -60,6 +61,7 @@ def use_table(job: ParsedJob, name: str) -> None:
     if (stated := keys.find("ENV")) and isinstance(stated.value, Mapping):
         own = {str(name): [str(value)] for name, value in stated.value.items()}
         job.launcher.variables = own | job.launcher.variables
+    job.put("checkpoint.timeout", keys.count("ddp_timeout"))
     callbacks = keys.strings("callbacks")
     if others := [name for name in callbacks.value if name not in _PLAIN_CALLBACKS]:
         job.gap("callbacks", f"what {', '.join(others)} does is not modelled", "either")
@@ -87,6 +89,16 @@ def write_length(job: ParsedJob, length: int) -> None:
     """Set the longest sample, and the length of a pack if the job states one."""
     for name in ("max_length", *filter(job.keys.has, ["packing_length"])):
         job.keys.set(length, name)
+
+
+def write_devices(job: ParsedJob, plan: PlannedSettings) -> None:
+    """Show each node as many GPUs as it has processes, since a process takes all that it sees."""
+    variables = variable_keys(job.launcher.variables, job.launcher.keys.document)
+    per_node = plan["cluster.ranks_per_node"]
+    if plan.changes("cluster.ranks_per_node") and variables.has("CUDA_VISIBLE_DEVICES"):
+        variables.set(",".join(map(str, range(per_node))), "CUDA_VISIBLE_DEVICES")
+    if per_node > 1 and not (job.launcher.keys.statements or variables.has("NPROC_PER_NODE")):
+        job.launch_notes.append(f"Export NPROC_PER_NODE={per_node}, or one process takes all GPUs.")
 
 
 def evaluates(job: ParsedJob) -> bool:

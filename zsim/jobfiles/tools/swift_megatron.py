@@ -8,6 +8,7 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import megatron, megatron_core, swift_common
 from zsim.jobfiles.tools.megatron_flags import Flags, write_flags
+from zsim.model.preset_names import preset_named
 from zsim.model.transforms.lora import is_target
 
 _MODULES = {
@@ -45,6 +46,10 @@ def read(job: ParsedJob) -> None:
         if name != "gpus":
             keys.statements[name] = statements + keys.statements.get(name, [])
     swift_common.use_table(job, "swift_megatron")
+    if converted := keys.find("mcore_model"):  # `swift export` names its folder after the model.
+        name = str(converted.value).rstrip("/").removesuffix("-mcore")
+        if preset_named(name):
+            keys.add("model", converted._replace(value=name))
     job.put_cluster(job.put_model("model"), LaunchSize(gpus) if gpus.value else None)
     _put_tuner(job)
     megatron_core.put_layout(job)
@@ -55,7 +60,6 @@ def read(job: ParsedJob) -> None:
         precision = dtype.derive("bf16-master" if dtype.value == "bfloat16" else "fp16-master")
     megatron_core.put_training(job, precision)
     swift_common.doubt_tower_recomputation(job, by_default=True)
-    job.put("checkpoint.timeout", keys.count("ddp_timeout"))
     job.put_if(keys.switch("group_by_length"), "data.grouped", True)
     if swift_common.evaluates(job):
         batch = job.draft.get("training.micro_batch")
@@ -102,6 +106,7 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         swift_common.write_length(job, plan["training.sequence_length"])
     if plan.changes("cluster.ranks") and job.keys.has("train.gpus"):
         job.keys.set(plan["cluster.ranks"], "train.gpus")
+    swift_common.write_devices(job, plan)
     write_flags(job, plan, Flags(job.keys, bare_switches=False, lacks=_LACKS))
 
 
