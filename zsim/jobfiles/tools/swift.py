@@ -20,14 +20,14 @@ from zsim.jobfiles.tools.tool import Tool
 _DEFAULT_GLOBAL_BATCH = 16
 _ON_HOST = {"device": "cpu", "pin_memory": True}
 _OFFLOAD = {"offload_optimizer": _ON_HOST}
-_BUCKETS = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 200_000_000)
+_BUCKET = {"reduce_bucket_size": 200_000_000}
 _STAGE_THREE = dict.fromkeys(
     ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
     "auto",
 ) | {"stage3_gather_16bit_weights_on_model_save": True}
 _BUILT_IN: dict[str, dict[str, object]] = {
-    **{f"zero{stage}": {"stage": stage, **_BUCKETS} for stage in range(3)},
-    "zero2_offload": {"stage": 2, **_BUCKETS, **_OFFLOAD},
+    **{f"zero{stage}": {"stage": stage, **_BUCKET} for stage in range(3)},
+    "zero2_offload": {"stage": 2, **_BUCKET, **_OFFLOAD},
     "zero3": {"stage": 3, **_STAGE_THREE},
     "zero3_offload": {"stage": 3, **_STAGE_THREE, **_OFFLOAD, "offload_param": _ON_HOST},
 }
@@ -249,14 +249,24 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     if plan.changes("training.attention"):
         names = {"unfused": "eager", "flash2": "flash_attn", "flash3": "flash_attention_3"}
         keys.set(names.get(plan["training.attention"], "sdpa"), "attn_impl")
+    if plan.changes("cluster.ranks"):  # Its default follows the ranks.
+        keys.set(plan["training.accumulation"], "gradient_accumulation_steps")
     swift_common.write_devices(job, plan)
     _switch_fsdp(job, plan)
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
-    if plan["sharding.framework"] in _FSDP:  # The file's switch is always these words.
-        keys.statements["fsdp"][0].document.edits.pop(("fsdp",), None)
-        keys.set(_FSDP_OPTIONS, "fsdp")
     trainer_core.write_checkpointing(job, plan)
     trainer_core.write_liger(job, plan)
+    if plan["sharding.framework"] in _FSDP:
+        _name_fsdp_file(keys)
+
+
+def _name_fsdp_file(keys: Keys) -> None:
+    """Keep the file's switch as words, and name the built-in file where that needs no change."""
+    switch, *_, named = keys.statements["fsdp"]
+    switch.document.edits.pop(switch.path, None)
+    keys.set(_FSDP_OPTIONS, "fsdp")
+    if not switch.document.edits and named.line is None:
+        named.document.edits[named.path] = named.value
 
 
 def _switch_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
@@ -267,8 +277,6 @@ def _switch_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.statements["fsdp"] = [Statement("fsdp2", keys.document, path)]
         _open_fsdp(job)
         keys.set(plan["training.recompute"] == "full", "fsdp_config.activation_checkpointing")
-        # A document is written and named only if it has an edit.
-        keys.statements["fsdp"][0].document.edits["fsdp_config", "fsdp_version"] = 2
     elif not is_planned and keys.is_on("fsdp"):
         named = keys.statements["fsdp"][-1]
         named.document.edits[named.path] = None
