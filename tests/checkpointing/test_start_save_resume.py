@@ -231,8 +231,8 @@ def test_the_trainers_gather_lengthens_each_save():
     assert copied(gathering, "save", "write") == [2 * P, *copied(plain, "save", "write")]
     assert gathering.stall.total > plain.stall.total
     assert above_rest(gathering, "save") == 2 * LARGE
-    with pytest.raises(zsim.ScenarioError, match=r"gather_on_save.*stage3_gather_16bit"):
-        run(deepspeed(3), gather_on_save=True)
+    skipped, plain = run(deepspeed(3), gather_on_save=True), run(deepspeed(3))
+    assert copied(skipped, "save", "write") == pytest.approx(copied(plain, "save", "write"))
     adapters = run(deepspeed(3), TUNED, gather_on_save=True, **NO_FROZEN)
     assert copied(adapters, "save", "write")[0] == 2 * 2 * SMALL
 

@@ -28,10 +28,6 @@ def gather_on_host(stage: Stage, saved: Saved) -> None:
 
 def gather_before_saving(stage: Stage, saved: Saved) -> None:
     """Write the gather with which Hugging Face's Trainer begins each save."""
-    # The Trainer can always gather adapters.
-    only_trained = stage.job.settings.checkpoint.exclude_frozen_parameters
-    if not only_trained and (obstacle := stage.gather_obstacle):
-        raise ScenarioError(obstacle, "checkpoint.gather_on_save")
     _collect(stage, saved, weights_to_save)
 
 

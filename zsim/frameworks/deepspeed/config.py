@@ -27,7 +27,7 @@ from zsim.model.precision import Precision
 from zsim.scenario.optimizer import OptimizerSection
 from zsim.scenario.options import KEY, Options, agree, parse_options
 from zsim.scenario.remarks import Remarks
-from zsim.scenario.settings import Settings, TrainingSection
+from zsim.scenario.settings import CheckpointSection, Settings, TrainingSection
 
 _ZERO = f"{KEY}.zero_optimization"
 _OLD_OFFLOAD_KEYS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
@@ -97,11 +97,23 @@ def configure(
     training = training.model_copy(update={"precision": precision})
     optimizer = _optimizer(settings.optimizer, config, remarks)
     sections = {"sharding": sharding, "training": training, "optimizer": optimizer}
+    if stage == 3 and not zero.gather_16bit_weights_on_model_save:
+        sections["checkpoint"] = _without_gather(settings.checkpoint, remarks)
     staged = {"zero_optimization": zero.model_copy(update={"stage": stage})}
     settings = settings.model_copy(update=sections)
     if stage:
         settings = gathering_for_muon(settings, model, remarks)
     return settings, config.model_copy(update=staged)
+
+
+def _without_gather(checkpoint: CheckpointSection, remarks: Remarks) -> CheckpointSection:
+    """Trainer skips the gather that stage 3 does not allow. It can always gather adapters."""
+    if not checkpoint.gather_on_save or checkpoint.exclude_frozen_parameters:
+        return checkpoint
+    remarks.notes.append(
+        "gather_on_save has no effect: stage 3 needs stage3_gather_16bit_weights_on_model_save."
+    )
+    return checkpoint.model_copy(update={"gather_on_save": False})
 
 
 def batch_moved_to_training(job: Job) -> dict[str, Any]:
