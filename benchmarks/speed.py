@@ -139,6 +139,30 @@ def framework_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
         )
 
 
+def epoch_seconds(batching: str | None) -> float:
+    """Return the CPU time of a job on 512 ranks, with a million samples or with full sequences."""
+    zsim.simulate({"model": "gpt2", "cluster": {"ranks": 2}}).ranks  # noqa: B018 - loads libraries
+    data = batching and {"lengths": {"median": 600, "p90": 2200}, "samples": 10**6}
+    job = {"model": "llama-3-70b", "cluster": {"ranks": 512}, "sharding": "fsdp"}
+    job["training"] = {"sequence_length": 4096, "micro_batch": 2, "accumulation": 2}
+    start = time.process_time()
+    result = zsim.simulate(job | {"data": data and data | {"batching": batching}})
+    _ = result.step_time, result.verdict, result.ranks
+    return time.process_time() - start
+
+
+def epoch_rows() -> Iterator[Row]:
+    """Yield a row for each batching. Each run has a new process, so that nothing is cached."""
+
+    def once(batching: str | None) -> float:
+        code = f"from benchmarks import speed; print(speed.epoch_seconds({batching!r}))"
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    times = {name: min(map(once, [name] * 3)) for name in (None, "pad", "padding-free", "pack")}
+    for name, seconds in times.items():
+        yield name or "full sequences", f"{seconds:.2f} s", f"{seconds / times[None]:.1f} x"
+
+
 def task_rows() -> Iterator[Row]:
     """Yield the times of the slow strategies and of whole commands."""
     sizes = np.random.default_rng(0).lognormal(13, 1.5, 1000).astype(int)
@@ -182,6 +206,7 @@ if __name__ == "__main__":
         {
             "frameworks": markdown_table(headers, framework_rows(yardstick, sizes)),
             "large": markdown_table(large_headers, large_rows(yardstick, sizes)),
+            "epochs": markdown_table(("Batching", "Time", "Against full"), epoch_rows()),
             "tasks": markdown_table(("Task", "Time"), task_rows()),
         },
     )

@@ -155,3 +155,11 @@ def test_a_plan_is_the_exhaustive_winner_and_packs_only_when_asked():
     packed = zsim.plan(job, vary={"data.batching": ["pad", "pack"]}, **pins)
     assert packed["data.batching"][0] == "pack"
     assert packed.step_time[0] > found.step_time[0]
+
+
+def test_a_stream_loses_no_token_and_needs_no_mask():
+    stream = {"lengths": {"median": 6144, "p90": 6144}, "batching": "pack", "packing": "stream"}
+    streamed = zsim.simulate(scenario(training={"attention": "flash"}, **stream))
+    plain = zsim.simulate(scenario(training={"attention": "flash"}, lengths=None))
+    assert streamed.epoch["real_tokens"] == streamed.epoch["computed_tokens"] == 960 * 6144
+    assert streamed.step_time == pytest.approx(plain.step_time)

@@ -58,6 +58,8 @@ class Guarantees(NamedTuple):
     """How often each block's weights are gathered for one micro-batch."""
     copies: int = 0
     """How often as many bytes are copied on the device for one micro-batch."""
+    meets: bool = False
+    """Whether the data ranks exchange something in every micro-batch, even without `gathers`."""
 
 
 def own_options(job: Job, framework: str, searched: Collection[str]) -> StatedOptions:

@@ -21,7 +21,6 @@ from zsim.model.presets import PRESETS, with_tower
 from zsim.model.readers import hub
 from zsim.model.readers.sources import load_model
 
-_PACKED = Entry(None, "assumed")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -237,7 +236,12 @@ class ParsedJob:
             raise stated.error(message) if stated else ScenarioError(message, names[0])
         return total.derive(each)
 
-    def put_length(self, length: Entry, name: str, batching: Entry = _PACKED) -> None:
+    def streams(self, why: str) -> Entry:
+        """Put that all samples are joined and cut into rows, and return that as the batching."""
+        self.put("data.packing", Entry("stream", f"derived: {why}"))
+        return Entry("pack", f"derived: {why}")
+
+    def put_length(self, length: Entry, name: str, batching: Entry) -> None:
         """Put the length at which the key `name` cuts samples, and how they are batched.
 
         Call this once the parallel degrees are put, since they bound the shortest sequence.
@@ -247,7 +251,8 @@ class ParsedJob:
         key = self.keys.find(name.removeprefix("--")) or name.removeprefix("--")
         if length.value is None:
             reason = "the job sets no limit on a sample's length"
-            self.gap(key, reason, "either", settled_by=["training.sequence_length"])
+            lengths = ["data.lengths"] if batching.value in ("pad", "padding-free") else []
+            self.gap(key, reason, "either", settled_by=["training.sequence_length", *lengths])
         elif batching.value in ("pad", "padding-free"):
             shortest = self.degree("tensor") * self.degree("context")
             shortest *= (

@@ -25,6 +25,7 @@ from zsim.parallel.arrangement import arrange
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline, Slot
 from zsim.planner.space import CandidateGroup
+from zsim.result.epoch import simulated_tokens
 from zsim.samples.batches import Batches, draw_batches
 from zsim.scenario.parallel import ParallelSection
 from zsim.scenario.remarks import Remarks
@@ -32,7 +33,8 @@ from zsim.simulation.prepare import prepare, with_micro_batch
 
 BySegment = NDArray[np.float64]
 _JITTER_DEVIATIONS = 4
-_TOKEN_STEP = 1.04
+_INTERPOLATION = 0.98
+"""Plans interpolate between slightly different sizes, which may gain them this factor."""
 
 
 class _PassCosts(NamedTuple):
@@ -90,7 +92,8 @@ class _Probe(NamedTuple):
 class _Drawn(NamedTuple):
     """A plan's micro-batches have so many tokens, and fill so many steps."""
 
-    slowest: int
+    weights: dict[int, float]
+    """The slowest rank's mean micro-batch is this mixture of the sizes that are simulated."""
     largest: int
     steps: float
 
@@ -159,31 +162,18 @@ class Bounds:
         return self._as_drawn(self._probes[key], group)
 
     def _as_drawn(self, probe: _Probe, group: CandidateGroup) -> _Probe:
-        """Return the probe with the slowest rank's mean micro-batch, and the largest one's memory.
-
-        Time grows at least in proportion to tokens, so the mean's time is at most the mean time.
-        """
+        """Return the probe with the slowest rank's mean time, and the largest shape's memory."""
         if not (batches := probe.job.batches):
             return probe
-        ranks = group.space.ranks // group.dims.ranks_per_replica
-        gathers = (
-            _guarantees(group).gathers and group.choice.shard_group >= ranks * group.dims.context
-        )
-        key = (
-            batches.data,
-            batches.loader[1],
-            batches.loader[3:],
-            ranks,
-            group.accumulation,
-            gathers,
-        )
-        if key not in self._draws:
-            self._draws[key] = _epoch_tokens(
-                batches, ranks, group.accumulation, ranks if gathers else 1
-            )
-        drawn = self._draws[key]
-        times, memory = (self._costs_at(probe, tokens) for tokens in drawn[:2])
-        return probe._replace(passes=_PassCosts(*times[:3], *memory[3:]), steps=drawn.steps)
+        ranks, sure = group.space.ranks // group.dims.ranks_per_replica, _guarantees(group)
+        is_whole = group.choice.shard_group >= ranks * group.dims.context
+        plan = ranks, group.accumulation, is_whole and (sure.meets or sure.gathers > 0)
+        if (key := (batches.data, batches.loader, plan)) not in self._draws:
+            self._draws[key] = _drawn(batches, *plan)
+        weights, largest, steps = self._draws[key]
+        times = sum(w * np.array(self._costs_at(probe, size)[:3]) for size, w in weights.items())
+        passes = _PassCosts(*np.asarray(times), *self._costs_at(probe, largest)[3:])
+        return probe._replace(passes=passes, steps=steps)
 
     def _costs_at(self, probe: _Probe, tokens: int) -> _PassCosts:
         if tokens == probe.job.workload.tokens:
@@ -296,20 +286,21 @@ class _Estimator:
         return peak
 
 
-def _epoch_tokens(batches: Batches, ranks: int, accumulation: int, lockstep: int) -> _Drawn:
+def _drawn(batches: Batches, ranks: int, accumulation: int, meets: bool) -> _Drawn:
     """Return what a plan with these data ranks draws of the same samples."""
     loader = batches.loader._replace(ranks=ranks, accumulation=accumulation)
-    own = (
-        batches if loader == batches.loader else draw_batches(batches.lengths, batches.data, loader)
-    )
-    shuffles, count, _ = own.tokens.shape
-    slowest = own.slowest(own.tokens, lockstep).sum() / (shuffles * count)
-    # Sizes are rounded down to a few, whose costs many plans can share.
-    unit, sizes = own.rounded(1), np.array([slowest, own.largest])
-    coarse = _TOKEN_STEP ** np.floor(np.log(sizes) / np.log(_TOKEN_STEP))
-    mean, largest = (max(unit, int(size) // unit * unit) for size in coarse)
-    is_shared = own.largest == batches.largest
-    return _Drawn(mean, own.largest if is_shared else largest, count / accumulation)
+    own = draw_batches(batches.lengths, batches.data, loader)
+    tokens, count = own.tokens, own.tokens.shape[1]
+    slowest = tokens.max(axis=2)
+    if not meets:  # A step takes no less than its rank with the most tokens does.
+        busiest = np.add.reduceat(tokens, np.arange(0, count, accumulation), axis=1).argmax(axis=2)
+        chosen = np.repeat(busiest, accumulation, axis=1)[:, :count, None]
+        slowest = np.take_along_axis(tokens, chosen, axis=2)
+    sizes = simulated_tokens(batches)
+    weights = [np.interp(slowest, sizes, one).mean() for one in np.eye(len(sizes))]
+    largest = max(size for size in (own.rounded(1), *sizes) if size <= own.largest)
+    steps = _INTERPOLATION * count / accumulation
+    return _Drawn({s: w for s, w in zip(sizes, weights, strict=True) if w}, largest, steps)
 
 
 def _evaluation_bytes(job: Job) -> tuple[int, int]:

@@ -61,6 +61,8 @@ def cut_text(batches: Batches) -> str:
     lengths, limit = batches.lengths, batches.loader.limit
     if not (over := int((lengths > limit).sum())):
         return f"none is over the limit of {limit:,}"
+    if len(batches.kept) == len(lengths) and batches.kept.max() > limit:
+        return f"{counted(over, 'sample')} over the limit of {limit:,} run on into the next row"
     fate = "drops" if batches.data.drop_long else "cuts"
     lost = 1 - batches.kept.sum() / lengths.sum()
     return f"the limit of {limit:,} {fate} {counted(over, 'sample')}, and {lost:.1%} of the tokens"

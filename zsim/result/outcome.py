@@ -45,7 +45,7 @@ class Outcome:
     """This simulates the scenario at a gap's extreme."""
     simulate_at: "Callable[[int], Outcome] | None" = None
     """Where samples vary in length, `run` has the largest micro-batch throughout, and this
-    simulates the steps with micro-batches of any other number of tokens."""
+    times the steps, but not their memory, with micro-batches of any other number of tokens."""
 
     @property
     def job(self) -> Job:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
-from zsim.samples.packing import packed_rows
+from zsim.samples.packing import packed_rows, streamed_rows
 from zsim.scenario.data import DataSection
 
 _MOST_SHUFFLES, _ENOUGH_ROWS = 16, 100_000
 """A small epoch is shuffled several times, so that its figures depend little on a seed."""
 _MOST_STEPS_IN_A_WINDOW = 50
+_PACKERS = {"separate": packed_rows, "joined": packed_rows, "stream": streamed_rows}
 
 
 class Loader(NamedTuple):
@@ -82,7 +83,9 @@ class Batches:
 
     @cached_property
     def attended(self) -> float:
-        """Return the length of the mean token's sample."""
+        """Return the length of the sample, or joined row, that the mean token attends within."""
+        if self.data.batching == "pack" and self.data.packing != "separate":
+            return self.loader.limit
         return float(np.square(self.kept, dtype=float).sum() / self.kept.sum())
 
     def slowest(self, costs: NDArray[Any], lockstep: int) -> NDArray[Any]:
@@ -103,7 +106,7 @@ class Batches:
     def shape(self, tokens: int) -> BatchShape:
         """Return the shape of a micro-batch of so many tokens."""
         length, document = self.rounded(tokens) // self.sequences, None
-        if self.data.batching == "pack":
+        if self.data.batching == "pack" and self.data.packing == "separate":
             document = round(self.attended)
         elif self.pairs is not None:  # A long row is mostly one long sample.
             distance = np.abs(self.tokens - tokens)
@@ -118,10 +121,14 @@ class Batches:
 def draw_batches(lengths: Counts, data: DataSection, loader: Loader) -> Batches:
     """Return the micro-batches that the loader makes of these samples. The seed is fixed."""
     limit = loader.limit
-    kept = lengths[lengths <= limit] if data.drop_long else np.minimum(lengths, limit)
+    packing = data.packing if data.batching == "pack" else None
+    if packing == "stream":
+        kept = lengths
+    else:
+        kept = lengths[lengths <= limit] if data.drop_long else np.minimum(lengths, limit)
     if not len(kept):
         raise ScenarioError(f"every sample has more than {limit:,} tokens", "data.drop_long")
-    rows = packed_rows(kept, limit) if data.batching == "pack" else kept
+    rows = _PACKERS[packing](kept, limit) if packing else kept
     random, count = np.random.default_rng(0), min(_MOST_SHUFFLES, -(-_ENOUGH_ROWS // len(rows)))
     orders = (_ordered(random.permutation(rows), data, loader) for _ in range(count))
     drawn = np.stack([_dealt(order, data, loader) for order in orders])
@@ -133,9 +140,11 @@ def draw_batches(lengths: Counts, data: DataSection, loader: Loader) -> Batches:
     else:
         longest = limit if data.batching == "pad-full" else drawn.max(axis=0)
         tokens = np.count_nonzero(drawn, axis=0) * _padded(longest, loader)
-    joins = len(rows) < len(kept) or (pairs is not None and loader.micro_batch > 1)
+    joins = (packing == "separate" and len(rows) < len(kept)) or (
+        pairs is not None and loader.micro_batch > 1
+    )
     real_tokens = round(real.sum() / count) if data.drop_last else int(kept.sum())
-    needs_mask = joins or bool((tokens > real).any())
+    needs_mask = joins or (packing != "stream" and bool((tokens > real).any()))
     return Batches(data, loader, lengths, kept, len(rows), real_tokens, tokens, pairs, needs_mask)
 
 

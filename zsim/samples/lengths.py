@@ -34,7 +34,7 @@ def sample_lengths(
         values = np.resize(values, count or len(values))
     else:
         values = _log_normal(lengths, min(limit, lengths.max or limit), count or USUAL_SAMPLES, key)
-    return np.minimum(values, lengths.max or LONGEST)
+    return np.minimum(values, lengths.max) if lengths.max else values
 
 
 def _found(name: str, folder: Path) -> Path:
@@ -55,8 +55,9 @@ def _log_normal(lengths: Lengths, cut: int, count: int, key: str) -> Counts:
     median, sigma = lengths.median or _median_for(lengths.mean or 1, cut), _USUAL_SIGMA
     if lengths.p90:
         sigma = math.log(lengths.p90 / median) / NormalDist().inv_cdf(0.9)
-    deviations = np.interp((np.arange(count) + 0.5) / count, _BELOW, _DEVIATIONS)
-    values = np.rint(median * np.exp(sigma * deviations)).clip(1, LONGEST).astype(np.int64)
+    drawn = np.interp(np.linspace(0.5 / count, 1 - 0.5 / count, count), _BELOW, sigma * _DEVIATIONS)
+    np.multiply(np.exp(drawn, out=drawn), median, out=drawn)  # In place, for a million samples.
+    values = np.rint(drawn, out=drawn).clip(1, LONGEST, out=drawn).astype(np.int64)
     np.random.default_rng(0).shuffle(values)
     return values
 

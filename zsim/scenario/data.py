@@ -52,6 +52,8 @@ class DataSection(Section):
     """Samples in an epoch; the default is the file's count, or 10,000."""
     batching: Annotated[str, one_of("batching", *BATCHINGS)] = "pad"
     """`pad` to the micro-batch's longest, `pad-full` to the limit, `padding-free`, or `pack`."""
+    packing: Annotated[str, one_of("kind of packing", "separate", "joined", "stream")] = "separate"
+    """Packed samples stay `separate` in attention, are `joined`, or form one `stream`, uncut."""
     grouped: bool = False
     """Whether samples of like length are batched together, as with `group_by_length`."""
     epochs: Count = 1

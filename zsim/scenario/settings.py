@@ -77,7 +77,7 @@ class TrainingSection(Section):
     steps: Count = 3
     """Optimizer steps to simulate. The last one is the steady step."""
     sequence_length: Count | None = None
-    """Tokens per sequence; the default is 2048, or the model's maximum if that is less."""
+    """Tokens per sequence, and where samples are cut; the default is 2048, or the model's limit."""
     micro_batch: Count = 1
     """Sequences per rank in one forward and backward."""
     micro_batch_tokens: Count | None = None

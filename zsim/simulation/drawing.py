@@ -7,9 +7,25 @@ from pathlib import Path
 
 from zsim.gaps import Gap
 from zsim.job.job import Job
+from zsim.model.workload import USUAL_SEQUENCE_LENGTH
 from zsim.samples.batches import Batches, Loader, draw_batches
+from zsim.samples.length_file import LONGEST
 from zsim.samples.lengths import sample_lengths
 from zsim.scenario.data import DataSection, Lengths
+
+_ROUND_LENGTH = 256
+"""Any usual tensor and context degrees divide a multiple of this."""
+
+
+def default_limit(data: DataSection, folder: Path, positions: int | None) -> int:
+    """Return the sequence length of a job that states none, given its model's `positions`.
+
+    Unpacked samples of known lengths are then cut only where the model ends.
+    """
+    if not data.lengths or data.batching not in ("pad", "padding-free"):
+        return min(USUAL_SEQUENCE_LENGTH, positions or USUAL_SEQUENCE_LENGTH)
+    longest = int(sample_lengths(data.lengths, folder, positions or LONGEST, data.samples).max())
+    return min(longest + -longest % _ROUND_LENGTH, positions or LONGEST)
 
 
 def batches_of(job: Job) -> Batches | None:

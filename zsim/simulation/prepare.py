@@ -18,7 +18,7 @@ from zsim.model.readers import live
 from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
 from zsim.model.transforms.dtypes import fp8_weights
-from zsim.model.workload import USUAL_SEQUENCE_LENGTH, Inputs, SampleBatch, Workload
+from zsim.model.workload import Inputs, SampleBatch, Workload
 from zsim.parallel.arrangement import arrange
 from zsim.scenario.forgotten_units import forgotten_units
 from zsim.scenario.loading import Scenario
@@ -26,7 +26,7 @@ from zsim.scenario.options import parse_options
 from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
-from zsim.simulation.drawing import batches_of, gaps_of_batches
+from zsim.simulation.drawing import batches_of, default_limit, gaps_of_batches
 from zsim.simulation.model_gaps import gaps_of_model, notes_on_trace
 
 
@@ -52,10 +52,8 @@ def prepare(scenario: Scenario) -> Job:
     _refuse_what_is_not_traced(settings, model)
     precision = training.precision or Precision.model_validate(framework.precision)
     model = with_framework_dtypes(model, precision, framework.casting, remarks)
-    longest = model.architecture and model.architecture.max_positions
-    length = training.sequence_length or min(
-        USUAL_SEQUENCE_LENGTH, longest or USUAL_SEQUENCE_LENGTH
-    )
+    positions = model.architecture.max_positions if model.architecture else None
+    length = training.sequence_length or default_limit(settings.data, folder, positions)
     if model.traced_with:
         length = model.traced_with.sequence_length or length
     if model.patching:

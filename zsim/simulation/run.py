@@ -30,12 +30,17 @@ def simulate(
     @collector_paused()
     def simulate_at(tokens: int) -> Outcome:
         with scenario.origin.locating():
-            layouts, program = write_steps(
-                with_micro_batch(replace(job, remarks=Remarks()), tokens)
-            )
+            layouts, program = write_steps(_for_timing(with_micro_batch(job, tokens)))
         return Outcome(scenario, layouts, run(program, job.cluster, fold), extremes)
 
     return Outcome(scenario, layouts, finished, extremes, simulate_at if job.batches else None)
+
+
+def _for_timing(job: Job) -> Job:
+    """Return the job without its activations, which take long to write and no time to hold."""
+    training = job.settings.training.model_copy(update={"activation_memory": 0})
+    settings = job.settings.model_copy(update={"training": training})
+    return replace(job, settings=settings, remarks=Remarks())
 
 
 def _extremes_of(scenario: Scenario) -> Callable[[Overrides], Outcome]:

@@ -87,10 +87,10 @@ def _without(section: Mapping[str, Any], keys: Iterable[str]) -> StatedOptions:
 
 def _guarantees(_: Choice, __: ParallelDims, job: Job) -> Guarantees:
     if job.settings.sharding.framework != "deepspeed":
-        return Guarantees(state_on_device=True)
+        return Guarantees(state_on_device=True, meets=choice.stage > 1)
     zero = job.options.zero_optimization
     offloads = zero.offloads_optimizer or zero.offload_param.device != "none"
-    return Guarantees(state_on_device=not offloads)
+    return Guarantees(state_on_device=not offloads, meets=choice.stage > 1)
 
 
 FRAMEWORK = Framework(

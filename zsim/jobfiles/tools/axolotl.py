@@ -61,6 +61,7 @@ def read(job: ParsedJob) -> None:
     shard_size = _put_mesh(job)
     job.put_length(keys.count("sequence_len"), "sequence_len", _batching(job))
     job.put("data.epochs", _epochs(job))
+    _put_collation(job)
     method = keys.choice(_METHODS, "rl", default="sft")
     if method.value != "sft" or keys.is_on("reward_model"):
         job.draft.put(
@@ -154,13 +155,23 @@ def _batching(job: ParsedJob) -> Entry:
         return packs.derive("pack")
     joins = keys.switch("pretraining_sample_concatenation", default=True)
     if keys.is_on("pretraining_dataset") and joins.value:
-        return Entry("pack", "derived: axolotl joins the samples of a pretraining_dataset")
+        return job.streams("axolotl joins the samples of a pretraining_dataset")
     for name in ("batch_flattening", "dpo_padding_free"):
         if keys.is_on(name):
             return keys.get(bool | str, name).derive("padding-free")
     fills = keys.switch("pad_to_sequence_len", default=keys.is_on("reward_model"))
     has_own_collator = keys.is_on("rl") or keys.is_on("processor_type")
     return fills.derive("pad-full" if fills.value and not has_own_collator else "pad")
+
+
+def _put_collation(job: ParsedJob) -> None:
+    """Put which samples axolotl drops, and the multiple to which it pads the others."""
+    keys = job.keys
+    excess = keys.choice(("drop", "truncate", "raise"), "excess_length_strategy", default="drop")
+    job.put_if(excess.derive(excess.value == "drop"), "data.drop_long", True)
+    job.put_if(keys.switch("dataloader_drop_last", default=True), "data.drop_last", True)
+    if job.draft.get("data.batching") == "pad" and not keys.has("pad_to_sequence_len", "rl"):
+        job.put("data.pad_multiple", keys.count("pad_to_multiple_of", default=64))
 
 
 def _epochs(job: ParsedJob) -> Entry:

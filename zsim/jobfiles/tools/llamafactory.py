@@ -58,7 +58,10 @@ def _batching(job: ParsedJob, stage: Entry) -> Entry:
         trainer_run.doubt_documents(job, neat)
     packs = first_enabled(neat, keys.switch("packing", default=stage.value == "pt"))
     if packs.value and stage.value in ("pt", "sft"):
+        if not neat.value:
+            job.put("data.packing", packs.derive("stream" if stage.value == "pt" else "joined"))
         return packs.derive("pack")
+    job.put("data.pad_multiple", Entry(8, "derived: LLaMA-Factory pads to a multiple of 8"))
     return packs.derive("pad-full" if job.degree("expert") > 1 else "pad")
 
 

@@ -34,7 +34,9 @@ def read(job: ParsedJob) -> None:
     if other := _OTHER_MODELS.search(job.program[0]):
         job.gap(other[0], f"its {other[1]} model is simulated as a plain decoder", "either")
     core.put_layout(job)
-    job.put_length(keys.count("seq_length"), "--seq-length")
+    job.put_length(
+        keys.count("seq_length"), "--seq-length", job.streams("Megatron joins documents")
+    )
     _check(job)
     core.put_training(job, core.stated_precision(job))
     doubt_dropout(job)

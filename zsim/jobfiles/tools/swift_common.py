@@ -24,6 +24,7 @@ _MEGATRON_KEYS = (
     "train.gpus",
 )
 _PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
+_TRUNCATIONS = ("delete", "left", "right", "split", "raise")
 _PLAIN_CALLBACKS = {"early_stop", "perf_log", "graceful_exit", "deepspeed_elastic"}
 _FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
 _FREEZING = ("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio")
@@ -72,6 +73,8 @@ def put_length(job: ParsedJob) -> None:
     keys = job.keys
     packs, flattens = keys.switch("packing"), keys.switch("padding_free")
     length = keys.count("max_length")
+    excess = keys.choice(_TRUNCATIONS, "truncation_strategy", default="delete")
+    job.put_if(excess.derive(excess.value == "delete"), "data.drop_long", True)
     if not packs.value:
         batching = flattens.derive("padding-free" if flattens.value else "pad")
         job.put_length(length, "--max_length", batching)

@@ -343,7 +343,7 @@ def _put_length(job: ParsedJob) -> None:
     if length.value % (divisor := 2 * job.degree("tensor") * job.degree("context")):
         message = f"torchtitan needs a multiple of {divisor}, which is 2 x tensor x context"
         raise _refusal(job.keys, "training.seq_len", message)
-    job.put_length(length, "training.seq_len", Entry("pack", "derived: torchtitan joins documents"))
+    job.put_length(length, "training.seq_len", job.streams("torchtitan joins documents"))
 
 
 def _put_batch(job: ParsedJob) -> None:

@@ -79,7 +79,7 @@ def _batching(job: ParsedJob) -> Entry:
     keys, name = job.keys, program_name(job)
     joins_texts = keys.has("block_size") or name in ("run_clm", "run_mlm")
     if joins_texts and not keys.is_on("line_by_line"):
-        return Entry("pack", "derived: the texts are joined and cut into blocks")
+        return job.streams("the texts are joined and cut into blocks")
     fills = keys.switch("pad_to_max_length", default=bool(_CLASSIFIERS.fullmatch(name)))
     return fills.derive("pad-full" if fills.value else "pad")
 

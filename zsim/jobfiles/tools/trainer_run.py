@@ -17,11 +17,12 @@ _GATHERS = (
 
 
 def put_sampling(job: ParsedJob) -> None:
-    """Put the epochs, and whether samples of like length are batched together."""
+    """Put the epochs, and how the sampler orders and drops samples."""
     keys = job.keys
     sampler = keys.choice(_SAMPLERS, "train_sampling_strategy")
     job.put_if(sampler.derive(sampler.value == "group_by_length"), "data.grouped", True)
     job.put_if(keys.switch("group_by_length"), "data.grouped", True)
+    job.put_if(keys.switch("dataloader_drop_last"), "data.drop_last", True)
     if sampler.value == "batch_rebalance" and (stated := keys.find("train_sampling_strategy")):
         job.gap(stated, "micro-batches that are balanced by their tokens are not modelled", "same")
     with suppress(ScenarioError):  # A count that only the running script knows decides no peak.
@@ -32,7 +33,7 @@ def put_sampling(job: ParsedJob) -> None:
 def doubt_documents(job: ParsedJob, packs: Entry) -> None:
     """Make a gap of packed documents that attend only to themselves, which takes less time."""
     reason = "each packed document attends only to itself, and their lengths are unknown"
-    job.gap(packs.key, reason, "same", settled_by=["training.document_length"])
+    job.gap(packs.key, reason, "same", settled_by=["training.document_length", "data.lengths"])
 
 
 def evaluation_batch(job: ParsedJob) -> Entry:

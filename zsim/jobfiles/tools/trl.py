@@ -12,11 +12,14 @@ from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
 from zsim.jobfiles.tools import adapters, trainer, trainer_core, trl_trainers
 from zsim.jobfiles.tools.trl_trainers import TRAINERS, Trainer
+from zsim.scenario.cluster import DeviceSection
 
 _ONLY_IN_TRL = (
     *trl_trainers.KEYS,
     *("use_peft", "dataset_num_proc", "accelerate_config", "padding_free", "model_init_kwargs"),
 )
+_RUNS_CUDNN = re.compile(r"\bg?[hb](?:[1238]00|20)\b", re.IGNORECASE)
+"""These GPUs have compute capability 9 or 10."""
 _LENGTHS = ("max_length", "model_max_length", "block_size")
 _DTYPE = ("dtype", "torch_dtype")
 _LIGER_LOSS = "liger_kernel_config.fused_linear_cross_entropy"
@@ -157,7 +160,21 @@ def _put_length(job: ParsedJob, method: Entry, kind: Trainer) -> None:
         batching = free.derive("padding-free")
     if (packing := keys.switch("packing")).value and is_sft:
         batching = packing.derive("pack")
+        if keys.string("packing_strategy").value == "wrapped":
+            job.put("data.packing", packing.derive("stream"))
     job.put_length(length, "max_length", batching)
+    _put_pad_multiple(job, is_sft)
+
+
+def _put_pad_multiple(job: ParsedJob, is_sft: bool) -> None:
+    """Put the stated multiple, or SFT's own under SDPA on the GPUs where cuDNN runs it."""
+    stated = job.keys.find("pad_to_multiple_of")
+    if stated and str(stated.value).lower() != "auto":
+        job.put("data.pad_multiple", job.keys.count("pad_to_multiple_of"))
+    elif is_sft and job.draft.get("training.attention") in (None, "flash"):
+        device = str(job.draft.get("cluster.device") or DeviceSection().preset)
+        if _RUNS_CUDNN.search(device):
+            job.put("data.pad_multiple", Entry(128, "derived: TRL's choice under SDPA on this GPU"))
 
 
 def _doubt_trainer(job: ParsedJob) -> None:

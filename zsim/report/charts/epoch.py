@@ -36,6 +36,7 @@ def _histogram(batches: Batches) -> Chart:
     spans = [f"{a + 0.5:,.0f} to {b - 0.5:,.0f}" for a, b in zip(left, right, strict=True)]
     marks: list[Mark] = []
     over = "dropped" if batches.data.drop_long else "cut"
+    over = "split" if batches.kept.max() > limit else over
     for name, colour, side in (("whole", BLUE, left < limit), (over, VERMILION, left > limit)):
         if len(bins := np.flatnonzero(side & (counts > 0))):
             tips = [f"{spans[n]} tokens: {counted(int(counts[n]), 'sample')}" for n in bins]
