@@ -29,7 +29,7 @@ SWIFT = f"swift sft --model {MODEL} --dataset d --per_device_train_batch_size 1"
 def test_each_tool_cuts_drops_and_pads_its_own_way(tmp_path, name, text, device, real, computed):
     (tmp_path / name).write_text(text)
     (tmp_path / "lengths.txt").write_text("\n".join(map(str, LENGTHS)))
-    given = {"cluster.ranks": 1, "cluster.device": device, "data.lengths": "lengths.txt"}
+    given = {"cluster.ranks": 1, "cluster.device": device, "data.lengths": tmp_path / "lengths.txt"}
     result = zsim.simulate(zsim.load(tmp_path / name, given))
     assert (result.epoch["real_tokens"], result.epoch["computed_tokens"]) == (real, computed)
     assert result.verdict == "fits"

@@ -12,6 +12,8 @@ from zsim.engine.folding import Folding
 from zsim.engine.run import run
 from zsim.frameworks.registry import framework_of
 from zsim.job.job import split_into_stages
+from zsim.parallel.schedules import Pipeline
+from zsim.parallel.uneven import pipeline_costs
 from zsim.result.timing import step_window
 from zsim.training.interpreter import Interpreter
 
@@ -52,25 +54,27 @@ def test_batches_are_the_trainers(case):
             assert epoch[key] == pytest.approx(seen[name], rel=0.001, abs=1.5 * spread[name])
 
 
+def drawn_passes(part, tokens):
+    """Return three steps of one rank, whose micro-batches have so many tokens each."""
+    trainer = Interpreter(framework_of(part.settings).build_hooks(part))
+    lengths = (tokens // part.batches.sequences).tolist()
+    trainer.actions = [
+        a._replace(batch=a.batch._replace(length=lengths[a.batch.number])) for a in trainer.actions
+    ]
+    trainer.out.begin(0, "init")
+    trainer.hooks.start()
+    for _ in range(3):
+        trainer.write_step()
+    return trainer.out.finish()
+
+
 def drawn_step_seconds(job, tokens):
     """Simulate a step in which each rank has a program of its own, with its own micro-batches."""
     program = []
     for rank, own in enumerate(tokens.T):
-        (part,) = split_into_stages(job)
-        trainer = Interpreter(framework_of(job.settings).build_hooks(part))
-        trainer.actions = [
-            a._replace(batch=a.batch._replace(length=int(own[a.batch.number]) // a.batch.sequences))
-            for a in trainer.actions
-        ]
-        trainer.out.begin(0, "init")
-        trainer.hooks.start()
-        for _ in range(3):
-            trainer.write_step()
         mask = np.arange(job.cluster.ranks) == rank
-        program.append([replace(each, ranks=mask) for each in trainer.out.finish()])
-    start, end = step_window(
-        run(tuple(p for own in program for p in own), job.cluster, False, False), 3
-    )
+        program += (replace(p, ranks=mask) for p in drawn_passes(*split_into_stages(job), own))
+    start, end = step_window(run(tuple(program), job.cluster, fold=False, replay=False), 3)
     return end - start
 
 
@@ -87,6 +91,31 @@ def test_the_shortcut_agrees_with_full_simulation_of_drawn_steps(sharding, monke
     full = np.mean([drawn_step_seconds(outcome.job, step) for step in steps])
     assert shortcut == pytest.approx(full, rel=0.03)
     assert typical < 0.85 * full  # So the waiting is what was checked.
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_a_pipeline_stalls_as_in_full_simulation(schedule):
+    model = {"layers": 8, "hidden": 4096, "heads": 32, "vocab": 1000}
+    stated = scenario(4, "generic", model, {"accumulation": 8}, samples=16)
+    outcome = zsim.simulate(stated | {"parallel": {"pipeline": 4, "schedule": schedule}})._outcome
+    job, times = outcome.job, []
+    for step in job.batches.tokens:
+        program = [p for part in split_into_stages(job) for p in drawn_passes(part, step[:, 0])]
+        start, end = step_window(run(tuple(program), job.cluster), 3)
+        times.append(end - start)
+    assert outcome.step_time == pytest.approx(np.mean(times), rel=0.03)
+    assert outcome.typical.step_time < 0.85 * np.mean(times)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks"),
+    [("1f1b", 2), ("zero-bubble", 1), ("zero-bubble-v", 2), ("dualpipe-v", 2)],
+)
+def test_only_unequal_micro_batches_stall_a_pipeline(schedule, chunks):
+    pipeline = Pipeline(8, 4, chunks, schedule, 4, (1,) * 4 * chunks, overlaps_messages=True)
+    equal, unequal = pipeline_costs(pipeline, np.array([[2.0] * 8, [1, 1, 1, 9, 1, 1, 1, 1]]).T)
+    assert equal == pytest.approx(16)
+    assert unequal > 20
 
 
 def test_equal_lengths_are_the_job_at_that_length():

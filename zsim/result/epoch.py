@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from zsim.hardware.cluster import Durations
 from zsim.mesh import Mesh
+from zsim.parallel.schedules import Pipeline
+from zsim.parallel.uneven import pipeline_costs
 from zsim.program.operations import Collective, Pass
 from zsim.samples.batches import Batches
 
@@ -29,7 +31,7 @@ class Epoch(NamedTuple):
     slowest_tokens: int
     """The busiest rank's tokens, summed over the points at which ranks wait for each other."""
     waiting_seconds: float
-    """The mean rank waits this long for ranks with longer samples."""
+    """The mean rank waits this long for ranks, or pipeline stages, with longer samples."""
     padding_seconds: float
     """It computes this long on padding, and on samples that are repeated to even out the ranks."""
 
@@ -57,35 +59,24 @@ def simulated_tokens(batches: Batches) -> list[int]:
     return sorted(sizes)
 
 
-def step_seconds(
-    batches: Batches, lockstep: int, seconds_at: Callable[[int], float], update: float
-) -> tuple[Durations, Durations]:
-    """Return each drawn step's seconds, and the mean rank's if it waited for no other.
-
-    `seconds_at` simulates a step whose micro-batches all have so many tokens, and `update` is the
-    part of it that does not depend on them. Both results are by shuffle and step.
-    """
-    sizes, accumulation = simulated_tokens(batches), batches.loader.accumulation
-    costs = [(seconds_at(size) - update) / accumulation for size in sizes]
-    own = np.interp(np.arange(batches.largest + 1), sizes, costs)[batches.tokens]
-    starts = np.arange(0, own.shape[1], accumulation)
-    alone = np.add.reduceat(own.mean(axis=2), starts, axis=1)
-    return batches.slowest(own, lockstep) + update, alone + update
-
-
 def epoch_of(
     batches: Batches,
+    pipeline: Pipeline,
     lockstep: int,
     seconds_at: Callable[[int], float],
     update: float,
     compute_share: float,
 ) -> Epoch:
-    """Return the epoch. `compute_share` of a mean step is the compute of its passes."""
-    together, alone = (
-        float(each.sum(axis=1).mean())
-        for each in step_seconds(batches, lockstep, seconds_at, update)
-    )
-    tokens, shuffles = batches.tokens, len(batches.tokens)
+    """Return the epoch's figures.
+
+    `seconds_at` simulates a step whose micro-batches all have so many tokens, and `update` is the
+    part of it that does not depend on them. `compute_share` of a mean step is its passes' compute.
+    """
+    tokens, sizes, shuffles = batches.tokens, simulated_tokens(batches), len(batches.tokens)
+    costs = [(seconds_at(size) - update) / pipeline.micro_batches for size in sizes]
+    own, updates = np.interp(tokens, sizes, costs), batches.steps * update
+    together = _slowest(own, lockstep, pipeline, stalls=pipeline.ranks > 1) + updates
+    alone = float(own.mean(axis=2).sum()) / shuffles + updates
     computed = round(tokens.sum() / shuffles)
     return Epoch(
         batches.steps,
@@ -93,7 +84,20 @@ def epoch_of(
         batches.real_tokens,
         computed,
         round(tokens.max(axis=(1, 2)).mean()),
-        round(batches.slowest(tokens, lockstep).sum() / shuffles),
+        round(_slowest(tokens, lockstep, pipeline, stalls=False)),
         max(0.0, together - alone),
-        alone * compute_share * max(0.0, 1 - batches.real_tokens / computed),
+        min(alone, together) * compute_share * max(0.0, 1 - batches.real_tokens / computed),
     )
+
+
+def _slowest(costs: NDArray[Any], lockstep: int, pipeline: Pipeline, stalls: bool) -> float:
+    """Return an epoch's cost, from that of each shuffle, micro-batch and rank.
+
+    Groups of `lockstep` ranks meet in every micro-batch, and all ranks at a step's end.
+    """
+    (shuffles, count, _), each = costs.shape, pipeline.micro_batches
+    by_group = costs.reshape(shuffles, count, -1, lockstep).max(axis=3)
+    whole = np.pad(by_group, ((0, 0), (0, -count % each), (0, 0)))  # The last step may be short.
+    steps = np.moveaxis(whole.reshape(shuffles, -1, each, by_group.shape[2]), 2, 0)
+    by_step = pipeline_costs(pipeline, steps) if stalls else steps.sum(axis=0)
+    return float(by_step.max(axis=2).sum() / shuffles)

@@ -105,7 +105,8 @@ class Outcome:
         lockstep = lockstep_ranks(step, job.mesh, job.pipeline.micro_batches)
         start, end = typical.run.window(("update",), self.steady_step)
         in_passes = float(compute_seconds(typical, ("forward", "backward")).mean())
-        return epoch_of(batches, lockstep, seconds_at, end - start, in_passes / typical.step_time)
+        share = in_passes / typical.step_time
+        return epoch_of(batches, job.pipeline, lockstep, seconds_at, end - start, share)
 
     @cached_property
     def step_time_range(self) -> StepRange:

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zsim.io.errors import ScenarioError
 from zsim.mesh import Counts
@@ -87,16 +86,6 @@ class Batches:
         if self.data.batching == "pack" and self.data.packing != "separate":
             return self.loader.limit
         return float(np.square(self.kept, dtype=float).sum() / self.kept.sum())
-
-    def slowest(self, costs: NDArray[Any], lockstep: int) -> NDArray[Any]:
-        """Return each step's cost by shuffle, given a cost for each entry of `tokens`.
-
-        Groups of `lockstep` ranks meet in every micro-batch, and all ranks at the step's end.
-        """
-        shuffles, count, _ = costs.shape
-        by_group = costs.reshape(shuffles, count, -1, lockstep).max(axis=3)
-        by_step = np.add.reduceat(by_group, np.arange(0, count, self.loader.accumulation), axis=1)
-        return np.asarray(by_step.max(axis=2))
 
     def rounded(self, tokens: float) -> int:
         """Return the tokens of the smallest possible micro-batch that holds so many."""

@@ -60,8 +60,7 @@ def gaps_of_batches(job: Job, batches: Batches) -> Iterator[Gap]:
         mean = math.ceil(batches.kept.mean())
         yield Gap(
             key="parallel.pipeline",
-            reason="micro-batches of unequal size lengthen a pipeline's bubble, which is not "
-            "counted, and all those in flight are taken to be the largest",
+            reason="all the micro-batches in flight are taken to be the largest",
             memory="less",
             settle="Pack the samples, or pad them to the limit.",
             extremes=({"data.lengths": {"mean": mean, "max": mean}},),

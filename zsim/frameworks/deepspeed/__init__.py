@@ -85,7 +85,7 @@ def _without(section: Mapping[str, Any], keys: Iterable[str]) -> StatedOptions:
     return {key: value for key, value in section.items() if usual_name(key) not in dropped}
 
 
-def _guarantees(_: Choice, __: ParallelDims, job: Job) -> Guarantees:
+def _guarantees(choice: Choice, _: ParallelDims, job: Job) -> Guarantees:
     if job.settings.sharding.framework != "deepspeed":
         return Guarantees(state_on_device=True, meets=choice.stage > 1)
     zero = job.options.zero_optimization
