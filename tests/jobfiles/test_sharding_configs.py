@@ -88,7 +88,7 @@ def test_each_tool_has_its_own_version_and_units(text, accelerate, framework, wr
             "fsdp_config.fsdp_reshard_after_forward",
             "less",
         ),
-        (LAUNCH, fsdp(brand_new_way=True), "fsdp_config.fsdp_brand_new_way", "either"),
+        (LAUNCH, fsdp(new_offload_way=True), "fsdp_config.fsdp_new_offload_way", "either"),
         (
             LAUNCH,
             fsdp() | {"dynamo_config": {"mode": "reduce-overhead"}},
@@ -245,3 +245,38 @@ def test_accelerate_itself_reads_a_changed_file_as_planned(plan, read, saved):
     assert parsed.fsdp_auto_wrap_policy == "TRANSFORMER_BASED_WRAP"
     assert parsed.fsdp_sharding_strategy == "FULL_SHARD"
     assert str(parsed.fsdp_offload_params).lower() == str(bool(options)).lower()
+
+
+SMALL = "--model_name_or_path meta-llama/Llama-3.2-1B --max_length 2048"
+TWO, TWICE = "--per_device_train_batch_size 2", "--gradient_accumulation_steps 2"
+LARGE_LORA = (
+    "--model_name_or_path Qwen/Qwen2.5-14B --max_length 4096 --per_device_train_batch_size 1 "
+    "--use_peft --lora_r 16 --lora_target_modules all-linear"
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "accelerate", "peak"),
+    [
+        (f"{SMALL} {TWO}", fsdp(version=2, auto_wrap_policy="NO_WRAP"), 7_395_251_200),
+        (
+            f"{SMALL} {TWO} {TWICE}",
+            fsdp(backward_prefetch="BACKWARD_PRE", **WRAPPED),
+            7_223_820_288,
+        ),
+        (LARGE_LORA, fsdp(version=2, **WRAPPED), 8_464_568_320),
+        (
+            f"{SMALL} {TWO} {TWICE} --deepspeed ds.json",
+            {"distributed_type": "MULTI_GPU", "num_processes": 8},
+            9_001_272_832,
+        ),
+    ],
+)
+def test_the_peak_is_that_of_the_real_tool(flags, accelerate, peak, read):
+    """These are from TRL 1.20, accelerate 1.16 and DeepSpeed 0.20.3, on a mock of CUDA."""
+    zero = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "overlap_comm": True}}
+    launch = LAUNCH.removesuffix(FLAGS)
+    job = read(f"{launch} {flags} --dtype bfloat16", accelerate, zero)
+    rows = zsim.simulate(job.replace({"training.kernels": "eager"})).memory
+    phases = rows.query("rank == 0 and space == 'device' and phase != 'save'").groupby("phase")
+    assert phases.bytes.sum().max() == pytest.approx(peak, rel=0.01)
