@@ -7,6 +7,7 @@ import pytest
 from support import inventory, scenario
 
 import zsim
+from zsim.hardware.kernels import Gemm, kernel_seconds
 
 MIXTURE = {"layers": 4, "hidden": 16, "heads": 4, "vocab": 64, "ffn": 32, "tied_embeddings": True}
 MIXTURE |= {"experts": 4, "experts_per_token": 2}
@@ -98,14 +99,17 @@ def test_muon_pays_for_the_whole_of_a_matrix_that_is_cut():
     h, model = 1024, {"layers": 1, "hidden": 1024, "heads": 4, "vocab": 64}
     data = job("greedy", model, {"tensor": 2}, 2)
     data["optimizer"] = {"name": "muon", "gather": "all-gather"}
-    data["cluster"]["device"] = {"peak_flops": 1e12, "matmul_efficiency": 1}
+    only_products = {"launch_seconds": 0, "memory_bandwidth": "1e9 TB/s"}
+    data["cluster"]["device"] = {"peak_flops": 1e12, "matmul_efficiency": 1} | only_products
     result = zsim.simulate(data)
     gathers = result.collectives.query("step == 2 and phase == 'update' and op == 'all_gather'")
     assert gathers.query("axis == 'tensor'").bytes.sum() == 2 * 12 * h**2
     spans = result.timeline_of(0).query("step == 2 and name == 'orthogonalize'")
-    flops = sum(5 * (4 * long * h**2 + 2 * h**3) for long in (3 * h, h, 4 * h, 4 * h))
-    # Such small products leave some processors idle. The pieces alone would take under half.
-    assert 1 <= (spans.end - spans.start).sum() / (flops / 1e12) < 1.25
+    # An iteration is X X^T, its square, and that times X, each on the whole matrix.
+    shapes = [s for n in (3 * h, h, 4 * h, 4 * h) for s in ((h, h, n), (h, h, h), (h, n, h))]
+    device = zsim.load(data).settings.cluster.build().device
+    expected = 5 * sum(kernel_seconds(Gemm(*shape, "bf16"), device) for shape in shapes)
+    assert (spans.end - spans.start).sum() == pytest.approx(expected)
 
 
 def test_the_files_of_a_run_say_that_they_follow_one_rank_of_each_kind(cli, saved, tmp_path):
