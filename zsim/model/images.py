@@ -47,11 +47,13 @@ class Patching:
         patch, side = (_first(vision.get(key)) for key in ("patch_size", "image_size"))
         if not patch or not config.get("text_config"):
             return None
-        merges = (vision.get("spatial_merge_size"), vision.get("pooling_kernel_size"))
-        if merge := next(filter(None, (*merges, config.get("spatial_merge_size"))), None):
+        both = {**config, **vision}
+        if merge := both.get("spatial_merge_size") or both.get("pooling_kernel_size"):
             return cls(patch, merge, vision.get("temporal_patch_size") or 1)
-        tokens = config.get("mm_tokens_per_image") or config.get("image_seq_length")
-        merge = side // patch // math.isqrt(tokens) if side and tokens else 1
+        merge = both.get("scale_factor") or both.get("downsample_factor")
+        merge = merge or round(1 / (both.get("pixel_shuffle_ratio") or 1))
+        if side and (tokens := both.get("mm_tokens_per_image") or both.get("image_seq_length")):
+            merge = side // patch // math.isqrt(tokens)
         return cls(patch, max(merge, 1), side=side)
 
     def grid(self, inputs: Inputs) -> tuple[int, int]:

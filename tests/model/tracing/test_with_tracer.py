@@ -1,6 +1,7 @@
 """Tracing, against autograd on real tensors and against recorded steps. It needs torch."""
 
 import json
+import re
 
 import pytest
 from support import layout_of, recording, scenario
@@ -12,7 +13,7 @@ from zsim.model.precision import Precision
 from zsim.model.profile import profiles_of
 from zsim.model.readers import live
 from zsim.model.readers.config import described_by
-from zsim.model.workload import SampleBatch, Workload
+from zsim.model.workload import Inputs, SampleBatch, Workload
 
 torch = pytest.importorskip("torch", reason="needs torch: pip install 'zsim[torch]'")
 transformers = pytest.importorskip("transformers", reason="needs pip install 'zsim[torch]'")
@@ -207,7 +208,10 @@ PARTICULAR = {
     "qwen3_moe": EXPERTS | {"num_experts": 8},
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
+    "glm4_moe": EXPERTS | {"n_routed_experts": 8},
+    "glm4_moe_lite": LATENT,
 }
+NESTED_OR_HYBRID = [n for n in FAMILIES if re.search("_vl|qwen3_(5|next)|gemma3$|nemotron", n)]
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "kimi_k2"])
@@ -215,9 +219,12 @@ def test_a_built_in_family_agrees_with_its_trace(family):
     heads = transformers.models.auto.modeling_auto
     names = heads.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | {"bert": "BertForMaskedLM"}
     config = SMALL | PARTICULAR.get(family, {}) | {"model_type": family}
-    config["architectures"] = [names[family]]
+    config["architectures"] = [names.get(family)]
+    if family in NESTED_OR_HYBRID:
+        config = recording("activations.json.gz")["families"][family]["config"]
+    inputs = Inputs(image=(3, 64, 64), images=2) if "vision_config" in config else Inputs()
     unfused = family in ("gpt_oss", "gemma2")
-    traced = live.traced(family, config, SampleBatch(256, 2, unfused=unfused))
+    traced = live.traced(family, config, SampleBatch(256, 2, inputs, unfused))
     described = described_by(config)
     assert traced.graphs, traced.gaps
     assert [(t.name, t.shape) for t in traced.tensors] == [
@@ -227,7 +234,12 @@ def test_a_built_in_family_agrees_with_its_trace(family):
     def figures(model, **settings):
         attention = "unfused" if unfused else "flash"
         workload = Workload(
-            256, 2, Precision.model_validate("bf16-true"), attention=attention, **settings
+            256,
+            2,
+            Precision.model_validate("bf16-true"),
+            attention=attention,
+            inputs=inputs,
+            **settings,
         )
         lines = [line for profile in profiles_of(model, workload) for line in profile.lines]
         return (
@@ -256,3 +268,25 @@ def test_recorded_steps(case, saved):
     assert table.saved_bytes.sum() == pytest.approx(case["saved_bytes"], rel=0.01)
     peak = rank.steady_peak_bytes - rank.resting_bytes
     assert peak == pytest.approx(case["peak_with_gradients_bytes"], rel=0.02)
+
+
+TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "patch_size": 4}
+TOWER |= {"intermediate_size": 64, "image_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "patches"),
+    [
+        ("llava", {"image_seq_length": 16}, 17),
+        ("llava_next", {"image_seq_length": 16, "image_grid_pinpoints": [[16, 32]]}, 3 * 17),
+        ("idefics3", {}, 16),
+    ],
+)
+def test_a_tower_outside_the_families_runs_on_each_image(family, more, patches):
+    """CLIP's tower adds a token to an image's 16 patches, and LLaVA-NeXT adds two tiles."""
+    names = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    config = {"model_type": family, "architectures": [names[family]], "image_token_id": 9, **more}
+    config |= {"text_config": SMALL | {"model_type": "llama"}, "vision_config": TOWER}
+    training = {"sequence_length": 128, "inputs": {"images": 3}}
+    table = zsim.simulate(scenario(config, 1, training=training)).operators
+    assert table.flops[table.module.str.endswith("mlp.fc1")].sum() == 3 * patches * 2 * 32 * 64

@@ -237,9 +237,11 @@ def decoder(
 ) -> ModelSpec:
     """Return a model with Llama's embedding, last norm and head around `blocks`."""
     operators = (op for block in set(blocks) for op in block.operators)
-    windows = {op.window for op in operators if isinstance(op, CoreAttention)}
+    attention = [op for op in operators if isinstance(op, CoreAttention)]
+    windows = {op.window for op in attention}
     after, sizes = Builder(a.hidden), tuple(sorted(filter(None, windows)))
     shared: dict[str, Any] = {"rotary_width": a.head_dim, "masks": len(windows), "windows": sizes}
+    shared["masks_images"] = any(op.masks_images for op in attention)
     states = after.add(SharedTables, "model.rotary_emb", HIDDEN_STATES, **shared)
     tied_to = "model.embed_tokens" if config.get("tie_word_embeddings") else None
     softcap = bool(config.get("final_logit_softcapping"))

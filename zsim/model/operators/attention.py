@@ -42,6 +42,7 @@ class SharedTables(Operator):
     rotary_width: int = 0
     masks: int = 1
     windows: tuple[int, ...] = ()
+    masks_images: bool = False
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         (states,) = inputs
@@ -59,6 +60,10 @@ class SharedTables(Operator):
             if workload.attention == "unfused":
                 shape = (self.masks, workload.micro_batch, length, length)
                 tables.append(Value(shape, states.dtype))
+            elif (
+                workload.attention == "flash" and self.masks_images and workload.inputs.images != 0
+            ):
+                tables.append(Value((self.masks, workload.micro_batch, length, length), "bool"))
             elif workload.attention == "flash" and tape.dims.context == 1:
                 tables += [Value((length, length), "bool") for w in self.windows if length >= w]
         return tables

@@ -1,7 +1,9 @@
 """What forward is called with: a user's own sample, or a batch made up for a Hugging Face model."""
 
 import inspect
+import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -173,23 +175,46 @@ class HuggingFaceBatch:
             ids[:, end - tokens : end] = self.config.image_token_id
         kinds = (ids == self.config.image_token_id).long()
         named = {"input_ids": ids, "token_type_ids": kinds, "mm_token_type_ids": kinds.clone()}
-        named |= self._pixels(rows * images, patching) if images else {}
+        named |= self._pixels(rows, images, patching) if images else {}
         return {key: value for key, value in named.items() if key in self.takes}
 
-    def _pixels(self, count: int, patching: Patching) -> dict[str, Any]:
-        """Lay out so many images as the model's processor does."""
-        down, across = patching.grid(self.inputs)
+    def _pixels(self, rows: int, images: int, patching: Patching) -> dict[str, Any]:
+        """Lay out each sequence's images as the model's processor does, which `takes` tells."""
+        (down, across), count = patching.grid(self.inputs), rows * images
         channels = self.inputs.image[-3] if self.inputs.image else 3
         patch, sides = channels * patching.patch**2, [n * patching.patch for n in (down, across)]
-        shape: tuple[int, ...]
+        empty, ones = partial(torch.empty, device="meta"), partial(torch.ones, dtype=torch.long)
+
+        def each(value: list[Any]) -> Any:
+            return torch.tensor([value] * count)
+
         if "image_grid_thw" in self.takes:  # The patches of all images lie end to end.
-            shape = count * down * across, patch * patching.frames
-            named = {"image_grid_thw": [1, down, across]}
-        elif "image_position_ids" in self.takes:
-            shape = count, down * across, patch
-            places: list[Any] = [[x, y] for y in range(down) for x in range(across)]
-            named = {"image_position_ids": places}
-        else:
-            shape, named = (count, channels, *sides), {"image_sizes": sides}
-        each = {key: torch.tensor([value] * count) for key, value in named.items()}
-        return each | {"pixel_values": torch.empty(shape, device="meta")}
+            pixels = empty(count * down * across, patch * patching.frames)
+            return {"pixel_values": pixels, "image_grid_thw": each([1, down, across])}
+        if self.takes.keys() & {"image_position_ids", "spatial_shapes"}:  # Each has a row of them.
+            return {
+                "pixel_values": empty(count, down * across, patch),
+                "image_position_ids": each([[x, y] for y in range(down) for x in range(across)]),
+                "spatial_shapes": each([down, across]),
+                "pixel_attention_mask": ones(count, down * across),
+            }
+        if "aspect_ratio_ids" in self.takes:  # Every image is padded to all its tiles.
+            tiles = self.config.vision_config.max_num_tiles
+            return {
+                "pixel_values": empty(rows, images, tiles, channels, *sides),
+                "aspect_ratio_ids": ones(rows, images),
+                "aspect_ratio_mask": ones(rows, images, tiles),
+                "cross_attention_mask": ones(rows, self.length, images, tiles),
+            }
+        if "pixel_attention_mask" in self.takes:  # An image of zeros would be taken for padding.
+            return {"pixel_values": torch.ones(()).expand(rows, images, channels, *sides)}
+        if grids := getattr(self.config, "image_grid_pinpoints", None):  # Tiles follow the whole.
+            from transformers.image_processing_utils import select_best_resolution
+
+            tiles = 1 + math.prod(select_best_resolution(sides, grids)) // math.prod(sides)
+            return {
+                "pixel_values": empty(count, tiles, channels, *sides),
+                "image_sizes": each(sides),
+            }
+        sizes = {} if patching.side else {"image_sizes": each(sides)}
+        return sizes | {"pixel_values": empty(count, channels, *sides)}

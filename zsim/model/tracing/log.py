@@ -171,7 +171,8 @@ class Constants:
         is_cheap = all(map(is_small, outputs)) and all(
             torch.is_tensor(self._known(t)) for t in inputs
         )
-        if is_covered and is_cheap:
+        writes_small = function._schema.is_mutable and all(map(is_small, outputs))
+        if is_covered and (is_cheap or writes_small):
             reals = tensors_in(self.compute(function, arguments))
             for fake, real in zip(outputs, reals, strict=True):
                 self.add(fake, real)
