@@ -24,6 +24,7 @@ def lengths_of(stated, folder, limit=10**6, count=None):
         ",0\n0,12\n1,1024\n2,7\n",
         'id,text,n_tokens\n5,"a; b",12\n,,\n9,"two\nlines","1,024"\n3,c,7\n',
         "sep=;\nText;Length\na, b;12\nc;1024\nd;\ne;7\n",
+        "id,text,length\n1,a\tb,\n2,c,12\n3,d,1024\n4,e,7\nTotal,,1043\n",
         "text\tn\na\t12\nb\t1024\nc\t7\n",
     ],
 )
@@ -42,6 +43,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, text):
         ("12\n1.000\n", "could be 1 or 1000"),
         ("12\ntotal\n", "l.txt:2"),
         ("12\n" + "9" * 30, "at most"),
+        ("id,length\n1,NaN\n2,12\n", "l.txt:2.*NaN"),
         ("12,40\n13,50\n", "add a header"),
         ("prompt_len,response_len\n12,40\n", "which column has the lengths: prompt_len, resp"),
     ],

@@ -122,6 +122,8 @@ class Job:
             loss="full" if section.keeps_logits and own.loss in FUSED_LOSSES else own.loss,
             recompute="none",
             recomputed_blocks=None,
+            inputs=self.settings.training.inputs,
+            document_length=self.settings.training.document_length,
             evaluates=True,
         )
 

@@ -172,7 +172,7 @@ class Bounds:
             self._draws[key] = _drawn(batches, *plan)
         weights, largest, steps = self._draws[key]
         times = sum(w * np.array(self._costs_at(probe, size)[:3]) for size, w in weights.items())
-        passes = _PassCosts(*np.asarray(times), *self._costs_at(probe, largest)[3:])
+        passes = _PassCosts._make([*np.asarray(times), *self._costs_at(probe, largest)[3:]])
         return probe._replace(passes=passes, steps=steps)
 
     def _costs_at(self, probe: _Probe, tokens: int) -> _PassCosts:

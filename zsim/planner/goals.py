@@ -41,7 +41,7 @@ class Fastest:
     counts_saves = False
 
     def score(self, row: Row) -> float:
-        return row.get("epoch_seconds", row["step_time"]) if fits(row) else math.inf
+        return float(row.get("epoch_seconds") or row["step_time"]) if fits(row) else math.inf
 
     def score_bound(self, group: CandidateGroup, bound: LowerBound) -> float:
         return bound.steps * bound.step_time if bound.may_fit else math.inf

@@ -63,7 +63,7 @@ class Batches:
     @property
     def steps(self) -> int:
         """Return the updates in an epoch, a short last one included."""
-        return -(-self.tokens.shape[1] // self.loader.accumulation)
+        return -(-len(self.tokens[0]) // self.loader.accumulation)
 
     @property
     def sequences(self) -> int:

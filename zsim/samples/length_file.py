@@ -17,8 +17,9 @@ LONGEST = 10**9
 _NOT_DIGITS = re.compile(r"[^\d\n]", re.ASCII)
 _LIST = re.compile(r"\s*\[([\d\s,]*)\]\s*", re.ASCII)
 _ONE_LINE = re.compile(r"\s*(\d+(?:,? \d+){2,})\s*", re.ASCII)
-_NUMBER = re.compile(r"[-+]?\d")
+_NUMBER = re.compile(r"[-+]?\d[\d\s.,'_eE+-]*")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_TOTAL = re.compile(r"(grand )?total|sum", re.IGNORECASE)
 _OF_LENGTHS = re.compile(r"len|token|size|count", re.IGNORECASE)
 _Row = tuple[int, list[str]]
 """This is a line's number and its cells."""
@@ -66,6 +67,8 @@ def _from_table(text: str, column: str | None) -> Counts:
         except ValueError as error:
             raise ScenarioError(str(error), line=line) from None
         lengths.append(known[cell])
+    if any(map(_TOTAL.match, rows[-1][1])) and lengths[-1] == sum(lengths[:-1]):
+        lengths.pop()
     return np.array(lengths, np.int64)
 
 
@@ -73,9 +76,8 @@ def _rows(text: str) -> list[_Row]:
     """Return the rows that hold anything but a comment."""
     head = [line.strip() for line in text[:100_000].split("\n") if line.strip()[:1] not in "#"]
     # Commas that only group digits, as in 1,024, divide nothing.
-    others = "\n".join(line for line in head if not _GROUPED.fullmatch(line))
-    unquoted = re.sub(r'"[^"]*"', "", others)
-    delimiter = next((mark for mark in "\t;," if mark in unquoted), "\t")
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in head if not _GROUPED.fullmatch(line)]
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in unquoted))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -92,13 +94,15 @@ def _place(header: list[str], rows: list[_Row], column: str | None) -> int:
             hint = suggestion(column, header) if header else "the file has no header"
             raise ScenarioError(f"there is no column {column!r}; {hint}", key)
         return names.index(column.casefold())
-    numeric = [place for place, cell in enumerate(rows[0][1]) if _NUMBER.match(cell)]
+    found = ((n, cell) for _, cells in rows[:100] for n, cell in enumerate(cells))
+    numeric = sorted({place for place, cell in found if _NUMBER.fullmatch(cell)})
     named = [place for place, name in enumerate(names) if _OF_LENGTHS.search(name)]
-    for places in ([place for place in named if place in numeric], numeric):
+    others = [place for place in numeric if not _numbers_rows(rows, place)]
+    for places in ([place for place in named if place in numeric], others):
         if len(places) == 1:
             return places[0]
-    if len(others := [place for place in numeric if not _numbers_rows(rows, place)]) == 1:
-        return others[0]
+    if max(len(header), len(rows[0][1])) == 1:
+        return 0
     if not header:
         message = "a row has several numbers; keep one on each line, or add a header"
         raise ScenarioError(message, line=rows[0][0])
@@ -107,5 +111,5 @@ def _place(header: list[str], rows: list[_Row], column: str | None) -> int:
 
 def _numbers_rows(rows: list[_Row], place: int) -> bool:
     """Return whether the column counts up from 0 or 1, as a table's index does."""
-    cells = [cell for _, cells in rows[:100] for cell in cells[place : place + 1]]
+    cells = [cell for _, cells in rows[:100] for cell in cells[place : place + 1] if cell]
     return any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
