@@ -192,3 +192,14 @@ def test_a_stream_loses_no_token_and_needs_no_mask():
     plain = zsim.simulate(scenario(training={"attention": "flash"}, lengths=None))
     assert streamed.epoch["real_tokens"] == streamed.epoch["computed_tokens"] == 960 * 6144
     assert streamed.step_time == pytest.approx(plain.step_time)
+
+
+@pytest.mark.parametrize("images", [1, "fill"])
+def test_a_padding_free_row_has_the_images_of_all_its_samples(images):
+    def tower_flops(batching):
+        training = {"inputs": {"image": [3, 448, 448], "images": images}}
+        job = scenario(1, "ddp", "qwen2.5-vl-3b", training, lengths={"mean": 512, "max": 512})
+        rows = zsim.simulate(zsim.load(job, {"data.batching": batching})).operators
+        return rows[rows.module.str.contains("visual")].flops.sum()
+
+    assert tower_flops("padding-free") == tower_flops("pad") > 0

@@ -12,6 +12,7 @@ from zsim.job.job import Job
 from zsim.job.layout import Layout
 from zsim.job.weights import with_framework_dtypes
 from zsim.mesh import footprint
+from zsim.model.images import FILL
 from zsim.model.model import Model
 from zsim.model.precision import Precision
 from zsim.model.readers import live
@@ -106,10 +107,12 @@ def with_micro_batch(job: Job, tokens: int) -> Job:
         document_length=document or job.settings.training.document_length,
         masked=job.batches.needs_mask,
     )
-    if (joined := job.batches.loader.micro_batch // sequences) > 1:  # Each brings its images.
-        inputs = job.settings.training.inputs
-        images = joined * (1 if inputs.images is None else inputs.images)
-        workload = replace(workload, inputs=workload.inputs.model_copy(update={"images": images}))
+    if patching := job.model.patching:
+        inputs, joined = job.settings.training.inputs, job.batches.loader.micro_batch // sequences
+        if inputs.images != FILL:  # Each sample in a row brings its own images.
+            images = joined * (1 if inputs.images is None else int(inputs.images))
+            inputs = inputs.model_copy(update={"images": images})
+        workload = replace(workload, inputs=patching.within(inputs, length))
     is_same = (sequences, length) == (job.workload.micro_batch, job.workload.sequence_length)
     if is_same or not job.model.traced_with:
         return replace(job, workload=workload)
