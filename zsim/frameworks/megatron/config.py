@@ -87,7 +87,7 @@ def _doubt_recompute_groups(
     if size == 1:
         return
     key, chunks = "recompute_num_layers", parallel.pipeline * (parallel.virtual_stages or 1)
-    blocks = sum(1 for segment in model.segments if segment.is_block)
+    blocks = len(model.layers)
     # Never recomputing the other blocks of one group in each chunk holds at least as much.
     share = 1 - (size - 1) * chunks / max(blocks, 1)
     bound = {"training.recompute": share if share > 0 else "none", f"{KEY}.{key}": 1}
