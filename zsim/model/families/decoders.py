@@ -70,13 +70,17 @@ def smollm3(config: Config) -> ModelSpec:
     def rotates(layer: int) -> bool:
         return bool(listed[layer] if layer < len(listed) else (layer + 1) % every)
 
-    return llama(config, lambda n: config.get("use_sliding_window") and not rotates(n), rotates)
+    has_windows = bool(config.get("use_sliding_window"))
+    return llama(config, lambda layer: has_windows and not rotates(layer), rotates)
 
 
 def olmo2(config: Config, slides: Callable[[int], bool] = lambda _: False) -> ModelSpec:
     """Describe OLMo 2, whose norms follow each sublayer, and span all queries and all keys."""
     a = parts.architecture_of(config)
-    fields = attention_fields(config) | {"head_norm": "rms-fp32", "norm_spans_heads": True}
+    fields: dict[str, Any] = attention_fields(config) | {
+        "head_norm": "rms-fp32",
+        "norm_spans_heads": True,
+    }
 
     @cache
     def block(window: int | None) -> Builder:
@@ -116,7 +120,9 @@ def _gemma(config: Config, full_every: int, **attention: Any) -> ModelSpec:
     config = {"head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096, **config}
     a = parts.architecture_of(config)
     function = parts.activation_of(config, "gelu_pytorch_tanh")
-    fields = attention_fields(config) | {"softcap": bool(config["attn_logit_softcapping"])}
+    fields: dict[str, Any] = attention_fields(config) | {
+        "softcap": bool(config["attn_logit_softcapping"])
+    }
 
     @cache
     def block(window: int | None) -> Builder:

@@ -118,7 +118,10 @@ def _with_delta_net(
         for kind in ("key", "value")
     ]
     a = replace(a, mixer_heads=tuple(counts))
-    fields = attention_fields(config) | {"rotary": parts.rotary_share(config), "gated": True}
+    fields: dict[str, Any] = attention_fields(config) | {
+        "rotary": parts.rotary_share(config),
+        "gated": True,
+    }
     attention = partial(parts.grouped_attention, a=a, head_norm="rms-fp32", **fields)
     recurrence = partial(gated_delta_net, config=config, joined=joined)
     own = ("conv1d", *(("in_proj_qkvz", "in_proj_ba") if joined else ()), "norm", "out_proj")
@@ -174,8 +177,8 @@ def nemotron_h(config: Config) -> ModelSpec:
         "E": experts,
     }
     mixers["*"] = partial(parts.grouped_attention, a=a, name="mixer", **fields)
-    own = ("conv1d", "in_proj", "norm", "out_proj", "experts", "gate", "shared_experts")
-    own += ("fc1_latent_proj", "fc2_latent_proj")
+    own = ["conv1d", "in_proj", "norm", "out_proj", "experts", "gate", "shared_experts"]
+    own += ["fc1_latent_proj", "fc2_latent_proj"]
 
     @cache
     def block(letter: str) -> Builder:

@@ -95,7 +95,10 @@ def glm4_moe(config: Config) -> ModelSpec:
     defaults = {"first_k_dense_replace": 1, "n_shared_experts": 1, "partial_rotary_factor": 0.5}
     config = {"num_key_value_heads": 8, **defaults, **config}
     a = architecture_of(config, config["moe_intermediate_size"])
-    fields = attention_fields(config) | {"output_bias": False, "rotary": parts.rotary_share(config)}
+    fields: dict[str, Any] = attention_fields(config) | {
+        "output_bias": False,
+        "rotary": parts.rotary_share(config),
+    }
     norm: NormStyle | None = "rms" if config.get("use_qk_norm") else None
     attention = partial(parts.grouped_attention, a=a, head_norm=norm, **fields)
     return _with_shared_experts(a, config, attention, (*parts.PROJECTIONS, "self_attn"))

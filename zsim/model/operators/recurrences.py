@@ -35,7 +35,7 @@ class _Chunks(NamedTuple):
     sequences: int
     heads: int
     size: int
-    count: int
+    per_sequence: int
     """One sequence has so many chunks."""
 
     @classmethod
@@ -45,7 +45,7 @@ class _Chunks(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return self.sequences * self.heads * self.count
+        return self.sequences * self.heads * self.per_sequence
 
     def padded(self, value: Value, width: int) -> Value:
         return self.tape.pointwise("pad", value, shape=(self.batch * self.size, width))
@@ -161,22 +161,29 @@ class GatedDeltaRule(Recurrence):
         """Record the loop over chunks as one call, which keeps a state for each of them."""
         tape, k, v, c = chunks.tape, self.key_dim, self.value_dim, self.chunk
         sizes = (c, v, k), (c, v, k), (c, v, c), (k, v, c)
-        gemms = [chunks.gemm(*each)._replace(batch=chunks.batch // chunks.count) for each in sizes]
+        gemms = [
+            chunks.gemm(*each)._replace(batch=chunks.batch // chunks.per_sequence) for each in sizes
+        ]
         factors = tuple(tape.cast(each, gemms[0].dtype) for each in factors)
         output, corrected = Value(values.shape, "fp32"), Value(values.shape, gemms[0].dtype)
         states = [Value((chunks.batch, k, v), "fp32")]
         if tape.workload.precision.autocast:  # Two products each cast the state.
             states.append(Value((2 * chunks.batch, k, v), gemms[0].dtype))
             states.append(Value(values.shape, gemms[0].dtype))
-        piece, state = output.bytes // chunks.count, states[0].bytes // chunks.count
+        piece, state = output.bytes // chunks.per_sequence, states[0].bytes // chunks.per_sequence
         steps = elementwise(3 * piece, 3 * piece, 2 * piece, 2 * state, 3 * state)
         operands = values, *factors
         # The gradient of one chunk's slice is as large as the whole tensor, and is added up.
         slicing = elementwise(*(n * each.bytes for each in (*operands, output) for n in (1, 3)))
-        backward = (*(g for gemm in gemms for g in backward_gemms(gemm)), *steps, *slicing)
+        backward: tuple[DeviceOp, ...] = (
+            *(g for gemm in gemms for g in backward_gemms(gemm)),
+            *steps,
+            *slicing,
+        )
         saved = *factors, corrected, *states
-        gradient = Gradient(operands, saved, backward * chunks.count, output.bytes)
-        work, outputs = (*gemms, *steps) * chunks.count, (output, corrected, *states)
+        gradient = Gradient(operands, saved, backward * chunks.per_sequence, output.bytes)
+        work: tuple[DeviceOp, ...] = (*gemms, *steps) * chunks.per_sequence
+        outputs = (output, corrected, *states)
         return tape.record("chunk by chunk", operands, outputs, work, (gradient,), kind=_KIND)
 
 
@@ -236,7 +243,7 @@ class SelectiveScan(Recurrence):
         decayed = copy(tape.multiply(b, chunks.exp(steps)))
         states = chunks.product(decayed, copy(source), chunks.gemm(p, n, q))
         # Every chunk's state is decayed into every later one, in a single product.
-        heads, count = chunks.sequences * chunks.heads, chunks.count + 1
+        heads, count = chunks.sequences * chunks.heads, chunks.per_sequence + 1
         states = tape.pointwise("join", states, shape=(heads * count, p * n))
         between = chunks.exp(tape.pointwise("decay", steps, shape=(heads * count, count)))
         states = chunks.product(
@@ -259,9 +266,9 @@ def solve(tape: Tape, triangle: Value, source: Value, batch: int, kind: str = _K
     kernel = Gemm(size, source.elements // (batch * size), max(1, size // 2), "fp32", batch)
     output, operands = Value(source.shape, source.dtype), (triangle, source)
     outer = backward_gemms(kernel)[0]._replace(columns=size)
-    backward = (kernel, outer, *elementwise(2 * triangle.bytes))
+    backward: tuple[DeviceOp, ...] = (kernel, outer, *elementwise(2 * triangle.bytes))
     gradient = Gradient(operands, (triangle, output), backward, triangle.bytes)
-    work = (*elementwise(2 * bytes_of(operands)), kernel)
+    work: tuple[DeviceOp, ...] = (*elementwise(2 * bytes_of(operands)), kernel)
     return tape.record("triangular solve", operands, (output,), work, (gradient,), kind=kind)
 
 

@@ -229,7 +229,7 @@ def _masks_without_values(constants: Constants) -> Iterator[None]:
                     len(ranges[0]), -1, *map(len, ranges[2:])
                 )
 
-            stand_ins = {
+            stand_ins: dict[str, Any] = {
                 "find_packed_sequence_indices": lambda _: None,
                 "is_tracing": lambda tensor: not constants.cover([tensor]),
                 "_vmap_expansion_sdpa": broadcast,
