@@ -26,6 +26,7 @@ from zsim.program.operations import (
     Work,
 )
 from zsim.result.outcome import Outcome
+from zsim.result.rl_step import RlStep
 from zsim.result.timing import step_window
 from zsim.simulation.run import simulate
 
@@ -74,6 +75,8 @@ def limits_of(outcome: Outcome) -> list[Limit]:
         start, end = step_window(run(program, cluster), outcome.steady_step)
         if end - start < typical.step_time * (1 - _NOTICEABLE):
             found.append(Limit(cause, end - start))
+    if step := outcome.rl_step:
+        return _limits_of_rl(step, [Limit(c, seconds / typical.step_time) for c, seconds in found])
     if outcome.epoch:
         stretch = outcome.step_time / typical.step_time
         found = [Limit(cause, stretch * seconds) for cause, seconds in found]
@@ -83,6 +86,16 @@ def limits_of(outcome: Outcome) -> list[Limit]:
         if free.step_time < outcome.step_time * (1 - _NOTICEABLE):
             found.append(Limit("the CPU's issuing of kernels", free.step_time))
     return sorted(_without_echoes(outcome, found), key=lambda limit: limit.step_time_without)
+
+
+def _limits_of_rl(step: RlStep, of_update: list[Limit]) -> list[Limit]:
+    """Return an RL step's limits, given the share of an optimizer step that each cause leaves."""
+    shorter = {"generation": step._replace(generate=0.0), "the sync": step._replace(sync=0.0)}
+    for cause, share in of_update:
+        shorter[f"{cause} in the updates"] = step._replace(update=step.update * share)
+    limits = (Limit(cause, each.seconds) for cause, each in shorter.items())
+    noticed = (each for each in limits if each.step_time_without < step.seconds * (1 - _NOTICEABLE))
+    return sorted(noticed, key=lambda limit: limit.step_time_without)
 
 
 def _suspects(outcome: Outcome, found: list[Limit]) -> Iterator[tuple[str, Program, Cluster]]:

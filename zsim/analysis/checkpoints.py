@@ -17,7 +17,7 @@ from zsim.checkpointing.resharding import blocks_between, degrees_of
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import parse
 from zsim.mesh import Counts
-from zsim.program.operations import STEP_PHASES
+from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES
 from zsim.result.outcome import Outcome
 from zsim.result.spans import check_rows
 from zsim.result.summary import fit_figures
@@ -28,6 +28,8 @@ from zsim.simulation.run import simulate, with_resume
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_TRAINING = (*ROLLOUT_PHASES, *STEP_PHASES)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class CheckpointStudy:
             return None
         if self.obstacle:
             return f"the new job cannot load it, as {self.obstacle}"
-        fit = self.resuming.verdict_in(("init", "resume", *STEP_PHASES)).worst
+        fit = self.resuming.verdict_in(("init", "resume", *_TRAINING)).worst
         if first := fit.first_overflow:
             return f"the new job runs out of {fit.space} memory in {first.phase}"
         return None
@@ -139,7 +141,7 @@ class CheckpointStudy:
 
     def phases(self) -> list[dict[str, Any]]:
         """Return a row for each phase of the saving job."""
-        names = ("training" if p in STEP_PHASES else p for p in self.saving.run.phases)
+        names = ("training" if p in _TRAINING else p for p in self.saving.run.phases)
         fault = bool(self.saving.checkpoint_fault)
         return [_phase(self.saving, name, fault) for name in dict.fromkeys(names)]
 
@@ -257,7 +259,7 @@ def _to_mesh(saving: Outcome, parallel: Mapping[str, Any]) -> dict[str, Any]:
 
 def _phase(outcome: Outcome, name: str, is_unusable: bool) -> dict[str, Any]:
     """Return a phase's row. A resume is impossible, even if it fits, with nothing to load."""
-    verdict = outcome.verdict_in(STEP_PHASES if name == "training" else (name,))
+    verdict = outcome.verdict_in(_TRAINING if name == "training" else (name,))
     is_moot = is_unusable and name == "resume" and verdict.worst.room >= 0
     seconds = {"training": outcome.step_time, "save": outcome.stall.total}.get(name)
     return {

@@ -43,7 +43,7 @@ def _figures(outcome: Outcome, is_net: bool) -> Row:
     row = {
         "model_name": job.model.name,
         "device_name": job.cluster.device.name,
-        "ranks": job.cluster.ranks,
+        "ranks": job.devices,
         "launchable": outcome.framework.launchable,
         **heaviest_tensor(outcome),
         "assumed": list(assumed),

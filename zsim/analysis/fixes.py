@@ -6,6 +6,7 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from zsim.analysis.rl_fixes import RL_PHASES, rl_changes, shortfall
 from zsim.checkpointing.formats import mode_of
 from zsim.frameworks.framework import Change
 from zsim.frameworks.registry import FRAMEWORKS
@@ -86,7 +87,9 @@ def fix_for(outcome: Outcome) -> Fix | None:
         return None
     first = verdict.worst.first_overflow or verdict.device.point
     phases: tuple[str, ...] = (first.phase,)
-    if first.phase in STEP_PHASES:
+    if outcome.job.rollout and first.phase in RL_PHASES:
+        phases = RL_PHASES
+    elif first.phase in STEP_PHASES:
         phases = STEP_PHASES
     elif first.phase == "init" and outcome.verdict.worst.space == "device":
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
@@ -161,6 +164,7 @@ class _FixSearch:
 
     def fix(self, trial: _Trial) -> Fix:
         name = self.phases[0] if len(self.phases) == 1 else "training"
+        name = "the RL step" if self.phases == RL_PHASES else name
         change, keys = self._merged(trial.candidates), trial.keys_that_change_numbers
         return Fix(name, change, trial.verdict, trial.step_time, trial.step_time_range, keys)
 
@@ -191,6 +195,8 @@ class _FixSearch:
 
     def _merged(self, candidates: Sequence[FixCandidate]) -> Change:
         change = {key: value for c in candidates for key, value in c.change.items()}
+        if self.outcome.job.rollout:  # Its mini-batch gives the accumulation.
+            change.pop(_ACCUMULATION, None)
         if _ACCUMULATION in change:
             now = self.outcome.job.settings.training.accumulation
             factors = (Fraction(c.change.get(_ACCUMULATION, now), now) for c in candidates)
@@ -226,6 +232,10 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
     job = outcome.job
     if phase == "evaluation":
         return list(map(FixCandidate, _leaner_evaluations(job)))
+    if job.rollout:
+        changes += rl_changes(outcome, job.rollout)
+        if not shortfall(outcome, "log_probs", *STEP_PHASES):
+            return list(map(FixCandidate, changes))
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layouts[0].zero_stage and outcome.layouts[0].replica_group.size > 1:
         changes.append({"sharding.shard_group": None})
@@ -276,9 +286,7 @@ def _more_hardware(outcome: Outcome) -> list[FixCandidate]:
         enough = -(-(fit.point.bytes + fit.reserve) // GIB)
         return [FixCandidate({"cluster.host_memory": f"{enough} GiB"})]
     freed = outcome.framework.batch_in_training(job)
-    return [
-        FixCandidate(freed | {"cluster.ranks": job.cluster.ranks * factor}) for factor in (2, 4, 8)
-    ]
+    return [FixCandidate(freed | {"cluster.ranks": job.devices * factor}) for factor in (2, 4, 8)]
 
 
 def estimates_activations(job: Job) -> bool:

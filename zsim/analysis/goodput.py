@@ -129,7 +129,7 @@ def risk_of(outcome: Outcome) -> Risk | None:
         stall=settings.stall or outcome.stall.total,
         restart=settings.restart_time + phase_seconds(outcome.run, "resume") + lag,
         time_between_failures=settings.time_between_failures
-        or _RANK_SECONDS_PER_FAILURE / outcome.job.cluster.ranks,
+        or _RANK_SECONDS_PER_FAILURE / outcome.job.devices,
         shortest_interval=lag,
         step_time=outcome.step_time,
         stated_interval=stated.steps * outcome.step_time if isinstance(stated, Steps) else stated,

@@ -56,7 +56,7 @@ def whole_run_of(outcome: Outcome) -> WholeRun | None:
         return None
     steps = math.ceil(tokens / outcome.tokens_per_step)
     seconds = Estimate(outcome.step_time, *outcome.step_time_range[:2]).times(steps / goodput)
-    gpu_hours, price = seconds.times(job.cluster.ranks / HOUR), job.settings.cluster.price
+    gpu_hours, price = seconds.times(job.devices / HOUR), job.settings.cluster.price
     return WholeRun(
         steps,
         seconds.times(1 / DAY),

@@ -45,7 +45,7 @@ class Result:
     def step_time(self) -> float:
         """Return the seconds of the steady step, with all micro-batches and no checkpoint.
 
-        With `data.lengths` it is the mean step of an epoch.
+        With `data.lengths` it is the mean step of an epoch, and with `rl` the whole RL step.
         """
         return self._outcome.step_time
 
@@ -53,6 +53,11 @@ class Result:
     def epoch(self) -> dict[str, Any] | None:
         """Return one epoch's steps, seconds and tokens, or None without `data.lengths`."""
         return epoch._asdict() if (epoch := self._outcome.epoch) else None
+
+    @property
+    def rl_phases(self) -> dict[str, float] | None:
+        """Return the seconds of each phase of an RL step, or None without `rl`."""
+        return step.phases if (step := self._outcome.rl_step) else None
 
     @property
     def step_time_range(self) -> tuple[float, float]:
@@ -171,9 +176,12 @@ class Result:
 
         return pd.DataFrame([each.row() for each in job_candidates(self._outcome.layouts)])
 
-    def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the steady step's compute and communicators, for each class of equal ranks."""
-        return self._plot("timeline", ax)
+    def plot_timeline(self, ax: "Axes | None" = None, *, mini_batch: bool = False) -> "Axes":
+        """Draw the steady step's compute and communicators, for each class of equal ranks.
+
+        An RL step shows its phases, unless one `mini_batch` of its updates is asked for.
+        """
+        return self._plot("mini-batch" if mini_batch else "timeline", ax)
 
     def plot_pipeline(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the steady step's passes by pipeline rank, numbered by micro-batch."""

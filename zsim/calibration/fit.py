@@ -100,8 +100,7 @@ def calibrate(
         traced = measured.ranks or max((s.span for s in measured.samples), default=ranks)
         if traced != ranks:
             raise ScenarioError(f"has {ranks} ranks and the traced job {traced}", "--scenario")
-    if step_time and not scenario:
-        raise ScenarioError("needs the --scenario that took this long", "--step-time")
+    _check_timed_job(scenario, step_time)
     if not measured.samples and not step_time:
         raise ScenarioError("give an nccl-tests log, a trace, or --scenario with --step-time")
     notes = list(measured.notes)
@@ -133,6 +132,14 @@ def calibrate(
         for sample in samples
     ]
     return Calibration(section, residuals, step, notes)
+
+
+def _check_timed_job(scenario: Scenario | None, step_time: float | None) -> None:
+    if step_time and not scenario:
+        raise ScenarioError("needs the --scenario that took this long", "--step-time")
+    if step_time and scenario and scenario.settings.rl:
+        message = "an RL step's time says little of the device; measure a plain training step"
+        raise ScenarioError(message, "--step-time")
 
 
 def _read_json(path: Path, text: str, ranks: int | None) -> Measurements:

@@ -27,7 +27,7 @@ from zsim.report.console import show, table
 # The catalogue of plots is too slow to import for --help.
 _PLOTS = (
     "timeline, owners, pipeline, operators, memory, host-memory, peaks, balance, update-balance, "
-    "lengths, epoch"
+    "lengths, epoch, mini-batch"
 )
 
 

@@ -34,9 +34,9 @@ _DATA = files(__package__) / "data"
 SHEETS = {
     row["name"]: row for row in csv.DictReader((_DATA / "devices.csv").read_text().splitlines())
 }
-KERNELS, SUSTAINED, LINKS, ERRORS = (
+KERNELS, SUSTAINED, LINKS, ERRORS, RL = (
     json.loads((_DATA / f"{name}.json").read_text())
-    for name in ("kernels", "sustained", "links", "errors")
+    for name in ("kernels", "sustained", "links", "errors", "rl")
 )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from zsim.hardware.cluster import Cluster
 from zsim.job.chunks import Chunk, ChunkTable, Role
+from zsim.job.rollout import Rollout
 from zsim.mesh import Mesh, RankGroup
 from zsim.model.local import local_model
 from zsim.model.model import Model
@@ -43,6 +44,14 @@ class Job:
     """Only a stage's part has one."""
     batches: Batches | None = None
     """With `data.lengths`, these are an epoch's micro-batches, and the workload is one of them."""
+    rollout: Rollout | None = None
+    """With `rl`, this comes before each step's updates, whose micro-batches are `batches`."""
+
+    @property
+    def devices(self) -> int:
+        """Return all the devices that are paid for: the ranks, and an RL engine's own."""
+        rl = self.settings.rl
+        return self.cluster.ranks + ((rl.engine.ranks or 0) if rl else 0)
 
     @property
     def whole(self) -> "Job":

@@ -63,6 +63,9 @@ class Question:
 
 def spaces_of(scenario: Scenario, question: Question) -> list[CandidateSpace]:
     """Return a space of plans for each device asked about, at the scenario's rank count."""
+    if scenario.settings.rl:
+        message = "plan does not search RL steps; try `zsim compare --vary rl.engine.ranks=2,4`"
+        raise ScenarioError(f"{message}, or vary any other key", "rl")
     check_axes(question.axes)
     if derived := question.axes.keys() & _DERIVED.keys():
         raise ScenarioError(_DERIVED[min(derived)], min(derived))

@@ -19,8 +19,10 @@ from zsim.model.tensors import Tensors
 
 COMPUTE = "compute"
 COMMUNICATION = "communication"
-PHASES = ("init", "forward", "backward", "update", "evaluation", "save", "resume", "export")
 STEP_PHASES = ("forward", "backward", "update")
+ROLLOUT_PHASES = ("sync", "generate", "log_probs")
+"""In an RL step these come before the updates."""
+PHASES = ("init", *ROLLOUT_PHASES, *STEP_PHASES, "evaluation", "save", "resume", "export")
 
 Space = Literal["device", "host"]
 Size = int | Counts
@@ -40,6 +42,7 @@ class Category(Enum):
     ACTIVATION = "activation"
     TEMPORARY = "temporary"
     CHECKPOINT = "checkpoint"
+    ENGINE = "inference engine"
 
 
 class Effect(Enum):

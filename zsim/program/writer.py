@@ -122,6 +122,13 @@ class Writer:
             size = self._bytes(name, change)
             self._operations.append(Allocate(name, category, size, largest=largest))
 
+    def mirror(self, allocations: Iterable[Allocate], sign: int, space: Space) -> None:
+        """Add live allocations' bytes to a space, or take them from it. Their handles stay live."""
+        self._operations += (
+            Allocate(each.name, each.category, sign * each.bytes, space, largest=0)
+            for each in allocations
+        )
+
     def scratch(
         self,
         name: str,

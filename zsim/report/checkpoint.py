@@ -15,7 +15,7 @@ from zsim.io.units import format_bytes, format_seconds
 from zsim.job.job import Job
 from zsim.mesh import Counts
 from zsim.model.tensors import Tensor
-from zsim.program.operations import STEP_PHASES
+from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES
 from zsim.report import sentences
 from zsim.report.console import labelled, table, verdict_line
 from zsim.report.sentences import without_resume
@@ -23,7 +23,7 @@ from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
 
 _MOST_NAMES = 4
-_BEFORE_THE_SAVE = ("init", *STEP_PHASES, "evaluation")
+_BEFORE_THE_SAVE = ("init", *ROLLOUT_PHASES, *STEP_PHASES, "evaluation")
 
 
 def checkpoint_screen(study: CheckpointStudy) -> Group:

@@ -43,6 +43,12 @@ def samples_sentence(outcome: Outcome) -> str:
     if not (batches := outcome.job.batches):
         return ""
     workload = outcome.job.workload
+    if rl := outcome.job.settings.rl:
+        return (
+            f"{rl.sequences:,} of {batches.kept.mean():,.0f} tokens on average, in "
+            f"{counted(rl.updates, 'optimizer step')}; peaks are those of a micro-batch of "
+            f"{workload.micro_batch} x {workload.sequence_length:,}"
+        )
     return (
         f"{samples_text(batches)}; {cut_text(batches)}\nthe peak is that of the largest "
         f"micro-batch, {workload.micro_batch} x {workload.sequence_length:,} tokens"

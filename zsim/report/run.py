@@ -12,6 +12,7 @@ from zsim.report import sentences
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence, gains_sentence, samples_sentence
 from zsim.report.partition import balance_sentence
+from zsim.report.rl import engine_sentence, phases_sentence
 from zsim.report.traffic import largest_sentence, waiting_sentence
 from zsim.result.outcome import Outcome
 from zsim.result.timeline import alike_ranks
@@ -75,14 +76,16 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
         ("Fix", sentences.fix_sentence(outcome, advice.fix)),
         (other.space.capitalize(), elsewhere),
         ("Step", step),
+        ("Phases", phases_sentence(outcome)),
+        ("Engine", engine_sentence(outcome.job.rollout)),
         ("Range", sentences.range_sentence(outcome.step_time_range)),
         ("Epoch", epoch_sentence(outcome)),
         ("Samples", samples_sentence(outcome)),
         ("Batching", gains_sentence(outcome, advice.batching)),
         ("Run", sentences.whole_run_sentence(outcome)),
-        ("Waiting", waiting_sentence(outcome.typical)),
+        ("Waiting", "" if outcome.rl_step else waiting_sentence(outcome.typical)),
         ("Limit", _limits_sentence(outcome, advice.limits)),
-        ("Traffic", largest_sentence(outcome.typical)),
+        ("Traffic", "" if outcome.rl_step else largest_sentence(outcome.typical)),
         ("Evaluation", sentences.evaluation_sentence(outcome)),
         ("Save", sentences.stall_sentence(outcome)),
         ("Balance", balance_sentence(outcome)),

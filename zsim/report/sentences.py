@@ -138,7 +138,7 @@ def job_sentence(outcome: Outcome) -> str:
     job, precision = outcome.job, outcome.job.workload.precision
     return (
         f"{job.model.name} ({elements_of(job.model.tensors):,} parameters, {precision.name}) "
-        f"on {job.cluster.ranks:,} x {job.cluster.device.name}; "
+        f"on {job.devices:,} x {job.cluster.device.name}; "
         f"{_layout(outcome)}, following {outcome.framework.follows}"
     )
 
@@ -146,9 +146,7 @@ def job_sentence(outcome: Outcome) -> str:
 def short_job(outcome: Outcome) -> str:
     """Name the model, the cluster and the layout briefly enough for a title."""
     job = outcome.job
-    return (
-        f"{job.model.name} on {job.cluster.ranks:,} x {job.cluster.device.name}, {_layout(outcome)}"
-    )
+    return f"{job.model.name} on {job.devices:,} x {job.cluster.device.name}, {_layout(outcome)}"
 
 
 def _layout(outcome: Outcome) -> str:
@@ -297,7 +295,7 @@ def whole_run_sentence(outcome: Outcome) -> str:
     job, whole = outcome.job, whole_run_of(outcome)
     tokens, price = job.settings.training.tokens, job.settings.cluster.price
     if not tokens and price:
-        cost = amount(price * job.cluster.ranks / 3600 * 1e9 / outcome.tokens_per_second)
+        cost = amount(price * job.devices / 3600 * 1e9 / outcome.tokens_per_second)
         return f"a billion tokens cost {cost} at {price:g} a GPU-hour; set training.tokens for more"
     if tokens and outcome.checkpoint_fault:
         return "no days or cost are given, since the checkpoint cannot resume"

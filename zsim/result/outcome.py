@@ -27,6 +27,7 @@ from zsim.result.doubt import deciding_gaps
 from zsim.result.epoch import Epoch, epoch_of, lockstep_ranks
 from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
+from zsim.result.rl_step import RlStep, moving_seconds, rl_step_of
 from zsim.result.saves import ResumeFailure, Stall, resume_failure, stall_of, timeout_of
 from zsim.result.timing import CohortStep, StepParts, StepSplit, split_step, step_window
 from zsim.scenario.loading import Scenario
@@ -78,12 +79,15 @@ class Outcome:
 
     @property
     def step_time(self) -> float:
-        """Return the seconds of the steady step, or of the mean step of an epoch."""
+        """Return the seconds of the steady step, of an epoch's mean step, or of an RL step."""
+        if self.rl_step:
+            return self.rl_step.seconds
         return self.epoch.seconds / self.epoch.steps if self.epoch else self._simulated_step
 
     @property
     def _simulated_step(self) -> float:
-        return self.steady_window[1] - self.steady_window[0]
+        moving = moving_seconds(self.run, self.steady_step, STEP_PHASES) if self.job.rollout else 0
+        return self.steady_window[1] - self.steady_window[0] - moving
 
     @property
     def typical(self) -> "Outcome":
@@ -91,9 +95,20 @@ class Outcome:
         batches = self.job.batches
         return self.simulate_at(batches.typical) if batches and self.simulate_at else self
 
-    @cached_property
+    @property
     def epoch(self) -> Epoch | None:
         """Return an epoch's figures, if the samples' lengths are given. It takes further runs."""
+        return None if self.job.rollout else self.drawn_steps
+
+    @cached_property
+    def rl_step(self) -> RlStep | None:
+        """Return the seconds of an RL step's phases, if the job has one. It takes further runs."""
+        drawn = self.drawn_steps if self.job.rollout else None
+        return drawn and rl_step_of(self.job, self.run, drawn)
+
+    @cached_property
+    def drawn_steps(self) -> Epoch | None:
+        """Return the figures of all the optimizer steps whose micro-batches were drawn."""
         job, simulate_at, typical = self.job, self.simulate_at, self.typical
         if not (batches := job.batches) or not simulate_at:
             return None
@@ -112,8 +127,14 @@ class Outcome:
     def step_time_range(self) -> StepRange:
         """Return the 80% interval of a real run's step time."""
         own = self.typical
-        return step_range(
-            own.layouts[0], own.cohort_steps, self.step_time, own.cpu_share, own.exposed_share
+        seconds = own.step_time if self.rl_step else self.step_time
+        found = step_range(
+            own.layouts[0], own.cohort_steps, seconds, own.cpu_share, own.exposed_share
+        )
+        if not self.rl_step:
+            return found
+        return self.rl_step.range(
+            found._replace(low=found.low / seconds, high=found.high / seconds)
         )
 
     @cached_property
@@ -129,6 +150,9 @@ class Outcome:
     @cached_property
     def step_parts(self) -> StepParts:
         """Return where the mean rank's step goes, in detail."""
+        if self.rl_step:
+            shares_devices = self.job.devices == self.job.cluster.ranks
+            return self.rl_step.parts(self.typical.step_parts, shares_devices)
         if not (epoch := self.epoch):
             return split_step(self.run, self.cohort_steps, self.step_time)
         waiting = epoch.waiting_seconds / epoch.steps
@@ -164,6 +188,8 @@ class Outcome:
     @property
     def tokens_per_step(self) -> float:
         """Return the tokens that the mean step trains on, without padding."""
+        if self.job.rollout:
+            return self.job.rollout.tokens * self.job.rollout.section.epochs
         if self.epoch:
             return self.epoch.real_tokens / self.epoch.steps
         return self.job.workload.sequence_length * self.job.global_batch
@@ -176,7 +202,7 @@ class Outcome:
         if job.batches and not job.model.traced_with:
             length = round(job.batches.attended)
         per_token = flops_per_token(job.model, length, job.settings.training.inputs)
-        return per_token * self.tokens_per_second / (cluster.ranks * cluster.device.peak_flops)
+        return per_token * self.tokens_per_second / (job.devices * cluster.device.peak_flops)
 
     @cached_property
     def memory(self) -> Memory:

@@ -67,6 +67,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     return headline(outcome) | {
         "trainable_parameters": outcome.trainable_parameters,
         "epoch": outcome.epoch and outcome.epoch._asdict(),
+        "rl_phases": outcome.rl_step and outcome.rl_step.phases,
         "bubble": outcome.step_parts.bubble,
         "exposed_by_axis": outcome.step_parts.exposed_by_axis,
         "framework": outcome.framework.name,

@@ -59,6 +59,8 @@ class Batches:
     """In padding-free micro-batches, these are the sums of their samples' squared lengths."""
     needs_mask: bool
     """Whether causality alone does not say what a token attends to."""
+    bound: int = 0
+    """Memory is sized for a micro-batch of so many tokens, even if none was drawn."""
 
     @property
     def steps(self) -> int:
@@ -73,7 +75,7 @@ class Batches:
     @cached_property
     def largest(self) -> int:
         """Return the tokens of the largest micro-batch of any shuffle."""
-        return self.rounded(self.tokens.max())
+        return self.rounded(max(self.tokens.max(), self.bound))
 
     @cached_property
     def typical(self) -> int:

@@ -27,6 +27,8 @@ _SHORT_FORMS = {
     "sharding": "framework",
     "options": "file",
     "lengths": "file",
+    "prompt_lengths": "file",
+    "response_lengths": "file",
 }
 _MOST_MAP_CHARACTERS = 200_000
 """Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
@@ -37,6 +39,8 @@ _PATH_KEYS = (
     "cluster.calibration",
     "data.lengths",
     "data.lengths.file",
+    "rl.prompt_lengths.file",
+    "rl.response_lengths.file",
     "sharding.options",
     "sharding.options.file",
     "sharding.partition",

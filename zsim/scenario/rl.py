@@ -85,6 +85,16 @@ class RlSection(Section):
         """These are the responses of one RL step."""
         return self.prompts * self.generations
 
+    @property
+    def length_limit(self) -> int:
+        """These are the most tokens that a prompt and its response can have together."""
+        return (self.prompt_lengths.max or 0) + (self.response_lengths.max or 0)
+
+    @property
+    def updates(self) -> int:
+        """These are the optimizer steps in one RL step."""
+        return self.epochs * -(-self.sequences // (self.mini_batch or self.sequences))
+
     @model_validator(mode="after")
     def _is_one_batch(self) -> Self:
         for key in ("prompt_lengths", "response_lengths"):

@@ -22,6 +22,7 @@ from zsim.program.operations import Program
 from zsim.simulation.prepare import list_defaults
 from zsim.training.evaluation import write_evaluation
 from zsim.training.interpreter import Interpreter
+from zsim.training.offload import STATES
 from zsim.training.stage import Stage
 
 _STEPS_BEHIND_A_WRITE = 2
@@ -80,9 +81,13 @@ def _write_phases(
     start_up(stage, saved.layouts, trainer.hooks.start)
     allocate_beside_weights(job, out)
     trainer.reference.start()
+    if trainer.engine:
+        trainer.offloader.keep_only(())
+        trainer.engine.start()
     for _ in range(job.settings.training.steps):
         trainer.write_step()
     out.begin(trainer.step, "evaluation" if job.settings.evaluation else "save")
+    trainer.offloader.keep_only(STATES)
     trainer.hooks.before_save()
     if job.settings.evaluation:
         write_evaluation(trainer)
@@ -95,10 +100,12 @@ def _write_phases(
         out.wait(writing)
     if read is not None:
         _begin_together(stage, trainer.step, "resume")
+        trainer.offloader.keep_only(STATES)
         if chosen.resume(stage, read):
             trainer.write_step()
     if job.settings.checkpoint.export != "none":
         _begin_together(stage, trainer.step, "export")
+        trainer.offloader.keep_only(STATES)
         export(stage, chosen, saved)
 
 

@@ -29,6 +29,7 @@ from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
 from zsim.simulation.drawing import batches_of, default_limit, gaps_of_batches
 from zsim.simulation.model_gaps import gaps_of_model, notes_on_trace
+from zsim.simulation.rollouts import on_trainer_ranks, rollout_of, with_rl_batches
 
 
 def prepare(scenario: Scenario) -> Job:
@@ -37,7 +38,7 @@ def prepare(scenario: Scenario) -> Job:
     sharding = scenario.settings.sharding
     if sharding.framework != framework.name:  # Spelt another way.
         scenario = scenario.replace({"sharding.framework": framework.name})
-    settings = scenario.settings
+    settings = on_trainer_ranks(scenario.settings)
     model = load_model(settings.model, folder, sample_of(settings))
     if not elements_of(model.trainable):
         raise ScenarioError("nothing is trainable, so there is no step to simulate", "model")
@@ -47,6 +48,7 @@ def prepare(scenario: Scenario) -> Job:
         settings, options = framework.configure(settings, model, folder, remarks)
     else:
         options = parse_options(framework.options, settings.sharding.options, remarks)
+    settings, drawn = with_rl_batches(settings, folder, remarks)
     training = settings.training
     if model.traced_with and sample_of(settings) != sample_of(scenario.settings):
         model = load_model(settings.model, folder, sample_of(settings))  # As a ds_config has it.
@@ -87,7 +89,10 @@ def prepare(scenario: Scenario) -> Job:
     job = Job(
         settings, options, folder, model, groups, cluster, workload, remarks, arranged.pipeline
     )
-    if batches := batches_of(job):
+    if drawn:
+        job = replace(job, rollout=rollout_of(job, scenario.settings, drawn))
+        job = with_micro_batch(replace(job, batches=drawn.trained), drawn.trained.largest)
+    elif batches := batches_of(job):
         job = with_micro_batch(replace(job, batches=batches), batches.largest)
         remarks.gaps += gaps_of_batches(job, batches)
     remarks.gaps += gaps_of_model(job)

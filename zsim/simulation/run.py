@@ -37,10 +37,13 @@ def simulate(
 
 
 def _for_timing(job: Job) -> Job:
-    """Return the job without its activations, which take long to write and no time to hold."""
+    """Return the job without its activations, which take long to write and no time to hold.
+
+    Of an RL step, only an optimizer step is left.
+    """
     training = job.settings.training.model_copy(update={"activation_memory": 0})
     settings = job.settings.model_copy(update={"training": training})
-    return replace(job, settings=settings, remarks=Remarks())
+    return replace(job, settings=settings, remarks=Remarks(), rollout=None)
 
 
 def _extremes_of(scenario: Scenario) -> Callable[[Overrides], Outcome]:

@@ -11,11 +11,14 @@ from typing import Literal, NamedTuple
 
 from zsim.job.chunks import Role
 from zsim.job.job import Job
+from zsim.job.rollout import Rollout
 from zsim.parallel.schedules import PassKind, Pipeline, Slot
+from zsim.training.offload import STATES, State
 from zsim.training.p2p import P2pBatch, forward_only, with_p2p
 
 PASSES: tuple[PassKind, ...] = ("F", "B", "I", "W")
 ChunkKind = Literal["UNSHARD", "WAIT_UNSHARD", "RESHARD", "REDUCE_GRAD"]
+RlKind = Literal["MOVE", "SYNC", "GENERATE", "END_FORWARDS"]
 _MAX_ACTIVE_CHUNKS = 3  # PyTorch's max_active_stages.
 
 
@@ -31,7 +34,7 @@ class Batch(NamedTuple):
 class Action(NamedTuple):
     """One thing that a stage does: a pass, or a transfer, a gather, a reduction or the update."""
 
-    kind: PassKind | ChunkKind | Literal["P2P", "FINALIZE_GRADS", "UPDATE"]
+    kind: PassKind | ChunkKind | RlKind | Literal["P2P", "FINALIZE_GRADS", "UPDATE"]
     model: Role
     batch: Batch
     chunk: int
@@ -39,6 +42,8 @@ class Action(NamedTuple):
     phase: str
     p2p: tuple[P2pBatch, ...] = ()
     """The sends and receives of a `P2P` action."""
+    keeps: tuple[State, ...] = ()
+    """After a `MOVE`, only this is on the device, of the state that RL offloads."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +85,7 @@ def step_actions(job: Job, asked: StepPolicy) -> list[Action]:
         if before:
             actions.append(Action("P2P", "trained", batch, chunk, phase, before))
         actions.append(Action(kind, "trained", batch, chunk, phase))
-        if kind == "F" and job.model.reference:
+        if kind == "F" and job.model.reference and not job.settings.rl:
             actions.append(Action("F", "reference", batch, chunk, phase))
         if after:
             actions.append(Action("P2P", "trained", batch, chunk, phase, after))
@@ -92,10 +97,50 @@ def step_actions(job: Job, asked: StepPolicy) -> list[Action]:
 
 def evaluation_actions(job: Job, number: int, sequences: int, length: int) -> list[Action]:
     """Return the stage's actions for one micro-batch of an evaluation."""
-    batch, phase = Batch(number, False, sequences, length), "evaluation"
     roles: list[Role] = ["evaluated", "reference"] if job.model.reference else ["evaluated"]
+    return _forwards(job, roles, Batch(number, False, sequences, length), "evaluation")
+
+
+def scored_shapes(job: Job, rollout: Rollout) -> list[tuple[int, int]]:
+    """Return the micro-batches that are run in `log_probs`: the largest, and then a mean one."""
+    if job.model.traced_with:  # A trace has only its own shape.
+        return [(job.workload.micro_batch, job.workload.sequence_length)]
+    return [rollout.scored.shape(n)[:2] for n in (rollout.scored.largest, rollout.scored.typical)]
+
+
+def move(job: Job, phase: str, *needed: State) -> Action:
+    """Return the action that leaves the `needed` state on the device, or all if the tool does."""
+    stays = job.settings.rl and job.settings.rl.offload_for == "generation"
+    return _plain("MOVE", phase)._replace(keeps=STATES if stays else needed)
+
+
+def rollout_actions(job: Job, rollout: Rollout) -> list[Action]:
+    """Return the stage's actions in an RL step, up to its updates."""
+    actions = [
+        move(job, "sync", "parameters"),
+        _plain("SYNC", "sync"),
+        _plain("MOVE", "sync"),
+        _plain("GENERATE", "generate"),
+    ]
+    models: dict[Role, State] = {"evaluated": "parameters"} if rollout.section.old_log_probs else {}
+    if job.model.reference:
+        models["reference"] = "reference" if job.model.reference == "copy" else "parameters"
+    for role, state in models.items():
+        actions.append(move(job, "log_probs", state))
+        for number, shape in enumerate(scored_shapes(job, rollout)):
+            actions += _forwards(job, [role], Batch(number, False, *shape), "log_probs")
+        actions.append(_plain("END_FORWARDS", "log_probs"))
+    return [*actions, move(job, "forward", "parameters", "gradients", "optimizer")]
+
+
+def _plain(kind: RlKind, phase: str) -> Action:
+    return Action(kind, "trained", Batch(0, False, 0, 0), 0, phase)
+
+
+def _forwards(job: Job, roles: Sequence[Role], batch: Batch, phase: str) -> list[Action]:
+    """Return one micro-batch's forwards without gradients, with their sends and receives."""
     actions: list[Action] = []
-    for before, slot, after in forward_only(job.pipeline, job.pipeline_rank, number):
+    for before, slot, after in forward_only(job.pipeline, job.pipeline_rank, batch.number):
         actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, before))
         actions += (Action("F", role, batch, slot.chunk, phase) for role in roles)
         actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, after))

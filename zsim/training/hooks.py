@@ -84,7 +84,8 @@ class Hooks:
     def before_save(self) -> None:
         """Bring every rank's weights up to date, if the update left that to the next step.
 
-        Where the job evaluates before it saves, this comes before the evaluation.
+        Where the job evaluates before it saves, this comes before the evaluation. An RL step's
+        sync calls it too.
         """
 
     def after_evaluation(self) -> None:

@@ -6,11 +6,14 @@ from zsim.job.chunks import Chunk
 from zsim.job.weights import refresh_fp8_copies
 from zsim.parallel.schedules import PassKind
 from zsim.program.operations import STEP_PHASES, Allocate, Label, Pass
-from zsim.training.actions import Action, step_actions
+from zsim.training.actions import Action, move, rollout_actions, step_actions
 from zsim.training.autograd import Autograd
+from zsim.training.engine_side import EngineSide
 from zsim.training.hooks import Hooks, PassContext
+from zsim.training.offload import Offloader
 from zsim.training.p2p import P2pWriter
 from zsim.training.reference import ReferenceHooks
+from zsim.training.weight_sync import write_sync
 
 
 class Interpreter:
@@ -25,6 +28,9 @@ class Interpreter:
         )
         self.reference = ReferenceHooks(hooks.stage)
         self.actions = step_actions(self.job, self.step_policy)
+        rollout = self.job.rollout
+        self.offloader = Offloader(self.out, rollout.section.offload if rollout else ())
+        self.engine = EngineSide(hooks.stage, rollout) if rollout else None
         self.step = 0
         own = Autograd(hooks)
         self._autograd = {"trained": own, "evaluated": own, "reference": Autograd(self.reference)}
@@ -35,8 +41,16 @@ class Interpreter:
         self._steady_step: list[Pass] = []
 
     def write_step(self) -> None:
-        """Add the next optimizer step to the program."""
-        out, self.step = self.out, self.step + 1
+        """Add the next step to the program. An RL step has one optimizer step for all of them."""
+        self.step += 1
+        if rollout := self.job.rollout:
+            self.follow(rollout_actions(self.job, rollout))
+        self._write_optimizer_step()
+        if rollout:
+            self.follow([move(self.job, "update")])
+
+    def _write_optimizer_step(self) -> None:
+        out = self.out
         if self._steady_step:
             out.repeat(self._steady_step, self.step)
             return
@@ -105,3 +119,19 @@ class Interpreter:
             case "UPDATE":
                 self.hooks.update()
                 refresh_fp8_copies(self.job, self.out)
+            case _:
+                self._act_in_rollout(action)
+
+    def _act_in_rollout(self, action: Action) -> None:
+        assert self.engine
+        match action.kind:
+            case "MOVE":
+                self.offloader.keep_only(action.keeps)
+            case "SYNC":
+                self.hooks.before_save()
+                self.engine.wake_weights()
+                write_sync(self.hooks.stage, self.engine.rollout)
+            case "GENERATE":
+                self.engine.generate()
+            case "END_FORWARDS":
+                self.hooks.after_evaluation()

@@ -1,10 +1,11 @@
-"""DPO's reference model: where its weights rest, and how they are gathered for its forward."""
+"""The reference model: where its weights rest, and how they are gathered for its forward."""
 
 from zsim.job.passes import SegmentPass
 from zsim.job.weights import scales_of
 from zsim.model.tensors import Segment, Tensors
 from zsim.program.operations import Allocate, Category, Collective, Timed
 from zsim.training.hooks import Hooks, PassContext
+from zsim.training.offload import REFERENCE
 from zsim.training.stage import Stage
 
 
@@ -23,7 +24,7 @@ class ReferenceHooks(Hooks):
     def start(self) -> None:
         if not self.is_copy:
             return
-        stage, name, tensors = self.stage, "reference model", _base(self.stage.model.tensors)
+        stage, name, tensors = self.stage, REFERENCE, _base(self.stage.model.tensors)
         weight_bytes = stage.precision.weight_bytes
         if scales := scales_of(tensors):
             self.out.allocate("scales of quantized weights", Category.PARAMETER, scales)
@@ -76,8 +77,7 @@ class ReferenceHooks(Hooks):
         if self.stage.layout.parameter_space == "host":
             shard = size // group.size
             after = (out.copy("reference to device", shard, "pcie", stream="to device"),)
-        name = "reference model"
-        return out.collective(name, "all_gather", size, group, after=after, shares=shares)
+        return out.collective(REFERENCE, "all_gather", size, group, after=after, shares=shares)
 
 
 def _base(tensors: Tensors) -> Tensors:

@@ -1,7 +1,7 @@
 """A proof puts one scenario through the audit and the run on real numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zsim.io.schema import choose
@@ -39,6 +39,7 @@ class Proof:
             ),
             "the rounding of quantized weights": bool(scales_of(job.model.frozen)),
             "the rounding of products in fp8": bool(job.workload.fp8),
+            "the RL step's sync, generation and log-probs": bool(job.settings.rl),
             "the reference model": bool(job.model.reference),
             "the collectives inside a layer": any(
                 job.mesh.size(axis) > 1 for axis in ("tensor", "context", "expert", "expert_tensor")
@@ -69,6 +70,6 @@ def prove(scenario: Scenario, inject: str | None = None) -> Proof:
     """Return both checks of the scenario, with the fault named `inject` in the sharded run."""
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
     with scenario.origin.locating():
-        layouts, program = write_program(prepare(scenario))
+        layouts, program = write_program(replace(prepare(scenario), rollout=None))
     execution = execute(layouts, FAULTS[fault] if fault else Fault())
     return Proof(layouts[0], audit(layouts, program), execution, fault)

@@ -8,6 +8,7 @@ from zsim.report.charts.epoch import epoch_charts, lengths_charts
 from zsim.report.charts.memory import memory_chart, peaks_chart
 from zsim.report.charts.operators import operator_charts
 from zsim.report.charts.owners import balance_chart, owners_chart
+from zsim.report.charts.rl import rl_step_chart
 from zsim.report.charts.timeline import pipeline_chart, timeline_chart
 from zsim.result import tables
 from zsim.result.outcome import Outcome
@@ -24,14 +25,24 @@ def _of_mean_step(chart_of: Callable[[Outcome], Chart]) -> Callable[[Outcome], l
         if not outcome.job.batches:
             return [chart]
         tokens = f"Every micro-batch has the mean {outcome.job.batches.typical:,} tokens."
+        if outcome.job.rollout:
+            tokens = f"This is one optimizer step, without the RL tool's own work. {tokens}"
         sentences = filter(None, (chart.subtitle.removesuffix("."), tokens))
         return [replace(chart, subtitle=". ".join(sentences))]
 
     return plot
 
 
+def _timeline(outcome: Outcome) -> list[Chart]:
+    """An RL step shows its phases, and leaves the lanes of its updates to `mini-batch`."""
+    if (rollout := outcome.job.rollout) and (step := outcome.rl_step):
+        return [rl_step_chart(outcome, rollout, step)]
+    return PLOTS["mini-batch"](outcome)
+
+
 PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
-    "timeline": _of_mean_step(timeline_chart),
+    "timeline": _timeline,
+    "mini-batch": _of_mean_step(timeline_chart),
     "owners": _of_mean_step(owners_chart),
     "pipeline": _of_mean_step(pipeline_chart),
     "operators": lambda outcome: operator_charts(tables.operators(outcome.typical)),
@@ -48,4 +59,6 @@ PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
 def plots_of(outcome: Outcome) -> Plots:
     """Return the plots that a run's folder and its page hold."""
     skipped = {"update-balance"} if len(outcome.layouts) > 1 else {"update-balance", "pipeline"}
+    if not outcome.job.rollout:
+        skipped.add("mini-batch")
     return {name: plot(outcome) for name, plot in PLOTS.items() if name not in skipped}

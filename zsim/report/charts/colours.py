@@ -28,6 +28,7 @@ IN_THE_DARK = {
 VERDICTS = {"fits": BLUE, "tight": ORANGE, "unknown": GREY, "out-of-memory": VERMILION}
 COMPUTING = {"forward": _MIST, "backward": _SLATE, "update": GREEN}
 """The passes are quiet, so that transfers stand out."""
+RL_STEP = {"sync": WINE, "generate": _SAND, "other": GREY, "log_probs": SKY, "update": GREEN}
 OPERATIONS = {
     "all_reduce": ORANGE,
     "reduce_scatter": BLUE,
@@ -54,6 +55,7 @@ CATEGORIES = {
     Category.ACTIVATION: SKY,
     Category.TEMPORARY: MUTED,
     Category.CHECKPOINT: PURPLE,
+    Category.ENGINE: _SAND,
 }
 """They stack in this order: what changes least is lowest."""
 STEP_PARTS = {"compute": _SLATE, "exposed_communication": EXPOSED, "waiting": _MIST}

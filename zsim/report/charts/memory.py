@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from zsim.engine.records import StepPhase
 from zsim.io.errors import counted
 from zsim.io.units import byte_unit, format_bytes, format_seconds
-from zsim.program.operations import STEP_PHASES, Category
+from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES, Category
 from zsim.report import sentences
 from zsim.report.charts.chart import (
     Axis,
@@ -49,6 +49,7 @@ _PHASE_STRIP = 0.05
 """The strip of phases below zero takes this share of the height."""
 _STEP_SHARE, _OTHER_SHARE = 2.0, 1.4
 _STEPS_NAMED = 4
+_IN_RL_STEP = (*ROLLOUT_PHASES, *STEP_PHASES)
 _MOST_PAIRS = 32
 
 
@@ -78,7 +79,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
     rank = fit.point.holder * (1 if fit.space == "device" else outcome.job.cluster.ranks_per_node)
     phases = tables.phases(outcome, rank)
     events = tables.levels(outcome, fit.space, fit.point.holder)
-    periods = _periods_of(phases, outcome.steady_step)
+    periods = _periods_of(phases, outcome.steady_step, bool(outcome.rl_step))
     used = {c.value: CATEGORIES[c] for c in CATEGORIES if events[c.value].any()}
     events = events.assign(
         place=np.maximum.accumulate(_places_of(periods, events, "time")),
@@ -115,9 +116,7 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         marks.append(
             Dots(name, INK, saving["place"].tolist(), [saving["total"].max() / size], "diamond")
         )
-    ticks = [
-        ((p.left + p.right) / 2, f"{p.name}\n{format_seconds(p.end - p.start)}") for p in periods
-    ]
+    ticks = [((p.left + p.right) / 2, f"{p.name}\n{_duration(outcome, p)}") for p in periods]
     return Chart(
         sentences.capitalized(sentences.peak_sentence(fit)),
         f"{sentences.short_job(outcome)}; each part of the run has its own time scale"
@@ -135,6 +134,14 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
         ],
         is_empty=not fit.point.bytes,
     )
+
+
+def _duration(outcome: Outcome, period: _Period) -> str:
+    """Return how long a period really takes. Of an RL step's passes, only a few are simulated."""
+    if not (step := outcome.rl_step) or period.moments[0][1] not in _IN_RL_STEP:
+        return format_seconds(period.end - period.start)
+    steps = len({number for number, _ in period.moments})
+    return format_seconds(step.phases.get(period.name, steps * step.seconds))
 
 
 def peaks_chart(outcome: Outcome) -> Chart:
@@ -286,7 +293,7 @@ def _peaks_table(events: pd.DataFrame, categories: list[str]) -> TextTable:
     return TextTable(("at the peak of", "total", *categories), rows)
 
 
-def _periods_of(phases: pd.DataFrame, steady_step: int) -> list[_Period]:
+def _periods_of(phases: pd.DataFrame, steady_step: int, is_rl: bool) -> list[_Period]:
     """Return a run's periods in order. Where there are many steps, the middle ones share one.
 
     Only the first steps behind a background write are simulated. The rest of that write gets no
@@ -294,14 +301,14 @@ def _periods_of(phases: pd.DataFrame, steady_step: int) -> list[_Period]:
     """
     parts: list[tuple[str, list[_PhaseRow]]] = []
     for row in map(_PhaseRow._make, phases.itertuples(index=False)):
-        name = _period_name(row, steady_step)
+        name = (_rl_period_name if is_rl else _period_name)(row, steady_step)
         if row.phase == "save" and row.step > steady_step:
             parts[-1][1].append(row._replace(end=row.start))
         elif parts and parts[-1][0] == name:
             parts[-1][1].append(row)
         else:
             parts.append((name, [row]))
-    shares = [_STEP_SHARE if rows[0].phase in STEP_PHASES else _OTHER_SHARE for _, rows in parts]
+    shares = [_STEP_SHARE if rows[-1].phase in STEP_PHASES else _OTHER_SHARE for _, rows in parts]
     edges = np.cumsum([0, *shares]) / sum(shares)
     return [
         _Period(
@@ -320,6 +327,16 @@ def _period_name(row: _PhaseRow, steady_step: int) -> str:
         return "start-up" if row.phase == "init" else row.phase
     is_middle = steady_step > _STEPS_NAMED and 2 < row.step < steady_step
     return f"steps 3-{steady_step - 1}" if is_middle else f"step {row.step}"
+
+
+def _rl_period_name(row: _PhaseRow, steady_step: int) -> str:
+    """Each phase of the steady RL step gets a period, and the steps before it share one."""
+    if row.phase not in _IN_RL_STEP:
+        return _period_name(row, steady_step)
+    if row.step == steady_step:
+        return "update" if row.phase in STEP_PHASES else row.phase
+    is_alone = row.step > steady_step or steady_step == 2
+    return f"step {row.step}" if is_alone else f"steps 1-{steady_step - 1}"
 
 
 def _places_of(periods: list[_Period], events: pd.DataFrame, time: str) -> NDArray[np.float64]:

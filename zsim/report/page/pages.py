@@ -126,7 +126,7 @@ def _run_sections(
         PageSection(
             "Timeline",
             _READING_A_TIMELINE,
-            charts=plots.get("pipeline", []) + plots["timeline"],
+            charts=plots.get("pipeline", []) + plots["timeline"] + plots.get("mini-batch", []),
             tables=transfers,
         ),
         PageSection("Owners", charts=plots["owners"]),

@@ -1,0 +1,1 @@
+"""The inference engine of an RL step: what it holds, and how long it takes to generate."""
