@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from zsim.analysis.rl_fixes import RL_PHASES, rl_changes, shortfall
+from zsim.analysis.rl_fixes import RL_PHASES, passes_must_shrink, rl_changes
 from zsim.checkpointing.formats import mode_of
 from zsim.frameworks.framework import Change
 from zsim.frameworks.registry import FRAMEWORKS
@@ -234,7 +234,7 @@ def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
         return list(map(FixCandidate, _leaner_evaluations(job)))
     if job.rollout:
         changes += rl_changes(outcome, job.rollout)
-        if not shortfall(outcome, "log_probs", *STEP_PHASES):
+        if not passes_must_shrink(outcome, job.rollout):
             return list(map(FixCandidate, changes))
     changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
     if outcome.layouts[0].zero_stage and outcome.layouts[0].replica_group.size > 1:

@@ -12,10 +12,16 @@ RL_PHASES = ("init", *ROLLOUT_PHASES, *STEP_PHASES)
 """A fix must make all of these fit, since the same settings decide them."""
 
 
-def shortfall(outcome: Outcome, *phases: str) -> int:
+def _shortfall(outcome: Outcome, *phases: str) -> int:
     """Return the bytes that a device lacks in these phases, with the allocator's margin."""
     fit = outcome.verdict_in(phases).device
     return max(0, fit.margin - fit.room)
+
+
+def passes_must_shrink(outcome: Outcome, rollout: Rollout) -> bool:
+    """Return whether the updates lack memory, or log-probs that have no batch size of their own."""
+    shares_size = rollout.scored is outcome.job.batches
+    return bool(_shortfall(outcome, *STEP_PHASES, *["log_probs"] * shares_size))
 
 
 def rl_changes(outcome: Outcome, rollout: Rollout) -> Iterator[Change]:
@@ -30,12 +36,12 @@ def rl_changes(outcome: Outcome, rollout: Rollout) -> Iterator[Change]:
     for states in [["reference"], *more] if job.model.reference == "copy" else more:
         if not set(states) <= set(rl.offload):
             yield {"rl.offload": list(dict.fromkeys([*rl.offload, *states]))}
-    if shortfall(outcome, "sync") and rl.sync.gather == "model":
+    if _shortfall(outcome, "sync") and rl.sync.gather == "model":
         yield from ({"rl.sync.parts": rl.sync.parts * factor} for factor in (4, 16))
-    if shortfall(outcome, "log_probs"):
+    if _shortfall(outcome, "log_probs"):
         yield from _halved("rl.log_prob_batch", rl.log_prob_batch, 1)
         yield from _halved("rl.log_prob_tokens", rl.log_prob_tokens, rl.length_limit)
-    if shortfall(outcome, "log_probs", *STEP_PHASES):
+    if passes_must_shrink(outcome, rollout):
         budget = job.settings.training.micro_batch_tokens
         yield from _halved("training.micro_batch_tokens", budget, rl.length_limit)
 
@@ -46,7 +52,7 @@ def _smaller_engines(outcome: Outcome, rollout: Rollout) -> Iterator[Change]:
     if not settings.sleep:
         yield {"rl.engine.sleep": True}
     memory = engine.cluster.device.memory
-    lacks = shortfall(outcome, "init", "generate"), shortfall(outcome, *RL_PHASES)
+    lacks = _shortfall(outcome, "init", "generate"), _shortfall(outcome, *RL_PHASES)
     for lack in filter(None, lacks[:1] if settings.sleep else lacks):
         if (budget := engine.budget - lack) >= engine.least_budget:
             rounded = math.floor(20 * budget / memory) / 20
@@ -57,7 +63,7 @@ def _smaller_engines(outcome: Outcome, rollout: Rollout) -> Iterator[Change]:
             for tensor in (2 * settings.tensor, 4 * settings.tensor):
                 if (fraction := math.floor(100 * budget / memory) / 100) > 0:
                     yield {"rl.engine.tensor": tensor, "rl.engine.memory_fraction": fraction}
-    if settings.sleep and shortfall(outcome, "sync"):
+    if settings.sleep and _shortfall(outcome, "sync"):
         yield {"rl.engine.tensor": 2 * settings.tensor}
 
 

@@ -27,6 +27,7 @@ def short_key(key: str, keys: Sequence[str]) -> str:
     """Return a key's last word, or its last two where another key ends in the same word."""
     last = key.rpartition(".")[2]
     is_shared = sum(each.rpartition(".")[2] == last for each in keys) > 1
+    is_shared |= key.startswith("rl.engine.")  # Its ranks and its tensor are not the trainer's.
     return ".".join(key.split(".")[-2:]) if is_shared else last
 
 

@@ -12,7 +12,7 @@ from zsim.engine.records import Run, StepPhase
 from zsim.gaps import Gap
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts
-from zsim.program.operations import STEP_PHASES, Category, Size, Space
+from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES, Category, Size, Space
 
 StepPhaseFilter = Callable[[StepPhase], bool]
 
@@ -113,8 +113,8 @@ def in_phases(phases: Collection[str]) -> StepPhaseFilter:
 
 
 def in_step(step: int) -> StepPhaseFilter:
-    """Return a filter for one step's forward, backward and update."""
-    return lambda moment: moment[0] == step and moment[1] in STEP_PHASES
+    """Return a filter for one step's forward, backward and update, and an RL step's rollout."""
+    return lambda moment: moment[0] == step and moment[1] in (*ROLLOUT_PHASES, *STEP_PHASES)
 
 
 def peak_of(ledger: Ledger, during: StepPhaseFilter) -> tuple[Counts, Counts]:

@@ -29,12 +29,6 @@ class EngineSection(Section):
     asynchronous: bool = False
     """Whether an engine with its own ranks generates the next batch while the trainer works."""
 
-    @model_validator(mode="after")
-    def _overlaps_only_apart(self) -> Self:
-        if self.asynchronous and not self.ranks:
-            raise ScenarioError("this needs devices of its own: give `ranks`", "asynchronous")
-        return self
-
 
 class SyncSection(Section):
     """This section says how the trainer's weights reach the engine."""

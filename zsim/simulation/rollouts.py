@@ -36,6 +36,9 @@ def on_trainer_ranks(settings: Settings) -> Settings:
         raise ScenarioError(message, "training.micro_batch_tokens")
     if rl and settings.data.lengths:
         raise ScenarioError("rl has its own prompt_lengths and response_lengths", "data.lengths")
+    if rl and rl.engine.asynchronous and not rl.engine.ranks:
+        message = "the engine needs devices of its own for this: give rl.engine.ranks"
+        raise ScenarioError(message, "rl.engine.asynchronous")
     if not rl or not rl.engine.ranks:
         return settings
     if rl.engine.ranks >= cluster.ranks:
@@ -98,7 +101,9 @@ def rollout_of(job: Job, stated: Settings, batches: RlBatches) -> Rollout:
     taken = ("tensor", "memory_fraction", "sleep", "max_sequences")
     for key in (key for key in taken if not rl.engine.stated(key)):
         job.remarks.assumptions[f"rl.engine.{key}"] = str(getattr(rl.engine, key)).lower()
-    rounds = rl.sequences / (rl.mini_batch or rl.sequences) if batches.scored is batches.trained else 1
+    rounds = (
+        rl.sequences / (rl.mini_batch or rl.sequences) if batches.scored is batches.trained else 1
+    )
     passes = math.ceil(rounds * batches.scored.loader.accumulation)
     return Rollout(rl, engine, batches.scored, passes)
 

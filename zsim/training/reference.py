@@ -16,7 +16,9 @@ class ReferenceHooks(Hooks):
         super().__init__(stage)
         self.is_copy = stage.model.reference == "copy"
         """Otherwise it is the trained model itself, with its adapters switched off."""
-        self.is_one_unit = self.is_copy and stage.layout.gathers_reference_whole
+        rl = stage.job.settings.rl  # verl, which keeps it on the host, wraps each of its blocks.
+        is_away = rl and rl.offload_for == "all-phases" and {*rl.offload} - {"optimizer"}
+        self.is_one_unit = self.is_copy and stage.layout.gathers_reference_whole and not is_away
         self.gathers_segments = stage.layout.shards_parameters and not self.is_one_unit
         self.upcoming: list[Segment] = []
         self.gathered: list[tuple[Allocate, list[Collective]]] = []
