@@ -47,9 +47,12 @@ def seconds_in(chart, name, outcome):
 
 @pytest.mark.parametrize("kind", PLOTS)
 def test_both_renderers_draw_the_same_boxes_on_the_same_axes(kind):
-    chart = chart_of(kind, outcome_of(cluster={"stragglers": {1: 2}}, sharding="torch-zero"))
+    data = {"lengths": {"median": 20}} if kind in ("lengths", "epoch") else None
+    outcome = outcome_of(cluster={"stragglers": {1: 2}}, sharding="torch-zero", data=data)
+    chart = chart_of(kind, outcome)
     axes, figure = draw(chart), figure_of(chart, dark=False)
-    assert axes.get_xlim() == pytest.approx(figure["layout"]["xaxis"]["range"])
+    limits = np.log10(axes.get_xlim()) if chart.x.log else axes.get_xlim()
+    assert limits == pytest.approx(figure["layout"]["xaxis"]["range"])
     assert axes.get_ylim() == pytest.approx(figure["layout"]["yaxis"]["range"])
     shapes = [each for each in axes.collections if isinstance(each, PathCollection)]
     bars = [trace for trace in figure["data"] if trace.get("type") == "bar" and "text" not in trace]

@@ -28,6 +28,12 @@ def pipeline():
 
 
 @cache
+def varying():
+    data = {"lengths": {"median": 60, "p90": 300}}
+    return zsim.simulate(scenario("gpt2", 8, training={"micro_batch": 4}, data=data))
+
+
+@cache
 def runs():
     vary = {
         "sharding.partition": ["greedy", "round-robin", "slice"],
@@ -41,7 +47,7 @@ PLOTS = {
     f"{name}-{job.__name__}": lambda ax, job=job, name=name: getattr(job(), name)(ax)
     for name in dir(zsim.Result)
     if name.startswith("plot_")
-    for job in (owners, pipeline)
+    for job in ((varying,) if name in ("plot_lengths", "plot_epoch") else (owners, pipeline))
 } | {
     "host": lambda ax: pipeline().plot_memory(ax, host=True),
     "update": lambda ax: owners().plot_balance(ax, update=True),

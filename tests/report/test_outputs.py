@@ -159,7 +159,8 @@ def test_help_names_every_plot(cli):
 
 @pytest.mark.parametrize("kind", PLOTS)
 def test_each_plot_from_the_command_line(kind, cli, saved, tmp_path):
-    path = saved(scenario(ranks=1, sharding="ddp", optimizer="sgd"))
+    data = {"lengths": {"median": 20}} if kind in ("lengths", "epoch") else None
+    path = saved(scenario(ranks=1, sharding="ddp", optimizer="sgd", data=data))
     assert cli("plot", path, kind, "-o", tmp_path / "plot.svg").status == 0
     assert "<svg" in (tmp_path / "plot.svg").read_text()
     assert cli("plot", path, kind, "-o", tmp_path / "plot.bmp").status == 2

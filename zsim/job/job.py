@@ -124,7 +124,6 @@ class Job:
     def evaluation_workload(self) -> Workload:
         """Return how the evaluation runs a full micro-batch. Kept logits rule a fused loss out."""
         own, section = self.workload, self.evaluation
-        patching, inputs = self.model.patching, self.settings.training.inputs
         return replace(
             own,
             micro_batch=section.micro_batch,
@@ -132,7 +131,7 @@ class Job:
             loss="full" if section.keeps_logits and own.loss in FUSED_LOSSES else own.loss,
             recompute="none",
             recomputed_blocks=None,
-            inputs=patching.within(inputs, self.evaluation_length) if patching else own.inputs,
+            inputs=self.settings.training.inputs if self.model.patching else own.inputs,
             document_length=self.settings.training.document_length,
             evaluates=True,
         )

@@ -112,12 +112,12 @@ def with_micro_batch(job: Job, tokens: int) -> Job:
         document_length=document or job.settings.training.document_length,
         masked=job.batches.needs_mask,
     )
-    if patching := job.model.patching:
+    if job.model.patching:
         inputs, joined = job.settings.training.inputs, job.batches.loader.micro_batch // sequences
         if inputs.images != FILL:  # Each sample in a row brings its own images.
             images = joined * (1 if inputs.images is None else int(inputs.images))
             inputs = inputs.model_copy(update={"images": images})
-        workload = replace(workload, inputs=patching.within(inputs, length))
+        workload = replace(workload, inputs=inputs)
     is_same = (sequences, length) == (job.workload.micro_batch, job.workload.sequence_length)
     if is_same or not job.model.traced_with:
         return replace(job, workload=workload)
