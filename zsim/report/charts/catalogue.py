@@ -42,7 +42,6 @@ def _timeline(outcome: Outcome) -> list[Chart]:
 
 PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
     "timeline": _timeline,
-    "mini-batch": _of_mean_step(timeline_chart),
     "owners": _of_mean_step(owners_chart),
     "pipeline": _of_mean_step(pipeline_chart),
     "operators": lambda outcome: operator_charts(tables.operators(outcome.typical)),
@@ -53,6 +52,7 @@ PLOTS: dict[str, Callable[[Outcome], list[Chart]]] = {
     "update-balance": lambda outcome: [balance_chart(outcome.least_even_layout, update=True)],
     "lengths": lengths_charts,
     "epoch": epoch_charts,
+    "mini-batch": _of_mean_step(timeline_chart),
 }
 
 
