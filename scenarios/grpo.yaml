@@ -1,4 +1,4 @@
-# GRPO as verl runs it: vLLM shares the trainer's devices, and sleeps while the trainer works.
+# Where does a GRPO step's time go, when vLLM shares the trainer's devices as in verl?
 model: {source: qwen3-8b, reference: true}
 cluster: {device: h100-80gb, ranks: 8}
 sharding: fsdp
