@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from zsim.io.errors import ScenarioError
-from zsim.io.output_files import save_for_editing
 from zsim.io.progress import working
 from zsim.jobfiles.opening import Given, compose, load
 from zsim.model.readers.inline import VERSION
@@ -58,20 +57,17 @@ def parse_strategy(text: str | None) -> Any:
 
 
 @working("reading")
-def write_scenario(
-    output: Path,
+def scenario_text(
+    folder: Path,
     job_file: Path | None,
     nccl_log: Path | None,
-    force: bool,
     env: Sequence[str] = (),
     ignore: Sequence[str] = (),
     **flags: Any,
 ) -> tuple[str, list[str]]:
-    """Write a scenario from the user's own files, and return its text and any warnings."""
+    """Return a scenario made from the user's own files, to be saved in `folder`, and warnings."""
     given = Given(env=_variables(env), ignored=ignore, **flags)
-    text, warnings = compose(output.parent, given, job_file, nccl_log)
-    save_for_editing(output, text, force)
-    return text, warnings
+    return compose(folder, given, job_file, nccl_log)
 
 
 def from_torch(module: Any, optimizer: Any = None, sample: Any = None) -> dict[str, Any]:

@@ -68,9 +68,10 @@ class PartitionStudy(NamedTuple):
         """Return what `zsim partition --json` prints."""
         return {"partitions": [candidate.row() for candidate in self.candidates]}
 
-    def export(self, path: Path, force: bool) -> None:
-        """Write the job's own maps to a file that a scenario can name."""
+    def export(self, path: Path, force: bool) -> list[Path]:
+        """Write the job's own maps to a file that a scenario can name, and return its path."""
         save_file(path, map_text([layout.ownership for layout in self.layouts]), force)
+        return [path]
 
 
 @working("partitioning")

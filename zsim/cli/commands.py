@@ -18,7 +18,16 @@ from zsim.cli.options import (
     VaryFlags,
     reads_job,
 )
-from zsim.cli.streams import CHECK_FAILED, INTERRUPTED, print_json, tell, tell_written, warn
+from zsim.cli.streams import (
+    CHECK_FAILED,
+    INTERRUPTED,
+    Written,
+    print_json,
+    tell,
+    tell_written,
+    try_writing,
+    warn,
+)
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
 from zsim.io.units import format_bandwidth, format_bytes
@@ -49,7 +58,7 @@ def run(
 
     result = simulate(load_with_flags(file, overrides, **given))
     warn(result.warnings)
-    written = result.write(out, force=force) if out else []
+    written = try_writing(result.write, out, force=force) if out else []
     if as_json:
         print_json(result.to_dict())
     else:
@@ -118,13 +127,12 @@ def partition(
     study = study_partitions(scenario, [parse_strategy(text) for text in strategies or ()])
     job = study.layouts[0].job
     warn(job.remarks.warnings)
-    if export:
-        study.export(export, force)
+    written = try_writing(study.export, export, force) if export else []
     if as_json:
         print_json(study.figures())
     else:
         show(partition_screen(study.candidates, job.splits_model))
-    tell_written([export] if export else [])
+    tell_written(written)
 
 
 @reads_job
@@ -163,11 +171,11 @@ def checkpoint(
     strategy, mesh = scenarios.parse_strategy(partition), scenarios.parse_overrides(parallel or ())
     study = save_and_resume(scenario, resume_on, strategy, mesh)
     warn(study.saving.warnings)
-    written = []
+    written: Written = []
     if out:
         from zsim.report.outputs import write_checkpoint
 
-        written = write_checkpoint(study, out, force, all_moves)
+        written = try_writing(write_checkpoint, study, out, force, all_moves)
     if as_json:
         print_json(study.figures())
     else:
@@ -228,17 +236,15 @@ def compare(
     for name, row in zip(run_names(rows), rows, strict=True):
         problems = [f"failed: {row['error']}"] if row["error"] else row["warnings"]
         warn([f"{name}: {problem}" for problem in problems])
-    written = []
-    try:
-        if out:
-            from zsim.report.outputs import write_runs
+    written: Written = []
+    if out:
+        from zsim.report.outputs import write_runs
 
-            written = write_runs(runs, _folder_for(out, interrupted), force)
-    finally:  # A folder that cannot be written must not cost the answer too.
-        if as_json:
-            print_json(runs_figures(runs))
-        else:
-            show(runs_screen(runs))
+        written = try_writing(write_runs, runs, _folder_for(out, interrupted), force)
+    if as_json:
+        print_json(runs_figures(runs))
+    else:
+        show(runs_screen(runs))
     tell_written(written)
     if interrupted:
         tell(f"interrupted: {len(rows)} of {total} runs had finished")
@@ -309,19 +315,20 @@ def plan(
         top,
         overridden=scenarios.parse_overrides(overrides or ()),
     )
-    number, written = study.number_of(pick), []
-    try:
-        if out:
-            from zsim.report.outputs import write_plan
+    number = study.number_of(pick)
+    written: Written = []
+    if out:
+        from zsim.report.outputs import write_plan
 
-            written = write_plan(study.found, _folder_for(out, study.interrupted), force, number)
-    finally:  # A folder that cannot be written must not cost the answer too.
-        if as_json:
-            print_json(study.figures(number))
-        else:
-            with working("simulating the best plan"):
-                screen = plan_screen(study.found, top, number)
-            show(screen)
+        written = try_writing(
+            write_plan, study.found, _folder_for(out, study.interrupted), force, number
+        )
+    if as_json:
+        print_json(study.figures(number))
+    else:
+        with working("simulating the best plan"):
+            screen = plan_screen(study.found, top, number)
+        show(screen)
     tell_written(written)
     if study.interrupted:
         tell("interrupted: these are the plans that had been simulated")
@@ -349,11 +356,15 @@ def init(
     force: Annotated[bool, Option("--force", help="Overwrite the file.")] = False,
 ) -> None:
     """Write a scenario from the files you already have."""
-    from zsim.api.scenarios import write_scenario
+    from zsim.api.scenarios import scenario_text
+    from zsim.io.output_files import save_for_editing
 
-    text, warnings = write_scenario(output, job_file, nccl_log, force, **given)
+    text, warnings = scenario_text(output.parent, job_file, nccl_log, **given)
     warn(warnings)
-    print(text, end="")
+    try:
+        save_for_editing(output, text, force)
+    finally:
+        print(text, end="")
     tell(f"wrote {output}; next: zsim run {output}")
 
 
@@ -393,11 +404,11 @@ def calibrate(
     timed = load_with_flags(scenario, overrides, ranks=ranks, **given) if scenario else None
     seconds = parse_value(Seconds, step_time, "--step-time") if step_time else None
     calibration = fit_measurements(files or (), timed, seconds, device, ranks, ranks_per_node)
-    written = []
+    written: Written = []
     if out:
         from zsim.report.outputs import write_calibration
 
-        written = write_calibration(calibration, out, force)
+        written = try_writing(write_calibration, calibration, out, force)
     if as_json:
         print_json(calibration.figures())
     else:

@@ -4,14 +4,16 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from zsim.io.errors import ScenarioError
 from zsim.report.console import printable
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+Written = list[Path] | ScenarioError
 
 
 def print_json(figures: Any) -> None:
@@ -30,10 +32,20 @@ def warn(warnings: list[str]) -> None:
         tell(f"warning: {warning}")
 
 
-def tell_written(paths: list[Path]) -> None:
-    """Name the files that were written, if any."""
-    if paths:
-        tell(f"wrote {', '.join(path.name for path in paths)} in {paths[0].parent}")
+def try_writing(write: Callable[..., list[Path]], *arguments: Any, **options: Any) -> Written:
+    """Write files, but leave an error to `tell_written`, so that the answer is printed first."""
+    try:
+        return write(*arguments, **options)
+    except ScenarioError as error:
+        return error
+
+
+def tell_written(written: Written) -> None:
+    """Name the files that were written, if any, or raise the error that prevented it."""
+    if isinstance(written, ScenarioError):
+        raise written
+    if written:
+        tell(f"wrote {', '.join(path.name for path in written)} in {written[0].parent}")
 
 
 class OutputLost(Exception):

@@ -7,12 +7,8 @@ as recorded and the command has not read it.
 import hashlib
 import json
 import logging
-import os
-import secrets
-import shutil
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import was_read
+from zsim.io.swap import digest_of, holding, swap_in, write_errors
 
 RECORD = ".zsim-files.json"
 Content = str | bytes
@@ -40,21 +37,22 @@ def save_folder(
     folder: Path, contents: Mapping[str, Content], command: str, force: bool = False
 ) -> list[Path]:
     """Write the files by name, and remove what else the same command last wrote there."""
-    with _write_errors(folder):
+    files = _without_streams(folder, contents)
+    with holding(folder), write_errors(folder):
         record = _record_in(folder)
-        earlier = {
-            path: record.files[path.name]
+        earlier = [
+            path
             for path in sorted(folder.iterdir() if record.files else ())
             if path.name in record.files.keys() - contents.keys()
             and record.files[path.name].command
-        }
-        stale = [
-            path
-            for path, written in earlier.items()
-            if written.command == command and _is_removable(path, record)
         ]
-    _save(folder, contents, command, force, stale)
-    if left := [path.name for path in earlier if path not in stale]:
+        stale = [
+            path.name
+            for path in earlier
+            if record.files[path.name].command == command and _is_removable(path, record)
+        ]
+        _save(folder, files, command, force, stale)
+    if left := [path.name for path in earlier if path.name not in stale]:
         logging.getLogger("zsim").warning(
             "%s also holds files from an earlier run: %s", folder, ", ".join(left)
         )
@@ -63,44 +61,59 @@ def save_folder(
 
 def save_file(path: Path, content: Content, force: bool = False) -> None:
     """Write one result, which a later one may replace."""
-    with _write_errors(path):
-        if not _is_stream(path) and path.is_symlink():
-            path = path.resolve()
-    _save(path.parent, {path.name: content}, None, force, [])
+    path = _followed(path)
+    if files := _without_streams(path.parent, {path.name: content}):
+        with holding(path.parent), write_errors(path):
+            _save(path.parent, files, None, force, [])
 
 
 def save_for_editing(path: Path, content: Content, force: bool = False) -> None:
     """Write a file that is the user's from then on, so it is not recorded."""
-    with _write_errors(path):
+
+    def refuse_to_overwrite() -> None:
         if path.exists() and not force:
             raise ScenarioError("exists already; give --force to overwrite it", file=str(path))
-    _commit({path: _encoded(content)})
+
+    with write_errors(path):
+        refuse_to_overwrite()
+        real = _followed(path)
+        if files := _without_streams(real.parent, {real.name: content}):
+            with holding(real.parent):
+                refuse_to_overwrite()  # Another process may have been first.
+                swap_in(real.parent, files)
+
+
+def _followed(path: Path) -> Path:
+    with write_errors(path):
+        return path.resolve() if not _is_stream(path) and path.is_symlink() else path
+
+
+def _without_streams(folder: Path, contents: Mapping[str, Content]) -> dict[str, bytes]:
+    """Write into any pipes and devices, which may block, and return what is left for files."""
+    files = {}
+    for name, content in contents.items():
+        raw = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+        with write_errors(path := folder / name):
+            if _is_stream(path):
+                path.write_bytes(raw)
+            else:
+                files[name] = raw
+    return files
 
 
 def _save(
-    folder: Path,
-    contents: Mapping[str, Content],
-    command: str | None,
-    force: bool,
-    stale: list[Path],
+    folder: Path, files: Mapping[str, bytes], command: str | None, force: bool, stale: list[str]
 ) -> None:
-    changes = {folder / name: _encoded(content) for name, content in contents.items()}
-    with _write_errors(folder):
-        record = _record_in(folder)
-    recorded = {}
-    for path, raw in changes.items():
-        with _write_errors(path):
-            if _is_stream(path):
-                continue
+    record = _record_in(folder)
+    entries = {name: entry for name, entry in record.files.items() if name not in stale}
+    for name, raw in files.items():
+        with write_errors(path := folder / name):
             if not force and (reason := _reason_to_keep(path, record)):
                 message = f"{reason}; write elsewhere, or give --force to replace it"
                 raise ScenarioError(message, file=str(path))
-        recorded[path.name] = _WrittenFile(sha256=hashlib.sha256(raw).hexdigest(), command=command)
-    if recorded:
-        kept = {name: entry for name, entry in record.files.items() if folder / name not in stale}
-        text = json.dumps(_FolderRecord(files=kept | recorded).model_dump(), indent=1)
-        changes[folder / RECORD] = text.encode()
-    _commit(dict.fromkeys(stale) | changes)
+        entries[name] = _WrittenFile(sha256=hashlib.sha256(raw).hexdigest(), command=command)
+    text = json.dumps(_FolderRecord(files=entries).model_dump(), indent=1)
+    swap_in(folder, {**dict.fromkeys(stale), **files, RECORD: text.encode()})
 
 
 def _record_in(folder: Path) -> _FolderRecord:
@@ -118,9 +131,8 @@ def _reason_to_keep(path: Path, record: _FolderRecord) -> str | None:
         return "this command read it"
     if path.name not in record.files:
         return "zsim has no record of writing it"
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != record.files[path.name].sha256:
-            return "it has changed since zsim wrote it"
+    if digest_of(path) != record.files[path.name].sha256:
+        return "it has changed since zsim wrote it"
     return None
 
 
@@ -140,57 +152,3 @@ def _is_stream(path: Path) -> bool:
         what = "a folder" if stat.S_ISDIR(mode) else "not a file"
         raise ScenarioError(f"cannot write it: it is {what}", file=str(path))
     return False
-
-
-def _commit(changes: Mapping[Path, bytes | None]) -> None:
-    """Write every draft, then swap them in; None removes. Any exception undoes the swaps."""
-    swaps, streams = [], {}
-    with ExitStack() as tidy, ExitStack() as undo:
-        for path, raw in changes.items():
-            with _write_errors(path):
-                if raw is not None and _is_stream(path):
-                    streams[path] = raw
-                    continue
-                real = path.resolve()  # A link stays a link, and its target gets the content.
-                real.parent.mkdir(parents=True, exist_ok=True)
-                draft, old = (real.parent / f".zsim-{secrets.token_hex(8)}" for _ in range(2))
-                tidy.callback(_discard, draft, old)
-                if raw is not None:
-                    draft.write_bytes(raw)
-                    if real.exists():
-                        shutil.copymode(real, draft)
-                swaps.append((real, draft, old))
-        for path, raw in streams.items():
-            with _write_errors(path):
-                path.write_bytes(raw)
-        for real, draft, old in swaps:
-            with _write_errors(real):
-                undo.callback(_restore, real, old, real.exists())
-                for source, target in ((real, old), (draft, real)):
-                    if source.exists():
-                        source.replace(target)
-        undo.pop_all()
-
-
-def _restore(real: Path, old: Path, existed: bool) -> None:
-    if not existed:
-        _discard(real)
-    elif old.exists():
-        old.replace(real)
-
-
-def _discard(*paths: Path) -> None:
-    for path in filter(os.path.exists, paths):
-        path.unlink()
-
-
-def _encoded(content: Content) -> bytes:
-    return content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
-
-
-@contextmanager
-def _write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ScenarioError(f"cannot write it: {error.strerror}", file=str(path)) from None
