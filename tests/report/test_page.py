@@ -1,10 +1,13 @@
 """report.html in headless Chromium, used as people use it: by mouse, by keyboard and on a phone."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
-from support import SCENARIOS, scenario
+from support import ROOT, SCENARIOS, scenario
 
 import zsim
 from zsim.io.units import format_bytes, format_seconds
@@ -32,6 +35,20 @@ BROKEN_WORDS = """() => {
         }
     }
     return broken;
+}"""
+CUT_LABELS = """() => [...document.querySelectorAll(".chart")].flatMap((chart) => {
+    const frame = chart.getBoundingClientRect();
+    return [...chart.querySelectorAll(".infolayer text, .xtick text, .ytick text")]
+        .filter((label) => {
+            const box = label.getBoundingClientRect();
+            return box.width && (box.left < frame.left - 1 || box.right > frame.right + 1);
+        }).map((label) => label.textContent);
+})"""
+CARD_IN_VIEW = """() => {
+    const card = document.activeElement.closest("tr").getBoundingClientRect();
+    const list = document.activeElement.closest(".wide").getBoundingClientRect();
+    return card.top >= Math.max(list.top, 0) - 1
+        && card.bottom <= Math.min(list.bottom, innerHeight) + 1;
 }"""
 COLLIDING_LABELS = """() => [...document.querySelectorAll(".chart")].flatMap((chart) => {
     const labels = [...chart.querySelectorAll(".xtick text, .ytick text, .annotation-text")];
@@ -244,3 +261,62 @@ def test_any_plan_is_picked_and_copied_by_keyboard_on_a_phone(opened, cli, saved
     page.get_by_text("Copied.").wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == (tmp_path / "plan.yaml").read_text()
     assert page.evaluate(BEYOND_THE_EDGE) == []
+
+
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    """A folder with the plans of a job that names a ds_config, written with `--pick 3`."""
+    home = tmp_path_factory.mktemp("plans")
+    config = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+    (home / "ds.json").write_text(json.dumps(config))
+    sharding = {"framework": "deepspeed", "options": "ds.json"}
+    job = scenario("gpt2", 4, {"device": {"memory": "8 GiB"}}, sharding=sharding)
+    (home / "run.yaml").write_text(json.dumps(job))
+    pins = ("--pin", "parallel", "--pin", "sharding.framework", "--global-batch", "32")
+    asked = ("plan", "run.yaml", *pins, "--jobs", "1", "--pick", "3", "--out", "out")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-m", "zsim", *asked], cwd=home, check=True, env=env)
+    return home / "out"
+
+
+def ticked_and_shown(page):
+    ticked = page.locator(".picker input:checked").get_attribute("aria-label").split()[1]
+    shown = page.locator(".picked:visible h3").inner_text().split()[1]
+    return int(ticked.strip(":")), int(shown.strip(","))
+
+
+def test_the_tick_and_the_settings_agree_after_back_and_reload(opened, plans):
+    page = opened(plans)
+    assert ticked_and_shown(page) == (3, 3)
+    page.get_by_role("radio").nth(3).check()
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("body[data-drawn]")
+    assert ticked_and_shown(page) == (4, 4)
+    page.get_by_role("link", name="Time and memory").click()
+    page.reload()
+    page.wait_for_selector("body[data-drawn]")
+    assert ticked_and_shown(page) == (4, 4)
+
+
+def test_a_phone_shows_whole_cards_and_labels_and_copied_clears(opened, plans):
+    page = opened(plans, **PHONE, permissions=["clipboard-read", "clipboard-write"])
+    assert page.evaluate(CUT_LABELS) == []
+    page.locator(".picker input:checked").focus()
+    for key in ["ArrowDown"] * 4 + ["ArrowUp"] * 6:
+        page.keyboard.press(key)
+        page.wait_for_function(CARD_IN_VIEW, timeout=20_000)
+    copied = page.get_by_text("Copied.")
+    for then in (lambda: page.get_by_role("radio").nth(1).check(), lambda: None):
+        page.get_by_role("button", name="Copy plan.yaml").click()
+        playwright.expect(copied).to_have_count(1)
+        then()
+        playwright.expect(copied).to_have_count(0, timeout=20_000)
+
+
+def test_a_pages_scenario_runs_from_the_pages_folder(opened, plans):
+    zsim.simulate(plans.parent / "run.yaml").write(folder := plans.parent / "deep/run")
+    (folder / "again.yaml").write_text(opened(folder).locator("pre").last.inner_text())
+    assert zsim.simulate(folder / "again.yaml").to_dict(advice=False)["framework"] == "deepspeed"
+    picked = opened(plans).locator(".picked:visible pre").last.text_content()
+    assert picked == (plans / "plan.yaml").read_text()

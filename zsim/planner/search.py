@@ -75,14 +75,6 @@ class Search:
         """Return the full outcome of the best plan, or else of the nearest miss."""
         return simulate((self.fitting or self.misses)[0][0].scenario)
 
-    def frontier(self) -> list[Row]:
-        """Return the fitting plans that no other beats in both score and memory."""
-        rows: list[Row] = []
-        for _, row in self.fitting:
-            if not rows or row["peak_bytes"] < rows[-1]["peak_bytes"]:
-                rows.append(row)
-        return rows
-
     @property
     def ties(self) -> list[int]:
         """Return the indices in `fitting` of the plans that zsim cannot tell from the winner."""

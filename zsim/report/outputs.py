@@ -48,7 +48,7 @@ def write_run(outcome: Outcome, advice: Advice, folder: Path, force: bool = Fals
     if excerpt.loses_something:
         logging.getLogger("zsim").warning("%s", excerpt.remark)
     texts = {
-        "report.html": run_page(outcome, advice, plots),
+        "report.html": run_page(outcome, advice, plots, folder),
         "summary.json": json.dumps(
             summary(outcome) | whole_run_figures(outcome) | advice.figures(), indent=1
         ),
@@ -76,7 +76,7 @@ def write_runs(runs: Runs, folder: Path, force: bool = False) -> list[Path]:
         [(run.name, simulate(run.point.scenario).typical) for run in shown]
     )
     texts = {
-        "report.html": runs_page(runs, owners),
+        "report.html": runs_page(runs, owners, folder),
         "runs.csv": _runs_csv([row for _, row in runs]),
     }
     plots = {"runs": runs_charts(ranked_runs(runs)), "owners": owners}
@@ -88,7 +88,7 @@ def write_runs(runs: Runs, folder: Path, force: bool = False) -> list[Path]:
 def write_plan(search: Search, folder: Path, force: bool = False, pick: int = 1) -> list[Path]:
     """Write a search's page, table and image, and the launch files of plan number `pick`."""
     texts = {
-        "report.html": plan_page(search),
+        "report.html": plan_page(search, folder, pick),
         "plans.csv": _runs_csv([row for _, row in search.tried]),
     }
     if search.fitting:

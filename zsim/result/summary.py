@@ -27,6 +27,8 @@ def headline(outcome: Outcome) -> Row:
         "save_time": outcome.stall.total,
         "peak_bytes": outcome.verdict.device.point.bytes,
         "capacity_bytes": outcome.verdict.device.capacity,
+        "reserve_bytes": outcome.verdict.device.reserve,
+        "margin_bytes": outcome.verdict.device.margin,
         "room_bytes": worst.room,
         "steady_peak_bytes": int(columns["steady_peak_bytes"].max()),
         "checkpoint_peak_bytes": int(columns["checkpoint_peak_bytes"].max()),

@@ -8,7 +8,7 @@ import numpy as np
 
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.units import GIB, format_bytes, format_seconds
-from zsim.planner.goals import Cheapest
+from zsim.planner.goals import Cheapest, fits
 from zsim.planner.search import Search
 from zsim.report.charts.chart import (
     MARKERS,
@@ -35,6 +35,11 @@ _WIDE = 5
 """Times that differ by more than this factor get a log scale."""
 _NEAR = 1.5
 """Plans that need more than this many times the capacity are left out, unless none fits."""
+_MISSES: dict[str, tuple[str, Marker]] = {
+    "too large": (GREY, "cross"),
+    "overflows the host": (VERMILION, "cross"),
+    "too slow": (GREY, "circle"),
+}
 _ROUND_TIMES = [digit * 10.0**power for power in range(-4, 5) for digit in (1, 2, 5)]
 
 
@@ -131,59 +136,99 @@ def _bar_chart(
 
 
 def frontier_chart(search: Search) -> Chart:
-    """Chart step time against peak memory, for the plans that were simulated."""
-    fitting, capacity = [row for _, row in search.fitting], search.tried[0][1]["capacity_bytes"]
-    by_cost = isinstance(search.goal, Cheapest)
-    near = [row for _, row in search.misses if row["peak_bytes"] < _NEAR * capacity or not fitting]
-    why = "too slow or too large" if by_cost else "does not fit"
-    marks: list[Mark] = [_plan_dots(why, near, GREY, "cross")] if near else []
+    """Chart step time against memory, for the plans that were simulated.
+
+    A plan stands at its peak plus its own margin, so it fits if it is left of its device's line.
+    """
+    fitting, by_cost = [row for _, row in search.fitting], isinstance(search.goal, Cheapest)
+    misses = [row for _, row in search.misses]
+    near = [row for row in misses if _needed(row) < _NEAR * row["capacity_bytes"] or not fitting]
+    drawn = fitting + near
+    times = [row["step_time"] for row in drawn]
+    low, high = min(times) / 1.1, max(times) * 1.1
+    marks = _limit_marks(drawn, low, high)
+    spans = [(row["peak_bytes"] / GIB, _needed(row) / GIB, np.nan) for row in drawn]
+    marks.append(Line("margin above the peak", GREY, np.ravel(spans), np.repeat(times, 3), width=1))
+    for why, (colour, marker) in _MISSES.items():
+        if rows := [row for row in near if _why_not(row) == why]:
+            marks.append(_plan_dots(why, rows, colour, marker))
     for name, colour, marker in zip(FRAMEWORKS, cycle(SERIES), cycle(MARKERS[:-1])):
         if rows := [row for row in fitting if row["framework"] == name]:
             marks.append(_plan_dots(name, rows, colour, marker))
-    if frontier := search.frontier()[::-1]:
-        peaks, times = (
-            [row["peak_bytes"] / GIB for row in frontier],
-            [row["step_time"] for row in frontier],
-        )
-        if not by_cost:
-            marks.append(Line("fastest for its memory", INK, peaks, times, steps=True, width=1))
-        if tied := [search.fitting[place][1] for place in search.ties]:
-            marks.append(_plan_dots("ties with the winner", tied, GREY, "ring"))
-        marks.append(_plan_dots("winner", frontier[-1:], INK, "ring"))
-    times = [row["step_time"] for row in fitting + near]
-    low, high = min(times) / 1.1, max(times) * 1.1
-    capacities = {row["capacity_bytes"] for row in fitting + near}
-    for each in sorted(capacities):
-        marks.append(Line("capacity", VERMILION, [each / GIB] * 2, [low, high]))
-    widest = max(*capacities, *(row["peak_bytes"] for row in fitting + near))
-    wide = high > _WIDE * low
-    ticks = [(time, f"{time:g}") for time in _ROUND_TIMES] if wide else None
+    frontier = _frontier(fitting)
     title = "No plan will do" if by_cost else "No plan fits"
     if fitting:
+        if not by_cost:
+            corners = [_needed(row) / GIB for row in frontier], [r["step_time"] for r in frontier]
+            marks.append(Line("fastest for its memory", INK, *corners, steps=True, width=1))
+        if tied := [fitting[place] for place in search.ties]:
+            marks.append(_plan_dots("ties with the winner", tied, GREY, "ring"))
+        marks.append(_plan_dots("winner", fitting[:1], INK, "ring"))
         best = f"{layout_name(fitting[0])}, {format_seconds(fitting[0]['step_time'])} a step"
         title = f"{'Cheapest' if by_cost else 'Fastest'}: {best}"
-    far = len(search.misses) - len(near)
+    widest = max(max(row["capacity_bytes"], _needed(row)) for row in drawn)
+    wide = high > _WIDE * low
+    ticks = [(time, f"{time:g}") for time in _ROUND_TIMES] if wide else None
+    far = len(misses) - len(near)
+    limits = sorted({(_usable(row), row["device"]) for row in drawn})
+    heights = np.geomspace(low, high, max(12, len(limits) + 1))
     return Chart(
         title,
         f"{len(search.tried):,} simulated {plan_subject(search)}, at a "
-        f"global batch of {search.global_batch:,} sequences"
+        f"global batch of {search.global_batch:,} sequences. Each stands at the highest rank's "
+        "peak, in any phase, plus its own margin for the allocator"
         + (f"; {far:,} that need over {_NEAR} x the capacity are not drawn" if far else ""),
-        Axis("highest rank's peak, in any phase (GiB)", (0, 1.05 * widest / GIB)),
+        Axis("peak and margin (GiB)", (0, 1.05 * widest / GIB)),
         Axis("step time (s)", (low, high), ticks, log=wide),
         marks,
-        plans_table(
-            frontier[::-1] or sorted(near, key=lambda row: row["peak_bytes"])[:20], by_cost
-        ),
+        plans_table(frontier[::-1] or sorted(near, key=_needed)[:20], by_cost),
         height=3.7,
-        notes=[Note(f"capacity {format_bytes(capacity)} ", capacity / GIB, low)],
+        notes=[
+            Note(device if limits[1:] else f"{format_bytes(size)} usable", size / GIB, float(y))
+            for (size, device), y in zip(limits, heights, strict=False)
+        ],
     )
+
+
+def _needed(row: Row) -> int:
+    return int(row["peak_bytes"] + row["margin_bytes"])
+
+
+def _usable(row: Row) -> int:
+    return int(row["capacity_bytes"] - row["reserve_bytes"])
+
+
+def _why_not(row: Row) -> str:
+    if _needed(row) > _usable(row):
+        return "too large"
+    return "too slow" if fits(row) else "overflows the host"
+
+
+def _frontier(ranked: list[Row]) -> list[Row]:
+    """Return the plans that need less memory than all better ones, the smallest first."""
+    frontier: list[Row] = []
+    for row in ranked:
+        if not frontier or _needed(row) < _needed(frontier[0]):
+            frontier.insert(0, row)
+    return frontier
+
+
+def _limit_marks(rows: list[Row], low: float, high: float) -> list[Mark]:
+    marks: list[Mark] = []
+    for usable, capacity in sorted({(_usable(row), row["capacity_bytes"]) for row in rows}):
+        marks += [
+            Boxes("reserve", VERMILION, usable / GIB, capacity / GIB, low, high, hatched=True),
+            Line("capacity less the reserve", VERMILION, [usable / GIB] * 2, [low, high]),
+        ]
+    return marks
 
 
 def _plan_dots(name: str, rows: list[Row], colour: str, marker: Marker) -> Dots:
     tips = [
         f"{layout_name(row)}\nmicro-batch {row['micro_batch']}, recompute {row['recompute']}\n"
-        f"{format_seconds(row['step_time'])} a step, peak {format_bytes(row['peak_bytes'])}"
+        f"{format_seconds(row['step_time'])} a step on {row['device']}\n"
+        f"peak {format_bytes(row['peak_bytes'])}, margin {format_bytes(row['margin_bytes'])}"
         for row in rows
     ]
-    peaks, times = [row["peak_bytes"] / GIB for row in rows], [row["step_time"] for row in rows]
-    return Dots(name, colour, peaks, times, marker, tips=tips)
+    sizes, times = [_needed(row) / GIB for row in rows], [row["step_time"] for row in rows]
+    return Dots(name, colour, sizes, times, marker, tips=tips)

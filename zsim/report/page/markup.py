@@ -59,6 +59,8 @@ class Picker(NamedTuple):
     caption: str
     table: TextTable
     picks: Sequence[Pick]
+    chosen: int = 0
+    """The page opens on the row at this index."""
 
 
 @dataclass(frozen=True)

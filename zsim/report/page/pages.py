@@ -1,6 +1,7 @@
 """What each page says, in order: the answer first."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from zsim.analysis.advice import Advice, advice_on
 from zsim.jobfiles.launch.settings import launch_settings
@@ -16,6 +17,7 @@ from zsim.report.page.markup import PageSection, Pick, Picker, fragment, page
 from zsim.report.partition import PARTITION_LEGEND
 from zsim.report.run import findings, rank_table
 from zsim.result.outcome import Outcome
+from zsim.scenario.loading import Scenario
 from zsim.simulation.run import simulate
 
 _MOST_PLANS = 20
@@ -27,13 +29,14 @@ _READING_A_TIMELINE = (
 )
 
 
-def run_page(outcome: Outcome, advice: Advice, plots: Plots) -> str:
-    """Return the report.html of one run."""
+def run_page(outcome: Outcome, advice: Advice, plots: Plots, folder: Path) -> str:
+    """Return the report.html of one run, whose paths hold in `folder`."""
     answer = outcome.verdict.word, sentences.verdict_sentence(outcome)
-    return page(sentences.short_job(outcome), *answer, _run_sections(outcome, advice, plots))
+    sections = _run_sections(outcome, advice, plots, folder)
+    return page(sentences.short_job(outcome), *answer, sections)
 
 
-def runs_page(runs: Runs, owners: Sequence[Chart]) -> str:
+def runs_page(runs: Runs, owners: Sequence[Chart], folder: Path) -> str:
     """Return a comparison's report.html: all runs, their `owners`, and the best one in full."""
     rows, best = [row for _, row in runs], comparison.recommended_run(runs)
     named = zip(comparison.run_names(rows), rows, strict=True)
@@ -51,24 +54,27 @@ def runs_page(runs: Runs, owners: Sequence[Chart]) -> str:
     if len(owners) < len(comparison.ranked_runs(runs)):
         caption += f" These are the best {len(owners)} runs."
     sections.append(PageSection("Owners side by side", caption, charts=owners, side_by_side=True))
-    sections += _in_full(simulate(best.point.scenario), best.name)
+    sections += _in_full(simulate(best.point.scenario), best.name, folder)
     return page(
         f"a comparison of {comparison.runs_subject(rows)}", *comparison.runs_answer(runs), sections
     )
 
 
-def plan_page(search: Search) -> str:
+def plan_page(search: Search, folder: Path, pick: int = 1) -> str:
     """Return a search's report.html: the plans, their launch files, and the winner in full."""
     sections = [PageSection(lines=plan.plan_findings(search))]
     if search.fitting:
-        numbers = plan.listed_plans(search, _MOST_PLANS)
-        caption = "Choose a plan, and its launch settings follow below."
+        numbers = sorted({*plan.listed_plans(search, _MOST_PLANS), pick})
+        caption = "Choose a plan, and its launch settings follow below. Save them beside this page."
         if price := plan.price_sentence(search):
             caption += f" Costs are at {price}."
-        picks = [_pick(search, number) for number in numbers]
+        picks = [_pick(search, number, folder) for number in numbers]
         sections.append(
             PageSection(
-                "Plans", picker=Picker(caption, plan.numbered_table(search, numbers), picks)
+                "Plans",
+                picker=Picker(
+                    caption, plan.numbered_table(search, numbers), picks, numbers.index(pick)
+                ),
             )
         )
     sections.append(PageSection("Time and memory", charts=[frontier_chart(search)]))
@@ -76,17 +82,24 @@ def plan_page(search: Search) -> str:
     return page(
         plan.plan_subject(search),
         *plan.plan_answer(search),
-        sections + _in_full(search.featured, name),
+        sections + _in_full(search.featured, name, folder),
     )
 
 
-def _pick(search: Search, number: int) -> Pick:
+def _pick(search: Search, number: int, folder: Path) -> Pick:
     launch = launch_settings(scenario := search.pick(number))
     is_new = any(text in launch.text for text in launch.files.values())
     changes = {} if is_new or not launch.files else {"the changed lines": launch.text}
-    texts = changes | launch.files | {"plan.yaml": scenario.text()[:_MOST_SCENARIO_CHARACTERS]}
+    texts = changes | launch.files | {"plan.yaml": _scenario_text(scenario, folder)}
     name = plan.plan_name(search.fitting[number - 1][1])
     return Pick(f"Plan {number}, for {launch.tool}: {name}", launch.notes, texts)
+
+
+def _scenario_text(scenario: Scenario, folder: Path) -> str:
+    text = scenario.text(folder)
+    if len(text) > _MOST_SCENARIO_CHARACTERS:
+        return text[:_MOST_SCENARIO_CHARACTERS] + "\n# Cut off here: too long for this page."
+    return text
 
 
 def run_fragment(outcome: Outcome) -> str:
@@ -99,12 +112,12 @@ def _lines(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
     return [*findings(outcome, advice), *(("Warning", w) for w in outcome.warnings)]
 
 
-def _in_full(outcome: Outcome, name: str) -> list[PageSection]:
-    return _run_sections(outcome, advice_on(outcome), plots_of(outcome), f"In full: {name}")
+def _in_full(outcome: Outcome, name: str, folder: Path) -> list[PageSection]:
+    return _run_sections(outcome, advice_on(outcome), plots_of(outcome), folder, f"In full: {name}")
 
 
 def _run_sections(
-    outcome: Outcome, advice: Advice, plots: Plots, heading: str = ""
+    outcome: Outcome, advice: Advice, plots: Plots, folder: Path, heading: str = ""
 ) -> list[PageSection]:
     remarks = outcome.job.remarks
     largest = "The largest transfers of a step; the share is of their exposed time"
@@ -115,11 +128,6 @@ def _run_sections(
     )
     memory = plots["memory"] + plots["host-memory"] + plots["peaks"]
     assumed = [*(("Note", note) for note in remarks.notes), *remarks.assumptions.items()]
-    scenario = outcome.scenario.text()
-    if len(scenario) > _MOST_SCENARIO_CHARACTERS:
-        scenario = (
-            scenario[:_MOST_SCENARIO_CHARACTERS] + "\n# Cut off here: too long for this page."
-        )
     return [
         PageSection(heading, lines=_lines(outcome, advice)),
         PageSection("Samples", charts=plots["lengths"] + plots["epoch"]),
@@ -146,7 +154,7 @@ def _run_sections(
         ),
         PageSection(
             "Scenario",
-            "Save it beside any files that it names, and give it to zsim run.",
-            code=scenario,
+            "Save it in this page's folder, and give it to zsim run.",
+            code=_scenario_text(outcome.scenario, folder),
         ),
     ]
