@@ -23,7 +23,16 @@ from zsim.report.charts.chart import (
     Note,
     time_unit,
 )
-from zsim.report.charts.colours import GREY, INK, SERIES, STEP_PARTS, VERDICTS, VERMILION
+from zsim.report.charts.colours import (
+    FAINT,
+    GREY,
+    INK,
+    MUTED,
+    SERIES,
+    STEP_PARTS,
+    VERDICTS,
+    VERMILION,
+)
 from zsim.report.comparison import ComparedRun, verdict_text
 from zsim.report.console import TextTable
 from zsim.report.plan import layout_name, plan_subject, plans_table
@@ -36,7 +45,7 @@ _WIDE = 5
 _NEAR = 1.5
 """Plans that need more than this many times the capacity are left out, unless none fits."""
 _MISSES: dict[str, tuple[str, Marker]] = {
-    "too large": (GREY, "cross"),
+    "too large": (MUTED, "cross"),
     "overflows the host": (VERMILION, "cross"),
     "too slow": (GREY, "circle"),
 }
@@ -217,7 +226,7 @@ def _limit_marks(rows: list[Row], low: float, high: float) -> list[Mark]:
     marks: list[Mark] = []
     for usable, capacity in sorted({(_usable(row), row["capacity_bytes"]) for row in rows}):
         marks += [
-            Boxes("reserve", VERMILION, usable / GIB, capacity / GIB, low, high, hatched=True),
+            Boxes("reserve", FAINT, usable / GIB, capacity / GIB, low, high),
             Line("capacity less the reserve", VERMILION, [usable / GIB] * 2, [low, high]),
         ]
     return marks
