@@ -19,7 +19,7 @@ from zsim.scenario.loading import parse_overrides as parse_overrides
 
 @working("reading")
 def load_with_flags(
-    file: Path,
+    file: Path | None,
     overrides: list[str] | None,
     model: str | None = None,
     ranks: int | None = None,

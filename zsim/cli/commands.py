@@ -11,6 +11,7 @@ from zsim.cli.options import (
     Force,
     Given,
     Jobs,
+    OptionalFile,
     OutFolder,
     Overrides,
     ScenarioFile,
@@ -42,8 +43,8 @@ _PLOTS = (
 
 @reads_job
 def run(
-    file: ScenarioFile,
     given: Given,
+    file: OptionalFile = None,
     overrides: Overrides = None,
     out: OutFolder = None,
     force: Force = False,
@@ -253,8 +254,8 @@ def compare(
 
 @reads_job
 def plan(
-    file: ScenarioFile,
     given: Given,
+    file: OptionalFile = None,
     vary: VaryFlags = None,
     pins: Annotated[
         list[str] | None, Option("--pin", metavar="KEY", help="Keep the scenario's value here.")

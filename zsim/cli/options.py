@@ -9,6 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 ScenarioFile = Annotated[Path, Argument(metavar="FILE", help="A scenario, or a job file.")]
+OptionalFile = Annotated[
+    Path | None,
+    Argument(metavar="[FILE]", help="A scenario or a job file; or give --model and --ranks."),
+]
 Overrides = Annotated[
     list[str] | None,
     Option(

@@ -48,7 +48,7 @@ class Document:
 
 
 class JobFiles:
-    """This finds and opens a job's files. `replaced` maps names to texts to read instead."""
+    """This finds and opens a job's files. `replaced` maps names or paths to texts to read instead."""
 
     def __init__(
         self, main: Path, replaced: dict[str, str] | None = None, choice: int | None = None
@@ -70,7 +70,12 @@ class JobFiles:
         if name in self.replaced:
             return self.add(Path(after_unknown(name)).name, self.replaced[name], syntax)
         path = self.find(name) or self.find(name, start=named_in)
-        return self.add(path.name, read_text(path), syntax, path) if path else None
+        return self.open_path(path, syntax) if path else None
+
+    def open_path(self, path: Path, syntax: Syntax) -> Document:
+        """Open the file at this path, or the text that replaces it."""
+        text = self.replaced[str(path)] if str(path) in self.replaced else read_text(path)
+        return self.add(path.name, text, syntax, path)
 
     def add(self, name: str, text: str, syntax: Syntax, path: Path | None = None) -> Document:
         """Add a document under a name that no other has, and return it."""

@@ -158,7 +158,7 @@ def open_named_configs(job: ParsedJob, accelerate: Path | None, deepspeed: Path 
             }
     named, file = flags.find("config_file") or job.keys.find("accelerate_config"), None
     if accelerate:
-        file = job.files.add(accelerate.name, read_text(accelerate), "yaml", accelerate)
+        file = job.files.open_path(accelerate, "yaml")
     elif named:
         job.files.replaced |= {
             name: text for name, text in TRL_CONFIGS.items() if name == named.value

@@ -41,7 +41,7 @@ _DEFAULT_RANKS = 8
 
 
 def load(
-    source: ScenarioLike,
+    source: ScenarioLike | None,
     overrides: Mapping[str, Any] | None = None,
     *,
     accelerate: str | PathLike[str] | None = None,
@@ -52,9 +52,10 @@ def load(
 
     A job file is read with the overrides' `model` and `cluster.ranks`, so its adapters and its
     global batch stay. `accelerate` and `deepspeed` are the configs that its launch command would
-    name, and `env` holds a script's variables.
+    name, and `env` holds a script's variables. With no source, the overrides name the model.
     """
-    if not isinstance(source, str | PathLike) or not is_job_file(path := Path(source)):
+    path = Path(source) if isinstance(source, str | PathLike) else None
+    if source is not None and not (path and is_job_file(path)):
         for name, value in (("accelerate", accelerate), ("deepspeed", deepspeed), ("env", env)):
             if value:
                 raise ScenarioError("this is for a job file, and not for a scenario", f"--{name}")
@@ -71,11 +72,9 @@ def load(
         env=env or {},
         ignored=parse_value(Patterns, rest.pop("ignore", None) or (), "ignore"),
     )
-    draft = read_job(JobFiles(path), given)[1].draft
-    _assume_device(draft)
-    assumed = {key: str(e.value).lower() for key, e in draft.entries.items() if not e.is_stated}
-    origin = Origin(path, assumed=assumed, warnings=tuple(draft.warnings), notes=tuple(draft.notes))
-    return Scenario(draft.data(origin.folder), origin).replace(rest)
+    if not path and given.model is None:
+        raise ScenarioError("give a scenario or a job file, or --model and --ranks")
+    return scenario_of(JobFiles(path) if path else None, given).replace(rest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +99,20 @@ class Given:
         draft.put("cluster.device", self.device, _FLAG)
         draft.put("cluster.ranks", self.ranks, _FLAG)
         return draft
+
+
+def scenario_of(files: JobFiles | None, given: Given) -> Scenario:
+    """Return the scenario of a job's files, or without any, of the flags alone."""
+    draft = read_job(files, given)[1].draft if files else _draft_from_flags(given, None)[0]
+    _assume_device(draft)
+    origin = Origin(
+        files.main if files else None,
+        assumed={key: str(e.value).lower() for key, e in draft.entries.items() if not e.is_stated},
+        warnings=tuple(draft.warnings),
+        notes=tuple(draft.notes),
+        given=given,
+    )
+    return Scenario(draft.data(origin.folder), origin)
 
 
 def read_job(files: JobFiles, given: Given) -> tuple[Tool, ParsedJob]:

@@ -8,12 +8,14 @@ from typing import Any
 from zsim.frameworks.registry import framework_of
 from zsim.io.schema import parse
 from zsim.job.job import Job
+from zsim.jobfiles.draft import Draft
 from zsim.jobfiles.keys import Keys
 from zsim.model.presets import PRESETS
 from zsim.model.readers import hub
 from zsim.model.readers.config import read_adapter_config
 from zsim.model.tensors import elements_of
 from zsim.model.transforms.lora import Lora
+from zsim.scenario.loading import setting_at
 
 Values = dict[str, Any]
 OPTIONS = "sharding.options."
@@ -63,6 +65,11 @@ class PlannedSettings:
         for key in keys.table.regular if keys.table else ():
             if key.setting in self.values and self.changes(key.setting):
                 keys.set(self[key.setting], key.name)
+
+    def changed_setting(self, draft: Draft, key: str, default: Any = None) -> Any:
+        """Return the value of a key outside `values`, if the user's file has another."""
+        value, stated = setting_at(self.job.settings, key), draft.get(key)
+        return value if self.original and value != (default if stated is None else stated) else None
 
     def fuses(self, kernel: str) -> bool:
         """Return whether the plan fuses this kernel, apart from what `compile` does."""

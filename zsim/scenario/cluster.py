@@ -33,6 +33,7 @@ from zsim.io.units import GIB, parse_count
 from zsim.scenario.document import parse_document
 
 ALLOCATOR = "cluster.device.allocator"
+EXPANDABLE_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 CALIBRATION_VERSION = 1
 MAX_RANKS = 131_072
 MAX_JITTER_RANKS = 256

@@ -30,6 +30,8 @@ _SHORT_FORMS = {
     "prompt_lengths": "file",
     "response_lengths": "file",
 }
+_FACTS = ("training.micro_batch", "training.precision")
+"""Stating one of these can tell what a job is, such as one on pairs. Choosing one cannot."""
 _MOST_MAP_CHARACTERS = 200_000
 """Larger maps are written in JSON's syntax, which is YAML too but far quicker to write and read."""
 _PATH_KEYS = (
@@ -59,6 +61,8 @@ class Origin:
     assumed: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    given: Any = None
+    """A job file was read with these flags, which reading it again needs too."""
 
     @contextmanager
     def locating(self) -> Iterator[None]:
@@ -94,6 +98,32 @@ class Scenario:
         if own := {strategy_name(each): each for each in _user_strategies(self.data)}:
             overrides = _converted(overrides, lambda v: own.get(v, v) if isinstance(v, str) else v)
         return _overridden(self.data, self.origin, overrides)
+
+    def choose(self, overrides: Mapping[str, Any]) -> "Scenario":
+        """Return a copy with the settings that a plan or a fix chose.
+
+        Unlike a user's overrides, these say nothing about what the job really is. So a gap goes
+        only with the setting that it doubts, and loses extremes that name a changed setting.
+        """
+        if not self.settings.gaps:
+            return self.replace(overrides)
+        changed = self.replace(overrides).settings
+
+        def differs(key: str) -> bool:
+            return "." in key and setting_at(changed, key) != setting_at(self.settings, key)
+
+        kept = []
+        for gap, data in zip(self.settings.gaps, self.data["gaps"], strict=True):
+            if not any(differs(key) and key not in _FACTS for key in gap.settled_by):
+                is_stale = any(differs(key) for extreme in gap.extremes for key in extreme)
+                kept.append({**data, "extremes": [], "at_most": None} if is_stale else data)
+        return self.replace({**overrides, "gaps": kept or None})
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """Return the values that have replaced those of its file, by dotted key."""
+        keys = (key for key, line in self.origin.lines.items() if not line and key != "gaps")
+        return {key: value_at(self.data, key) for key in keys}
 
     def text(self, folder: Path | None = None) -> str:
         """Return it as YAML, with the map that a function makes in place of the function.
@@ -227,6 +257,14 @@ def value_at(data: Any, key: str) -> Any:
     for name in key.split("."):
         data = data.get(name) if isinstance(data, Mapping) else None
     return data
+
+
+def setting_at(settings: Settings, key: str) -> Any:
+    """Return the checked value of a dotted key, or None."""
+    value: Any = settings
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+    return value
 
 
 def _with_value(data: Mapping[str, Any], path: list[str], value: Any, key: str) -> dict[str, Any]:

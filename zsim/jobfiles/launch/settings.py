@@ -21,6 +21,7 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings, Values, base_model, flat_settings, is_fine_tuning
 from zsim.jobfiles.tools.tool import Tool
 from zsim.jobfiles.tools.trainer_core import RECOMPUTATIONS
+from zsim.scenario.cluster import ALLOCATOR, EXPANDABLE_SEGMENTS
 from zsim.scenario.loading import Origin, Scenario
 from zsim.scenario.parallel import DEGREES
 from zsim.simulation.prepare import prepare
@@ -77,10 +78,12 @@ def launch_settings(scenario: Scenario) -> Launch:
     plan, path = PlannedSettings(job, flat_settings(job), {}), job_file_of(scenario)
     if path:
         tool, parsed, original = _read_settings(JobFiles(path), scenario, job)
-        if tool.launches(*_requirements(plan)):
+        if tool.launches(*requirements_of(plan)):
             plan = replace(plan, original=original)
             return _write_launch(_as_used(tool, parsed), parsed, plan, scenario)
-    tools = [t for t in tools_for(*_requirements(plan)) if t.fine_tunes or not is_fine_tuning(job)]
+    tools = [
+        t for t in tools_for(*requirements_of(plan)) if t.fine_tunes or not is_fine_tuning(job)
+    ]
     launches = [_launch_from_blank(tool, plan, scenario) for tool in tools]
     framework = plan["sharding.framework"]
     keywords = {} if framework == "deepspeed" else {_KEYWORDS: _framework_arguments(job)}
@@ -104,7 +107,7 @@ def job_file_of(scenario: Scenario) -> Path | None:
     return path if path and path.is_file() and is_job_file(path) else None
 
 
-def _requirements(plan: PlannedSettings) -> tuple[str, set[str]]:
+def requirements_of(plan: PlannedSettings) -> tuple[str, set[str]]:
     """Return the plan's framework, and the names of its degrees above 1."""
     used = {name for name in DEGREES if (plan[f"parallel.{name}"] or 1) > 1}
     framework = plan["sharding.framework"]
@@ -118,10 +121,11 @@ def _read_settings(files: JobFiles, scenario: Scenario, job: Job) -> tuple[Tool,
     model, ranks = base_model(job), job.cluster.ranks
     if isinstance(model, str) and (job.folder / model).exists():
         model = job.folder / model
-    for given in (Given(), Given(ranks=ranks), Given(model=model)):
+    bare = Given(env=scenario.origin.given.env if scenario.origin.given else {})
+    for given in (bare, replace(bare, ranks=ranks), replace(bare, model=model)):
         with suppress(ScenarioError):
             return _read_with(given, files, scenario)
-    return _read_with(Given(model=model, ranks=ranks), files, scenario)
+    return _read_with(replace(bare, model=model, ranks=ranks), files, scenario)
 
 
 def _read_with(given: Given, files: JobFiles, scenario: Scenario) -> tuple[Tool, ParsedJob, Values]:
@@ -142,32 +146,54 @@ def _launch_from_blank(tool: Tool, plan: PlannedSettings, scenario: Scenario) ->
 def _write_launch(
     tool: Tool, parsed: ParsedJob, plan: PlannedSettings, scenario: Scenario
 ) -> Launch:
-    notes = [_write_size(parsed, plan)]
     tool.write(parsed, plan)
-    notes += parsed.launch_notes
-    texts: dict[str, tuple[str, str]] = {}
-    for document in reversed(parsed.files.documents):
-        if document.edits:
-            _update_reference(document)
-        if document.edits and not document.is_inline:
-            texts[document.name] = before_and_after(document)
-        elif document.path:
-            texts[document.name] = document.text, document.text
-    texts = dict(reversed(texts.items()))
+    notes = [_size_note(plan), *parsed.launch_notes]
+    texts, changed = written_texts(parsed, plan)
     files = {name: after for name, (_, after) in texts.items()}
-    changed = {name: after for name, (before, after) in texts.items() if before != after}
     if plan.original and changed.keys() - {parsed.files.main.name}:
         notes.append("Changed files go by their bare names, so launch the job from their folder.")
+    if plan.original and (given := scenario.origin.given) and (given.accelerate or given.deepspeed):
+        named = (given.accelerate or given.deepspeed).name
+        notes.append(f"These files state the sharding, so launch the job without {named}.")
+    if (
+        plan.job.cluster.device.allocator
+        != (parsed.draft.get(ALLOCATOR) or "default")
+        != "expandable"
+    ):
+        notes.append(f"Export {EXPANDABLE_SEGMENTS}.")
     try:
         written = JobFiles(parsed.files.main, changed, parsed.files.choice)
         read = _read_settings(written, scenario, plan.job)[2]
-        if differences := _differences(plan.values, read):
+        if differences := differences_of(plan.values, read):
             notes.append(_differences_note(differences, tool))
     except ScenarioError as error:
         differences = {error.key or "file": (None, None)}
         notes.append(f"These settings could not be read back, so check them by hand: {error}")
     text = changed_lines(texts) if plan.original else _listing(files)
     return Launch(tool.name, files, text, notes, differences)
+
+
+def written_texts(
+    parsed: ParsedJob, plan: PlannedSettings, in_place: bool = False
+) -> tuple[dict[str, tuple[str, str]], dict[str, str]]:
+    """Return each file's text before and after a writer's edits, and `JobFiles.replaced` for them.
+
+    Changed files are taken to be copies in one folder, unless they are edited `in_place`.
+    """
+    _write_size(parsed, plan)
+    texts: dict[str, tuple[str, str]] = {}
+    replaced: dict[str, str] = {}
+    for document in reversed(parsed.files.documents):
+        stays = in_place and document.path and document.path != parsed.files.main
+        if document.edits and not stays:
+            _update_reference(document)
+        if document.edits and not document.is_inline:
+            before, after = texts[document.name] = before_and_after(document)
+            if before != after:
+                replaced[str(document.path) if stays else document.name] = after
+        elif document.path:
+            texts[document.name] = document.text, document.text
+    return dict(reversed(texts.items())), replaced
 
 
 def _update_reference(document: Document) -> None:
@@ -188,7 +214,9 @@ def _update_reference(document: Document) -> None:
         parent.edits.setdefault(key, document.name)
 
 
-def _differences(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
+def differences_of(planned: Values, read: Values) -> dict[str, tuple[Any, Any]]:
+    """Return both values of each key on which two `flat_settings` disagree."""
+
     def agree(key: str) -> bool:
         if key.startswith("model."):  # Read from Megatron's flags, a model lacks a few vectors.
             return math.isclose(planned[key], read[key], rel_tol=1e-4)
@@ -231,8 +259,8 @@ def _framework_arguments(job: Job) -> str:
     return json.dumps(arguments, indent=2, default=str) + "\n"
 
 
-def _write_size(parsed: ParsedJob, plan: PlannedSettings) -> str:
-    """Write the plan's nodes and GPUs wherever the launch states them, and return a note."""
+def _write_size(parsed: ParsedJob, plan: PlannedSettings) -> None:
+    """Write the plan's nodes and GPUs wherever the launch states them."""
     ranks, per_node = plan["cluster.ranks"], plan["cluster.ranks_per_node"]
     nodes, launcher = plan.job.cluster.nodes, parsed.launcher
     if plan.changes("cluster."):
@@ -247,6 +275,10 @@ def _write_size(parsed: ParsedJob, plan: PlannedSettings) -> str:
             for name in filter(keys.has, sizes):
                 keys.set(sizes[name], name)
         _write_slurm_size(parsed, plan)
+
+
+def _size_note(plan: PlannedSettings) -> str:
+    nodes, per_node = plan.job.cluster.nodes, plan["cluster.ranks_per_node"]
     was_one_node = plan.original.get("cluster.ranks") == plan.original.get("cluster.ranks_per_node")
     more = " Give each node the node count, its own rank and the first node's address."
     size = f"{counted(nodes, 'node')} of {counted(per_node, 'GPU')}"

@@ -6,8 +6,9 @@ from zsim.io.errors import ScenarioError
 from zsim.io.schema import Fraction
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 from zsim.model.tensors import globs_for
-from zsim.model.transforms.lora import is_target
+from zsim.model.transforms.lora import Lora, is_target
 
 _GENERATING = (
     *(
@@ -116,3 +117,14 @@ def put_method(
 def put_head(job: ParsedJob, labels: Entry) -> None:
     """Put a classifier or a reward model with so many outputs, unless that is None."""
     job.put("model.head.labels", labels)
+
+
+def added_lora(job: ParsedJob, plan: PlannedSettings) -> Lora | None:
+    """Return the plan's LoRA settings, if the job has no adapters yet."""
+    return None if job.draft.get("model.lora.rank") else plan.lora
+
+
+def changed_bits(job: ParsedJob, plan: PlannedSettings) -> int | None:
+    """Return the bits of the plan's quantized weights, if the job loads them another way."""
+    is_same = plan.frozen_dtype == job.draft.get("model.frozen_dtype")
+    return None if is_same else {"nf4": 4, "int8": 8}.get(plan.frozen_dtype or "")

@@ -19,6 +19,11 @@ from zsim.jobfiles.tools.tool import Tool
 OWN_KEYS = ("base_model", "sequence_len")
 _METHODS = ("sft", "dpo", "ipo", "kto", "orpo", "simpo", "grpo", "gdpo", "ebft")
 _GENERATING = ("do_causal_lm_eval", "generate_samples")
+_BATCHINGS = {
+    "pack": "sample_packing",
+    "padding-free": "batch_flattening",
+    "pad-full": "pad_to_sequence_len",
+}
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _KERNELS = {"norm": "liger_rms_norm", "rotary": "liger_rope", "activation": "liger_glu_activation"}
 _READ_PLUGINS = {
@@ -290,6 +295,8 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(None, "batch_size")
     trainer_core.write_arguments(job, plan, "micro_batch_size", "optimizer")
     trainer_core.write_checkpointing(job, plan, "gradient_checkpointing")
+    trainer_run.write_batching(job, plan, _BATCHINGS)
+    _write_adapter(job, plan)
     _drop_what_is_refused(job, plan)
     if plan.changes("parallel.", "cluster.ranks", "sharding.shard_group", "sharding.framework"):
         _write_mesh(job, plan)
@@ -303,6 +310,19 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         )
     if plan.changes("training.matmul_dtype"):
         keys.set(plan["training.matmul_dtype"] == "fp8", "fp8")
+
+
+def _write_adapter(job: ParsedJob, plan: PlannedSettings) -> None:
+    keys = job.keys
+    if lora := adapters.added_lora(job, plan):
+        keys.set("lora", "adapter")
+        keys.set(lora.rank, "lora_r")
+        keys.set(2 * lora.rank, "lora_alpha")  # axolotl has no default.
+        keys.set(True, "lora_target_linear")
+    if bits := adapters.changed_bits(job, plan):
+        keys.set("qlora" if bits == 4 else "lora", "adapter")
+        keys.set(bits == 4 or None, "load_in_4bit")
+        keys.set(bits == 8 or None, "load_in_8bit")
 
 
 def _drop_what_is_refused(job: ParsedJob, plan: PlannedSettings) -> None:

@@ -303,6 +303,8 @@ def write_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
         job.keys.set(False, "save_only_model")
     if is_new:  # Otherwise each rank loads the whole model into its host's memory.
         keys.set(plan.frozen_dtype not in ("nf4", "int8") or None, "cpu_ram_efficient_loading")
+    elif plan.changed_setting(job.draft, "checkpoint.start") == "one-rank":
+        keys.set(True, "cpu_ram_efficient_loading")
 
 
 def _write_storage(job: ParsedJob, plan: PlannedSettings) -> None:

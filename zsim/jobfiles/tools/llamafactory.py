@@ -226,6 +226,13 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(plan.job.workload.precision.compute == "bf16", "bf16")
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
     trainer_core.write_checkpointing(job, plan, "disable_gradient_checkpointing", is_inverted=True)
+    trainer_run.write_batching(job, plan, {"pack": "packing"})
+    if lora := adapters.added_lora(job, plan):
+        keys.set("lora", "finetuning_type")
+        keys.set(lora.rank, "lora_rank")
+        keys.set("all", "lora_target")
+    if bits := adapters.changed_bits(job, plan):
+        keys.set(bits, "quantization_bit")
     if plan["training.recompute"] == "none":
         keys.set(None, *trainer_core.CHECKPOINTING)
     if plan.changes("training.kernels", "training.loss"):

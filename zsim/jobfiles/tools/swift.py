@@ -14,7 +14,7 @@ from zsim.jobfiles.launchers import LaunchSize, launch_size, variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.shell.unknown import first_unknown
-from zsim.jobfiles.tools import adapters, swift_common, trainer_core
+from zsim.jobfiles.tools import adapters, swift_common, trainer_core, trainer_run
 from zsim.jobfiles.tools.tool import Tool
 
 _DEFAULT_GLOBAL_BATCH = 16
@@ -252,6 +252,13 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     if plan.changes("cluster.ranks"):  # Its default follows the ranks.
         keys.set(plan["training.accumulation"], "gradient_accumulation_steps")
     swift_common.write_devices(job, plan)
+    trainer_run.write_batching(job, plan, {"pack": "packing", "padding-free": "padding_free"})
+    if lora := adapters.added_lora(job, plan):
+        keys.set("lora", "tuner_type")
+        keys.set(lora.rank, "lora_rank")
+    if bits := adapters.changed_bits(job, plan):
+        keys.set("bnb", "quant_method")
+        keys.set(bits, "quant_bits")
     _switch_fsdp(job, plan)
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
     trainer_core.write_checkpointing(job, plan)

@@ -334,7 +334,10 @@ def write_arguments(
         sequences = plan["training.micro_batch"] * plan["training.accumulation"]
         keys.set(max(1, sequences // (per_sample * batch)), "gradient_accumulation_steps")
     compute = plan.job.workload.precision.compute
-    if not str(plan.original.get("training.precision")).startswith(compute):
+    is_widened = (
+        plan.original.get("training.precision") == "bf16-true" != plan["training.precision"]
+    )
+    if is_widened or not str(plan.original.get("training.precision")).startswith(compute):
         for dtype in ("bf16", "fp16"):
             if dtype in (compute, "bf16") or keys.has(dtype):
                 keys.set(dtype == compute, dtype)
@@ -348,6 +351,7 @@ def write_arguments(
     if plan["training.compile"] != plan.original.get("training.compile", False):
         keys.set(plan["training.compile"], "torch_compile")
     _write_framework(job, plan, batch)
+    trainer_run.write_run(job, plan)
 
 
 def _write_framework(job: ParsedJob, plan: PlannedSettings, batch: int) -> None:

@@ -1,11 +1,13 @@
 """This module reads what Trainer does around its steps: sampling, evaluating, saving, reloading."""
 
 import math
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools.ds_config import DsConfig
 
 _SAMPLERS = ("random", "sequential", "group_by_length", "batch_rebalance")
@@ -82,3 +84,30 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
     if keys.is_on("resume_from_checkpoint") and (stated := keys.find("resume_from_checkpoint")):
         # The path may be one that only running the script would tell.
         job.draft.put("checkpoint.resume", "host", f"derived from {stated.place}")
+
+
+def write_run(job: ParsedJob, plan: PlannedSettings) -> None:
+    """Write the evaluation's batch and the grouping by length, under the names that the tool has."""
+    keys, known = job.keys, job.keys.table.keys if job.keys.table else {}
+    size = plan.changed_setting(job.draft, "evaluation.micro_batch")
+    if size and job.draft.get("evaluation.micro_batch"):
+        name = "eval_batch_size" if "eval_batch_size" in known else "per_device_eval_batch_size"
+        keys.set(max(1, size // (2 if job.has_pairs else 1)), name)
+    if plan.changed_setting(job.draft, "data.grouped", False):
+        is_switch = "group_by_length" in known and "group_by_length" not in _retired(job)
+        if is_switch or any(job.retired_keys()):
+            keys.set(True, "group_by_length")
+        else:
+            keys.set("group_by_length", "train_sampling_strategy")
+
+
+def _retired(job: ParsedJob) -> Collection[str]:
+    return job.keys.table.retired if job.keys.table else ()
+
+
+def write_batching(job: ParsedJob, plan: PlannedSettings, switches: Mapping[str, str]) -> None:
+    """Write how samples are batched, given the tool's switch for each way but padding."""
+    if job.draft.get("data.batching") and (way := plan.changed_setting(job.draft, "data.batching")):
+        for own, name in switches.items():
+            if own == way or job.keys.is_on(name):
+                job.keys.set(own == way, name)

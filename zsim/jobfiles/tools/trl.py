@@ -10,7 +10,7 @@ from zsim.jobfiles.launchers import LaunchSize
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
-from zsim.jobfiles.tools import adapters, trainer, trainer_core, trl_trainers
+from zsim.jobfiles.tools import adapters, trainer, trainer_core, trainer_run, trl_trainers
 from zsim.jobfiles.tools.trl_trainers import TRAINERS, Trainer
 from zsim.scenario.cluster import DeviceSection
 
@@ -209,6 +209,7 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         for name, dtype in (("load_in_4bit", "nf4"), ("load_in_8bit", "int8")):
             if (is_used := plan.frozen_dtype == dtype) != keys.is_on(name):
                 keys.set(is_used or None, name)
+    trainer_run.write_batching(job, plan, {"pack": "packing", "padding-free": "padding_free"})
     trainer.write_training(job, plan, loads_fp32=True)
 
 
