@@ -5,7 +5,8 @@ from support import inventory, scenario
 
 import zsim
 from zsim.analysis.advice import limits_of
-from zsim.analysis.fixes import fix_candidates, fix_for
+from zsim.analysis.fix_candidates import fix_candidates
+from zsim.analysis.fixes import fix_for
 from zsim.simulation.run import simulate
 
 SMALL = {"layers": 2, "hidden": 512, "heads": 8, "vocab": 100_000, "gated_mlp": True}

@@ -56,7 +56,7 @@ class Advice(NamedTuple):
         return {
             "limits": [limit._asdict() for limit in self.limits],
             "remedy": self.fix and self.fix.figures(),
-            "batching": [gain._asdict() for gain in self.batching],
+            "batching": [gain.figures() for gain in self.batching],
         }
 
 

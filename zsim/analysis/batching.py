@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
+from zsim.jobfiles.launch.changes import Edit, Editor
 from zsim.result.outcome import Outcome
 from zsim.samples.batches import Batches
 from zsim.simulation.run import simulate
@@ -17,11 +18,16 @@ _NOTICEABLE = 0.03
 class BatchingGain(NamedTuple):
     """This change of settings was simulated to shorten the epoch."""
 
-    change: Change
+    edit: Edit
     epoch_seconds: float
     steps: int
     """Packing makes fewer steps of more tokens, which changes the training."""
     verdict: str
+
+    def figures(self) -> dict[str, Any]:
+        """Return the gain as the JSON reports it."""
+        figures = self._asdict()
+        return self.edit.figures() | {key: figures[key] for key in figures if key != "edit"}
 
 
 @working("trying other ways to batch")
@@ -29,13 +35,13 @@ def batching_gains(outcome: Outcome) -> list[BatchingGain]:
     """Return the changes that shorten the epoch noticeably, the best first."""
     if not (now := outcome.epoch) or not (batches := outcome.job.batches):
         return []
-    gains = []
+    gains, editor = [], Editor(outcome.scenario)
     for change in _changes(outcome, batches):
         with suppress(ScenarioError):
-            changed = simulate(outcome.scenario.replace(change))
+            changed = simulate((edit := editor.edit(change)).scenario)
             if (epoch := changed.epoch) and epoch.seconds < now.seconds * (1 - _NOTICEABLE):
                 verdict = changed.verdict.as_read
-                gains.append(BatchingGain(change, epoch.seconds, epoch.steps, verdict))
+                gains.append(BatchingGain(edit, epoch.seconds, epoch.steps, verdict))
     return sorted(gains, key=lambda gain: (gain.verdict == "out-of-memory", gain.epoch_seconds))
 
 

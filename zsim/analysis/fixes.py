@@ -6,18 +6,22 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from zsim.analysis.rl_fixes import RL_PHASES, passes_must_shrink, rl_changes
-from zsim.checkpointing.formats import mode_of
+from zsim.analysis.fix_candidates import (
+    HOST_MEMORY,
+    FixCandidate,
+    adapters,
+    enough_host_memory,
+    expandable_segments,
+    fix_candidates,
+    more_ranks,
+)
+from zsim.analysis.rl_fixes import RL_PHASES
 from zsim.frameworks.framework import Change
-from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.errors import ScenarioError
-from zsim.io.units import GIB
-from zsim.job.job import Job
-from zsim.model.operators.loss import FUSED_LOSSES
+from zsim.jobfiles.launch.changes import Edit, Editor
 from zsim.program.operations import STEP_PHASES
-from zsim.result.interval import StepRange
+from zsim.result.memory import Fit
 from zsim.result.outcome import Outcome
-from zsim.scenario.cluster import ALLOCATOR
 from zsim.simulation.run import simulate
 
 _NEGLIGIBLE = 0.02
@@ -25,49 +29,82 @@ _NEGLIGIBLE = 0.02
 _MOST_PAIRS = 12
 _ACCUMULATION = "training.accumulation"
 """Several candidates may multiply this key, each to keep the global batch."""
+_ANY_HOST = FixCandidate({HOST_MEMORY: "1024 TiB"})
 
 
 class Fix(NamedTuple):
-    """A fix is a change of settings under which `phase` was simulated to fit."""
+    """A fix is an edit of the job, under which `phase` was simulated to fit."""
 
     phase: str
-    change: Change
-    verdict: str
-    """This is the whole changed job's verdict, since another phase may still fail."""
-    step_time: float
-    step_time_range: StepRange
+    edit: Edit
+    outcome: Outcome
+    """This is the whole edited job's, in which another phase may still fail."""
     changes_numbers: list[str]
-    """These keys of `change` make the training compute something else."""
+    """These keys of the change make the training compute something else."""
+    kind: str = "settings"
+    """This is `settings`, `offload`, `LoRA`, `QLoRA` or `hardware`."""
     same_numbers: "Fix | None" = None
-    """If there are such keys, this is the best fix that has none."""
+    """If it changes the numbers, this is the best fix on these devices that does not."""
+    alternatives: "tuple[Fix, ...]" = ()
+    """Where the whole model cannot be trained on these devices alone, these would fit too."""
+
+    @property
+    def change(self) -> Change:
+        """Return the overrides that say the same as the edit."""
+        return self.edit.change
+
+    @property
+    def step_time(self) -> float:
+        """Return the seconds of the edited job's step."""
+        return self.outcome.step_time
+
+    @property
+    def verdict(self) -> str:
+        """Return the edited job's verdict, with the gaps that the edit leaves."""
+        return self.outcome.verdict.word
 
     def figures(self) -> dict[str, Any]:
         """Return the fix as the JSON reports it."""
-        same_numbers = self.same_numbers and self.same_numbers.figures()
-        return self._asdict() | self.step_time_range.figures() | {"same_numbers": same_numbers}
-
-
-class FixCandidate(NamedTuple):
-    """This change might lower the peak."""
-
-    change: Change
-    changes_numbers: bool = False
-    """This says whether training would compute something else, beyond rounding."""
+        verdict = self.outcome.verdict
+        return {
+            "phase": self.phase,
+            "kind": self.kind,
+            **self.edit.figures(),
+            "verdict": verdict.word,
+            "verdict_as_read": verdict.as_read,
+            "deciding_gaps": [gap.key for gap in verdict.deciding_gaps],
+            "step_time": self.step_time,
+            **self.outcome.step_time_range.figures(),
+            "peak_bytes": verdict.device.point.bytes,
+            "node_host_peak_bytes": verdict.host.point.bytes,
+            "changes_numbers": self.changes_numbers,
+            "same_numbers": self.same_numbers and self.same_numbers.figures(),
+            "alternatives": [each.figures() for each in self.alternatives],
+        }
 
 
 class _Trial(NamedTuple):
     candidates: tuple[FixCandidate, ...]
-    fits: bool
+    fitting: tuple[Edit, Outcome] | None
+    """This is None unless the phases fit."""
     saved_bytes: int
     slowdown: float
     """This is the ratio of the new time per token to the old."""
     verdict: str
-    step_time: float
-    step_time_range: StepRange
+    host: Fit
+
+    @property
+    def fits(self) -> bool:
+        return self.fitting is not None
+
+    @property
+    def offloads(self) -> bool:
+        return any(candidate.offloads for candidate in self.candidates)
 
     @property
     def keys_that_change_numbers(self) -> list[str]:
-        return [key for c in self.candidates if c.changes_numbers for key in c.change]
+        keys = (key for c in self.candidates if c.changes_numbers for key in c.change)
+        return [key for key in keys if not key.startswith("sharding")]
 
     @property
     def cost(self) -> tuple[float, bool, int, float, bool]:
@@ -79,7 +116,8 @@ class _Trial(NamedTuple):
 def fix_for(outcome: Outcome) -> Fix | None:
     """Return the fastest fix for the first phase that runs out of memory, or for a tight one.
 
-    Single changes and pairs are tried first, then larger combinations, then more hardware.
+    Single changes and pairs are tried first, then larger combinations. Where those need offload
+    or fail, LoRA, QLoRA and more hardware follow. The job is taken as read, whatever its gaps.
     A tight job is offered expandable segments, if they suffice, and else the same changes.
     """
     verdict = outcome.verdict
@@ -94,25 +132,52 @@ def fix_for(outcome: Outcome) -> Fix | None:
     elif first.phase == "init" and outcome.verdict.worst.space == "device":
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
     search, candidates = _FixSearch(outcome, phases), fix_candidates(outcome, first.phase)
-    if verdict.as_read == "tight" and (free := search.first_fitting(zip(_allocator(outcome.job)))):
+    if verdict.as_read == "tight" and (
+        free := search.first_fitting(zip(expandable_segments(outcome.job)))
+    ):
         return search.fix(free)
     first_fixes = list(map(FixCandidate, outcome.framework.first_fixes(outcome.layouts[0])))
-    if set(phases) >= set(STEP_PHASES):
+    if search.is_training:
         if direct := search.first_fitting(zip(first_fixes)):
             return search.fix(direct)
         candidates += first_fixes
-    candidates += _allocator(outcome.job) if search.space == "device" else []
-    best = search.best_of(candidates)
-    if best and not best.keys_that_change_numbers:
-        return search.fix(best)
-    plain = [c for c in candidates if not c.changes_numbers]
-    same = search.best_of(plain) or search.pruned(plain)
-    if best := best or same or search.pruned(candidates):
-        other = search.fix(same) if same and same is not best else None
-        return search.fix(best)._replace(same_numbers=other)
-    hardware, combined = _more_hardware(outcome), search.combined(plain)
-    found = search.first_fitting((*base, more) for base in ((), combined) for more in hardware)
-    return found and search.fix(found)
+    candidates += expandable_segments(outcome.job) if search.space == "device" else []
+    return _best_fix(search, candidates)
+
+
+def _best_fix(search: "_FixSearch", candidates: Sequence[FixCandidate]) -> Fix | None:
+    plain, outcome = [c for c in candidates if not c.changes_numbers], search.outcome
+    same = best = search.best_of(candidates)
+    if not best or best.keys_that_change_numbers:
+        same = search.best_of(plain) or search.pruned(plain) or search.on_larger_host(plain)
+    best = best or same or search.pruned(candidates)
+    found = [search.fix(best)] if best else []
+    if best and same and same is not best:
+        found = [found[0]._replace(same_numbers=search.fix(same))]
+    is_short = outcome.verdict.as_read == "out-of-memory" and search.space == "device"
+    if not best or (is_short and search.is_training and (not same or same.offloads)):
+        offered = [fix.change for fix in found]
+        found += (fix for fix in _last_resorts(search, plain) if fix.change not in offered)
+    return found[0]._replace(alternatives=tuple(found[1:])) if found else None
+
+
+def _last_resorts(search: "_FixSearch", plain: Sequence[FixCandidate]) -> Iterator[Fix]:
+    """Yield LoRA, QLoRA and more hardware, each with the mild changes that it needs."""
+    outcome = search.outcome
+    if search.space == "host":
+        more = enough_host_memory(outcome.verdict.host)
+        trial = search.first_fitting([(more,)]) or search.beside(more, search.combined(plain))
+        yield from [search.fix(trial)] if trial else ()
+        return
+    splits = [c for c in plain if any(key.startswith("parallel.") for key in c.change)]
+    mild = search.combined([c for c in plain if not c.offloads and c not in splits])
+    for name, candidate in adapters(outcome) if search.is_training else ():
+        if trial := search.beside(candidate, mild):
+            yield search.fix(trial)._replace(kind=name)
+    piles = [mild, search.combined([c for c in plain if not c.offloads])] if splits else [mild]
+    larger = (search.beside(more, pile) for pile in piles for more in more_ranks(outcome))
+    if trial := next(filter(None, larger), None):
+        yield search.fix(trial)
 
 
 class _FixSearch:
@@ -120,6 +185,7 @@ class _FixSearch:
         self.outcome, self.phases = outcome, phases
         fit = outcome.verdict_in(phases).worst
         self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
+        self.is_training, self._editor = set(phases) >= set(STEP_PHASES), Editor(outcome.scenario)
         self._trials: dict[str, _Trial | None] = {}
 
     def best_of(self, candidates: Sequence[FixCandidate]) -> _Trial | None:
@@ -141,7 +207,8 @@ class _FixSearch:
     def combined(self, candidates: Sequence[FixCandidate]) -> tuple[FixCandidate, ...]:
         """Return all the candidates that go together, preferring those that save more."""
         chosen: tuple[FixCandidate, ...] = ()
-        for trial in sorted(self._singles(candidates), key=lambda t: -t.saved_bytes):
+        # Of equals the stronger goes first, since it may save more once the peak has moved.
+        for trial in sorted(self._singles(candidates[::-1]), key=lambda t: -t.saved_bytes):
             if not _clash(more := chosen + trial.candidates) and self._tried(more):
                 chosen = more
         return chosen
@@ -149,12 +216,27 @@ class _FixSearch:
     def pruned(self, candidates: Sequence[FixCandidate]) -> _Trial | None:
         """Return that combination less each change that it can spare, the slowest first."""
         combined = self.combined(candidates)
-        if not (
-            best := self.first_fitting(combined[:count] for count in range(len(combined), 1, -1))
-        ):
+        best = self.first_fitting(combined[:count] for count in range(len(combined), 1, -1))
+        return best and self._without_spare(best, best.candidates)
+
+    def beside(self, needed: FixCandidate, pile: tuple[FixCandidate, ...]) -> _Trial | None:
+        """Return the candidate with as much of the pile as it needs to fit."""
+        pile = tuple(c for c in pile if not _clash((c, needed)))
+        best = self.first_fitting([(*pile, needed)])
+        return best and (self.first_fitting([(needed,)]) or self._without_spare(best, pile))
+
+    def on_larger_host(self, candidates: Sequence[FixCandidate]) -> _Trial | None:
+        """Return an offload for which only the host is too small, with the host that it needs."""
+        pile = self.combined(candidates)
+        trial = self._tried(pile) if self.space == "device" else None
+        if not (trial and trial.offloads and trial.host.room < 0):
             return None
-        singles = self._singles(best.candidates)
-        for single in sorted(singles, key=lambda t: (-t.slowdown, t.saved_bytes)):
+        if not (roomy := self.beside(_ANY_HOST, pile)):
+            return None
+        return self.first_fitting([(*roomy.candidates[:-1], enough_host_memory(roomy.host))])
+
+    def _without_spare(self, best: _Trial, optional: Sequence[FixCandidate]) -> _Trial:
+        for single in sorted(self._singles(optional), key=lambda t: (-t.slowdown, t.saved_bytes)):
             rest = tuple(c for c in best.candidates if c not in single.candidates)
             best = self.first_fitting([rest]) or best
         return best
@@ -165,8 +247,11 @@ class _FixSearch:
     def fix(self, trial: _Trial) -> Fix:
         name = self.phases[0] if len(self.phases) == 1 else "training"
         name = "the RL step" if self.phases == RL_PHASES else name
-        change, keys = self._merged(trial.candidates), trial.keys_that_change_numbers
-        return Fix(name, change, trial.verdict, trial.step_time, trial.step_time_range, keys)
+        assert trial.fitting
+        edit, outcome = trial.fitting
+        is_larger = not edit.change.keys().isdisjoint((HOST_MEMORY, "cluster.ranks"))
+        kind = "offload" if trial.offloads else "hardware" if is_larger else "settings"
+        return Fix(name, edit, outcome, trial.keys_that_change_numbers, kind)
 
     def _singles(self, candidates: Sequence[FixCandidate]) -> list[_Trial]:
         """Try each candidate alone, and return the valid trials that do not raise the peak."""
@@ -181,17 +266,17 @@ class _FixSearch:
 
     def _simulated(self, candidates: tuple[FixCandidate, ...], change: Change) -> _Trial | None:
         try:
-            changed = simulate(self.outcome.scenario.replace(change))
+            changed = simulate((edit := self._editor.edit(change)).scenario)
         except ScenarioError:
             return None
         verdict = changed.verdict_in(self.phases)
         peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
-        fits = verdict.as_read == "fits"
+        fitting = (edit, changed) if verdict.as_read == "fits" else None
         slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
         if self.phases == ("evaluation",):  # A change to training is the last resort here.
             slowdown = 1.0 if all(k.startswith("evaluation.") for k in change) else max(slowdown, 2)
-        step = changed.step_time, changed.step_time_range
-        return _Trial(candidates, fits, self.peak - peak, slowdown, changed.verdict.as_read, *step)
+        whole = changed.verdict
+        return _Trial(candidates, fitting, self.peak - peak, slowdown, whole.as_read, whole.host)
 
     def _merged(self, candidates: Sequence[FixCandidate]) -> Change:
         change = {key: value for c in candidates for key, value in c.change.items()}
@@ -213,145 +298,3 @@ def _clash(candidates: Sequence[FixCandidate]) -> bool:
         for other_key in other.change
         for shorter, longer in [sorted((key, other_key), key=len)]
     )
-
-
-def fix_candidates(outcome: Outcome, phase: str) -> list[FixCandidate]:
-    """Return the changes that could lower this phase's peak, the mildest first."""
-    other_ways = {
-        "init": ("one-rank", "meta") if outcome.job.settings.checkpoint.start != "meta" else (),
-        "resume": ("host", "device"),
-        "export": ("offline", "gather"),
-    }
-    key = f"checkpoint.{'start' if phase == 'init' else phase}"
-    changes: list[Change] = [{key: way} for way in other_ways.get(phase, ())]
-    # A step that fails only beside a background write is the save's fault too.
-    first = outcome.verdict.worst.first_overflow
-    is_crowded = first and first.step > outcome.steady_step and outcome.stall.background_write
-    if phase in ("save", "resume", "export") or is_crowded:
-        return [*map(FixCandidate, changes), *_other_saves(outcome, phase)]
-    job = outcome.job
-    if phase == "evaluation":
-        return list(map(FixCandidate, _leaner_evaluations(job)))
-    if job.rollout:
-        changes += rl_changes(outcome, job.rollout)
-        if not passes_must_shrink(outcome, job.rollout):
-            return list(map(FixCandidate, changes))
-    changes += [*_kernels(job), *_batches(outcome), *_recomputation(job)]
-    if outcome.layouts[0].zero_stage and outcome.layouts[0].replica_group.size > 1:
-        changes.append({"sharding.shard_group": None})
-    changes += [*outcome.framework.fixes(outcome.layouts[0]), *_mesh(outcome)]
-    return [*map(FixCandidate, changes), *(FixCandidate(change, True) for change in _numerics(job))]
-
-
-def _allocator(job: Job) -> list[FixCandidate]:
-    """Return expandable segments, where they would narrow the margin."""
-    device = job.cluster.device
-    helps = device.strands_blocks and device.allocator == "default"
-    return [FixCandidate({ALLOCATOR: "expandable"})] if helps else []
-
-
-def _leaner_evaluations(job: Job) -> Iterator[Change]:
-    """Yield ever smaller micro-batches, and ways to do without whole logits."""
-    size = job.evaluation.micro_batch
-    while size := size // 2:
-        yield {"evaluation.micro_batch": size}
-    if job.evaluation.keeps_logits:
-        yield {"evaluation.keeps_logits": False}
-    if job.workload.attention == "unfused":
-        yield {"training.attention": "flash"}
-    if job.workload.loss not in FUSED_LOSSES:
-        yield {"training.loss": "fused"}
-
-
-def _other_saves(outcome: Outcome, phase: str) -> Iterator[FixCandidate]:
-    """Yield leaner ways to save. A mode is offered only with a framework that has it."""
-    framework, settings = outcome.framework, outcome.job.settings
-    if phase == "save" and settings.checkpoint.gather_on_save:
-        yield FixCandidate({"checkpoint.gather_on_save": False})
-    mode = mode_of(outcome.layouts[0], framework.checkpoints)
-    for other in (f"{mode}_mem_efficient", "sharded"):
-        if other != mode and other in framework.checkpoints:
-            yield FixCandidate({"checkpoint.mode": other})
-    if "sharded" not in framework.checkpoints:
-        own = [key for key in ("stage", "partition", "options") if settings.sharding.stated(key)]
-        change: Change = {"sharding.framework": "fsdp"} | {f"sharding.{key}": None for key in own}
-        if not settings.training.precision and FRAMEWORKS["fsdp"].precision != framework.precision:
-            change["training.precision"] = framework.precision
-        yield FixCandidate(change | {"checkpoint.mode": "sharded"})
-
-
-def _more_hardware(outcome: Outcome) -> list[FixCandidate]:
-    fit, job = outcome.verdict.worst, outcome.job
-    if fit.space == "host":
-        enough = -(-(fit.point.bytes + fit.reserve) // GIB)
-        return [FixCandidate({"cluster.host_memory": f"{enough} GiB"})]
-    freed = outcome.framework.batch_in_training(job)
-    return [FixCandidate(freed | {"cluster.ranks": job.devices * factor}) for factor in (2, 4, 8)]
-
-
-def estimates_activations(job: Job) -> bool:
-    """Return whether zsim can tell what another micro-batch or recomputation would save."""
-    return job.settings.training.activation_memory is None and bool(job.model.graphs)
-
-
-def _kernels(job: Job) -> Iterator[Change]:
-    workload = job.workload
-    if job.settings.optimizer.implementation != "fused":
-        yield {"optimizer.implementation": "fused"}
-    if not estimates_activations(job):
-        return
-    if workload.has_dense_mask:
-        yield {"training.attention": "flash2"}
-    if workload.attention == "unfused":
-        yield {"training.attention": "flash"}
-    if workload.loss not in FUSED_LOSSES:
-        yield {"training.loss": "fused"}
-    if not workload.fused:
-        yield {"training.kernels": "fused"}
-    if workload.compile and not workload.compile_loss:
-        yield {"training.compile_loss": True}
-    if not workload.compile and (not workload.fused or workload.eager_kernels):
-        yield {"training.compile": True}
-
-
-def _batches(outcome: Outcome) -> Iterator[Change]:
-    """Yield ever smaller micro-batches, with the accumulation that keeps the global batch."""
-    job, training = outcome.job, outcome.job.settings.training
-    batch, freed = training.micro_batch * training.accumulation, outcome.framework.batch_in_training
-    size = training.micro_batch
-    while size > 1 and estimates_activations(job):
-        size = next(n for n in range(size // 2, 0, -1) if batch % n == 0)
-        yield freed(job) | {"training.micro_batch": size, "training.accumulation": batch // size}
-
-
-def _recomputation(job: Job) -> Iterator[Change]:
-    now = job.workload.recompute
-    if now == "full" or not estimates_activations(job):
-        return
-    if now in ("none", "attention"):
-        yield {"training.recompute": "selective"}
-    least = 0.0 if isinstance(now, str) else now
-    yield from ({"training.recompute": share} for share in (0.5, "full") if share != least)
-
-
-def _mesh(outcome: Outcome) -> Iterator[Change]:
-    """Yield a larger degree for each axis, on the same ranks and with the same global batch."""
-    job, parallel = outcome.job, outcome.job.settings.parallel
-    architecture = job.model.architecture
-    for axis in outcome.framework.conventions(job.settings, job.options).degrees:
-        degree = getattr(parallel, axis)
-        if axis == "expert" and architecture and architecture.experts > degree:
-            yield {"parallel.expert": min(architecture.experts, job.data_group.size)}
-        elif axis in ("tensor", "context", "pipeline") and job.mesh.size("data") % 2 == 0:
-            micro_batches = 2 * job.settings.training.accumulation
-            doubled = {f"parallel.{axis}": 2 * degree, "training.accumulation": micro_batches}
-            yield outcome.framework.batch_in_training(job) | doubled
-
-
-def _numerics(job: Job) -> Iterator[Change]:
-    model, optimizer = job.settings.model, job.settings.optimizer
-    if optimizer.name in ("adamw", "adam"):
-        yield {"optimizer.name": "adamw-8bit"}
-        yield {"optimizer.name": "adafactor"}
-    if job.model.frozen and isinstance(model, dict) and "source" in model:
-        yield from ({"model.frozen_dtype": dtype} for dtype in ("int8", "nf4"))

@@ -158,11 +158,19 @@ class DdpHooks(Hooks):
 
 def ddp_fixes(layout: Layout) -> Iterator[Change]:
     """Yield the changes that could lower the peak memory of a job under DDP."""
+    precision = layout.job.precision
     if layout.job.cluster.ranks == 1:  # There are no buckets, and no ranks to shard over.
+        on_host, dtype = {"device": "cpu"}, precision.compute
+        optimizer = {"stage": 2, "offload_optimizer": on_host}
+        half = {} if dtype == "fp32" else {dtype: {"enabled": True}}
+        for zero in (optimizer, optimizer | {"stage": 3, "offload_param": on_host}):
+            sharding = {"framework": "deepspeed", "options": half | {"zero_optimization": zero}}
+            yield {"sharding": sharding, "training.precision": precision.with_master(dtype).name}
         return
     if not layout.job.options.gradient_as_bucket_view:
         yield {f"{KEY}.gradient_as_bucket_view": True}
     yield {"sharding": "fsdp"}
+    yield {"sharding": {"framework": "fsdp", "options": {"offload_policy": "cpu"}}}
 
 
 def planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:

@@ -48,7 +48,7 @@ class Document:
 
 
 class JobFiles:
-    """This finds and opens a job's files. `replaced` maps names or paths to texts to read instead."""
+    """This opens a job's files. `replaced` maps names or paths to texts to read instead."""
 
     def __init__(
         self, main: Path, replaced: dict[str, str] | None = None, choice: int | None = None

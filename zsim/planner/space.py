@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from zsim.analysis.fixes import estimates_activations
+from zsim.analysis.fix_candidates import estimates_activations
 from zsim.analysis.sweep import Point, check_points
 from zsim.frameworks.framework import Choice, Framework, SearchSpace
 from zsim.frameworks.registry import FRAMEWORKS

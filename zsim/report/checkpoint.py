@@ -18,6 +18,7 @@ from zsim.model.tensors import Tensor
 from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES
 from zsim.report import sentences
 from zsim.report.console import labelled, table, verdict_line
+from zsim.report.fixes import fix_lines
 from zsim.report.sentences import without_resume
 from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
@@ -32,7 +33,7 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
     lines = [
         ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
         *sentences.gap_lines_of(outcome),
-        ("Fix", sentences.fix_sentence(outcome, study.fix)),
+        *fix_lines(outcome, study.fix),
         ("Range", f"a step takes {sentences.range_sentence(outcome.step_time_range)}"),
         ("Save", sentences.stall_sentence(outcome)),
         ("Files", _files(study)),

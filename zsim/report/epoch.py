@@ -6,7 +6,8 @@ from zsim.analysis.batching import BatchingGain
 from zsim.analysis.whole_run import HOUR
 from zsim.io.errors import counted
 from zsim.io.units import format_seconds
-from zsim.report.sentences import amount, flags_text, range_text
+from zsim.report.fixes import edit_text
+from zsim.report.sentences import amount, range_text
 from zsim.result.outcome import Outcome
 from zsim.samples.batches import Batches
 
@@ -75,7 +76,7 @@ def cut_text(batches: Batches) -> str:
 
 
 def gains_sentence(outcome: Outcome, gains: Sequence[BatchingGain]) -> str:
-    """Return each better way to batch as flags, with its simulated effect."""
+    """Return each better way to batch as the user would write it, with its simulated effect."""
     if not (epoch := outcome.epoch):
         return ""
     lines = []
@@ -83,7 +84,7 @@ def gains_sentence(outcome: Outcome, gains: Sequence[BatchingGain]) -> str:
         steps = f", in {counted(gain.steps, 'larger step')}" if gain.steps < epoch.steps else ""
         verdict = "" if gain.verdict == outcome.verdict.as_read else f"; {gain.verdict}"
         lines.append(
-            f"{flags_text(gain.change)}\n  simulated: an epoch takes "
+            f"{edit_text(gain.edit, is_brief=True)}\n  simulated: an epoch takes "
             f"{format_seconds(gain.epoch_seconds)}, {1 - gain.epoch_seconds / epoch.seconds:.0%} "
             f"less{steps}{verdict}"
         )

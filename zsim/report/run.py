@@ -11,6 +11,7 @@ from zsim.io.units import GIB, format_bytes, format_seconds
 from zsim.report import sentences
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence, gains_sentence, samples_sentence
+from zsim.report.fixes import fix_lines
 from zsim.report.partition import balance_sentence
 from zsim.report.rl import engine_sentence, phases_sentence
 from zsim.report.traffic import largest_sentence, waiting_sentence
@@ -73,7 +74,7 @@ def findings(outcome: Outcome, advice: Advice) -> list[tuple[str, str]]:
     lines = [
         ("Peak", sentences.holdings_text(verdict.worst.point)),
         *sentences.gap_lines_of(outcome),
-        ("Fix", sentences.fix_sentence(outcome, advice.fix)),
+        *fix_lines(outcome, advice.fix),
         (other.space.capitalize(), elsewhere),
         ("Step", step),
         ("Phases", phases_sentence(outcome)),

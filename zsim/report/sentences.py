@@ -1,11 +1,9 @@
 """An outcome in plain words, for the terminal and the page alike."""
 
 import json
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zsim.analysis.fixes import Fix
 from zsim.analysis.goodput import Risk, risk_of
 from zsim.analysis.whole_run import whole_run_of
 from zsim.io.errors import counted
@@ -16,7 +14,6 @@ from zsim.result.interval import StepRange
 from zsim.result.memory import Fit, HighPoint, in_phases
 from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
-from zsim.scenario.cluster import ALLOCATOR
 from zsim.training.evaluation import SIMULATED_BATCHES, evaluation_batches
 
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
@@ -205,34 +202,6 @@ def evaluation_sentence(outcome: Outcome) -> str:
         f"peaks at {format_bytes(peak)}, and takes about {format_seconds(seconds)} for each "
         f"rank's {counted(count, 'forward')} of {shape}"
     )
-
-
-def fix_sentence(outcome: Outcome, fix: Fix | None) -> str:
-    """Return a fix's flags and their simulated effect, or say that none was found."""
-    if not fix:
-        return "no small fix was found; try `zsim plan`" if outcome.verdict.worst.room < 0 else ""
-    if not fix.changes_numbers:
-        return _fix_text(fix)
-    caution = f"{' and '.join(fix.changes_numbers)} changes the training's numbers"
-    if not fix.same_numbers:
-        return f"{_fix_text(fix)}\n{caution}; nothing that keeps them was found to fit"
-    return f"{_fix_text(fix)}\n{caution}. To keep them:\n{_fix_text(fix.same_numbers)}"
-
-
-def flags_text(change: Mapping[str, Any]) -> str:
-    """Return a change of settings as the flags that make it."""
-    pairs = (f"{key}={value_text(value)}" for key, value in change.items())
-    return " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
-
-
-def _fix_text(fix: Fix) -> str:
-    flags = flags_text(fix.change)
-    rest = ", but a later phase does not" if fix.verdict == "out-of-memory" else ""
-    likely = range_text(*fix.step_time_range[:2])
-    step = f"{format_seconds(fix.step_time)} (likely {likely})"
-    if ALLOCATOR in fix.change:
-        flags += "\nlaunch with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-    return f"{flags}\nsimulated: {fix.phase} fits{rest}; a step takes {step}"
 
 
 def peak_sentence(fit: Fit) -> str:

@@ -114,7 +114,8 @@ class Scenario:
 
         kept = []
         for gap, data in zip(self.settings.gaps, self.data["gaps"], strict=True):
-            if not any(differs(key) and key not in _FACTS for key in gap.settled_by):
+            chosen = (key for key in gap.settled_by if setting_at(changed, key) is not None)
+            if not any(differs(key) and key not in _FACTS for key in chosen):
                 is_stale = any(differs(key) for extreme in gap.extremes for key in extreme)
                 kept.append({**data, "extremes": [], "at_most": None} if is_stale else data)
         return self.replace({**overrides, "gaps": kept or None})

@@ -48,14 +48,21 @@ def _build_hooks(job: Job) -> Hooks:
 def _fixes(layout: Layout) -> Iterator[Change]:
     zero, stated = f"{KEY}.zero_optimization", bool(layout.job.settings.sharding.options)
     deeper = range(layout.zero_stage + 1, 4)
-    if not stated:
-        yield from ({"sharding.stage": stage} for stage in deeper)
+    yield from ({f"{zero}.stage" if stated else "sharding.stage": stage} for stage in deeper)
+    if not stated:  # Without a config there is nothing to add the offload to.
+        on_host, dtype = {"device": "cpu"}, layout.job.precision.parameter
+        half = {} if dtype == "fp32" else {dtype: {"enabled": True}}
+        for more in ({}, {"offload_param": on_host}):
+            section = {"stage": 3, "offload_optimizer": on_host, **more}
+            yield {"sharding.stage": 3, KEY: half | {"zero_optimization": section}}
         return
-    yield from ({f"{zero}.stage": stage} for stage in deeper)
     if not layout.job.options.zero_optimization.offloads_optimizer:
         yield {f"{zero}.offload_optimizer.device": "cpu"}
     if layout.shards_parameters:
         yield {f"{zero}.offload_param.device": "cpu"}
+    else:
+        devices = {f"{zero}.offload_{state}.device": "cpu" for state in ("optimizer", "param")}
+        yield {f"{zero}.stage": 3} | devices
 
 
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:

@@ -62,6 +62,7 @@ class Edit(NamedTuple):
     lines: tuple[Lines, ...] = ()
     texts: Mapping[str, tuple[str, str]] = {}
     """This has each changed file's text before and after."""
+    is_of_job_file: bool = False
 
     def figures(self) -> dict[str, Any]:
         """Return the change as the JSON reports it."""
@@ -111,7 +112,7 @@ class Editor:
         brought = _brought_along(change, plan, prepare(read))
         lines = tuple(each for document in parsed.files.documents for each in _lines(document))
         texts = {name: pair for name, pair in texts.items() if pair[0] != pair[1]}
-        return Edit(read, change | brought, flags, lines, texts)
+        return Edit(read, change | brought, flags, lines, texts, is_of_job_file=True)
 
     @cached_property
     def tool(self) -> Tool | None:
@@ -147,7 +148,7 @@ def _brought_along(change: Overrides, plan: PlannedSettings, read: Job) -> Overr
         if is_asked or offloads or key in _MUST_STAY:
             raise ScenarioError("the job's tool has no key for this", key)
     for key in change.keys() - plan.values.keys():
-        is_plain = not key.startswith(("sharding", "parallel", "model"))
+        is_plain = not key.startswith(("sharding", "parallel", "model.lora"))
         if is_plain and setting_at(read.settings, key) != setting_at(plan.job.settings, key):
             raise ScenarioError("the job's tool has no key for this", key)
     ours, theirs = plan.job.workload.precision, read.workload.precision
@@ -160,14 +161,19 @@ def _brought_along(change: Overrides, plan: PlannedSettings, read: Job) -> Overr
         if key.startswith(("training.", "optimizer.", "checkpoint.", OPTIONS))
     }
     if _PRECISION in brought and theirs.name not in PRECISIONS:
-        brought[_PRECISION] = theirs.model_dump(exclude_none=True, exclude={"name"})
+        brought[_PRECISION] = theirs.model_dump(exclude_none=True)
     return brought
 
 
 def _lines(document: Document) -> Iterator[Lines]:
     """Yield a document's edits by section. Those of a JSON text show in the key that holds it."""
-    edits = {} if document.is_inline else document.edits
-    for section in dict.fromkeys(path[:-1] for path in edits):
+    whole = {path: value for path, value in document.edits.items() if isinstance(value, dict)}
+    edits = {
+        path: value
+        for path, value in ({} if document.is_inline else document.edits).items()
+        if value is None or whole.get(path[:-1], {}).get(path[-1]) != value
+    }
+    for section in sorted(dict.fromkeys(path[:-1] for path in edits), key=len):
         own = {path[-1]: value for path, value in edits.items() if path[:-1] == section}
         put = [_line(document, name, value) for name, value in own.items() if value is not None]
         removed = [name for name, value in own.items() if value is None]

@@ -155,11 +155,7 @@ def _write_launch(
     if plan.original and (given := scenario.origin.given) and (given.accelerate or given.deepspeed):
         named = (given.accelerate or given.deepspeed).name
         notes.append(f"These files state the sharding, so launch the job without {named}.")
-    if (
-        plan.job.cluster.device.allocator
-        != (parsed.draft.get(ALLOCATOR) or "default")
-        != "expandable"
-    ):
+    if plan.job.cluster.device.allocator == "expandable" != parsed.draft.get(ALLOCATOR):
         notes.append(f"Export {EXPANDABLE_SEGMENTS}.")
     try:
         written = JobFiles(parsed.files.main, changed, parsed.files.choice)

@@ -334,10 +334,8 @@ def write_arguments(
         sequences = plan["training.micro_batch"] * plan["training.accumulation"]
         keys.set(max(1, sequences // (per_sample * batch)), "gradient_accumulation_steps")
     compute = plan.job.workload.precision.compute
-    is_widened = (
-        plan.original.get("training.precision") == "bf16-true" != plan["training.precision"]
-    )
-    if is_widened or not str(plan.original.get("training.precision")).startswith(compute):
+    before = str(plan.original.get("training.precision"))
+    if before == "bf16-true" != plan["training.precision"] or not before.startswith(compute):
         for dtype in ("bf16", "fp16"):
             if dtype in (compute, "bf16") or keys.has(dtype):
                 keys.set(dtype == compute, dtype)

@@ -8,7 +8,7 @@ from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
-from zsim.jobfiles.tools.ds_config import DsConfig
+from zsim.jobfiles.tools.ds_config import DsConfig, ds_config_of
 
 _SAMPLERS = ("random", "sequential", "group_by_length", "batch_rebalance")
 _GATHERS = (
@@ -87,12 +87,16 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
 
 
 def write_run(job: ParsedJob, plan: PlannedSettings) -> None:
-    """Write the evaluation's batch and the grouping by length, under the names that the tool has."""
+    """Write the evaluation's batch, a save without a gather, and the grouping by length."""
     keys, known = job.keys, job.keys.table.keys if job.keys.table else {}
     size = plan.changed_setting(job.draft, "evaluation.micro_batch")
     if size and job.draft.get("evaluation.micro_batch"):
         name = "eval_batch_size" if "eval_batch_size" in known else "per_device_eval_batch_size"
         keys.set(max(1, size // (2 if job.has_pairs else 1)), name)
+    if plan.changed_setting(job.draft, "checkpoint.gather_on_save", False) is False:
+        config = ds_config_of(job) if plan["sharding.framework"] == "deepspeed" else None
+        if config and config.document and config.keys.switch(*_GATHERS).value:
+            config.keys.set(False, *_GATHERS)
     if plan.changed_setting(job.draft, "data.grouped", False):
         is_switch = "group_by_length" in known and "group_by_length" not in _retired(job)
         if is_switch or any(job.retired_keys()):
