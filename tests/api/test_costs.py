@@ -43,7 +43,11 @@ def test_limits_and_fix_are_found_once_and_only_when_asked_for(monkeypatch):
     assert result.verdict in repr(result)
     assert result.warnings == brief["warnings"]
     assert not asked
-    assert result.to_dict() == brief | {"limits": result.limits, "remedy": result.fix}
+    assert result.to_dict() == brief | {
+        "limits": result.limits,
+        "remedy": result.fix,
+        "batching": [],
+    }
     assert len(asked) == 1
 
 

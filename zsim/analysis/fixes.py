@@ -170,7 +170,8 @@ def _last_resorts(search: "_FixSearch", plain: Sequence[FixCandidate]) -> Iterat
         yield from [search.fix(trial)] if trial else ()
         return
     splits = [c for c in plain if any(key.startswith("parallel.") for key in c.change)]
-    mild = search.combined([c for c in plain if not c.offloads and c not in splits])
+    # Of equals the stronger goes first, since it may save more once the peak has moved.
+    mild = search.combined([c for c in reversed(plain) if not c.offloads and c not in splits])
     for name, candidate in adapters(outcome) if search.is_training else ():
         if trial := search.beside(candidate, mild):
             yield search.fix(trial)._replace(kind=name)
@@ -207,8 +208,7 @@ class _FixSearch:
     def combined(self, candidates: Sequence[FixCandidate]) -> tuple[FixCandidate, ...]:
         """Return all the candidates that go together, preferring those that save more."""
         chosen: tuple[FixCandidate, ...] = ()
-        # Of equals the stronger goes first, since it may save more once the peak has moved.
-        for trial in sorted(self._singles(candidates[::-1]), key=lambda t: -t.saved_bytes):
+        for trial in sorted(self._singles(candidates), key=lambda t: -t.saved_bytes):
             if not _clash(more := chosen + trial.candidates) and self._tried(more):
                 chosen = more
         return chosen
