@@ -57,7 +57,8 @@ def read(saved):
         (FACTORY, "finetuning_type: full", {"language"}),
         (
             FACTORY,
-            "finetuning_type: full\nfreeze_multi_modal_projector: false\nfreeze_language_model: true",
+            "finetuning_type: full\nfreeze_multi_modal_projector: false\n"
+            "freeze_language_model: true",
             {"projector"},
         ),
         (FACTORY, "finetuning_type: freeze", {"language"}),

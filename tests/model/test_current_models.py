@@ -98,7 +98,7 @@ def test_neither_liger_nor_compiling_fuses_a_recurrence_by_itself():
     ],
 )
 def test_the_fused_delta_rule_takes_its_published_time(batch, length, heads, size, forward, both):
-    """These are the milliseconds in flash-linear-attention's README, to which one rate is fitted."""
+    """One rate is fitted to these milliseconds, from flash-linear-attention's README."""
     parameters = {name: Value((heads,), "bf16") for name in ("A_log", "dt_bias")}
     tape = Tape(parameters, Workload(length, batch, BF16, recurrence="fused"))
     rule = GatedDeltaRule(module="", inputs=(), outputs=(), key_dim=size, value_dim=size)

@@ -9,6 +9,7 @@ from support import layout_of, recording, scenario
 import zsim
 from zsim.model.breakdown import flops_of
 from zsim.model.families import FAMILIES
+from zsim.model.model import freeze
 from zsim.model.precision import Precision
 from zsim.model.profile import profiles_of
 from zsim.model.readers import live
@@ -250,6 +251,10 @@ def test_a_built_in_family_agrees_with_its_trace(family):
 
     for settings in ({}, {"recompute": "full"}):
         assert figures(described, **settings) == pytest.approx(figures(traced, **settings), 0.02)
+    if described.patching:
+        pair = (freeze(model, ["model.vis*"], "") for model in (described, traced))
+        ours, theirs = (figures(model, recompute="full") for model in pair)
+        assert ours == pytest.approx(theirs, 0.02)
 
 
 @pytest.mark.parametrize(

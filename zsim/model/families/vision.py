@@ -68,10 +68,11 @@ class _Halves(NamedTuple):
         assert patching, "the defaults have a patch's size"
         return cls(language, language.before, vision, patching)
 
-    def embed(self, module: str, shape: tuple[int, ...], bias: bool) -> str:
+    def embed(self, module: str, shape: tuple[int, ...], bias: bool, is_input: bool) -> str:
+        """Add the patches' embedding. If `is_input`, transformers knows it as the tower's."""
         self.b.declare(module, "other", weight=shape, **({"bias": shape[:1]} if bias else {}))
         patches = self.b.add(PatchEmbedding, module, width=shape[0], patching=self.patching)
-        return self.b.add(TowerInput, module, patches)
+        return self.b.add(TowerInput, module, patches) if is_input else patches
 
     def attend(self, module: str, heads: int, *operands: str, **fields: Any) -> str:
         if (width := self.b.widths[operands[0]]) % heads:
@@ -156,7 +157,9 @@ def _qwen(
     _, b, vision, patching = halves
     has_positions = "num_position_embeddings" in vision
     shape = width, vision["in_channels"], patching.frames, patching.patch, patching.patch
-    states = halves.embed(f"{_VISUAL}.patch_embed.proj", shape, bias=has_positions)
+    states = halves.embed(
+        f"{_VISUAL}.patch_embed.proj", shape, has_positions, is_input=not has_positions
+    )
     if has_positions:
         rows = vision["num_position_embeddings"]
         b.declare(f"{_VISUAL}.pos_embed", "embedding", weight=(rows, width))
@@ -202,7 +205,7 @@ def gemma3(config: Config) -> ModelSpec:
     language, b, vision, patching = halves
     width, root, name = vision["hidden_size"], "model.vision_tower", "model.multi_modal_projector"
     shape = width, vision["num_channels"], patching.patch, patching.patch
-    states = halves.embed(f"{root}.embeddings.patch_embedding", shape, bias=True)
+    states = halves.embed(f"{root}.embeddings.patch_embedding", shape, bias=True, is_input=True)
     table, rows = f"{root}.embeddings.position_embedding", vision["image_size"] // patching.patch
     b.declare(table, "embedding", weight=(rows**2, width))
     states = b.add(PatchPositions, table, states)

@@ -182,7 +182,8 @@ class GatedDeltaRule(Recurrence):
         )
         saved = *factors, corrected, *states
         gradient = Gradient(operands, saved, backward * chunks.per_sequence, output.bytes)
-        work: tuple[DeviceOp, ...] = (*gemms, *steps) * chunks.per_sequence
+        forward: tuple[DeviceOp, ...] = (*gemms, *steps)
+        work = forward * chunks.per_sequence
         outputs = (output, corrected, *states)
         return tape.record("chunk by chunk", operands, outputs, work, (gradient,), kind=_KIND)
 
