@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 import zsim
 from docs.blocks import DOCS, Row, fill, markdown_table
 from zsim.frameworks.registry import FRAMEWORKS
-from zsim.io.schema import Section
+from zsim.io.schema import Section, descriptions
 from zsim.io.units import format_bandwidth, parse_bandwidth
 from zsim.model.precision import Precision
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
@@ -51,7 +51,7 @@ def default_of(field: FieldInfo) -> str:
 
 def key_rows(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     for name, field in section.model_fields.items():
-        yield f"`{prefix}{name}`", default_of(field), field.description or ""
+        yield f"`{prefix}{name}`", default_of(field), descriptions(section).get(name, "")
         inner = section_in(field.annotation)
         if inner and inner is not section and name != "inter_node":
             rows = key_rows(inner, f"{prefix}{name}.")
@@ -69,7 +69,7 @@ def option_rows(options: type[Options], prefix: str = "") -> Iterator[Row]:
         if isinstance(field.default, Options):
             yield from option_rows(type(field.default), f"{prefix}{name}.")
         else:
-            yield f"`{prefix}{name}`", "modelled", field.description or ""
+            yield f"`{prefix}{name}`", "modelled", descriptions(options).get(name, "")
     for status, reasons in (
         ("no effect", options.ignored),
         ("no effect, with a note", options.inert),

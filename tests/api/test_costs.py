@@ -9,7 +9,8 @@ from support import ROOT, scenario
 import zsim
 from zsim.api import result as result_module
 
-SLOW = {"pandas", "matplotlib", "joblib"}
+SLOW = {"pandas", "matplotlib", "plotly", "jinja2", "joblib", "bs4", "torch", "zsim.planner"}
+READERS = {"zsim.jobfiles.tools", "zsim.jobfiles.shell"}
 COMMAND = "from zsim.cli.app import main\ntry: main()\nexcept SystemExit as e: assert not e.code"
 
 
@@ -20,35 +21,51 @@ def imported_by(code, *arguments):
     return set(printed.rpartition("modules:")[2].split())
 
 
+def counting(monkeypatch, *names):
+    calls = []
+    for name in names:
+        real = getattr(result_module, name)
+        monkeypatch.setattr(result_module, name, lambda o, n=name, f=real: calls.append(n) or f(o))
+    return calls
+
+
 def test_a_verdict_imports_no_slow_library(saved):
     code = "import sys, zsim; zsim.simulate(sys.argv[1]).verdict"
-    assert not imported_by(code, saved(scenario())) & SLOW
+    assert not imported_by(code, saved(scenario())) & (SLOW | READERS | {"rich"})
 
 
 def test_a_plain_run_imports_no_slow_library(saved):
-    assert not imported_by(COMMAND, "run", saved(scenario())) & SLOW
+    assert not imported_by(COMMAND, "run", saved(scenario())) & (SLOW | READERS)
+
+
+def test_a_run_of_a_job_file_imports_no_slow_library(saved):
+    recipe = {"model_name_or_path": "gpt2", "per_device_train_batch_size": 1, "bf16": True}
+    imported = imported_by(COMMAND, "run", saved(recipe), "--ranks", 2)
+    assert imported & (SLOW | READERS) == READERS
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["plan", "--help"]])
 def test_help_imports_none_of_the_work(arguments):
-    work = {"numpy", "rich.progress", "zsim.api"}
+    work = {"numpy", "rich", "zsim.api"}
     assert not imported_by(COMMAND, *arguments) & (SLOW | work)
 
 
 def test_limits_and_fix_are_found_once_and_only_when_asked_for(monkeypatch):
-    asked, advice_on = [], result_module.advice_on
-    monkeypatch.setattr(result_module, "advice_on", lambda o: asked.append(o) or advice_on(o))
+    asked = counting(monkeypatch, "limits_of", "changes_for")
     result = zsim.simulate(scenario())
     brief = result.to_dict(advice=False)
     assert result.verdict in repr(result)
     assert result.warnings == brief["warnings"]
     assert not asked
-    assert result.to_dict() == brief | {
-        "limits": result.limits,
-        "remedy": result.fix,
-        "batching": [],
-    }
-    assert len(asked) == 1
+    assert result.to_dict() == brief | {"limits": result.limits, "remedy": result.fix}
+    assert asked == ["changes_for", "limits_of"]
+
+
+def test_only_the_details_rerun_the_job_for_its_limits(cli, saved, monkeypatch):
+    asked = counting(monkeypatch, "limits_of")
+    assert "\nLimit " not in cli("run", saved(scenario())).out
+    assert not asked
+    assert "\nLimit " in cli("run", saved(scenario()), "--details").out
 
 
 def test_the_fix_makes_the_job_fit():

@@ -157,7 +157,10 @@ def test_two_nodes_are_slower_than_one(cli, saved):
         zsim.simulate(deepspeed_on(ranks, 2, **slow)).to_dict(advice=False) for ranks in (8, 16)
     )
     assert two["tokens_per_second"] < one["tokens_per_second"]
-    assert "Limit    the link between nodes" in cli("run", saved(deepspeed_on(16, 2, **slow))).out
+    assert (
+        "Limit    the link between nodes"
+        in cli("run", saved(deepspeed_on(16, 2, **slow)), "--details").out
+    )
     reduced = [
         steady_collectives(zsim.simulate(deepspeed_on(16, stage)))
         .query("op == 'all_reduce'")

@@ -12,7 +12,7 @@ from support import SMALL_MODEL, recording, scenario
 
 import zsim
 from zsim.calibration.fit import calibrate, read_measurements
-from zsim.jobfiles.opening import Given, compose
+from zsim.jobfiles.reading import Given, compose
 
 ODD = [
     None,

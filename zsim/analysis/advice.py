@@ -62,7 +62,12 @@ class Advice(NamedTuple):
 
 def advice_on(outcome: Outcome) -> Advice:
     """Return the advice on an outcome, which takes further simulations."""
-    return Advice(limits_of(outcome), fix_for(outcome), batching_gains(outcome))
+    return changes_for(outcome)._replace(limits=limits_of(outcome))
+
+
+def changes_for(outcome: Outcome) -> Advice:
+    """Return the advice without the limits, which take several runs even if all is well."""
+    return Advice([], fix_for(outcome), batching_gains(outcome))
 
 
 @collector_paused()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
-from zsim.jobfiles.launch.changes import Edit, Editor
+from zsim.jobfiles.edits import Edit
 from zsim.result.outcome import Outcome
 from zsim.samples.batches import Batches
 from zsim.simulation.run import simulate
@@ -35,6 +35,8 @@ def batching_gains(outcome: Outcome) -> list[BatchingGain]:
     """Return the changes that shorten the epoch noticeably, the best first."""
     if not (now := outcome.epoch) or not (batches := outcome.job.batches):
         return []
+    from zsim.jobfiles.launch.changes import Editor  # It brings every tool's reader.
+
     gains, editor = [], Editor(outcome.scenario)
     for change in _changes(outcome, batches):
         with suppress(ScenarioError):

@@ -18,7 +18,7 @@ from zsim.analysis.fix_candidates import (
 from zsim.analysis.rl_fixes import RL_PHASES
 from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
-from zsim.jobfiles.launch.changes import Edit, Editor
+from zsim.jobfiles.edits import Edit
 from zsim.program.operations import STEP_PHASES
 from zsim.result.memory import Fit
 from zsim.result.outcome import Outcome
@@ -186,6 +186,8 @@ class _FixSearch:
         self.outcome, self.phases = outcome, phases
         fit = outcome.verdict_in(phases).worst
         self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
+        from zsim.jobfiles.launch.changes import Editor  # It brings every tool's reader.
+
         self.is_training, self._editor = set(phases) >= set(STEP_PHASES), Editor(outcome.scenario)
         self._trials: dict[str, _Trial | None] = {}
 

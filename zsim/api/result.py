@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zsim.analysis.advice import Advice, advice_on
+from zsim.analysis.advice import Advice, changes_for, limits_of
 from zsim.analysis.partitions import job_candidates
 from zsim.analysis.whole_run import whole_run_figures
 from zsim.api.plots import drawn
@@ -98,18 +98,22 @@ class Result:
     @property
     def fix(self) -> dict[str, Any] | None:
         """Return the change that makes the job fit, or None. Finding it takes further runs."""
-        fix: dict[str, Any] | None = self._advice.figures()["remedy"]
+        fix: dict[str, Any] | None = self._changes.figures()["remedy"]
         return fix
 
     @property
     def batching(self) -> list[dict[str, Any]]:
         """Return the changes to batching that shorten the epoch. They take further runs."""
-        return list(self._advice.figures()["batching"])
+        return list(self._changes.figures()["batching"])
 
     @cached_property
-    @working("looking for limits and fixes")
+    @working("looking for fixes")
+    def _changes(self) -> Advice:
+        return changes_for(self._outcome)
+
+    @cached_property
     def _advice(self) -> Advice:
-        return advice_on(self._outcome)
+        return self._changes._replace(limits=limits_of(self._outcome))
 
     @cached_property
     def ranks(self) -> "pd.DataFrame":
@@ -241,14 +245,19 @@ class Result:
 
     def __rich__(self) -> "Group":
         """Return the screen of `zsim run`."""
-        from zsim.report.run import run_screen
-
-        return run_screen(self._outcome, self._advice)
+        return screen_of(self, details=False)
 
     def _repr_html_(self) -> str:
         from zsim.report.page.pages import run_fragment
 
         return run_fragment(self._outcome)
+
+
+def screen_of(result: Result, details: bool) -> "Group":
+    """Return the screen of `zsim run`. Only the `details` have the limits, which take reruns."""
+    from zsim.report.run import run_screen
+
+    return run_screen(result._outcome, result._advice if details else result._changes)
 
 
 def charts_of(result: Result, plot: str) -> "list[Chart]":

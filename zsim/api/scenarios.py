@@ -8,7 +8,7 @@ from typing import Any
 
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
-from zsim.jobfiles.opening import Given, compose, load
+from zsim.jobfiles.opening import load
 from zsim.model.readers.inline import VERSION
 from zsim.model.readers.live import rows_of
 from zsim.partition.functions import from_flag
@@ -66,6 +66,8 @@ def scenario_text(
     **flags: Any,
 ) -> tuple[str, list[str]]:
     """Return a scenario made from the user's own files, to be saved in `folder`, and warnings."""
+    from zsim.jobfiles.reading import Given, compose
+
     given = Given(env=_variables(env), ignored=ignore, **flags)
     return compose(folder, given, job_file, nccl_log)
 

@@ -1,7 +1,9 @@
 """The `zsim` program: its list of commands, and the exit status of each failure."""
 
+import atexit
 import gc
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -36,6 +38,8 @@ from zsim.io.progress import showing
 
 COLLECT_EVERY = 50_000
 """Allocations between collections. Python's default would keep rescanning a program's objects."""
+_LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
+"""NumPy would start a spinning thread on each core, and pydantic would read every package."""
 COMMANDS = init, run, plan, compare, checkpoint, partition, verify, plot, calibrate, presets, schema
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -73,6 +77,9 @@ def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     logging.getLogger("zsim").handlers = [_WarningHandler()]
     gc.set_threshold(COLLECT_EVERY)
+    atexit.register(gc.freeze)  # Python would scan every object once more on its way out.
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
     forget_reads()
     with guarded_streams(), showing():
         try:

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from zsim.cli.options import (
     AsJson,
+    Details,
     Force,
     Given,
     Jobs,
@@ -24,6 +25,7 @@ from zsim.cli.streams import (
     INTERRUPTED,
     Written,
     print_json,
+    show,
     tell,
     tell_written,
     try_writing,
@@ -32,7 +34,6 @@ from zsim.cli.streams import (
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
 from zsim.io.units import format_bandwidth, format_bytes
-from zsim.report.console import show, table
 
 # The catalogue of plots is too slow to import for --help.
 _PLOTS = (
@@ -51,10 +52,11 @@ def run(
     check: Annotated[
         bool, Option("--check", help="Exit 1 unless the job is known to fit.")
     ] = False,
+    details: Details = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate a scenario, and print its verdict, step time and peaks."""
-    from zsim.api.result import excerpt_remark, simulate
+    from zsim.api.result import excerpt_remark, screen_of, simulate
     from zsim.api.scenarios import load_with_flags
 
     result = simulate(load_with_flags(file, overrides, **given))
@@ -63,7 +65,7 @@ def run(
     if as_json:
         print_json(result.to_dict())
     else:
-        show(result.__rich__())
+        show(screen_of(result, details))
     tell_written(written)
     if out and (remark := excerpt_remark(result)):
         tell(remark)
@@ -420,6 +422,7 @@ def calibrate(
 def presets(as_json: AsJson = False) -> None:
     """List the models, devices, precisions, partitions and frameworks that have names."""
     from zsim.api.reference import named_presets
+    from zsim.report.console import table
 
     if as_json:
         print_json(named_presets())

@@ -22,6 +22,9 @@ Overrides = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
+Details = Annotated[
+    bool, Option("--details", help="Print all the findings. Some take further runs.")
+]
 OutFolder = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Write the results as files here.")
 ]

@@ -9,8 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from zsim.io.errors import ScenarioError
-from zsim.report.console import printable
+from zsim.io.errors import ScenarioError, printable
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 Written = list[Path] | ScenarioError
@@ -19,6 +18,13 @@ Written = list[Path] | ScenarioError
 def print_json(figures: Any) -> None:
     """Print the figures as JSON on standard output."""
     print(json.dumps(figures, indent=1, allow_nan=False, default=str))
+
+
+def show(screen: Any) -> None:
+    """Print a screen on standard output. Only this imports rich, which JSON and help go without."""
+    from zsim.report import console
+
+    console.show(screen)
 
 
 def tell(message: str) -> None:

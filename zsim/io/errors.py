@@ -67,3 +67,8 @@ def nodes_named(nodes: Sequence[int], most: int = 4) -> str:
 def counted(count: int, noun: str) -> str:
     """Return the count with its noun, in the plural unless it is 1."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def printable(text: str) -> str:
+    """Return the text with control characters spelt out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -7,7 +7,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,12 +32,9 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 
     It may be UTF-8, Windows-1252, or UTF-16 with its byte-order mark.
     """
-    from bs4.dammit import UnicodeDammit  # It is slow to import, and `--help` reads no file.
-
-    decoded = UnicodeDammit(_read_bytes(path, most_bytes), user_encodings=_ENCODINGS)
+    text, encoding, marked = _decoded(_read_bytes(path, most_bytes))
     _read.add(path.absolute())
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
-    if (marked := decoded.detector.sniffed_encoding) not in (None, encoding):
+    if marked not in (None, encoding):
         cause = f"its byte-order mark says {marked}, but it is damaged or cut off"
     elif "\0" in text[:_HEAD]:
         cause = "it has zero bytes, so it is UTF-16 without a byte-order mark, or not text"
@@ -46,6 +43,16 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     else:
         return text.replace("\r\n", "\n").replace("\r", "\n")
     raise ScenarioError(f"{cause}; save it as UTF-8", file=str(path))
+
+
+def _decoded(raw: bytes) -> tuple[str, str | None, str | None]:
+    """Return the text, its encoding, and the encoding that a byte-order mark claims."""
+    with suppress(UnicodeDecodeError):
+        return raw.decode("utf-8-sig"), "utf-8", None
+    from bs4.dammit import UnicodeDammit  # It takes longer to import than most jobs to simulate.
+
+    found = UnicodeDammit(raw, user_encodings=_ENCODINGS)
+    return found.unicode_markup or "", found.original_encoding, found.detector.sniffed_encoding
 
 
 def _read_bytes(path: Path, most: int) -> bytes:

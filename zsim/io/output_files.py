@@ -22,13 +22,13 @@ RECORD = ".zsim-files.json"
 Content = str | bytes
 
 
-class _WrittenFile(BaseModel):
+class _WrittenFile(BaseModel, defer_build=True):
     sha256: str
     command: str | None
     """The command whose `--out` wrote it, or None for a file on its own."""
 
 
-class _FolderRecord(BaseModel):
+class _FolderRecord(BaseModel, defer_build=True):
     version: Literal[1] = 1
     files: dict[str, _WrittenFile] = {}
 

@@ -1,7 +1,11 @@
 """The parts that every input's schema is made of, and pydantic's errors in our words."""
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -49,7 +53,7 @@ Patterns = Annotated[tuple[str, ...], ONE_OR_MORE]
 class Section(BaseModel):
     """A mapping in a user's file. A field's docstring is its line in the reference."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -79,13 +83,29 @@ class Section(BaseModel):
         cls, core: Any, handler: GetJsonSchemaHandler
     ) -> dict[str, Any]:
         schema = handler(core)
+        own = handler.resolve_ref_schema(schema)
         if "expand" in vars(cls):
-            handler.resolve_ref_schema(schema)["type"] = ["object", "string"]
+            own["type"] = ["object", "string"]
+        for key, text in descriptions(cls).items():
+            own["properties"][key]["description"] = text
         return schema
 
     def stated(self, field: str) -> bool:
         """Return whether the user gave this key, and did not leave it to its default."""
         return field in self.model_fields_set
+
+
+@cache
+def descriptions(section: type[Section]) -> dict[str, str]:
+    """Return the docstring of each field that has one. It parses source, so no run calls it."""
+    found = {}
+    for each in reversed(section.__mro__[: section.__mro__.index(Section)]):
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(each))).body
+        for pair in pairwise(getattr(definition, "body", ())):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                    found[key] = inspect.cleandoc(text)
+    return {key: text for key, text in found.items() if key in section.model_fields}
 
 
 @cache
@@ -123,7 +143,13 @@ def parse(section: type[S], value: Any, key: str = "") -> S:
 
 def parse_value(kind: Any, value: Any, key: str) -> Any:
     """Validate one value that comes from no file, such as a flag's."""
-    return parse(RootModel[kind], value, key).root
+    return parse(_model_of(kind), value, key).root
+
+
+@cache
+def _model_of(kind: Any) -> type[RootModel[Any]]:
+    # pydantic's own cache is weak, so it would build the model again after each collection.
+    return RootModel[kind]
 
 
 def choose(value: object, choices: Iterable[str], what: str, key: str | None = None) -> str:

@@ -3,18 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from zsim.io.files import read_text
 from zsim.jobfiles.shell.script import Command, Script
 from zsim.jobfiles.shell.unknown import after_unknown
+from zsim.jobfiles.syntaxes import Syntax
 
-Syntax = Literal["yaml", "json", "toml", "script"]
 KeyPath = tuple[str, ...]
-SYNTAXES: dict[str, Syntax] = {
-    **{".yaml": "yaml", ".yml": "yaml", ".json": "json", ".toml": "toml"},
-    **{".sh": "script", ".bash": "script", ".sbatch": "script", ".slurm": "script"},
-}
 _MOST_PARENTS = 6
 
 

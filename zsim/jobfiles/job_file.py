@@ -1,17 +1,17 @@
 """This module opens a config file or launch script, gathers its keys, and detects its tool."""
 
-import re
 from pathlib import Path
 
 from zsim.io.errors import ScenarioError
 from zsim.io.files import naming, read_text
-from zsim.jobfiles.documents import SYNTAXES, Document, JobFiles, Syntax
+from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft
 from zsim.jobfiles.keys import Keys, Statement, named_document
 from zsim.jobfiles.launchers import Launcher, put_allocator
-from zsim.jobfiles.other_tools import READ_TOOLS, other_tool_with, refuse_other_keys
+from zsim.jobfiles.other_tools import READ_TOOLS, refuse_other_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.script_launches import Launch, Runs, open_launch, script_runs
+from zsim.jobfiles.syntaxes import syntax_of
 from zsim.jobfiles.tools import (
     axolotl,
     llamafactory,
@@ -24,8 +24,6 @@ from zsim.jobfiles.tools import (
 )
 from zsim.jobfiles.tools.accelerate import TRL_CONFIGS, accelerate_keys
 from zsim.jobfiles.tools.tool import Tool
-from zsim.scenario.document import parse_document
-from zsim.scenario.settings import Settings
 
 TOOLS = (
     trainer.TOOL,
@@ -39,45 +37,12 @@ TOOLS = (
     swift_megatron.TOOL,
 )
 """A plan goes to the first that can launch it, and a job to the last that detects it."""
-_JOB_FILE_KEYS = re.compile(
-    "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"
-    "|tuner_type|train_type|rlhf_type|micro_batch_size"
-)
-_TOP_KEY = re.compile(r"""(?m)^(?:\{|[ \t]*+(?=")|)["']?([\w.-]++)["']?[ \t]*+:""")
-_SCENARIO_SECTIONS = {"cluster", "training", "sharding", "parallel", "gaps"}
-"""A training tool's config has none of these, unless `other_tools` knows it."""
-_MOST_SEARCHED = 100_000
-_FOREIGN_KEYS = 3
-"""A file with so many keys that no scenario has, and none of its sections, is not a scenario."""
-
-
-def _syntax_of(path: Path, text: str) -> Syntax:
-    suffix = Path(path.name.lower().removesuffix(".gz").removesuffix(".txt")).suffix
-    return SYNTAXES.get(suffix) or ("script" if text.startswith("#!") else "yaml")
-
-
-def is_job_file(path: Path) -> bool:
-    """Return whether the file is a training tool's own, and not a scenario."""
-    text = read_text(path)
-    if _syntax_of(path, text) in ("script", "toml") or path.suffix == ".py":
-        return True
-    has_job_keys, own = _JOB_FILE_KEYS.search(text), Settings.model_fields.keys()
-    if not has_job_keys and own >= {*_TOP_KEY.findall(text[:_MOST_SEARCHED])}:
-        return False  # Spares a scenario a second parse.
-    data, _ = parse_document(text, str(path), repeated={})
-    if not isinstance(data, dict):
-        return False
-    inner = (f"{k}.{name}" for k, v in data.items() if isinstance(v, dict) for name in v)
-    if other_tool_with([*map(str, data), *inner]):
-        return True
-    is_foreign = has_job_keys or len(data.keys() - own) >= _FOREIGN_KEYS
-    return bool(is_foreign) and not data.keys() & _SCENARIO_SECTIONS
 
 
 def runs_of(files: JobFiles) -> Runs | None:
     """Return the ways in which the job file may run, or None if it is no script."""
     text = files.main_text()
-    if files.main.suffix == ".py" or _syntax_of(files.main, text) != "script":
+    if files.main.suffix == ".py" or syntax_of(files.main, text) != "script":
         return None
     with naming(files.main):
         return script_runs(text, files)
@@ -96,7 +61,7 @@ def open_job(
     Of a script, `launch` is opened, or else its first launch.
     """
     path, text = files.main, files.main_text()
-    main = files.add(path.name, text, _syntax_of(path, text), path)
+    main = files.add(path.name, text, syntax_of(path, text), path)
     with naming(path):
         if path.suffix == ".py":
             raise ScenarioError("Python is not read; give the script or recipe that starts it")

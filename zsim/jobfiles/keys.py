@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from zsim.io.errors import ScenarioError
 from zsim.io.files import check_depth
 from zsim.io.schema import Count, NonNegative, choose, parse_value
-from zsim.jobfiles.documents import Document, JobFiles, KeyPath, Syntax
+from zsim.jobfiles.documents import Document, JobFiles, KeyPath
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.shell.unknown import first_unknown, is_unknown, readable, without_unset
+from zsim.jobfiles.syntaxes import Syntax
 from zsim.jobfiles.table import KeyTable
 from zsim.scenario.document import parse_document
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zsim.io.errors import ScenarioError
 from zsim.io.files import read_text
 from zsim.io.units import MIB
-from zsim.jobfiles.documents import SYNTAXES, Document, JobFiles
+from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft
 from zsim.jobfiles.keys import Keys, Statement, named_document
 from zsim.jobfiles.launchers import LAUNCH_VARIABLES, Launcher, split_command, variable_keys
@@ -17,6 +17,7 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.shell.script import Command, Script, Shell
 from zsim.jobfiles.shell.unknown import first_condition, is_unknown, readable
 from zsim.jobfiles.slurm import slurm_settings, slurm_variables
+from zsim.jobfiles.syntaxes import SYNTAXES
 
 _BATCH_FLAGS = {
     *("per_device_train_batch_size", "gradient_accumulation_steps"),

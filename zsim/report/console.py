@@ -8,6 +8,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from zsim.io.errors import printable
+
 _STYLES = {
     "verified": "bold green",
     "failed": "bold red",
@@ -35,11 +37,6 @@ def show(screen: RenderableType) -> None:
     with terminal.capture() as captured:
         terminal.print(screen, crop=False)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def printable(text: str) -> str:
-    """Return the text with control characters spelt out, so that it cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def verdict_line(word: str, sentence: str) -> Text:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from zsim.analysis.fixes import Fix
 from zsim.io.units import format_bytes, format_seconds
-from zsim.jobfiles.launch.changes import Edit, Lines
+from zsim.jobfiles.edits import Edit, Lines
 from zsim.report.sentences import listed_keys, needs_much_of_assumed_host, range_text, value_text
 from zsim.result.outcome import Outcome
 from zsim.scenario.cluster import ALLOCATOR, EXPANDABLE_SEGMENTS

@@ -19,9 +19,9 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox, ScaledTranslation
 
+from zsim.io.errors import printable
 from zsim.report.charts.chart import Chart
 from zsim.report.charts.colours import GREY, INK, MUTED
-from zsim.report.console import printable
 
 
 class Fonts(NamedTuple):

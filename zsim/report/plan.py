@@ -7,14 +7,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from zsim.frameworks.registry import FRAMEWORKS
-from zsim.io.errors import counted
+from zsim.io.errors import counted, printable
 from zsim.io.units import MIB, format_bytes, format_seconds
 from zsim.jobfiles.launch.settings import launch_settings
 from zsim.planner.goals import Cheapest, fits
 from zsim.planner.search import Search
 from zsim.report import sentences
 from zsim.report.comparison import ranges_sentence
-from zsim.report.console import TextTable, labelled, printable, table, verdict_line
+from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence
 from zsim.report.sentences import amount, range_text, value_text, whole_run_sentence, with_range
 from zsim.result.summary import Row

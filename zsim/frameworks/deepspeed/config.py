@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from zsim.frameworks.deepspeed.options import (
     BATCH_KEYS,
     STAGE_THREE_SIZES,
@@ -216,6 +214,8 @@ def _merged(base: Any, changes: Any) -> Any:
 
 def read_ds_config(path: Path) -> dict[str, Any]:
     """Return a ds_config file's content, which DeepSpeed reads as Hjson."""
+    import hjson
+
     refuse_duplicates = partial(without_duplicates, file=str(path))
     try:
         content = hjson.loads(read_text(path), object_pairs_hook=refuse_duplicates)

@@ -2,24 +2,24 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.jobfiles.documents import Document, JobFiles
-from zsim.jobfiles.launch.editing import changed_lines
+from zsim.jobfiles.edits import Edit, Lines
 from zsim.jobfiles.launch.settings import (
     differences_of,
     job_file_of,
     requirements_of,
     written_texts,
 )
-from zsim.jobfiles.opening import Given, read_job, scenario_of
 from zsim.jobfiles.planned import OPTIONS, PlannedSettings, Values, flat_settings
+from zsim.jobfiles.reading import Given, read_job, scenario_of
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
 from zsim.scenario.loading import Scenario, setting_at
@@ -34,45 +34,6 @@ _MUST_STAY = (
     *("training.matmul_dtype", "sharding.framework", "sharding.stage"),
     f"{OPTIONS}zero_optimization.stage",
 )
-
-
-class Lines(NamedTuple):
-    """These lines change in one section of one file."""
-
-    file: str
-    section: str
-    """This is the dotted key that holds them, or empty at the top of the file."""
-    put: list[str]
-    """Each replaces the line of its key, or is added."""
-    removed: list[str]
-    """These keys go."""
-    is_new: bool
-    """If true, the file does not exist yet."""
-
-
-class Edit(NamedTuple):
-    """An edit is a change as its user makes it: lines of their files, and overrides beside them."""
-
-    scenario: Scenario
-    """This is what the same command reads once the change is made."""
-    change: Overrides
-    """These overrides say the same, with whatever the tool's keys bring along."""
-    flags: Overrides
-    """No file holds these. For a scenario they are the whole change."""
-    lines: tuple[Lines, ...] = ()
-    texts: Mapping[str, tuple[str, str]] = {}
-    """This has each changed file's text before and after."""
-    is_of_job_file: bool = False
-
-    def figures(self) -> dict[str, Any]:
-        """Return the change as the JSON reports it."""
-        return {
-            "change": self.change,
-            "flags": self.flags,
-            "lines": [each._asdict() for each in self.lines],
-            "diff": changed_lines(dict(self.texts)) if self.texts else None,
-            "files": {name: after for name, (_, after) in self.texts.items()},
-        }
 
 
 class Editor:

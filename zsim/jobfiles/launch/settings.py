@@ -11,14 +11,15 @@ from typing import Any
 
 from zsim.io.errors import ScenarioError, counted
 from zsim.job.job import Job
+from zsim.jobfiles.detection import is_job_file
 from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft
-from zsim.jobfiles.job_file import TOOLS, is_job_file, open_job
+from zsim.jobfiles.job_file import TOOLS, open_job
 from zsim.jobfiles.launch.editing import SBATCH, before_and_after, changed_lines
 from zsim.jobfiles.launchers import variable_keys
-from zsim.jobfiles.opening import Given, read_job
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings, Values, base_model, flat_settings, is_fine_tuning
+from zsim.jobfiles.reading import Given, read_job
 from zsim.jobfiles.tools.tool import Tool
 from zsim.jobfiles.tools.trainer_core import RECOMPUTATIONS
 from zsim.scenario.cluster import ALLOCATOR, EXPANDABLE_SEGMENTS

@@ -12,8 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from zsim.gaps import Gap
 from zsim.io.errors import MissingExtra, ScenarioError, Untraceable
 from zsim.io.output_files import save_for_editing
@@ -157,6 +155,8 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
     """Return the JSON that `make` gives. Only the first run of a scenario then imports torch."""
+    from platformdirs import user_cache_path
+
     text = json.dumps([key, _tracer_version()], sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()
     path = user_cache_path("zsim") / f"traces-v{VERSION}" / f"{digest[:32]}.json"
