@@ -57,7 +57,8 @@ def test_limits_and_fix_are_found_once_and_only_when_asked_for(monkeypatch):
     assert result.verdict in repr(result)
     assert result.warnings == brief["warnings"]
     assert not asked
-    assert result.to_dict() == brief | {"limits": result.limits, "remedy": result.fix}
+    advice = {"limits": result.limits, "remedy": result.fix, "batching": result.batching}
+    assert result.to_dict() == brief | advice
     assert asked == ["changes_for", "limits_of"]
 
 
