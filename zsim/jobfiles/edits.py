@@ -45,7 +45,7 @@ class Edit(NamedTuple):
             "files": {name: after for name, (_, after) in self.texts.items()},
         }
 
-    def _diff(self) -> Any:
+    def _diff(self) -> str:
         from zsim.jobfiles.launch.editing import changed_lines
 
         return changed_lines(dict(self.texts))
