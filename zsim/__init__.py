@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from zsim.api.result import simulate as simulate
     from zsim.api.scenarios import from_torch as from_torch
     from zsim.api.studies import checkpoint as checkpoint
+    from zsim.api.studies import diagnose as diagnose
     from zsim.api.studies import verify as verify
     from zsim.api.sweeps import compare as compare
     from zsim.api.sweeps import launch_files as launch_files
@@ -27,6 +28,7 @@ _HOMES = {
     "checkpoint": "api.studies",
     "collective_time": "api.reference",
     "compare": "api.sweeps",
+    "diagnose": "api.studies",
     "from_torch": "api.scenarios",
     "launch_files": "api.sweeps",
     "load": "jobfiles.opening",

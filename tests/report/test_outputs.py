@@ -61,8 +61,8 @@ def test_version_presets_and_completion(cli):
 def test_the_public_names():
     assert sorted(zsim.__all__) == [
         *("DeadlockError", "Result", "Scenario", "ScenarioError", "checkpoint", "collective_time"),
-        *("compare", "from_torch", "launch_files", "load", "plan", "plot_curves", "simulate"),
-        "verify",
+        *("compare", "diagnose", "from_torch", "launch_files", "load", "plan", "plot_curves"),
+        *("simulate", "verify"),
     ]
     assert all(callable(getattr(zsim, name)) for name in zsim.__all__)
 

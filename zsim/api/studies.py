@@ -4,20 +4,25 @@ Each imports its own work, so that none waits for another's libraries.
 """
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zsim.analysis.partitions import USUAL_STRATEGIES, Candidate, job_candidates
+from zsim.io.errors import ScenarioError
 from zsim.io.output_files import save_file
 from zsim.io.progress import working
+from zsim.io.schema import Seconds, parse_value
 from zsim.job.layout import Layout
 from zsim.jobfiles.opening import load
 from zsim.partition.explicit import map_text
 from zsim.scenario.loading import Scenario, ScenarioLike
-from zsim.simulation.run import layouts_of
+from zsim.simulation.run import layouts_of, simulate
 
 if TYPE_CHECKING:
     from zsim.analysis.checkpoints import CheckpointStudy
+    from zsim.analysis.diagnosis.crash import Crash
+    from zsim.analysis.diagnosis.step_time import MeasuredStep
     from zsim.calibration.fit import Calibration
     from zsim.verification.proof import Proof
 
@@ -56,6 +61,34 @@ def save_and_resume(
     from zsim.analysis.checkpoints import study_checkpoint
 
     return study_checkpoint(load(scenario), resume_on, partition, parallel)
+
+
+def diagnose(
+    scenario: ScenarioLike,
+    log: str | PathLike[str] | None = None,
+    step_time: float | str | None = None,
+) -> dict[str, Any]:
+    """Explain the out-of-memory error in the file `log`, or a measured `step_time`."""
+    return diagnosis_of(scenario, log, step_time).figures()
+
+
+@working("diagnosing")
+def diagnosis_of(
+    scenario: ScenarioLike, log: str | PathLike[str] | None, step_time: float | str | None
+) -> "Crash | MeasuredStep":
+    """Return the diagnosis whose figures `diagnose` gives."""
+    from zsim.analysis.diagnosis.crash import Crash
+    from zsim.analysis.diagnosis.log import read_log
+    from zsim.analysis.diagnosis.step_time import MeasuredStep
+
+    if (log is None) == (step_time is None):
+        raise ScenarioError("give either a crash's --log or a measured --step-time")
+    if log is not None:
+        found = read_log(Path(log))
+        return Crash(simulate(load(scenario)), found)
+    if not (seconds := parse_value(Seconds, step_time, "--step-time")):
+        raise ScenarioError("a step takes more than 0 s", "--step-time")
+    return MeasuredStep(simulate(load(scenario)), seconds)
 
 
 class PartitionStudy(NamedTuple):

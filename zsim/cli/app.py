@@ -13,6 +13,7 @@ from zsim.cli.commands import (
     calibrate,
     checkpoint,
     compare,
+    diagnose,
     init,
     partition,
     plan,
@@ -40,7 +41,10 @@ COLLECT_EVERY = 50_000
 """Allocations between collections. Python's default would keep rescanning a program's objects."""
 _LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
 """NumPy would start a spinning thread on each core, and pydantic would read every package."""
-COMMANDS = init, run, plan, compare, checkpoint, partition, verify, plot, calibrate, presets, schema
+COMMANDS = (
+    *(init, run, plan, compare, diagnose, checkpoint),
+    *(partition, verify, plot, calibrate, presets, schema),
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

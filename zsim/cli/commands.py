@@ -213,6 +213,32 @@ def verify(
 
 
 @reads_job
+def diagnose(
+    file: ScenarioFile,
+    given: Given,
+    log: Annotated[
+        Path | None, Option(metavar="FILE", help="The log of a run that ran out of memory.")
+    ] = None,
+    step_time: Annotated[
+        str | None, Option(metavar="TIME", help="A measured optimizer step, such as 1.2s.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Explain an out-of-memory crash, or an unexpected step time."""
+    from zsim.api.scenarios import load_with_flags
+    from zsim.api.studies import diagnosis_of
+    from zsim.report.diagnosis import diagnosis_screen
+
+    diagnosis = diagnosis_of(load_with_flags(file, overrides, **given), log, step_time)
+    warn(diagnosis.outcome.warnings)
+    if as_json:
+        print_json(diagnosis.figures())
+    else:
+        show(diagnosis_screen(diagnosis))
+
+
+@reads_job
 def compare(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Scenarios, or job files.")],
     given: Given,

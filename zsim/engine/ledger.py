@@ -60,7 +60,7 @@ class MemoryChanges:
     @cached_property
     def largest(self) -> int:
         """Return the bytes of the largest single tensor that it gives back or passes through."""
-        return max((_largest_tensor(each, change) for _, each, change in self.changes), default=0)
+        return max((largest_tensor(each, change) for _, each, change in self.changes), default=0)
 
     def totals_of(self, count: int) -> Contents:
         """Return the sum of its first `count` changes, by category and name."""
@@ -71,7 +71,8 @@ class MemoryChanges:
         return totals
 
 
-def _largest_tensor(allocation: Allocate, change: Size) -> int:
+def largest_tensor(allocation: Allocate, change: Size) -> int:
+    """Return the bytes of the largest single tensor that a change gives back or passes through."""
     if allocation.largest is not None:
         return allocation.largest
     if allocation.category not in _SINGLE_TENSORS:

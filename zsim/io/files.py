@@ -1,5 +1,6 @@
 """Reads users' text and JSON files, and remembers which, so that none is overwritten."""
 
+import codecs
 import gzip
 import json
 import logging
@@ -9,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from zsim.io.units import MIB
 
 MOST_BYTES = 64 * MIB
 MOST_DEPTH = 40
+_BLOCK = 4 * MIB
 _GZIP_MAGIC = b"\x1f\x8b"
 _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 """Latin-1 takes any bytes, so UnicodeDammit never goes on to a declared or a guessed encoding."""
@@ -55,17 +58,33 @@ def _decoded(raw: bytes) -> tuple[str, str | None, str | None]:
     return found.unicode_markup or "", found.original_encoding, found.detector.sniffed_encoding
 
 
-def _read_bytes(path: Path, most: int) -> bytes:
+def read_blocks(path: Path) -> Iterator[str]:
+    """Yield a plain or gzipped log of any size, in blocks. What cannot be decoded is replaced."""
+    with _opened(path) as file:
+        raw = file.read(_BLOCK)
+        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8")("replace")
+        while raw:
+            # Without its mark, UTF-16 reads as the same text with zeros in between.
+            yield decoder.decode(raw).replace("\0", "")
+            raw = file.read(_BLOCK)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedIOBase]:
     try:
         with path.open("rb") as file:
-            raw = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file).read(
-                most + 1
-            )
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise ScenarioError("a damaged or cut-off gzip file", file=str(path)) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ScenarioError(f"cannot read it: {cause}", file=str(path)) from None
+
+
+def _read_bytes(path: Path, most: int) -> bytes:
+    with _opened(path) as file:
+        raw = file.read(most + 1)
     if len(raw) > most:
         raise ScenarioError(
             f"the limit for this file is {most // MIB:,} MiB, unpacked", file=str(path)

@@ -5,7 +5,7 @@ Nothing here knows a device. `timing` turns the work into seconds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from zsim.hardware.kernels import Elementwise, Gemm
@@ -73,10 +73,15 @@ class SegmentProfile:
     held_for_weights: int = 0
     """These bytes stay live if the weights' gradients are deferred."""
     output_bytes: int = 0
-    largest: int = 0
-    """The largest single value that its passes make has so many bytes."""
+    made: list[tuple[TapeStep, Value]] = field(default_factory=list)
+    """Its passes allocate these values, each in its step."""
     logits: int = 0
     """The last segment hands this many elements to the loss."""
+
+    @cached_property
+    def largest(self) -> int:
+        """Return the bytes of the largest single value that its passes make."""
+        return max((value.bytes for _, value in self.made), default=0)
 
 
 _Places = dict[AutogradNode, tuple[int, int]]
@@ -231,9 +236,7 @@ class _Totals:
             profile, is_forward = self.profiles[number], step.purpose == "forward"
             if (number, is_forward) != current:
                 current, start = (number, is_forward), live
-            for value in step.writes:
-                if value.bytes > profile.largest and not value.base:
-                    profile.largest = value.bytes
+            profile.made += [(step, value) for value in step.writes if not value.base]
             if is_forward:
                 profile.forward[position].work += step.work
                 profile.forward_peak = _higher(profile.forward_peak, during.minus(start))

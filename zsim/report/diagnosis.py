@@ -1,0 +1,150 @@
+"""The screens of `zsim diagnose`, which have at most 16 lines of 100 columns."""
+
+from collections.abc import Iterator, Sequence
+from textwrap import wrap
+
+from rich.console import Group
+
+from zsim.analysis.diagnosis.crash import Crash, other_processes
+from zsim.analysis.diagnosis.log import Message
+from zsim.analysis.diagnosis.step_time import MeasuredStep
+from zsim.io.units import format_bytes, format_seconds
+from zsim.report import sentences
+from zsim.report.console import labelled, verdict_line
+from zsim.report.fixes import fix_lines
+from zsim.result.outcome import Outcome
+from zsim.scenario.cluster import ALLOCATOR, EXPANDABLE_SEGMENTS
+
+_MOST_LINES, _COLUMNS, _MARGIN = 16, 100, 9
+_MOST_NAMES = 2
+_SPARED = ("Job", "Or", "Check", "Gaps", "zsim", "Log")
+Lines = list[tuple[str, str]]
+
+
+def diagnosis_screen(diagnosis: Crash | MeasuredStep) -> Group:
+    """Return the answer and its evidence. What has no room is left to `--json`."""
+    if isinstance(diagnosis, Crash):
+        word, sentence = diagnosis.cause or "unknown", _crash_sentence(diagnosis)
+        lines = _crash_lines(diagnosis)
+    else:
+        word, sentence, lines = _step_answer(diagnosis)
+    room = _MOST_LINES - 1 - len(wrap(f"{word}: {sentence}", _COLUMNS, break_on_hyphens=False))
+    return Group(verdict_line(word, sentence), "", labelled(_within(lines, room)))
+
+
+def _within(lines: Lines, room: int) -> Lines:
+    """Return the paragraphs wrapped, without the least needed if they take too many lines."""
+    width = _COLUMNS - _MARGIN
+    wrapped = [
+        (label, [row for line in text.split("\n") for row in _rows(line, width)])
+        for label, text in lines
+        if text
+    ]
+    if sum(len(rows) for _, rows in wrapped) > room:
+        while sum(len(rows) for _, rows in wrapped) >= room:
+            last = {label: place for place, (label, _) in enumerate(wrapped)}
+            wrapped.pop(next((last[label] for label in _SPARED if label in last), -1))
+        wrapped.append(("More", ["--json has the rest"]))
+    return [(label, "\n".join(rows)) for label, rows in wrapped]
+
+
+def _rows(line: str, width: int) -> list[str]:
+    return wrap(line, width, break_on_hyphens=False, replace_whitespace=False)
+
+
+def _crash_sentence(crash: Crash) -> str:
+    if not (message := crash.log.message):
+        if crash.log.other_error:
+            return f"the log has {crash.log.other_error}, but none of PyTorch's figures."
+        return "the log has no out-of-memory message. PyTorch writes it to standard error."
+    who = "the job" if message.rank is None else f"rank {message.rank}"
+    asked = f"{who} asked for {format_bytes(message.requested)}"
+    match crash.cause:
+        case "tensors":
+            full = "its memory fraction" if message.allowed else "the GPU"
+            return f"{asked}, and its live tensors left too little of {full}."
+        case "fragmentation":
+            unused = format_bytes(message.unused or 0)
+            return f"{asked}, and PyTorch held {unused} unused, in smaller pieces."
+        case "other-process":
+            held = format_bytes(other_processes(message) or 0)
+            return f"{asked}, and other processes held {held} of its GPU."
+    if not message.is_whole:
+        return f"{asked}, but the message is cut short."
+    return f"{asked}, but the message does not show what took the memory."
+
+
+def _crash_lines(crash: Crash) -> Lines:
+    outcome, message = crash.outcome, crash.log.message
+    fit = outcome.verdict.device
+    tensor = "; or ".join(crash.allocation[:_MOST_NAMES])
+    if crash.shorter_batch:
+        tensor = f"none at full length; the logits of {crash.shorter_batch:,} tokens would match"
+    on_host = " on the host" if outcome.verdict.worst.space == "host" else ""
+    simulated = (
+        f"{outcome.verdict.word}{on_host}: "
+        f"a peak of {format_bytes(fit.point.bytes)} in {fit.point.phase} "
+        f"and a margin of {format_bytes(fit.margin)}, of {format_bytes(fit.capacity)}"
+    )
+    differs = "; ".join(crash.contradictions)
+    return [
+        ("Tensor", tensor),
+        ("Log", _log_sentence(message) if message else ""),
+        ("zsim", simulated),
+        ("Differs", differs and f"the log contradicts the simulation: {differs}"),
+        *_remedies(crash),
+        *_gap_line(outcome),
+        ("Job", sentences.short_job(outcome)),
+    ]
+
+
+def _log_sentence(message: Message) -> str:
+    figures = {
+        "in tensors": message.allocated,
+        "unused": message.unused,
+        "in other processes": other_processes(message) or None,
+        "free": message.free,
+        "allowed": message.allowed,
+    }
+    parts = [f"{format_bytes(size)} {name}" for name, size in figures.items() if size is not None]
+    return ", ".join(parts + [f"of {format_bytes(size)}" for size in [message.capacity] if size])
+
+
+def _remedies(crash: Crash) -> Iterator[tuple[str, str]]:
+    outcome = crash.outcome
+    fixes = fix_lines(outcome, crash.fix)
+    if crash.cause == "other-process":
+        yield "Fix", "find them with nvidia-smi, and check that each rank picks its own GPU"
+    elif crash.cause == "fragmentation" and not (crash.fix and ALLOCATOR in crash.fix.change):
+        if outcome.job.cluster.device.allocator == "default":
+            yield "Fix", f"launch with {EXPANDABLE_SEGMENTS}"
+        else:
+            yield (
+                "Check",
+                "the job has expandable segments; does the variable reach each rank?",
+            )
+    yield from fixes
+    if crash.contradictions:
+        yield "Check", "are the device, batch, length, precision and evaluation those of this run?"
+
+
+def _gap_line(outcome: Outcome) -> Lines:
+    keys: Sequence[str] = [gap.key for gap in outcome.gaps]
+    return [("Gaps", f"{sentences.listed_keys(keys)}; zsim run explains them")] if keys else []
+
+
+def _step_answer(step: MeasuredStep) -> tuple[str, str, Lines]:
+    outcome = step.outcome
+    likely = sentences.range_text(*outcome.step_time_range[:2])
+    measured = format_seconds(step.seconds)
+    simulated = f"the simulated {format_seconds(outcome.step_time)} (likely {likely})"
+    ending = [*_gap_line(outcome), ("Job", sentences.short_job(outcome))]
+    if step.is_usual:
+        return "usual", f"{measured} agrees with {simulated}.", ending
+    ratio = step.seconds / outcome.step_time
+    sentence = f"{measured} is {ratio:,.2f} times {simulated}. Any of these explains it."
+    lines = []
+    for suspect in step.suspects:
+        result = f" (simulated: {format_seconds(suspect.step_time)})" if suspect.change else ""
+        lines.append(("Suspect", f"{suspect.cause}{result}\ncheck: {suspect.check}"))
+    return "slow" if ratio > 1 else "fast", sentence, lines + ending
