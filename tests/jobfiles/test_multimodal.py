@@ -139,7 +139,7 @@ def test_the_verdict_is_unknown_where_only_the_fused_kernels_fit(read):
 @pytest.mark.parametrize(
     ("program", "flags", "parameters"),
     [
-        ("mamba", NANO, 8_888_227_328),
+        ("mamba", NANO + " --spec megatron.core.models.mamba mamba_stack_spec", 8_888_227_328),
         ("gpt", NEXT + "4", 79_674_391_296),
         ("gpt", NEXT + "'([1]*3+[0])*12'", 79_674_391_296),
     ],

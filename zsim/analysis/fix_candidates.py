@@ -10,6 +10,7 @@ from zsim.frameworks.registry import FRAMEWORKS, framework_of
 from zsim.io.units import GIB
 from zsim.job.job import Job
 from zsim.model.operators.loss import FUSED_LOSSES
+from zsim.model.operators.recurrences import is_recurrent
 from zsim.result.memory import Fit
 from zsim.result.outcome import Outcome
 from zsim.scenario.cluster import ALLOCATOR
@@ -146,6 +147,8 @@ def _kernels(job: Job) -> Iterator[Change]:
         yield {"training.attention": "flash2"}
     if workload.attention == "unfused":
         yield {"training.attention": "flash"}
+    scans_eagerly = not workload.fuses_recurrence and is_recurrent(job.model.tensors)
+    yield from [{"training.recurrence": "fused"}] if scans_eagerly else ()
     if workload.loss not in FUSED_LOSSES:
         yield {"training.loss": "fused"}
     if not workload.fused:

@@ -42,14 +42,19 @@ def gaps_of_model(job: Job) -> Iterator[Gap]:
         yield from _limits_of_trace(model, job.workload)
 
 
-def notes_on_trace(model: Model) -> list[str]:
-    """Return a note if the traced model's own code has no fused attention to offer."""
-    if not model.traced_with or model.traced_with.unfused:
-        return []
-    operators = model.graphs[0].operators
-    stores_scores = any(isinstance(op, Matmul) and op.kind == "attention" for op in operators)
-    note = "The model's own code stores the scores of attention, so no fused kernel runs there."
-    return [note] if stores_scores else []
+def notes_on_model(job: Job) -> Iterator[str]:
+    """Yield a note wherever the model runs slower code than its reader may expect."""
+    model, training = job.model, job.settings.training
+    is_default = not (training.recurrence or training.kernels or job.workload.fuses_recurrence)
+    if is_default and is_recurrent(model.tensors):
+        yield (
+            "The hybrid layers run transformers' own code. With flash-linear-attention or "
+            "mamba-ssm installed, set training.recurrence: fused."
+        )
+    if model.traced_with and not model.traced_with.unfused:
+        operators = model.graphs[0].operators
+        if any(isinstance(op, Matmul) and op.kind == "attention" for op in operators):
+            yield "The model's own code stores the scores of attention, so no fused kernel runs."
 
 
 def _evaluation_gaps(job: Job) -> Iterator[Gap]:

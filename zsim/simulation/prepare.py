@@ -28,7 +28,7 @@ from zsim.scenario.parallel import DEGREES
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
 from zsim.simulation.drawing import batches_of, default_limit, gaps_of_batches
-from zsim.simulation.model_gaps import gaps_of_model, notes_on_trace
+from zsim.simulation.model_gaps import gaps_of_model, notes_on_model
 from zsim.simulation.rollouts import on_trainer_ranks, rollout_of, with_rl_batches
 
 
@@ -80,7 +80,6 @@ def prepare(scenario: Scenario) -> Job:
         recomputed_blocks=arranged.recomputed_blocks,
         inputs=training.inputs if model.patching else Inputs(),
     )
-    remarks.notes += notes_on_trace(model)
     groups = settings.optimizer.build(model)
     cluster = replace(settings.cluster.build(), dims=arranged.dims)
     remarks.notes += cluster.device.notes(workload.precision.compute)
@@ -96,6 +95,7 @@ def prepare(scenario: Scenario) -> Job:
         job = with_micro_batch(replace(job, batches=batches), batches.largest)
         remarks.gaps += gaps_of_batches(job, batches)
     remarks.gaps += gaps_of_model(job)
+    remarks.notes += notes_on_model(job)
     _warn_of_slow_layout(job)
     remarks.notes += notes_for(job, framework.caveats, framework.lacks)
     return job

@@ -10,6 +10,7 @@ from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import OPTIONS
+from zsim.model.operators.recurrences import is_recurrent
 from zsim.model.precision import PRECISIONS
 
 DEGREES = {
@@ -18,6 +19,7 @@ DEGREES = {
     "pipeline": "pipeline_model_parallel_size",
     "expert": "expert_model_parallel_size",
 }
+_HYBRID_SPECS = ("mamba_stack_spec", "hybrid_stack_spec")
 CHUNKS = "num_virtual_stages_per_pipeline_rank"
 LAYERS_PER_CHUNK, LAYOUT = (
     "num_layers_per_virtual_pipeline_stage",
@@ -301,7 +303,7 @@ def _put_kernels(job: ParsedJob) -> None:
     layers = keys.string("transformer_impl")
     if (spec := keys.strings("spec")).value == ["local"]:
         layers = spec.derive("local")
-    elif spec.value:
+    elif spec.value and not (spec.value[-1] in _HYBRID_SPECS and is_recurrent(job.model.tensors)):
         job.gap(spec.key, f"the layers that {spec.value[-1]} builds are not known", "either")
     if layers.value == "local":
         _put_local_layers(job, layers)
