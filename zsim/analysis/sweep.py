@@ -51,11 +51,13 @@ class Point(NamedTuple):
     resumes: bool = False
     """This adds a resume to a scenario that does not say how to resume."""
     more_figures: Callable[[Outcome], Row] | None = None
+    is_plan: bool = False
+    """A plan keeps the gaps that it does not settle, and their extremes are not simulated."""
 
     @property
     def scenario(self) -> Scenario:
         """Return the scenario to simulate."""
-        scenario = _varied(self.base, self.overrides)
+        scenario = _varied(self.base, self.overrides, self.is_plan)
         return with_resume(scenario) if self.resumes else scenario
 
 
@@ -173,6 +175,7 @@ def refusal(point: Point, cause: str) -> Row:
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)
+        outcome = replace(outcome, simulate_with=_no_extremes) if point.is_plan else outcome
         figures = headline(outcome) | whole_run_figures(outcome)
         figures |= point.more_figures(outcome) if point.more_figures else {}
         labels = _named(point.labels)
@@ -180,6 +183,10 @@ def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     except Exception as error:  # One point's failure must not lose the others.
         cause = str(error) if isinstance(error, ScenarioError) else repr(error)
         return index, refusal(point, cause)
+
+
+def _no_extremes(_: Mapping[str, Any]) -> Outcome:
+    raise ScenarioError("not simulated")  # The gap then counts as one without a bound.
 
 
 def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Row]]:
@@ -198,12 +205,12 @@ def _on_cluster(points: Sequence[Point], address: str) -> Iterator[tuple[int, Ro
             yield future.result()
 
 
-def _varied(base: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+def _varied(base: Scenario, overrides: Mapping[str, Any], is_plan: bool) -> Scenario:
     """Return `base` with the overrides, and any stated activation memory scaled to the new batch.
 
     A warning says so, and a gap names the other changes that the stated figure cannot follow.
     """
-    scenario = base.replace(overrides)
+    scenario = base.choose(overrides) if is_plan else base.replace(overrides)
     stated = base.settings.training.activation_memory
     if not stated or not overrides or {_STATED, "training"} & overrides.keys():
         return scenario

@@ -42,6 +42,15 @@ class Choice(NamedTuple):
     variant: str
 
 
+class Relief(NamedTuple):
+    """Names a change that a plan may add to save memory."""
+
+    name: str
+    change: tuple[tuple[str, Any], ...]
+    offloads: bool = False
+    """Whether the optimizer's state and update move to the host."""
+
+
 class Guarantees(NamedTuple):
     """Says what a framework is sure to hold and do under a choice. The default promises nothing.
 
@@ -82,6 +91,8 @@ class SearchSpace:
     options: Callable[[Choice, ParallelDims, Job], StatedOptions] = _unchanged_options
     """It returns a plan's options. The user's job keeps its others, if it names this framework."""
     guarantees: Callable[[Choice, ParallelDims, Job], Guarantees] = lambda *_: Guarantees()
+    reliefs: Callable[[Choice, Job], Iterable[Relief]] = lambda *_: ()
+    """It yields options that save memory. Those that offload are tried only where needed."""
     partitions: tuple[str | None, ...] = (None,)
     """None stands for the framework's own partition."""
     buckets: tuple[int, ...] = (25 * MIB, 200 * MIB)

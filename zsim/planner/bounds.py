@@ -75,6 +75,8 @@ class LowerBound(NamedTuple):
     may_fit: bool
     steps: float = 1
     """With `data.lengths`, an epoch takes at least so many such steps."""
+    phase: str = "forward"
+    """The peak is this phase's."""
 
 
 class _Probe(NamedTuple):
@@ -125,13 +127,13 @@ class Bounds:
         """Return the bound of the group's plan that has this recomputation."""
         plan = self._estimator(group, recompute)
         peaks = map(plan.peak, {0, plan.layers.pipeline.ranks - 1})
-        return plan.bound(max(plan.evaluation_peak(), *peaks))
+        return plan.bound(max(peaks))
 
     def of_group(self, group: CandidateGroup) -> LowerBound:
         """Return a bound for all the group's plans. Recomputation adds time, and saves no state."""
         own = group.space.recomputations(group)
         plan = self._estimator(group, "none" if len(own) > 1 else own[0])
-        return plan.bound(max(plan.resting_bytes().max(), plan.evaluation_peak()))
+        return plan.bound(plan.resting_bytes().max())
 
     def _estimator(self, group: CandidateGroup, recompute: Any) -> "_Estimator":
         probe, dims = self._probe(group, recompute), group.dims
@@ -147,7 +149,9 @@ class Bounds:
     def _probe(self, group: CandidateGroup, recompute: Any) -> _Probe:
         space, name = group.space, group.choice.framework
         dims = group.dims._replace(pipeline=1, virtual_stages=1, schedule=None)
-        setup = space, name, group.is_given, group.extras, group.constraints
+        leaner = tuple(each for each in group.reliefs if each.name.startswith("evaluation."))
+        group = (whole := group)._replace(reliefs=leaner)
+        setup = space, name, group.is_given, group.extras, group.constraints, leaner
         key = setup, dims, group.micro_batch, group.loss, recompute
         if key not in self._probes:
             overrides = dict(space.point(group, recompute, None).overrides)
@@ -159,7 +163,7 @@ class Bounds:
                 self._states[weights] = _state_costs(job, local)
             passes, state = _pass_costs(job, local, profiles), self._states[weights]
             self._probes[key] = _Probe(job, local, passes, state, _evaluation_bytes(job))
-        return self._as_drawn(self._probes[key], group)
+        return self._as_drawn(self._probes[key], whole)
 
     def _as_drawn(self, probe: _Probe, group: CandidateGroup) -> _Probe:
         """Return the probe with the slowest rank's mean time, and the largest shape's memory."""
@@ -191,12 +195,14 @@ class _Estimator:
         self.group, self.layers, self.guarantees = group, layers, _guarantees(group)
         self.job, _, self.passes, self.state, self.evaluation, self.steps = probe
 
-    def bound(self, peak: float) -> LowerBound:
+    def bound(self, in_step: float) -> LowerBound:
+        peak = max(in_step, self.evaluation_peak())
         cluster, device = self.job.cluster, self.job.cluster.device
         fastest = min([1.0, *cluster.stragglers.values()])
         pace = fastest * max(0, 1 - _JITTER_DEVIATIONS * cluster.jitter)
         may_fit = peak * (1 + device.fragmentation) <= device.memory - device.reserve + 1
-        return LowerBound(float(self._step_time() * pace), float(peak), bool(may_fit), self.steps)
+        seconds, phase = self._step_time() * pace, "evaluation" if peak > in_step else "forward"
+        return LowerBound(float(seconds), float(peak), bool(may_fit), self.steps, phase)
 
     def _sharded_share(self) -> BySegment:
         """Return the share of each segment's sharded state that the mean rank has."""
@@ -220,6 +226,11 @@ class _Estimator:
         copied = state.dense_weights * streaming_seconds(2 * batches * guarantees.copies, device)
         busy = layers.by_rank(batches * (passes.forward + passes.backward) + added + copied)
         update = layers.by_rank(state.update * self._sharded_share() * guarantees.state_on_device)
+        if any(relief.offloads for relief in self.group.reliefs):
+            # The host reads and writes the moments of all its ranks.
+            cluster = self.group.space.cluster
+            each = 2 * cluster.ranks_per_node / cluster.host_bandwidth
+            update = layers.by_rank(state.moments * self._sharded_share() * each)
         if pipeline.ranks == 1:
             return float(max(busy[0], self._gather_seconds()) + update[0])
         splits = pipeline.schedule not in ("1f1b", "gpipe")
@@ -242,7 +253,8 @@ class _Estimator:
         """Return the bytes that each pipeline rank holds all through a steady step."""
         state, share, by_rank = self.state, self._sharded_share(), self.layers.by_rank
         if not self.guarantees.state_on_device:
-            return by_rank(state.weights * 0.0)
+            is_whole = self.group.choice.stage < 3 and not self.group.is_given
+            return by_rank(state.weights * (is_whole and bool(self.group.reliefs)))
         if self.group.choice.stage == 3:  # The master copy may be the only one.
             return by_rank((np.maximum(state.weights, state.master) + state.moments) * share)
         width = self.job.precision.gradient_bytes * (self.guarantees.whole_gradients == "always")
@@ -338,7 +350,12 @@ def _guarantees(group: CandidateGroup) -> Guarantees:
     space, choice = group.space, group.choice
     if group.is_given or any(key.startswith("sharding") for key in space.extras[group.extras]):
         return Guarantees()
-    return FRAMEWORKS[choice.framework].search_space.guarantees(choice, group.dims, space.job)
+    usual = FRAMEWORKS[choice.framework].search_space.guarantees(choice, group.dims, space.job)
+    keys = [key for relief in group.reliefs for key, _ in relief.change]
+    if any("offload" in key for key in keys):
+        return Guarantees(gathers=usual.gathers)
+    is_synced = any(key.startswith("sharding") for key in keys)
+    return usual._replace(whole_gradients=None) if is_synced else usual
 
 
 @lru_cache(maxsize=1024)

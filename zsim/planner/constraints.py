@@ -1,32 +1,27 @@
-"""A job file's launcher constrains a plan, which is simulated as it would be launched."""
+"""A plan takes the fastest kernels, and is simulated as its tool would launch it."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from zsim.analysis.fix_candidates import estimates_activations
+from zsim.frameworks.framework import Change
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.job.job import Job
-from zsim.jobfiles.job_file import TOOLS
-from zsim.jobfiles.launch.settings import launch_settings, tools_for
-from zsim.jobfiles.planned import OPTIONS
-from zsim.jobfiles.tools.tool import Tool
-from zsim.model.precision import PRECISIONS
-from zsim.scenario.loading import Scenario
+from zsim.jobfiles.launch.settings import tools_for
+from zsim.jobfiles.planned import is_fine_tuning
+from zsim.jobfiles.tools.tool import Request, Tool
+from zsim.model.operators.loss import FUSED_LOSSES
 
-BUCKET_SIZE = f"{OPTIONS}bucket_size"
-_PRECISION = "training.precision"
-_TOOL_DECIDES = (
-    *(_PRECISION, "training.kernels", "training.attention", "training.compile"),
-    *("training.eager_kernels", "training.compile_loss"),
-    *(OPTIONS + name for name in ("early_stop", "wrap_one_rank")),
-    *("optimizer.implementation", "parallel.sequence", BUCKET_SIZE),
-    *(OPTIONS + n for n in ("gradient_as_bucket_view", "reduce_dtype", "wrap", "loss_parallel")),
-)
-"""None of these may undo one of a framework's `Guarantees`, on which the bounds rest."""
-_MUST_STAY = ("optimizer.name", "training.matmul_dtype", "training.loss", "sharding.shard_group")
+_KERNELS, _EAGER, _COMPILE = "training.kernels", "training.eager_kernels", "training.compile"
+TUNED = (_KERNELS, _COMPILE, "training.attention", "optimizer.implementation")
+"""Each plan has the value of these keys that is both fastest and leanest, unless it is pinned."""
 
 
 class LauncherConstraints(NamedTuple):
-    """A launcher forces these overrides on a plan."""
+    """A plan has these overrides beside those that are searched.
+
+    None may undo one of a framework's `Guarantees`, on which the bounds rest.
+    """
 
     overrides: tuple[tuple[str, Any], ...] = ()
     tool: Tool | None = None
@@ -45,41 +40,63 @@ class LauncherConstraints(NamedTuple):
         )
 
 
-def implied_overrides(job: Job, framework: str, loss: str) -> dict[str, Any]:
-    """Return what a job file's keys imply under another framework, or with another loss."""
-    overrides: dict[str, Any] = {}
-    precision = job.workload.precision
-    if framework != job.settings.sharding.framework and (precision.autocast or precision.master):
-        layout = FRAMEWORKS[framework].precision.partition("-")[2]
-        is_narrow = precision.parameter == "bf16" and not precision.master
-        overrides[_PRECISION] = f"{precision.compute}-{'true' if is_narrow else layout}"
-    if loss == "fused" != job.workload.loss and job.settings.training.kernels in (None, "hub"):
-        overrides["training.kernels"] = "fused"  # Liger's one switch turns on both.
-    return overrides
-
-
 def constraints_of(
-    plan: Scenario, overrides: dict[str, Any], own: Tool, user_keys: Collection[str]
+    request: Request, own: Tool | None, held: Collection[str]
 ) -> LauncherConstraints:
-    """Return the constraints found by writing the plan's launch files and reading them back."""
-    overrides = {key: value for key, value in overrides.items() if key not in user_keys}
-    launch = launch_settings(plan.replace(overrides))
-    read = {
-        key: theirs
-        for key, (ours, theirs) in launch.differences.items()
-        if key not in user_keys and ours != theirs
-    }
-    if "sharding.framework" in read:  # On one rank a tool wraps nothing, and has other options.
-        read = {key: value for key, value in read.items() if not key.startswith("sharding.")}
-    if _PRECISION in read and read[_PRECISION] not in PRECISIONS:
-        del read[_PRECISION]
-    is_possible = read.keys().isdisjoint(_MUST_STAY) and read.get(_PRECISION) != "bf16-true"
-    if launch.tool == own.name and (None, None) in launch.differences.values():
-        is_possible = False  # The tool refuses the written files.
-    if is_possible:
-        overrides |= {key: read[key] for key in _TOOL_DECIDES if key in read}
-    tool = next((tool for tool in (own, *TOOLS) if tool.name == launch.tool), None)
-    return LauncherConstraints(tuple(overrides.items()), tool, is_possible)
+    """Return a plan's constraints under the job's `own` tool, or else the first that starts it.
+
+    The user chose the `held` keys, so those stay. A scenario has no tool, and only gets kernels.
+    """
+    overrides = _fastest_kernels(request, held, is_free=not own)
+    tools = [own] if own and request.edits_own_file else _new_tools(request) if own else []
+    answers = ((tool, tool.imposes(request)) for tool in tools if _trains(tool, request))
+    tool, imposed = next(((t, answer) for t, answer in answers if answer is not None), (None, {}))
+    if own:
+        overrides |= _usual_precision(request.job, request.framework) | imposed
+    kept = tuple((key, value) for key, value in overrides.items() if key not in held)
+    return LauncherConstraints(kept, tool, is_possible=bool(tool) or not tools)
+
+
+def _new_tools(request: Request) -> list[Tool]:
+    tools = tools_for(request.framework, request.dims.enabled)
+    return [tool for tool in tools if tool.fine_tunes or not is_fine_tuning(request.job)]
+
+
+def _trains(tool: Tool, request: Request) -> bool:
+    """Return whether the tool has the job's optimizer and fp8, and the plan's loss."""
+    settings = request.job.settings
+    has_fp8 = tool.has_fp8 or not settings.training.matmul_dtype
+    has_all = has_fp8 and settings.optimizer.name in tool.optimizers and request.loss in tool.losses
+    return request.edits_own_file or has_all
+
+
+def _usual_precision(job: Job, framework: str) -> Change:
+    """Return what a job file's `bf16` or `fp16` means under another framework."""
+    precision = job.workload.precision
+    if framework == job.settings.sharding.framework or not (precision.autocast or precision.master):
+        return {}
+    layout = FRAMEWORKS[framework].precision.partition("-")[2]
+    is_narrow = precision.parameter == "bf16" and not precision.master
+    return {"training.precision": f"{precision.compute}-{'true' if is_narrow else layout}"}
+
+
+def _fastest_kernels(request: Request, held: Collection[str], is_free: bool) -> Change:
+    """Return the changes of kernels that a fix could offer. They cost neither time nor memory."""
+    job, workload = request.job, request.job.workload
+    change: Change = {}
+    if job.settings.optimizer.implementation != "fused":
+        change["optimizer.implementation"] = "fused"
+    if not estimates_activations(job):
+        return change
+    if workload.has_dense_mask or workload.attention == "unfused":
+        change["training.attention"] = "flash2" if workload.has_dense_mask else "flash"
+    if _KERNELS in held or _EAGER in held:
+        return change
+    # Compiling fuses the loss too, but gains nothing over Liger where that is fused already.
+    has_own = FRAMEWORKS[request.framework].kernels == "fused"
+    if has_own or request.loss in FUSED_LOSSES or (is_free and _COMPILE in held):
+        return change | {_KERNELS: "fused", _EAGER: None}
+    return change | {_COMPILE: True} | ({} if _COMPILE in held else {"training.compile_loss": None})
 
 
 def cannot_fine_tune(framework: str, degrees: Collection[str]) -> bool:

@@ -41,7 +41,10 @@ class Explorer:
         self.results: list[tuple[Point, Row]] = []
         self._rows: dict[CandidatePlan, list[Row]] = {}
         self._known_bounds: dict[Item, LowerBound | None] = {}
-        self._hopeless: set[object] = set()
+        self._hopeless: dict[object, str] = {}
+        self._relieved: dict[CandidatePlan, list[CandidatePlan]] = {}
+        """These follow a simulated plan that does not fit."""
+        self._queued: set[Item] = set()
         self._order = count()
 
     @property
@@ -50,17 +53,21 @@ class Explorer:
         return any(self.goal.score(row) < math.inf for _, row in self.results)
 
     def exhaust(self, groups: Sequence[CandidateGroup]) -> None:
-        """Simulate every plan of these groups."""
+        """Simulate every plan of these groups, and its reliefs if it does not fit."""
         plans = [CandidatePlan(g, each) for g in groups for each in g.space.recomputations(g)]
         check_points(len(plans))
-        self._simulate(plans, every_save=True)
+        while plans and not self.runner.interrupted:
+            self._simulate(plans, every_save=True)
+            further = (each for plan in plans for each in self._relieved.get(plan, ()))
+            plans = [plan for plan in dict.fromkeys(further) if plan not in self._rows]
 
     def best_of(self, groups: Sequence[CandidateGroup], wanted: int = 1) -> None:
         """Simulate plans until the `wanted` best of these groups are known."""
-        among = set(groups)
+        among = {group._replace(reliefs=()) for group in groups}
 
         def limit() -> float:
-            rows = (r for plan, own in self._rows.items() if plan.group in among for r in own)
+            plans = (plan for plan in self._rows if plan.group._replace(reliefs=()) in among)
+            rows = (row for plan in plans for row in self._rows[plan])
             known = sorted(score for row in rows if (score := self.goal.score(row)) < math.inf)
             return known[wanted - 1] if len(known) >= wanted else math.inf
 
@@ -85,6 +92,7 @@ class Explorer:
     ) -> None:
         """Simulate plans until all that are left have a bound above `limit()`."""
         queue: Queue = []
+        self._queued.clear()
         fewest = _SMALLEST_DASK_ROUND if self.runner.scheduler else _SMALLEST_ROUND
         try:
             with tracking(groups, "bounding the plans") as tracked:
@@ -96,14 +104,21 @@ class Explorer:
                 if not (plans := list(islice(self._promising(queue, priority, limit()), size))):
                     break
                 self._simulate(plans)
+                for further in (each for plan in plans for each in self._relieved.get(plan, ())):
+                    self._enqueue(queue, further, priority)
         except KeyboardInterrupt:
             self.runner.interrupted = True
 
     def _enqueue(self, queue: Queue, item: Item, priority: Priority) -> None:
         group = item if isinstance(item, CandidateGroup) else item.group
-        bound = self._bound(item, group)
-        if bound and (key := priority(group, bound)) < math.inf:
+        if item in self._queued or not (bound := self._bound(item, group)):
+            return
+        self._queued.add(item)
+        if (key := priority(group, bound)) < math.inf:
             heapq.heappush(queue, (key, next(self._order), item))
+        for other in () if bound.may_fit else group.space.relieved(group, bound.phase, "device"):
+            further = other if isinstance(item, CandidateGroup) else item._replace(group=other)
+            self._enqueue(queue, further, priority)
 
     def _promising(self, queue: Queue, priority: Priority, most: float) -> Iterator[CandidatePlan]:
         """Yield the plans whose bound is at most `most`, expanding groups on the way."""
@@ -112,7 +127,13 @@ class Explorer:
             if isinstance(item, CandidateGroup):
                 for recompute in item.space.recomputations(item):
                     self._enqueue(queue, CandidatePlan(item, recompute), priority)
-            elif item not in self._rows and _host_state(item.group) not in self._hopeless:
+            elif item in self._rows:
+                for further in self._relieved.get(item, ()):
+                    self._enqueue(queue, further, priority)
+            elif (phase := self._hopeless.get(_host_state(item.group))) is not None:
+                for other in item.group.space.relieved(item.group, phase, "host"):
+                    self._enqueue(queue, item._replace(group=other), priority)
+            else:
                 yield item
 
     def _bound(self, item: Item, group: CandidateGroup) -> LowerBound | None:
@@ -153,7 +174,7 @@ class Explorer:
                 if waiting[plan][1:] and (is_asked or fails):
                     others[plan] = waiting[plan][1:]
                 elif phase in _OUTSIDE_TRAINING and row["worst_space"] == "host":
-                    self._hopeless.add(_host_state(plan.group))
+                    self._hopeless[_host_state(plan.group)] = phase
             waiting = others
         for plan, first in unusable.items():  # It trains, though no way to save can resume.
             self._record(plan, *first)
@@ -161,8 +182,14 @@ class Explorer:
     def _record(self, plan: CandidatePlan, point: Point, row: Row) -> None:
         self.results.append((point, row))
         self._rows.setdefault(plan, []).append(row)
+        if any(map(fits, self._rows[plan])):
+            self._relieved.pop(plan, None)
+        elif not row["error"]:
+            lacks = "margin" if row["verdict_as_read"] == "tight" else row["worst_space"]
+            groups = plan.group.space.relieved(plan.group, row["worst_phase"], lacks)
+            self._relieved.setdefault(plan, []).extend(plan._replace(group=g) for g in groups)
 
 
 def _host_state(group: CandidateGroup) -> object:
     """Return what decides the host's memory outside the steps."""
-    return group.space, group.choice, group.dims, group.extras
+    return group.space, group.choice, group.dims, group.extras, group.reliefs

@@ -10,8 +10,9 @@ from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import Capacity, Count, Index, Positive, choose, parse_value
 from zsim.job.job import Job
-from zsim.jobfiles.launch.settings import launch_settings, tool_of
+from zsim.jobfiles.launch.settings import tool_of
 from zsim.model.precision import PRECISIONS
+from zsim.planner.constraints import TUNED
 from zsim.planner.space import (
     AS_GIVEN,
     AXES,
@@ -86,7 +87,7 @@ def resized(space: CandidateSpace) -> Iterator[CandidateSpace]:
     name_old_ranks = ("cluster.stragglers", "cluster.slow_nodes", "checkpoint.target_rank")
     base = space.base.replace(dict.fromkeys(name_old_ranks))
     even: dict[str, Any] = {"stragglers": {}, "slow_nodes": {}, "jitter": 0}
-    counts = {n for n in range(1, total + 1) if total % n == 0}
+    counts = {n for n in range(1, min(total, MAX_RANKS) + 1) if total % n == 0}
     for ranks in sorted(counts | {total * n for n in _RANKS_PER_SEQUENCE} | {space.ranks}):
         if (ranks <= node or ranks % node == 0) and ranks <= MAX_RANKS:
             section = cluster.model_copy(update={"ranks": ranks} | even)
@@ -113,9 +114,10 @@ def _space_of(scenario: Scenario, question: Question) -> CandidateSpace:
         job = prepare(scenario)
     settings, pins = job.settings, _pins(question.pins)
     is_named = settings.sharding.stated("framework")
+    is_named &= "sharding.framework" not in scenario.origin.assumed
     given = _given_choice(scenario) if is_named or set(pins) & set(LAYOUT_AXES) else None
     own = _own_columns(job) | (given._asdict() if given else {})
-    asked = {key: [own[AXES[key]]] for key in pins}
+    asked = {key: [own[AXES[key]]] for key in pins if key in AXES}
     asked |= {key: _checked(scenario, key, values) for key, values in question.axes.items()}
     explicit: dict[str, Any] = {
         "optimizer.name": settings.optimizer.name,
@@ -126,19 +128,19 @@ def _space_of(scenario: Scenario, question: Question) -> CandidateSpace:
         explicit["training.precision"] = precision.name if precision.name in PRECISIONS else fields
     tool = tool_of(scenario, job)
     return CandidateSpace(
-        scenario.replace(explicit),
+        scenario.choose(explicit),
         job,
         job.cluster,
         question.global_batch or job.global_batch,
         asked,
         given if is_named else None,
         tool,
-        frozenset([*question.axes, *(launch_settings(scenario).differences if tool else ())]),
+        frozenset([*question.axes, *set(pins) & set(TUNED), *scenario.overrides]),
     )
 
 
 def _pins(stated: Sequence[str]) -> list[str]:
-    pins = [choose(pin, (*AXES, "parallel"), "axis", "--pin") for pin in stated]
+    pins = [choose(pin, (*AXES, *TUNED, "parallel"), "axis", "--pin") for pin in stated]
     if "bucket_size" in pins:
         message = "each framework states it differently; use --vary bucket_size=SIZE"
         raise ScenarioError(message, "--pin")

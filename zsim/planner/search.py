@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from zsim.analysis.fixes import Fix, fix_for
 from zsim.analysis.sweep import Point, Runner
 from zsim.analysis.whole_run import HOUR
 from zsim.io.errors import ScenarioError
+from zsim.jobfiles.launch.changes import Editor
 from zsim.planner.explore import Explorer
 from zsim.planner.goals import Cheapest, Fastest, Goal
 from zsim.planner.question import Question, resized, spaces_of
 from zsim.planner.space import AS_GIVEN, CandidateGroup, CandidateSpace
 from zsim.result.interval import is_tie
 from zsim.result.outcome import Outcome
-from zsim.result.summary import Row
+from zsim.result.summary import Row, headline
 from zsim.scenario.loading import Scenario
 from zsim.simulation.run import simulate
 
@@ -37,6 +40,8 @@ class Search:
     """This names the user's framework and tool, if the search covers them."""
     certain: int
     """No skipped plan could beat this many of the first plans."""
+    asked: Scenario
+    """This is the job as the user gave it."""
 
     @cached_property
     def fitting(self) -> Tried:
@@ -75,6 +80,15 @@ class Search:
         """Return the full outcome of the best plan, or else of the nearest miss."""
         return simulate((self.fitting or self.misses)[0][0].scenario)
 
+    @cached_property
+    def remedy(self) -> Fix | None:
+        """Return what would make the user's job fit, if no plan fits in memory."""
+        if any(fits(row) for _, row in self.tried) or not self.certain:
+            return None
+        with suppress(ScenarioError):
+            return fix_for(simulate(self.asked))
+        return None
+
     @property
     def ties(self) -> list[int]:
         """Return the indices in `fitting` of the plans that zsim cannot tell from the winner."""
@@ -89,6 +103,7 @@ class Search:
             "ties": self.ties,
             "best_in_own_framework": own and self.fitting[own - 1][1],
             "nearest_miss": None if self.fitting else self.misses[0][1],
+            "remedy": self.remedy and self.remedy.figures(),
             "global_batch": self.global_batch,
             "considered": self.considered,
             "simulated": len(self.tried),
@@ -105,7 +120,8 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     else:
         spaces = [_fewest_ranks(spaces[0], explorer)] if question.fewest else spaces
         spaces[0].check()
-    groups = [group for space in spaces for group in space.groups]
+    if not (groups := [group for space in spaces for group in space.groups]):
+        spaces[0].check()
     if question.exhaustive:
         explorer.exhaust(groups)
     else:
@@ -122,12 +138,34 @@ def search(scenario: Scenario, runner: Runner, question: Question) -> Search:
     tried.sort(
         key=lambda p: (round(goal.score(p[1]), 9), round(p[1]["step_time"], 9), p[1]["peak_bytes"])
     )
-    considered = sum(len(group.space.recomputations(group)) for group in groups)
+    considered = max(len(tried), sum(len(group.space.recomputations(group)) for group in groups))
     own = next((group for group in groups if group.space.is_own(group)), None)
     tool = f" under {own.space.tool.name}" if own and own.space.tool else ""
     name = own.choice.framework + tool if own else None
     certain = 0 if runner.interrupted else considered if question.exhaustive else question.listed
-    return Search(tried, refused, goal, spaces[0].global_batch, considered, name, certain)
+    build = partial(
+        Search, tried, refused, goal, spaces[0].global_batch, considered, name, certain, scenario
+    )
+    found, editor = build(), Editor(scenario)
+    shown = [*found.fitting[: question.listed]] or found.misses[:1]
+    shown += [found.fitting[number - 1]] if (number := found.best_own_number) else []
+    for place, pair in enumerate(tried):
+        if any(pair is each for each in shown) and not runner.interrupted:
+            tried[place] = _with_verdict(*pair, editor)
+    return build()
+
+
+def _with_verdict(point: Point, row: Row, editor: Editor) -> tuple[Point, Row]:
+    """Return a plan with the gaps of its edited job file, and their extremes simulated."""
+    gaps = point.scenario.data.get("gaps")
+    if editor.tool:
+        with suppress(ScenarioError):  # Another tool starts it, so the job's own doubts stay.
+            gaps = editor.edit(dict(point.overrides)).scenario.data.get("gaps")
+    if gaps != point.scenario.data.get("gaps"):
+        point = point._replace(base=point.scenario.replace({"gaps": gaps}), overrides={})
+    elif not row["deciding_gaps"]:
+        return point, row
+    return point, row | headline(simulate(point.scenario))
 
 
 def _explore(explorer: Explorer, groups: Sequence[CandidateGroup], listed: int) -> None:

@@ -1,32 +1,28 @@
 """The space of plans holds every combination of settings that a search may try."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 from zsim.analysis.fix_candidates import estimates_activations
 from zsim.analysis.sweep import Point, check_points
-from zsim.frameworks.framework import Choice, Framework, SearchSpace
+from zsim.frameworks.framework import Choice, Framework, Relief, SearchSpace
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.hardware.cluster import Cluster
 from zsim.io.errors import ScenarioError
 from zsim.job.caveats import features_of
 from zsim.job.job import Job
 from zsim.jobfiles.planned import is_fine_tuning
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 from zsim.mesh import ParallelDims
 from zsim.parallel.conventions import Conventions
 from zsim.parallel.rules import Rules
 from zsim.parallel.schedules import V_SHAPED
-from zsim.planner.constraints import (
-    BUCKET_SIZE,
-    LauncherConstraints,
-    cannot_fine_tune,
-    constraints_of,
-    implied_overrides,
-)
+from zsim.planner.constraints import LauncherConstraints, cannot_fine_tune, constraints_of
+from zsim.planner.reliefs import EXPANDABLE, phase_reliefs
+from zsim.program.operations import STEP_PHASES
 from zsim.scenario.loading import Scenario
 from zsim.scenario.parallel import ParallelSection
 
@@ -56,6 +52,7 @@ AXES = {
 AS_GIVEN = "as given"
 _SAVES = ("sharded", "consolidated", "async")
 _MOST_MICRO_BATCH = 64
+_MOST_ACCUMULATION = 4096
 _MOST_TOKENS_ON_A_MESH = 32_768
 """A micro-batch has at most this many tokens on one context rank."""
 
@@ -71,6 +68,7 @@ class CandidateGroup(NamedTuple):
     extras: int
     """This is an index into the space's `extras`."""
     constraints: LauncherConstraints = LauncherConstraints()
+    reliefs: tuple[Relief, ...] = ()
 
     @property
     def accumulation(self) -> int:
@@ -100,9 +98,7 @@ class CandidateSpace:
     tool: Tool | None = None
     """This tool launches the user's job file, if there is one."""
     user_keys: frozenset[str] = frozenset()
-    """The user chose these keys, so no launcher constraint replaces them."""
-    known_constraints: dict[Hashable, LauncherConstraints] = field(default_factory=dict)
-    """This cache is shared with the same space on other rank counts."""
+    """The user chose these keys, so neither a launcher nor a relief replaces them."""
 
     @property
     def ranks(self) -> int:
@@ -124,31 +120,76 @@ class CandidateSpace:
             for (choice, size, loss), extras in product(kinds, range(len(self.extras))):
                 group = self._as_launched(CandidateGroup(self, choice, dims, size, loss, extras))
                 if self._trains_the_same(group) or self._is_asked(group):
-                    groups.append(group)
+                    groups += [group, *self._synced(group)]
             check_points(len(groups))
         return list(dict.fromkeys(groups))
 
     def _as_launched(self, group: CandidateGroup) -> CandidateGroup:
-        """Return the group under the constraints of the job file's launcher, if there is one."""
-        if not self.tool:
-            return group
+        """Return the group with its kernels, under the constraints of its launcher."""
         choice, dims, name = group.choice, group.dims, group.choice.framework
-        hybrid = choice.shard_group if choice.shard_group < self._data_ranks(dims) else None
-        mesh = self._can_launch(name, dims), bool(dims.enabled), dims.tensor > 1, self.ranks > 1
-        key = name, group.is_given, mesh, hybrid, group.loss, group.extras
-        if key not in self.known_constraints:
-            try:
-                plan = self.point(group, "none", None).scenario
-                overrides = implied_overrides(self.job, name, group.loss)
-                self.known_constraints[key] = constraints_of(
-                    plan, overrides, self.tool, self.user_keys
-                )
-            except ScenarioError:
-                return group  # The search records why.
-        constraints = self.known_constraints[key]
-        if BUCKET_SIZE in dict(constraints.overrides):
+        ranks = self._data_ranks(dims)
+        is_hybrid = choice.stage and choice.shard_group < ranks and not group.is_given
+        request = Request(
+            self.job,
+            name,
+            dims,
+            group.loss,
+            ranks,
+            choice.shard_group if is_hybrid else None,
+            edits_own_file=group.is_given or self._can_launch(name, dims),
+            has_pairs=bool(self.tool and self.tool.sample_sequences > 1),
+        )
+        constraints = constraints_of(request, self.tool, self.user_keys)
+        if group.is_given:  # The job's own options are already as its tool has them.
+            kept = (pair for pair in constraints.overrides if not pair[0].startswith("sharding."))
+            constraints = constraints._replace(overrides=tuple(kept))
+        if any("bucket_size" in key or "bucket_cap" in key for key, _ in constraints.overrides):
             choice = choice._replace(bucket_size=None)
         return group._replace(choice=choice, constraints=constraints)
+
+    def _own_reliefs(self, group: CandidateGroup) -> list[Relief]:
+        """Return the framework's reliefs. Only the user's own framework offloads a split model."""
+        name = group.choice.framework
+        if group.is_given and not self.job.settings.sharding.options:
+            return []
+        if group.dims.enabled and name != self._own_name:
+            return []
+        return list(FRAMEWORKS[name].search_space.reliefs(group.choice, self.job))
+
+    def _synced(self, group: CandidateGroup) -> list[CandidateGroup]:
+        """Return the group with each relief that may cost no time, and so is always tried."""
+        free = (r for r in self._own_reliefs(group) if "offload" not in r.name)
+        return self._with_each(group, free) if group.accumulation > 1 else []
+
+    def relieved(self, group: CandidateGroup, phase: str, lacks: str) -> list[CandidateGroup]:
+        """Return the group with one more relief each, for a plan that does not fit in a phase.
+
+        It `lacks` memory on the `device` or the `host`, or only the allocator's `margin`.
+        """
+        device, name = self.cluster.device, group.choice.framework
+        may_expand = lacks == "margin" and device.strands_blocks and device.allocator == "default"
+        if may_expand and (expanded := self._with_each(group, [EXPANDABLE])):
+            return expanded
+        tool = group.constraints.tool
+        reliefs = [
+            relief
+            for relief in phase_reliefs(self.job, phase)
+            if not tool or all(tool.can_set(name, *pair) for pair in relief.change)
+        ]
+        if lacks != "host" and phase in (*STEP_PHASES, "init", "evaluation"):
+            reliefs += (relief for relief in self._own_reliefs(group) if "offload" in relief.name)
+        return self._with_each(group, reliefs)
+
+    def _with_each(self, group: CandidateGroup, reliefs: Iterable[Relief]) -> list[CandidateGroup]:
+        """Return the group with each relief that sets a new key, and none that the user holds."""
+        taken = {key for relief in group.reliefs for key, _ in relief.change}
+        groups = []
+        for relief in reliefs:
+            keys = {key for key, _ in relief.change}
+            if keys - taken and keys.isdisjoint(self.user_keys):
+                rest = (own for own in group.reliefs if not set(own.change) <= set(relief.change))
+                groups.append(group._replace(reliefs=tuple(sorted((*rest, relief)))))
+        return groups
 
     def _trains_the_same(self, group: CandidateGroup) -> bool:
         """Return whether some tool could start it with the user's weights and numerics."""
@@ -191,6 +232,12 @@ class CandidateSpace:
         batches = {self.sequences_per_rank(dims) for dims, _ in layouts}
         if batches == {0}:
             message = f"{self.global_batch} sequences do not divide between {self.ranks} ranks"
+            raise ScenarioError(message, "--global-batch")
+        if batches and not self.groups and min(batches - {0}) > _MOST_ACCUMULATION:
+            message = (
+                f"{self.global_batch:,} sequences take over {_MOST_ACCUMULATION:,} micro-batches "
+                "a step, which is the limit; it counts sequences, and not tokens"
+            )
             raise ScenarioError(message, "--global-batch")
         for size in self.axes.get("training.micro_batch", ()):
             if batches and all(each % size for each in batches - {0}):
@@ -248,13 +295,27 @@ class CandidateSpace:
             **{f"training.{key}": value for key, value in training.items()},
             "checkpoint.mode": mode,
             **dict(group.constraints.overrides),
+            **dict(pair for relief in group.reliefs for pair in relief.change),
         }
         if group.loss == FRAMEWORKS[choice.framework].loss:
             overrides["training.loss"] = None
         labels = {"ranks": self.ranks, **choice._asdict(), **columns_of(group.dims), **training}
         labels |= {"checkpoint": mode, "device": self.cluster.device.name}
         labels["own_framework"] = self.is_own(group)
-        return Point(self.base, overrides | extras, labels | extras)
+        labels["also"] = ", ".join([*self._new_kernels(group), *(r.name for r in group.reliefs)])
+        return Point(self.base, overrides | extras, labels | extras, is_plan=True)
+
+    def _new_kernels(self, group: CandidateGroup) -> Iterator[str]:
+        """Name the kernels that the plan changes, but for those that its loss or tool implies."""
+        chosen, workload = dict(group.constraints.overrides), self.job.workload
+        if chosen.get("training.compile") and not workload.compile:
+            yield "compiled"
+        if group.loss == "tiled" and chosen.get("training.kernels") == "fused" != workload.kernels:
+            yield "fused kernels"
+        if attention := chosen.get("training.attention"):
+            yield f"{attention} attention"
+        if "optimizer.implementation" in chosen:
+            yield "fused optimizer"
 
     def conventions(self, name: str) -> Conventions:
         """Return a framework's conventions under its default options."""
@@ -340,11 +401,12 @@ class CandidateSpace:
         if dims.enabled:
             most = min(most, max(1, _MOST_TOKENS_ON_A_MESH * dims.context // length))
         possible = range(min(each, most), 0, -1)
-        usual = [n for n in possible if n in (each, own) or n % 4 == 0 or n < 4]
+        usual = [n for n in possible if n == each or own % n == 0 or n % 4 == 0 or n < 4]
         usual = [n for n in usual if not self.tool or n % self.tool.sample_sequences == 0]
         usual = usual if estimates_activations(self.job) else [own]
         wanted = self.axes.get("training.micro_batch", usual)
-        sizes = [size for size in wanted if each and each % size == 0]
+        longest = max(_MOST_ACCUMULATION, self.job.settings.training.accumulation)
+        sizes = [size for size in wanted if each % size == 0 and 0 < each // size <= longest]
         if not dims.enabled:
             return sizes
         conventions, section = self.conventions(name), self.parallel_section(name, dims)

@@ -24,6 +24,11 @@ def fix_lines(outcome: Outcome, fix: Fix | None) -> list[tuple[str, str]]:
     if outcome.verdict.word == "unknown":
         trouble = "is tight" if outcome.verdict.as_read == "tight" else "runs out of memory"
         lead = f"as read, the job {trouble}. If that holds:\n"
+    return remedy_lines(fix, lead)
+
+
+def remedy_lines(fix: Fix, lead: str = "") -> list[tuple[str, str]]:
+    """Return a labelled line for the fix, which starts with `lead`, and one for each other."""
     text = f"{lead}{_heading(fix)}{edit_text(fix.edit)}\n{_simulated(fix)}"
     if fix.changes_numbers and fix.kind not in _ADAPTERS:
         text += f"\n{' and '.join(fix.changes_numbers)} changes the training's numbers"

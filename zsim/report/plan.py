@@ -16,6 +16,7 @@ from zsim.report import sentences
 from zsim.report.comparison import ranges_sentence
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence
+from zsim.report.fixes import remedy_lines
 from zsim.report.sentences import amount, range_text, value_text, whole_run_sentence, with_range
 from zsim.result.summary import Row
 
@@ -70,6 +71,8 @@ def plan_answer(search: Search) -> tuple[str, str]:
     ending = f"{plan_name(row)}."
     if row["cannot_resume"]:
         ending += f" Its checkpoint cannot resume: {row['cannot_resume']}."
+    if "offload" in row["also"] or sentences.needs_much_of_assumed_host(search.featured):
+        ending += f" A node needs {format_bytes(row['node_host_peak_bytes'])} of host memory."
     if keys := row["deciding_gaps"]:
         ending += f" It fits as read, but that depends on {sentences.listed_keys(keys)}."
     if not isinstance(goal, Cheapest):
@@ -106,6 +109,7 @@ def plan_findings(search: Search) -> list[tuple[str, str]]:
         return [
             ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
             *sentences.gap_lines_of(outcome),
+            *(remedy_lines(search.remedy) if search.remedy else ()),
             ("Search", searched),
         ]
     tied = len(search.ties)
@@ -205,6 +209,7 @@ def layout_name(row: Row) -> str:
         row["bucket_size"] and f"{row['bucket_size'] / MIB:g} MiB buckets",
         row["loss"] == "fused" and "fused loss",
         row["variant"],
+        row["also"],
         *(f"{key} {value_text(value)}" for key, value in row.items() if "." in key),
     ]
     return ", ".join(filter(None, parts))

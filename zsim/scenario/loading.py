@@ -105,7 +105,7 @@ class Scenario:
         Unlike a user's overrides, these say nothing about what the job really is. So a gap goes
         only with the setting that it doubts, and loses extremes that name a changed setting.
         """
-        if not self.settings.gaps:
+        if not self.settings.gaps or not overrides:
             return self.replace(overrides)
         changed = self.replace(overrides).settings
 

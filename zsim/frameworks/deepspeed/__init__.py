@@ -23,6 +23,7 @@ from zsim.frameworks.framework import (
     Choice,
     Framework,
     Guarantees,
+    Relief,
     SearchSpace,
     StatedOptions,
 )
@@ -63,6 +64,18 @@ def _fixes(layout: Layout) -> Iterator[Change]:
     else:
         devices = {f"{zero}.offload_{state}.device": "cpu" for state in ("optimizer", "param")}
         yield {f"{zero}.stage": 3} | devices
+
+
+def _reliefs(choice: Choice, job: Job) -> Iterator[Relief]:
+    optimizer, parameters = (
+        (f"{KEY}.zero_optimization.offload_{state}.device", "cpu")
+        for state in ("optimizer", "param")
+    )
+    zero = getattr(job.options, "zero_optimization", None)
+    if not (has_it := zero and zero.offloads_optimizer):
+        yield Relief("optimizer offload", (optimizer,), offloads=True)
+    if choice.stage == 3 and not (zero and zero.offload_param.device != "none"):
+        yield Relief("parameter offload", (optimizer, parameters), offloads=not has_it)
 
 
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
@@ -114,6 +127,7 @@ FRAMEWORK = Framework(
     search_space=SearchSpace(
         stages=(1, 2, 3),
         options=_planned_options,
+        reliefs=_reliefs,
         guarantees=_guarantees,
         buckets=(100 * MIB, 1000 * MIB),
     ),

@@ -13,6 +13,7 @@ from zsim.frameworks.framework import (
     Choice,
     Framework,
     Guarantees,
+    Relief,
     SearchSpace,
     StatedOptions,
     own_options,
@@ -131,6 +132,12 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.cpu_offload": True}
 
 
+def _reliefs(_: Choice, job: Job) -> Iterator[Relief]:
+    if job.settings.sharding.framework == "fsdp1" and job.options.no_sync:
+        yield Relief("sync each batch", ((f"{KEY}.no_sync", False),))
+    yield Relief("offload", ((f"{KEY}.cpu_offload", True),), offloads=True)
+
+
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
     strategy = "SHARD_GRAD_OP" if choice.variant else "FULL_SHARD"
     return own_options(job, "fsdp1", ("cpu_offload", "wrap")) | {"sharding_strategy": strategy}
@@ -151,6 +158,7 @@ FRAMEWORK = Framework(
     search_space=SearchSpace(
         stages=(3,),
         options=_planned_options,
+        reliefs=_reliefs,
         guarantees=lambda *_: Guarantees(state_on_device=True),
         buckets=(),
         hybrid=True,

@@ -13,6 +13,7 @@ from zsim.frameworks.framework import (
     Choice,
     Framework,
     Guarantees,
+    Relief,
     SearchSpace,
     StatedOptions,
     gathering_for_muon,
@@ -150,11 +151,15 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.offload_policy": "cpu"}
 
 
+def _reliefs(_: Choice, job: Job) -> Iterator[Relief]:
+    if not getattr(job.options, "requires_gradient_sync", True):
+        yield Relief("sync each batch", ((f"{KEY}.requires_gradient_sync", True),))
+    yield Relief("offload", ((f"{KEY}.offload_policy", "cpu"),), offloads=True)
+
+
 def _planned_options(choice: Choice, _: ParallelDims, job: Job) -> StatedOptions:
     searched = ("reshard_after_forward", "offload_policy", "quant_storage", "n_microbatches")
-    own = own_options(job, "fsdp", searched)
-    if own and "blocks" not in job.options.wrap:
-        own["wrap"] = "blocks-and-ends" if job.options.wrap == "ends" else "blocks"
+    own = own_options(job, "fsdp", searched) | {"wrap": "blocks-and-ends"}
     return own | ({"reshard_after_forward": False} if choice.variant else {})
 
 
@@ -190,6 +195,7 @@ FRAMEWORK = Framework(
     search_space=SearchSpace(
         stages=(3,),
         options=_planned_options,
+        reliefs=_reliefs,
         guarantees=_guarantees,
         buckets=(),
         hybrid=True,

@@ -14,6 +14,7 @@ from zsim.frameworks.framework import (
     Choice,
     Framework,
     Guarantees,
+    Relief,
     SearchSpace,
     StatedOptions,
     own_options,
@@ -178,6 +179,12 @@ def _fixes(layout: Layout) -> Iterator[Change]:
         yield {f"{KEY}.optimizer_offload_fraction": 1.0}
 
 
+def _reliefs(choice: Choice, job: Job) -> Iterator[Relief]:
+    if choice.partition in (None, "bucket-slice") and not _obstacle_to_offload(job):
+        change = (f"{KEY}.optimizer_cpu_offload", True), (f"{KEY}.optimizer_offload_fraction", 1.0)
+        yield Relief("optimizer offload", change, offloads=True)
+
+
 def _planned_options(choice: Choice, dims: ParallelDims, job: Job) -> StatedOptions:
     slices = choice.partition in (None, "bucket-slice") and job.settings.optimizer.name != "muon"
     options = own_options(job, "megatron", _SEARCHED) | {
@@ -223,6 +230,7 @@ FRAMEWORK = Framework(
     search_space=SearchSpace(
         stages=(1,),
         options=_planned_options,
+        reliefs=_reliefs,
         guarantees=_guarantees,
         buckets=(100 * MIB, 400 * MIB),
         hybrid=True,

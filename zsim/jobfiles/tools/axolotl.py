@@ -5,6 +5,7 @@ import math
 from pathlib import PurePosixPath
 from typing import Any
 
+from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import AXOLOTL
 from zsim.jobfiles.launchers import LaunchSize
@@ -14,7 +15,7 @@ from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import adapters, axolotl_rules, axolotl_weights, trainer_core, trainer_run
 from zsim.jobfiles.tools.axolotl_rules import ATTENTION_FLAGS, BITSANDBYTES_ADAM, LOSSES
 from zsim.jobfiles.tools.axolotl_weights import cuts_cross_entropy, plugins
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 
 OWN_KEYS = ("base_model", "sequence_len")
 _METHODS = ("sft", "dpo", "ipo", "kto", "orpo", "simpo", "grpo", "gdpo", "ebft")
@@ -375,6 +376,20 @@ def _write_kernels(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set([*keys.strings("plugins").value, _LIGER], "plugins")
 
 
+def _imposed(request: Request) -> Overrides | None:
+    if request.framework == "fsdp":  # Its own keys give the mesh.
+        request = request._replace(shard_group=None)
+    decided = trainer_core.imposed(request, in_bf16=("ddp", "fsdp"))
+    if decided is None or (request.dims.tensor > 1 and request.loss == "fused"):
+        return None
+    if request.framework != "fsdp":
+        return decided
+    decided["sharding.options.wrap"] = "blocks"
+    if request.dims.tensor > 1:
+        decided |= {"parallel.sequence": False, "sharding.options.loss_parallel": False}
+    return decided
+
+
 def detect(job: ParsedJob) -> bool:
     """Return whether the job is a config with keys that only axolotl has."""
     return job.keys.document.syntax in ("yaml", "json") and job.keys.has(*OWN_KEYS)
@@ -387,6 +402,8 @@ TOOL = Tool(
     fsdp_dialect=AXOLOTL,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
+    imposes=_imposed,
+    can_set=trainer_core.can_set,
     degrees=("tensor", "context"),
     losses=("full", *LOSSES),
 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import LLAMA_FACTORY
 from zsim.jobfiles.launchers import LaunchSize, variable_keys
@@ -16,7 +17,7 @@ from zsim.jobfiles.tools import (
     trainer_core,
     trainer_run,
 )
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 
 OWN_KEYS = ("finetuning_type", "cutoff_len", "stage", "template", "lora_target", "dataset_dir")
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
@@ -244,6 +245,13 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(plan["training.matmul_dtype"] == "fp8", "fp8")
 
 
+def _imposed(request: Request) -> Overrides | None:
+    is_pure = request.job.workload.precision.name == "bf16-true"
+    decided = trainer_core.imposed(request, in_bf16=("fsdp", "fsdp1") if is_pure else ())
+    wrap = {"sharding.options.wrap": "blocks"} if request.framework == "fsdp" else {}
+    return None if decided is None else decided | wrap
+
+
 def detect(job: ParsedJob) -> bool:
     """Return whether the job has LLaMA-Factory's command, or keys that only it has."""
     keys = job.keys
@@ -262,5 +270,7 @@ TOOL = Tool(
     fsdp_dialect=LLAMA_FACTORY,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
+    imposes=_imposed,
+    can_set=trainer_core.can_set,
     losses=("full", "fused"),
 )

@@ -2,6 +2,7 @@
 
 import re
 
+from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
@@ -9,7 +10,7 @@ from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import megatron_core as core
 from zsim.jobfiles.tools.megatron_flags import RECOMPUTATIONS, Flags, write_flags
 from zsim.jobfiles.tools.megatron_model import doubt_dropout, put_sizes
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 
 _OTHER_MODELS = re.compile(r"pretrain_(bert|t5|vlm|retro|ict|vision)\w*\.py")
 _REPLACED = {
@@ -86,6 +87,15 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         )
 
 
+def _imposed(request: Request) -> Overrides:
+    """Megatron compiles no model, and always has a master copy of 16-bit weights."""
+    decided: Overrides = {"training.compile": False, "training.compile_loss": None}
+    precision = request.job.workload.precision
+    if not request.edits_own_file and not precision.master and precision.compute != "fp32":
+        decided["training.precision"] = f"{precision.compute}-master"
+    return decided
+
+
 TOOL = Tool(
     name="Megatron-LM",
     detect=detect,
@@ -96,6 +106,9 @@ TOOL = Tool(
     recomputations=RECOMPUTATIONS,
     recomputes_by_chunk=True,
     losses=("in-place",),
+    optimizers=("adamw", "adam", "sgd-momentum", "muon"),
+    has_fp8=True,
+    imposes=_imposed,
     fine_tunes=False,
     blank=(
         "pretrain.sh",

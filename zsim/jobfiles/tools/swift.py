@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from zsim.frameworks.deepspeed.options import BATCH_KEYS
+from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.fsdp_dialects import SWIFT
@@ -15,7 +16,7 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.shell.unknown import first_unknown
 from zsim.jobfiles.tools import adapters, swift_common, trainer_core, trainer_run
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 
 _DEFAULT_GLOBAL_BATCH = 16
 _ON_HOST = {"device": "cpu", "pin_memory": True}
@@ -292,12 +293,20 @@ def _switch_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.statements = {n: s for n, s in keys.statements.items() if not n.startswith("fsdp")}
 
 
+def _imposed(request: Request) -> Overrides | None:
+    decided = trainer_core.imposed(request, in_bf16=["ddp"])
+    ulysses = {"parallel.context_exchange": "all-to-all"} if request.dims.context > 1 else {}
+    return None if decided is None else decided | ulysses
+
+
 TOOL = Tool(
     name="ms-swift",
     detect=detect,
     read=read,
     write=write,
     frameworks=trainer_core.FRAMEWORKS,
+    imposes=_imposed,
+    can_set=trainer_core.can_set,
     degrees=("context",),
     recomputations=trainer_core.RECOMPUTATIONS,
     losses=("full", "in-place", "fused"),

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.launchers import LaunchSize
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.tools import megatron, megatron_core, swift_common
 from zsim.jobfiles.tools.megatron_flags import Flags, write_flags
+from zsim.jobfiles.tools.tool import Request
 from zsim.model.preset_names import preset_named
 from zsim.model.transforms.lora import is_target
 
@@ -110,4 +112,17 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     write_flags(job, plan, Flags(job.keys, bare_switches=False, lacks=_LACKS))
 
 
-TOOL = replace(megatron.TOOL, name="ms-swift", detect=detect, read=read, write=write, blank=None)
+def _imposed(request: Request) -> Overrides | None:
+    decided = megatron.TOOL.imposes(request) or {}
+    return None if request.shard_group else decided | {"sharding.options.bucket_size": None}
+
+
+TOOL = replace(
+    megatron.TOOL,
+    name="ms-swift",
+    detect=detect,
+    read=read,
+    write=write,
+    imposes=_imposed,
+    blank=None,
+)

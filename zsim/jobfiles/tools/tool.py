@@ -2,10 +2,30 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from zsim.gaps import Overrides
+from zsim.job.job import Job
 from zsim.jobfiles.fsdp_dialects import TRAINER, FsdpDialect
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
+from zsim.mesh import ParallelDims
+
+
+class Request(NamedTuple):
+    """A tool is asked whether it can launch the user's job in this way."""
+
+    job: Job
+    framework: str
+    dims: ParallelDims
+    loss: str
+    data_ranks: int
+    """This counts the ranks along the data and context axes."""
+    shard_group: int | None
+    """This is None unless the plan shards over only some of the data ranks."""
+    edits_own_file: bool
+    """If false, the tool gets a new job file."""
+    has_pairs: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +47,13 @@ class Tool:
     recomputes_by_chunk: bool = False
     """If true, a share must be a whole number of blocks in each pipeline chunk."""
     losses: tuple[str, ...] = ("full",)
+    optimizers: tuple[str, ...] = ("adamw",)
+    has_fp8: bool = False
+    """This, `optimizers` and `losses` say what a new job file can have."""
+    imposes: Callable[[Request], Overrides | None] = lambda _: {}
+    """This returns the settings that it decides for itself, or None if it cannot start the plan."""
+    can_set: Callable[[str, str, Any], bool] = lambda *_: False
+    """This says whether, under a framework, it can give a key of the other phases a value."""
     fine_tunes: bool = True
     """If true, a new job file can have adapters, frozen weights or a reference model."""
     sample_sequences: int = 1

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.keys import Keys
@@ -11,7 +12,7 @@ from zsim.jobfiles.launchers import LaunchSize, launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 from zsim.model.presets import PRESETS
 from zsim.model.tensors import elements_of
 from zsim.scenario.cluster import ALLOCATOR
@@ -543,6 +544,26 @@ def _write_options(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set("async" if is_async else "disabled", "checkpoint.async_mode")
 
 
+def _imposed(request: Request) -> Overrides | None:
+    decided: Overrides = {}
+    if request.framework == "ddp":
+        decided[f"{_OPTIONS}gradient_as_bucket_view"] = decided[f"{_OPTIONS}no_sync"] = False
+        decided[f"{_OPTIONS}bucket_cap_mb"] = _DDP_BUCKET_MIB
+    elif request.data_ranks == 1 and not request.dims.enabled:
+        return None  # With nothing to shard over, it runs as DDP does.
+    elif request.data_ranks == 1:
+        precision = request.job.workload.precision
+        if precision.name not in ("fp32", "bf16-true"):
+            return None  # Only FSDP brings mixed precision to a split model.
+        decided[f"{_OPTIONS}wrap_one_rank"] = False
+    if request.framework == "fsdp":
+        decided[f"{_OPTIONS}reduce_dtype"] = "fp32"
+    if not request.edits_own_file:
+        decided |= {"training.attention": None, "training.kernels": "fused"}
+        decided["training.eager_kernels"] = ("rotary", "activation")
+    return decided
+
+
 TOOL = Tool(
     name="torchtitan",
     detect=detect,
@@ -551,6 +572,9 @@ TOOL = Tool(
     frameworks=("fsdp", "ddp"),
     degrees=(*_AXES, "expert_tensor"),
     recomputations=("none", "selective", 0.25, 0.5, "full"),
+    optimizers=("adamw", "adam"),
+    has_fp8=True,
+    imposes=_imposed,
     fine_tunes=False,
     blank=("train.toml", f"# {_RELEASE}\n"),
 )

@@ -1,16 +1,20 @@
 """This module reads and writes the keys that all tools built on Hugging Face's Trainer share."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from zsim.frameworks.deepspeed.options import BATCH_KEYS
+from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.keys import Keys
 from zsim.jobfiles.parsed_job import ParsedJob
-from zsim.jobfiles.planned import PlannedSettings
+from zsim.jobfiles.planned import OPTIONS, PlannedSettings
 from zsim.jobfiles.tools import accelerate, ds_config, trainer_run
 from zsim.jobfiles.tools.ds_config import DsConfig
 from zsim.jobfiles.tools.fsdp_config import fsdp_keys, put_fsdp, write_fsdp
+from zsim.jobfiles.tools.tool import Request
 
 FRAMEWORKS = ("ddp", "deepspeed", "fsdp", "fsdp1")
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
@@ -27,6 +31,7 @@ _OPTIMIZERS = {
     "sgd": ("sgd",),
     "muon": ("muon",),
 }
+OPTIMIZERS = tuple(_OPTIMIZERS)
 _LESS_STATE = {"lion", "adagrad", "rmsprop", "galore", "apollo", "4bit", "fp8", "sgd", "came"}
 """An optimizer with one of these words in its name keeps less state than AdamW."""
 _UPDATE_IN_BACKWARD = {"lomo", "adalomo", "layerwise"}
@@ -321,6 +326,41 @@ def put_liger(job: ParsedJob, liger: Entry, hub: Entry = _NO_HUB) -> None:
     if parts.switch("fused_linear_cross_entropy", default=not in_place).value:
         job.put("training.loss", liger.derive("fused"))
     job.put("training.loss", liger.derive("in-place" if in_place else "full"))
+
+
+def imposed(request: Request, in_bf16: Collection[str] = ()) -> Overrides | None:
+    """Return what Trainer decides for a plan, or None if it has no keys for it.
+
+    Under the frameworks of `in_bf16`, the tool trains all weights in bf16 with no master copy.
+    """
+    job, framework, precision = request.job, request.framework, request.job.workload.precision
+    is_by_node = framework == "fsdp1" and request.shard_group == job.cluster.ranks_per_node
+    reads_logits = request.has_pairs or job.workload.loss in ("log-probs", "smoothed")
+    if request.loss != job.workload.loss and reads_logits:
+        return None
+    if request.shard_group and not is_by_node:
+        return None
+    decided: Overrides = {}
+    if not request.edits_own_file and request.loss not in ("fused", "tiled"):
+        decided |= {"training.kernels": "hub", "training.eager_kernels": None}
+    if framework == "ddp":
+        decided[f"{OPTIONS}gradient_as_bucket_view"] = False
+    if framework == job.settings.sharding.framework or precision.compute == "fp32":
+        return decided
+    if framework in in_bf16 and precision.compute == "bf16" and not job.model.frozen:
+        is_wide = precision.master or precision.parameter == "fp32"
+        return None if is_wide else decided | {"training.precision": "bf16-true"}
+    if framework != "ddp":
+        decided["training.precision"] = f"{precision.compute}-master"
+    return decided
+
+
+def can_set(framework: str, key: str, value: Any) -> bool:
+    """Return whether Trainer has a key for this setting of the evaluation or the checkpoints."""
+    if key == "checkpoint.start":
+        return value == "one-rank" and framework in ("fsdp", "fsdp1")
+    is_gather = key == "checkpoint.gather_on_save" and framework == "deepspeed"
+    return is_gather or key == "evaluation.micro_batch"
 
 
 def write_arguments(
