@@ -14,7 +14,7 @@ JOBS = {
     "trl": ("job.yaml", f"{TRL}per_device_train_batch_size: 2\n"),
     "factory": (
         "job.yaml",
-        f"model_name_or_path: {MODEL}\ntemplate: qwen\ndataset: d\nfinetuning_type: full\nbf16: true\n",
+        f"model_name_or_path: {MODEL}\ntemplate: qwen\nfinetuning_type: full\nbf16: true\n",
     ),
     "axolotl": ("job.yaml", f"base_model: {MODEL}\nsequence_len: 512\nmicro_batch_size: 2\n"),
     "swift": ("job.sh", f"swift sft --model {MODEL} --tuner_type full --max_length 512\n"),
@@ -63,7 +63,7 @@ def test_every_fine_tuner_can_be_given_qlora(saved, tool):
     ],
 )
 def test_a_way_to_batch_is_the_tools_own_key(saved, tool, change, line):
-    edit = editor(saved, tool, **{"data.lengths": [100, 200] * 8}).edit(change)
+    edit = editor(saved, tool, **{"data.lengths": {"median": 100}}).edit(change)
     assert [each.put for each in edit.lines] == [[line]]
     assert edit.scenario.settings.data.lengths
 

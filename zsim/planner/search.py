@@ -13,7 +13,7 @@ from zsim.analysis.whole_run import HOUR
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.launch.changes import Editor
 from zsim.planner.explore import Explorer
-from zsim.planner.goals import Cheapest, Fastest, Goal
+from zsim.planner.goals import Cheapest, Fastest, Goal, fits
 from zsim.planner.question import Question, resized, spaces_of
 from zsim.planner.space import AS_GIVEN, CandidateGroup, CandidateSpace
 from zsim.result.interval import is_tie
