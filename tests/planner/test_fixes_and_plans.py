@@ -49,7 +49,7 @@ def assert_no_fix_beats_the_best_plan(asked, pin=("sharding.framework", "paralle
             {"sharding": "fsdp", "training": {"sequence_length": 16384, "attention": "unfused"}},
         ),
         ("1.9 GiB", WIDE, 1, {"sharding": "fsdp1", "training": SHORT}),
-        ("0.9 GiB", WIDE, 2, {"sharding": "deepspeed", "training": SHORT}),
+        ("1.6 GiB", WIDE, 2, {"sharding": "deepspeed", "training": SHORT}),
         ("1.3 GiB", WIDE, 2, {"sharding": "megatron", "training": SHORT}),
         (
             "3 GiB",

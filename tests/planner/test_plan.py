@@ -81,9 +81,9 @@ def test_the_fewest_ranks_that_fit():
         "training.micro_batch": [1],
         "training.recompute": ["full"],
     }
-    ranks = zsim.plan(job(2, 8), vary=vary, fewest=True, jobs=1).ranks[0]
+    ranks = zsim.plan(job(2, 8), vary=vary, pin="offload", fewest=True, jobs=1).ranks[0]
     verdicts = [
-        zsim.plan(job(2, n), vary=vary, global_batch=48, jobs=1).verdict[0]
+        zsim.plan(job(2, n), vary=vary, pin="offload", global_batch=48, jobs=1).verdict[0]
         for n in (1, 2, 3, 4, 6, 8)
         if n <= ranks
     ]
@@ -115,7 +115,7 @@ def test_the_scenarios_own_options_compete_on_every_axis():
     }
     plans = zsim.plan(
         offloaded,
-        pin=["sharding.framework", "training.loss"],
+        pin=["sharding.framework", "training.loss", "offload"],
         vary={"training.micro_batch": [1]},
         jobs=1,
     )

@@ -208,11 +208,13 @@ class _FixSearch:
         return best
 
     def combined(self, candidates: Sequence[FixCandidate]) -> tuple[FixCandidate, ...]:
-        """Return all the candidates that go together, preferring those that save more."""
+        """Return all the candidates that go together and raise no peak, the best savers first."""
         chosen: tuple[FixCandidate, ...] = ()
-        for trial in sorted(self._singles(candidates), key=lambda t: -t.saved_bytes):
-            if not _clash(more := chosen + trial.candidates) and self._tried(more):
-                chosen = more
+        saved = 0
+        for single in sorted(self._singles(candidates), key=lambda t: -t.saved_bytes):
+            more = chosen + single.candidates
+            if not _clash(more) and (trial := self._tried(more)) and trial.saved_bytes >= saved:
+                chosen, saved = more, trial.saved_bytes
         return chosen
 
     def pruned(self, candidates: Sequence[FixCandidate]) -> _Trial | None:

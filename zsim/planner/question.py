@@ -135,12 +135,12 @@ def _space_of(scenario: Scenario, question: Question) -> CandidateSpace:
         asked,
         given if is_named else None,
         tool,
-        frozenset([*question.axes, *set(pins) & set(TUNED), *scenario.overrides]),
+        frozenset([*question.axes, *set(pins) - AXES.keys(), *scenario.overrides]),
     )
 
 
 def _pins(stated: Sequence[str]) -> list[str]:
-    pins = [choose(pin, (*AXES, *TUNED, "parallel"), "axis", "--pin") for pin in stated]
+    pins = [choose(pin, (*AXES, *TUNED, "parallel", "offload"), "axis", "--pin") for pin in stated]
     if "bucket_size" in pins:
         message = "each framework states it differently; use --vary bucket_size=SIZE"
         raise ScenarioError(message, "--pin")

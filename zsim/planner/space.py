@@ -176,7 +176,8 @@ class CandidateSpace:
             for relief in phase_reliefs(self.job, phase)
             if not tool or all(tool.can_set(name, *pair) for pair in relief.change)
         ]
-        if lacks != "host" and phase in (*STEP_PHASES, "init", "evaluation"):
+        may_offload = lacks != "host" and "offload" not in self.user_keys
+        if may_offload and phase in (*STEP_PHASES, "init", "evaluation"):
             reliefs += (relief for relief in self._own_reliefs(group) if "offload" in relief.name)
         return self._with_each(group, reliefs)
 
