@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
-from zsim.cli.app import COLLECT_EVERY, main
+from zsim.cli.app import main
+from zsim.cli.collector import COLLECT_EVERY
 from zsim.io import progress
 
 os.environ["MPLBACKEND"] = "Agg"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from zsim.engine.ledger import Ledger, MemoryChanges, node_ledger, rank_ledger
+from zsim.engine.ledger import Ledger, MemoryChanges, Patterns, node_ledger, rank_ledger
 from zsim.engine.records import CohortRecord, Trace
 from zsim.program.operations import Allocate, Category, Pass
 
@@ -80,7 +80,7 @@ def holding(held, start=1.0, end=2.0):
 
 def on_nodes(*cohorts, nodes=2):
     cluster = SimpleNamespace(nodes=nodes, ranks_per_node=2)
-    return node_ledger(SimpleNamespace(cohorts=cohorts), cluster, "host")
+    return node_ledger(SimpleNamespace(cohorts=cohorts), cluster, "host", Patterns())
 
 
 def peak(ledger, phase="save"):
@@ -93,10 +93,10 @@ def test_a_phase_that_allocates_nothing_shows_each_level_that_it_ran_at():
     passes = [("forward", idle), ("update", idle), ("backward", grows), ("forward", idle)]
     passes += [("backward", grows), ("update", idle), ("update", idle)]
     record = cohort([0, 2], *((*each, float(time)) for time, each in enumerate(passes)))
-    ledger = rank_ledger(record, "device")
+    ledger = rank_ledger(record, "device", Patterns())
     assert [peak(ledger, phase) for phase in ("forward", "update")] == [[1, 300], [2, 600]]
     assert ledger.when(ledger.peaks[1, "update"].event[0]) == ((1, "update"), 5.0)
-    assert peak(rank_ledger(record, "host"), "update") == [8000, 8000]
+    assert peak(rank_ledger(record, "host", Patterns()), "update") == [8000, 8000]
 
 
 def test_a_node_holds_what_its_own_ranks_hold():

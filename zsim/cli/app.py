@@ -1,7 +1,5 @@
 """The `zsim` program: its list of commands, and the exit status of each failure."""
 
-import atexit
-import gc
 import logging
 import os
 import sys
@@ -9,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from zsim.cli.collector import collecting_rarely
 from zsim.cli.commands import (
     calibrate,
     checkpoint,
@@ -37,8 +36,6 @@ from zsim.io.errors import DeadlockError, ScenarioError
 from zsim.io.files import forget_reads
 from zsim.io.progress import showing
 
-COLLECT_EVERY = 50_000
-"""Allocations between collections. Python's default would keep rescanning a program's objects."""
 _LIBRARY_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "PYDANTIC_DISABLE_PLUGINS": "__all__"}
 """NumPy would start a spinning thread on each core, and pydantic would read every package."""
 COMMANDS = (
@@ -80,12 +77,10 @@ class _WarningHandler(logging.Handler):
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     logging.getLogger("zsim").handlers = [_WarningHandler()]
-    gc.set_threshold(COLLECT_EVERY)
-    atexit.register(gc.freeze)  # Python would scan every object once more on its way out.
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     forget_reads()
-    with guarded_streams(), showing():
+    with collecting_rarely(), guarded_streams(), showing():
         try:
             try:
                 app(prog_name="zsim")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from zsim.cli.collector import lasting
 from zsim.cli.options import (
     AsJson,
     Details,
@@ -59,8 +60,9 @@ def run(
     from zsim.api.result import excerpt_remark, screen_of, simulate
     from zsim.api.scenarios import load_with_flags
 
-    result = simulate(load_with_flags(file, overrides, **given))
-    warn(result.warnings)
+    with lasting():
+        result = simulate(load_with_flags(file, overrides, **given))
+        warn(result.warnings)
     written = try_writing(result.write, out, force=force) if out else []
     if as_json:
         print_json(result.to_dict())
@@ -95,8 +97,9 @@ def plot(
 
     kind = choose(kind, tuple(PLOTS), "plot")
     suffix = image_suffix(image := image or Path(f"{kind}.png"))
-    result = simulate(load_with_flags(file, overrides, **given))
-    warn(result.warnings)
+    with lasting():
+        result = simulate(load_with_flags(file, overrides, **given))
+        warn(result.warnings)
     with working("drawing"):
         save_file(image, image_bytes(draw_all(charts_of(result, kind)), suffix), force)
     tell(f"wrote {image}")

@@ -20,6 +20,7 @@ class _PathFinder:
         self.run = run
         self.marked: defaultdict[tuple[int, int], set[Span]] = defaultdict(set)
         self.seen: set[Instant] = set()
+        self._listed: set[tuple[tuple[int, ...], float, bool]] = set()
         self._with_messages: dict[int, bool] = {}
         self._ending: defaultdict[Instant, list[tuple[int, Span, float]]] = defaultdict(list)
         for cohort, index, trace, shift in traces:
@@ -37,16 +38,23 @@ class _PathFinder:
             self.seen.add(instant)
             reached.append(instant)
             for index, span, shift in self._ending.get(instant, ()):
-                pending += [self._instant(peer, span.left + shift, span) for peer in span.peers]
+                pending += self._instants(span.peers, span.left + shift, span)
                 if span.end == span.left:
                     self.marked[instant[0], index].add(span)
                     cohorts = span.peers or instant[:1]
-                    pending += [self._instant(each, span.start + shift, span) for each in cohorts]
+                    pending += self._instants(cohorts, span.start + shift, span)
         return reached
+
+    def _instants(self, cohorts: tuple[int, ...], time: float, span: Span) -> list[Instant]:
+        """Return the cohorts' instants, only once: each peer of a collective asks for them all."""
+        if (key := (cohorts, time, _is_bare_message(span))) in self._listed:
+            return []
+        self._listed.add(key)
+        return [self._instant(cohort, time, span) for cohort in cohorts]
 
     def _instant(self, cohort: int, time: float, span: Span) -> Instant:
         """Return the instant. A pass without messages lines up with one only by coincidence."""
-        if not isinstance(span.operation, Message) or span.operation.after:
+        if not _is_bare_message(span):
             return cohort, time, False
         record = self.run.cohorts[cohort]
         index = bisect_left(record.edges, time)
@@ -102,6 +110,10 @@ def _through_replay(
     return inside, [
         number for number, t in traces.items() if (number, t.start, False) in finder.seen
     ]
+
+
+def _is_bare_message(span: Span) -> bool:
+    return isinstance(span.operation, Message) and not span.operation.after
 
 
 def _touches_message(operation: Operation) -> bool:

@@ -20,6 +20,7 @@ class Folding:
         firsts = [ranks[0] for ranks in self.ranks]
         self.pipeline_ranks: list[int] = cluster.mesh.coordinates("pipeline")[firsts].tolist()
         self._peers: dict[tuple[RankGroup, int], tuple[int, ...]] = {}
+        self._crosses: dict[tuple[RankGroup, int], bool] = {}
 
     def peers(self, group: RankGroup, cohort: int) -> tuple[int, ...]:
         """Return the cohorts in the group of any rank of `cohort`, itself included."""
@@ -33,7 +34,10 @@ class Folding:
 
     def crosses_stages(self, group: RankGroup, cohort: int) -> bool:
         """Return whether the cohort's group spans several pipeline stages."""
-        return len({self.pipeline_ranks[peer] for peer in self.peers(group, cohort)}) > 1
+        peers, stages = self.peers(group, cohort), self.pipeline_ranks
+        if (key := (group, peers[0])) not in self._crosses:
+            self._crosses[key] = len({stages[peer] for peer in peers}) > 1
+        return self._crosses[key]
 
 
 def fold_ranks(

@@ -1,8 +1,8 @@
 """Adds up a run's allocations: the peaks, and what was live at them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from zsim.mesh import Counts
 from zsim.program.operations import Allocate, Category, Size, Space
 
 Contents = dict[tuple[Category, str], Size]
+SizeOf = Callable[[Allocate], Size]
 _SINGLE_TENSORS = (Category.GRADIENT, Category.COMMUNICATION, Category.TEMPORARY)
 """An allocation of these kinds is one tensor, unless it says otherwise."""
 _EVENTS = 2**32
@@ -69,6 +70,63 @@ class MemoryChanges:
             key = allocation.category, allocation.name
             totals[key] = totals.get(key, 0) + change
         return totals
+
+
+class _SameChanges(MemoryChanges):
+    """These are another trace's changes at other times, so that its sums hold for them too."""
+
+    def __init__(self, first: MemoryChanges, trace: Trace, rows: list[int]) -> None:
+        self.start, self.peak, self.net = trace.start, first.peak, first.net
+        self._first, self._trace, self._rows = first, trace, rows
+
+    @cached_property
+    def changes(self) -> Sequence[tuple[float, Allocate, Size]]:  # type: ignore[override]
+        timed = zip(self._rows, self._first.changes, strict=True)
+        return [(self._trace.memory[row][0], each, size) for row, (_, each, size) in timed]
+
+    @cached_property
+    def totals(self) -> Contents:
+        return self._first.totals
+
+    @cached_property
+    def largest(self) -> int:
+        return self._first.largest
+
+
+class _Pattern:
+    """A pattern is an order of allocations and frees in one space, which many traces may have."""
+
+    def __init__(self, trace: Trace, space: Space) -> None:
+        self.rows = [row for row, event in enumerate(trace.memory) if event[1].space == space]
+        sizes = (trace.memory[row][1].bytes for row in self.rows)
+        self.vectors = [*{id(size): size for size in sizes if not isinstance(size, int)}.values()]
+        self._summed: dict[Hashable, MemoryChanges] = {}
+
+    def changes_of(self, trace: Trace, size_of: SizeOf, key: Hashable) -> MemoryChanges:
+        """Return a trace's changes. Traces that come with one `key` have the same sizes."""
+        if first := self._summed.get(key):
+            return _SameChanges(first, trace, self.rows)
+        events = map(trace.memory.__getitem__, self.rows)
+        changes = [(time, each, sign * size_of(each)) for time, each, sign in events]
+        found = self._summed[key] = MemoryChanges(trace.start, changes)
+        return found
+
+
+class Patterns:
+    """This finds the traces of a run that allocate and free alike, so that each is summed once."""
+
+    def __init__(self) -> None:
+        self._by_order: dict[Hashable, dict[Space, _Pattern]] = {}
+        self._by_trace: dict[Trace, dict[Space, _Pattern]] = {}
+
+    def of(self, trace: Trace, space: Space) -> _Pattern:
+        """Return a trace's pattern in one space."""
+        if (spaces := self._by_trace.get(trace)) is None:
+            order = tuple(tuple(map(itemgetter(column), trace.memory)) for column in (1, 2))
+            spaces = self._by_trace[trace] = self._by_order.setdefault(order, {})
+        if space not in spaces:
+            spaces[space] = _Pattern(trace, space)
+        return spaces[space]
 
 
 def largest_tensor(allocation: Allocate, change: Size) -> int:
@@ -145,24 +203,32 @@ def higher(peak: Peak, level: Size, event: Size) -> Peak:
 
 
 @collector_paused()
-def rank_ledger(cohort: CohortRecord, space: Space) -> Ledger:
+def rank_ledger(cohort: CohortRecord, space: Space, patterns: Patterns) -> Ledger:
     """Return the ledger of a cohort's ranks."""
 
     def size_of(allocation: Allocate) -> Size:
         size = allocation.bytes
         return size if isinstance(size, int) else size[cohort.ranks]
 
-    return Ledger(cohort.ranks, _stretches(cohort, space, size_of))
+    def sizes_in(pattern: _Pattern) -> Hashable:
+        return tuple(vector[cohort.ranks].tobytes() for vector in pattern.vectors)
+
+    return Ledger(cohort.ranks, _stretches(cohort, space, patterns, size_of, cache(sizes_in)))
 
 
 @collector_paused()
-def node_ledger(run: Run, cluster: Cluster, space: Space) -> Ledger:
+def node_ledger(run: Run, cluster: Cluster, space: Space, patterns: Patterns) -> Ledger:
     """Return the ledger of the nodes. A node's peak can be below the sum of its ranks' peaks."""
-    own = [_stretches(cohort, space, _on_nodes(cohort.ranks, cluster)) for cohort in run.cohorts]
+
+    def stretches_of(cohort: CohortRecord) -> list[Stretch]:
+        size_of = _on_nodes(cohort.ranks, cluster)
+        return _stretches(cohort, space, patterns, size_of, lambda _: cohort)
+
+    own = list(map(stretches_of, run.cohorts))
     return Ledger(np.arange(cluster.nodes), own[0] if len(own) == 1 else _merged(own))
 
 
-def _on_nodes(ranks: Counts, cluster: Cluster) -> Callable[[Allocate], Size]:
+def _on_nodes(ranks: Counts, cluster: Cluster) -> SizeOf:
     nodes = ranks // cluster.ranks_per_node
     counts = np.bincount(nodes, minlength=cluster.nodes)
     same = int(counts[0]) if (counts == counts[0]).all() else counts
@@ -179,16 +245,17 @@ def _on_nodes(ranks: Counts, cluster: Cluster) -> Callable[[Allocate], Size]:
 
 
 def _stretches(
-    cohort: CohortRecord, space: Space, size_of: Callable[[Allocate], Size]
+    cohort: CohortRecord,
+    space: Space,
+    patterns: Patterns,
+    size_of: SizeOf,
+    sizes_in: Callable[[_Pattern], Hashable],
 ) -> list[Stretch]:
     """Return a stretch for each pass that changes memory or shows its level in a new phase."""
     profiles: dict[Trace, MemoryChanges] = {}
     for trace in set(filter(attrgetter("memory"), cohort.traces)):
-        changes = [
-            (time, a, sign * size_of(a)) for time, a, sign in trace.memory if a.space == space
-        ]
-        if changes:
-            profiles[trace] = MemoryChanges(trace.start, changes)
+        if (pattern := patterns.of(trace, space)).rows:
+            profiles[trace] = pattern.changes_of(trace, size_of, sizes_in(pattern))
     changing = np.fromiter(map(profiles.__contains__, cohort.traces), bool, len(cohort.traces))
     # From one change to the next, the first pass of each phase shows that level in it.
     levels = changing.cumsum() * len(cohort.step_phases) + cohort.step_phase_of_pass

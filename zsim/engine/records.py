@@ -18,6 +18,8 @@ from zsim.program.operations import PHASES, Allocate, Pass, Program, Timed
 
 Seconds = TypeVar("Seconds", float, Durations)
 _LAST_BIT_IS_A_TICK = 2.0**12
+_ROUNDING = 1e-13
+"""After two hours, sums of ticks are no longer exact, by about this share of the time."""
 StepPhase = tuple[int, str]
 MemoryEvent = tuple[float, Allocate, int]
 """This is a time, an allocation, and +1 if it is made or -1 if it is freed."""
@@ -116,6 +118,17 @@ class Run:
         """Return when the last rank starts these phases of a step, and when the last ends them."""
         own = [(c.edges, found) for c in self.cohorts if (found := c.passes_in(phases, step))]
         return max(e[found[0]] for e, found in own), max(e[found[-1] + 1] for e, found in own)
+
+    def repeats(self, step: int) -> bool:
+        """Return whether all of a step's passes end equally long after those of the step before."""
+        delays = []
+        for cohort in self.cohorts:
+            ends = np.array(cohort.edges[1:])
+            earlier, later = (ends[cohort.passes_in(PHASES, each)] for each in (step - 1, step))
+            if len(earlier) != len(later):
+                return False
+            delays.append(later - earlier)
+        return bool(np.ptp(np.concatenate(delays)) <= _ROUNDING * self.end)
 
 
 def own_shares(seconds: Durations, ranks: Counts) -> Durations:

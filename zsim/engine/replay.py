@@ -1,13 +1,15 @@
 """Finds the passes that nothing outside them can affect, and replays each as a single event."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 import simpy
 
+from zsim.engine.folding import Folding
 from zsim.engine.records import Trace
 from zsim.engine.streams import Events, World
+from zsim.mesh import RankGroup
 from zsim.program.operations import (
     COMPUTE,
     Allocate,
@@ -110,6 +112,17 @@ def _retire(in_flight: dict[Timed, None], awaited: Timed) -> None:
             followed.update(op.after)
 
 
+def _distinct_peers(
+    folding: Folding, group: RankGroup, cohorts: Iterable[int]
+) -> Iterator[tuple[int, ...]]:
+    """Yield the peers of each of these cohorts, but for those that an earlier one has met."""
+    met: set[int] = set()
+    for cohort in cohorts:
+        if cohort not in met:
+            met.update(peers := folding.peers(group, cohort))
+            yield peers
+
+
 class Replayer:
     """A replayer simulates each isolated pass once, on its own clock, and reuses the trace."""
 
@@ -127,9 +140,11 @@ class Replayer:
         if (key := (summary.groups, cohort)) not in self._replay_groups:
             folding, groups = self.world.folding, summary.groups
             peers = max((folding.peers(g, cohort) for g in groups), key=len, default=(cohort,))
-            reached = {peer for g in groups for each in peers for peer in folding.peers(g, each)}
+            inside = set(peers)
+            met = (each for g in groups for each in _distinct_peers(folding, g, peers))
+            is_closed = all(map(inside.issuperset, met))
             crosses = any(folding.crosses_stages(group, cohort) for group in groups)
-            self._replay_groups[key] = peers if reached <= set(peers) and not crosses else ()
+            self._replay_groups[key] = peers if is_closed and not crosses else ()
         return self._replay_groups[key]
 
     def replay(self, current: Pass, index: int, cohort: int, peers: tuple[int, ...]) -> simpy.Event:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import count
+from functools import partial
+from itertools import chain, count, repeat
 from math import inf
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from zsim.program.operations import (
     Compute,
     Free,
     Message,
+    Operation,
     Pass,
     Timed,
     Wait,
@@ -34,6 +35,11 @@ Events = Generator[simpy.Event, Any, None]
 Place = tuple[Pass, int, int]
 """This is a pass, its index, and the number of an operation in it."""
 Arrivals = list[tuple["Streams", Span]]
+Script = list[tuple[list[tuple[Allocate, int]], Any, str]]
+"""This has each wait or timed operation, after its changes in memory and before its kind."""
+_KERNELS, _BLOCKING, _ON_A_SIDE_STREAM, _WAITING = "kernels", "blocking", "side stream", "waiting"
+_DRAWS = 256
+"""So many factors of jitter are drawn at once. They are the same as if drawn one by one."""
 
 
 @dataclass
@@ -48,9 +54,16 @@ class World:
     rendezvous: dict[Hashable, Arrivals] = field(default_factory=dict)
     """This lists who has arrived at each operation that still waits for other peers."""
     channels: dict[Hashable, int] = field(default_factory=dict)
+    _scripts: dict[int, Script] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.cohorts += [Streams(self, number) for number in range(len(self.folding.ranks))]
+
+    def script_of(self, current: Pass) -> Script:
+        """Return a pass's operations, sorted out once for all the cohorts and steps that run it."""
+        if (key := id(current.operations)) not in self._scripts:
+            self._scripts[key] = _script(current.operations)
+        return self._scripts[key]
 
 
 class TransferPlan(NamedTuple):
@@ -74,7 +87,7 @@ class Streams:
     def __init__(self, world: World, number: int) -> None:
         self.world, self.env, self.number = world, world.env, number
         self.ranks = world.folding.ranks[number]
-        self.slowness = world.cluster.stragglers.get(int(self.ranks[0]), 1.0)
+        self._paces = _paces_of(world.cluster, int(self.ranks[0]))
         self._alone: tuple[int, ...] = (number,)
         self.trace = Trace(0.0, [], [])
         self.ports: defaultdict[tuple[str, str], Port] = defaultdict(list)
@@ -89,28 +102,33 @@ class Streams:
 
     def perform(self, current: Pass, index: int) -> Events:
         """Run a pass on the compute stream, and leave its trace in `trace`."""
-        now = self.env.now
+        env, slowdown = self.env, self.world.cluster.device.overlap_slowdown
+        now = env.now
         trace = self.trace = Trace(now, [], [])
-        spans, memory = trace.spans, trace.memory
-        for op in current.operations if self.enters(current) else ():
-            if isinstance(op, Allocate):
-                memory += ((now, op, 1), (now, op, -1)) if op.transient else ((now, op, 1),)
-            elif isinstance(op, Free):
-                memory += [(now, allocation, -1) for allocation in op.allocations]
-            elif isinstance(op, Wait) or op.stream == COMPUTE:
-                if op.after and (unfinished := self._unfinished(op.after)):
-                    now = yield self._wake_after(unfinished)
-                if isinstance(op, Wait):
-                    continue
-                spans.append(span := Span(op))
-                if isinstance(op, Compute) and not isinstance(op.seconds, np.ndarray):
-                    now = yield from self._compute(span, op.seconds, now)
-                else:
-                    self._begin(span, (current, index, len(spans)), now)
-                    now = yield self._wake_after([span])
-            else:
+        spans, memory, paces = trace.spans, trace.memory, self._paces
+        for changes, op, kind in self.world.script_of(current) if self.enters(current) else ():
+            for allocation, sign in changes:
+                memory.append((now, allocation, sign))
+            if kind is _ON_A_SIDE_STREAM:
                 spans.append(span := Span(op))
                 self._enqueue(span, (current, index, len(spans)), now)
+                continue
+            if op.after and (unfinished := self._unfinished(op.after)):
+                now = yield self._wake_after(unfinished)
+            if kind is _KERNELS:  # They are slowed by the collectives that overlap them.
+                spans.append(span := Span(op, now, now))
+                busy, seconds = self._busy_until(now), in_ticks(op.seconds * next(paces))
+                yield simpy.Timeout(env, seconds)
+                now += seconds
+                if overlap := self._busy_until(now) - busy:
+                    yield simpy.Timeout(env, seconds := in_ticks(overlap * slowdown))
+                    now += seconds
+                span.end = now
+                self._finish(span, now)
+            elif kind is _BLOCKING:
+                spans.append(span := Span(op))
+                self._begin(span, (current, index, len(spans)), now)
+                now = yield self._wake_after([span])
         trace.end = now
 
     def enters(self, current: Pass) -> bool:
@@ -126,19 +144,6 @@ class Streams:
     def last_end(self) -> float:
         """Return when the last operation on its side streams ended."""
         return max((span.left for span in self._tails.values()), default=0.0)
-
-    def _compute(
-        self, span: Span, seconds: float, now: float
-    ) -> Generator[simpy.Event, Any, float]:
-        """Run kernels, slowed by the collectives that overlap them, and return when they end."""
-        env, busy = self.env, self._busy_until(now)
-        span.arrived = span.start = now
-        yield simpy.Timeout(env, in_ticks(seconds * self._pace()))
-        if overlap := self._busy_until(env.now) - busy:
-            yield simpy.Timeout(env, in_ticks(overlap * self.world.cluster.device.overlap_slowdown))
-        span.end = now = env.now
-        self._finish(span, now)
-        return now
 
     def _enqueue(self, span: Span, place: Place, now: float) -> None:
         op = span.operation
@@ -193,10 +198,8 @@ class Streams:
         if len(arrivals) < len(peers):
             return []
         del self.world.rendezvous[key]
-        late = self._alone
-        for cohort, each in arrivals[:-1]:
-            if now in (each.arrived, each.end):
-                late += cohort._alone
+        tied = [cohort.number for cohort, each in arrivals[:-1] if now in (each.arrived, each.end)]
+        late = (self.number, *tied)
         for _, each in arrivals:
             each.late = late
         return arrivals
@@ -206,7 +209,7 @@ class Streams:
         if isinstance(seconds, np.ndarray):
             seconds, peers = float(seconds[self.ranks].max()), self._work_peers(work, place[0])
         if isinstance(work, Compute):
-            span.pace = self._pace()
+            span.pace = next(self._paces)
         span.start = now
         timer = simpy.Timeout(self.env, in_ticks(seconds * span.pace))
         timer.callbacks.append(partial(self._end_work, span, place, peers))
@@ -243,7 +246,11 @@ class Streams:
         tag = op.name if isinstance(op, Message) else None
         alike = op.op, op.bytes, op.calls, op.group, op.shares, tag
         if alike not in self._plans:
-            self._plans[alike] = self._new_plan(op)
+            plan = self._plans[alike] = self._new_plan(op)
+            # It lists every peer, so making one for each would cost their number squared.
+            is_common = not (plan.call_numbers or self.world.cluster.slow_nodes)
+            for peer in plan.slowed if is_common else ():
+                peer._plans[alike] = plan
         plan = self._plans[op] = self._plans[alike]
         return plan
 
@@ -276,15 +283,6 @@ class Streams:
             self._call_numbers[channel] if crosses else None,
         )
 
-    def _pace(self) -> float:
-        if jitter := self.world.cluster.jitter:
-            return self.slowness * self._noise.lognormal(-(jitter**2) / 2, jitter)
-        return self.slowness
-
-    @cached_property
-    def _noise(self) -> np.random.Generator:
-        return np.random.default_rng([self.world.cluster.seed, int(self.ranks[0])])
-
     def _busy_until(self, now: float) -> float:
         """Return the seconds so far during which at least one collective ran."""
         return self._busy + (now - self._since) if self._collectives else self._busy
@@ -292,6 +290,39 @@ class Streams:
     def _count_collectives(self, now: float, change: int) -> None:
         self._busy, self._since = self._busy_until(now), now
         self._collectives += change
+
+
+def _paces_of(cluster: Cluster, rank: int) -> Iterator[float]:
+    """Return the factor by which a rank stretches each of its kernels, one after another."""
+    slowness, jitter = cluster.stragglers.get(rank, 1.0), cluster.jitter
+    if not jitter:
+        return repeat(slowness)
+    noise = np.random.default_rng([cluster.seed, rank])
+    draws = (slowness * noise.lognormal(-(jitter**2) / 2, jitter, _DRAWS) for _ in count())
+    return chain.from_iterable(map(np.ndarray.tolist, draws))
+
+
+def _script(operations: list[Operation]) -> Script:
+    script: Script = []
+    changes: list[tuple[Allocate, int]] = []
+    for op in (*operations, Wait(())):
+        if isinstance(op, Allocate):
+            changes += ((op, 1), (op, -1)) if op.transient else ((op, 1),)
+        elif isinstance(op, Free):
+            changes += [(allocation, -1) for allocation in op.allocations]
+        else:
+            script.append((changes, op, _kind_of(op)))
+            changes = []
+    return script
+
+
+def _kind_of(op: Timed | Wait) -> str:
+    if isinstance(op, Wait):
+        return _WAITING
+    if op.stream != COMPUTE:
+        return _ON_A_SIDE_STREAM
+    is_even = isinstance(op, Compute) and not isinstance(op.seconds, np.ndarray)
+    return _KERNELS if is_even else _BLOCKING
 
 
 def _end_transfer(arrivals: Arrivals, slowed: list[Streams], now: float) -> None:

@@ -1,6 +1,6 @@
 """A scenario with every name resolved and every default filled in."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,9 @@ from zsim.samples.batches import Batches
 from zsim.scenario.data import EvaluationSection
 from zsim.scenario.remarks import Remarks
 from zsim.scenario.settings import Settings
+
+_SHORT_RUN = 10
+"""A run of no more steps than this is simulated in full."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Job:
     """With `data.lengths`, these are an epoch's micro-batches, and the workload is one of them."""
     rollout: Rollout | None = None
     """With `rl`, this comes before each step's updates, whose micro-batches are `batches`."""
+    first_steps: int = 4
+    """Of a long run without jitter, only so many steps are simulated before the last one."""
+
+    @property
+    def written_steps(self) -> Sequence[int]:
+        """Return the numbers of the steps that are simulated. Any others would repeat them."""
+        steps = self.settings.training.steps
+        if self.cluster.jitter or steps <= max(_SHORT_RUN, self.first_steps):
+            return range(1, steps + 1)
+        return [*range(1, self.first_steps + 1), steps]
 
     @property
     def devices(self) -> int:

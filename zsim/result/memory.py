@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsim.engine.ledger import Ledger, Peak, higher, node_ledger, rank_ledger
+from zsim.engine.ledger import Ledger, Patterns, Peak, higher, node_ledger, rank_ledger
 from zsim.engine.records import Run, StepPhase
 from zsim.gaps import Gap
 from zsim.hardware.cluster import Cluster
@@ -44,11 +44,12 @@ class Memory:
     def __init__(self, run: Run, cluster: Cluster) -> None:
         self.run, self.cluster = run, cluster
         self._ledgers: dict[Space, list[Ledger]] = {}
+        self._patterns = Patterns()
 
     def ledgers(self, space: Space) -> list[Ledger]:
         """Return each cohort's ledger of this memory space."""
         if space not in self._ledgers:
-            self._ledgers[space] = [rank_ledger(cohort, space) for cohort in self.run.cohorts]
+            self._ledgers[space] = [rank_ledger(c, space, self._patterns) for c in self.run.cohorts]
         return self._ledgers[space]
 
     @property
@@ -59,7 +60,7 @@ class Memory:
     @cached_property
     def nodes(self) -> Ledger:
         """Return the ledger of host memory, summed over each node's ranks."""
-        return node_ledger(self.run, self.cluster, self.host_space)
+        return node_ledger(self.run, self.cluster, self.host_space, self._patterns)
 
     def peaks(self, space: Space, during: StepPhaseFilter) -> Counts:
         """Return each rank's peak bytes in the chosen moments."""

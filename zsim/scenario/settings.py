@@ -75,7 +75,7 @@ class TrainingSection(Section):
     """This section describes the work of a step."""
 
     steps: Count = 3
-    """Optimizer steps to simulate. The last one is the steady step."""
+    """Optimizer steps; the last is the steady step. Past ten, repeats are left out."""
     sequence_length: Count | None = None
     """Tokens per sequence, and where samples are cut; the default is 2048, or the model's limit."""
     micro_batch: Count = 1

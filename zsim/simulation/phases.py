@@ -38,7 +38,7 @@ class JobProgram(NamedTuple):
 def write_program(job: Job, resumes_from: Sequence[Layout] = ()) -> JobProgram:
     """Return what all stages do. They resume their own checkpoint, or that of `resumes_from`."""
     training, framework = job.settings.training, framework_of(job.settings)
-    check_size(training.steps * training.accumulation * 2 * job.pipeline.length)
+    check_size(len(job.written_steps) * training.accumulation * 2 * job.pipeline.length)
     stage_hooks = [framework.build_hooks(part) for part in split_into_stages(job)]
     layouts = tuple(layout for hooks in stage_hooks for layout in hooks.stage.layouts)
     job.remarks.assumptions = list_defaults(layouts[0]) | job.remarks.assumptions
@@ -63,8 +63,7 @@ def write_steps(job: Job) -> JobProgram:
         hooks.start()
         allocate_beside_weights(trainer.job, hooks.out)
         trainer.reference.start()
-        for _ in range(job.settings.training.steps):
-            trainer.write_step()
+        trainer.write_steps()
     layouts = tuple(layout for hooks in stage_hooks for layout in hooks.stage.layouts)
     return JobProgram(layouts, tuple(each for hooks in stage_hooks for each in hooks.out.finish()))
 
@@ -84,8 +83,7 @@ def _write_phases(
     if trainer.engine:
         trainer.offloader.keep_only(())
         trainer.engine.start()
-    for _ in range(job.settings.training.steps):
-        trainer.write_step()
+    trainer.write_steps()
     out.begin(trainer.step, "evaluation" if job.settings.evaluation else "save")
     trainer.offloader.keep_only(STATES)
     trainer.hooks.before_save()

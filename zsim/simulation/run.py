@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from zsim.engine.garbage import collector_paused
+from zsim.engine.records import Run
 from zsim.engine.run import run
 from zsim.gaps import Overrides
 from zsim.job.job import Job
@@ -12,7 +13,7 @@ from zsim.job.layout import Layout
 from zsim.result.outcome import Outcome
 from zsim.scenario.loading import Scenario
 from zsim.scenario.remarks import Remarks
-from zsim.simulation.phases import write_program, write_steps
+from zsim.simulation.phases import JobProgram, write_program, write_steps
 from zsim.simulation.prepare import prepare, with_micro_batch
 
 
@@ -23,17 +24,30 @@ def simulate(
     """Return the scenario's outcome. It resumes its own checkpoint, or that of `resumes_from`."""
     with scenario.origin.locating():
         job = job_of(scenario)
-        layouts, program = write_program(job, resumes_from)
-        finished, extremes = run(program, job.cluster, fold), _extremes_of(scenario)
+        layouts, finished = _run(job, partial(write_program, resumes_from=resumes_from), fold)
+        extremes = _extremes_of(scenario)
 
     @cache
     @collector_paused()
     def simulate_at(tokens: int) -> Outcome:
         with scenario.origin.locating():
-            layouts, program = write_steps(_for_timing(with_micro_batch(job, tokens)))
-        return Outcome(scenario, layouts, run(program, job.cluster, fold), extremes)
+            layouts, finished = _run(_for_timing(with_micro_batch(job, tokens)), write_steps, fold)
+        return Outcome(scenario, layouts, finished, extremes)
 
     return Outcome(scenario, layouts, finished, extremes, simulate_at if job.batches else None)
+
+
+def _run(
+    job: Job, write: Callable[[Job], JobProgram], fold: bool
+) -> tuple[tuple[Layout, ...], Run]:
+    """Write and run the job, with ever more of its first steps until the rest would repeat them."""
+    while True:
+        layouts, program = write(job)
+        finished = run(program, job.cluster, fold)
+        is_whole = len(job.written_steps) == job.settings.training.steps
+        if is_whole or finished.repeats(job.first_steps):
+            return layouts, finished
+        job = replace(job, first_steps=4 * job.first_steps)
 
 
 def _for_timing(job: Job) -> Job:

@@ -40,6 +40,12 @@ class Interpreter:
         self._left_for_update: dict[Allocate, None] = {}
         self._steady_step: list[Pass] = []
 
+    def write_steps(self) -> None:
+        """Add the job's `written_steps` to the program."""
+        for step in self.job.written_steps:
+            self.step = step - 1
+            self.write_step()
+
     def write_step(self) -> None:
         """Add the next step to the program. An RL step has one optimizer step for all of them."""
         self.step += 1

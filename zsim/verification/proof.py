@@ -1,7 +1,7 @@
 """A proof puts one scenario through the audit and the run on real numbers."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from zsim.io.schema import choose
@@ -13,6 +13,7 @@ from zsim.simulation.prepare import prepare
 from zsim.verification.audit import Finding, audit
 from zsim.verification.execution import TOLERANCE, Execution, execute
 from zsim.verification.faults import FAULTS, Fault
+from zsim.verification.shrink import for_audit
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,6 @@ def prove(scenario: Scenario, inject: str | None = None) -> Proof:
     """Return both checks of the scenario, with the fault named `inject` in the sharded run."""
     fault = inject and choose(inject, FAULTS, "fault", "--inject")
     with scenario.origin.locating():
-        layouts, program = write_program(replace(prepare(scenario), rollout=None))
+        layouts, program = write_program(for_audit(prepare(scenario)))
     execution = execute(layouts, FAULTS[fault] if fault else Fault())
     return Proof(layouts[0], audit(layouts, program), execution, fault)

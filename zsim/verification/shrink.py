@@ -58,6 +58,20 @@ class ReplicatedMesh(NamedTuple):
         )
 
 
+def for_audit(job: Job) -> Job:
+    """Return the job at its real size, without the micro-batches that only repeat others.
+
+    Four rounds of the pipeline remain, with any that is not full: its warm-up takes at most two.
+    """
+    real = job.pipeline
+    whole_round = math.lcm(real.ranks, real.round_size)
+    kept = _MOST_MICRO_BATCHES * whole_round + real.micro_batches % whole_round
+    pipeline = replace(real, micro_batches=min(real.micro_batches, kept))
+    training = job.settings.training.model_copy(update={"accumulation": pipeline.micro_batches})
+    settings = job.settings.model_copy(update={"training": training})
+    return replace(job, settings=settings, pipeline=pipeline, rollout=None)
+
+
 def shrunk(layouts: Layouts, steps: int) -> Job:
     """Return a small copy of the job that runs this many steps."""
     job = layouts[0].job.whole

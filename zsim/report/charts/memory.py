@@ -137,10 +137,15 @@ def memory_chart(outcome: Outcome, fit: Fit) -> Chart:
 
 
 def _duration(outcome: Outcome, period: _Period) -> str:
-    """Return how long a period really takes. Of an RL step's passes, only a few are simulated."""
+    """Return how long a period really takes. Only a few steps, or RL passes, are simulated."""
+    numbers = {number for number, _ in period.moments}
+    written = outcome.job.written_steps
+    is_before_last = len(written) > 1 and written[-2] in numbers
+    left_out = outcome.steady_step - len(written) if is_before_last else 0
     if not (step := outcome.rl_step) or period.moments[0][1] not in _IN_RL_STEP:
-        return format_seconds(period.end - period.start)
-    steps = len({number for number, _ in period.moments})
+        start, end = outcome.steady_window
+        return format_seconds(period.end - period.start + left_out * (end - start))
+    steps = len(numbers) + left_out
     return format_seconds(step.phases.get(period.name, steps * step.seconds))
 
 
