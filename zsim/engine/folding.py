@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Cluster
 from zsim.mesh import Counts, RankGroup
+from zsim.program.operations import Work
 
 
 class Folding:
@@ -41,9 +42,15 @@ class Folding:
 
 
 def fold_ranks(
-    cluster: Cluster, masks: Iterable[NDArray[np.bool_]], groups: Collection[RankGroup]
+    cluster: Cluster,
+    masks: Iterable[NDArray[np.bool_]],
+    groups: Collection[RankGroup],
+    uneven: Iterable[Work],
 ) -> Counts:
-    """Return each rank's cohort. Its ranks have the same speed, network, passes and peers."""
+    """Return each rank's cohort. Its ranks have the same speed, network, passes and peers.
+
+    `uneven` is the work whose seconds differ by rank.
+    """
     if cluster.jitter:
         return np.arange(cluster.ranks)
     cohorts = cluster.mesh.coordinates("pipeline")
@@ -58,22 +65,30 @@ def fold_ranks(
             cohorts = _refined(cohorts, (cluster.slowest_nodes(group) >= 0).astype(np.int64))
     for mask in masks:
         cohorts = _refined(cohorts, mask.astype(np.int64))
-    tilings, count = {replace(group, among=None) for group in groups}, cluster.dims.pipeline
+    count = cluster.dims.pipeline
+    if cohorts.max() + 1 == count:
+        return cohorts
+    loads = {replace(group, among=None): np.zeros_like(cohorts) for group in groups}
+    vectors = {(op.together, np.asarray(op.seconds).tobytes()): op.seconds for op in uneven}
+    for (group, _), seconds in vectors.items():
+        tiling = replace(group, among=None)
+        loads[tiling] = _refined(loads[tiling], _numbered(np.asarray(seconds)))
     while cohorts.max() + 1 > count:
         count = cohorts.max() + 1
-        for group in tilings:
-            cohorts = _refined(cohorts, _line_ups(cohorts, group))
+        for group, load in loads.items():
+            cohorts = _refined(cohorts, _line_ups(_refined(cohorts, load), group))
     return cohorts
 
 
-def _line_ups(cohorts: Counts, group: RankGroup) -> Counts:
-    """Return for each rank a number that stands for the cohorts in its group, by position.
+def _line_ups(kinds: Counts, group: RankGroup) -> Counts:
+    """Return for each rank a number that stands for the kinds of rank in its group.
 
-    Positions count, because the work of an owner depends on its position.
+    A group waits for its slowest rank, so neither their positions nor their numbers count.
     """
-    tiles = group.tile_of(np.arange(len(cohorts)))
+    tiles, width = group.tile_of(np.arange(len(kinds))), kinds.max() + 1
+    tile, kind = np.divmod(np.unique(tiles * width + kinds), width)
     numbers: dict[bytes, int] = {}
-    rows = np.split(cohorts[np.argsort(tiles, kind="stable")], np.cumsum(np.bincount(tiles))[:-1])
+    rows = np.split(kind, np.cumsum(np.bincount(tile))[:-1])
     return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows])[tiles]
 
 

@@ -34,10 +34,11 @@ class PassSummary:
         self.size = len(operations)
         self.ordered = [op for op in operations if not isinstance(op, (Allocate, Free))]
         self.timed = [op for op in self.ordered if not isinstance(op, Wait)]
-        uneven = (op for op in self.timed if isinstance(op, Work) and op.together.size > 1)
+        shared = (op for op in self.timed if isinstance(op, Work) and op.together.size > 1)
+        self.uneven = [op for op in shared if isinstance(op.seconds, np.ndarray)]
         self.groups = frozenset(
             [op.group for op in self.timed if isinstance(op, Collective)]
-            + [op.together for op in uneven if isinstance(op.seconds, np.ndarray)]
+            + [op.together for op in self.uneven]
         )
         """The ranks of each of these groups wait for each other."""
 

@@ -37,7 +37,8 @@ def run(program: Program, cluster: Cluster, fold: bool = True, replay: bool = Tr
     summaries = {key: PassSummary(operations) for key, operations in lists.items()}
     masks = (each.ranks for each in program if each.ranks is not None)
     groups = {group for summary in summaries.values() for group in summary.groups}
-    cohorts = fold_ranks(cluster, masks, groups) if fold else np.arange(cluster.ranks)
+    uneven = (op for summary in summaries.values() for op in summary.uneven)
+    cohorts = fold_ranks(cluster, masks, groups, uneven) if fold else np.arange(cluster.ranks)
     folding = Folding(cluster, cohorts)
     records = [
         CohortRecord(ranks, stage, stages[stage])
