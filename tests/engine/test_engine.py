@@ -111,6 +111,47 @@ def test_equally_slow_ranks_fold_exactly_wherever_they_stand_in_their_groups(clu
     assert_same_as_plain(simulate(zsim.load(job)), fold=False)
 
 
+def test_equal_stragglers_share_a_cohort_at_any_position_in_their_groups():
+    model = {"layers": 2, "hidden": 64, "heads": 4, "vocab": 4096}
+    slow = {"stragglers": {0: 2, 5: 2, 6: 2, 11: 2, 12: 2}}
+    job = scenario(model, 16, slow, sharding={"framework": "fsdp", "shard_group": 4})
+    outcome = simulate(zsim.load(job | {"checkpoint": {"mode": "consolidated"}}))
+    assert len(outcome.run.cohorts) <= 5
+    assert_same_as_plain(outcome, fold=False)
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"sharding": "ddp"},
+        {"sharding": "fsdp", "checkpoint": {"mode": "async"}},
+        {"sharding": "megatron", "parallel": {"pipeline": 2}, "cluster": {"stragglers": {1: 1.5}}},
+    ],
+)
+def test_leaving_out_repeated_steps_changes_no_figure(sections, monkeypatch):
+    model = {"layers": 2, "hidden": 64, "heads": 4, "vocab": 256}
+    job = scenario(model, training={"steps": 20, "accumulation": 2}, **sections)
+    short = zsim.simulate(job)
+    figures, steps = short.to_dict(advice=False), set(short.timeline["step"])
+    monkeypatch.setattr("zsim.job.job._SHORT_RUN", 20)
+    whole = zsim.simulate(job)
+    assert figures == whole.to_dict(advice=False)
+    assert set(whole.timeline["step"]) - steps == set(range(5, 20))
+
+
+def test_steps_are_left_out_only_once_they_repeat(monkeypatch):
+    monkeypatch.setattr("zsim.engine.records.Run.repeats", lambda _, step: step > 4)
+    steps = zsim.simulate(scenario(training={"steps": 300_000})).timeline["step"]
+    assert set(steps) - {0} == {*range(1, 17), 300_000}
+
+
+def test_steps_with_jitter_never_repeat_and_are_all_simulated():
+    jobs = (scenario(cluster={"jitter": jitter}, training={"steps": 12}) for jitter in (0, 0.1))
+    even, noisy = (simulate(zsim.load(job)).run for job in jobs)
+    assert (even.repeats(4), noisy.repeats(4)) == (True, False)
+    assert {each.step for each in noisy.program} == set(range(13))
+
+
 def assert_same_as_plain(outcome, fold):
     plain = replace(outcome, run=run(outcome.run.program, outcome.job.cluster, fold, replay=False))
     assert outcome.run.end == plain.run.end
