@@ -39,10 +39,7 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
     if not (table := keys.table):
         return
     sections = {name.rsplit(".", n)[0] for name in table.keys for n in (1, 2, 3) if "." in name}
-    if older := [name for name in keys.statements if name in table.retired]:
-        releases = " and ".join(dict.fromkeys(table.retired[name] for name in older))
-        lack = f"{table.tool} {table.release} lacks {', '.join(older)}"
-        job.note(f"{lack}, which zsim reads as {releases} did.")
+    _note_retired(job, keys, table)
     for name, (stated, *_) in keys.statements.items():
         parent = name.rpartition(".")[0]
         is_covered = parent in keys.statements and parent not in sections
@@ -55,6 +52,16 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
                 job.gap(stated, key.reason, key.memory, settle=key.settle, extremes=key.extremes)
         elif name not in table.retired:
             _meet_unknown(job, table, name, stated)
+
+
+def _note_retired(job: ParsedJob, keys: Keys, table: KeyTable) -> None:
+    older: dict[str, list[str]] = {}
+    for name, (stated, *_) in keys.statements.items():
+        if name in table.retired and stated.value is not None:
+            older.setdefault(table.retired[name], []).append(name)
+    if older:
+        listed = "; ".join(f"{', '.join(names)} ({last})" for last, names in older.items())
+        job.note(f"{table.tool} {table.release} lacks these keys of older releases: {listed}.")
 
 
 def _without_no(name: str) -> str:

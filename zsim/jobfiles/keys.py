@@ -150,6 +150,11 @@ class Keys:
         """Return whether any of these names is stated."""
         return self.find(*names) is not None
 
+    def is_known(self, name: str) -> bool:
+        """Return whether a key is absent, or has a value that is known without running the job."""
+        stated = self.find(name)
+        return not (stated and first_unknown(" ".join(map(str, _as_list(stated.value)))))
+
     def is_on(self, name: str) -> bool:
         """Return whether a key of any type is stated, and is neither false, zero nor empty."""
         stated = self.find(name)
@@ -240,7 +245,7 @@ class Keys:
 def named_document(stated: Statement, files: JobFiles, syntax: Syntax, flag: str = "") -> Document:
     """Return the file that a key names, or the JSON text that it holds.
 
-    `flag` is the option of `zsim init` that an error offers if the file is missing.
+    `flag` is the option that an error offers if the file is missing.
     """
     if known := files.named_by(stated.document, stated.path):
         return known
@@ -253,7 +258,7 @@ def named_document(stated: Statement, files: JobFiles, syntax: Syntax, flag: str
     else:
         raise stated.error(
             f"there is no file {readable(name)} in the job file's folder or above it; copy it "
-            "beside the job file" + (f", or give it to `zsim init` with {flag}" if flag else "")
+            "beside the job file" + (f", or give it with {flag}" if flag else "")
         )
     document.named_at = stated.document, stated.path, name
     return document

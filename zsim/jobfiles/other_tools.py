@@ -24,6 +24,7 @@ _TOOLS = (
     _OtherTool("NeMo RL", r"nemo_rl\b", ("policy.model_name", "policy.train_micro_batch_size")),
     _OtherTool("NeMo Automodel", r"nemo_automodel|^automodel ", ("step_scheduler",)),
     _OtherTool("NeMo", r"^nemo llm|megatron_gpt_\w+\.py", ("exp_manager",)),
+    _OtherTool("Megatron-DeepSpeed", "", ("num_layers seq_length deepspeed_config",)),
     _OtherTool("Megatron Bridge", r"megatron\.bridge"),
     _OtherTool("torchtune", r"(^| )tune run", ("model._component_", "tokenizer._component_")),
     _OtherTool("OpenRLHF", r"openrlhf[./]cli", ("pretrain micro_train_batch_size",)),

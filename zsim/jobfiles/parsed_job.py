@@ -24,6 +24,14 @@ from zsim.model.readers.sources import load_model
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
+def loaded_preset(name: str) -> str | None:
+    """Return the preset for what a tool loads under this name, which includes a tower."""
+    if name in PRESETS:
+        return name
+    preset = preset_named(name)
+    return preset and (with_tower(preset) or preset)
+
+
 @dataclass
 class ParsedJob:
     """This is a user's job as keys, with the draft scenario that its tool's reader fills in."""
@@ -42,7 +50,7 @@ class ParsedJob:
     fsdp_dialect: FsdpDialect = TRAINER
     """This is its tool's, once that is known."""
     model_named_at: Statement | None = None
-    """This names the checkpoint, unless the command line gives the model."""
+    """This names the checkpoint. `--model` replaces it only if its own name says a quantization."""
     launch_notes: list[str] = field(default_factory=list)
     """A tool's writer says here what the keys that it wrote require."""
 
@@ -102,20 +110,18 @@ class ParsedJob:
 
     def put_model(self, *names: str) -> str:
         """Put the model that a Hub name or path states, and return what to say if that fails."""
+        stated = self.keys.find(*names)
+        self.model_named_at = self.model_named_at or stated
         if self.draft.get("model.source") is not None:
             return ""
-        if not (stated := self.keys.find(*names)):
+        if not stated:
             return f"there is no {names[0]}"
-        self.model_named_at = stated
         name, origin = str(stated.value).strip(), f"read from {stated.place}"
         path, is_hub_name = self.files.find(name, is_model=True), _HUB_NAME.fullmatch(name)
         if path and (path / "config.json").is_file():
             self.draft.put("model.source", path, origin)
-        elif preset := name if name in PRESETS else preset_named(name):
-            # A tool loads a repository's tower too.
-            self.draft.put(
-                "model.source", (preset != name and with_tower(preset)) or preset, origin
-            )
+        elif preset := loaded_preset(name):
+            self.draft.put("model.source", preset, origin)
         elif path or is_hub_name:
             self.draft.put("model.source", path or hub.PREFIX + name, origin)
         elif unknown := first_unknown(name):

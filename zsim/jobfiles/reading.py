@@ -16,7 +16,7 @@ from zsim.io.schema import Count, Patterns, parse_value
 from zsim.job.job import Job
 from zsim.jobfiles.accounting import account_for, put_regular_keys
 from zsim.jobfiles.alternatives import read_largest
-from zsim.jobfiles.documents import JobFiles
+from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft, Entry
 from zsim.jobfiles.job_file import (
     open_job,
@@ -24,13 +24,16 @@ from zsim.jobfiles.job_file import (
     runs_of,
     without_job_file,
 )
+from zsim.jobfiles.keys import Statement
 from zsim.jobfiles.launchers import launch_size, put_launch_size
-from zsim.jobfiles.parsed_job import ParsedJob
+from zsim.jobfiles.parsed_job import ParsedJob, loaded_preset
 from zsim.jobfiles.script_launches import Launch
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import ds_config, multimodal, trainer_core
 from zsim.jobfiles.tools.tool import Tool
 from zsim.model.precision import PRECISIONS
+from zsim.model.preset_names import quantization_named
+from zsim.model.readers import hub
 from zsim.scenario.loading import Origin, Scenario
 from zsim.simulation.run import layouts_of
 
@@ -81,10 +84,18 @@ class Given:
         with suppress(OSError, ValueError):
             if isinstance(model, str) and model and Path(model).exists():
                 model = Path(model)
+        if isinstance(model, str) and "/" in model and not model.lower().startswith(hub.PREFIX):
+            model = loaded_preset(model) or model
         draft.put("model.source", model, _FLAG)
         draft.put("cluster.device", self.device, _FLAG)
         draft.put("cluster.ranks", self.ranks, _FLAG)
         return draft
+
+    def quantized_model(self) -> Statement | None:
+        """Return the model as a statement, if its name says that the weights are quantized."""
+        if not (isinstance(self.model, str) and quantization_named(self.model)):
+            return None
+        return Statement(self.model, Document("the command line", "", "yaml"), ("--model",))
 
 
 def scenario_of(files: JobFiles | None, given: Given) -> Scenario:
@@ -113,6 +124,7 @@ def _read_launch(files: JobFiles, given: Given, launch: Launch | None) -> tuple[
     files = JobFiles(files.main, files.replaced)
     files.env = given.env
     tool, job = open_job(files, given.draft(), given.accelerate, given.deepspeed, launch=launch)
+    job.model_named_at = given.quantized_model()
     with naming(files.main):
         tool.read(job)
         put_regular_keys(job, job.keys)
@@ -148,6 +160,8 @@ def _draft_from_flags(given: Given, nccl_log: Path | None) -> tuple[Draft, list[
     if given.model is None:
         raise ScenarioError("give a job file with --from, or a model with --model")
     job = without_job_file(draft := given.draft())
+    job.model_named_at = given.quantized_model()
+    job.put_quantization()
     open_named_configs(job, given.accelerate, given.deepspeed)
     put_launch_size(draft, launch_size(job.launcher, job.accelerate))
     config = ds_config.ds_config_of(job)

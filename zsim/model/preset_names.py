@@ -65,6 +65,12 @@ def preset_named(name: str) -> str | None:
     return next(filter(None, found), None)
 
 
+def preset_of_repository(name: str) -> str | None:
+    """Return `preset_named` only for the Hub name of an unquantized model, and not for a path."""
+    is_hub_name = _maker_and_model(name[-300:])[0]
+    return preset_named(name) if is_hub_name and not quantization_named(name) else None
+
+
 def quantization_named(name: str) -> Quantization | None:
     """Return how the weights are quantized, if the name says that they are."""
     if not (found := _QUANTIZED.search(_maker_and_model(name[-300:])[1])):

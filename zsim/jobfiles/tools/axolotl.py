@@ -55,7 +55,14 @@ _DEEPSPEED_CONFIGS: dict[str, dict[str, Any]] = {
     "zero3_bf16_cpuoffload_all.json": _STAGE_3
     | dict.fromkeys(("offload_param", "offload_optimizer"), _ON_HOST),
 }
-"""These are the ZeRO settings of the files that `axolotl fetch deepspeed_configs` gives."""
+"""These stand for the files of `axolotl fetch deepspeed_configs`. Only zero2.json is checked."""
+_ZERO = "sharding.options.zero_optimization."
+_UNCHECKED = (
+    {f"{_ZERO}offload_optimizer.device": "cpu"},
+    {f"{_ZERO}stage3_{name}": 10**9 for name in ("max_live_parameters", "max_reuse_distance")}
+    | {f"{_ZERO}reduce_bucket_size": 5 * 10**8},
+)
+"""Such a file may also offload, as zero2.json does, or leave DeepSpeed its large defaults."""
 
 
 def read(job: ParsedJob) -> None:
@@ -118,7 +125,17 @@ def _supply_ds_config(job: ParsedJob) -> None:
     if zero and path.parent.name == "deepspeed_configs" and not job.files.find(name):
         halves = {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
         job.files.replaced.setdefault(name, json.dumps({"zero_optimization": zero, **halves}))
-        job.note(f"{name} was not found, so it is taken as axolotl's; --deepspeed gives yours.")
+        if path.name == "zero2.json":
+            job.note(f"{name} was not found, so it is taken as axolotl's; --deepspeed gives yours.")
+            return
+        job.gap(
+            "deepspeed",
+            f"{name} was not found, so its settings are guessed from its name",
+            "either",
+            settle="Give the file with --deepspeed; `axolotl fetch deepspeed_configs` gets it.",
+            settled_by=["sharding.framework"],
+            extremes=_UNCHECKED[: 2 if zero["stage"] == 3 else 1],
+        )
 
 
 def _put_mesh(job: ParsedJob) -> Entry | None:

@@ -41,7 +41,9 @@ def read(job: ParsedJob) -> None:
     _check(job)
     core.put_training(job, core.stated_precision(job))
     doubt_dropout(job)
-    if keys.has("eval_interval") and (rounds := keys.get(int, "eval_iters")).value > 0:
+    # An evaluation holds less than a step, so one of an unknown length can be left out.
+    evaluates = keys.has("eval_interval") and keys.is_known("eval_iters")
+    if evaluates and (rounds := keys.get(int, "eval_iters")).value > 0:
         batch = job.draft.get("training.micro_batch")
         samples = rounds.value * batch * job.draft.get("training.accumulation") * job.data_ranks
         job.put("evaluation.micro_batch", Entry(batch, "derived: it evaluates as it trains"))

@@ -389,9 +389,8 @@ def _put_saves(job: ParsedJob) -> None:
     for mode, names in FORMAT_FLAGS.items():
         if all(keys.switch(name).value for name in names):
             job.put("checkpoint.mode", keys.switch(names[0]).derive(mode))
-    if (steps := keys.count("save_interval")).value and keys.string(
-        "save_strategy"
-    ).value != "epoch":
+    by_steps = keys.is_known("save_interval") and keys.string("save_strategy").value != "epoch"
+    if by_steps and (steps := keys.count("save_interval")).value:
         job.put("checkpoint.interval", steps._replace(value=f"{steps.value} steps"))
     if keys.switch("no_save_optim").value:
         reason = "the job saves only its weights, and zsim the optimizer's state too"
@@ -399,5 +398,6 @@ def _put_saves(job: ParsedJob) -> None:
     loads_state = not (keys.switch("finetune").value or keys.switch("no_load_optim").value)
     if loads_state and (stated := keys.find("load")):
         job.draft.put("checkpoint.resume", "host", f"derived from {stated.place}")
-    if (minutes := keys.count("distributed_timeout_minutes", default=None)).value:
+    name = "distributed_timeout_minutes"
+    if keys.is_known(name) and (minutes := keys.count(name, default=None)).value:
         job.put("checkpoint.timeout", minutes.derive(60 * minutes.value))

@@ -403,9 +403,10 @@ def _put_saving(job: ParsedJob) -> None:
         job.put("checkpoint.resume", weights_only.derive("in-place"))
     if keys.switch("checkpoint.load_only").value:
         return
-    interval = keys.count("checkpoint.interval")
-    unit = "s" if keys.string("checkpoint.interval_type").value == "seconds" else "steps"
-    job.put("checkpoint.interval", interval.derive(f"{interval.value} {unit}"))
+    if keys.is_known("checkpoint.interval"):
+        interval = keys.count("checkpoint.interval")
+        unit = "s" if keys.string("checkpoint.interval_type").value == "seconds" else "steps"
+        job.put("checkpoint.interval", interval.derive(f"{interval.value} {unit}"))
     mode = keys.choice(("disabled", "async", "async_with_pinned_mem"), "checkpoint.async_mode")
     if mode.value != "disabled":
         job.put("checkpoint.mode", mode.derive("async"))

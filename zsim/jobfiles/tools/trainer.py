@@ -54,16 +54,28 @@ def read(job: ParsedJob) -> None:
         dtype = Entry("fp32", "assumed: the loss scaler works only on fp32 weights")
     put_training(job, trainer_core.standard_arguments(job), dtype, uses_hub_kernels(job))
     _doubt_precision(job, dtype)
-    job.put_length(keys.count(*_LENGTHS), "model_max_length", _batching(job))
+    batching = _batching(job)
+    name = "block_size" if batching.value == "pack" else "model_max_length"
+    job.put_length(keys.count(*_LENGTHS), name, batching)
     if job.draft.get("evaluation.micro_batch"):
         job.put("evaluation.samples", keys.count("max_eval_samples"))
 
 
 def _doubt_precision(job: ParsedJob, dtype: Entry) -> None:
-    """Make a gap of weights that are in fp32 only because no flag says otherwise."""
+    """Make a gap of the weights' dtype, where no flag and no release settles it."""
     precision = job.draft.get("training.precision")
     if dtype.is_stated or job.draft.get("model.lora.rank"):
         return
+    if precision == "bf16-true" and (older := next(job.retired_keys(), None)):
+        half = job.keys.is_on("bf16") or accelerate.mixed_precision(job.accelerate).value
+        job.gap(
+            older,
+            "only older releases have this key; the weights are taken to load in 16 bits, and "
+            "before transformers 5 they load in fp32",
+            "more",
+            settled_by=["training.precision"],
+            extremes=[{"training.precision": "bf16-autocast" if half else "fp32"}],
+        )
     if precision == "fp32" or precision.endswith("autocast"):
         is_replicated = job.draft.get("sharding.framework") in ("ddp", "generic")
         job.gap(
@@ -147,6 +159,7 @@ def put_training(
     arguments = replace(arguments, loads_bf16=dtype.value != "fp32", finds_unused=True)
     trainer_core.put_arguments(job, arguments)
     trainer_core.doubt_sharding(job)
+    _doubt_visible_devices(job)
     trainer_core.put_liger(job, keys.switch("use_liger_kernel"), hub_kernels)
     framework, precision = draft.get("sharding.framework"), draft.get("training.precision")
     if not draft.get("model.lora.rank"):
@@ -157,6 +170,20 @@ def put_training(
         job.put_if(dtype.derive(dtype.value == "fp32"), "model.unquantized_dtype", "fp32")
     elif framework != "deepspeed" and (dtype.value == "fp32") != (precision == "fp32"):
         job.put("model.frozen_dtype", dtype)  # DeepSpeed casts the whole model.
+
+
+def _doubt_visible_devices(job: ParsedJob) -> None:
+    """Make a gap of one process that sees several GPUs, all of which Trainer then uses."""
+    visible = variables(job).find("CUDA_VISIBLE_DEVICES")
+    is_alone = job.launcher.name == "python" and job.draft.get("cluster.ranks") == 1
+    if is_alone and visible and "," in visible.value.strip(", "):
+        job.gap(
+            visible,
+            "one process sees several GPUs, so Trainer uses DataParallel or the script a "
+            "device_map, and one GPU is simulated",
+            "either",
+            settle="Start it with torchrun, or show it one GPU.",
+        )
 
 
 def write(job: ParsedJob, plan: PlannedSettings) -> None:

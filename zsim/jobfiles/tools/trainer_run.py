@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 
-from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
@@ -27,9 +25,9 @@ def put_sampling(job: ParsedJob) -> None:
     job.put_if(keys.switch("dataloader_drop_last"), "data.drop_last", True)
     if sampler.value == "batch_rebalance" and (stated := keys.find("train_sampling_strategy")):
         job.gap(stated, "micro-batches that are balanced by their tokens are not modelled", "same")
-    with suppress(ScenarioError):  # A count that only the running script knows decides no peak.
-        if ((epochs := keys.number("num_train_epochs")).value or 0) > 1:
-            job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
+    name = "num_train_epochs"  # A count that only the running script knows decides no peak.
+    if keys.is_known(name) and ((epochs := keys.number(name)).value or 0) > 1:
+        job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
 
 
 def doubt_documents(job: ParsedJob, packs: Entry) -> None:
@@ -66,7 +64,7 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
         gathers = is_fsdp and draft.get("checkpoint.mode") == "consolidated"
     origin = "derived: Trainer begins each save by gathering the weights"
     draft.put("checkpoint.gather_on_save", True if gathers else None, origin)
-    with suppress(ScenarioError):  # Like the epochs, this decides no peak.
+    if keys.is_known("save_steps") and keys.is_known("save_strategy"):  # They decide no peak.
         steps = keys.number("save_steps")
         if keys.string("save_strategy").value == "steps" and (steps.value or 0) >= 1:
             job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))

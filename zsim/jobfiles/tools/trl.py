@@ -42,7 +42,10 @@ def _table(job: ParsedJob) -> KeyTable:
     table = key_table("trl")
     if _runs_trl(job):
         return table
-    keys = {**key_table("trainer_script").keys, **table.keys}
+    keys = dict(key_table("trainer_script").keys)
+    for name, key in table.keys.items():  # A key that both have keeps the spellings of both.
+        others = (keys[name].name, *keys[name].aliases) if name in keys else ()
+        keys[name] = replace(key, aliases=(*key.aliases, *others))
     return replace(table, keys=keys, unknown_keys="own")
 
 
@@ -100,7 +103,7 @@ def _loading_keys(job: ParsedJob) -> Keys:
 
 def _put_adapters(job: ParsedJob, kind: Trainer) -> None:
     keys = job.keys
-    if not _runs_trl(job) and not keys.has("use_peft") and keys.has("use_lora", "bits"):
+    if not _runs_trl(job) and "use_peft" not in keys.statements and keys.has("use_lora", "bits"):
         trainer.put_script_adapters(job, keys.switch("use_lora"))
         return
     if keys.switch("use_peft").value:
@@ -129,10 +132,12 @@ def _put_loss(job: ParsedJob, method: Entry, kind: Trainer) -> None:
     else:
         liger = keys.switch("use_liger_loss")
         job.put("training.loss", liger.derive("fused" if liger.value else "log-probs"))
-    if is_older and kind.is_tiled and not keys.is_on("use_liger_loss"):
+    is_fused = keys.is_on("use_liger_loss") or (is_sft and keys.is_on("use_liger_kernel"))
+    if is_older and kind.is_tiled and not is_fused:
         job.gap(
             next(job.retired_keys()),
-            "this key is an older release's, whose loss holds all logits; TRL 1.20's does not",
+            "only older releases have this key, so the loss is taken to hold all logits as theirs "
+            "does; TRL 1.20 needs less",
             "less",
             settled_by=["training.loss"],
             extremes=[{"training.loss": "tiled"}],

@@ -15,6 +15,7 @@ from zsim.io.yaml_text import parse_yaml
 from zsim.model.images import FILL
 from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
+from zsim.model.preset_names import preset_of_repository
 from zsim.model.presets import PRESETS, preset_on_hub, presets_like, with_tower
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import QUANTIZATION, from_config, read_adapter_config
@@ -82,7 +83,7 @@ def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
     if source and not is_preset and os.path.exists(path):  # noqa: PTH110 - never raises
         with naming(path):
             return _from_path(path, sample)
-    if name := preset_on_hub(source):
+    if name := preset_on_hub(source) or preset_of_repository(source):
         return _preset(name, sample)
     if "/" in source or source.lower().endswith(_SUFFIXES):
         hint = f"; for the Hub, write {hub.PREFIX}{source}" if source.count("/") == 1 else ""
