@@ -5,9 +5,13 @@ from pathlib import Path
 import pytest
 
 import zsim
+from zsim.checkpointing.files import missing_state
+from zsim.checkpointing.formats import format_of
+from zsim.frameworks.registry import framework_of
 from zsim.io.errors import ScenarioError
 from zsim.model.readers.sources import load_model
 from zsim.model.tensors import elements_of
+from zsim.simulation.run import layouts_of
 
 TRAIN = "train.py --model_name_or_path Qwen/Qwen2.5-0.5B --block_size 64 --bf16"
 MEGATRON = (
@@ -98,3 +102,14 @@ def test_a_missing_ds_config_of_axolotl_is_a_gap_whose_bounds_run(saved, name):
     result = zsim.simulate(zsim.load(saved(text, "job.yml"), {"cluster.ranks": 2}))
     assert ("deepspeed", "either") in [(gap["key"], gap["memory"]) for gap in result.gaps]
     assert result.verdict == "fits"
+
+
+@pytest.mark.parametrize("flags", ["--save_only_model", "--save_strategy no"])
+def test_fsdp_gathers_only_the_weights_of_a_job_that_saves_no_state(load, flags):
+    command = "torchrun --nproc_per_node 2 " + TRAIN.replace("Qwen2.5-0.5B", "Qwen2.5-7B")
+    scenario = load(f"{command} --fsdp 'full_shard auto_wrap' {flags}")
+    assert not gaps(scenario)
+    layouts = layouts_of(scenario)
+    files = format_of(layouts[0], framework_of(scenario.settings).checkpoints).of(layouts).files
+    assert files.total.tolist() == [4 * 7_615_616_512, 0]
+    assert len(missing_state(*layouts)) == 339

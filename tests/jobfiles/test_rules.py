@@ -365,17 +365,13 @@ def test_what_is_open_or_wrong_is_named(text, message, read):
         read(text)
 
 
-@pytest.mark.parametrize(
-    ("text", "remark"),
-    [
-        (f"{GPT} --use-precision-aware-optimizer", "without --use-precision-aware-optimizer"),
-        (f"{GPT} --cuda-graph-impl local", "dispatch_seconds: 0"),
-        (f"{EIGHT} \\\n # --bf16 \\\n --fp16", "--fp16 and what follows are lost"),
-    ],
-)
-def test_a_run_says_what_it_left_out(text, remark, read):
-    origin = read(text).origin
-    assert remark in " ".join(origin.warnings + origin.notes)
+def test_a_run_says_what_it_left_out(read):
+    lost = read(f"{EIGHT} \\\n # --bf16 \\\n --fp16").origin.warnings
+    assert "--fp16 and what follows are lost" in " ".join(lost)
+    gaps = read(f"{GPT} --cuda-graph-impl local").settings.gaps
+    assert ("cuda-graph-impl", "more") in [(gap.key, gap.memory) for gap in gaps]
+    with pytest.raises(zsim.ScenarioError, match="needs Adam and use_distributed_optimizer"):
+        read(f"{GPT} --use-precision-aware-optimizer")
 
 
 def test_a_run_lists_the_readers_assumptions_until_they_are_set(cli, saved):

@@ -81,7 +81,8 @@ def weights_to_save(layout: Layout) -> Tensors:
 
 def bytes_gathered_on_save(layouts: Sequence[Layout]) -> int:
     """Return the bytes that `gather_on_save` writes beside each checkpoint's own files."""
-    is_on = layouts[0].job.settings.checkpoint.gather_on_save
+    settings = layouts[0].job.settings.checkpoint
+    is_on = settings.gather_on_save and not settings.weights_only
     return _size(layouts, weights_to_save) if is_on else 0
 
 

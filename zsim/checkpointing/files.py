@@ -146,6 +146,11 @@ def one_file(layout: Layout) -> Files:
     return Files(*(at_target(layout.job, size) for size in (state, *weights)))
 
 
+def weights_file(layout: Layout) -> Files:
+    """Return the files of a save in which the target writes the full weights, and no state."""
+    return one_file(layout)._replace(optimizer=at_target(layout.job, 0))
+
+
 def targets_own_file(layout: Layout) -> Files:
     """Return the files of a save in which the target writes only what it holds."""
     is_target, trainable = at_target(layout.job, 1), layout.job.model.trainable
@@ -157,6 +162,8 @@ def targets_own_file(layout: Layout) -> Files:
 def missing_state(*layouts: Layout) -> dict[str, int]:
     """Return the elements whose optimizer state no file holds, by tensor name."""
     lacking, settings = {}, layouts[0].job.settings.checkpoint
+    if settings.weights_only:
+        return {t.name: whole_elements(t) for each in layouts for t in each.job.model.trainable}
     target = settings.target_rank
     for layout in layouts if settings.only_target else ():
         own = [h for h in holders_of(layout, once=False) if target in h.ranks]

@@ -16,6 +16,7 @@ from zsim.checkpointing.files import (
     one_file,
     summed,
     targets_own_file,
+    weights_file,
 )
 from zsim.checkpointing.full_state import load_by_broadcast, save_tensor_by_tensor
 from zsim.checkpointing.loading import (
@@ -88,6 +89,9 @@ def mode_of(layout: Layout, formats: Formats) -> str:
 def format_of(layout: Layout, formats: Formats) -> Format:
     """Return the job's format. A mode that the framework lacks gets the default, with a note."""
     mode, settings = mode_of(layout, formats), layout.job.settings.checkpoint
+    gather = next(iter(formats.values())).gather_on_save
+    if settings.weights_only:
+        return replace(_GATHERED, call="save of the weights alone", save=gather, files=weights_file)
     chosen = {**DEFAULT_FORMATS, **formats}[mode]
     if mode not in formats:
         note = (
@@ -104,7 +108,7 @@ def format_of(layout: Layout, formats: Formats) -> Format:
         return chosen
 
     def save(stage: Stage, saved: Saved) -> Copy | None:
-        next(iter(formats.values())).gather_on_save(stage, saved)
+        gather(stage, saved)
         return chosen.save(stage, saved)
 
     return replace(chosen, save=save)

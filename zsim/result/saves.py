@@ -80,6 +80,8 @@ def resume_failure(
 ) -> ResumeFailure | None:
     """Return why the checkpoint cannot resume, or None if nothing simulated stands in its way."""
     job = layouts[0].job.whole
+    if job.settings.checkpoint.weights_only:
+        return ResumeFailure("it holds only the weights")
     if lost := missing_state(*layouts):
         trainable = sum(len(layout.job.model.trainable) for layout in layouts)
         lacks = f"lacks optimizer state of {len(lost):,} of {trainable:,} tensors"

@@ -151,6 +151,8 @@ class CheckpointSection(Section):
     """The ranks that call save; the default is all."""
     only_target: bool = False
     """The target writes its own optimizer's state, and no other rank's."""
+    weights_only: bool = False
+    """A save is `gather_on_save`'s alone, as with `save_only_model`, and cannot resume."""
     exclude_frozen_parameters: bool = False
     """Save only what is trained, as Hugging Face's Trainer does with adapters."""
     staging: Annotated[str, one_of("kind of memory", "pageable", "pinned")] | None = None

@@ -68,20 +68,27 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
         steps = keys.number("save_steps")
         if keys.string("save_strategy").value == "steps" and (steps.value or 0) >= 1:
             job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))
-    never = keys.has("save_strategy") and not keys.is_on("save_strategy")
-    if is_fsdp and gathers and (never or keys.switch("save_only_model").value):
-        job.gap(
-            "save_strategy" if never else "save_only_model",
-            "the job saves only its weights, and zsim gathers the optimizer's state too",
-            "less",
-            extremes=[{"checkpoint.mode": "sharded"}],
-            phases=["save"],
-        )
+    if is_fsdp and gathers:
+        _put_weights_only(job)
     if config:
         job.put_if(keys.switch("load_best_model_at_end"), "checkpoint.resume", "in-place")
     if keys.is_on("resume_from_checkpoint") and (stated := keys.find("resume_from_checkpoint")):
         # The path may be one that only running the script would tell.
         job.draft.put("checkpoint.resume", "host", f"derived from {stated.place}")
+
+
+def _put_weights_only(job: ParsedJob) -> None:
+    """Put that FSDP gathers no optimizer state, which a job that never saves spares too."""
+    keys = job.keys
+    never = keys.has("save_strategy") and not keys.is_on("save_strategy")
+    if not (never or keys.switch("save_only_model").value):
+        return
+    name = "save_strategy" if never else "save_only_model"
+    if keys.is_on("resume_from_checkpoint"):  # A scenario loads what it saves.
+        reason = "the job saves only its weights, and zsim gathers the state that it resumes from"
+        job.gap(name, reason, "less", extremes=[{"checkpoint.mode": "sharded"}], phases=["save"])
+    else:
+        job.put("checkpoint.weights_only", keys.get(object, name).derive(True))
 
 
 def write_run(job: ParsedJob, plan: PlannedSettings) -> None:
