@@ -23,6 +23,7 @@ Lines = list[tuple[str, str]]
 
 def diagnosis_screen(diagnosis: Crash | MeasuredStep) -> Group:
     """Return the answer and its evidence. What has no room is left to `--json`."""
+    word: str
     if isinstance(diagnosis, Crash):
         word, sentence = diagnosis.cause or "unknown", _crash_sentence(diagnosis)
         lines = _crash_lines(diagnosis)

@@ -100,6 +100,7 @@ class MeasuredStep:
             cause, change = dial.at(factor)
             if not (other := self._simulate(change)):
                 return None
+            suspect = Suspect(cause, dial.check, change, other.step_time)
             miss = other.step_time - self.seconds
             if abs(miss) <= _CLOSE * self.seconds:
                 break
@@ -110,8 +111,7 @@ class MeasuredStep:
             if not far:
                 break
             factor = near[0] + (far[0] - near[0]) * near[1] / (near[1] - far[1])
-        explains = abs(miss) <= _CLOSE_ENOUGH * self.seconds
-        return Suspect(cause, dial.check, change, other.step_time) if explains else None
+        return suspect if abs(miss) <= _CLOSE_ENOUGH * self.seconds else None
 
 
 def _within_range(outcome: Outcome, seconds: float) -> bool:
