@@ -25,7 +25,9 @@ def replica_of(name, tensor=1):
         ("llama-3-8b", 16, 1, 2 * 32 * 1 * 128 * 2),  # A head is never cut.
         ("deepseek-v2-lite", 4, 1, 27 * (512 + 64) * 2),  # Nor is the latent vector.
         ("gemma-2-2b", 1, 8192, 2 * 4 * 256 * 2 * (13 * 8192 + 13 * 4096)),
-        ("qwen3-next-80b-a3b", 1, 1, 2 * 12 * 2 * 256 * 2),  # Every fourth layer attends.
+        # Every fourth layer attends. The others keep a state in fp32, and three inputs.
+        ("qwen3-next-80b-a3b", 1, 1, 2 * 12 * 2 * 256 * 2 + 36 * (32 * 128**2 * 4 + 8192 * 3 * 2)),
+        ("nemotron-nano-9b-v2", 2, 0, 27 * (128 * 80 * 128 * 4 + 12288 * 3 * 2) / 2),
     ],
 )
 def test_the_cache_of_a_sequence(name, tensor, length, expected):

@@ -93,6 +93,18 @@ def test_the_shortcut_agrees_with_full_simulation_of_drawn_steps(sharding, monke
     assert typical < 0.85 * full  # So the waiting is what was checked.
 
 
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_straggler_slows_only_its_own_samples(sharding, monkeypatch):
+    model = {"layers": 2, "hidden": 2048, "heads": 16, "vocab": 32000}
+    stated = zsim.load(scenario(4, sharding, model, samples=24))
+    # In the full simulation, a step counts from when rank 0 starts it, so that must be the last.
+    outcome = zsim.simulate(stated.replace({"cluster.stragglers": {0: 2}}))._outcome
+    shortcut = outcome.step_time
+    monkeypatch.setattr(Folding, "crosses_stages", lambda *_: True)
+    full = np.mean([drawn_step_seconds(outcome.job, step) for step in outcome.job.batches.tokens])
+    assert shortcut == pytest.approx(full, rel=0.03)
+
+
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_a_pipeline_stalls_as_in_full_simulation(schedule):
     model = {"layers": 8, "hidden": 4096, "heads": 32, "vocab": 1000}

@@ -128,6 +128,55 @@ def test_an_engine_apart_takes_ranks_and_no_memory_and_may_overlap():
     assert overlapped.step_time == pytest.approx(phases["sync"] + max(trainer, phases["generate"]))
 
 
+@pytest.mark.parametrize("sharding", [{}, {"sharding": "megatron", "parallel": {"pipeline": 2}}])
+def test_rank_0_broadcasts_to_the_engine_through_its_own_nic(sharding):
+    cluster = {"ranks": 16, "slow_nodes": {1: 3}, "inter_node": {"bandwidth": "8 GB/s"}}
+    cluster["fabric"] = {"cards": 8}
+    result = zsim.simulate(grpo(cluster=cluster, rl__engine__ranks=8, **sharding))
+    (row,) = synced(result).query("axis == 'engine'").itertuples()
+    assert (row.op, row.bytes, row.root, row.group_size) == ("broadcast", 2 * PARAMETERS, 0, 9)
+    least = 3 * 2 * PARAMETERS / 1e9  # Each of a node's eight NICs carries 1 GB/s.
+    assert least < row.end - row.start < result.rl_phases["sync"] < 3 * least
+
+
+@pytest.mark.parametrize(("apart", "rank", "factor"), [(None, 1, 2), (2, 3, 2), (2, 1, 1)], ids=str)
+def test_a_straggler_slows_generation_if_the_engine_runs_on_it(apart, rank, factor):
+    sound, slow = (
+        zsim.simulate(grpo(rl__engine__ranks=apart, cluster__stragglers=each)).rl_phases["generate"]
+        for each in (None, {rank: 2})
+    )
+    assert slow == pytest.approx(factor * sound)
+
+
+@pytest.mark.parametrize("short", [{"rl__mini_batch": 248}, {"training__micro_batch": 48}])
+def test_a_short_last_batch_costs_only_its_own_sequences(short):
+    job = {"rl__prompts": 64, "rl__response_lengths": {"mean": 992, "max": 992}}
+    job |= {"training__micro_batch": 32 if "training__micro_batch" in short else 2}
+    even, uneven = (zsim.simulate(grpo(**job | each)).rl_phases for each in ({}, short))
+    for phase in ("log_probs", "update"):
+        assert uneven[phase] == pytest.approx(even[phase], rel=0.1)
+
+
+def test_sequences_that_share_a_row_do_not_attend_to_each_other_in_log_probs():
+    job = {"model": MODEL, "rl__prompts": 512, "training__attention": "flash2"}
+    joined = zsim.simulate(grpo(training__micro_batch_tokens=512 * 128, **job)).rl_phases
+    rows = zsim.simulate(grpo(training__micro_batch=512, **job)).rl_phases
+    assert joined["log_probs"] == pytest.approx(rows["log_probs"], rel=0.05)
+
+
+def test_grouping_sorts_only_what_a_rank_has_in_one_step():
+    def computed(**changes):
+        varying = grpo(rl__response_lengths={"mean": 100, "max": 500}, **changes)
+        return prepare(varying).batches.tokens.sum()
+
+    assert computed(rl__mini_batch=8, data__grouped=True) == computed(rl__mini_batch=8)
+    assert computed(data__grouped=True) < 0.95 * computed()
+
+
+def test_the_engine_ends_a_response_at_its_max_length():
+    assert set(prepare(grpo(rl__engine__max_length=100)).rollout.engine.responses) == {100 - 32}
+
+
 def test_the_updates_are_ordinary_steps_without_the_reference():
     training = {"micro_batch": 2, "accumulation": 2, "sequence_length": 128}
     plain = zsim.simulate({**GRPO, "model": MODEL, "rl": None, "training": training})
@@ -217,6 +266,9 @@ def test_a_sync_that_gathers_the_whole_model_is_fixed_by_parts():
     ("changes", "message"),
     [
         ({"rl__engine__memory_fraction": 0.1}, "cannot start.*at least 0.13"),
+        ({"rl__engine": {"ranks": 2, "memory_fraction": 0.9}}, "own ranks run out.*at most 0.84"),
+        ({"rl__engine__ranks": 2, "rl__sync__bucket": "7 GiB"}, "the sync's buffers"),
+        ({"model__head": {"labels": 1}}, "generates no tokens"),
         ({"rl__engine__tensor": 3}, "must divide the engine's 4 ranks"),
         ({"rl__engine__ranks": 4}, "must leave the trainer"),
         ({"rl__engine__asynchronous": True}, "devices of its own"),

@@ -244,7 +244,7 @@ class Streams:
 
     def _plan(self, op: Collective) -> TransferPlan:
         tag = op.name if isinstance(op, Message) else None
-        alike = op.op, op.bytes, op.calls, op.group, op.shares, tag
+        alike = op.op, op.bytes, op.calls, op.group, op.shares, op.outside, tag
         if alike not in self._plans:
             plan = self._plans[alike] = self._new_plan(op)
             # It lists every peer, so making one for each would cost their number squared.
@@ -260,6 +260,7 @@ class Streams:
         kind = "send" if op.op in ("recv", "shift") else op.op
         slowness = world.cluster.slowness_of(op.group, int(self.ranks[0]))
         cost = world.collective_cost(kind, op.bytes // op.calls, op.group, op.shares, slowness)
+        cost = op.outside[1] if op.outside else cost
         slowed = [world.cohorts[peer] for peer in peers]
         name: Hashable = op.group, peers[0]
         ends = [(cohort, "collectives") for cohort in slowed]

@@ -9,6 +9,7 @@ import numpy as np
 from zsim.generation.decoding import Decoding, busiest_share, decode
 from zsim.generation.replica import WIDTH, Replica
 from zsim.hardware.cluster import Cluster
+from zsim.hardware.collectives import Cost, collective_cost
 from zsim.hardware.presets import RL
 from zsim.io.errors import ScenarioError
 from zsim.io.units import GIB, format_bytes
@@ -38,14 +39,44 @@ class Engine:
         return self.replica.cluster
 
     @property
+    def ranks(self) -> range:
+        """Return the ranks that it runs on: its own, which are the last ones, or else all."""
+        return range(self.cluster.ranks)[-(self.section.engine.ranks or 0) :]
+
+    @property
+    def pace(self) -> float:
+        """Return how many times as long its slowest rank computes."""
+        return max(self.cluster.stragglers.get(rank, 1.0) for rank in self.ranks)
+
+    @property
     def replicas(self) -> int:
         """Return how many copies of the model generate side by side."""
-        return (self.section.engine.ranks or self.cluster.ranks) // self.replica.tensor
+        return len(self.ranks) // self.replica.tensor
 
     @property
     def budget(self) -> int:
         """Return the bytes that it takes on each of its devices, however small the batch."""
         return math.ceil(self.section.engine.memory_fraction * self.cluster.device.memory)
+
+    @property
+    def own_rank_bytes(self) -> int:
+        """Return what a rank of its own holds in the sync: the budget, and the sync's buffers."""
+        return self.budget + self.section.sync.bucket
+
+    def receiving(self, size: int) -> Cost:
+        """Return the cost of a broadcast from rank 0 to its own ranks.
+
+        Where rank 0 is the only member in its node, all bytes leave through that rank's NIC.
+        """
+        cluster, world = self.cluster, self.cluster.world
+        ways = [("broadcast", world.only(0, *self.ranks))]
+        if self.ranks[0] >= cluster.ranks_per_domain:
+            ways.append(("send", world.only(0, self.ranks[0])))
+        costs = (
+            collective_cost(cluster, op, size, group, slowness=cluster.slowness_of(group, 0))
+            for op, group in ways
+        )
+        return max(costs, key=lambda cost: cost.seconds)
 
     @property
     def cache_bytes(self) -> int:
@@ -74,7 +105,7 @@ class Engine:
         """Return the course of the replica that ends last, at the pace that RL tools reach."""
         slots = min(self.cached_sequences, self.section.engine.max_sequences)
         alone = decode(self.replica, self.queue, self.prompt, slots, self.section.generations)
-        return alone._replace(edges=alone.edges * RL["tools"]["generation_factor"])
+        return alone._replace(edges=alone.edges * RL["tools"]["generation_factor"] * self.pace)
 
 
 def start_engine(
@@ -103,6 +134,16 @@ def start_engine(
             f"the engine cannot start: its budget is {format_bytes(engine.budget)}, and it needs "
             f"{format_bytes(engine.least_budget)} for its weights, its workspace and one "
             f"sequence; {f'give at least {least:g}, or ' * (least < 1)}raise rl.engine.tensor",
+            "rl.engine.memory_fraction",
+        )
+    device = cluster.device
+    beside = max(device.reserve, section.sync.bucket)
+    if section.engine.ranks and engine.budget + beside > device.memory:
+        most = math.floor(100 * (1 - beside / device.memory)) / 100
+        what = "the sync's buffers" if beside > device.reserve else "the device's reserve"
+        raise ScenarioError(
+            f"the engine's own ranks run out of memory: a budget of {format_bytes(engine.budget)} "
+            f"leaves less than {what}, {format_bytes(beside)}; give at most {max(most, 0):g}",
             "rl.engine.memory_fraction",
         )
     return engine

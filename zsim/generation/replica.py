@@ -13,6 +13,8 @@ from zsim.hardware.cluster import Cluster
 from zsim.hardware.presets import RL
 from zsim.model.model import Architecture, Model
 from zsim.model.operators.attention import CoreAttention
+from zsim.model.operators.recurrences import Recurrence
+from zsim.model.precision import FP32
 
 WIDTH = 2
 """An engine computes, and keeps its cache, in 16 bits."""
@@ -45,8 +47,8 @@ class Replica:
         return round(sum(t.elements for t in self.model.tensors) * self.width / self.tensor)
 
     def cache_bytes(self, length: Amounts) -> Amounts:
-        """Return the bytes of one sequence's keys and values. A window keeps only its last ones."""
-        total: Amounts = 0.0
+        """Return the bytes of one sequence's states, keys and values. A window keeps its last."""
+        total: Amounts = self._state_bytes
         for window, size in self._token_bytes.items():
             total = total + size * (np.minimum(length, window) if window else length)
         return total
@@ -63,7 +65,8 @@ class Replica:
     ) -> Amounts:
         """Return the time of one decoding step, for so many sequences of this mean length.
 
-        The weights are read once, unless multiplying takes longer, and so is each cache.
+        The weights are read once, unless multiplying takes longer, and so is each cache. A
+        recurrent state is also written.
         """
         sizes, weights = self.architecture, self._weights
         bandwidth = self.cluster.device.memory_bandwidth * constants["bandwidth_share"]
@@ -71,7 +74,7 @@ class Replica:
         read = (weights.dense + weights.experts * chosen) * self.width / self.tensor
         seconds: Amounts = (
             np.maximum(read / bandwidth, self._gemm_seconds(batch))
-            + batch * self.cache_bytes(length) / bandwidth
+            + batch * (self.cache_bytes(length) + self._state_bytes) / bandwidth
             + self._transfer_seconds(batch)
             + sizes.layers * constants["layer_seconds"]
             + batch * constants["sequence_seconds"]
@@ -103,6 +106,19 @@ class Replica:
         return _Weights(sum(t.elements for t in multiplied) - experts, experts)
 
     @cached_property
+    def _state_bytes(self) -> float:
+        """Return a sequence's bytes of recurrent states, and of convolutions' last inputs."""
+        total = 0
+        for graph, segments in self.model.graphs_with_segments():
+            each = [op.state_elements for op in graph.operators if isinstance(op, Recurrence)]
+            for t in (t for segment in segments if each for t in segment.tensors):
+                if t.name.endswith(".A_log"):  # It has an element for each head.
+                    total += t.elements * each[0] * FP32
+                elif t.name.endswith(".conv1d.weight"):
+                    total += t.shape[0] * (t.shape[-1] - 1) * WIDTH
+        return total / self.tensor
+
+    @cached_property
     def _token_bytes(self) -> Counter[int | None]:
         """Return a token's bytes in the cache, by the window of the layers that keep them."""
         sizes, tensors = self.architecture, self.model.tensors
@@ -113,7 +129,9 @@ class Replica:
             for graph in self.model.graphs
             for op in graph.operators
             if isinstance(op, CoreAttention) and op.causal
-        ] or [(None, sizes.kv_heads, 2 * sizes.head_dim)] * sizes.layers
+        ]
+        if not layers and not self._state_bytes:
+            layers = [(None, sizes.kv_heads, 2 * sizes.head_dim)] * sizes.layers
         found: Counter[int | None] = Counter()
         for window, heads, elements in layers:
             found[window] += max(1, heads // self.tensor) * elements * WIDTH

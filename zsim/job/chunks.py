@@ -60,13 +60,21 @@ class ChunkTable:
     evaluated: Model
     evaluation: Workload
     """An evaluation runs this model, which differs where it must return whole logits."""
-    _by_stage: dict[tuple[Role, int, int], list[tuple[Chunk, ...]]] = field(default_factory=dict)
+    _by_stage: dict[tuple[Role, int, int, int | None], list[tuple[Chunk, ...]]] = field(
+        default_factory=dict
+    )
 
-    def of_stage(self, rank: int, role: Role, sequences: int, length: int) -> tuple[Chunk, ...]:
-        """Return a pipeline rank's chunks for a micro-batch of this shape."""
-        if (key := (role, sequences, length)) not in self._by_stage:
+    def of_stage(
+        self, rank: int, role: Role, sequences: int, length: int, document: int | None = None
+    ) -> tuple[Chunk, ...]:
+        """Return a pipeline rank's chunks for a micro-batch of this shape.
+
+        Its documents are as long as is usual for the role, unless `document` gives their length.
+        """
+        if (key := (role, sequences, length, document)) not in self._by_stage:
             usual = self.evaluation if role == "evaluated" else self.workload
             workload = replace(usual, micro_batch=sequences, sequence_length=length)
+            workload = replace(workload, document_length=document or usual.document_length)
             chunks, pipeline = self._cut(role, workload), self.pipeline
             self._by_stage[key] = [
                 tuple(chunks[pipeline.position(stage, index)] for index in range(pipeline.chunks))

@@ -76,10 +76,14 @@ class Job:
         """Return a stage's chunks of the trained model, at the scenario's own batch shape."""
         return self.chunks_of("trained", self.workload.micro_batch, self.workload.sequence_length)
 
-    def chunks_of(self, role: Role, sequences: int, length: int) -> tuple[Chunk, ...]:
+    def chunks_of(
+        self, role: Role, sequences: int, length: int, document: int | None = None
+    ) -> tuple[Chunk, ...]:
         """Return a stage's chunks of either model, for a micro-batch of any shape."""
         table = self.chunk_table
-        return table.of_stage(self.pipeline_rank, role, sequences, length) if table else ()
+        return (
+            table.of_stage(self.pipeline_rank, role, sequences, length, document) if table else ()
+        )
 
     @property
     def mesh(self) -> Mesh:

@@ -14,8 +14,10 @@ class Rollout(NamedTuple):
     engine: Engine
     scored: Batches
     """These are the micro-batches of `log_probs`."""
-    scoring_passes: int
-    """Each model makes so many forwards on a rank in `log_probs`."""
+    scoring_passes: float
+    """Each model makes so many forwards on a rank in `log_probs`. A short one is a fraction."""
+    training_passes: float
+    """A rank trains on so many micro-batches in all the updates."""
 
     @property
     def tokens(self) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zsim.hardware.cluster import Durations
-from zsim.hardware.collectives import EQUAL, Shares
+from zsim.hardware.collectives import EQUAL, Cost, Shares
 from zsim.mesh import Counts, RankGroup
 from zsim.model.tensors import Tensors
 
@@ -184,6 +184,13 @@ class Collective(Timed):
     """If set, it carries only the elements that these ranks of the shard group own."""
     calls: int = 1
     """It stands for so many calls in a row, and `bytes` is their sum."""
+    outside: tuple[int, Cost] | None = None
+    """So many ranks that run no program, an RL engine's, also take part, which gives this cost."""
+
+    @property
+    def members(self) -> int:
+        """Return how many ranks take part."""
+        return self.group.size + (self.outside[0] if self.outside else 0)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -38,7 +38,10 @@ def engine_sentence(rollout: Rollout | None) -> str:
     engine, settings = rollout.engine, rollout.section.engine
     edges, running = engine.decoding
     most, queued = int(running.max()), len(engine.queue)
-    where = f" on {counted(settings.ranks, 'rank')} of its own" if settings.ranks else ""
+    where = ""
+    if settings.ranks:
+        held = format_bytes(engine.own_rank_bytes)
+        where = f" on {counted(settings.ranks, 'rank')} of its own, with a peak of {held}"
     pace = f"all {queued:,} at once"
     if most < queued:
         limit = "max_sequences" if most == settings.max_sequences else "the KV cache"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from zsim.hardware.cluster import Cluster
 from zsim.mesh import Mesh
 from zsim.parallel.schedules import Pipeline
 from zsim.parallel.uneven import pipeline_costs
@@ -34,6 +35,23 @@ class Epoch(NamedTuple):
     """The mean rank waits this long for ranks, or pipeline stages, with longer samples."""
     padding_seconds: float
     """It computes this long on padding, and on samples that are repeated to even out the ranks."""
+
+
+class Stragglers(NamedTuple):
+    """A straggler slows only its own micro-batches, so the job is also timed without any."""
+
+    shares: NDArray[np.float64]
+    """Each data rank has this share of the worst one's delay."""
+    seconds_at: Callable[[int], float]
+    update: float
+
+
+def slow_shares(cluster: Cluster) -> NDArray[np.float64]:
+    """Return each data rank's delay by its slowest device, as a share of the worst."""
+    delays, data = np.zeros(cluster.mesh.size("data")), cluster.mesh.coordinates("data")
+    for rank, pace in cluster.stragglers.items():
+        delays[data[rank]] = max(delays[data[rank]], pace - 1)
+    return delays / float(delays.max())
 
 
 def lockstep_ranks(step: Iterable[Pass], mesh: Mesh, micro_batches: int) -> int:
@@ -66,6 +84,7 @@ def epoch_of(
     seconds_at: Callable[[int], float],
     update: float,
     compute_share: float,
+    stragglers: Stragglers | None = None,
 ) -> Epoch:
     """Return the epoch's figures.
 
@@ -73,10 +92,16 @@ def epoch_of(
     part of it that does not depend on them. `compute_share` of a mean step is its passes' compute.
     """
     tokens, sizes, shuffles = batches.tokens, simulated_tokens(batches), len(batches.tokens)
-    costs = [(seconds_at(size) - update) / pipeline.micro_batches for size in sizes]
-    own, updates = np.interp(tokens, sizes, costs), batches.steps * update
-    together = _slowest(own, lockstep, pipeline, stalls=pipeline.ranks > 1) + updates
+
+    def costs(step_at: Callable[[int], float], once: float) -> NDArray[np.float64]:
+        each = [(step_at(size) - once) / pipeline.micro_batches for size in sizes]
+        return np.asarray(np.interp(tokens, sizes, each))
+
+    own, updates = costs(seconds_at, update), batches.steps * update
     alone = float(own.mean(axis=2).sum()) / shuffles + updates
+    if stragglers:
+        own += (1 - stragglers.shares) * (costs(*stragglers[1:]) - own)
+    together = _slowest(own, lockstep, pipeline, stalls=pipeline.ranks > 1) + updates
     computed = round(tokens.sum() / shuffles)
     return Epoch(
         batches.steps,

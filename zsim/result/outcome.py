@@ -24,7 +24,7 @@ from zsim.model.tensors import elements_of
 from zsim.partition.balance import Balance, balance_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.doubt import deciding_gaps
-from zsim.result.epoch import Epoch, epoch_of, lockstep_ranks
+from zsim.result.epoch import Epoch, Stragglers, epoch_of, lockstep_ranks, slow_shares
 from zsim.result.interval import StepRange, step_range
 from zsim.result.memory import Memory, Verdict, in_phases, in_step, verdict_of
 from zsim.result.rl_step import RlStep, moving_seconds, rl_step_of
@@ -104,24 +104,33 @@ class Outcome:
     def rl_step(self) -> RlStep | None:
         """Return the seconds of an RL step's phases, if the job has one. It takes further runs."""
         drawn = self.drawn_steps if self.job.rollout else None
-        return drawn and rl_step_of(self.job, self.run, drawn)
+        return drawn and rl_step_of(self.job, self.run, drawn, self._update_seconds)
+
+    @property
+    def _update_seconds(self) -> float:
+        start, end = self.typical.run.window(("update",), self.steady_step)
+        return end - start
 
     @cached_property
     def drawn_steps(self) -> Epoch | None:
         """Return the figures of all the optimizer steps whose micro-batches were drawn."""
-        job, simulate_at, typical = self.job, self.simulate_at, self.typical
-        if not (batches := job.batches) or not simulate_at:
+        job, typical = self.job, self.typical
+        if not (batches := job.batches) or not self.simulate_at:
             return None
-
-        def seconds_at(tokens: int) -> float:
-            return (self if tokens == batches.largest else simulate_at(tokens))._simulated_step
-
         step = (each for each in self.run.program if each.step == self.steady_step)
         lockstep = lockstep_ranks(step, job.mesh, job.pipeline.micro_batches)
-        start, end = typical.run.window(("update",), self.steady_step)
         in_passes = float(compute_seconds(typical, ("forward", "backward")).mean())
         share = in_passes / typical.step_time
-        return epoch_of(batches, job.pipeline, lockstep, seconds_at, end - start, share)
+        update, slow = self._update_seconds, None
+        if max(job.cluster.stragglers.values(), default=1.0) > 1 and job.mesh.size("data") > 1:
+            sound = self.simulate_with({"cluster.stragglers": None})
+            slow = Stragglers(slow_shares(job.cluster), sound._step_at, sound._update_seconds)
+        return epoch_of(batches, job.pipeline, lockstep, self._step_at, update, share, slow)
+
+    def _step_at(self, tokens: int) -> float:
+        assert self.job.batches and self.simulate_at
+        own = self if tokens == self.job.batches.largest else self.simulate_at(tokens)
+        return own._simulated_step
 
     @cached_property
     def step_time_range(self) -> StepRange:

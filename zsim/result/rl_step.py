@@ -86,15 +86,20 @@ def moving_seconds(run: Run, step: int, phases: Collection[str]) -> float:
     )
 
 
-def rl_step_of(job: Job, run: Run, drawn: Epoch) -> RlStep:
-    """Return the steady RL step. `drawn` times many optimizer steps of the job's micro-batches."""
+def rl_step_of(job: Job, run: Run, drawn: Epoch, optimizer: float) -> RlStep:
+    """Return the steady RL step.
+
+    `drawn` times many optimizer steps of the job's micro-batches, and each spends `optimizer`
+    seconds after its last backward.
+    """
     rollout, step, pipeline = job.rollout, job.settings.training.steps, job.pipeline
     assert rollout
     start, end = run.window(("sync",), step)
     forward, tools = _mean_forward(job, run, step), RL["tools"]
     waiting = drawn.seconds / (drawn.seconds - drawn.waiting_seconds)
     log_probs = forward * waiting * (rollout.scoring_passes + pipeline.ranks - 1)
-    update = drawn.seconds / drawn.steps * rollout.section.updates
+    each = (drawn.seconds / drawn.steps - optimizer) / pipeline.micro_batches
+    update = each * rollout.training_passes + optimizer * rollout.section.updates
     phases = (
         end - start,
         rollout.engine.decoding.seconds,
@@ -115,5 +120,5 @@ def _mean_forward(job: Job, run: Run, step: int) -> float:
             if (label := cohort.passes[index].label) and label.micro_batch == len(shapes) - 1:
                 seconds += cohort.edges[index + 1] - cohort.edges[index]
         slowest = max(slowest, seconds)
-    sequences, length = shapes[-1]
+    sequences, length, _ = shapes[-1]
     return slowest * job.rollout.scored.typical / (sequences * length)

@@ -92,10 +92,8 @@ def collectives(outcome: Outcome, rank: int = 0) -> pd.DataFrame:
     labels, counts = [], []
     for span in columns.distinct:
         op, calls = span.operation, []
-        if isinstance(op, Collective) and op.group.size > 1:
-            directions = (
-                [("send", 2), ("recv", 2)] if op.op == "shift" else [(op.op, op.group.size)]
-            )
+        if isinstance(op, Collective) and op.members > 1:
+            directions = [("send", 2), ("recv", 2)] if op.op == "shift" else [(op.op, op.members)]
             calls = [
                 (op_name, op.bytes, op.root, size, op.name, op.group.axis)
                 for op_name, size in directions

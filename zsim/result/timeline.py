@@ -131,7 +131,8 @@ class _CohortTimeline:
         groups = [op.group if isinstance(op, Collective) else None for op in spans.operations]
         self.by_operation["link"] = codes.encode(spans.links)
         self.by_operation["group_size"] = np.array(
-            [g.size if g else MISSING for g in groups], np.int64
+            [op.members if isinstance(op, Collective) else MISSING for op in spans.operations],
+            np.int64,
         )
         self.by_operation["calls"] = np.array(
             [op.calls if isinstance(op, Collective) else 1 for op in spans.operations], np.int64

@@ -28,6 +28,8 @@ class Loader(NamedTuple):
     limit: int
     multiple: int = 1
     """Rows are padded to a multiple of this."""
+    sorts_own: bool = False
+    """Whether grouping sorts only what one rank has in one step, as it must in RL."""
 
 
 class BatchShape(NamedTuple):
@@ -61,6 +63,8 @@ class Batches:
     """Whether causality alone does not say what a token attends to."""
     bound: int = 0
     """Memory is sized for a micro-batch of so many tokens, even if none was drawn."""
+    is_budgeted: bool = False
+    """Whether a step's sequences are spread over its micro-batches by their tokens."""
 
     @property
     def steps(self) -> int:
@@ -148,6 +152,9 @@ def _ordered(rows: Counts, data: DataSection, loader: Loader) -> Counts:
     if not data.grouped:
         return rows
     step = loader.micro_batch * loader.accumulation
+    if loader.sorts_own:
+        own = np.sort(rows.reshape(-1, loader.ranks, step))
+        return own.reshape(*own.shape[:2], -1, loader.micro_batch).swapaxes(1, 2).ravel()
     window = step * max(1, min(len(rows) // (4 * step), _MOST_STEPS_IN_A_WINDOW))
     whole = len(rows) // window * window
     windows = -np.sort(-rows[:whole].reshape(-1, window)), -np.sort(-rows[whole:])

@@ -30,6 +30,7 @@ def budgeted_batches(
         tokens=np.maximum(tokens + -tokens % loader.multiple, loader.multiple),
         pairs=pairs,
         needs_mask=True,
+        is_budgeted=True,
         bound=max(loader.limit, min(budget, each * loader.limit)),
     )
 

@@ -156,7 +156,9 @@ def values_in_effect(layout: Layout) -> dict[str, str]:
         "cluster.device.reserve": format_bytes(cluster.device.reserve),
         "cluster.device.allocator": cluster.device.allocator,
         "cluster.device.fragmentation": settings.cluster.device.fragmentation,
-        "cluster.ranks_per_node": cluster.ranks_per_node,
+        "cluster.ranks_per_node": (
+            job.rollout.engine.cluster if job.rollout else cluster
+        ).ranks_per_node,
         "cluster.intra_node.bandwidth": format_bandwidth(cluster.intra_node.bandwidth),
         "cluster.inter_node.bandwidth": format_bandwidth(cluster.inter_node.bandwidth)
         if cluster.nodes > 1

@@ -1,6 +1,7 @@
 """From the `rl` section to the trainer's ranks and batches, and to the engine beside it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 from zsim.gaps import Gap
 from zsim.generation.engine import start_engine
 from zsim.io.errors import ScenarioError
+from zsim.io.schema import parse
 from zsim.job.job import Job
 from zsim.job.rollout import Rollout
 from zsim.mesh import Counts
+from zsim.model.transforms.head import Head
 from zsim.samples.batches import Batches, Loader, draw_batches
 from zsim.samples.budget import budgeted_batches
 from zsim.samples.lengths import USUAL_SAMPLES, sample_lengths
@@ -44,7 +47,12 @@ def on_trainer_ranks(settings: Settings) -> Settings:
     if rl.engine.ranks >= cluster.ranks:
         message = f"must leave the trainer some of the {cluster.ranks} cluster.ranks"
         raise ScenarioError(message, "rl.engine.ranks")
-    left = cluster.model_copy(update={"ranks": cluster.ranks - rl.engine.ranks})
+    whole, ranks = cluster.build(), cluster.ranks - rl.engine.ranks
+    stragglers = {str(rank): pace for rank, pace in whole.stragglers.items() if rank < ranks}
+    slow = {
+        str(n): pace for n, pace in whole.slow_nodes.items() if n * whole.ranks_per_node < ranks
+    }
+    left = cluster.model_copy(update={"ranks": ranks, "stragglers": stragglers, "slow_nodes": slow})
     return settings.model_copy(update={"cluster": left})
 
 
@@ -70,6 +78,8 @@ def with_rl_batches(
     for key, value in derived.items():
         if training.stated(key) and getattr(training, key) not in (value, rl.length_limit):
             remarks.notes.append(f"training.{key} has no effect: rl's own keys decide it.")
+    for key in filter(settings.data.stated, ("samples", "epochs")):
+        remarks.notes.append(f"data.{key} has no effect: training.tokens gives an RL run's length.")
     # The tools join sequences only under FlashAttention, or under Megatron's own kernels.
     joins = trained.data.batching == "padding-free" and settings.sharding.framework != "megatron"
     if joins and not training.stated("attention"):
@@ -95,17 +105,28 @@ def rollout_of(job: Job, stated: Settings, batches: RlBatches) -> Rollout:
     assert rl
     if rl.sync.gather == "adapters" and not any(t.is_adapter for t in job.model.tensors):
         raise ScenarioError("the model has no adapters", "rl.sync.gather")
+    head = stated.model.get("head") if isinstance(stated.model, Mapping) else None
+    if head and not parse(Head, head, "model.head").keeps_logits:
+        raise ScenarioError("a model with this head generates no tokens for rl", "model.head")
     prompts, responses = _lengths(rl, job.folder, rl.sequences)
     cluster, precision = stated.cluster.build(), job.workload.precision
     engine = start_engine(rl, job.model, precision, cluster, prompts, responses)
     taken = ("tensor", "memory_fraction", "sleep", "max_sequences")
     for key in (key for key in taken if not rl.engine.stated(key)):
         job.remarks.assumptions[f"rl.engine.{key}"] = str(getattr(rl.engine, key)).lower()
-    rounds = (
-        rl.sequences / (rl.mini_batch or rl.sequences) if batches.scored is batches.trained else 1
-    )
-    passes = math.ceil(rounds * batches.scored.loader.accumulation)
-    return Rollout(rl, engine, batches.scored, passes)
+    mini_batch = rl.mini_batch or rl.sequences
+    trained = scored = _passes(batches.trained, mini_batch) * rl.sequences / mini_batch
+    if batches.scored is not batches.trained:
+        scored = _passes(batches.scored, rl.sequences)
+    return Rollout(rl, engine, batches.scored, scored, trained * rl.epochs)
+
+
+def _passes(batches: Batches, sequences: int) -> float:
+    """Return a rank's micro-batches for a step of so many sequences. A short one is a fraction."""
+    loader = batches.loader
+    if batches.is_budgeted:
+        return loader.accumulation
+    return -(-sequences // loader.ranks) / loader.micro_batch
 
 
 def _lengths(rl: RlSection, folder: Path, count: int) -> tuple[Counts, Counts]:
@@ -116,7 +137,10 @@ def _lengths(rl: RlSection, folder: Path, count: int) -> tuple[Counts, Counts]:
         for lengths in [getattr(rl, key)]
     )
     random = np.random.default_rng(1)
-    return random.permutation(prompts), random.permutation(responses)
+    prompts, responses = random.permutation(prompts), random.permutation(responses)
+    if most := rl.engine.max_length:  # The engine ends a response there.
+        responses = np.minimum(responses, np.maximum(most - prompts, 1))
+    return prompts, responses
 
 
 def _draw(
@@ -135,7 +159,7 @@ def _draw(
     multiple = math.lcm(data.pad_multiple, parts)
     limit = rl.length_limit + -rl.length_limit % multiple
     size = min(size, -(-sequences // ranks))
-    loader = Loader(ranks, size, -(-sequences // (ranks * size)), limit, multiple)
+    loader = Loader(ranks, size, -(-sequences // (ranks * size)), limit, multiple, sorts_own=True)
     is_joined = bool(budget) or data.batching in ("padding-free", "pack")
     batching = "padding-free" if is_joined else data.batching
     data = data.model_copy(update={"batching": batching, "drop_last": False, "drop_long": False})

@@ -13,6 +13,7 @@ from zsim.job.chunks import Role
 from zsim.job.job import Job
 from zsim.job.rollout import Rollout
 from zsim.parallel.schedules import PassKind, Pipeline, Slot
+from zsim.samples.batches import BatchShape
 from zsim.training.offload import STATES, State
 from zsim.training.p2p import P2pBatch, forward_only, with_p2p
 
@@ -29,6 +30,8 @@ class Batch(NamedTuple):
     is_last: bool
     sequences: int
     length: int
+    document: int | None = None
+    """Where samples share a row, they attend as documents of this length would."""
 
 
 class Action(NamedTuple):
@@ -101,11 +104,11 @@ def evaluation_actions(job: Job, number: int, sequences: int, length: int) -> li
     return _forwards(job, roles, Batch(number, False, sequences, length), "evaluation")
 
 
-def scored_shapes(job: Job, rollout: Rollout) -> list[tuple[int, int]]:
+def scored_shapes(job: Job, rollout: Rollout) -> list[BatchShape]:
     """Return the micro-batches that are run in `log_probs`: the largest, and then a mean one."""
     if job.model.traced_with:  # A trace has only its own shape.
-        return [(job.workload.micro_batch, job.workload.sequence_length)]
-    return [rollout.scored.shape(n)[:2] for n in (rollout.scored.largest, rollout.scored.typical)]
+        return [BatchShape(job.workload.micro_batch, job.workload.sequence_length, None)]
+    return [rollout.scored.shape(n) for n in (rollout.scored.largest, rollout.scored.typical)]
 
 
 def move(job: Job, phase: str, *needed: State) -> Action:

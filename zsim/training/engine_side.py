@@ -36,7 +36,9 @@ class EngineSide:
         self._wake_cache()
         if not self.settings.asynchronous:
             name = "wait for the engine" if self.settings.ranks else "generate"
-            self.out.compute(name, self.engine.decoding.seconds)
+            # A straggler among the engine's ranks stretches this again.
+            pace = 1.0 if self.settings.ranks else self.engine.pace
+            self.out.compute(name, self.engine.decoding.seconds / pace)
         self._sleep()
 
     def _wake_cache(self) -> None:

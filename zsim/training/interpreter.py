@@ -88,7 +88,8 @@ class Interpreter:
                     self._call_hook(action)
 
     def _chunks(self, action: Action) -> tuple[Chunk, ...]:
-        return self.job.chunks_of(action.model, action.batch.sequences, action.batch.length)
+        batch = action.batch
+        return self.job.chunks_of(action.model, batch.sequences, batch.length, batch.document)
 
     def _transfer(self, action: Action) -> None:
         if (chunks := self._chunks(action)) not in self._p2p:

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from zsim.generation.engine import Engine
 from zsim.generation.replica import WIDTH
-from zsim.hardware.collectives import collective_cost
 from zsim.job.rollout import Rollout
+from zsim.mesh import RankGroup
 from zsim.model.tensors import Segment, Tensor, Tensors
 from zsim.program.operations import COMPUTE, Category
 from zsim.scenario.rl import SyncSection
@@ -23,13 +26,22 @@ def write_sync(stage: Stage, rollout: Rollout) -> None:
     if job.pipeline.ranks > 1:
         _between_stages(stage, sync)
     size = WIDTH * sum(t.elements for t in _sent(sync, job.whole.model.tensors))
-    if rollout.section.engine.ranks:  # Its ranks run no program, so only the time is written.
-        cluster = rollout.engine.cluster
-        cost = collective_cost(cluster, "broadcast", size, cluster.world)
-        out.compute("broadcast to the engine", cost.seconds)
+    if rollout.section.engine.ranks:
+        _broadcast(stage, rollout.engine, size)
     else:
         stage.copy_on_device("copy into the engine", size // rollout.engine.replica.tensor)
     out.free(bucket)
+
+
+def _broadcast(stage: Stage, engine: Engine, size: int) -> None:
+    """Rank 0 sends the weights to all the engine's own ranks, and the other trainers wait."""
+    out, cluster, step = stage.out, stage.job.cluster, stage.out.passes[-1].step
+    if not stage.job.pipeline_rank:
+        out.begin(step, "sync", np.arange(cluster.ranks) == 0)
+        alone, outside = RankGroup(1, axis="engine"), (len(engine.ranks), engine.receiving(size))
+        out.collective(NAME, "broadcast", size, alone, COMPUTE, root=0, outside=outside)
+    out.begin(step, "sync")
+    out.collective("barrier", "all_reduce", 1, cluster.world, COMPUTE)
 
 
 def _sent(sync: SyncSection, tensors: Iterable[Tensor]) -> Tensors:

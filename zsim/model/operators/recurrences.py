@@ -76,6 +76,11 @@ class Recurrence(Operator):
 
     chunk: int
 
+    @property
+    def state_elements(self) -> int:
+        """Return the size of the state that one head carries."""
+        raise NotImplementedError
+
     def shard_dims(self) -> dict[str, int]:
         return dict.fromkeys(("A_log", "dt_bias", "D"), 0)
 
@@ -92,6 +97,10 @@ class GatedDeltaRule(Recurrence):
     key_dim: int
     value_dim: int
     chunk: int = 64
+
+    @property
+    def state_elements(self) -> int:
+        return self.key_dim * self.value_dim
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         mixed, rates, decays = inputs
@@ -194,6 +203,10 @@ class SelectiveScan(Recurrence):
 
     head_dim: int
     state_dim: int
+
+    @property
+    def state_elements(self) -> int:
+        return self.head_dim * self.state_dim
 
     def run(self, tape: Tape, *inputs: Value) -> Value:
         mixed, steps = inputs
