@@ -98,6 +98,8 @@ def test_if_nothing_fits_the_nearest_miss_is_explained(cli, saved, tmp_path):
         "--vary",
         "sharding.framework=ddp,fsdp",
         "--pin",
+        "offload",
+        "--pin",
         "parallel",
         "--jobs",
         1,
