@@ -155,7 +155,8 @@ def test_where_no_plan_fits_the_screen_says_what_would(cli, saved):
         cli("plan", saved(data), "--pin", "sharding.framework", "--jobs", 1).out.split()
     )
     assert screen.startswith("out-of-memory: no plan fits")
-    assert "cluster.host_memory=" in screen and "GPUs, with a larger batch" in screen
+    assert "Fix --set sharding.options.offload_policy=cpu" in screen
+    assert "cluster.host_memory=" in screen and "of host memory" in screen.partition("Fix")[2]
 
 
 @pytest.mark.parametrize(

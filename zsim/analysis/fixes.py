@@ -129,7 +129,7 @@ def fix_for(outcome: Outcome) -> Fix | None:
         phases = RL_PHASES
     elif first.phase in STEP_PHASES:
         phases = STEP_PHASES
-    elif first.phase == "init" and outcome.verdict.worst.space == "device":
+    elif first.phase == "init" and (verdict.worst is verdict.device or verdict.device.room < 0):
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
     search, candidates = _FixSearch(outcome, phases), fix_candidates(outcome, first.phase)
     if verdict.as_read == "tight" and (
@@ -184,7 +184,8 @@ def _last_resorts(search: "_FixSearch", plain: Sequence[FixCandidate]) -> Iterat
 class _FixSearch:
     def __init__(self, outcome: Outcome, phases: tuple[str, ...]) -> None:
         self.outcome, self.phases = outcome, phases
-        fit = outcome.verdict_in(phases).worst
+        verdict = outcome.verdict_in(phases)
+        fit = verdict.device if verdict.device.room < 0 else verdict.worst  # A host is cheaper.
         self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
         from zsim.jobfiles.launch.changes import Editor  # It brings every tool's reader.
 

@@ -149,7 +149,7 @@ def flat_settings(job: Job) -> Values:
         "cluster.ranks": job.cluster.ranks,
         "cluster.ranks_per_node": job.cluster.ranks_per_node,
         **_parallel_values(job),
-        "training.sequence_length": workload.sequence_length,
+        "training.sequence_length": job.length_limit,
         "training.micro_batch": training.micro_batch,
         "training.accumulation": training.accumulation,
         "training.precision": job.workload.precision.name,

@@ -375,7 +375,8 @@ def write_arguments(
         keys.set(max(1, sequences // (per_sample * batch)), "gradient_accumulation_steps")
     compute = plan.job.workload.precision.compute
     before = str(plan.original.get("training.precision"))
-    if before == "bf16-true" != plan["training.precision"] or not before.startswith(compute):
+    is_stated = before != "bf16-true" and before.startswith(compute)
+    if plan.changes("training.precision") and not is_stated:
         for dtype in ("bf16", "fp16"):
             if dtype in (compute, "bf16") or keys.has(dtype):
                 keys.set(dtype == compute, dtype)

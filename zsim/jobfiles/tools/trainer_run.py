@@ -1,7 +1,7 @@
 """This module reads what Trainer does around its steps: sampling, evaluating, saving, reloading."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
@@ -103,15 +103,11 @@ def write_run(job: ParsedJob, plan: PlannedSettings) -> None:
         if config and config.document and config.keys.switch(*_GATHERS).value:
             config.keys.set(False, *_GATHERS)
     if plan.changed_setting(job.draft, "data.grouped", False):
-        is_switch = "group_by_length" in known and "group_by_length" not in _retired(job)
-        if is_switch or any(job.retired_keys()):
+        has_own = "group_by_length" in known and known["group_by_length"].default is False
+        if has_own or "train_sampling_strategy" not in known or any(job.retired_keys()):
             keys.set(True, "group_by_length")
         else:
             keys.set("group_by_length", "train_sampling_strategy")
-
-
-def _retired(job: ParsedJob) -> Collection[str]:
-    return job.keys.table.retired if job.keys.table else ()
 
 
 def write_batching(job: ParsedJob, plan: PlannedSettings, switches: Mapping[str, str]) -> None:
