@@ -131,6 +131,8 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
     [
         ("a.sh", f"{START} \\ \n {BATCH} 4", "blank behind a backslash"),
         ("a.sh", f"{START} \N{EN DASH}bf16", "typographic dash"),
+        ("a.sh", f"{START} --output_dir out\N{NO-BREAK SPACE}--bf16", "no-break space joins"),
+        ("a.sh", "swift\N{NO-BREAK SPACE}sft", "has no-break spaces"),
         ("a.sh", f"N=3\n[ $N = 4 ] || exit 1\n{START}", "exits on line 2"),
         ("a.sh", f"source env.sh\n{START} {BATCH} $B", r"env\.sh was not found"),
         ("a.sh", "deepspeed --module openrlhf.cli.train_sft --pretrain x", "OpenRLHF"),

@@ -163,6 +163,14 @@ def launch_size(launcher: Launcher, accelerate: Keys) -> LaunchSize:
     return LaunchSize(nodes=_count(variables, "NNODES", _ONE_NODE), per_node=per_node)
 
 
+def passed_on_size(keys: Keys) -> LaunchSize | None:
+    """Return the counts that a tool's own command passes on to torchrun, if it states them."""
+    if not (each := keys.count("nproc_per_node")).value:
+        return None
+    nodes = keys.count("nnodes", default=1)
+    return LaunchSize(each.derive(each.value * nodes.value), nodes)
+
+
 def _deepspeed_size(keys: Keys, devices: Entry) -> LaunchSize:
     if (stated := keys.find("include")) and not first_unknown(str(stated.value)):
         slots = [host.partition(":")[2] for host in str(stated.value).split("@")]

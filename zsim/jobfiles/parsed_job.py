@@ -13,7 +13,13 @@ from zsim.jobfiles.documents import JobFiles
 from zsim.jobfiles.draft import Draft, Entry
 from zsim.jobfiles.fsdp_dialects import TRAINER, FsdpDialect
 from zsim.jobfiles.keys import Keys, Statement
-from zsim.jobfiles.launchers import Launcher, LaunchSize, launch_size, put_launch_size
+from zsim.jobfiles.launchers import (
+    Launcher,
+    LaunchSize,
+    launch_size,
+    put_launch_size,
+    variable_keys,
+)
 from zsim.jobfiles.shell.unknown import first_unknown, readable
 from zsim.model.model import Model
 from zsim.model.preset_names import preset_named, quantization_named
@@ -58,6 +64,11 @@ class ParsedJob:
     def is_from_file(self) -> bool:
         """Return whether there is a job file, and not only the configs that `init` was given."""
         return bool(self.keys.statements.keys() - {"deepspeed"})
+
+    @property
+    def variables(self) -> Keys:
+        """Return the environment variables that the job is started with."""
+        return variable_keys(self.launcher.variables, self.launcher.keys.document)
 
     def put(self, key: str, entry: Entry) -> None:
         """Put an entry under a scenario key. The first value for a key stands."""

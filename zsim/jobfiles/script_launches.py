@@ -28,6 +28,8 @@ _CONFIG_FLAGS = ("config", "job.config_file", "config_file", "recipe")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _DOES_NOT_TRAIN = re.compile("preprocess|eval|infer|merge|export|convert|generat|serve")
 _HOLDS_FLAGS = re.compile("(?i)args|opts|options|flags|params|extra")
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_JOINED_FLAG = re.compile(rf"^--[\w.-]++{_NO_BREAK}|{_NO_BREAK}--\w")
 _TYPESET_FLAG = re.compile(r"-?[\u2010-\u2015\u2212]+-?[a-z]")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _ASSIGNS = re.compile(r'\b(\w++)\+?=(?!"?\$\{?\1\b)')
@@ -76,6 +78,8 @@ def script_runs(text: str, files: JobFiles) -> Runs:
         elif script.launches:
             scripts.append(script)
     if not scripts:
+        if _NO_BREAK in text:
+            why += "; it has no-break spaces, which do not end a word, so retype them"
         raise ScenarioError(f"this script starts no training program that zsim knows{why}")
     return Runs(scripts, not waiting)
 
@@ -155,6 +159,10 @@ def open_launch(launch: Launch, script: Document, files: JobFiles, draft: Draft)
         )
     if typeset := next(filter(_TYPESET_FLAG.match, command.words), None):
         message = f"{readable(typeset)} starts with a typographic dash; write two hyphens"
+        raise ScenarioError(message, line=command.line)
+    joined = (word for word in command.words if _JOINED_FLAG.search(word))
+    if word := next(joined, None):
+        message = f"a no-break space joins {readable(word)} into one word; retype it"
         raise ScenarioError(message, line=command.line)
     if not (parts := split_command(command.words)) or not parts.program:
         raise ScenarioError("zsim cannot tell which program this starts", line=command.line)

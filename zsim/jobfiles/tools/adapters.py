@@ -45,6 +45,13 @@ def put_lora(
         job.gap(dora, "DoRA's norms of the merged weights are not modelled", "more")
 
 
+def doubt_saved(job: ParsedJob, name: str, rank: str) -> None:
+    """Make a gap of the saved adapter that the key `name` loads, unless `rank` is stated too."""
+    if job.keys.is_on(name) and not job.keys.has(rank):
+        reason = "the saved adapter's rank and targets are not read"
+        job.gap(name, reason, "either", settled_by=["model.lora.rank"])
+
+
 def _matching_targets(job: ParsedJob, targets: Entry) -> Entry:
     """Drop the targets that match no module, as PEFT does as long as another matches."""
     kept = [name for name in targets.value if is_target(job.model, name)]

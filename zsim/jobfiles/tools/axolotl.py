@@ -1,20 +1,19 @@
 """This module reads and writes axolotl's YAML."""
 
-import json
-import math
 from pathlib import PurePosixPath
 from typing import Any
 
 from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import AXOLOTL
-from zsim.jobfiles.launchers import LaunchSize
+from zsim.jobfiles.launchers import LaunchSize, passed_on_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import adapters, axolotl_rules, axolotl_weights, trainer_core, trainer_run
 from zsim.jobfiles.tools.axolotl_rules import ATTENTION_FLAGS, BITSANDBYTES_ADAM, LOSSES
 from zsim.jobfiles.tools.axolotl_weights import cuts_cross_entropy, plugins
+from zsim.jobfiles.tools.ds_config import ON_HOST, supply_built_in
 from zsim.jobfiles.tools.tool import Request, Tool
 
 OWN_KEYS = ("base_model", "sequence_len")
@@ -40,7 +39,6 @@ _PLUGIN_GAPS = {
 _OPTIMIZERS = {"optimi_adamw": "adamw_hf", "adopt_adamw": "adamw_torch", "adamc": "adamw_torch"}
 """These keep AdamW's two moments, and update them as the optimizer beside them does."""
 _SMALLER_OPTIMIZERS = ("dion", "sinkgd", "muon_8bit", "flash_adam", "flash_adamw")
-_ON_HOST = {"device": "cpu", "pin_memory": True}
 _STAGE_3 = {
     **{"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto"},
     **{"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"},
@@ -51,9 +49,9 @@ _DEEPSPEED_CONFIGS: dict[str, dict[str, Any]] = {
     "zero1.json": {"stage": 1, "overlap_comm": True},
     "zero2.json": {"stage": 2, "overlap_comm": True, "offload_optimizer": {"device": "cpu"}},
     **dict.fromkeys(("zero3.json", "zero3_bf16.json"), _STAGE_3),
-    "zero3_bf16_cpuoffload_params.json": _STAGE_3 | {"offload_param": _ON_HOST},
+    "zero3_bf16_cpuoffload_params.json": _STAGE_3 | {"offload_param": ON_HOST},
     "zero3_bf16_cpuoffload_all.json": _STAGE_3
-    | dict.fromkeys(("offload_param", "offload_optimizer"), _ON_HOST),
+    | dict.fromkeys(("offload_param", "offload_optimizer"), ON_HOST),
 }
 """These stand for the files of `axolotl fetch deepspeed_configs`. Only zero2.json is checked."""
 _ZERO = "sharding.options.zero_optimization."
@@ -73,7 +71,7 @@ def read(job: ParsedJob) -> None:
     axolotl_rules.check(keys)
     shard_size = _put_mesh(job)
     job.put_length(keys.count("sequence_len"), "sequence_len", _batching(job))
-    job.put("data.epochs", _epochs(job))
+    trainer_run.put_epochs(job, "num_epochs")
     _put_collation(job)
     method = keys.choice(_METHODS, "rl", default="sft")
     if method.value != "sft" or keys.is_on("reward_model"):
@@ -123,8 +121,7 @@ def _supply_ds_config(job: ParsedJob) -> None:
     path = PurePosixPath(name := str(stated.value).strip() if stated else "")
     zero = _DEEPSPEED_CONFIGS.get(path.name)
     if zero and path.parent.name == "deepspeed_configs" and not job.files.find(name):
-        halves = {dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")}
-        job.files.replaced.setdefault(name, json.dumps({"zero_optimization": zero, **halves}))
+        supply_built_in(job, name, zero)
         if path.name == "zero2.json":
             job.note(f"{name} was not found, so it is taken as axolotl's; --deepspeed gives yours.")
             return
@@ -152,9 +149,7 @@ def _put_mesh(job: ParsedJob) -> Entry | None:
     experts = keys.count("expert_parallel_size", default=1)
     others = replicas.value * experts.value * job.degree("tensor") * job.degree("context")
     size = LaunchSize(shards.derive(shards.value * others)) if shards.value else None
-    if (per_node := keys.count("nproc_per_node")).value:
-        nodes = keys.count("nnodes", default=1)
-        size = LaunchSize(per_node.derive(per_node.value * nodes.value), nodes)
+    size = passed_on_size(keys) or size
     if (launcher := keys.string("launcher")).value == "python":
         size = LaunchSize(launcher.derive(1))
     if keys.is_on("use_ray"):
@@ -195,11 +190,6 @@ def _put_collation(job: ParsedJob) -> None:
     job.put_if(keys.switch("dataloader_drop_last", default=True), "data.drop_last", True)
     if job.draft.get("data.batching") == "pad" and not keys.has("pad_to_sequence_len", "rl"):
         job.put("data.pad_multiple", keys.count("pad_to_multiple_of", default=64))
-
-
-def _epochs(job: ParsedJob) -> Entry:
-    epochs = job.keys.number("num_epochs", default=1)
-    return epochs._replace(value=math.ceil(epochs.value) if epochs.value > 1 else None)
 
 
 def _half(job: ParsedJob) -> Entry:

@@ -56,9 +56,7 @@ def _put_adapter(job: ParsedJob) -> None:
     adapters.put_lora(job, keys.count("lora_r"), targets, keys.strings("lora_modules_to_save"))
     if (kind := keys.string("adapter").value) not in ("lora", "qlora"):
         job.gap("adapter", f"{kind} is simulated as LoRA", "either")
-    if keys.is_on("lora_model_dir") and not keys.has("lora_r"):
-        reason = "the saved adapter's rank and targets are not read"
-        job.gap("lora_model_dir", reason, "either", settled_by=["model.lora.rank"])
+    adapters.doubt_saved(job, "lora_model_dir", "lora_r")
     others = ("rl", "load_in_8bit", "trust_remote_code")
     is_automatic = not keys.has(*LORA_KERNELS, "lora_embedding_kernel")
     named = next(filter(keys.is_on, LORA_KERNELS), None)

@@ -1,5 +1,6 @@
 """This module reads and writes the ds_config of a job under Trainer or accelerate."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from zsim.jobfiles.tools.accelerate import distributed_type, leave_sharding_to_t
 
 TOTAL, MICRO_BATCH, ACCUMULATION = BATCH_KEYS
 CLIPPING = "gradient_clipping"
+ON_HOST = {"device": "cpu", "pin_memory": True}
 _IN_ACCELERATE = {
     "zero_stage": "zero_optimization.stage",
     "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
@@ -66,6 +68,16 @@ class DsConfig:
         """Return zsim's name for its optimizer, if it has one."""
         kind = self.keys.string("optimizer.type", default="")
         return kind.derive(optimizer_name(kind.value, self.keys.is_on("optimizer.params.momentum")))
+
+
+def supply_built_in(job: ParsedJob, name: str, zero: dict[str, Any]) -> None:
+    """Stand in for a tool's own ds_config, which leaves all but these ZeRO settings to Trainer."""
+    config = {
+        **{dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")},
+        **dict.fromkeys((*BATCH_KEYS, CLIPPING), "auto"),
+        "zero_optimization": zero,
+    }
+    job.files.replaced.setdefault(name, json.dumps(config, indent=2))
 
 
 def ds_config_of(job: ParsedJob) -> DsConfig | None:

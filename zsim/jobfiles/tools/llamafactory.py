@@ -6,7 +6,7 @@ from functools import partial
 from zsim.gaps import Overrides
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.fsdp_dialects import LLAMA_FACTORY
-from zsim.jobfiles.launchers import LaunchSize, variable_keys
+from zsim.jobfiles.launchers import LaunchSize
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
@@ -129,10 +129,8 @@ def _put_tuning(job: ParsedJob, stage: Entry) -> None:
         _put_frozen_blocks(job)
     if kind.value == "full" and job.model.patching:
         adapters.put_trained(job, keys.switch(_FREEZES["tower"]), partial(_may_train, job))
-    resumes = keys.has("adapter_name_or_path") and not keys.is_on("create_new_adapter")
-    if resumes and not keys.has("lora_rank"):
-        reason = "the saved adapter's rank and targets are not read"
-        job.gap("adapter_name_or_path", reason, "either", settled_by=["model.lora.rank"])
+    if not keys.is_on("create_new_adapter"):
+        adapters.doubt_saved(job, "adapter_name_or_path", "lora_rank")
     if keys.is_on("quantization_bit"):
         why = "LLaMA-Factory quantizes only for finetuning_type lora or oft"
         keys.refuse("quantization_bit", why, kind.value in ("full", "freeze"))
@@ -174,7 +172,7 @@ def _put_frozen_blocks(job: ParsedJob) -> None:
 
 def _put_allocator(job: ParsedJob, uses_megatron: bool) -> None:
     """`llamafactory-cli` turns expandable segments on where it starts torchrun itself."""
-    variables = variable_keys(job.launcher.variables, job.keys.document)
+    variables = job.variables
     is_own = job.launcher.name in ("", "llamafactory-cli", "lmf") and not job.accelerate.statements
     starts_torchrun = job.draft.get("cluster.ranks") > 1 and not job.keys.has("ray_num_workers")
     starts_torchrun |= variables.is_on("FORCE_TORCHRUN") or uses_megatron

@@ -1,7 +1,6 @@
 """This module reads LLaMA-Factory's keys for Megatron-Core, which mcore_adapter takes."""
 
 from zsim.jobfiles.draft import Entry, first_enabled
-from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 
 _DEGREES = {
@@ -35,7 +34,7 @@ KEYS = (
 
 def is_used(job: ParsedJob) -> bool:
     """Return whether the job's variables or keys ask for Megatron-Core."""
-    variables = variable_keys(job.launcher.variables, job.keys.document)
+    variables = job.variables
     return variables.is_on("USE_MCA") or job.keys.is_on("use_mca") or job.keys.has(*KEYS)
 
 

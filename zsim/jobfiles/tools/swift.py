@@ -5,22 +5,21 @@ import math
 import re
 from dataclasses import replace
 
-from zsim.frameworks.deepspeed.options import BATCH_KEYS
 from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.fsdp_dialects import SWIFT
 from zsim.jobfiles.keys import Keys, Statement, named_document
-from zsim.jobfiles.launchers import LaunchSize, launch_size, variable_keys
+from zsim.jobfiles.launchers import LaunchSize, launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.shell.unknown import first_unknown
 from zsim.jobfiles.tools import adapters, swift_common, trainer_core, trainer_run
+from zsim.jobfiles.tools.ds_config import ON_HOST, supply_built_in
 from zsim.jobfiles.tools.tool import Request, Tool
 
 _DEFAULT_GLOBAL_BATCH = 16
-_ON_HOST = {"device": "cpu", "pin_memory": True}
-_OFFLOAD = {"offload_optimizer": _ON_HOST}
+_OFFLOAD = {"offload_optimizer": ON_HOST}
 _BUCKET = {"reduce_bucket_size": 200_000_000}
 _STAGE_THREE = dict.fromkeys(
     ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
@@ -30,7 +29,7 @@ _BUILT_IN: dict[str, dict[str, object]] = {
     **{f"zero{stage}": {"stage": stage, **_BUCKET} for stage in range(3)},
     "zero2_offload": {"stage": 2, **_BUCKET, **_OFFLOAD},
     "zero3": {"stage": 3, **_STAGE_THREE},
-    "zero3_offload": {"stage": 3, **_STAGE_THREE, **_OFFLOAD, "offload_param": _ON_HOST},
+    "zero3_offload": {"stage": 3, **_STAGE_THREE, **_OFFLOAD, "offload_param": ON_HOST},
 }
 _FSDP = ("fsdp", "fsdp1")
 _FSDP_OPTIONS = "full_shard auto_wrap"
@@ -118,7 +117,7 @@ def _ray_size(job: ParsedJob) -> LaunchSize | None:
 def _put_device_map(job: ParsedJob) -> int:
     """Put a pipeline where a process sees several GPUs, and return the number of processes."""
     keys, draft, launcher = job.keys, job.draft, job.launcher
-    variables = variable_keys(launcher.variables, keys.document)
+    variables = job.variables
     ranks: int = draft.get("cluster.ranks")
     visible = variables.find("CUDA_VISIBLE_DEVICES")
     if not visible or first_unknown(visible.value) or keys.is_on("use_ray"):
@@ -202,12 +201,7 @@ def _put_optimizer(job: ParsedJob) -> None:
 def _open_deepspeed(job: ParsedJob) -> None:
     """Supply the ds_config that comes with ms-swift, for a name such as `--deepspeed zero2`."""
     if (stated := job.keys.find("deepspeed")) and (zero := _BUILT_IN.get(str(stated.value))):
-        config = {
-            **{dtype: {"enabled": "auto"} for dtype in ("bf16", "fp16")},
-            **dict.fromkeys((*BATCH_KEYS, "gradient_clipping"), "auto"),
-            "zero_optimization": zero | {"overlap_comm": False},
-        }
-        job.files.replaced.setdefault(stated.value, json.dumps(config, indent=2))
+        supply_built_in(job, stated.value, zero | {"overlap_comm": False})
 
 
 def _open_fsdp(job: ParsedJob) -> None:

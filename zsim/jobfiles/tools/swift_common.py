@@ -8,7 +8,6 @@ from functools import partial
 from itertools import accumulate
 
 from zsim.jobfiles.draft import Entry
-from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
@@ -96,7 +95,7 @@ def write_length(job: ParsedJob, length: int) -> None:
 
 def write_devices(job: ParsedJob, plan: PlannedSettings) -> None:
     """Show each node as many GPUs as it has processes, since a process takes all that it sees."""
-    variables = variable_keys(job.launcher.variables, job.launcher.keys.document)
+    variables = job.variables
     per_node = plan["cluster.ranks_per_node"]
     if plan.changes("cluster.ranks_per_node") and variables.has("CUDA_VISIBLE_DEVICES"):
         variables.set(",".join(map(str, range(per_node))), "CUDA_VISIBLE_DEVICES")
@@ -128,9 +127,8 @@ def put_tuner(job: ParsedJob, targets: Entry, saved: Entry) -> None:
         job.put("model.lora.dtype", keys.string("lora_dtype"))
     if tuner.value not in ("full", "lora"):
         job.gap(tuner.key, f"{tuner.value} is not modelled, so LoRA is simulated", "either")
-    if tuner.value != "full" and keys.is_on("adapters") and not keys.has("lora_rank"):
-        reason = "the rank and targets are those of the saved adapters, which are not read"
-        job.gap("adapters", reason, "either", settled_by=["model.lora.rank"])
+    if tuner.value != "full":
+        adapters.doubt_saved(job, "adapters", "lora_rank")
     _put_task(job)
     if patching := job.model.patching:
         multimodal.put_images(job, _most_pixels(job, (patching.patch * patching.merge) ** 2))
@@ -143,7 +141,7 @@ def _may_train(job: ParsedJob, name: str) -> bool:
 
 def _most_pixels(job: ParsedJob, token_pixels: int) -> Entry:
     """Return the limit on one image, which a variable may give in pixels or in tokens."""
-    variables = variable_keys(job.launcher.variables, job.keys.document)
+    variables = job.variables
     tokens = variables.count("IMAGE_MAX_TOKEN_NUM", default=None)
     in_tokens = tokens.derive(tokens.value and tokens.value * token_pixels)
     limits = job.keys.count("max_pixels"), variables.count("MAX_PIXELS", default=None), in_tokens

@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from zsim.io.files import read_json
 from zsim.jobfiles.draft import Entry, first_enabled
 from zsim.jobfiles.keys import Keys
-from zsim.jobfiles.launchers import variable_keys
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
@@ -139,15 +138,10 @@ def uses_hub_kernels(job: ParsedJob) -> Entry:
     """Return whether transformers fetches its kernels from the Hub, as 5.27 does by default."""
     if any(job.retired_keys()):
         return Entry(False, "assumed, as older releases of transformers do")
-    stated = job.keys.section("env", job.files) if job.keys.has("env") else variables(job)
+    stated = job.keys.section("env", job.files) if job.keys.has("env") else job.variables
     if stated.has(_HUB_KERNELS):
         return stated.switch(_HUB_KERNELS)
     return Entry(True, "assumed, as transformers 5.27 does")
-
-
-def variables(job: ParsedJob) -> Keys:
-    """Return the environment variables that the job is started with."""
-    return variable_keys(job.launcher.variables, job.launcher.keys.document)
 
 
 def put_training(
@@ -174,7 +168,7 @@ def put_training(
 
 def _doubt_visible_devices(job: ParsedJob) -> None:
     """Make a gap of one process that sees several GPUs, all of which Trainer then uses."""
-    visible = variables(job).find("CUDA_VISIBLE_DEVICES")
+    visible = job.variables.find("CUDA_VISIBLE_DEVICES")
     is_alone = job.launcher.name == "python" and job.draft.get("cluster.ranks") == 1
     if is_alone and visible and "," in visible.value.strip(", "):
         job.gap(
@@ -218,8 +212,8 @@ def write_training(job: ParsedJob, plan: PlannedSettings, loads_fp32: bool) -> N
     trainer_core.write_arguments(job, plan, "per_device_train_batch_size")
     trainer_core.write_checkpointing(job, plan)
     trainer_core.write_liger(job, plan)
-    if plan.changes("training.kernels") and variables(job).has(_HUB_KERNELS):
-        variables(job).set(int(plan["training.kernels"] != "eager"), _HUB_KERNELS)
+    if plan.changes("training.kernels") and job.variables.has(_HUB_KERNELS):
+        job.variables.set(int(plan["training.kernels"] != "eager"), _HUB_KERNELS)
 
 
 def detect(job: ParsedJob) -> bool:

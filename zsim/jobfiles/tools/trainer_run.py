@@ -25,8 +25,12 @@ def put_sampling(job: ParsedJob) -> None:
     job.put_if(keys.switch("dataloader_drop_last"), "data.drop_last", True)
     if sampler.value == "batch_rebalance" and (stated := keys.find("train_sampling_strategy")):
         job.gap(stated, "micro-batches that are balanced by their tokens are not modelled", "same")
-    name = "num_train_epochs"  # A count that only the running script knows decides no peak.
-    if keys.is_known(name) and ((epochs := keys.number(name)).value or 0) > 1:
+    put_epochs(job, "num_train_epochs")
+
+
+def put_epochs(job: ParsedJob, name: str) -> None:
+    """Put the epochs that a key states. They decide no peak, so an unknown count is passed over."""
+    if job.keys.is_known(name) and ((epochs := job.keys.number(name)).value or 0) > 1:
         job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
 
 

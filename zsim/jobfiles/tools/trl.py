@@ -6,7 +6,7 @@ from dataclasses import replace
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.keys import Keys
-from zsim.jobfiles.launchers import LaunchSize
+from zsim.jobfiles.launchers import passed_on_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
@@ -58,7 +58,7 @@ def read(job: ParsedJob) -> None:
     """Fill in the draft scenario from TRL's keys."""
     keys, method = job.keys, trl_trainers.trainer_of(job)
     keys.use(_table(job))
-    job.put_cluster(job.put_model("model_name_or_path", "model_name"), _size(keys))
+    job.put_cluster(job.put_model("model_name_or_path", "model_name"), passed_on_size(keys))
     kind, loading = TRAINERS[method.value], _loading_keys(job)
     adapters.put_head(job, method.derive(kind.labels))
     _put_adapters(job, kind)
@@ -80,14 +80,6 @@ def read(job: ParsedJob) -> None:
     _put_length(job, method, kind)
     if not method.is_stated:
         _doubt_trainer(job)
-
-
-def _size(keys: Keys) -> LaunchSize | None:
-    """Return the counts that TRL's command passes on to torchrun."""
-    if not keys.has("nproc_per_node"):
-        return None
-    each, nodes = keys.count("nproc_per_node"), keys.count("nnodes", default=1)
-    return LaunchSize(each.derive(each.value * nodes.value), nodes)
 
 
 def _loading_keys(job: ParsedJob) -> Keys:
@@ -221,7 +213,7 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
 def _write_trainer(job: ParsedJob, plan: PlannedSettings) -> None:
     """Choose a new script's trainer, by the plan's head and reference model."""
     name = "reward" if plan.has_head else "dpo" if plan["model.reference"] else "sft"
-    trainer.variables(job).set(name, "TRAINER")
+    job.variables.set(name, "TRAINER")
     job.has_pairs = TRAINERS[name].has_pairs
     job.keys.set(name == "sft" or None, "packing")
 
