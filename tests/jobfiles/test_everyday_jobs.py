@@ -113,3 +113,18 @@ def test_fsdp_gathers_only_the_weights_of_a_job_that_saves_no_state(load, flags)
     files = format_of(layouts[0], framework_of(scenario.settings).checkpoints).of(layouts).files
     assert files.total.tolist() == [4 * 7_615_616_512, 0]
     assert len(missing_state(*layouts)) == 339
+
+
+@pytest.mark.parametrize(("flag", "resume"), [("false", "host"), ("true", "none")])
+def test_swift_can_resume_the_weights_alone(load, flag, resume):
+    command = "NPROC_PER_NODE=1 swift sft --model gpt2 --resume_from_checkpoint out"
+    assert load(f"{command} --resume_only_model {flag}").settings.checkpoint.resume == resume
+
+
+def test_axolotls_early_stopping_reloads_the_best_model(saved):
+    text = (
+        "base_model: gpt2\ndeepspeed: deepspeed_configs/zero3.json\nval_set_size: 0.1\n"
+        "eval_steps: 5\nsave_steps: 5\nearly_stopping_patience: 3"
+    )
+    scenario = zsim.load(saved(text, "job.yml"), {"cluster.ranks": 2})
+    assert scenario.settings.checkpoint.resume == "in-place"

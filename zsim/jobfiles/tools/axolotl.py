@@ -100,6 +100,12 @@ def read(job: ParsedJob) -> None:
         evaluation=_evaluation(job),
     )
     trainer_core.put_arguments(job, arguments)
+    if keys.is_on("early_stopping_patience") and job.draft.get("sharding.framework") == "deepspeed":
+        # It turns on load_best_model_at_end, which needs an evaluation.
+        reloads = keys.count("early_stopping_patience").derive(
+            job.draft.get("evaluation.micro_batch")
+        )
+        job.put_if(reloads, "checkpoint.resume", "in-place")
     axolotl_weights.put_dtypes(job, half, attention.value)
     if is_fsdp2 := job.draft.get("sharding.framework") == "fsdp":
         axolotl_rules.check_fsdp2(keys)

@@ -76,7 +76,8 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
         _put_weights_only(job)
     if config:
         job.put_if(keys.switch("load_best_model_at_end"), "checkpoint.resume", "in-place")
-    if keys.is_on("resume_from_checkpoint") and (stated := keys.find("resume_from_checkpoint")):
+    loads_state = keys.is_on("resume_from_checkpoint") and not keys.is_on("resume_only_model")
+    if loads_state and (stated := keys.find("resume_from_checkpoint")):
         # The path may be one that only running the script would tell.
         job.draft.put("checkpoint.resume", "host", f"derived from {stated.place}")
 
