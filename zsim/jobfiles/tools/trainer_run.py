@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from pydantic import FiniteFloat
+
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
@@ -30,7 +32,7 @@ def put_sampling(job: ParsedJob) -> None:
 
 def put_epochs(job: ParsedJob, name: str) -> None:
     """Put the epochs that a key states. They decide no peak, so an unknown count is passed over."""
-    if job.keys.is_known(name) and ((epochs := job.keys.number(name)).value or 0) > 1:
+    if job.keys.is_known(name) and ((epochs := job.keys.get(FiniteFloat, name)).value or 0) > 1:
         job.put("data.epochs", epochs._replace(value=math.ceil(epochs.value)))
 
 
@@ -69,7 +71,7 @@ def put_saves(job: ParsedJob, config: DsConfig | None) -> None:
     origin = "derived: Trainer begins each save by gathering the weights"
     draft.put("checkpoint.gather_on_save", True if gathers else None, origin)
     if keys.is_known("save_steps") and keys.is_known("save_strategy"):  # They decide no peak.
-        steps = keys.number("save_steps")
+        steps = keys.get(FiniteFloat, "save_steps")
         if keys.string("save_strategy").value == "steps" and (steps.value or 0) >= 1:
             job.put("checkpoint.interval", steps._replace(value=f"{steps.value:.0f} steps"))
     if is_fsdp and gathers:
