@@ -116,10 +116,9 @@ def traffic_table() -> str:
 
 
 def demo_output() -> str:
-    command = [sys.executable, "-m", "zsim", "run", DOCS.parent / "scenarios/llama-3-8b-zero.yaml"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    until = next(index for index, line in enumerate(lines) if line.startswith("Balance"))
-    return "\n".join(["```text", *lines[:until], "```"])
+    command = [sys.executable, "-m", "zsim", "run", "scenarios/llama-3-8b-zero.yaml"]
+    lines = subprocess.check_output(command, text=True, cwd=DOCS.parent).splitlines()
+    return "\n".join(["```text", *lines, "```"])
 
 
 def pages() -> dict[str, dict[str, str]]:

@@ -75,7 +75,7 @@ def test_the_headline_names_the_job_and_counts_failures():
 
 def test_the_table_sets_strategies_side_by_side_on_each_cluster(cli, saved):
     axes = "--vary", "sharding.partition=greedy,slice", "--vary", "cluster.ranks=2,4"
-    shown = cli("compare", saved(scenario()), *axes, "--jobs", 1).out.split("\n\n")[1]
+    shown = cli("compare", "--details", saved(scenario()), *axes, "--jobs", 1).out.split("\n\n")[1]
     labels = [line.partition("fits")[0].split() for line in shown.splitlines()[1:]]
     assert labels == [["2", "greedy"], ["slice"], ["4", "greedy"], ["slice"]]
 

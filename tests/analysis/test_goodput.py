@@ -65,7 +65,7 @@ def test_every_function_gives_one_goodput_with_the_resume_in_it(mode, interval):
 def test_every_screen_and_page_shows_that_goodput(cli, saved, tmp_path):
     path = saved(job(interval=900))
     goodput = daly(900, WRITE, RESTART + WRITE)
-    assert f"goodput of {goodput:.2%}" in text_of(cli("checkpoint", path))
+    assert f"goodput of {goodput:.2%}" in text_of(cli("checkpoint", "--details", path))
     pins = [word for key in ONE_PLAN["pin"] for word in ("--pin", key)]
     for command in (["run"], ["compare"], ["plan", "--jobs", 1, *pins]):
         out = tmp_path / command[0]
@@ -144,9 +144,9 @@ def test_a_checkpoint_that_cannot_resume_gets_no_interval_and_no_goodput(reason,
     for row in (study, zsim.simulate(data).to_dict(advice=False), zsim.compare(data).iloc[0]):
         assert reason in row["cannot_resume"]
         assert not any(row.get(key) for key in ("goodput", "days", "gpu_hours"))
-    screen = text_of(cli("checkpoint", saved(data)))
+    screen = text_of(cli("checkpoint", "--details", saved(data)))
     assert screen.startswith(f"cannot resume: {study['cannot_resume']}.")
-    assert "goodput" not in screen + text_of(cli("run", saved(data)))
+    assert "goodput" not in screen + text_of(cli("run", "--details", saved(data)))
 
 
 def test_every_command_opens_with_a_checkpoint_that_cannot_resume(cli, saved, tmp_path):
@@ -189,7 +189,13 @@ def test_steps_that_the_staged_copy_crowds_out_are_fixed_by_another_save():
 
 
 def test_a_run_that_can_resume_is_named_before_one_that_cannot(cli, saved):
-    run = cli("compare", saved(job("torch-zero")), "--vary", "checkpoint.only_target=true,false")
+    run = cli(
+        "compare",
+        "--details",
+        saved(job("torch-zero")),
+        "--vary",
+        "checkpoint.only_target=true,false",
+    )
     assert "that can resume is only_target false" in text_of(run)
     assert "ties" not in run.out
 
@@ -203,7 +209,9 @@ def test_a_plan_takes_a_save_that_does_not_time_out():
 
 def test_a_move_that_the_format_forbids_is_said_first(cli, saved):
     path = saved(job("deepspeed"))
-    assert cli("checkpoint", path, "--resume-on", 8).out.startswith("cannot resume: the new job")
+    assert cli("checkpoint", "--details", path, "--resume-on", 8).out.startswith(
+        "cannot resume: the new job"
+    )
     study = zsim.checkpoint(path, resume_on=8)
     assert study["reshard"]["resume"]["verdict"] == "impossible"
     assert study["goodput"] == zsim.checkpoint(path)["goodput"]

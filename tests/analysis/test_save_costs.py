@@ -47,7 +47,7 @@ def test_a_day_writes_the_saves_that_finish_in_it(cli, saved):
     assert study["bytes_per_save"] == SIZE
     assert study["bytes_per_day"] == pytest.approx(expected, rel=1e-4)
     assert study["intervals"]["stated"]["bytes_per_day"] == study["bytes_per_day"]
-    screen = text_of(cli("checkpoint", saved(data)))
+    screen = text_of(cli("checkpoint", "--details", saved(data)))
     assert f"writes {expected / 2**30:.2f} GiB a day" in screen
     assert "Advice" not in screen
 
@@ -64,15 +64,17 @@ def test_advice_that_keeps_the_storage_busy_gets_a_practical_interval(cli, saved
     assert practical["interval"] == pytest.approx(480, rel=1e-3)
     assert study["goodput"] == best["goodput"]
     per_second = [seconds_per_save(s, 0.25, RESTART + 2 * WRITE) / s for s in (60, 480)]
-    screen = text_of(cli("checkpoint", saved(data)))
+    screen = text_of(cli("checkpoint", "--details", saved(data)))
     assert "45.78 MiB every 60 s keeps the storage writing 80% of the time" in screen
     assert f"makes the run {per_second[1] / per_second[0] - 1:.2%} longer" in screen
-    assert "keeps the storage writing 80% of the time" in text_of(cli("run", saved(data)))
+    assert "keeps the storage writing 80% of the time" in text_of(
+        cli("run", "--details", saved(data))
+    )
 
     setting = screen.split("--set '")[1].split("'")[0]
     followed = cli("run", saved(data), "--set", setting, "--json")
     assert json.loads(followed.out)["goodput"] == pytest.approx(practical["goodput"])
-    assert "storage writing" not in text_of(cli("run", saved(data), "--set", setting))
+    assert "storage writing" not in text_of(cli("run", "--details", saved(data), "--set", setting))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_advice_that_keeps_the_storage_busy_gets_a_practical_interval(cli, saved
     ],
 )
 def test_a_stated_interval_that_cannot_be_followed_is_remarked_on(settings, remark, cli, saved):
-    screen = text_of(cli("checkpoint", saved(job(**settings))))
+    screen = text_of(cli("checkpoint", "--details", saved(job(**settings))))
     assert remark in screen
     assert "practical" not in screen
 
@@ -157,7 +159,7 @@ def test_the_new_job_has_its_own_step_and_global_batch(ranks, words, cli, saved)
     alone = zsim.simulate(zsim.load(job(), {"cluster.ranks": ranks}))
     assert study["reshard"]["step_time"] == alone.step_time
     assert (study["global_batch"], study["reshard"]["global_batch"]) == (4, ranks)
-    screen = text_of(cli("checkpoint", saved(job()), "--resume-on", ranks))
+    screen = text_of(cli("checkpoint", "--details", saved(job()), "--resume-on", ranks))
     assert words in screen and "its step takes" in screen
     assert study["reshard"]["moves"][0]["tensor"] not in screen
 

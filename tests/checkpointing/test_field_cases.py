@@ -145,7 +145,7 @@ def test_rank_zeros_file_lacks_most_of_muons_momentum(cli, saved):
             checkpoint={"only_target": True},
         )
     )
-    run = cli("checkpoint", path)
+    run = cli("checkpoint", "--details", path)
     assert "group muon keeps 28 of 224 tensors; group adam keeps 67 of 67" in run.out
     assert "incomplete" in run.err
     assert len(json.loads(cli("checkpoint", path, "--json").out)["missing"]) == 224 - 28

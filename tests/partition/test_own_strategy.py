@@ -122,7 +122,7 @@ def test_several_processes_run_it_and_one_fault_loses_no_other_run(cli, saved):
 )
 def test_a_fault_gives_the_users_file_and_line(cli, saved, source, place, cause):
     saved(source, "bad.py")
-    run = cli("run", "jobs/job.json", "--set", "sharding.partition=bad.py:f")
+    run = cli("run", "--details", "jobs/job.json", "--set", "sharding.partition=bad.py:f")
     assert (run.status, len(run.err.splitlines())) == (2, 1)
     assert run.err.startswith(f"error: {place}: ")
     assert cause in run.err
@@ -218,7 +218,7 @@ def test_a_written_map_is_refused_on_other_ranks(saved):
 def test_a_suggested_fix_works_beside_the_flag(cli, saved):
     job = saved(scenario("gpt2", cluster={"device": {"preset": "a100-80gb", "memory": "4 GiB"}}))
     flags = "--set", LAST, "--set", "training.micro_batch=2"
-    screen = " ".join(cli("run", job, *flags).out.split())
+    screen = " ".join(cli("run", "--details", job, *flags).out.split())
     fix = shlex.split(screen.partition(" Fix ")[2].partition("simulated:")[0])
     assert fix
     assert cli("run", job, *flags, *fix, "--check").status == 0

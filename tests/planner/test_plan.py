@@ -279,7 +279,7 @@ def test_the_cheapest_cluster_in_time_is_the_exhaustive_one():
     ],
 )
 def test_a_question_that_cannot_be_answered_is_refused(cli, saved, flags, message):
-    run = cli("plan", saved(scenario()), "--pin", "parallel", "--jobs", 1, *flags)
+    run = cli("plan", "--details", saved(scenario()), "--pin", "parallel", "--jobs", 1, *flags)
     assert run.status == 2
     assert message in run.err
 
@@ -291,7 +291,7 @@ def test_any_listed_plan_can_be_written_back(cli, saved, tmp_path):
     own = found["best_in_own_framework"]
     number = found["runs"].index(own) + 1
     assert number > 1
-    run = cli("plan", path, *flags, "--pick", number, "--out", tmp_path / "out")
+    run = cli("plan", "--details", path, *flags, "--pick", number, "--out", tmp_path / "out")
     assert f"the best within deepspeed is plan {number}," in " ".join(run.out.split())
     assert zsim.simulate(tmp_path / "out/plan.yaml").step_time == own["step_time"]
     written = json.loads((tmp_path / "out/ds_config.json").read_text())
@@ -322,7 +322,7 @@ def test_a_whole_run_counts_its_saves_failures_and_restarts(cli, saved):
     assert found["cost"] == pytest.approx(found["gpu_hours"] * 2.5)
     ends = [end * days_per_second * 24 * 4 * 2.5 for end in found["step_time_range"]]
     assert found["cost_range"] == pytest.approx(ends)
-    screen = " ".join(cli("run", path).out.split())
+    screen = " ".join(cli("run", "--details", path).out.split())
     assert "1,000,000 steps take" in screen
     assert "loading the checkpoint is not counted" in screen
     assert "days" not in json.loads(cli("run", saved(scenario()), "--json").out)

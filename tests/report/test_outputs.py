@@ -31,7 +31,7 @@ NAMES = [
 @pytest.mark.parametrize("ranks", [8, 16_384])
 def test_the_answer_comes_first_and_fits_one_screen(ranks, cli):
     lines = cli(
-        "run", SCENARIOS / "llama-3-8b-zero.yaml", "--set", f"cluster.ranks={ranks}"
+        "run", SCENARIOS / "llama-3-8b-zero.yaml", "--details", "--set", f"cluster.ranks={ranks}"
     ).out.splitlines()
     assert lines[0].startswith("fits: rank ")
     assert len(lines) <= 36

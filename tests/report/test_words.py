@@ -14,7 +14,14 @@ def answer(finished):
 
 
 def compare(cli, path, *axes):
-    return cli("compare", path, "--jobs", 1, *(word for axis in axes for word in ("--vary", axis)))
+    return cli(
+        "compare",
+        "--details",
+        path,
+        "--jobs",
+        1,
+        *(word for axis in axes for word in ("--vary", axis)),
+    )
 
 
 def test_compare_names_no_best_when_nothing_fits(cli, saved):
@@ -44,19 +51,23 @@ def test_compare_does_not_call_a_slower_run_better_for_fitting(cli, saved):
     runs = zsim.compare(tight, slower, jobs=1)
     assert runs.verdict.tolist() == ["tight", "fits"]
     assert runs.tokens_per_second[1] < runs.tokens_per_second[0]
-    said = answer(cli("compare", saved(tight, "a.yaml"), saved(slower, "b.yaml"), "--jobs", 1))
+    said = answer(
+        cli("compare", "--details", saved(tight, "a.yaml"), saved(slower, "b.yaml"), "--jobs", 1)
+    )
     assert f"fits at {runs.tokens_per_second[1]:,.0f} tokens/s, but it follows" in said
     assert "faster" not in said and "better" not in said
 
 
 def test_a_split_model_is_not_called_whole_on_every_rank(cli, saved):
-    said = cli("run", saved(scenario(parallel={"tensor": 4}))).out
+    said = cli("run", "--details", saved(scenario(parallel={"tensor": 4}))).out
     assert "the mesh splits the model" in said and "nothing is saved" not in said
 
 
 def test_many_kinds_of_rank_are_listed_by_pipeline_stage(cli, saved):
     job = scenario("gpt2", 16, parallel={"pipeline": 4}, training={"accumulation": 4})
-    shown = cli("run", saved(job | {"sharding": {"stage": 1, "partition": "greedy"}})).out
+    shown = cli(
+        "run", "--details", saved(job | {"sharding": {"stage": 1, "partition": "greedy"}})
+    ).out
     rows = shown.partition("owned elements")[2].split("\n\n")[0].splitlines()[1:]
     assert [row.split()[0] for row in rows] == ["0-3", "4-7", "8-11", "12-15"]
 
@@ -74,7 +85,7 @@ def test_more_ranks_are_said_to_stop_helping_memory_only(cli):
     demo = SCENARIOS / "llama-3-8b-zero.yaml"
     at_16, at_32 = (zsim.simulate(zsim.load(demo, {"cluster.ranks": n})) for n in (16, 32))
     assert at_32.ranks.moment_bytes.max() == at_16.ranks.moment_bytes.max()
-    said = " ".join(cli("run", demo).out.split())
+    said = " ".join(cli("run", "--details", demo).out.split())
     assert "past 16 ranks the busiest rank's optimizer state stops shrinking" in said
 
 
@@ -88,7 +99,9 @@ def test_a_job_that_is_short_in_two_places_names_both(memory, second, cli, saved
 
     peak = zsim.simulate(job()).to_dict(advice=False)["peak_bytes"]
     device = {"memory": int(peak * memory), "reserve": 0, "fragmentation": 0.05}
-    said = answer(cli("run", saved(job(device=device, host_memory="1 GiB", host_reserve=0))))
+    said = answer(
+        cli("run", "--details", saved(job(device=device, host_memory="1 GiB", host_reserve=0)))
+    )
     assert said.startswith("out-of-memory: ")
     assert second in said if second else " too: " not in said
 
@@ -122,7 +135,7 @@ def test_a_note_is_given_once():
 def test_a_timeout_of_years_is_called_none(cli, saved):
     def screen(timeout):
         path = saved(scenario("gpt2", 4, checkpoint={"timeout": timeout}))
-        return " ".join(cli("run", path).out.split())
+        return " ".join(cli("run", "--details", path).out.split())
 
     assert "with no timeout" in screen("2080 d")
     assert "with a 30 min timeout" in screen("30 min")

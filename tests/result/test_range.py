@@ -104,8 +104,8 @@ ONE_PLAN = ["--pin", "parallel", "--vary", "sharding.framework=fsdp", "--jobs", 
 def test_every_command_gives_the_reason(command, cli, saved):
     path = saved(job(2, training={"micro_batch": 1}, device={"peak_flops": 1e14}))
     reason = "no measured run on a device with this peak"
-    assert reason in " ".join(cli(*command, path).out.split())
-    figures = json.loads(cli(*command, path, "--json").out)
+    assert reason in " ".join(cli(*command, "--details", path).out.split())
+    figures = json.loads(cli(*command, "--details", path, "--json").out)
     row = figures.get("runs", [figures])[0]
     assert row["step_time_range_reason"] == reason
     assert row["step_time_range"][0] < row["step_time"] < row["step_time_range"][1]

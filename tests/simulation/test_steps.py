@@ -173,5 +173,5 @@ def test_the_cpu_is_named_where_it_limits_the_step(cli, saved):
     """A tiny model's kernels take microseconds, and a large micro-batch's take milliseconds."""
     tiny = scenario(ranks=1, sharding="megatron")
     large = scenario("gpt2", 1, training={"micro_batch": 64})
-    assert "CPU's" in cli("run", saved(tiny)).out
-    assert "CPU's" not in cli("run", saved(large)).out
+    assert "CPU's" in cli("run", "--details", saved(tiny)).out
+    assert "CPU's" not in cli("run", "--details", saved(large)).out

@@ -253,11 +253,13 @@ class Result:
         return run_fragment(self._outcome)
 
 
-def screen_of(result: Result, details: bool) -> "Group":
+def screen_of(result: Result, details: bool, arguments: str = "FILE") -> "Group":
     """Return the screen of `zsim run`. Only the `details` have the limits, which take reruns."""
-    from zsim.report.run import run_screen
+    from zsim.report.run import run_glance, run_screen
 
-    return run_screen(result._outcome, result._advice if details else result._changes)
+    if details:
+        return run_screen(result._outcome, result._advice)
+    return run_glance(result._outcome, result._changes, arguments)
 
 
 def charts_of(result: Result, plot: str) -> "list[Chart]":

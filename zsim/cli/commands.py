@@ -19,6 +19,7 @@ from zsim.cli.options import (
     ScenarioFile,
     Scheduler,
     VaryFlags,
+    job_arguments,
     reads_job,
 )
 from zsim.cli.streams import (
@@ -36,6 +37,7 @@ from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
 from zsim.io.units import format_bandwidth, format_bytes
 
+_TOP = 8
 # The catalogue of plots is too slow to import for --help.
 _PLOTS = (
     "timeline, owners, pipeline, operators, memory, host-memory, peaks, balance, update-balance, "
@@ -67,7 +69,7 @@ def run(
     if as_json:
         print_json(result.to_dict())
     else:
-        show(screen_of(result, details))
+        show(screen_of(result, details, job_arguments(file, given, overrides)))
     tell_written(written)
     if out and (remark := excerpt_remark(result)):
         tell(remark)
@@ -164,6 +166,7 @@ def checkpoint(
         bool, Option("--all-moves", help="With --out, list each move too; this can be large.")
     ] = False,
     force: Force = False,
+    details: Details = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate a save and a resume, and find how often to save."""
@@ -185,7 +188,7 @@ def checkpoint(
     if as_json:
         print_json(study.figures())
     else:
-        show(checkpoint_screen(study))
+        show(checkpoint_screen(study, details))
     tell_written(written)
 
 
@@ -251,6 +254,7 @@ def compare(
     force: Force = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
+    details: Details = False,
     as_json: AsJson = False,
 ) -> None:
     """Simulate several scenarios, or one with several values, side by side."""
@@ -276,7 +280,7 @@ def compare(
     if as_json:
         print_json(runs_figures(runs))
     else:
-        show(runs_screen(runs))
+        show(runs_screen(runs, details))
     tell_written(written)
     if interrupted:
         tell(f"interrupted: {len(rows)} of {total} runs had finished")
@@ -305,21 +309,22 @@ def plan(
         str | None,
         Option(metavar="NUMBER", help="Find the cheapest cluster that finishes in time."),
     ] = None,
-    top: Annotated[int, Option(min=1, help="How many plans to print.")] = 8,
+    top: Annotated[int | None, Option(min=1, help="Print this many plans, with --details.")] = None,
     picked: Annotated[
-        str,
+        str | None,
         Option(
             "--pick",
             metavar="NUMBER",
             help="The plan to give launch settings for; `yours` is the best in your framework.",
         ),
-    ] = "1",
+    ] = None,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Skip no point.")] = False,
     overrides: Overrides = None,
     out: OutFolder = None,
     force: Force = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
+    details: Details = False,
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest settings that fit in every phase."""
@@ -330,8 +335,8 @@ def plan(
 
     pick: int | str = (
         choose(picked, ["yours"], "plan", "--pick")
-        if picked.isalpha()
-        else parse_value(Count, picked, "--pick")
+        if picked and picked.isalpha()
+        else parse_value(Count, picked or 1, "--pick")
     )
     study = search_plans(
         scenarios.load_with_flags(file, overrides, **given),
@@ -344,7 +349,7 @@ def plan(
         exhaustive,
         jobs,
         scheduler,
-        top,
+        top or _TOP,
         overridden=scenarios.parse_overrides(overrides or ()),
     )
     number = study.number_of(pick)
@@ -359,7 +364,9 @@ def plan(
         print_json(study.figures(number))
     else:
         with working("simulating the best plan"):
-            screen = plan_screen(study.found, top, number)
+            screen = plan_screen(
+                study.found, top or _TOP, number if picked else None, details or bool(top)
+            )
         show(screen)
     tell_written(written)
     if study.interrupted:

@@ -1,6 +1,7 @@
 """The arguments and flags that several commands share."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -66,6 +67,15 @@ JOB_FLAGS: dict[str, Any] = {
         list[str] | None, Option(metavar="KEY", help="Drop the gap of a key that is harmless.")
     ],
 }
+
+
+def job_arguments(file: Path | None, given: Given, overrides: list[str] | None) -> str:
+    """Return the arguments that name the same job to another command, quoted for a shell."""
+    words = [str(file)] if file else []
+    for name, value in (*given.items(), ("set", overrides or [])):
+        for each in value if isinstance(value, list) else [value]:
+            words += (f"--{name}", str(each))
+    return shlex.join(words)
 
 
 def reads_job(command: Callable[..., None]) -> Callable[..., None]:

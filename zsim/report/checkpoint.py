@@ -1,6 +1,7 @@
 """The screen that `zsim checkpoint` prints."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from zsim.program.operations import ROLLOUT_PHASES, STEP_PHASES
 from zsim.report import sentences
 from zsim.report.console import labelled, table, verdict_line
 from zsim.report.fixes import fix_lines
+from zsim.report.glance import Rows, glance
 from zsim.report.sentences import without_resume
 from zsim.result.outcome import Outcome
 from zsim.result.timing import phase_seconds
@@ -27,8 +29,8 @@ _MOST_NAMES = 4
 _BEFORE_THE_SAVE = ("init", *ROLLOUT_PHASES, *STEP_PHASES, "evaluation")
 
 
-def checkpoint_screen(study: CheckpointStudy) -> Group:
-    """Return the verdict, each phase's peaks, and the findings on saving and resuming."""
+def checkpoint_screen(study: CheckpointStudy, details: bool) -> Group:
+    """Return the verdict, each phase's peaks, and all or the main findings on saves and resumes."""
     outcome = study.saving
     lines = [
         ("Peak", sentences.holdings_text(outcome.verdict.worst.point)),
@@ -50,13 +52,26 @@ def checkpoint_screen(study: CheckpointStudy) -> Group:
     if study.cannot_resume and not stops_early:
         lines.insert(0, ("Memory", answer.plain))
         answer = verdict_line("cannot resume", f"{study.cannot_resume}.")
-    return Group(
+    rows = [_phase_row(phase) for phase in study.phases()]
+    if details:
+        return Group(answer, "", table(headers, rows, 2), "", labelled(e for e in lines if e[1]))
+    by_need = sorted(rows, key=lambda row: (row[1] == "fits", row[0] not in ("save", "resume")))
+    return glance(
         answer,
-        "",
-        table(headers, map(_phase_row, study.phases()), text_columns=2),
-        "",
-        labelled(line for line in lines if line[1]),
+        [(label, _briefly(study, label, text)) for label, text in lines],
+        needed=("Fix", "Reshard", "Gap", "Interval"),
+        wanted=("Missing", "Advice", "Save", "Peak", "Files"),
+        next_step="add --details" + ("" if study.resuming else ", or --resume-on RANKS"),
+        rows=Rows(len(rows), lambda n: table(headers, (r for r in rows if r in by_need[:n]), 2)),
     )
+
+
+def _briefly(study: CheckpointStudy, label: str, text: str) -> str:
+    """Return a finding as the short screen has it, which gives one interval: the one to use."""
+    if label != "Interval" or not study.risk:
+        return text
+    name = "practical" if "practical" in study.intervals else "best"
+    return _interval_line(name, study.intervals[name])
 
 
 def _phase_row(phase: dict[str, Any]) -> list[str]:
@@ -111,18 +126,21 @@ def _missing(study: CheckpointStudy) -> str:
 def _intervals(study: CheckpointStudy) -> str:
     if not (risk := study.risk):
         return "none is advised until the checkpoint can resume"
-    lines = [
-        f"{name}: every {format_seconds(costs['interval'])} "
-        f"({counted(int(costs['steps']), 'step')}) gives a goodput of {costs['goodput']:.2%} "
-        f"({costs['share_saving']:.2%} goes to saving), and writes "
-        f"{format_bytes(costs['bytes_per_day'])} a day"
-        for name, costs in study.intervals.items()
-    ]
+    lines = [_interval_line(name, costs) for name, costs in study.intervals.items()]
     given = (
         f"with {format_seconds(risk.time_between_failures)} between failures "
         f"and {format_seconds(risk.restart)} to restart{without_resume(study.saving)}"
     )
     return "\n".join([*lines, given])
+
+
+def _interval_line(name: str, costs: Mapping[str, float]) -> str:
+    return (
+        f"{name}: every {format_seconds(costs['interval'])} "
+        f"({counted(int(costs['steps']), 'step')}) gives a goodput of {costs['goodput']:.2%} "
+        f"({costs['share_saving']:.2%} goes to saving), and writes "
+        f"{format_bytes(costs['bytes_per_day'])} a day"
+    )
 
 
 def _advice(study: CheckpointStudy) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rich.console import Group
+from rich.table import Table
 
 from zsim.analysis.comparison import (
     NET_SPEED,
@@ -19,6 +20,7 @@ from zsim.io.errors import counted
 from zsim.io.units import format_bytes, format_seconds
 from zsim.report import reasons
 from zsim.report.console import TextTable, labelled, table, verdict_line
+from zsim.report.glance import Rows, glance
 from zsim.report.run_labels import (
     MOST_NAMES,
     condition_keys,
@@ -305,11 +307,28 @@ def _first_names(names: Sequence[str]) -> str:
     return "; ".join(names[:MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def runs_screen(runs: Runs) -> Group:
-    """Return the recommendation, the table of runs and the findings."""
-    rows = [row for _, row in runs]
-    shown = table(*_narrowed(runs_table(rows)), text_columns=len(label_keys(rows)) + 1)
-    return Group(verdict_line(*runs_answer(runs)), "", shown, "", labelled(runs_findings(runs)))
+def runs_screen(runs: Runs, details: bool) -> Group:
+    """Return the recommendation, and all runs and findings, or as many as a glance takes."""
+    rows, answer = [row for _, row in runs], verdict_line(*runs_answer(runs))
+    ranked = [recommended_run(runs).row, *(run.row for run in ranked_runs(runs)), *rows]
+    places = {key: place for place, key in enumerate(dict.fromkeys(map(id, ranked)))}
+
+    def best(count: int) -> Table:
+        shown = runs_table(rows, [row for row in rows if places[id(row)] < count])
+        grid = table(*_narrowed(shown), text_columns=len(label_keys(rows)) + 1)
+        grid.caption = f"and {len(rows) - count:,} more" if count < len(rows) else None
+        return grid
+
+    if details:
+        return Group(answer, "", best(len(rows)), "", labelled(runs_findings(runs)))
+    return glance(
+        answer,
+        runs_findings(runs),
+        needed=("Gap",),
+        wanted=("Resume", "Assumed", "Balance", "Run", "Groups", "Tried", "Range"),
+        next_step="add --details, or --out DIR for the plots and the page",
+        rows=Rows(len(rows), best),
+    )
 
 
 def _narrowed(full: TextTable) -> TextTable:
@@ -338,9 +357,9 @@ def runs_legend(rows: Sequence[Row]) -> str:
     return " ".join(meanings[header] for header in _headers(rows) if header in meanings)
 
 
-def runs_table(rows: Sequence[Row]) -> TextTable:
-    """Return each run's labels and main figures, in groups of one model on one cluster."""
-    keys, headers = label_keys(rows), _headers(rows)
+def runs_table(rows: Sequence[Row], shown: Sequence[Row] | None = None) -> TextTable:
+    """Return the labels and main figures of all or some runs, grouped by model and cluster."""
+    keys, headers, kept = label_keys(rows), _headers(rows), {*map(id, shown or rows)}
     conditions = condition_keys(keys)
     choices = [key for key in keys if key not in conditions]
     cells = [
@@ -351,7 +370,7 @@ def runs_table(rows: Sequence[Row]) -> TextTable:
             *(_cell(row, header) for header in headers),
         ]
         for group in groups_of(rows)
-        for place, row in enumerate(group)
+        for place, row in enumerate(each for each in group if id(each) in kept)
     ]
     labels = [short_key(key, keys) for key in conditions + choices]
     return TextTable([*labels, "verdict", *headers], cells)

@@ -25,7 +25,7 @@ _STYLES = {
     "unknown": "bold yellow",
     "out-of-memory": "bold red",
 }
-_PIPED_WIDTH = 100
+PIPED_WIDTH = 100
 _UNBROKEN_CHARACTERS = 16
 
 
@@ -38,7 +38,7 @@ class TextTable(NamedTuple):
 
 def show(screen: RenderableType) -> None:
     """Print a screen, without the blanks that pad a table's lines."""
-    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    width = None if sys.stdout.isatty() else PIPED_WIDTH
     terminal = Console(file=sys.stdout, width=width, markup=False, highlight=False, emoji=False)
     with terminal.capture() as captured:
         terminal.print(screen, crop=False)
@@ -56,7 +56,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: i
     It runs past the terminal's edge before it breaks a number or a short word.
     """
     cells = [[printable(cell) for cell in row] for row in rows]
-    grid = Table(box=None, pad_edge=False, header_style="bold")
+    grid = Table(box=None, pad_edge=False, header_style="bold", caption_justify="left")
     for index, header in enumerate(headers):
         words = " ".join([header, *(row[index] for row in cells)]).split()
         grid.add_column(

@@ -1,7 +1,6 @@
-"""The screens of `zsim diagnose`, which have at most 16 lines of 100 columns."""
+"""The screens of `zsim diagnose`."""
 
 from collections.abc import Iterator, Sequence
-from textwrap import wrap
 
 from rich.console import Group
 
@@ -10,14 +9,13 @@ from zsim.analysis.diagnosis.log import Message
 from zsim.analysis.diagnosis.step_time import MeasuredStep
 from zsim.io.units import format_bytes, format_seconds
 from zsim.report import sentences
-from zsim.report.console import labelled, verdict_line
+from zsim.report.console import verdict_line
 from zsim.report.fixes import fix_lines
+from zsim.report.glance import glance
 from zsim.result.outcome import Outcome
 from zsim.scenario.cluster import ALLOCATOR, EXPANDABLE_SEGMENTS
 
-_MOST_LINES, _COLUMNS, _MARGIN = 16, 100, 9
 _MOST_NAMES = 2
-_SPARED = ("Job", "Or", "Check", "Gaps", "zsim", "Log")
 Lines = list[tuple[str, str]]
 
 
@@ -29,28 +27,9 @@ def diagnosis_screen(diagnosis: Crash | MeasuredStep) -> Group:
         lines = _crash_lines(diagnosis)
     else:
         word, sentence, lines = _step_answer(diagnosis)
-    room = _MOST_LINES - 1 - len(wrap(f"{word}: {sentence}", _COLUMNS, break_on_hyphens=False))
-    return Group(verdict_line(word, sentence), "", labelled(_within(lines, room)))
-
-
-def _within(lines: Lines, room: int) -> Lines:
-    """Return the paragraphs wrapped, without the least needed if they take too many lines."""
-    width = _COLUMNS - _MARGIN
-    wrapped = [
-        (label, [row for line in text.split("\n") for row in _rows(line, width)])
-        for label, text in lines
-        if text
-    ]
-    if sum(len(rows) for _, rows in wrapped) > room:
-        while sum(len(rows) for _, rows in wrapped) >= room:
-            last = {label: place for place, (label, _) in enumerate(wrapped)}
-            wrapped.pop(next((last[label] for label in _SPARED if label in last), -1))
-        wrapped.append(("More", ["--json has the rest"]))
-    return [(label, "\n".join(rows)) for label, rows in wrapped]
-
-
-def _rows(line: str, width: int) -> list[str]:
-    return wrap(line, width, break_on_hyphens=False, replace_whitespace=False)
+    needed, wanted = ("Tensor", "Differs", "Fix"), ("Suspect", "Log", "zsim", "Gaps", "Check", "Or")
+    answer = verdict_line(word, sentence)
+    return glance(answer, lines, needed, (*wanted, "Job"), "add --json for all the findings")
 
 
 def _crash_sentence(crash: Crash) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from textwrap import fill
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from zsim.frameworks.registry import FRAMEWORKS
@@ -17,33 +18,52 @@ from zsim.report.comparison import ranges_sentence
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence
 from zsim.report.fixes import remedy_lines
+from zsim.report.glance import Rows, glance
 from zsim.report.sentences import amount, range_text, value_text, whole_run_sentence, with_range
 from zsim.result.summary import Row
 
+_FEW = 4
+"""The short screen lists at most this many plans."""
 _HEADER_WIDTH = 9
 """A longer header is wrapped, which leaves the width to the layout."""
 
 
-def plan_screen(search: Search, most: int, pick: int = 1) -> Group:
-    """Return the answer, the `most` best plans, and the launch settings of plan number `pick`."""
-    parts: list[RenderableType] = [verdict_line(*plan_answer(search)), ""]
+def plan_screen(search: Search, most: int, pick: int | None, details: bool) -> Group:
+    """Return the answer and the best plans, and for a `pick` or the `details` how to launch one."""
+    answer, findings = verdict_line(*plan_answer(search)), plan_findings(search)
+    needed, wanted = ("Fix", "Gap"), ("Or", "Yours", "Epoch", "Run", "Peak", "Warning")
+    if not search.fitting and details:
+        return Group(answer, "", labelled(findings))
     if not search.fitting:
-        return Group(*parts, labelled(plan_findings(search)))
-    numbers = sorted({*listed_plans(search, most), pick})
+        return glance(answer, findings, needed, wanted, "add --details")
+    own = search.best_own_number or 1
+    by_need = list(dict.fromkeys([1, pick or own, own, *listed_plans(search, most)]))
+
+    def best(count: int) -> Table:
+        headers, rows = numbered_table(search, sorted(by_need[:count]))
+        return table([fill(header, _HEADER_WIDTH) for header in headers], rows, text_columns=3)
+
+    if details:
+        above = Group(answer, "", best(len(by_need)), "", labelled(findings))
+    else:
+        choice = "--pick 1" if own == 1 else "--pick 1 or --pick yours"
+        step = (
+            "add --details" if pick else f"add {choice} for the lines that launch it, or --details"
+        )
+        above = glance(answer, findings, needed, wanted, step, Rows(min(len(by_need), _FEW), best))
+    return Group(above, *_launch(search, pick or 1)) if pick or details else above
+
+
+def _launch(search: Search, pick: int) -> list[RenderableType]:
     launch = launch_settings(scenario := search.pick(pick))
     others = "NUMBER" if search.best_own_number in (None, pick) else "yours or --pick NUMBER"
     heading = f"plan {pick}, for {launch.tool}; --pick {others} shows another, and --out saves it"
-    headers, rows = numbered_table(search, numbers)
-    return Group(
-        *parts,
-        table([fill(header, _HEADER_WIDTH) for header in headers], rows, text_columns=3),
+    return [
         "",
-        labelled(
-            [*plan_findings(search), ("Launch", heading), *(("Note", n) for n in launch.notes)]
-        ),
+        labelled([("Launch", heading), *(("Note", note) for note in launch.notes)]),
         "",
         Text(printable(launch.text or scenario.text()).rstrip(), no_wrap=True, overflow="ignore"),
-    )
+    ]
 
 
 def listed_plans(search: Search, most: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The screen that `zsim run` prints, whose lines the page shows too."""
+"""The screens that `zsim run` prints, whose lines the page shows too."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from zsim.report import sentences
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.epoch import epoch_sentence, gains_sentence, samples_sentence
 from zsim.report.fixes import fix_lines
+from zsim.report.glance import glance
 from zsim.report.partition import balance_sentence
 from zsim.report.rl import engine_sentence, phases_sentence
 from zsim.report.traffic import largest_sentence, waiting_sentence
@@ -26,9 +27,44 @@ _RANK_COLUMNS = {
     "save, host": "checkpoint_host_peak_bytes",
 }
 _MOST_RANK_ROWS = 6
+_LARGEST_HOLDINGS = 4
 
 _IN_FINDINGS = ("sharding.stage", "checkpoint.mode")
 """The lines on the job and the save already say what these are."""
+
+
+def run_glance(outcome: Outcome, advice: Advice, arguments: str) -> Group:
+    """Return the short screen. `arguments` name the job in the command to try next."""
+    verdict, likely = outcome.verdict, sentences.range_text(*outcome.step_time_range[:2])
+    step = (
+        f"{format_seconds(outcome.step_time)} (likely {likely}), "
+        f"{outcome.tokens_per_second:,.0f} tokens/s, {outcome.flops_utilization:.1%} MFU"
+    )
+    lines = [
+        ("Peak", sentences.holdings_text(verdict.worst.point, _LARGEST_HOLDINGS)),
+        ("Step", step),
+        ("Phases", phases_sentence(outcome)),
+        ("Epoch", epoch_sentence(outcome)),
+        ("Batching", gains_sentence(outcome, advice.batching)),
+        ("Run", sentences.whole_run_sentence(outcome)),
+        *sentences.gap_lines_of(outcome),
+        *fix_lines(outcome, advice.fix),
+        ("Job", sentences.short_job(outcome)),
+    ]
+    return glance(
+        verdict_line(verdict.word, sentences.verdict_sentence(outcome)),
+        lines,
+        needed=("Step", "Fix", "Gap", "Peak"),
+        wanted=("Or", "Phases", "Epoch", "Run", "Job", "Batching"),
+        next_step=f"add --details, or try: {_next_command(outcome, arguments)}",
+    )
+
+
+def _next_command(outcome: Outcome, arguments: str) -> str:
+    first = outcome.verdict.worst.first_overflow
+    if first.phase in ("save", "resume", "export") if first else outcome.checkpoint_fault:
+        return f"zsim checkpoint {arguments}"
+    return f"zsim plot {arguments} timeline" if outcome.rl_step else f"zsim plan {arguments}"
 
 
 def run_screen(outcome: Outcome, advice: Advice) -> Group:

@@ -121,9 +121,9 @@ def _room_sentence(fit: Fit) -> str:
     return f"{room}."
 
 
-def holdings_text(point: HighPoint) -> str:
+def holdings_text(point: HighPoint, most: int = _MOST_HOLDINGS) -> str:
     """List the largest allocations at a peak, and the rest as one sum."""
-    shown, rest = point.holdings[:_MOST_HOLDINGS], point.holdings[_MOST_HOLDINGS:]
+    shown, rest = point.holdings[:most], point.holdings[most:]
     parts = [f"{h.name} {format_bytes(h.bytes)}" for h in shown]
     if rest:
         parts.append(f"other {format_bytes(sum(h.bytes for h in rest))}")
