@@ -149,7 +149,7 @@ def test_a_ds_config_keeps_its_other_keys_and_gives_up_its_batch(cli, saved, tmp
     assert (kept | {"train_batch_size": 16}).items() <= written.items()
 
 
-def test_muon_is_planned_where_matrices_stay_whole():
+def test_muon_is_planned_where_matrices_stay_whole_or_are_gathered():
     plans = zsim.plan(
         scenario(optimizer="muon"),
         vary={"training.recompute": ["none"], "training.loss": ["full"]},
@@ -157,7 +157,7 @@ def test_muon_is_planned_where_matrices_stay_whole():
         exhaustive=True,
         jobs=1,
     )
-    assert set(plans.framework) == {"ddp", "torch-zero", "megatron"}
+    assert set(plans.framework) == {"ddp", "torch-zero", "megatron", "fsdp", "deepspeed"}
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,9 @@ class Edit(NamedTuple):
     flags: Overrides
     """No file holds these. For a scenario they are the whole change."""
     lines: tuple[Lines, ...] = ()
-    texts: Mapping[str, tuple[str, str]] = {}
-    """This has each changed file's text before and after."""
+    files: Mapping[str, str] = {}
+    """This has each changed file's new text."""
+    diff: str | None = None
     is_of_job_file: bool = False
 
     def figures(self) -> dict[str, Any]:
@@ -41,11 +42,6 @@ class Edit(NamedTuple):
             "change": self.change,
             "flags": self.flags,
             "lines": [each._asdict() for each in self.lines],
-            "diff": self._diff() if self.texts else None,
-            "files": {name: after for name, (_, after) in self.texts.items()},
+            "diff": self.diff,
+            "files": dict(self.files),
         }
-
-    def _diff(self) -> str:
-        from zsim.jobfiles.launch.editing import changed_lines
-
-        return changed_lines(dict(self.texts))

@@ -12,6 +12,7 @@ from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.edits import Edit, Lines
+from zsim.jobfiles.launch.editing import changed_lines
 from zsim.jobfiles.launch.settings import (
     differences_of,
     job_file_of,
@@ -73,7 +74,9 @@ class Editor:
         brought = _brought_along(change, plan, prepare(read))
         lines = tuple(each for document in parsed.files.documents for each in _lines(document))
         texts = {name: pair for name, pair in texts.items() if pair[0] != pair[1]}
-        return Edit(read, change | brought, flags, lines, texts, is_of_job_file=True)
+        files = {name: after for name, (_, after) in texts.items()}
+        diff = changed_lines(texts) if texts else None
+        return Edit(read, change | brought, flags, lines, files, diff, is_of_job_file=True)
 
     @cached_property
     def tool(self) -> Tool | None:
