@@ -47,7 +47,10 @@ def constraints_of(
 
     The user chose the `held` keys, so those stay. A scenario has no tool, and only gets kernels.
     """
-    overrides = _fastest_kernels(request, held, is_free=not own)
+    # A fix to a schedule on paper leads to no real framework, so those keep their usual kernels.
+    stated = request.job.settings.sharding.framework
+    is_tuned = own or FRAMEWORKS[stated].launchable or request.framework == stated
+    overrides = _fastest_kernels(request, held, is_free=not own) if is_tuned else {}
     tools = [own] if own and request.edits_own_file else _new_tools(request) if own else []
     answers = ((tool, tool.imposes(request)) for tool in tools if _trains(tool, request))
     tool, imposed = next(((t, answer) for t, answer in answers if answer is not None), (None, {}))
