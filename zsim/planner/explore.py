@@ -185,7 +185,9 @@ class Explorer:
         if any(map(fits, self._rows[plan])):
             self._relieved.pop(plan, None)
         elif not row["error"]:
-            lacks = "margin" if row["verdict_as_read"] == "tight" else row["worst_space"]
+            margin = row["peak_bytes"] * plan.group.space.cluster.device.fragmentation
+            is_stranded = row["verdict_as_read"] == "tight" and row["room_bytes"] >= margin - 1
+            lacks = "margin" if is_stranded else row["worst_space"]
             groups = plan.group.space.relieved(plan.group, row["worst_phase"], lacks)
             self._relieved.setdefault(plan, []).extend(plan._replace(group=g) for g in groups)
 
