@@ -112,7 +112,7 @@ def _options(framework, ranks):
             offload_policy=st.sampled_from(["none", "cpu"]),
             wrap=st.sampled_from(["blocks", "blocks-and-ends", "ends", "none"]),
             **_flags("reshard_after_forward", "requires_gradient_sync"),
-            **_flags("wrap_one_rank", "early_stop"),
+            **_flags("wrap_one_rank", "early_stop", "checkpoint_submodules", "loss_after_forward"),
         ),
         "fsdp1": _some(
             sharding_strategy=st.sampled_from(["FULL_SHARD", "SHARD_GRAD_OP"]),

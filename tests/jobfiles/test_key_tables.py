@@ -27,7 +27,11 @@ def test_every_key_of_the_tool_is_classified(path):
 
     def is_covered(name):
         parts = name.split(".")
-        return any(".".join(parts[:n]) in table.keys for n in range(1, len(parts) + 1))
+        return (
+            name in table.sections
+            or table.covering(name)
+            or any(".".join(parts[:n]) in table.keys for n in range(1, len(parts) + 1))
+        )
 
     assert [name for name in recording["keys"] if not is_covered(name)] == []
 

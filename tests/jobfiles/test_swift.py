@@ -114,7 +114,7 @@ def test_a_job_that_ms_swift_stops_is_refused(read, text, message):
     ("text", "key", "memory"),
     [
         (SWIFT, "use_logits_to_keep", "less"),
-        (f"{RLHF} --rlhf_type grpo --use_vllm true", "rlhf_type", "more"),
+        (f"{RLHF} --rlhf_type grpo", "rlhf_type", "more"),
         (f"{SWIFT} --tuner_type vera", "tuner_type", "either"),
         (f"{SWIFT} --tuner_type full --use_galore true", "use_galore", "less"),
         (f"{MEGATRON} --num_layers 2", "num_layers", "either"),

@@ -67,8 +67,9 @@ def scales_of(tensors: Tensors) -> int:
 
 
 def allocate_beside_weights(job: Job, out: Writer) -> None:
-    """Allocate quantization scales and fp8 copies, which no framework shards or offloads."""
+    """Allocate buffers, quantization scales and fp8 copies, which no framework shards or offloads."""
     sizes = {
+        "buffers": job.settings.training.buffer_memory,
         "scales of quantized weights": scales_of(job.model.frozen),
         "fp8 copies of weights": _fp8_copies(job) * elements_of(_kept_in_fp8(job)),
     }

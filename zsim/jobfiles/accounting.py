@@ -38,7 +38,7 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
     """
     if not (table := keys.table):
         return
-    sections = {name.rsplit(".", n)[0] for name in table.keys for n in (1, 2, 3) if "." in name}
+    sections = table.sections
     _note_retired(job, keys, table)
     for name, (stated, *_) in keys.statements.items():
         parent = name.rpartition(".")[0]
@@ -47,8 +47,9 @@ def account_for(job: ParsedJob, keys: Keys) -> None:
             continue
         if stated.value is None:  # An empty key states nothing.
             continue
-        if key := table.keys.get(name) or table.keys.get(_without_no(name)):
-            if key.role == "gap" and _departs(keys, key):
+        if key := table.covering(name) or table.keys.get(_without_no(name)):
+            is_inside = name.startswith(f"{key.name}.") and not keys.has(key.name)
+            if key.role == "gap" and (is_inside or _departs(keys, key)):
                 job.gap(stated, key.reason, key.memory, settle=key.settle, extremes=key.extremes)
         elif name not in table.retired:
             _meet_unknown(job, table, name, stated)

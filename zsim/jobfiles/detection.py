@@ -11,6 +11,7 @@ from zsim.scenario.settings import Settings
 _JOB_FILE_KEYS = re.compile(
     "model_name_or_path|base_model|per_device_train_batch_size|zero_optimization|distributed_type"
     "|tuner_type|train_type|rlhf_type|micro_batch_size"
+    "|_component_|step_scheduler|actor_rollout_ref"
 )
 _TOP_KEY = re.compile(r"""(?m)^(?:\{|[ \t]*+(?=")|)["']?([\w.-]++)["']?[ \t]*+:""")
 _SCENARIO_SECTIONS = {"cluster", "training", "sharding", "parallel", "gaps"}

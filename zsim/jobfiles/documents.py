@@ -31,6 +31,8 @@ class Document:
     """If true, its key takes only the JSON text itself, and no path."""
     has_dashes: bool = False
     """If true, flags are spelt as in Megatron-LM: dashes between words, and bare switches."""
+    takes_overrides: bool = False
+    """If true, a new key goes to the launch as `name=value`, as Hydra takes it."""
     repeated: dict[str, int] = field(default_factory=dict)
     """These keys are stated again on these lines, and their last value counts."""
     script: Script | None = None

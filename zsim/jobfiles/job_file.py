@@ -13,14 +13,17 @@ from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.script_launches import Launch, Runs, open_launch, script_runs
 from zsim.jobfiles.syntaxes import syntax_of
 from zsim.jobfiles.tools import (
+    automodel,
     axolotl,
     llamafactory,
     megatron,
     swift,
     swift_megatron,
     torchtitan,
+    torchtune,
     trainer,
     trl,
+    verl,
 )
 from zsim.jobfiles.tools.accelerate import TRL_CONFIGS, accelerate_keys
 from zsim.jobfiles.tools.tool import Tool
@@ -35,6 +38,9 @@ TOOLS = (
     axolotl.TOOL,
     swift.TOOL,
     swift_megatron.TOOL,
+    torchtune.TOOL,
+    automodel.TOOL,
+    verl.TOOL,
 )
 """A plan goes to the first that can launch it, and a job to the last that detects it."""
 

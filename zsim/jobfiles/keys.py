@@ -19,6 +19,8 @@ from zsim.scenario.document import parse_document
 
 _NOTHING = ("", "none", "null")
 _FLAG = re.compile(r"--[\w.-]+")
+OVERRIDE = re.compile(r"(?s)\+{0,2}([\w.]+)=(.*)")
+"""This is a word that sets a key, as Hydra, OmegaConf and LLaMA-Factory take it."""
 _TABLES: Any = object()
 """As a default, this stands for the one in the tool's table."""
 _TAKE_A_PATH = ("fsdp_config", "accelerator_config")
@@ -101,6 +103,8 @@ class Keys:
         for flag, *values in reversed(flags[1:]):
             # `$MORE_FLAGS` after a value is no second value.
             values[1:] = [value for value in values[1:] if not is_unknown(value)]
+            if flag.startswith("--config"):  # Overrides follow it.
+                del values[1:]
             value = values if len(values) > 1 else values[0] if values else True
             keys.add(flag[2:], Statement(value, document, (flag,), lines.get(flag, own)))
         return keys
@@ -229,10 +233,10 @@ class Keys:
             self._remove(*names)
         elif first is None:
             name = self.prefix + names[0]
-            is_flag = self.document.syntax == "script"
-            self.document.edits[(f"--{name}",) if is_flag else (*self.path, *name.split("."))] = (
-                value
-            )
+            path = (*self.path, *name.split("."))
+            if self.document.syntax == "script":  # With `++`, Hydra takes even a key that it lacks.
+                path = (f"++{name}" if self.document.takes_overrides else f"--{name}",)
+            self.document.edits[path] = value
         elif str(first.value).lower() != str(value).lower():
             first.document.edits[first.path] = value
 

@@ -24,6 +24,7 @@ _LAUNCHERS = {
 _TOOLS = ("trl", "llamafactory-cli", "lmf", "axolotl", "megatron", "swift")
 """These commands start their own launcher."""
 _TRAINING_COMMANDS = ("train", "sft", "pt", "rlhf", "dpo", "kto", "orpo", "grpo", "rloo", "reward")
+_AUTOMODEL_COMMAND = re.compile(r"finetune|pretrain|kd|benchmark|--nproc.*|.*\.ya?ml")
 _BARE_FLAGS = {
     *("standalone", "no_python", "use_env", "run_path", "no_local_rank", "no_ssh_check", "no_ssh"),
     *("multi_gpu", "use_deepspeed", "use_fsdp", "use_parallelism_config", "same_network", "debug"),
@@ -77,7 +78,10 @@ def split_command(words: list[str]) -> SplitCommand | None:
                 re.search(r"[./$]", readable(rest[0])) or (rest[1:2] and rest[1][:1] == "-")
             ):
                 return SplitCommand(_LAUNCHERS[name], flags, rest)
-        if name in _TOOLS and following in _TRAINING_COMMANDS:
+        if name == "tune" and following == "run":  # It passes its own flags on to torchrun.
+            return SplitCommand("torchrun", *_leading_flags(words[index + 2 :]))
+        is_automodel = name == "automodel" and _AUTOMODEL_COMMAND.fullmatch(following)
+        if is_automodel or (name in _TOOLS and following in _TRAINING_COMMANDS):
             return SplitCommand(name, [], [name, *words[index + 1 :]])
         if not plain and (name.endswith((".py", ".sh")) or (before == "-m" and "." in name)):
             plain = _plain_start(words[:index], names[:index], words[index:])

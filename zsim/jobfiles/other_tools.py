@@ -8,7 +8,10 @@ from zsim.io.errors import ScenarioError
 from zsim.jobfiles.keys import Keys
 from zsim.jobfiles.shell.unknown import Variables
 
-READ_TOOLS = "Trainer, TRL, LLaMA-Factory, axolotl, Megatron-LM, ms-swift and torchtitan"
+READ_TOOLS = (
+    "Trainer, TRL, LLaMA-Factory, axolotl, Megatron-LM, ms-swift, torchtitan, torchtune, "
+    "NeMo Automodel and verl's RL"
+)
 
 
 class _OtherTool(NamedTuple):
@@ -22,13 +25,13 @@ class _OtherTool(NamedTuple):
 _FACTORY = "LLaMA-Factory's v1 format"
 _TOOLS = (
     _OtherTool("NeMo RL", r"nemo_rl\b", ("policy.model_name", "policy.train_micro_batch_size")),
-    _OtherTool("NeMo Automodel", r"nemo_automodel|^automodel ", ("step_scheduler",)),
     _OtherTool("NeMo", r"^nemo llm|megatron_gpt_\w+\.py", ("exp_manager",)),
     _OtherTool("Megatron-DeepSpeed", "", ("num_layers seq_length deepspeed_config",)),
     _OtherTool("Megatron Bridge", r"megatron\.bridge"),
-    _OtherTool("torchtune", r"(^| )tune run", ("model._component_", "tokenizer._component_")),
     _OtherTool("OpenRLHF", r"openrlhf[./]cli", ("pretrain micro_train_batch_size",)),
-    _OtherTool("verl", r"verl[./]trainer", ("actor_rollout_ref", "trainer.n_gpus_per_node")),
+    _OtherTool(
+        "verl's SFT trainer", r"verl[./]trainer[./]\w*sft", ("data.micro_batch_size_per_gpu",)
+    ),
     _OtherTool("slime", "", ("actor_num_nodes rollout_batch_size",)),
     _OtherTool("open-instruct", r"open_instruct[./]\w+(\.py)?$", ("dataset_mixer_list",)),
     _OtherTool("nanotron", "", ("tokens.micro_batch_size", "model.model_config parallelism.dp")),

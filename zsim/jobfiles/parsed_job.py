@@ -53,6 +53,8 @@ class ParsedJob:
     draft: Draft
     has_pairs: bool = False
     """A sample is a chosen and a rejected answer, and so two sequences."""
+    has_engine: bool = False
+    """An inference engine generates the samples, and the `rl` section has their lengths."""
     fsdp_dialect: FsdpDialect = TRAINER
     """This is its tool's, once that is known."""
     model_named_at: Statement | None = None
@@ -105,6 +107,11 @@ class ParsedJob:
             )
         )
 
+    def refusal(self, name: str, message: str) -> ScenarioError:
+        """Return an error at the key's statement, or under its name if the job leaves it out."""
+        stated = self.keys.find(name)
+        return stated.error(message) if stated else ScenarioError(message, name)
+
     def warn(self, message: str) -> None:
         """Warn of a likely mistake whose effect the answer already includes."""
         self.draft.warnings.append(message)
@@ -153,14 +160,19 @@ class ParsedJob:
             reason = f"{what} in a format that is not modelled, and is taken as {named.dtype}"
             self.gap(stated, reason, "more", settled_by=[key], extremes=[{key: "bf16"}])
 
-    def put_cluster(self, why_no_model: str, size: LaunchSize | None = None) -> None:
+    def put_cluster(
+        self, why_no_model: str, size: LaunchSize | None = None, *, starts_ranks: bool = False
+    ) -> None:
         """Put the cluster, and raise an error that asks for a missing model or rank count.
 
-        `size` is what the tool's own keys imply, and counts only if the launcher states none.
+        `size` is what the tool's own keys imply, and counts only if the launcher states none,
+        or if the tool `starts_ranks` itself, as one on Ray does.
         """
         launched = launch_size(self.launcher, self.accelerate)
         is_known = launched.ranks.value or (launched.nodes.value and launched.per_node.value)
-        if size and not is_known:
+        if size and starts_ranks:
+            launched = size
+        elif size and not is_known:
             launched = launched._replace(ranks=size.ranks, nodes=size.nodes)
         why_no_ranks = put_launch_size(self.draft, launched) or "the job does not say"
         if (named := self.launcher.slurm.get("device")) and not self.draft.get("cluster.device"):
@@ -249,8 +261,7 @@ class ParsedJob:
                 f"a global batch of {total.value} is no multiple of the batch of {micro_batch} x "
                 f"{self.data_ranks} data-parallel ranks; change it, or --ranks"
             )
-            stated = self.keys.find(*names)
-            raise stated.error(message) if stated else ScenarioError(message, names[0])
+            raise self.refusal(next(filter(self.keys.has, names), names[0]), message)
         return total.derive(each)
 
     def streams(self, why: str) -> Entry:
@@ -263,8 +274,10 @@ class ParsedJob:
 
         Call this once the parallel degrees are put, since they bound the shortest sequence.
         """
-        self.put("training.sequence_length", length)
         self.put("data.batching", batching)
+        if self.has_engine:
+            return
+        self.put("training.sequence_length", length)
         key = self.keys.find(name.removeprefix("--")) or name.removeprefix("--")
         if length.value is None:
             reason = "the job sets no limit on a sample's length"

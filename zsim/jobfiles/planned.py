@@ -149,6 +149,7 @@ def flat_settings(job: Job) -> Values:
         "cluster.ranks": job.cluster.ranks,
         "cluster.ranks_per_node": job.cluster.ranks_per_node,
         **_parallel_values(job),
+        **_rl_values(job),
         "training.sequence_length": job.length_limit,
         "training.micro_batch": training.micro_batch,
         "training.accumulation": training.accumulation,
@@ -181,6 +182,19 @@ def flat_settings(job: Job) -> Values:
     if sharding.framework != "ddp" and (sharding.shard_group or shard_ranks) < shard_ranks:
         values["sharding.shard_group"] = sharding.shard_group
     return {key: value for key, value in values.items() if key not in _inactive_options(job)}
+
+
+def _rl_values(job: Job) -> Values:
+    if not (rl := job.settings.rl):
+        return {}
+    derived = {"engine": {"max_sequences", "max_length"}, "sync": {"gather", "bucket"}}
+    own = rl.model_dump(exclude={**derived, "prompt_lengths": True, "response_lengths": True})
+    own["offload"] = tuple(sorted(rl.offload))
+    return _dotted(own, "rl.") | {
+        "rl.prompt_lengths.max": rl.prompt_lengths.max,
+        "rl.response_lengths.max": rl.response_lengths.max,
+        "training.micro_batch_tokens": job.settings.training.micro_batch_tokens,
+    }
 
 
 def _parallel_values(job: Job) -> Values:
@@ -223,7 +237,7 @@ def _inactive_options(job: Job) -> set[str]:
     elif not getattr(job.options, "wrap_one_rank", True):
         inactive |= {"reshard_after_forward", "offload_policy"}
     if job.workload.recompute == "none":
-        inactive.add("early_stop")
+        inactive |= {"early_stop", "checkpoint_submodules"}
     return {OPTIONS + name for name in inactive}
 
 

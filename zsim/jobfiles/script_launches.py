@@ -10,7 +10,7 @@ from zsim.io.files import read_text
 from zsim.io.units import MIB
 from zsim.jobfiles.documents import Document, JobFiles
 from zsim.jobfiles.draft import Draft
-from zsim.jobfiles.keys import Keys, Statement, named_document
+from zsim.jobfiles.keys import OVERRIDE, Keys, Statement, named_document
 from zsim.jobfiles.launchers import LAUNCH_VARIABLES, Launcher, split_command, variable_keys
 from zsim.jobfiles.other_tools import other_program, refuse_other_keys, refuse_other_program
 from zsim.jobfiles.parsed_job import ParsedJob
@@ -21,7 +21,7 @@ from zsim.jobfiles.syntaxes import SYNTAXES
 
 _BATCH_FLAGS = {
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("global_batch_size", "micro_batch_size"),
+    *("global_batch_size", "micro_batch_size", "actor_rollout_ref.model.path"),
 }
 _MODEL_FLAGS = {"model_name_or_path", "model", "num_layers", "tensor_model_parallel_size"}
 _CONFIG_FLAGS = ("config", "job.config_file", "config_file", "recipe")
@@ -119,9 +119,11 @@ def _rank(words: list[str]) -> int:
     if names & _BATCH_FLAGS or program.endswith("run_train.sh"):
         return 3
     is_launched = parts.launcher not in ("python", "script")
+    is_launched |= any(name.startswith("actor_rollout_ref.") for name in names)
     has_config = any(word.endswith(_CONFIG_SUFFIXES) for word in arguments[:1])
     has_settings = (
         has_config
+        or "trainer.n_gpus_per_node" in names
         or names & {*_MODEL_FLAGS, *_CONFIG_FLAGS}
         or any(map(first_condition, arguments))
     )
@@ -189,8 +191,9 @@ def _program_keys(words: list[str], command: Command, script: Document) -> Keys:
     for before, word in pairwise(words):
         if word.endswith(_CONFIG_SUFFIXES) and "=" not in word and not before.startswith("--"):
             keys.add("config", Statement(word, script, (word,), command.line))
-        elif pair := re.fullmatch(r"([\w.]+)=(.*)", word):  # LLaMA-Factory's overrides.
-            keys.add(pair[1], Statement(pair[2], script, (pair[1],), command.line))
+    for pair in filter(None, map(OVERRIDE.fullmatch, reversed(words[1:]))):  # The last counts.
+        value = None if pair[2] == "null" else pair[2]
+        keys.add(pair[1], Statement(value, script, (pair[1],), command.line))
     stated = variable_keys(command.variables, script).find("CONFIG_FILE")
     if stated and words[0].endswith(".sh"):
         keys.add("config", stated)  # torchtitan's run_train.sh

@@ -6,7 +6,7 @@ A table is a TOML file in `tools/keys`. The README there describes its parts.
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -53,10 +53,28 @@ class KeyTable:
         key = self.keys.get(name)
         return tuple(dict.fromkeys((name, key.name, *key.aliases))) if key else (name,)
 
+    @cached_property
+    def sections(self) -> frozenset[str]:
+        """These names have keys of the table nested under them."""
+        return frozenset(section for name in self.keys for section in _sections_of(name))
+
+    def covering(self, name: str) -> Key | None:
+        """Return the name's own key, or else the nearest one around it that stands for it too."""
+        own = (
+            self.keys.get(f"{section}.*" if section in self.sections else section)
+            for section in _sections_of(name)
+        )
+        return self.keys.get(name) or next(filter(None, own), None)
+
     @property
     def regular(self) -> list[Key]:
         """Return the keys that stand for a scenario key as they are."""
         return [key for name, key in self.keys.items() if key.setting and name == key.name]
+
+
+def _sections_of(name: str) -> list[str]:
+    """Return the sections around a dotted name, the innermost first."""
+    return [name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)]
 
 
 @cache

@@ -181,7 +181,10 @@ class Liveness:
 
 
 def recomputed(
-    operators: Operators, block_of: BlockOf, modes: Mapping[str, Recomputation]
+    operators: Operators,
+    block_of: BlockOf,
+    modes: Mapping[str, Recomputation],
+    by_child: bool = False,
 ) -> Operators:
     """Mark the operators that backward runs again. A block that is called twice is two regions."""
     if set(modes.values()) == {"none"}:
@@ -195,6 +198,9 @@ def recomputed(
         mode = modes.get(block, "none")
         if mode == "attention" and operator.is_attention:
             operator = replace(operator, checkpoint=f"attention {number}")
+        elif mode == "full" and by_child:
+            child = operator.module.removeprefix(block).lstrip(".").partition(".")[0]
+            operator = replace(operator, checkpoint=f"{child} of {region}" if child else None)
         elif mode in ("full", "selective") and operator.is_router:
             operator = replace(operator, checkpoint=region)
         elif mode in ("full", "selective"):

@@ -129,7 +129,9 @@ def _profile_graph(
     by_block = {segment.name: mode for segment, mode in zip(segments, modes, strict=True)}
     operators = autocast(graph.operators, workload.precision.autocast)
     operators = in_fp8(operators, workload.fp8)
-    operators = recomputed(operators, block_of, by_block)
+    operators = recomputed(
+        operators, block_of, by_block, workload.split.style.checkpoints_submodules
+    )
     tape = Tape(_parameters(graph, segments, workload), workload)
     source = Value(*states)
     output = _run(operators, tape, source)

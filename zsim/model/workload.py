@@ -30,6 +30,8 @@ class LayerStyle:
     """If true, it reduces its input's gradient while it computes its weight's."""
     checkpoint_stops_early: bool = True
     """If true, recomputation stops once it has all that backward needs."""
+    checkpoints_submodules: bool = False
+    """If true, each child of a block is a checkpoint of its own, and keeps its input."""
     pads_vocabulary_per_rank: bool = False
     """If true, `vocab_multiple` applies to each tensor rank's rows, and not to the whole."""
     merges_expert_adapters: bool = True

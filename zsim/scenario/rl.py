@@ -26,6 +26,8 @@ class EngineSection(Section):
     """Tokens that its cache must hold to start; the default is a prompt's and a response's max."""
     ranks: Count | None = None
     """So many of `cluster.ranks` are its own; by default it shares the trainer's devices."""
+    server: bool = False
+    """Whether those ranks come on top of `cluster.ranks`, as a server that is started apart."""
     asynchronous: bool = False
     """Whether an engine with its own ranks generates the next batch while the trainer works."""
 

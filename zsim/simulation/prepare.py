@@ -69,7 +69,9 @@ def prepare(scenario: Scenario) -> Job:
         recompute=training.recompute,
         attention=training.attention,
         compile=training.compile,
-        compile_loss=training.compile if training.compile_loss is None else training.compile_loss,
+        compile_loss=(training.compile or training.loss == "chunked")
+        if training.compile_loss is None
+        else training.compile_loss,
         kernels=training.kernels or framework.kernels,
         eager_kernels=frozenset(training.eager_kernels),
         recurrence=training.recurrence,

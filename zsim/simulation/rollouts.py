@@ -42,7 +42,7 @@ def on_trainer_ranks(settings: Settings) -> Settings:
     if rl and rl.engine.asynchronous and not rl.engine.ranks:
         message = "the engine needs devices of its own for this: give rl.engine.ranks"
         raise ScenarioError(message, "rl.engine.asynchronous")
-    if not rl or not rl.engine.ranks:
+    if not rl or not rl.engine.ranks or rl.engine.server:
         return settings
     if rl.engine.ranks >= cluster.ranks:
         message = f"must leave the trainer some of the {cluster.ranks} cluster.ranks"

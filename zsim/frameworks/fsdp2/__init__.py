@@ -76,7 +76,11 @@ def _conventions(settings: Settings, options: Fsdp2Options) -> Conventions:
     inside: dict[str, object] = {"loss_parallel": options.loss_parallel}
     if options.deepep and settings.parallel.expert > 1:
         inside["dispatcher"] = "flex"
-    style = LayerStyle(decomposed_loss=True, checkpoint_stops_early=options.early_stop)
+    style = LayerStyle(
+        decomposed_loss=True,
+        checkpoint_stops_early=options.early_stop,
+        checkpoints_submodules=options.checkpoint_submodules,
+    )
     return Conventions(
         degrees=DEGREES, one_f_one_b="pytorch", layer_style=style, inside_layers=inside
     )

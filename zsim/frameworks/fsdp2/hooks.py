@@ -114,6 +114,20 @@ class Fsdp2Hooks(Hooks):
     def before_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
         if segment_pass.segment in self.units[ctx.chunk.index].inner:
             self._enter_next_unit(ctx)
+        is_head = ctx.chunk.ends_model and segment_pass.segment is ctx.chunk.segments[-1]
+        if is_head and ctx.kind == "F" and self.options.loss_after_forward:
+            self._spare_the_loss(self.units[ctx.chunk.index].root)
+
+    def _spare_the_loss(self, root: FsdpUnit) -> None:
+        """Give back what the end of forward frees, since the head's segment includes the loss.
+
+        The head's own product then seems to run without them, but its backward holds more.
+        """
+        self.out.free(self.last_all_gather_buffer)
+        self.last_all_gather_buffer = None
+        if root.reshards_after_forward and root.unsharded:
+            self.out.free(root.unsharded)
+            root.unsharded = self.out.allocate("gathered parameters", Category.PARAMETER, 0)
 
     def after_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
         if unit := self.units[ctx.chunk.index].inner.get(segment_pass.segment):

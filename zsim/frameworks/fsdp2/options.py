@@ -43,10 +43,14 @@ class Fsdp2Options(Options):
     """What 4-bit weights are packed in. accelerate leaves `uint8` ones whole on every rank."""
     loss_parallel: bool = True
     """Under tensor parallelism, whether the loss is taken on the split logits."""
+    loss_after_forward: bool = False
+    """True: the loop takes the loss after the model's forward, when the root may have resharded."""
     wrap_one_rank: bool = True
     """False: with one rank along data and context, `fully_shard` is not applied at all."""
     early_stop: bool = True
     """False: recomputation runs a whole block, even once it has all that backward needs."""
+    checkpoint_submodules: bool = False
+    """True: a block's attention, MLP and norms are recomputed apart, and each keeps its input."""
     n_microbatches: Count | None = None
     """Micro-batches in one run of the pipeline's schedule. It sets memory; one run is timed."""
     deepep: bool = False

@@ -125,7 +125,12 @@ def _edited_script(document: Document) -> str:
         found = [match for match in every if not any(match.end() - 1 in span for span in shared)]
         words = _words(value, document)
         is_plain = len(words) == 1 and _PLAIN.fullmatch(words[0])
-        if not name.startswith("--"):
+        is_override = document.takes_overrides and name.startswith("++")
+        if document.takes_overrides and "." in name and not (found and found == every):
+            is_override = not name.startswith(("--", SBATCH))
+        if is_override:
+            added += [shlex.join([f"{name}={word}"]) for word in words[:1] if document.holds_json]
+        elif not name.startswith("--"):
             changes += ((*match.span("value"), words[0]) for match in found if is_plain)
         elif is_plain and found and found == every and all(match["value"] for match in found):
             changes += ((*match.span("value"), words[0]) for match in found)
@@ -180,6 +185,8 @@ def _occurrences(name: str, text: str, document: Document) -> Iterator[re.Match[
         pattern = rf"""(?P<quote>["']?){flag_pattern(name)}(?P=quote)(?:{_VALUE})?"""
     elif name.isidentifier():
         pattern = rf"(?<![\w$]){name}=(?P<value>{_WORD})"
+    elif f"{name}=" in text:
+        pattern = rf"(?<![\w$.]){re.escape(name)}=(?P<value>{_WORD})"
     else:
         pattern = f"(?P<value>{re.escape(name)})"
     reached = document.command.spans if document.command else set()

@@ -113,7 +113,7 @@ def put_method(
     if has_reference and not job.keys.is_on("precompute_ref_log_probs"):
         has_copy = names_reference or not job.draft.get("model.lora.rank")
         job.put("model.reference" if has_copy else "model.lora.reference_pass", method.derive(True))
-    if method.value in _GENERATING:
+    if method.value in _GENERATING and not job.has_engine:
         reason = f"{method.value} generates and scores text, and only its updates are simulated"
         job.gap(method.key or method.value, reason, "more")
     elif method.value == "kto":

@@ -10,7 +10,14 @@ from zsim.jobfiles.launchers import LaunchSize, passed_on_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters, axolotl_rules, axolotl_weights, trainer_core, trainer_run
+from zsim.jobfiles.tools import (
+    adapters,
+    axolotl_rules,
+    axolotl_weights,
+    generation,
+    trainer_core,
+    trainer_run,
+)
 from zsim.jobfiles.tools.axolotl_rules import ATTENTION_FLAGS, BITSANDBYTES_ADAM, LOSSES
 from zsim.jobfiles.tools.axolotl_weights import cuts_cross_entropy, plugins
 from zsim.jobfiles.tools.ds_config import ON_HOST, supply_built_in
@@ -70,6 +77,7 @@ def read(job: ParsedJob) -> None:
     _supply_ds_config(job)
     axolotl_rules.check(keys)
     shard_size = _put_mesh(job)
+    generation.find_engine(job, keys.string("rl").value, generation.AXOLOTL)
     job.put_length(keys.count("sequence_len"), "sequence_len", _batching(job))
     trainer_run.put_epochs(job, "num_epochs")
     _put_collation(job)
@@ -86,7 +94,10 @@ def read(job: ParsedJob) -> None:
             "training.recurrence", "fused", "derived: axolotl installs DeltaNet's kernels"
         )
     has_pairs = method.value in ("dpo", "ipo", "orpo", "simpo") or keys.is_on("reward_model")
-    adapters.put_method(job, method, has_pairs, method.value in ("dpo", "ipo", "kto"))
+    has_penalty = method.value in ("grpo", "gdpo") and keys.is_on("trl.beta")
+    adapters.put_method(
+        job, method, has_pairs, method.value in ("dpo", "ipo", "kto") or has_penalty
+    )
     half, attention = _half(job), _attention(job)
     _put_kernels(job, attention)
     arguments = trainer_core.TrainerArguments(
@@ -114,11 +125,22 @@ def read(job: ParsedJob) -> None:
             job.put("parallel.expert", experts)
         else:
             job.gap(experts.key, "zsim spreads experts over ranks only under FSDP2", "less")
+    if job.has_engine:
+        _put_rollout(job)
     _doubt_generation(job)
     job.draft.put("cluster.device.allocator", "expandable", "derived: axolotl turns it on")
     for name in plugins(job):
         if name not in _READ_PLUGINS:
             job.gap("plugins", *_PLUGIN_GAPS.get(name, (f"{name} is not modelled", "either")))
+
+
+def _put_rollout(job: ParsedJob) -> None:
+    keys = job.keys
+    if keys.is_on("adapter"):
+        job.put_if(keys.switch("trl.vllm_lora_sync"), "rl.sync.gather", "adapters")
+    generation.put_trainer_rollout(job, generation.AXOLOTL)
+    if job.draft.get("rl.engine.server"):
+        job.put_if(keys.switch("trl.async_prefetch"), "rl.engine.asynchronous", True)
 
 
 def _supply_ds_config(job: ParsedJob) -> None:
@@ -281,7 +303,9 @@ def _doubt_generation(job: ParsedJob) -> None:
 def _put_kernels(job: ParsedJob, attention: Entry) -> None:
     keys, has_liger = job.keys, "LigerPlugin" in plugins(job)
     if keys.is_on("rl"):  # These trainers take the logits from the model, whatever its own loss.
-        job.put_if(keys.switch("dpo_use_liger_kernel"), "training.loss", "fused")
+        job.put_if(
+            keys.switch("dpo_use_liger_kernel", "trl.use_liger_loss"), "training.loss", "fused"
+        )
         job.draft.put("training.loss", "full", "derived: preference training reads the logits")
     if cuts_cross_entropy(job):
         job.put("training.loss", keys.strings("plugins").derive("fused"))
@@ -303,7 +327,8 @@ def _put_kernels(job: ParsedJob, attention: Entry) -> None:
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the keys that the plan changes."""
     keys = job.keys
-    if plan.changes("training.sequence_length"):
+    generation.write_rollout(job, plan, generation.AXOLOTL)
+    if plan.changes("training.sequence_length") and not job.has_engine:
         keys.set(plan["training.sequence_length"], "sequence_len")
     if plan.changes("training.micro_batch", "training.accumulation"):
         keys.set(None, "batch_size")

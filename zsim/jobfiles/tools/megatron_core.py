@@ -93,8 +93,7 @@ _MOST_CHUNKS = 4096
 
 def refuse(job: ParsedJob, name: str, why: str) -> ScenarioError:
     """Return the error for a job that its tool would stop at the key `name`."""
-    message, stated = f"{job.keys.tool} will not start: {why}", job.keys.find(name)
-    return stated.error(message) if stated else ScenarioError(message, name)
+    return job.refusal(name, f"{job.keys.tool} will not start: {why}")
 
 
 def put_layout(job: ParsedJob) -> None:
@@ -142,7 +141,7 @@ def put_training(job: ParsedJob, precision: Entry) -> None:
     total = total if total.value else total.derive(batch.value * job.data_ranks)
     job.put("training.micro_batch", job.in_sequences(batch))
     job.put("training.accumulation", job.accumulation_for(total, batch.value, "global_batch_size"))
-    _put_recompute(job)
+    put_recompute(job)
     _put_kernels(job)
     _put_optimizer(job)
     _put_gradients(job, precision)
@@ -256,7 +255,8 @@ def _with_moments(job: ParsedJob, precision: Entry) -> Entry:
     return precision
 
 
-def _put_recompute(job: ParsedJob) -> None:
+def put_recompute(job: ParsedJob) -> None:
+    """Put what is recomputed, after the layout."""
     keys = job.keys
     kind = keys.choice(("none", "selective", "full"), "recompute_granularity")
     method = keys.choice(("uniform", "block"), "recompute_method")

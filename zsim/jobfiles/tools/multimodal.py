@@ -56,12 +56,12 @@ def limit_adapters(job: ParsedJob, is_allowed: Callable[[str], bool]) -> None:
     if found and not kept:
         job.gap(targets.key or "targets", "every target lies in a frozen part", "less")
     elif kept != found:
-        patterns = _in_any_block(kept)
+        patterns = in_any_block(kept)
         is_exact = target_names(job.model, patterns) == kept
         job.draft.revise("model.lora.targets", *targets.derive(patterns if is_exact else kept))
 
 
-def _in_any_block(names: list[str]) -> list[str]:
+def in_any_block(names: list[str]) -> list[str]:
     """Return one regular expression for the names in each stack of blocks."""
     endings: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for name in names:

@@ -68,6 +68,8 @@ def read(job: ParsedJob) -> None:
     _open_fsdp(job)
     trainer_core.put_arguments(job, _arguments(job, processes))
     trainer_core.put_liger(job, keys.switch("use_liger_kernel"))
+    unit = job.draft.get("training.micro_batch") * job.data_ranks
+    swift_common.put_rollout(job, unit, job.draft.get("training.accumulation"))
     _doubt_logits(job)
     swift_common.doubt_tower_recomputation(job, job.draft.get("training.recompute") == "full")
     if job.data_ranks > 1 and not (job.program or keys.is_on("deepspeed") or keys.is_on("fsdp")):
@@ -237,8 +239,7 @@ def _doubt_logits(job: ParsedJob) -> None:
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the keys that the plan changes."""
     keys = job.keys
-    if plan.changes("training.sequence_length"):
-        swift_common.write_length(job, plan["training.sequence_length"])
+    swift_common.write_samples(job, plan)
     if plan.changes("parallel.context"):
         keys.set(plan["parallel.context"], "sequence_parallel_size")
     if plan.changes("training.attention"):

@@ -11,7 +11,7 @@ from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import key_table
-from zsim.jobfiles.tools import adapters, multimodal
+from zsim.jobfiles.tools import adapters, generation, multimodal
 from zsim.model.tensors import Tensor, globs_for
 
 _BY_PATH = re.compile(r"(?:^|/)(?:swift[./])?cli[./](_megatron[./])?(sft|pt|rlhf)(?:\.py)?$")
@@ -26,6 +26,7 @@ _PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
 _TRUNCATIONS = ("delete", "left", "right", "split", "raise")
 _PLAIN_CALLBACKS = {"early_stop", "perf_log", "graceful_exit", "deepspeed_elastic"}
 _FREEZES = {"tower": "freeze_vit", "projector": "freeze_aligner", "language": "freeze_llm"}
+_OFFLOADS = {"parameters": "offload_model", "optimizer": "offload_optimizer"}
 _FREEZING = ("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio")
 
 
@@ -87,10 +88,41 @@ def put_length(job: ParsedJob) -> None:
     job.put_length(length, "--max_length", packs.derive("pack"))
 
 
-def write_length(job: ParsedJob, length: int) -> None:
-    """Set the longest sample, and the length of a pack if the job states one."""
-    for name in ("max_length", *filter(job.keys.has, ["packing_length"])):
-        job.keys.set(length, name)
+def put_rollout(job: ParsedJob, unit: int, steps: int) -> None:
+    """Put the RL step, if vLLM generates. `generation.put_rollout` says what the counts mean."""
+    keys = job.keys
+    if not job.has_engine:
+        return
+    generation.put_rollout(job, generation.SWIFT, unit, steps)
+    if job.draft.get("rl.engine.server"):
+        job.put_if(keys.switch("async_generate"), "rl.engine.asynchronous", True)
+    else:
+        generation.put_offload(job, _OFFLOADS)
+        job.draft.put("rl.offload_for", "generation", "derived: ms-swift offloads only for that")
+    if job.draft.get("model.lora.rank"):
+        job.put_if(keys.switch("vllm_enable_lora"), "rl.sync.gather", "adapters")
+    if job.draft.get("sharding.framework") != "megatron":
+        job.draft.put("rl.sync.gather", "model", "derived: how ms-swift gathers the weights")
+        job.put("rl.sync.parts", keys.count("move_model_batches"))
+    if keys.is_on(name := "multi_turn_scheduler"):
+        memory = "same" if keys.has("vllm_max_model_len") else "more"
+        job.gap(name, "further turns are not modelled, and vllm_max_model_len bounds them", memory)
+    if keys.is_on(name := "dynamic_sample"):
+        job.gap(name, "this repeats the generation, and zsim generates once", "same")
+
+
+def write_samples(job: ParsedJob, plan: PlannedSettings) -> None:
+    """Set the RL step's keys, or else the longest sample and a stated length of a pack."""
+    keys = job.keys
+    if job.has_engine and plan["rl.prompts"]:
+        generation.write_rollout(job, plan, generation.SWIFT)
+        if not plan["rl.engine.ranks"]:
+            generation.write_offload(job, plan, _OFFLOADS)
+        names = {"rl.sync.parts": "move_model_batches", "rl.prompt_lengths.max": "max_length"}
+        generation.write_changed(job, plan, names)
+    elif plan.changes("training.sequence_length"):
+        for name in ("max_length", *filter(keys.has, ["packing_length"])):
+            keys.set(plan["training.sequence_length"], name)
 
 
 def write_devices(job: ParsedJob, plan: PlannedSettings) -> None:
@@ -163,6 +195,8 @@ def _put_task(job: ParsedJob) -> None:
     if subcommand(job) == "rlhf":
         method = keys.string("rlhf_type")
         has_reference = method.value in ("dpo", "kto") and not keys.is_on("reference_free")
+        has_reference |= method.value == "grpo" and (keys.is_on("beta") or not keys.has("beta"))
+        generation.find_engine(job, method.value, generation.SWIFT)
         adapters.put_method(job, method, method.value in _PAIRED, has_reference)
         if method.value == "rm":
             adapters.put_head(job, method.derive(1))

@@ -44,7 +44,7 @@ def read(job: ParsedJob) -> None:
     """Fill in the draft scenario from the command's arguments."""
     keys = job.keys
     gpus = keys.count("train.gpus")
-    for name, statements in keys.with_prefix("train.").items():  # Under Ray these win.
+    for name, statements in keys.with_prefix("train.", "rollout.").items():  # Under Ray these win.
         if name != "gpus":
             keys.statements[name] = statements + keys.statements.get(name, [])
     swift_common.use_table(job, "swift_megatron")
@@ -61,11 +61,27 @@ def read(job: ParsedJob) -> None:
         dtype = keys.choice(("bfloat16", "float16", "float32"), "torch_dtype", default="bfloat16")
         precision = dtype.derive("bf16-master" if dtype.value == "bfloat16" else "fp16-master")
     megatron_core.put_training(job, precision)
+    _put_rollout(job)
     swift_common.doubt_tower_recomputation(job, by_default=True)
     job.put_if(keys.switch("group_by_length"), "data.grouped", True)
     if swift_common.evaluates(job):
         batch = job.draft.get("training.micro_batch")
         job.put("evaluation.micro_batch", Entry(batch, "derived: it evaluates as it trains"))
+
+
+def _put_rollout(job: ParsedJob) -> None:
+    """A generation counts global batches. Under Ray, the engine may have a group of its own."""
+    keys, draft = job.keys, job.draft
+    own = keys.count("rollout.gpus")
+    if (
+        job.has_engine
+        and own.value
+        and "rollout" not in str(keys.get(object, "colocate_groups").value)
+    ):
+        job.put("rl.engine.server", own.derive(True))
+        job.put("rl.engine.ranks", own)
+    unit = draft.get("training.micro_batch") * draft.get("training.accumulation") * job.data_ranks
+    swift_common.put_rollout(job, unit, 1)
 
 
 def _put_tuner(job: ParsedJob) -> None:
@@ -104,8 +120,7 @@ def _translated(job: ParsedJob, names: Entry) -> Entry:
 
 def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the arguments that the plan changes."""
-    if plan.changes("training.sequence_length"):
-        swift_common.write_length(job, plan["training.sequence_length"])
+    swift_common.write_samples(job, plan)
     if plan.changes("cluster.ranks") and job.keys.has("train.gpus"):
         job.keys.set(plan["cluster.ranks"], "train.gpus")
     swift_common.write_devices(job, plan)

@@ -83,7 +83,7 @@ def read(job: ParsedJob) -> None:
     if keys.has("job.custom_config_module"):
         keys.use(replace(table, unknown_keys="own"))
     if keys.switch(seeds := "checkpoint.create_seed_checkpoint").value:
-        raise _refusal(keys, seeds, "this job saves, and never trains")
+        raise job.refusal(seeds, "this job saves, and never trains")
     _put_ranks(job)
     if "".join(job.program[:1]).endswith(".sh") or not job.program:
         job.draft.put(ALLOCATOR, "expandable", "assumed, as torchtitan's run_train.sh sets it")
@@ -99,11 +99,6 @@ def read(job: ParsedJob) -> None:
     _put_validation(job)
 
 
-def _refusal(keys: Keys, name: str, message: str) -> ScenarioError:
-    stated = keys.find(name)
-    return stated.error(message) if stated else ScenarioError(message, name)
-
-
 def _is_old(keys: Keys) -> bool:
     """Return whether the file has a key that only 0.1, or an earlier release, knows."""
     retired = key_table("torchtitan").retired
@@ -116,18 +111,18 @@ def _put_ranks(job: ParsedJob) -> None:
         job.put(f"parallel.{axis}", keys.count(f"parallelism.{axis}_parallel_degree"))
     shards, replicas = keys.get(int, _SHARDS).value, keys.count(_REPLICAS).value
     if shards < 1 and shards != -1:
-        raise _refusal(keys, _SHARDS, "must be at least 1, or -1 for the ranks that are left")
+        raise job.refusal(_SHARDS, "must be at least 1, or -1 for the ranks that are left")
     others = replicas * math.prod(job.degree(axis) for axis in _AXES[:3])
     product = Entry(shards * others, f"derived from the degrees in {keys.document.name}")
     job.put_cluster(_put_model(job), LaunchSize(product) if shards > 0 else None)
     ranks = job.draft.get("cluster.ranks")
     if job.data_ranks % replicas:
         message = f"does not divide the {job.data_ranks} data-parallel ranks; --ranks sets them"
-        raise _refusal(keys, _REPLICAS, message)
+        raise job.refusal(_REPLICAS, message)
     is_launched = not is_given and launch_size(job.launcher, job.accelerate).nodes.is_stated
     if is_launched and shards > 0 and product.value != ranks:
         message = f"the degrees multiply to {product.value}, but {ranks} ranks are launched"
-        raise _refusal(keys, _SHARDS, f"{message}, so torchtitan stops; -1 takes those left")
+        raise job.refusal(_SHARDS, f"{message}, so torchtitan stops; -1 takes those left")
 
 
 def _put_model(job: ParsedJob) -> str:
@@ -173,7 +168,7 @@ def _put_sharding(job: ParsedJob) -> None:
     if _sharding_ranks(job) == 1:
         if replicas.value > 1:
             message = "torchtitan replicates a split model only if it also shards it"
-            raise _refusal(keys, _REPLICAS, f"{message}; raise data_parallel_shard_degree")
+            raise job.refusal(_REPLICAS, f"{message}; raise data_parallel_shard_degree")
         job.draft.put(f"{_OPTIONS}wrap_one_rank", False, "derived: there is nothing to shard over")
         return
     if replicas.value > 1:
@@ -267,7 +262,7 @@ def _put_mesh(job: ParsedJob) -> None:
         job.draft.put("parallel.sequence", True, "derived: torchtitan's tensor plan has it")
         job.put("parallel.tensor_overlap", overlaps := keys.switch(_ASYNC_TENSOR))
         if overlaps.value and not job.draft.get("training.compile"):
-            raise _refusal(keys, _ASYNC_TENSOR, "torchtitan needs a compiled model for this")
+            raise job.refusal(_ASYNC_TENSOR, "torchtitan needs a compiled model for this")
         is_off = keys.switch("parallelism.disable_loss_parallel")
         is_on = not is_off.value and keys.switch("training.enable_loss_parallel").value
         job.put(f"{_OPTIONS}loss_parallel", is_off.derive(is_on))
@@ -289,7 +284,7 @@ def _put_experts(job: ParsedJob) -> None:
         return
     job.put("parallel.expert_tensor", cut := keys.count(_EXPERT_TENSOR))
     if cut.value not in (1, tensor):
-        raise _refusal(keys, _EXPERT_TENSOR, "torchtitan takes only 1, or the tensor degree")
+        raise job.refusal(_EXPERT_TENSOR, "torchtitan takes only 1, or the tensor degree")
     backend = keys.choice(("standard", "deepep"), _BACKEND)
     job.put_if(backend.derive(backend.value == "deepep"), f"{_OPTIONS}deepep", True)
 
@@ -311,7 +306,7 @@ def _put_pipeline(job: ParsedJob) -> None:
         decided_by, name = points, f"{_PIPELINE}split_points"
         starts = [point.removeprefix("layers.") for point in points.value]
         if not all(start.isdecimal() and len(start) < 10 for start in starts):
-            raise _refusal(keys, name, "expected the names of blocks, such as layers.4")
+            raise job.refusal(name, "expected the names of blocks, such as layers.4")
         layers = [end - start for start, end in pairwise([0, *map(int, starts), job.blocks])]
     elif (each := keys.count(f"{_PIPELINE}layers_per_stage")).value:
         stages = math.ceil((job.blocks + first + last) / each.value)
@@ -321,7 +316,7 @@ def _put_pipeline(job: ParsedJob) -> None:
     if left or (chunks > 1) != (usual > 1):
         needed = "two or more" if usual > 1 else "one"
         message = f"this makes {len(layers)} stages, and {named.value} needs {needed} on each"
-        raise _refusal(keys, name, f"{message} of the {ranks} pipeline ranks alike")
+        raise job.refusal(name, f"{message} of the {ranks} pipeline ranks alike")
     job.put("parallel.schedule", named.derive(schedule))
     job.put("parallel.virtual_stages", decided_by.derive(chunks))
     job.draft.put("parallel.layers", layers, "derived, as torchtitan assigns the layers")
@@ -343,7 +338,7 @@ def _put_length(job: ParsedJob) -> None:
     length = job.keys.count("training.seq_len")
     if length.value % (divisor := 2 * job.degree("tensor") * job.degree("context")):
         message = f"torchtitan needs a multiple of {divisor}, which is 2 x tensor x context"
-        raise _refusal(job.keys, "training.seq_len", message)
+        raise job.refusal("training.seq_len", message)
     job.put_length(length, "training.seq_len", job.streams("torchtitan joins documents"))
 
 
@@ -351,7 +346,7 @@ def _put_batch(job: ParsedJob) -> None:
     keys = job.keys
     batch = local = keys.count(_BATCH)
     if (total := keys.get(int, _TOTAL)).value == 0:
-        raise _refusal(keys, _TOTAL, "must be at least 1, or -1 for one batch on each rank")
+        raise job.refusal(_TOTAL, "must be at least 1, or -1 for one batch on each rank")
     if total.value < 0:
         total = local.derive(local.value * job.data_ranks)
     runs = job.accumulation_for(total, local.value, _TOTAL).value
@@ -360,7 +355,7 @@ def _put_batch(job: ParsedJob) -> None:
         if (count := keys.count("experimental.pipeline_parallel_microbatches")).value:
             batch = count.derive(max(1, local.value // count.value))
         if local.value % batch.value:
-            raise _refusal(keys, name, f"does not divide the local batch of {local.value}")
+            raise job.refusal(name, f"does not divide the local batch of {local.value}")
         if runs > 1:
             job.put(f"{_OPTIONS}n_microbatches", local.derive(local.value // batch.value))
             reason = f"torchtitan fills and drains the pipeline {runs} times a step, and zsim once"
@@ -375,7 +370,7 @@ def _put_recompute(job: ParsedJob) -> None:
     mode = keys.choice(("none", "full", "selective", "memory_budget"), _MODE)
     if mode.value == "memory_budget":
         if not job.draft.get("training.compile"):
-            raise _refusal(keys, _MODE, "torchtitan needs a compiled model for memory_budget")
+            raise job.refusal(_MODE, "torchtitan needs a compiled model for memory_budget")
         budget = keys.number("activation_checkpoint.memory_budget").value
         mode = mode.derive(round(max(0.0, 1 - budget), 6))
         job.gap(
@@ -388,7 +383,7 @@ def _put_recompute(job: ParsedJob) -> None:
         )
     elif mode.value == "selective" and (option := keys.string(_AC_OPTION)).value != "op":
         if not option.value.isdecimal():
-            raise _refusal(keys, _AC_OPTION, 'expected "op", or n for every nth block')
+            raise job.refusal(_AC_OPTION, 'expected "op", or n for every nth block')
         every = keys.get(int, _AC_OPTION, default=int(option.value[:9])).value
         mode = option.derive(1 / every if every > 1 else "full")
     job.put("training.recompute", mode)

@@ -10,7 +10,7 @@ from zsim.jobfiles.launchers import passed_on_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
-from zsim.jobfiles.tools import adapters, trainer, trainer_core, trainer_run, trl_trainers
+from zsim.jobfiles.tools import adapters, generation, trainer, trainer_core, trainer_run, trl_trainers
 from zsim.jobfiles.tools.trl_trainers import TRAINERS, Trainer
 from zsim.scenario.cluster import DeviceSection
 
@@ -60,6 +60,7 @@ def read(job: ParsedJob) -> None:
     keys.use(_table(job))
     job.put_cluster(job.put_model("model_name_or_path", "model_name"), passed_on_size(keys))
     kind, loading = TRAINERS[method.value], _loading_keys(job)
+    generation.find_engine(job, method.value, generation.TRL)
     adapters.put_head(job, method.derive(kind.labels))
     _put_adapters(job, kind)
     has_penalty = method.value in ("grpo", "gmpo") and keys.is_on("beta")
@@ -78,8 +79,22 @@ def read(job: ParsedJob) -> None:
     trainer.put_training(job, arguments, dtype, hub)
     job.put("training.loss", Entry("full", "assumed, as TRL does"))
     _put_length(job, method, kind)
+    if job.has_engine:
+        _put_rollout(job, method)
     if not method.is_stated:
         _doubt_trainer(job)
+
+
+def _put_rollout(job: ParsedJob, method: Entry) -> None:
+    """Put the RL step, with the defaults that differ between TRL's trainers."""
+    usual = {
+        "num_generations": 2 if method.value == "rloo" else 8,
+        "max_completion_length": _COMPLETION,
+    }
+    table = job.keys.table or key_table("trl")
+    own = {name: replace(table.keys[name], default=value) for name, value in usual.items()}
+    job.keys.use(replace(table, keys={**table.keys, **own}))
+    generation.put_trainer_rollout(job, generation.TRL)
 
 
 def _loading_keys(job: ParsedJob) -> Keys:
@@ -191,7 +206,8 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
     """Set the keys that the plan changes."""
     keys = job.keys
     keys.use(_table(job))
-    if plan.changes("training.sequence_length"):
+    generation.write_rollout(job, plan, generation.TRL)
+    if plan.changes("training.sequence_length") and not job.has_engine:
         keys.set(plan["training.sequence_length"], *_LENGTHS)
     if not plan.original:
         _write_trainer(job, plan)

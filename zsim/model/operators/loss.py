@@ -51,6 +51,14 @@ class Loss(MatmulOperator):
             else:  # The model returns its logits too, and accelerate makes another fp32 copy.
                 work = *elementwise(size + wide, wide), *totals, Elementwise(size + wide)
                 scratch = wide
+        elif workload.loss == "chunked" and not workload.compile_loss:
+            # Each chunk is cast to fp32 in turn, and its log-probabilities are saved.
+            outputs.append(Value(logits.shape, "fp32"))
+            passes = elementwise(*(n // _CHUNKS for n in (size + wide, 2 * wide))) * _CHUNKS
+            scratch = wide // _CHUNKS
+            back = passes + elementwise(2 * scratch) * _CHUNKS
+            gradient = Gradient(inputs, (outputs[1], labels), back, 2 * scratch, outputs[1])
+            work = *passes, *totals
         elif workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
             forward, backward = (elementwise(n * size // _CHUNKS) * _CHUNKS for n in (1, 2))
