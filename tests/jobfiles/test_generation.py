@@ -1,10 +1,11 @@
 """RL jobs under verl, TRL, ms-swift and axolotl, by the rules in those tools' sources."""
 
+from operator import attrgetter
+
 import pytest
 
 import zsim
 from zsim.jobfiles.launch.settings import launch_settings
-from zsim.scenario.loading import setting_at
 from zsim.simulation.prepare import prepare
 
 VERL = """set -x
@@ -77,7 +78,10 @@ def load(saved):
             {"rl.offload": ("optimizer", "reference")},
         ),
         (
-            verl(f"{A}actor.use_dynamic_bsz=True {A}actor.ulysses_sequence_parallel_size=2"),
+            verl(
+                f"{A}actor.use_dynamic_bsz=True {A}actor.ulysses_sequence_parallel_size=2 "
+                f"{A}actor.strategy=fsdp2"
+            ),
             {"training.micro_batch_tokens": 32768, "rl.log_prob_tokens": 32768},
         ),
         (
@@ -114,7 +118,7 @@ def load(saved):
 )
 def test_the_rl_section_follows_the_tool(text, expected, load):
     scenario = load(text)
-    assert {key: setting_at(scenario.settings, key) for key in expected} == expected
+    assert {key: attrgetter(key)(scenario.settings) for key in expected} == expected
     assert {gap.memory for gap in scenario.settings.gaps} <= {"less", "same"}
     assert prepare(scenario).cluster.ranks == scenario.settings.cluster.ranks
 

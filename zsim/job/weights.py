@@ -67,7 +67,7 @@ def scales_of(tensors: Tensors) -> int:
 
 
 def allocate_beside_weights(job: Job, out: Writer) -> None:
-    """Allocate buffers, quantization scales and fp8 copies, which no framework shards or offloads."""
+    """Allocate buffers, scales and fp8 copies, which no framework shards or offloads."""
     sizes = {
         "buffers": job.settings.training.buffer_memory,
         "scales of quantized weights": scales_of(job.model.frozen),

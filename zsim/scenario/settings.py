@@ -113,7 +113,7 @@ class TrainingSection(Section):
     compile: bool = False
     """Whether torch.compile fuses the elementwise work."""
     compile_loss: bool | None = None
-    """Whether it fuses the loss, which then makes no fp32 logits; on under `compile` or `chunked`."""
+    """Whether it fuses the loss, sparing the fp32 logits; on under `compile` or `chunked`."""
     activation_memory: Bytes | None = None
     """Replaces the estimate with one allocation per micro-batch. Sweeps scale it by tokens."""
     buffer_memory: Bytes = 0

@@ -10,7 +10,7 @@ from itertools import accumulate
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
-from zsim.jobfiles.table import key_table
+from zsim.jobfiles.table import Key, key_table
 from zsim.jobfiles.tools import adapters, generation, multimodal
 from zsim.model.tensors import Tensor, globs_for
 
@@ -104,6 +104,9 @@ def put_rollout(job: ParsedJob, unit: int, steps: int) -> None:
     if job.draft.get("sharding.framework") != "megatron":
         job.draft.put("rl.sync.gather", "model", "derived: how ms-swift gathers the weights")
         job.put("rl.sync.parts", keys.count("move_model_batches"))
+    if keys.table and keys.has("reward_funcs", "gym_env", "multi_turn_scheduler"):
+        plugins = Key(name="external_plugins", role="harmless")  # They define what those name.
+        keys.use(replace(keys.table, keys={**keys.table.keys, plugins.name: plugins}))
     if keys.is_on(name := "multi_turn_scheduler"):
         memory = "same" if keys.has("vllm_max_model_len") else "more"
         job.gap(name, "further turns are not modelled, and vllm_max_model_len bounds them", memory)

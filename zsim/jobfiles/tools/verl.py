@@ -15,6 +15,7 @@ from zsim.jobfiles.references import resolve_references
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import adapters, components, generation, megatron_core
 from zsim.jobfiles.tools.tool import Tool
+from zsim.model.tensors import elements_of
 
 _ACTOR, _MODEL, _ROLLOUT = (f"actor_rollout_ref.{part}." for part in ("actor", "model", "rollout"))
 _FSDP, _MEGATRON = f"{_ACTOR}fsdp_config.", f"{_ACTOR}megatron."
@@ -109,6 +110,10 @@ def _put_adapters(job: ParsedJob) -> None:
 
 def _put_fsdp(job: ParsedJob, strategy: Entry) -> None:
     keys, framework = job.keys, _FRAMEWORKS.get(strategy.value, "fsdp")
+    if framework == "fsdp1" and keys.count(_ULYSSES).value > 1:
+        framework, block = "fsdp", elements_of(job.model.tensors) // job.blocks
+        reason = "FSDP1 under Ulysses is simulated as FSDP2, whose buffers differ"
+        job.gap(_ULYSSES, reason, "either", at_most=8 * block)  # Two blocks in fp32.
     job.draft.choose_framework(framework, strategy.derive(0).origin)
     stored = keys.string(f"{_FSDP}model_dtype")
     job.put(
@@ -171,7 +176,7 @@ def _put_megatron(job: ParsedJob) -> None:
 
 
 def _put_loss(job: ParsedJob) -> None:
-    """FlashAttention's cross-entropy writes its gradient over the logits, unless entropy needs them."""
+    """The loss writes its gradient over the logits, unless the entropy needs them."""
     keys = job.keys
     job.put_if(keys.switch(f"{_MODEL}use_fused_kernels"), "training.loss", "fused")
     if name := next(
