@@ -70,7 +70,7 @@ def test_torchtune_s_peak_is_the_recorded_one(name):
     [
         ("", {"cluster.ranks": 4, "sharding.framework": "fsdp", "data.batching": "pack"}),
         ("batch_size=3 batch_size=5 dataset_val.source=x", {"training.micro_batch": 5}),
-        ("batch_size=5 dataset_val=x", {"evaluation.micro_batch": 5}),
+        ("batch_size=5 run_val_every_n_steps=9", {"evaluation.micro_batch": 5}),
         ("ac_mode=selective ac_option=2", {"training.recompute": 0.5}),
         ("ac_mode=full enable_activation_checkpointing=True", {"training.recompute": "none"}),
         ("data_parallel_replicate_dim=2", {"sharding.shard_group": 2}),

@@ -146,7 +146,7 @@ def test_flags_behind_a_comment_are_lost_as_in_bash(load):
         ("a.yaml", "lr: 1\nepochs: 2\nnet: x", "not a job of a tool that zsim reads"),
         ("a.yaml", RECIPE + "stage: sft\ntemplate: a\ntemplate: b", "stated twice"),
     ],
-    ids=range(19),
+    ids=range(16),
 )
 def test_a_refusal_names_its_cause(load, name, text, cause):
     with pytest.raises(ScenarioError, match=cause):

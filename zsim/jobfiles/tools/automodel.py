@@ -70,6 +70,7 @@ def read(job: ParsedJob) -> None:
         adapters.put_head(job, keys.count("model.num_labels", default=2))
     _put_sharding(job)
     _put_weights(job)
+    _put_quantization(job)
     _put_numerics(job)
     _put_batch(job)
     _put_length(job)
@@ -163,7 +164,7 @@ def _put_weights(job: ParsedJob) -> None:
         "freeze_config", "processor"
     ):
         multimodal.put_text_alone(job, "the recipe is for text")
-    if not keys.has("peft"):
+    if not keys.with_prefix("peft."):
         if job.model.patching:
             origin = first_enabled(*freezes.values())
             adapters.put_trained(
@@ -178,6 +179,10 @@ def _put_weights(job: ParsedJob) -> None:
     adapters.put_lora(job, keys.count("peft.dim"), _targets(job), Entry([], "assumed"))
     dtype = keys.string("peft.lora_dtype")
     job.put_if(dtype.derive(dtype.value and not _is_half(dtype)), "model.lora.dtype", "fp32")
+
+
+def _put_quantization(job: ParsedJob) -> None:
+    keys = job.keys
     four, eight = (keys.switch(f"quantization.load_in_{bits}bit") for bits in (4, 8))
     bits = four.derive(4) if four.value else eight.derive(8 if eight.value else None)
     adapters.put_quantization(job, bits, keys.switch("quantization.bnb_4bit_use_double_quant"))
@@ -315,9 +320,7 @@ def _put_recompute(job: ParsedJob) -> None:
         filter(keys.is_on, keys.table.spellings(_RECOMPUTE) if keys.table else ()), _RECOMPUTE
     )
     mode = keys.get(bool | str, name, default=False)
-    is_on = any(
-        str(s.value).lower() not in ("false", "none") for s in keys.statements.get(name, [])[:1]
-    )
+    is_on = keys.is_on(name)
     kind = "selective" if mode.value == "selective" else "full" if is_on else "none"
     job.put("training.recompute", mode.derive(kind))
     if (

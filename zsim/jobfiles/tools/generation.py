@@ -50,14 +50,14 @@ def find_engine(job: ParsedJob, method: str, dialect: Dialect) -> None:
     job.has_engine = method in _METHODS and job.keys.switch(f"{dialect.prefix}use_vllm").value
 
 
-def put_lengths(job: ParsedJob, prompt: Entry, response: Entry) -> None:
-    """Put prompts and responses at their limits, with a gap that reaches down to short ones."""
+def put_lengths(job: ParsedJob, prompt: Entry, response: Entry, names: tuple[str, str]) -> None:
+    """Put prompts and responses at their limits, which `names` state, with a gap for each."""
     job.put("training.sequence_length", response.derive(prompt.value + response.value))
-    for name, limit in (("prompt", prompt), ("response", response)):
+    for name, limit, own in zip(("prompt", "response"), (prompt, response), names, strict=True):
         key, short = f"rl.{name}_lengths", min(limit.value, _SHORTEST)
         job.put(key, limit.derive({"mean": limit.value, "max": limit.value}))
         job.gap(
-            limit.key or f"max_{name}_length",
+            limit.key or own,
             f"the {name}s' lengths are unknown, so each is taken at the limit of {limit.value:,}",
             "less",
             settle=f"Give their mean, as in --set {key}.mean={max(1, limit.value // 3)}.",
@@ -110,7 +110,7 @@ def put_trainer_rollout(job: ParsedJob, dialect: Dialect) -> None:
 
 def _put_limits(job: ParsedJob, dialect: Dialect) -> None:
     keys = job.keys
-    response = keys.count(f"{dialect.prefix}max_completion_length")
+    response = keys.count(name := f"{dialect.prefix}max_completion_length")
     prompt, context = keys.count(dialect.prompt, default=None), keys.count(dialect.context)
     job.put("rl.engine.max_length", context)
     if context.value:  # The engine takes no longer sequence.
@@ -126,7 +126,7 @@ def _put_limits(job: ParsedJob, dialect: Dialect) -> None:
             settle="Give the longest, as in --set 'rl.prompt_lengths={mean: 200, max: 512}'.",
             settled_by=["rl.prompt_lengths", "rl.prompt_lengths.mean", "rl.prompt_lengths.max"],
         )
-    put_lengths(job, prompt, response)
+    put_lengths(job, prompt, response, (dialect.context, name))
 
 
 def _put_engine(job: ParsedJob, dialect: Dialect, sequences: int) -> None:

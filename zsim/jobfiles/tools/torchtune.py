@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.io.schema import Fraction
 from zsim.jobfiles.draft import Entry, first_enabled
@@ -12,7 +13,7 @@ from zsim.jobfiles.planned import OPTIONS, PlannedSettings
 from zsim.jobfiles.references import resolve_references
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools import adapters, components, trainer_run
-from zsim.jobfiles.tools.tool import Tool
+from zsim.jobfiles.tools.tool import Request, Tool
 from zsim.model.presets import PRESETS
 from zsim.model.transforms.lora import is_target
 
@@ -79,7 +80,8 @@ def read(job: ParsedJob) -> None:
     _put_recompute(job)
     _put_length(job)
     _put_update(job)
-    if keys.has("dataset_val"):
+    job.put_if(keys.switch("enable_fp8_training"), "training.matmul_dtype", "fp8")
+    if keys.is_on("run_val_every_n_steps"):
         job.put("evaluation.micro_batch", keys.count("batch_size_val", "batch_size"))
 
 
@@ -144,7 +146,7 @@ def _put_tables(job: ParsedJob, builder: Entry) -> None:
     name, sizes = builder.value, job.model.architecture
     if not sizes:
         return
-    positions, width = sizes.max_positions, sizes.head_dim
+    positions, width = sizes.max_positions or 0, sizes.head_dim
     if "qwen" in name:  # These hold each cosine and sine twice.
         width *= 2
     if "qwen2" in name:
@@ -272,6 +274,12 @@ def _write_sharding(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(None, "data_parallel_shard_dim")
 
 
+def _imposed(request: Request) -> Overrides | None:
+    """Tensor parallelism needs a `tensor_parallel_plan`, and no recipe replicates the model."""
+    lacks_plan = request.dims.tensor > 1 and request.job.settings.parallel.tensor == 1
+    return None if lacks_plan or (request.framework == "ddp" and request.data_ranks > 1) else {}
+
+
 TOOL = Tool(
     name="torchtune",
     detect=detect,
@@ -280,4 +288,5 @@ TOOL = Tool(
     frameworks=("fsdp", "ddp"),
     degrees=("tensor", "context"),
     losses=("chunked",),
+    imposes=_imposed,
 )

@@ -10,7 +10,14 @@ from zsim.jobfiles.launchers import passed_on_size
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
 from zsim.jobfiles.table import KeyTable, key_table
-from zsim.jobfiles.tools import adapters, generation, trainer, trainer_core, trainer_run, trl_trainers
+from zsim.jobfiles.tools import (
+    adapters,
+    generation,
+    trainer,
+    trainer_core,
+    trainer_run,
+    trl_trainers,
+)
 from zsim.jobfiles.tools.trl_trainers import TRAINERS, Trainer
 from zsim.scenario.cluster import DeviceSection
 

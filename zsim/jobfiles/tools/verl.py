@@ -197,8 +197,8 @@ def _put_batches(job: ParsedJob) -> None:
     if (mini := keys.count(name := f"{_ACTOR}ppo_mini_batch_size")).value > prompts.value:
         raise job.refusal(name, f"verl stops: {mini.value} exceeds the batch of {prompts.value}")
     job.put("rl.mini_batch", mini.derive(mini.value * generations.value))
-    limits = (keys.count(f"data.max_{part}_length") for part in ("prompt", "response"))
-    generation.put_lengths(job, *limits)
+    limits = "data.max_prompt_length", "data.max_response_length"
+    generation.put_lengths(job, keys.count(limits[0]), keys.count(limits[1]), limits)
     joins = keys.switch(f"{_MODEL}use_remove_padding")
     job.put("data.batching", joins.derive("padding-free" if joins.value else "pad"))
     dynamic, budget = keys.switch(f"{_ACTOR}use_dynamic_bsz"), keys.count(_BUDGET)

@@ -54,11 +54,11 @@ class Loss(MatmulOperator):
         elif workload.loss == "chunked" and not workload.compile_loss:
             # Each chunk is cast to fp32 in turn, and its log-probabilities are saved.
             outputs.append(Value(logits.shape, "fp32"))
-            passes = elementwise(*(n // _CHUNKS for n in (size + wide, 2 * wide))) * _CHUNKS
+            each_chunk = elementwise(*(n // _CHUNKS for n in (size + wide, 2 * wide))) * _CHUNKS
             scratch = wide // _CHUNKS
-            back = passes + elementwise(2 * scratch) * _CHUNKS
+            back = each_chunk + elementwise(2 * scratch) * _CHUNKS
             gradient = Gradient(inputs, (outputs[1], labels), back, 2 * scratch, outputs[1])
-            work = *passes, *totals
+            work = *each_chunk, *totals
         elif workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
             forward, backward = (elementwise(n * size // _CHUNKS) * _CHUNKS for n in (1, 2))
