@@ -1,212 +1,210 @@
-"""Measures speed and memory, and writes docs/speed.md: `python -m benchmarks.speed`."""
+"""Times each command and Python function, and writes docs/speed.md: `python -m benchmarks.speed`.
 
+Words after that choose the rows whose names have one of them. Those are only printed.
+"""
+
+import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-import numpy as np
-import simpy
-
-import zsim
 from docs.blocks import DOCS, Row, fill, markdown_table
-from zsim.frameworks.registry import FRAMEWORKS
-from zsim.model.tensors import Tensor
-from zsim.partition.choice import STRATEGIES
-from zsim.partition.strategies import PartitionRequest
 
-STEPS, BLOCKS = 3, 80
-SCENARIOS = DOCS.parent / "scenarios"
+Job = dict[str, Any]
+JOB_FILES = DOCS.parent / "tests" / "data" / "jobs"
+IMPORTS = "import numpy, pandas, pydantic, simpy"
+_WARM_UP = "import zsim.report.outputs, zsim.cli.app, zsim.verification.proof, zsim.api.sweeps"
+_ENOUGH_SECONDS, _MOST_RUNS = 1.5, 3
+"""A command is run again, for its least time, until it has had this long or this many runs."""
 
-SHARDINGS: dict[str, Any] = {name: name for name in FRAMEWORKS} | {
-    f"{name}, stage 3": {"framework": name, "stage": 3} for name in ("generic", "deepspeed")
-}
-_MESH = {"tensor": 8, "pipeline": 16, "virtual_stages": 8}
-_LLAMA = {
+SMALL: Job = {"model": "llama-3-8b", "cluster": {"ranks": 8}, "sharding": "fsdp"}
+LARGE: Job = {
     "model": "llama-3.1-405b",
-    "cluster": {"ranks": 16_384},
-    "training": {"sequence_length": 4096, "accumulation": 16},
-    "parallel": _MESH,
+    "cluster": {"device": "h200", "ranks": 16_384},
+    "parallel": {"tensor": 8, "pipeline": 16},
+    "training": {"sequence_length": 8192, "accumulation": 16},
     "sharding": "megatron",
 }
-LARGE_JOBS: dict[str, dict[str, Any]] = {
-    "Llama-3.1-405B on 16,384 ranks: tensor 8, pipeline 16 x 8 chunks, 16 micro-batches": _LLAMA,
-    "The same with one straggler": _LLAMA
-    | {"cluster": {"ranks": 16_384, "stragglers": {5000: 1.2}}},
-    "Llama-3.1-405B on 16,384 ranks: FSDP2, 64 micro-batches": _LLAMA
-    | {"training": {"sequence_length": 4096, "accumulation": 64}}
-    | {"parallel": {}, "sharding": "fsdp"},
-    "DeepSeek-V3 on 2,048 ranks: pipeline 16, expert 64, 120 micro-batches": {
-        "model": "deepseek-v3",
-        "cluster": {"ranks": 2048},
-        "training": {"sequence_length": 4096, "accumulation": 120},
-        "parallel": {"pipeline": 16, "expert": 64},
-        "sharding": {"framework": "megatron", "options": {"moe_token_dispatcher_type": "alltoall"}},
-    },
-    "Llama-3-70B on 64 ranks: FSDP2, 7,500 micro-batches": {
-        "model": "llama-3-70b",
-        "cluster": {"ranks": 64},
-        "training": {"accumulation": 7500},
-        "sharding": "fsdp",
-    },
+MIDDLE: Job = SMALL | {"model": "llama-3-70b", "cluster": {"ranks": 512}}
+_FULL = {"training": {"sequence_length": 8192, "micro_batch": 4}}
+_DEEP = SMALL | {"model": {"layers": 800, "hidden": 1024, "heads": 16, "vocab": 32_000}}
+_HYBRID = SMALL | {"cluster": {"ranks": 512}, "sharding": {"framework": "fsdp", "shard_group": 64}}
+_LENGTHS = {"lengths": {"median": 600, "p90": 2200}, "samples": 10**6, "batching": "pack"}
+
+
+def _with(job: Job, section: str, **values: object) -> Job:
+    return job | {section: job.get(section, {}) | values}
+
+
+def _slowed(factor: Callable[[int], float]) -> Job:
+    return _with(_HYBRID, "cluster", stragglers={13 * n: factor(n) for n in range(40)})
+
+
+COMMANDS: dict[str, tuple[object, object]] = {
+    "run JOB": (SMALL, LARGE),
+    "run JOB --details": (SMALL, LARGE),
+    "run JOB --out OUT": (SMALL, LARGE),
+    "run JOB_FILE": (
+        JOB_FILES / "hf-recipe-zero3" / "sft.yaml",
+        JOB_FILES / "megatron-moe-slurm" / "moe.sbatch",
+    ),
+    "init OUT/run.yaml --from JOB_FILE": (JOB_FILES / "hf-recipe-zero3" / "sft.yaml", None),
+    "plan JOB --jobs 1": (SMALL, MIDDLE),
+    "compare JOB --jobs 1 --vary training.recompute=none,full": (SMALL, LARGE),
+    "diagnose JOB --step-time 100s": (SMALL, LARGE),
+    "checkpoint JOB": (SMALL, LARGE),
+    "partition JOB": (SMALL, LARGE),
+    "verify JOB": (SMALL, LARGE),
+    "plot JOB timeline -o OUT/plot.png": (SMALL, LARGE),
+    "calibrate --scenario JOB --step-time 300ms": (SMALL, None),
+    "presets": (SMALL, None),
+    "schema": (SMALL, None),
+    "--help": (SMALL, None),
 }
-_LONGEST_TIMELINE = 1000
-"""A job with more micro-batches than this is measured without its timeline."""
+"""Each command has a small input, and may have a large one."""
+GROWTH: dict[str, tuple[str, Job, Job]] = {
+    "Jitter on 256 ranks": ("run", SMALL, _with(SMALL, "cluster", ranks=256, jitter=0.02)),
+    "40 equal stragglers in 8 shard groups of 64": ("run", _HYBRID, _slowed(lambda _: 1.2)),
+    "40 unequal stragglers there": ("run", _HYBRID, _slowed(lambda n: 1.01 + n / 100)),
+    "One straggler in the large job": (
+        "run",
+        LARGE,
+        _with(LARGE, "cluster", stragglers={5000: 1.2}),
+    ),
+    "300,000 steps": ("run", SMALL, _with(SMALL, "training", steps=300_000)),
+    "A million samples, packed": ("run", SMALL, SMALL | {"data": _LENGTHS}),
+    "The search for a fix": ("run", SMALL, SMALL | _FULL),
+    "The search for a fix on 800 layers": ("run", _DEEP, _DEEP | _FULL),
+    "`verify` with 4,096 micro-batches": (
+        "verify",
+        SMALL,
+        _with(SMALL, "training", accumulation=4096),
+    ),
+}
+"""Each row has a command, a plain job, and that job with what might make it slow."""
+CALLS = (
+    "zsim.load(job)",
+    "result = zsim.simulate(job)",
+    "result.verdict",
+    "result.to_dict(advice=False)",
+    "result.ranks",
+    "result.memory",
+    "result.parameters",
+    "result.collectives",
+    "result.timeline_of(0)",
+    "result.operators",
+    "result.partitions",
+    "result.limits",
+    "zsim.launch_files(job)",
+)
+"""The other functions do the work of the command that has their name."""
 
 
-def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """Return the least CPU time that `work` takes."""
+class Cost(NamedTuple):
+    """This is what a process took."""
 
-    def once() -> float:
-        start = time.process_time()
-        work()
-        return time.process_time() - start
-
-    return min(once() for _ in range(repeats))
+    seconds: float
+    megabytes: float
 
 
-def process_per_rank(ranks: int) -> None:
-    """Run the simplest direct model: each rank computes each block, then joins a barrier."""
-    env = simpy.Environment()
-    barriers = [[ranks, env.event()] for _ in range(STEPS * 2 * BLOCKS)]
-
-    def rank() -> Generator[simpy.Event, None, None]:
-        for barrier in barriers:
-            yield env.timeout(1)
-            barrier[0] -= 1
-            yield barrier[1] if barrier[0] else barrier[1].succeed()
-
-    for _ in range(ranks):
-        env.process(rank())
-    env.run()
-
-
-def simulate(framework: str | dict[str, object], ranks: int) -> tuple[object, ...]:
-    """Simulate Llama-3-70B, and return the results that a user would read."""
-    result = zsim.simulate(
-        {"model": "llama-3-70b", "cluster": {"ranks": ranks}, "sharding": framework}
-    )
-    return result.step_time, result.verdict, result.ranks
-
-
-def simulate_large(name: str) -> tuple[object, ...]:
-    """Simulate one of the `LARGE_JOBS`, and return the results that a user would read."""
-    job = LARGE_JOBS[name]
-    result = zsim.simulate(job)
-    if job["training"]["accumulation"] > _LONGEST_TIMELINE:
-        return result.verdict, result.ranks
-    return result.ranks, result.timeline_of(job["cluster"]["ranks"] - 1)
-
-
-def in_new_process(*arguments: object) -> tuple[float, float]:
-    """Run Python with these arguments, and return its wall seconds and peak megabytes."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
-    ) as child:
+def python(*arguments: object) -> Cost:
+    """Run Python with these arguments, and return its CPU time and peak memory."""
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, *map(str, arguments)]
+    pipes: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, **pipes) as child:
+        complaint = child.stderr and child.stderr.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
-        raise RuntimeError(f"{arguments} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+        raise RuntimeError(f"{arguments} failed: {complaint!r}")
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
 
 
-def megabytes_of(call: str) -> float:
-    """Return the peak memory of a new process that makes this call to this module."""
-    return in_new_process("-c", f"from benchmarks import speed; speed.{call}")[1]
+def least(run: Callable[[], Cost]) -> Cost:
+    """Return the least cost of a few runs."""
+    costs = [run()]
+    while len(costs) < _MOST_RUNS and sum(cost.seconds for cost in costs) < _ENOUGH_SECONDS:
+        costs.append(run())
+    return min(costs)
 
 
-def large_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
-    """Yield a row for each large job. `bare` is the time of `process_per_rank`."""
-    for name in LARGE_JOBS:
-        seconds = best_seconds(lambda name=name: simulate_large(name))
-        yield name, f"{seconds:.2f} s", f"{bare / seconds:.1f} x", f"{megabytes[name]:.0f} MB"
+def zsim_command(line: str, job: object) -> Cost:
+    """Return the cost of a command. JOB or JOB_FILE stands for the job, and OUT for a folder."""
+
+    def once() -> Cost:
+        with TemporaryDirectory() as folder:
+            file = job if isinstance(job, Path) else Path(folder, "job.json")
+            if file is not job:
+                file.write_text(json.dumps(job))
+            words = (file if "JOB" in w else w.replace("OUT", folder) for w in line.split())
+            return python("-m", "zsim", *words)
+
+    return least(once)
 
 
-def framework_rows(bare: float, megabytes: dict[str, float]) -> Iterator[Row]:
-    """Yield a row for each framework. `bare` is the time of `process_per_rank`."""
-    for name, job in SHARDINGS.items():
-        few, some, many = (
-            best_seconds(lambda n=n, job=job: simulate(job, n)) for n in (64, 4096, 16_384)
-        )
+def is_chosen(name: str) -> bool:
+    """Return whether the command line asks for this row."""
+    return any(word in name for word in sys.argv[1:] or [""])
+
+
+def command_rows(imports: float) -> Iterator[Row]:
+    """Yield each command's time on its inputs, alone and against the `imports`."""
+
+    def cell(line: str, job: object) -> str:
+        seconds = zsim_command(line, job).seconds
+        return f"{seconds:.2f} s, {seconds / imports:.1f} x"
+
+    for line in filter(is_chosen, COMMANDS):
+        yield f"`{line}`", *(cell(line, job) if job else "" for job in COMMANDS[line])
+
+
+def growth_rows() -> Iterator[Row]:
+    """Yield each demanding job's cost, and its time against the plain job's."""
+    plain: dict[str, Cost] = {}
+    for name in filter(is_chosen, GROWTH):
+        command, simple, job = GROWTH[name]
+        if (key := repr((command, simple))) not in plain:
+            plain[key] = zsim_command(f"{command} JOB", simple)
+        seconds, megabytes = zsim_command(f"{command} JOB", job)
         yield (
             name,
-            f"{some:.2f} s",
-            f"{bare / some:.0f} x",
-            f"{many / few:.1f} x",
-            f"{megabytes[name]:.0f} MB",
+            f"{seconds:.2f} s",
+            f"{seconds / plain[key].seconds:.1f} x",
+            f"{megabytes:.0f} MB",
         )
 
 
-def epoch_seconds(batching: str | None) -> float:
-    """Return the CPU time of a job on 512 ranks, with a million samples or with full sequences."""
-    zsim.simulate({"model": "gpt2", "cluster": {"ranks": 2}}).ranks  # noqa: B018 - loads libraries
-    data = batching and {"lengths": {"median": 600, "p90": 2200}, "samples": 10**6}
-    job = {"model": "llama-3-70b", "cluster": {"ranks": 512}, "sharding": "fsdp"}
-    job["training"] = {"sequence_length": 4096, "micro_batch": 2, "accumulation": 2}
-    start = time.process_time()
-    result = zsim.simulate(job | {"data": data and data | {"batching": batching}})
-    _ = result.step_time, result.verdict, result.ranks
-    return time.process_time() - start
+def call_rows() -> Iterator[Row]:
+    """Yield the time of each of the `CALLS`, made in order once GPT-2 has loaded the libraries."""
+    import zsim  # A child starts with its parent's peak memory, so this comes last.
 
+    def timed(job: Job) -> Iterator[str]:
+        names = {"zsim": zsim, "job": job}
+        for call in CALLS:
+            start = time.process_time()
+            exec(call, names)
+            yield f"{time.process_time() - start:.3f} s"
 
-def epoch_rows() -> Iterator[Row]:
-    """Yield a row for each batching. Each run has a new process, so that nothing is cached."""
-
-    def once(batching: str | None) -> float:
-        code = f"from benchmarks import speed; print(speed.epoch_seconds({batching!r}))"
-        return float(subprocess.check_output([sys.executable, "-c", code]))
-
-    times = {name: min(map(once, [name] * 3)) for name in (None, "pad", "padding-free", "pack")}
-    for name, seconds in times.items():
-        yield name or "full sequences", f"{seconds:.2f} s", f"{seconds / times[None]:.1f} x"
-
-
-def task_rows() -> Iterator[Row]:
-    """Yield the times of the slow strategies and of whole commands."""
-    sizes = np.random.default_rng(0).lognormal(13, 1.5, 1000).astype(int)
-    tensors = tuple(Tensor(f"t{i}", (int(size),)) for i, size in enumerate(sizes))
-    for name in ("balanced", "hybrid"):
-        requests = (
-            PartitionRequest(
-                ranks=n, tensors=tensors, groups=(tensors,), flats=(tensors,), buckets=(tensors,)
-            )
-            for n in (8, 64, 1024)
-        )
-        slowest = max(best_seconds(lambda r=r, name=name: STRATEGIES[name](r)) for r in requests)
-        yield (
-            f"`{name}`, 1,000 random tensors, slowest of 8, 64 and 1,024 ranks",
-            f"{slowest:.2f} s",
-        )
-    plan, _ = in_new_process("-m", "zsim", "plan", SCENARIOS / "plan-llama-3-8b.yaml")
-    yield "`zsim plan`, Llama-3-8B on 64 H100s", f"{plan:.0f} s"
-    verify = max(
-        in_new_process("-m", "zsim", "verify", path)[0] for path in SCENARIOS.glob("*.yaml")
-    )
-    yield "`zsim verify`, the slowest shipped scenario", f"{verify:.1f} s"
-    yield "`zsim --help`", f"{in_new_process('-m', 'zsim', '--help')[0]:.2f} s"
+    if is_chosen("Python"):
+        _, *columns = (list(timed(job)) for job in (SMALL | {"model": "gpt2"}, SMALL, LARGE))
+        yield from zip((f"`{call}`" for call in CALLS), *columns, strict=True)
 
 
 if __name__ == "__main__":
-    headers = (
-        "Framework",
-        "4,096 ranks",
-        "Against a process per rank",
-        "16,384 ranks over 64",
-        "Memory at 16,384",
-    )
-    # A child starts with its parent's peak, so memory is measured while this process is small.
-    sizes = {name: megabytes_of(f"simulate({job!r}, 16384)") for name, job in SHARDINGS.items()}
-    sizes |= {name: megabytes_of(f"simulate_large({name!r})") for name in LARGE_JOBS}
-    yardstick = best_seconds(lambda: process_per_rank(4096), 2)
-    large_headers = "Job", "Time", "Against a process per rank at 4,096", "Memory"
-    fill(
-        "speed.md",
-        {
-            "frameworks": markdown_table(headers, framework_rows(yardstick, sizes)),
-            "large": markdown_table(large_headers, large_rows(yardstick, sizes)),
-            "epochs": markdown_table(("Batching", "Time", "Against full"), epoch_rows()),
-            "tasks": markdown_table(("Task", "Time"), task_rows()),
-        },
-    )
+    python("-c", f"{IMPORTS}; {_WARM_UP}")
+    yardstick = min(python("-c", IMPORTS).seconds for _ in range(_MOST_RUNS))
+    blocks = {
+        "imports": f"The imports took {yardstick:.2f} s.",
+        "commands": markdown_table(("`zsim`", "Small", "Large"), command_rows(yardstick)),
+        "growth": markdown_table(("Job", "Time", "Against the plain job", "Memory"), growth_rows()),
+        "calls": markdown_table(("Call", "Small", "Large"), call_rows()),
+    }
+    if sys.argv[1:]:
+        print(*blocks.values(), sep="\n\n")
+    else:
+        fill("speed.md", blocks)
