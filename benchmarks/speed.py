@@ -53,7 +53,7 @@ COMMANDS: dict[str, tuple[object, object]] = {
         JOB_FILES / "hf-recipe-zero3" / "sft.yaml",
         JOB_FILES / "megatron-moe-slurm" / "moe.sbatch",
     ),
-    "init OUT/run.yaml --from JOB_FILE": (JOB_FILES / "hf-recipe-zero3" / "sft.yaml", None),
+    "init -o OUT/run.yaml --from JOB_FILE": (JOB_FILES / "hf-recipe-zero3" / "sft.yaml", None),
     "plan JOB --jobs 1": (SMALL, MIDDLE),
     "compare JOB --jobs 1 --vary training.recompute=none,full": (SMALL, LARGE),
     "diagnose JOB --step-time 100s": (SMALL, LARGE),
