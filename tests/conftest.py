@@ -16,6 +16,7 @@ os.environ["MPLBACKEND"] = "Agg"
 _cache = TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has its own test process already.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Else each child compiles all that it imports.
 gc.set_threshold(COLLECT_EVERY)
 settings.register_profile(
     "seeded",

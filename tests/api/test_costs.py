@@ -38,6 +38,11 @@ def test_a_plain_run_imports_no_slow_library(saved):
     assert not imported_by(COMMAND, "run", saved(scenario())) & (SLOW | READERS)
 
 
+def test_a_scenarios_fix_imports_no_reader(saved):
+    job = scenario("gpt2", 2, training={"sequence_length": 1024, "micro_batch": 256})
+    assert not imported_by(COMMAND, "run", saved(job)) & (SLOW | READERS)
+
+
 def test_a_run_of_a_job_file_imports_no_slow_library(saved):
     recipe = {"model_name_or_path": "gpt2", "per_device_train_batch_size": 1, "bf16": True}
     imported = imported_by(COMMAND, "run", saved(recipe), "--ranks", 2)

@@ -115,3 +115,15 @@ def test_the_audit_names_ranks_that_skip_a_collective():
     (finding,) = audit(*written(data))
     assert finding.rule == rules.ORDER
     assert "ranks 1-3 never join" in finding.detail
+
+
+@pytest.mark.parametrize(("stages", "batches", "kept"), [(1, 4096, 4), (2, 4097, 9), (2, 6, 6)])
+def test_the_audit_follows_four_rounds_and_any_partial_one(stages, batches, kept, monkeypatch):
+    programs = []
+    monkeypatch.setattr(
+        "zsim.verification.proof.audit", lambda x, p: programs.append(p) or audit(x, p)
+    )
+    model = {"layers": 2, "hidden": 16, "heads": 4, "vocab": 32}
+    sections = {"training": {"accumulation": batches}, "parallel": {"pipeline": stages}}
+    assert_proved(scenario(model, **sections))
+    assert {each.label.micro_batch for each in programs[0] if each.label} == set(range(kept))

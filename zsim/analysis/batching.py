@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from zsim.analysis.editing import editing
 from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
@@ -35,12 +36,10 @@ def batching_gains(outcome: Outcome) -> list[BatchingGain]:
     """Return the changes that shorten the epoch noticeably, the best first."""
     if not (now := outcome.epoch) or not (batches := outcome.job.batches):
         return []
-    from zsim.jobfiles.launch.changes import Editor  # It brings every tool's reader.
-
-    gains, editor = [], Editor(outcome.scenario)
+    gains, edited = [], editing(outcome.scenario)
     for change in _changes(outcome, batches):
         with suppress(ScenarioError):
-            changed = simulate((edit := editor.edit(change)).scenario)
+            changed = simulate((edit := edited(change)).scenario)
             if (epoch := changed.epoch) and epoch.seconds < now.seconds * (1 - _NOTICEABLE):
                 verdict = changed.verdict.as_read
                 gains.append(BatchingGain(edit, epoch.seconds, epoch.steps, verdict))

@@ -6,6 +6,7 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from zsim.analysis.editing import editing
 from zsim.analysis.fix_candidates import (
     HOST_MEMORY,
     FixCandidate,
@@ -187,9 +188,7 @@ class _FixSearch:
         verdict = outcome.verdict_in(phases)
         fit = verdict.device if verdict.device.room < 0 else verdict.worst  # A host is cheaper.
         self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
-        from zsim.jobfiles.launch.changes import Editor  # It brings every tool's reader.
-
-        self.is_training, self._editor = set(phases) >= set(STEP_PHASES), Editor(outcome.scenario)
+        self.is_training, self._edit = set(phases) >= set(STEP_PHASES), editing(outcome.scenario)
         self._trials: dict[str, _Trial | None] = {}
 
     def best_of(self, candidates: Sequence[FixCandidate]) -> _Trial | None:
@@ -271,7 +270,7 @@ class _FixSearch:
 
     def _simulated(self, candidates: tuple[FixCandidate, ...], change: Change) -> _Trial | None:
         try:
-            changed = simulate((edit := self._editor.edit(change)).scenario)
+            changed = simulate((edit := self._edit(change)).scenario)
         except ScenarioError:
             return None
         verdict = changed.verdict_in(self.phases)

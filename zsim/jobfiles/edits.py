@@ -45,3 +45,8 @@ class Edit(NamedTuple):
             "diff": self.diff,
             "files": dict(self.files),
         }
+
+
+def by_flags(scenario: Scenario, change: Overrides) -> Edit:
+    """Return the edit that makes a change with overrides alone."""
+    return Edit(scenario.choose(change), change, change)

@@ -11,7 +11,7 @@ from zsim.gaps import Overrides
 from zsim.io.errors import ScenarioError
 from zsim.job.job import Job
 from zsim.jobfiles.documents import Document, JobFiles
-from zsim.jobfiles.edits import Edit, Lines
+from zsim.jobfiles.edits import Edit, Lines, by_flags
 from zsim.jobfiles.launch.editing import changed_lines
 from zsim.jobfiles.launch.settings import (
     differences_of,
@@ -49,10 +49,10 @@ class Editor:
 
         Nothing is saved. A `ScenarioError` says that the job's tool cannot express the change.
         """
-        changed = self.scenario.choose(change)
+        plain = by_flags(self.scenario, change)
         if not self._path or not self.tool:
-            return Edit(changed, change, change)
-        job = prepare(changed)
+            return plain
+        job = prepare(plain.scenario)
         plan = PlannedSettings(job, flat_settings(job), self._values)
         if not self.tool.launches(*requirements_of(plan)):
             raise ScenarioError(f"{self.tool.name} cannot launch this")
