@@ -177,6 +177,13 @@ def test_the_engine_ends_a_response_at_its_max_length():
     assert set(prepare(grpo(rl__engine__max_length=100)).rollout.engine.responses) == {100 - 32}
 
 
+@pytest.mark.parametrize("ranks", [2, 12])
+def test_a_server_is_an_engine_on_further_ranks(ranks):
+    server = zsim.simulate(grpo(rl__engine__ranks=ranks, rl__engine__server=True))
+    within = zsim.simulate(grpo(rl__engine__ranks=ranks, cluster__ranks=RANKS + ranks))
+    assert server.rl_phases == within.rl_phases
+
+
 def test_the_updates_are_ordinary_steps_without_the_reference():
     training = {"micro_batch": 2, "accumulation": 2, "sequence_length": 128}
     plain = zsim.simulate({**GRPO, "model": MODEL, "rl": None, "training": training})

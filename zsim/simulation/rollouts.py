@@ -100,7 +100,7 @@ def with_rl_batches(
 
 
 def rollout_of(job: Job, stated: Settings, batches: RlBatches) -> Rollout:
-    """Return the job's rollout. `stated` has all the cluster's ranks, the engine's included."""
+    """Return the job's rollout. `stated` has the cluster before the engine took its ranks."""
     rl = stated.rl
     assert rl
     if rl.sync.gather == "adapters" and not any(t.is_adapter for t in job.model.tensors):
@@ -109,7 +109,8 @@ def rollout_of(job: Job, stated: Settings, batches: RlBatches) -> Rollout:
     if head and not parse(Head, head, "model.head").keeps_logits:
         raise ScenarioError("a model with this head generates no tokens for rl", "model.head")
     prompts, responses = _lengths(rl, job.folder, rl.sequences)
-    cluster, precision = stated.cluster.build(), job.workload.precision
+    cluster = stated.cluster.model_copy(update={"ranks": job.devices}).build()
+    precision = job.workload.precision
     engine = start_engine(rl, job.model, precision, cluster, prompts, responses)
     taken = ("tensor", "memory_fraction", "sleep", "max_sequences")
     for key in (key for key in taken if not rl.engine.stated(key)):
