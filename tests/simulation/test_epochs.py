@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 import zsim
+from zsim.analysis.sweep import Runner
 from zsim.engine.folding import Folding
 from zsim.engine.run import run
 from zsim.frameworks.registry import framework_of
 from zsim.job.job import split_into_stages
 from zsim.parallel.schedules import Pipeline
 from zsim.parallel.uneven import pipeline_costs
+from zsim.planner.question import Question
+from zsim.planner.search import search
 from zsim.result.timing import step_window
 from zsim.training.interpreter import Interpreter
 
@@ -196,6 +199,18 @@ def test_a_plan_is_the_exhaustive_winner_and_packs_only_when_asked():
     packed = zsim.plan(job, vary={"data.batching": ["pad", "pack"]}, **pins)
     assert packed["data.batching"][0] == "pack"
     assert packed.step_time[0] > found.step_time[0]
+
+
+def test_a_plan_that_is_too_slow_is_not_tried_again_with_recomputation(monkeypatch):
+    job = scenario(2, "fsdp", TINY | {"hidden": 2048}, {"accumulation": 2}, lengths={"mean": 4096})
+    job["cluster"]["intra_node"] = {"bandwidth": "10 GB/s"}  # The bounds leave most of it out.
+    vary = {"sharding.framework": ["fsdp"], "training.micro_batch": [1, 2]}
+    question = Question(vary, ["parallel", "sharding.shard_group"], listed=1)
+    found = search(zsim.load(job), Runner(1), question)
+    monkeypatch.setattr("zsim.planner.explore._SHIFTED_OVERLAP", 0)
+    unpruned = search(zsim.load(job), Runner(1), question)
+    assert found.fitting[0][1] == unpruned.fitting[0][1]
+    assert len(found.tried) < len(unpruned.tried)
 
 
 def test_a_stream_loses_no_token_and_needs_no_mask():

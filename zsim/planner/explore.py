@@ -17,6 +17,8 @@ from zsim.result.summary import Row
 _OUTSIDE_TRAINING = ("init", "save", "resume", "export")
 _SMALLEST_ROUND, _SMALLEST_DASK_ROUND = 3, 24
 _ROUNDING = 1e-6
+_SHIFTED_OVERLAP = 0.995
+"""Recomputation only adds work, but it shifts what overlaps, which may gain a plan this factor."""
 _MOST_MISSES = 12
 """This many plans are simulated to find the nearest miss, where nothing fits."""
 
@@ -133,8 +135,17 @@ class Explorer:
             elif (phase := self._hopeless.get(_host_state(item.group))) is not None:
                 for other in item.group.space.relieved(item.group, phase, "host"):
                     self._enqueue(queue, item._replace(group=other), priority)
-            else:
+            elif not self._is_outrun(item, priority, most):
                 yield item
+
+    def _is_outrun(self, plan: CandidatePlan, priority: Priority, most: float) -> bool:
+        """Return whether its group, which fits without recomputation, is too slow even so."""
+        bound, plain = self._known_bounds[plan], plan._replace(recompute="none")
+        times = [row["step_time"] for row in self._rows.get(plain, ()) if fits(row)]
+        if not bound or not times:
+            return False
+        learnt = bound._replace(step_time=_SHIFTED_OVERLAP * min(times))
+        return priority(plan.group, learnt) > most + _ROUNDING
 
     def _bound(self, item: Item, group: CandidateGroup) -> LowerBound | None:
         """Return the item's bound, or None if it is refused. Each cause is recorded once."""
