@@ -249,3 +249,10 @@ def test_no_measured_run_stands_behind_megatrons_offload():
     sharding = {"framework": "megatron", "options": {"optimizer_cpu_offload": True}}
     result = zsim.simulate(scenario(sharding=sharding))
     assert "with offload under megatron" in result.step_time_range_reason
+
+
+def test_the_short_screen_gives_what_a_stated_interval_costs(cli):
+    job = ("--model", "gpt2", "--ranks", "2", "--set", "checkpoint.interval=500 steps")
+    screen = " ".join(cli("checkpoint", str(SCENARIOS / "gpt2-verify.yaml"), *job).out.split())
+    assert "stated: every" in screen
+    assert "(500 steps)" in screen

@@ -67,11 +67,12 @@ def checkpoint_screen(study: CheckpointStudy, details: bool) -> Group:
 
 
 def _briefly(study: CheckpointStudy, label: str, text: str) -> str:
-    """Return a finding as the short screen has it, which gives one interval: the one to use."""
+    """Return a finding as the short screen has it, with the interval to use and any stated one."""
     if label != "Interval" or not study.risk:
         return text
     name = "practical" if "practical" in study.intervals else "best"
-    return _interval_line(name, study.intervals[name])
+    shown = (each for each in (name, "stated") if each in study.intervals)
+    return "\n".join(_interval_line(each, study.intervals[each]) for each in shown)
 
 
 def _phase_row(phase: dict[str, Any]) -> list[str]:

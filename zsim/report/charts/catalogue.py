@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from zsim.io.units import format_seconds
 from zsim.report.charts.chart import Chart
 from zsim.report.charts.epoch import epoch_charts, lengths_charts
 from zsim.report.charts.memory import memory_chart, peaks_chart
@@ -27,6 +28,8 @@ def _of_mean_step(chart_of: Callable[[Outcome], Chart]) -> Callable[[Outcome], l
         tokens = f"Every micro-batch has the mean {outcome.job.batches.typical:,} tokens."
         if outcome.job.rollout:
             tokens = f"This is one optimizer step, without the RL tool's own work. {tokens}"
+        elif outcome.step_time > 1.01 * outcome.typical.step_time:
+            tokens += f" As they vary, the mean step takes {format_seconds(outcome.step_time)}."
         sentences = filter(None, (chart.subtitle.removesuffix("."), tokens))
         return [replace(chart, subtitle=". ".join(sentences))]
 

@@ -266,6 +266,7 @@ class _Plot:
         """Return the key's last word, with the one before it where that alone would not do."""
         words = key.replace("_", " ").split(".")
         is_shared = sum(each.endswith(key[key.rfind(".") :]) for each in self.keys) > 1
+        is_shared |= key.startswith("rl.engine.")  # Its ranks are not the cluster's.
         is_vague = is_shared or words[-1] in ("bandwidth", "latency") or words[-1].isdigit()
         return " ".join(words[-2 if is_vague else -1 :]).replace(" node", "-node")
 
