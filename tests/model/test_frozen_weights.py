@@ -199,9 +199,9 @@ def test_deepspeed_saves_frozen_weights_and_in_stage_two_twice(stage, copies):
 def test_a_save_has_the_scales_too_or_no_frozen_weights_at_all(framework):
     job = scenario(lora(frozen_dtype="nf4"), sharding=framework)
     without = job | {"checkpoint": {"exclude_frozen_parameters": True}}
-    assert (
-        sum(zsim.checkpoint(job)["files"]["frozen_bytes"]) == MATRICES // 2 + NF4_SCALES + 2 * REST
-    )
+    # Each matrix has a code book, and Megatron's qkv_proj and gate_up_proj leave 4 of a block's 7.
+    scales = MATRICES // 16 + 2 * 4 * 64 if framework == "megatron" else NF4_SCALES
+    assert sum(zsim.checkpoint(job)["files"]["frozen_bytes"]) == MATRICES // 2 + scales + 2 * REST
     assert sum(zsim.checkpoint(without)["files"]["frozen_bytes"]) == 0
 
 
