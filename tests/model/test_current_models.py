@@ -202,6 +202,42 @@ def test_a_language_model_without_its_tower_is_bounded_by_the_whole():
     assert result.verdict == "fits"
 
 
+def test_lora_on_text_alone_is_not_doubted_for_images():
+    """On a mock of CUDA this job reserved 34.2 GiB of the 80."""
+    (job,) = (job for job in recording("allocator.json") if job["id"] == "gemma4b-lora")
+    assert zsim.simulate(job["scenario"]).verdict == "fits"
+
+
+def test_images_bring_a_language_models_tower():
+    result = zsim.simulate(scenario("gemma-3-4b", training={"inputs": {"images": 1}}))
+    assert (result.parameters.elements.sum(), result.gaps) == (4_300_079_472, [])
+
+
+@pytest.mark.parametrize("batching", ["pad", "padding-free"])
+@pytest.mark.parametrize(("median", "is_doubted"), [(10, True), (200, False)])
+def test_samples_shorter_than_their_images_are_a_gap(batching, median, is_doubted):
+    training = {"sequence_length": 512, "micro_batch": 2, "inputs": {"image": [3, 256, 256]}}
+    data = {"lengths": {"median": median, "p90": median}, "samples": 16, "batching": batching}
+    result = zsim.simulate(scenario("qwen3-vl-2b", 1, training=training, data=data))
+    assert (result.verdict == "unknown") == is_doubted
+    assert [gap["key"] for gap in result.gaps] == ["data.lengths"] * is_doubted
+
+
+@pytest.mark.parametrize(("precision", "peak"), [("bf16-autocast", 34_089_608), (BF16, 25_232_648)])
+def test_a_tied_weights_gradients_peak_as_in_the_cpus_allocator(precision, peak):
+    """These are from `allocator_step` in record_steps.py.
+
+    Under a dispatch mode autograd never adds in place, so `watched_step` has 50,465,288 bytes under
+    autocast: a third copy that no real step makes.
+    """
+    config = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 32000}
+    training = {"precision": precision, "sequence_length": 16, "micro_batch": 1}
+    job = scenario(config | {"tie_word_embeddings": True}, 1, training=training, sharding="ddp")
+    rank = zsim.simulate(job | {"optimizer": "sgd"}).ranks.iloc[0]
+    assert rank.steady_peak_bytes - rank.resting_bytes == pytest.approx(peak, rel=0.001)
+
+
 @pytest.mark.parametrize("length", [1, 100, 256, 1000, 4096])
 def test_images_that_fill_a_sequence_fit_it(length):
     patching = Patching(14, 2, 2)
@@ -212,6 +248,7 @@ def test_images_that_fill_a_sequence_fit_it(length):
 @pytest.mark.parametrize(
     ("model", "inputs", "message"),
     [
+        ("qwen3-vl-2b", {"image": [448, 448, 3]}, "the channels come before"),
         ("qwen3-vl-2b", {"images": 11}, "less than the 2,156 tokens of 11 images"),
         ("qwen3-0.6b", {"images": 1}, "takes no such input"),
         ("qwen3-vl-2b", {"audio": [100]}, "takes no such input"),

@@ -120,6 +120,14 @@ def test_without_torch_a_decoder_of_the_same_sizes_stands_in(saved, monkeypatch)
         ("llama-3-7b", "did you mean 'llama-2-7b'?"),
         ("qwen3-9000b", "`zsim presets` lists them"),
         ("falcon-7b", "`zsim presets` lists them"),
+        ("llava-7b", "`zsim presets` lists them"),
+        ("llama-4-maverick", "`zsim presets` lists them"),
+        ("glm-4.5", "`zsim presets` lists them"),
+        ("gpt2-xl", "`zsim presets` lists them"),
+        ("phi-3-medium", "`zsim presets` lists them"),
+        ("phi-2", "`zsim presets` lists them"),
+        ("llama4-scuot", "did you mean 'llama-4-scout'?"),
+        ("deepseek-r1", "did you mean 'deepseek-v3'?"),
     ],
 )
 def test_a_suggestion_has_the_same_family_and_size(name, hint):

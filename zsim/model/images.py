@@ -17,7 +17,9 @@ _PROJECTOR = re.compile(
     r"(?<![^.])(merger|deepstack_merger_list|multi_modal_projector|embed_(vision|audio)|connector)"
     r"(?![^.])"
 )
-_USUAL_SIDE = 448
+_USUAL_SIDE, _MOST_CHANNELS = 448, 4
+_UNTILED = ("gemma3", "llava", "mllama", "paligemma", "vipllava")
+"""These processors make as much of any image. Others with a fixed side cut a large one up."""
 
 
 def part_of(name: str) -> Part:
@@ -39,6 +41,10 @@ class Patching:
     """So many frames of a video share a patch. A still image is repeated as often."""
     side: int | None = None
     """If set, every image is resized to a square with this side."""
+    is_tiled: bool = False
+    """If true, a processor may make several such squares of one image."""
+    is_attended: bool = False
+    """If true, the text cross-attends to an image, which takes only one of its tokens."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Patching | None":
@@ -54,7 +60,9 @@ class Patching:
         merge = merge or round(1 / (both.get("pixel_shuffle_ratio") or 1))
         if side and (tokens := both.get("mm_tokens_per_image") or both.get("image_seq_length")):
             merge = side // patch // math.isqrt(tokens)
-        return cls(patch, max(merge, 1), side=side)
+        is_tiled = bool(side) and config.get("model_type") not in _UNTILED
+        is_attended = bool(config["text_config"].get("cross_attention_layers"))
+        return cls(patch, max(merge, 1), side=side, is_tiled=is_tiled, is_attended=is_attended)
 
     def grid(self, inputs: Inputs) -> tuple[int, int]:
         """Return an image's patches, down and across. Processors round to whole tokens."""
@@ -70,14 +78,33 @@ class Patching:
         return (inputs.images if isinstance(inputs.images, int) else 1) * -(-frames // self.frames)
 
     def tokens(self, inputs: Inputs) -> int:
-        """Return the tokens that one grid becomes."""
-        return math.prod(self.grid(inputs)) // self.merge**2
+        """Return the tokens that one grid takes of a sequence."""
+        return 1 if self.is_attended else math.prod(self.grid(inputs)) // self.merge**2
+
+    def stated_tokens(self, inputs: Inputs) -> int:
+        """Return the tokens of one sequence's images, or 0 if they are assumed or fill it."""
+        is_stated = (inputs.image or inputs.images) and inputs.images != FILL
+        return self.pictures(inputs) * self.tokens(inputs) if is_stated else 0
+
+    def is_settled_by(self, inputs: Inputs) -> bool:
+        """Return whether the inputs say how much the tower gets."""
+        if inputs.images in (0, FILL):
+            return True
+        if self.is_tiled:
+            return bool(inputs.image and inputs.image[-2:] == (self.side, self.side))
+        return bool(inputs.image or (inputs.images and self.side))
 
     def check(self, inputs: Inputs, length: int) -> None:
-        """Raise a `ScenarioError` if the stated images are longer than a sequence."""
-        pictures, is_stated = self.pictures(inputs), inputs.image or inputs.images
-        if is_stated and inputs.images != FILL and (n := pictures * self.tokens(inputs)) > length:
-            message = f"this is less than the {n:,} tokens of {counted(pictures, 'image')}"
+        """Raise a `ScenarioError` if the stated images make no sense, or fit no sequence."""
+        if inputs.image and inputs.image[-3] > _MOST_CHANNELS:
+            message = "the channels come before the height and the width, as in [3, 448, 448]"
+            raise ScenarioError(message, "training.inputs.image")
+        if self.is_attended and inputs.images == FILL:
+            message = "this model's images fill no sequence, so give their number"
+            raise ScenarioError(message, "training.inputs.images")
+        if (tokens := self.stated_tokens(inputs)) > length:
+            images = counted(self.pictures(inputs), "image")
+            message = f"this is less than the {tokens:,} tokens of {images}"
             raise ScenarioError(message, "training.sequence_length")
 
     def within(self, inputs: Inputs, length: int) -> Inputs:

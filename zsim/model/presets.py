@@ -16,8 +16,6 @@ class Preset(NamedTuple):
     note: str | None = None
     parameters: int | None = None
     """A model that has to be traced states its count, so that listing it needs no torch."""
-    lacks_tower: bool = False
-    """If true, it is the language model of a repository that has a vision tower too."""
 
 
 PRESETS = {
@@ -45,18 +43,29 @@ _FAMILY = re.compile("[a-z]*")
 
 def presets_like(name: str) -> list[str]:
     """Return the presets that an unknown name may mean: the nearest of its family and size."""
-
-    def family(preset: str) -> str:
-        return "".join(_FAMILY.findall(preset)[:1])
-
-    def sizes(preset: str) -> list[str]:
-        return _SIZE.findall(preset)[:1]
-
     name = name.strip().lower().replace("_", "-")
+    family, rest, size = _parts(name)
     # A known family is nearest to itself, so only a misspelt one becomes another.
-    families = sorted(set(map(family, PRESETS)))
-    jumbled = [each for each in families if sorted(each) == sorted(family(name))]
-    meant = get_close_matches(family(name), families, n=1, cutoff=0.75) or jumbled[:1]
-    alike = [p for p in PRESETS if [family(p)] == meant and sizes(p) == sizes(name)]
+    families = sorted({_parts(preset)[0] for preset in PRESETS})
+    jumbled = [each for each in families if sorted(each) == sorted(family)]
+    meant = get_close_matches(family, families, n=1, cutoff=0.75) or jumbled[:1]
+
+    def is_alike(preset: str) -> bool:
+        own_family, own_rest, own_size = _parts(preset)
+        if [own_family] != meant or own_size != size:
+            return False
+        if not size:  # Words such as `air`, `mini` and `xl` are sizes too, and so may a version be.
+            is_same_version = re.findall(r"\d", rest) == re.findall(r"\d", own_rest)
+            return is_same_version and bool(get_close_matches(rest, [own_rest], cutoff=0.75))
+        return own_family == family or own_rest.startswith(rest)  # LLaVA is no misspelt Llama.
+
+    alike = list(filter(is_alike, PRESETS))
     longer = [preset for preset in alike if preset.startswith(name)]
     return longer or get_close_matches(name, alike, n=1)
+
+
+def _parts(name: str) -> tuple[str, str, list[str]]:
+    """Return a name's family, the letters and digits after it, and its size if it has one."""
+    family = "".join(_FAMILY.findall(name)[:1])
+    rest = re.sub(r"\W", "", _VARIANT.sub("", name).removeprefix(family))
+    return family, rest, _SIZE.findall(name)[:1]

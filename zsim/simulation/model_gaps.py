@@ -37,6 +37,7 @@ def gaps_of_model(job: Job) -> Iterator[Gap]:
     yield from _unused(job)
     if model.patching:
         yield from _unknown_images(job, model.patching)
+        yield from _images_left_out(job, model.patching)
     yield from _evaluation_gaps(job)
     if model.traced_with and job.settings.training.activation_memory is None:
         yield from _limits_of_trace(model, job.workload)
@@ -68,17 +69,36 @@ def _evaluation_gaps(job: Job) -> Iterator[Gap]:
 def _unknown_images(job: Job, patching: Patching) -> Iterator[Gap]:
     """The truth lies between text alone and a sequence that is all images."""
     inputs = job.workload.inputs
-    if inputs.image or inputs.images in (0, FILL) or (inputs.images and patching.side):
+    if patching.is_settled_by(inputs):
         return
     key, images = "training.inputs", counted(patching.pictures(inputs), "image")
     size = " x ".join(str(patches * patching.patch) for patches in patching.grid(inputs))
+    reason, how = f"each sequence is taken to have {images} of {size}", "image and images"
+    if side := patching.is_tiled and patching.side:
+        reason += ", though the processor may cut one into many such tiles"
+        how = f"image to [3, {side}, {side}] and images to the number of tiles"
     yield Gap(
         key=key,
-        reason=f"each sequence is taken to have {images} of {size}",
+        reason=reason,
         memory="either",
-        settle=f"Set {key}.image and images, or images: 0 for text alone.",
+        settle=f"Set {key}.{how}, or images: 0 for text alone.",
         extremes=({f"{key}.images": 0}, {f"{key}.images": FILL}),
     )
+
+
+def _images_left_out(job: Job, patching: Patching) -> Iterator[Gap]:
+    """Samples that are shorter than their images were most likely measured without them."""
+    if not (batches := job.batches):
+        return
+    tokens, rows = patching.stated_tokens(job.settings.training.inputs), batches.loader.micro_batch
+    if tokens * rows > batches.typical:
+        yield Gap(
+            key="data.lengths",
+            reason=f"a sample's images take {tokens:,} tokens, and those that do not fit its "
+            f"length, {batches.typical // rows:,} on average, are left out",
+            memory="more",
+            settle="Count the images' tokens in data.lengths.",
+        )
 
 
 def _unused(job: Job) -> Iterator[Gap]:

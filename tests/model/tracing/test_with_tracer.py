@@ -295,3 +295,63 @@ def test_a_tower_outside_the_families_runs_on_each_image(family, more, patches):
     training = {"sequence_length": 128, "inputs": {"images": 3}}
     table = zsim.simulate(scenario(config, 1, training=training)).operators
     assert table.flops[table.module.str.endswith("mlp.fc1")].sum() == 3 * patches * 2 * 32 * 64
+
+
+TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 100}
+TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+TEXT |= {"bos_token_id": 1, "eos_token_id": 2}
+SECTIONS = {"rope_type": "default", "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+WITH_TOWERS = {
+    "smolvlm": ({"model_type": "llama"}, {}),
+    "glm4v": ({"rope_parameters": SECTIONS}, {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+    "llama4": (
+        {"head_dim": 16, "intermediate_size_mlp": 128, "num_local_experts": 2},
+        {"intermediate_size": 128}
+        | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64),
+    ),
+    "mllama": (
+        {"cross_attention_layers": [1]},
+        {"num_global_layers": 1, "attention_heads": 2, "intermediate_layers_indices": [0]}
+        | {"vision_output_dim": 64, "image_size": 32},
+    ),
+}
+
+
+def with_images(family, **inputs):
+    """Simulate 48 tokens of a config that names no class, as transformers' own classes save it."""
+    text, tower = WITH_TOWERS[family]
+    config = {"model_type": family, "text_config": TEXT | text, "vision_config": TOWER | tower}
+    config |= {"image_token_id": 9, "pad_token_id": 0}
+    return zsim.simulate(scenario(config, 1, training={"sequence_length": 48, "inputs": inputs}))
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "flops"),
+    [
+        ("smolvlm", "mlp.fc1", 16 * 2 * 32 * 64),
+        ("glm4v", "attn.qkv", 16 * 2 * 32 * 96),
+        ("llama4", "layers.*mlp.fc1", 17 * 2 * 32 * 128),
+        # Its 4 tiles have 65 patches each, which are padded to 72 and outnumber the tokens.
+        ("mllama", "mlp.fc1", 2 * 4 * 72 * 2 * 32 * 64),
+    ],
+)
+def test_a_config_without_a_class_has_its_tower_and_its_head(family, module, flops):
+    result = with_images(family, image=[3, 16, 16], images=2)
+    table = result.operators
+    assert table.flops[table.module.str.contains(f"{module}$")].sum() == 2 * flops
+    assert table.flops[table.module.str.endswith("lm_head")].sum() == 48 * 2 * 64 * 100
+    assert (result.verdict, result.gaps) == ("fits", [])
+
+
+def test_images_that_touch_can_be_traced():
+    table = with_images("glm4v", image=[3, 16, 16], images="fill").operators
+    assert table.flops[table.module.str.endswith("attn.qkv")].sum() == 48 * 4 * 2 * 32 * 96
+
+
+def test_an_image_that_a_processor_may_cut_up_is_a_gap():
+    (gap,) = with_images("smolvlm", image=[3, 640, 480], images=2).gaps
+    assert "image to [3, 16, 16] and images to the number of tiles" in gap["settle"]
+
+
+def test_nothing_bounds_the_images_that_are_cross_attended():
+    assert with_images("mllama").verdict == "unknown"

@@ -25,6 +25,8 @@ def put_images(job: ParsedJob, most_pixels: Entry = _NO_LIMIT) -> None:
     """
     if not (patching := job.model.patching) or job.draft.get(_IMAGES) is not None:
         return
+    if patching.is_attended:  # Nothing bounds their number, as the model's own gap will say.
+        return
     if not patching.side:
         unit = patching.patch * patching.merge
         side = max(1, math.isqrt(most_pixels.value or _USUAL_PIXELS) // unit) * unit

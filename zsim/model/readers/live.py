@@ -127,7 +127,8 @@ def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager" if unfused else None}
     try:
         settings = transformers.CONFIG_MAPPING[family].from_dict(_without_fetching(config))
-        named = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], None)
+        named = getattr(transformers, (config.get("architectures") or [""])[0], None)
+        named = named or _with_vocabulary_head(settings)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
         with torch.device("meta"):
             if named and is_model:
@@ -135,6 +136,15 @@ def _built_on_meta(config: Mapping[str, Any], unfused: bool) -> Any:
             return transformers.AutoModel.from_config(settings, trust_remote_code=False, **options)
     except Exception as error:  # transformers raises many kinds for a bad config.
         raise ScenarioError(f"transformers cannot build it: {error!s:.300}") from None
+
+
+def _with_vocabulary_head(settings: Any) -> Any:
+    """Return the class that trains such a model on tokens, or None if transformers has none."""
+    import transformers
+
+    tasks = "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM"
+    mappings = (getattr(transformers, f"MODEL_FOR_{t}_MAPPING") for t in (*tasks, "CAUSAL_LM"))
+    return next(filter(None, (mapping.get(type(settings), None) for mapping in mappings)), None)
 
 
 def _check_layers(config: Mapping[str, Any]) -> None:
@@ -172,6 +182,6 @@ def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
 def _tracer_version() -> list[str]:
     """Identify all the code that a trace depends on."""
     folder = Path(__file__).parents[1]
-    files = [*sorted(folder.glob("tracing/*.py")), folder / "images.py"]
+    files = [*sorted(folder.glob("tracing/*.py")), folder / "images.py", Path(__file__)]
     own = b"".join(file.read_bytes() for file in files)
     return [*map(version, ("torch", "transformers")), hashlib.sha256(own).hexdigest()]

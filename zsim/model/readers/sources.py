@@ -12,10 +12,9 @@ from zsim.io.errors import ScenarioError
 from zsim.io.files import naming, read_json, read_text
 from zsim.io.schema import Patterns, Section, parse
 from zsim.io.yaml_text import parse_yaml
-from zsim.model.images import FILL
 from zsim.model.model import Model, freeze, stored_as
 from zsim.model.precision import NF4, NF4_DOUBLE, PACKED_WIDTHS, Dtype, FrozenDtype
-from zsim.model.preset_names import preset_of_repository
+from zsim.model.preset_names import preset_named, preset_of_repository
 from zsim.model.presets import PRESETS, preset_on_hub, presets_like, with_tower
 from zsim.model.readers import headers, hub
 from zsim.model.readers.config import QUANTIZATION, from_config, read_adapter_config
@@ -90,12 +89,15 @@ def _named(source: str, folder: Path, sample: SampleBatch) -> Model:
         raise ScenarioError(f"there is no file or folder {path}{hint}", "model")
     if (name := source.strip().lower().replace("_", "-").replace(" ", "-")) in PRESETS:
         return _preset(name, sample)
-    near = " or ".join(f"'{preset}'" for preset in presets_like(name))
+    same_sizes = preset_named(name)
+    near = " or ".join(f"'{each}'" for each in ([same_sizes] if same_sizes else presets_like(name)))
     hint = f"did you mean {near}?" if near else "`zsim presets` lists them"
     raise ScenarioError(f"unknown preset or file {source!r}; {hint}", "model")
 
 
 def _preset(name: str, sample: SampleBatch) -> Model:
+    if sample.inputs.images != 0 and (sample.inputs.image or sample.inputs.images):
+        name = with_tower(name) or name
     return _with_remarks(from_config(name, PRESETS[name].config, sample))
 
 
@@ -105,15 +107,14 @@ def _with_remarks(model: Model) -> Model:
     preset = PRESETS[model.name]
     if preset.note:
         model = replace(model, notes=(*model.notes, preset.note))
-    if not preset.lacks_tower:
+    if not (whole := with_tower(model.name)):
         return model
-    whole = with_tower(model.name)
     gap = Gap(
         key="vision_config",
-        reason="only the language model is counted, and a job may load its vision tower too",
+        reason="the language model is counted on text alone, and a job may load its idle tower too",
         memory="more",
-        settle=f"Give {whole or 'its config.json'} as the model, or --ignore vision_config.",
-        extremes=({"model.source": whole, "training.inputs.images": FILL},) if whole else (),
+        settle=f"Give {whole} as the model, or --ignore vision_config.",
+        extremes=({"model.source": whole, "training.inputs.images": 0},),
     )
     return replace(model, gaps=(*model.gaps, gap))
 

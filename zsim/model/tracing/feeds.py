@@ -174,6 +174,8 @@ class HuggingFaceBatch:
         for end in range(stride, images * stride + 1, stride):
             ids[:, end - tokens : end] = self.config.image_token_id
         kinds = (ids == self.config.image_token_id).long()
+        if stride == tokens and "image_grid_thw" in self.takes:
+            kinds.zero_()  # Images that touch would get one's positions. Text's have that shape.
         named = {"input_ids": ids, "token_type_ids": kinds, "mm_token_type_ids": kinds.clone()}
         named |= self._pixels(rows, images, patching) if images else {}
         return {key: value for key, value in named.items() if key in self.takes}
