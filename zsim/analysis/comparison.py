@@ -1,4 +1,8 @@
-"""A comparison ranks its runs, and tests whether the winner's lead rests on an assumed value."""
+"""A comparison ranks its runs, and tests whether the winner's lead rests on an assumed value.
+
+The best slower run that assumes other values is run again with each of the winner's, and then with
+all that gained over 1%. Precision is never tried, since it changes what the model learns.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

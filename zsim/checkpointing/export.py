@@ -1,4 +1,8 @@
-"""Writing the full weights: gathered from the running job, or merged from its files."""
+"""Writing the full weights: gathered from the running job, or merged from its files.
+
+On a mesh they are gathered over the data axes, then over the tensor and expert axes, and each stage
+then sends its part to the target's. PyTorch leaves that last step to the script.
+"""
 
 from collections.abc import Sequence
 

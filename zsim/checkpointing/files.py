@@ -1,4 +1,9 @@
-"""The bytes that each rank writes in a save."""
+"""The bytes that each rank writes in a save.
+
+Sizes leave out framing, which is 5 to 18 kB for each of DeepSpeed's files, and the padding between
+Megatron's tensors. On a mesh the first tensor rank writes a replicated tensor, though PyTorch may
+pick another.
+"""
 
 import heapq
 from collections import defaultdict

@@ -1,4 +1,10 @@
-"""What a job with other ranks or another mesh needs of a checkpoint, and who wrote it."""
+"""What a job with other ranks or another mesh needs of a checkpoint, and who wrote it.
+
+Moves are listed into the first shard group of each part of the model, and other groups repeat them.
+A move's region is the slices of the whole tensor that an old and a new piece share, and its range
+counts that region's elements. A fused matrix is listed as its parts, taken to lie one after the
+other in each piece.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Saves in which no state travels between ranks."""
+"""Saves in which no state travels between ranks.
+
+An asynchronous save's planning, and the steps that its writer slows, are not counted.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""Transfers that overlap on a rank's port share its bandwidth equally."""
+"""Transfers that overlap on a rank's port share its bandwidth equally.
+
+Where a transfer that a slow node holds back overlaps another on a sound node, the two still share
+that node's link equally, which is too slow for both.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,8 @@
-"""What one collective costs when it has the links to itself, given each rank's share of it."""
+"""What one collective costs when it has the links to itself, given each rank's share of it.
+
+AMD's nodes have a link for each pair of devices, so a group of n uses n - 1 of them. An MI250X's
+links are really unequal, and taking them as equal is too slow for the two dies of one module.
+"""
 
 import math
 from collections.abc import Iterator

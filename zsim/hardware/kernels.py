@@ -1,4 +1,9 @@
-"""The kinds of work that a device does, and how long each takes."""
+"""The kinds of work that a device does, and how long each takes.
+
+The published timings are short bursts, so a preset's two compute efficiencies are lowered by the
+share of the clock that lasts through a run. A stated efficiency is taken as it is. A kernel that
+was not timed on a chip keeps its ratio from other chips.
+"""
 
 import math
 from typing import NamedTuple

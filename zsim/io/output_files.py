@@ -2,6 +2,9 @@
 
 A hidden record in each folder lists what zsim wrote there. A file is zsim's to replace while it is
 as recorded and the command has not read it.
+
+Commands that write to one folder take turns, and after a SIGKILL the next one mends it. Other
+commands' files stay. A symbolic link, a pipe or a device is written through.
 """
 
 import hashlib

@@ -1,4 +1,7 @@
-"""Pipeline schedules: pure functions from a pipeline's shape to one rank's slots, in order."""
+"""Pipeline schedules: pure functions from a pipeline's shape to one rank's slots, in order.
+
+As in PyTorch by default, DualPipeV's paired forward and backward run one after the other.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable

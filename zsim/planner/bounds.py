@@ -1,4 +1,10 @@
-"""These lower bounds on a plan's time and memory let a search skip most simulations."""
+"""These lower bounds on a plan's time and memory let a search skip most simulations.
+
+Time counts a rank's kernels, the collectives inside its layers, its update, and the way into and
+out of the pipeline; under `fsdp` also its all-gathers in a row. With jitter it allows for four
+standard deviations. Memory counts the state that a rank must hold, and the activations that its
+schedule keeps in flight.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""A plan takes the fastest kernels, and is simulated as its tool would launch it."""
+"""A plan takes the fastest kernels, and is simulated as its tool would launch it.
+
+With adapters, frozen weights or a reference model, a plan that only Megatron-LM or torchtitan could
+start is left out, unless the user varies its framework or degree.
+"""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple

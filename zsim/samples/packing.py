@@ -1,4 +1,7 @@
-"""Packs samples into rows as TRL does: best fit, longest first, a thousand samples at a time."""
+"""Packs samples into rows as TRL does: best fit, longest first, a thousand samples at a time.
+
+Other tools' packing is taken to be the same.
+"""
 
 from bisect import bisect_left, insort
 

@@ -1,4 +1,8 @@
-"""From the `rl` section to the trainer's ranks and batches, and to the engine beside it."""
+"""From the `rl` section to the trainer's ranks and batches, and to the engine beside it.
+
+A straggler among the engine's ranks stretches all of generation. An engine with ranks of its own
+always holds its budget and the sync's bucket, so the tables of ranks list only the trainer's.
+"""
 
 import math
 from collections.abc import Mapping

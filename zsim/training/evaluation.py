@@ -1,4 +1,7 @@
-"""The evaluation: forward passes without gradients, and the logits that Trainer keeps of them."""
+"""The evaluation: forward passes without gradients, and the logits that Trainer keeps of them.
+
+Only its last two micro-batches are simulated, and an epoch leaves its time out.
+"""
 
 from zsim.job.job import Job
 from zsim.model.precision import FP32

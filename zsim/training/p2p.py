@@ -1,4 +1,9 @@
-"""A pipeline stage's sends and receives: when they are posted, and their operations."""
+"""A pipeline stage's sends and receives: when they are posted, and their operations.
+
+In `gpipe`, plain `1f1b`, and Megatron's interleaving without `overlap_p2p_comm`, a rank waits for
+its messages between passes. Otherwise it posts each receive one pass early, and does not wait for
+sends. PyTorch keeps a receive buffer for every micro-batch, in both directions.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The reference model: where its weights rest, and how they are gathered for its forward."""
+"""The reference model: where its weights rest, and how they are gathered for its forward.
+
+In a pipeline, the reference's activations are not sent between stages.
+"""
 
 from zsim.job.passes import SegmentPass
 from zsim.job.weights import scales_of

@@ -1,4 +1,11 @@
-"""A small job is trained sharded and unsharded, and the two are compared after every step."""
+"""A small job is trained sharded and unsharded, and the two are compared after every step.
+
+Each rank has its own gradients, which depend on the parameters that it read, and NaN for whatever
+it does not hold. The state is saved by canonical name, and restored under `generic` with other
+ranks, another strategy and no mesh. Several steps are needed, since lost moments are invisible if
+the restore comes before any state exists. The unsharded optimizer matches trajectories recorded
+from torch.optim, but for LAMB, which torch lacks and which is checked by its defining property.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

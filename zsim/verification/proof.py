@@ -1,4 +1,15 @@
-"""A proof puts one scenario through the audit and the run on real numbers."""
+"""A proof puts one scenario through the audit and the run on real numbers.
+
+It does not cover the collectives inside a layer, which are taken to give each piece its gradient,
+so which weights have partial gradients is an input. The norm counts the first tensor rank's and the
+first stage's copy of a weight, as Megatron does. The small model's dimensions divide evenly, a send
+never waits, and only the 16-bit copy of a master is rounded. Nothing is proved about the reuse of
+buffers, the order of data or random state. Adafactor is proved only where tensors stay whole, and
+8-bit Adam runs without rounding its moments.
+
+Megatron-Core 0.16.1 really fails in one layout: with `expert: 1` and an `expert_tensor` other than
+`tensor`, it reduces the experts' gradients over the dense weights' group.
+"""
 
 import math
 from dataclasses import dataclass

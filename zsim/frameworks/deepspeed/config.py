@@ -1,6 +1,9 @@
 """Reads a ds_config, and lets it decide stage, precision, batch sizes, clipping and optimizer.
 
 It is read as users write it: in Hjson, with old keys, "auto", and sizes that DeepSpeed rejects.
+
+Such a size gets a warning in a scenario, and is refused in a job file. With no ds_config at all,
+the scenario's defaults stand, and clipping is DeepSpeed's 1.0.
 """
 
 from collections.abc import Iterator, Mapping

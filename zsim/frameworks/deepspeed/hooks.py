@@ -1,6 +1,10 @@
 """When DeepSpeed reduces and gathers in stages 0 to 2, where each group is one flat buffer.
 
 The engine and the gradient bucket serve stage 3 too.
+
+Start-up has two more peaks, both from DeepSpeed's source. With offload, a rank clones its partition
+on the device before it moves it, where releases before 0.18.3 clone on the host. And a device
+without room for a second copy of a parameter group has it flattened on the host, in two copies.
 """
 
 from collections import Counter

@@ -1,4 +1,11 @@
-"""When DeepSpeed gathers and reduces in stage 3, where every tensor is cut and is prefetched."""
+"""When DeepSpeed gathers and reduces in stage 3, where every tensor is cut and is prefetched.
+
+It prefetches from step 1, where the real one first traces a step. With an offload `ratio` below 1,
+the first sub-groups stay on the device; their count is rounded down, so a rank with a single one
+still offloads all of it. With `offload_param`, the blocks that `zero.Init` pinned stay in PyTorch's
+cache. A quantized model is first whole on every device, since transformers skips `zero.Init` for
+it.
+"""
 
 import math
 from collections import deque

@@ -1,4 +1,8 @@
-"""When FSDP1 gathers, frees and reduces its flat parameters, and which tensors each one joins."""
+"""When FSDP1 gathers, frees and reduces its flat parameters, and which tensors each one joins.
+
+Offload pins a block for each unit and for its gradient, which a frozen unit gets too. A flat
+parameter that mixes packed and float tensors is cut by elements here, not by bytes.
+"""
 
 from collections import Counter
 from dataclasses import dataclass

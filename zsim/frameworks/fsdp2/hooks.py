@@ -3,6 +3,8 @@
 A unit is what one call of `fully_shard` wraps. It is all-gathered before it runs, and freed after.
 When its backward ends, its gradients are reduce-scattered onto the ranks that own their rows. Each
 rank updates its own rows, and the others see them in the next forward's all-gather.
+
+Offload pins a block for each shard and each gradient, and keeps the gradients' between steps.
 """
 
 from collections import Counter

@@ -1,6 +1,10 @@
 """Megatron's checkpoint formats: their files, their saves, their resumes, and what they refuse.
 
 `FORMATS`, at the end, puts them together.
+
+Only the distributed optimizer gathers, and any other saves as `sharded` does. Passing copies of a
+single tensor are left out. A resume also needs the flat buffers to fall into the same buckets,
+which is not checked; the default `bucket_size` grows with the data ranks.
 """
 
 import re

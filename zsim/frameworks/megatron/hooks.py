@@ -1,4 +1,8 @@
-"""Megatron-Core's data parallelism: permanent flat buffers, cut into buckets in reverse order."""
+"""Megatron-Core's data parallelism: permanent flat buffers, cut into buckets in reverse order.
+
+Megatron can end a bucket between two experts, and zsim only between their stacks, so the padding in
+a rank's share may differ by a few KiB.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple

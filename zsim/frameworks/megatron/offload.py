@@ -1,4 +1,10 @@
-"""Megatron's HybridDeviceOptimizer: the CPU updates the first part of each rank's share."""
+"""Megatron's HybridDeviceOptimizer: the CPU updates the first part of each rank's share.
+
+Its memory was recorded, and its time is from the source. Gradients go to the host and weights
+return in fp32, at PCIe's rate. The CPU's AdamW moves 28 bytes an element, and a node's ranks share
+the host's bandwidth. Without the precision-aware optimizer, or in fp32, the whole master copy stays
+on the device too. Such a job also saves that copy twice, which is not counted.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""ZeroRedundancyOptimizer's `consolidate_state_dict`, and the load of what it saved."""
+"""ZeroRedundancyOptimizer's `consolidate_state_dict`, and the load of what it saved.
+
+After a resume through the host, the optimizer keeps a second copy of each rank's state for the rest
+of training, so one more step is simulated. Calling `optimizer.state.clear()` after loading frees
+that copy.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

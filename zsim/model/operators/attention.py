@@ -1,4 +1,9 @@
-"""Attention: fused or with stored scores, on one rank or over the context axis."""
+"""Attention: fused or with stored scores, on one rank or over the context axis.
+
+With Ulysses, recomputed attention keeps the queries, keys and values from before the exchange, and
+holds both forms while it rebuilds a block. Where one block's unfused scores make the peak, that
+costs up to 2% more than no recomputation.
+"""
 
 import math
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""A mixture of experts: routing, dispatching tokens, and grouped GEMMs."""
+"""A mixture of experts: routing, dispatching tokens, and grouped GEMMs.
+
+DeepEP sends one copy of a token to each rank, or each node, that has any of its experts. That
+choice is taken as random, so a router that limits a token's nodes sends less. PyTorch's grouped
+product has no autocast rule, so eager experts run in their stored dtype.
+"""
 
 import math
 from dataclasses import dataclass

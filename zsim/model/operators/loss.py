@@ -1,4 +1,8 @@
-"""Cross-entropy, in the forms that decide how many copies of the logits exist."""
+"""Cross-entropy, in the forms that decide how many copies of the logits exist.
+
+`in-place` counts accelerate's fp32 copy of the logits under DeepSpeed too, which makes none, and so
+errs high there.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,8 @@
-"""GEMMs in fp8, and with frozen weights that bitsandbytes has quantized."""
+"""GEMMs in fp8, and with frozen weights that bitsandbytes has quantized.
+
+A 4-bit product always unpacks its matrix here, though bitsandbytes has a fused kernel for up to 512
+tokens. int8's outlier columns, and its waits for the CPU, cost nothing.
+"""
 
 from typing import Any
 

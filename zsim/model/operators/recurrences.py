@@ -2,6 +2,10 @@
 
 The eager forms follow transformers' PyTorch code call by call, in fp32. The fused forms follow
 flash-linear-attention's `chunk_gated_delta_rule` and mamba's `mamba_split_conv1d_scan_combined`.
+
+The fused rate is fitted to four timings of DeltaNet on a GB200 in flash-linear-attention's README,
+and is within 15% of each. A fifth and smallest takes twice as long as predicted. Mamba-2 borrows
+that rate.
 """
 
 from dataclasses import dataclass
