@@ -1,4 +1,4 @@
-"""Writes the figures and the plot of docs/accuracy.md: `python -m benchmarks.accuracy`.
+"""Writes the manual's errors of whole runs, and their plot: `python -m benchmarks.accuracy`.
 
 It also refits sustained.json and errors.json in zsim/hardware/data.
 """
@@ -207,7 +207,7 @@ def draw(timed: pd.DataFrame, rows: pd.DataFrame) -> None:
 
 
 def main() -> None:
-    """Refit the constants, and rewrite the page and its plot."""
+    """Refit the constants, and rewrite the tables and the plot."""
     runs = run_fit.simulated(measurements.training_runs())
     timed = runs.query("status == 'ok'").copy()
     timed["error"] = run_fit.errors(timed, stored("sustained", run_fit.fit(timed)))
@@ -224,17 +224,20 @@ def main() -> None:
     links = pooled(held_out_errors, [log for _, log in logs if len(log) > 5], "family")
     draw(timed, rows)
     ranges = [(band, f"{low - 1:+.0%}", f"{high - 1:+.0%}") for band, (low, high) in bands.items()]
-    blocks = {
-        "steps": steps_table(timed),
+    summary = {
         "ranges": markdown_table(("Job", "From", "To"), ranges),
         "peaks": peaks_table(timed),
         "verdicts": verdicts_table(runs),
+    }
+    sources = {
+        "steps": steps_table(timed),
         "calibrated steps": markdown_table(
             ("Source", "Other runs", *SPREAD), by_source(calibrated)
         ),
         "calibrated links": markdown_table(("Source", "Timings", *SPREAD), by_source(links)),
     }
-    fill("accuracy.md", blocks)
+    fill("accuracy.md", summary)
+    fill("reference.md", sources)
 
 
 if __name__ == "__main__":

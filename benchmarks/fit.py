@@ -1,6 +1,6 @@
 """Refits the kernels and the links, and prints their errors: `python -m benchmarks.fit`.
 
-It writes kernels.json and links.json in zsim/hardware/data, and the tables of docs/hardware.md.
+It writes kernels.json and links.json in zsim/hardware/data, and two tables of docs/reference.md.
 """
 
 import json
@@ -63,4 +63,4 @@ def collective_table() -> str:
 
 
 if __name__ == "__main__":
-    fill("hardware.md", {"kernels": kernel_table(), "collectives": collective_table()})
+    fill("reference.md", {"kernels": kernel_table(), "collectives": collective_table()})

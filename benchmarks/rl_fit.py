@@ -1,6 +1,7 @@
 """Refits generation and the RL tools' own work: `python -m benchmarks.rl_fit`.
 
-It writes rl.json in zsim/hardware/data, and the table of docs/rl.md. Run it after the other fits.
+It writes rl.json in zsim/hardware/data, and a table of docs/accuracy.md. Run it after the other
+fits.
 """
 
 from functools import cache
@@ -146,7 +147,7 @@ def main() -> None:
         ),
         [(n, r.source.nunique(), len(r), *spread(r.error), *spread(r.unseen)) for n, r in groups],
     )
-    fill("rl.md", {"rl": table})
+    fill("accuracy.md", {"rl": table})
 
 
 if __name__ == "__main__":

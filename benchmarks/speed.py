@@ -1,4 +1,4 @@
-"""Times each command and Python function, and writes docs/speed.md: `python -m benchmarks.speed`.
+"""Times each command and Python function, and writes the speeds: `python -m benchmarks.speed`.
 
 Words after that choose the rows whose names have one of them. Those are only printed.
 """
@@ -207,4 +207,4 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         print(*blocks.values(), sep="\n\n")
     else:
-        fill("speed.md", blocks)
+        fill("reference.md", blocks)

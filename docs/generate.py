@@ -1,4 +1,4 @@
-"""Writes the reference tables from the schemas: `python -m docs.generate`."""
+"""Writes the reference's tables from the code, and the plots: `python -m docs.generate`."""
 
 import subprocess
 import sys
@@ -9,12 +9,15 @@ from typing import get_args
 
 from pydantic import BeforeValidator
 from pydantic.fields import FieldInfo
+from typer.main import get_group
 
 import zsim
 from docs.blocks import DOCS, Row, fill, markdown_table
+from zsim.api.reference import named_presets
+from zsim.cli.app import app
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.io.schema import Section, descriptions
-from zsim.io.units import format_bandwidth, parse_bandwidth
+from zsim.io.units import format_bandwidth, format_bytes, parse_bandwidth
 from zsim.model.precision import Precision
 from zsim.model.readers.inline import Inventory, ParameterCount, Sizes
 from zsim.model.readers.sources import Adapted
@@ -90,6 +93,37 @@ def options_table() -> str:
     )
 
 
+def flags_table() -> str:
+    """A flag that means the same to several commands has one row."""
+    commands: dict[tuple[str, str], list[str]] = {}
+    for name, command in get_group(app).commands.items():
+        for flag in command.params:
+            if flag.param_type_name == "option":
+                value = "" if flag.is_flag else f" {flag.metavar or 'N'}"
+                spellings = ", ".join(f"`{spelling}{value}`" for spelling in flag.opts)
+                commands.setdefault((spellings, flag.help), []).append(name)
+    rows = [(flag, ", ".join(names), meaning) for (flag, meaning), names in commands.items()]
+    return markdown_table(("Flag", "Commands", "Meaning"), sorted(rows))
+
+
+def presets_tables() -> str:
+    presets = named_presets()
+    models = [(f"`{row['name']}`", f"{row['parameters']:,}") for row in presets["models"]]
+    devices = [
+        (
+            f"`{row['name']}`",
+            format_bytes(row["memory_bytes"]),
+            f"{row['peak_flops'] / 1e12:,.1f}",
+            format_bandwidth(row["intra_node_bandwidth"]),
+        )
+        for row in presets["devices"]
+    ]
+    headers = ("Device", "Memory", "16-bit TFLOP/s", "Link inside a node")
+    return "\n\n".join(
+        (markdown_table(("Model", "Parameters"), sorted(models)), markdown_table(headers, devices))
+    )
+
+
 def imbalance_table() -> str:
     rows = []
     for model in PRESETS:
@@ -127,15 +161,17 @@ def pages() -> dict[str, dict[str, str]]:
     faults = [(f"`{name}`", fault.description) for name, fault in FAULTS.items()]
     return {
         "../README.md": {"demo": demo_output()},
-        "scenario.md": {"keys": keys((Settings, ""))},
-        "inputs.md": {"keys": keys(*forms, (Lora, "model.lora."))},
-        "frameworks.md": {"options": options_table()},
-        "partitions.md": {
+        "reference.md": {
+            "flags": flags_table(),
+            "keys": keys((Settings, "")),
+            "model keys": keys(*forms, (Lora, "model.lora.")),
+            "presets": presets_tables(),
+            "options": options_table(),
             "strategies": markdown_table(("Name", "Rule"), rules),
             "imbalance": imbalance_table(),
             "traffic": traffic_table(),
+            "faults": markdown_table(("Fault", "Mistake"), faults),
         },
-        "verify.md": {"faults": markdown_table(("Fault", "Mistake"), faults)},
     }
 
 

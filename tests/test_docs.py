@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_and_links(page, cli, saved, tmp_path, monkeypatch):
+def test_examples_run(page, cli, saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SCENARIOS, "scenarios")
     shutil.copy(DATA / "frameworks/ds_configs/zero1_commented.json", "ds_config.json")
@@ -30,8 +30,19 @@ def test_examples_and_links(page, cli, saved, tmp_path, monkeypatch):
         for line in re.findall(r"^zsim (.*)", code, re.MULTILINE) if language == "sh" else ():
             run = cli(*shlex.split(line, comments=True))
             assert run.status == line.endswith("# exits 1"), run.err
-    for target in re.findall(r"\]\(([^)]+)\)", page.read_text()):
-        assert (page.parent / target.partition("#")[0]).exists(), target
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_generated_tables_are_current():
@@ -41,7 +52,8 @@ def test_generated_tables_are_current():
         )
 
 
-def test_the_python_page_declares_every_public_name():
-    text = (ROOT / "docs/python.md").read_text()
+def test_the_manual_declares_every_public_name():
+    results = (ROOT / "docs/reference.md").read_text().partition("## Python results")[2]
+    text = (ROOT / "docs/python.md").read_text() + results.partition("\n## ")[0]
     members = [name for name in vars(zsim.Result) if not name.startswith("_")]
     assert [name for name in (*zsim.__all__, *members) if f"`{name}" not in text] == []
