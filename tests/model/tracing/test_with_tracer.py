@@ -11,6 +11,7 @@ from zsim.model.breakdown import flops_of
 from zsim.model.families import FAMILIES
 from zsim.model.model import freeze
 from zsim.model.precision import Precision
+from zsim.model.presets import PRESETS
 from zsim.model.profile import profiles_of
 from zsim.model.readers import live
 from zsim.model.readers.config import described_by
@@ -355,3 +356,9 @@ def test_an_image_that_a_processor_may_cut_up_is_a_gap():
 
 def test_nothing_bounds_the_images_that_are_cross_attended():
     assert with_images("mllama").verdict == "unknown"
+
+
+def test_llama_4_with_its_tower_has_the_published_count():
+    preset = PRESETS["llama-4-scout-vision"]
+    module = live._built_on_meta(preset.config, unfused=False)
+    assert module.num_parameters() == preset.parameters == 108_641_793_536
