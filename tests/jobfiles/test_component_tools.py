@@ -60,9 +60,7 @@ def test_torchtune_s_peak_is_the_recorded_one(name):
     outcome = simulate(zsim.load(DATA / name, {"cluster.ranks": PEAKS[name]["ranks"]}))
     assert sum(t.elements for t in outcome.job.model.trainable) == PEAKS[name]["trainable"]
     peak = sum(holding.bytes for holding in outcome.verdict.device.point.holdings)
-    # zsim gathers FSDP2's root before the loss's backward, and torchtune only after it.
-    early = 2 * 152064 * 3584 * 2 if PEAKS[name]["ranks"] > 1 else 0
-    assert 0.98 * PEAKS[name]["peak"] < peak < 1.02 * PEAKS[name]["peak"] + early
+    assert peak == pytest.approx(PEAKS[name]["peak"], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +69,8 @@ def test_torchtune_s_peak_is_the_recorded_one(name):
         ("", {"cluster.ranks": 4, "sharding.framework": "fsdp", "data.batching": "pack"}),
         ("batch_size=3 batch_size=5 dataset_val.source=x", {"training.micro_batch": 5}),
         ("batch_size=5 run_val_every_n_steps=9", {"evaluation.micro_batch": 5}),
+        ("", {"checkpoint.mode": "consolidated"}),
+        ("enable_async_checkpointing=True", {"checkpoint.mode": "async"}),
         ("ac_mode=selective ac_option=2", {"training.recompute": 0.5}),
         ("ac_mode=full enable_activation_checkpointing=True", {"training.recompute": "none"}),
         ("data_parallel_replicate_dim=2", {"sharding.shard_group": 2}),

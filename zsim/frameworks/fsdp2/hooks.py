@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from zsim.frameworks.fsdp2.options import Fsdp2Options
 from zsim.job.chunks import Chunk
-from zsim.job.passes import SegmentPass
+from zsim.job.passes import ModuleCall, SegmentPass
 from zsim.model.precision import WIDTHS
 from zsim.model.tensors import Tensors, elements_of
 from zsim.program.operations import Allocate, Category, Collective, Effect, Timed
@@ -89,6 +89,8 @@ class Fsdp2Hooks(Hooks):
         self.pins = self.offloads and options.pin_memory
         self.upcoming: list[FsdpUnit] = []
         """The units that this pass has yet to enter, in order."""
+        self.behind_the_loss: int | None = None
+        """So many units wait to be entered until a loss outside the model has run backward."""
         self.last_all_gather_buffer: Allocate | None = None
         self.last_reduce_scatter: tuple[Collective, Allocate] | None = None
         self.last_reduction: Timed | None = None
@@ -111,6 +113,8 @@ class Fsdp2Hooks(Hooks):
         passes = ctx.chunk.forward if ctx.kind == "F" else ctx.chunk.backward
         inner = (units.inner.get(segment_pass.segment) for segment_pass in passes)
         self.upcoming = [units.root, *filter(None, inner)]
+        has_loss = ctx.kind != "F" and ctx.chunk.ends_model and passes and passes[0].calls
+        self.behind_the_loss = 0 if has_loss and self.options.loss_after_forward else None
         self._enter_next_unit(ctx)
 
     def before_segment(self, ctx: PassContext, segment_pass: SegmentPass) -> None:
@@ -119,6 +123,11 @@ class Fsdp2Hooks(Hooks):
         is_head = ctx.chunk.ends_model and segment_pass.segment is ctx.chunk.segments[-1]
         if is_head and ctx.kind == "F" and self.options.loss_after_forward:
             self._spare_the_loss(self.units[ctx.chunk.index].root)
+
+    def before_module(self, ctx: PassContext, call: ModuleCall) -> None:
+        waiting, self.behind_the_loss = self.behind_the_loss, None
+        for _ in range(waiting or 0):
+            self._enter_next_unit(ctx)
 
     def _spare_the_loss(self, root: FsdpUnit) -> None:
         """Give back what the end of forward frees, since the head's segment includes the loss.
@@ -156,6 +165,9 @@ class Fsdp2Hooks(Hooks):
 
     def _enter_next_unit(self, ctx: PassContext) -> None:
         """Wait for the unit's parameters, and start to gather those of the units after it."""
+        if self.behind_the_loss is not None:
+            self.behind_the_loss += 1
+            return
         unit, is_forward = self.upcoming.pop(0), ctx.kind == "F"
         self._start_all_gather(unit)
         self._wait_and_copy_out(unit, keeps_buffer=is_forward)

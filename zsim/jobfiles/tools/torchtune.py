@@ -19,6 +19,7 @@ from zsim.model.transforms.lora import is_target
 
 _BUILDER, _LOSS, _LENGTH = "model._component_", "loss._component_", "tokenizer.max_seq_len"
 _CHECKPOINTING = "enable_activation_checkpointing"
+_ASYNC_SAVES = "enable_async_checkpointing"
 _PRESETS = {
     **{
         re.sub(r"(?<=[a-z])-(?=\d[.-])", "", n).replace("-", "_").replace(".", "_"): n
@@ -113,6 +114,8 @@ def _put_sharding(job: ParsedJob) -> None:
     if spares.value:
         job.gap(spares.key, "the replicas are timed as reducing in every micro-batch", "same")
     components.put_replicas(job, "data_parallel_replicate_dim")
+    saves = keys.switch(_ASYNC_SAVES)
+    job.put("checkpoint.mode", saves.derive("async" if saves.value else "consolidated"))
 
 
 def _put_weights(job: ParsedJob, builder: Entry) -> None:
@@ -265,6 +268,8 @@ def _write_sharding(job: ParsedJob, plan: PlannedSettings) -> None:
     if plan.changes(f"{OPTIONS}wrap"):
         has_ends = plan.option("wrap") == "blocks-and-ends"
         keys.set(["tok_embeddings", "output"] if has_ends else None, "custom_sharded_layers")
+    if plan.changes("checkpoint.mode"):
+        keys.set(plan["checkpoint.mode"] == "async" or None, _ASYNC_SAVES)
     if plan.changes("parallel.context"):
         keys.set(plan["parallel.context"], "context_parallel_dim")
     if plan.changes("parallel.tensor") and keys.has("tensor_parallel_plan"):

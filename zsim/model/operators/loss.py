@@ -56,12 +56,13 @@ class Loss(MatmulOperator):
                 work = *elementwise(size + wide, wide), *totals, Elementwise(size + wide)
                 scratch = wide
         elif workload.loss == "chunked" and not workload.compile_loss:
-            # Each chunk is cast to fp32 in turn, and its log-probabilities are saved.
-            outputs.append(Value(logits.shape, "fp32"))
+            # Each chunk is cast to fp32 in turn, and its log-probabilities are saved. Backward
+            # frees them chunk by chunk, and only the room of the logits' gradient stays taken.
+            outputs += [Value(logits.shape, logits.dtype) for _ in range(wide // max(size, 1) or 1)]
             each_chunk = elementwise(*(n // _CHUNKS for n in (size + wide, 2 * wide))) * _CHUNKS
             scratch = wide // _CHUNKS
             back = each_chunk + elementwise(2 * scratch) * _CHUNKS
-            gradient = Gradient(inputs, (outputs[1], labels), back, 2 * scratch, outputs[1])
+            gradient = Gradient(inputs, (*outputs[1:], labels), back, 2 * scratch, outputs[1])
             work = *each_chunk, *totals
         elif workload.loss == "chunked":
             # Each chunk has a compiled kernel, and is freed as soon as its gradient is made.
