@@ -127,11 +127,15 @@ def format_bytes(count: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     """Return a time to three digits, in the unit in which it reads best."""
+    name, size = time_unit(seconds)
+    return f"{float(f'{seconds / size:.3g}') if seconds >= 1e-9 else 0:,g} {name}"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    """Return the name and length of the unit in which a time reads best."""
     starts = (("d", 259200), ("h", 7200), ("min", 120), ("s", 1), ("ms", 1e-3), ("us", 1e-9))
-    for name, start in starts:
-        if seconds >= start:
-            return f"{float(f'{seconds / _SECONDS[name]:.3g}'):,g} {name}"
-    return "0 s"
+    name = next((name for name, start in starts if seconds >= start), "s")
+    return name, _SECONDS[name]
 
 
 def format_bandwidth(bytes_per_second: float) -> str:

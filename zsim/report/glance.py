@@ -70,8 +70,8 @@ def _with_one_gap(findings: list[Finding]) -> list[Finding]:
     places = [place for place, (label, _) in enumerate(findings) if label == "Gap"]
     if len(places) < 2:
         return findings
-    keys = [findings[place][1].partition(" (")[0] for place in places[1:]]
-    also = ("Gap", f"also {listed_keys(keys)}")
+    first, *keys = (findings[place][1].partition(" (")[0] for place in places)
+    also = ("Gap", f"also {listed_keys([key for key in keys if key != first] or keys)}")
     return [*findings[: places[1]], also, *findings[places[-1] + 1 :]]
 
 

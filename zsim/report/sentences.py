@@ -7,7 +7,7 @@ from typing import Any
 from zsim.analysis.goodput import Risk, risk_of
 from zsim.analysis.whole_run import whole_run_of
 from zsim.io.errors import counted
-from zsim.io.units import format_bytes, format_seconds
+from zsim.io.units import format_bytes, format_seconds, time_unit
 from zsim.model.tensors import elements_of
 from zsim.program.operations import STEP_PHASES
 from zsim.result.interval import StepRange
@@ -217,9 +217,9 @@ def phase_text(step: int, phase: str) -> str:
 
 
 def range_text(low: float, high: float) -> str:
-    """Return a range of times to two digits, which is all the precision that it has."""
-    low_text, high_text = (format_seconds(float(f"{end:.2g}")) for end in (low, high))
-    return f"{low_text.removesuffix(high_text[high_text.index(' ') :])} to {high_text}"
+    """Return a range of times in one unit and to two digits, which is all that it has."""
+    name, size = time_unit((low * high) ** 0.5)  # Its middle is the time that it stands beside.
+    return f"{amount(low / size, 2)} to {amount(high / size, 2)} {name}"
 
 
 def value_text(value: Any) -> str:
