@@ -124,6 +124,23 @@ def test_the_tensor_is_found_by_its_size(size, words, crash):
     assert words in crash(message(printed(size))).allocation[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Tried to allocate more than 1EB memory.", "a request for more than 1 EB"),
+        (
+            "Allocation was preemptively rejected because it would exceed "
+            "per_process_memory_fraction limit. Requested size: 2.30 GiB",
+            "asked for 2.30 GiB, which would pass its per_process_memory_fraction",
+        ),
+    ],
+    ids=["1 EB", "rejected"],
+)
+def test_a_request_that_pytorch_refuses_is_named(text, words, cli, saved):
+    log = saved(f"torch.OutOfMemoryError: CUDA out of memory. {text}", "train.log")
+    assert words in cli("diagnose", saved(JOB), "--log", log).out
+
+
 def test_a_log_of_another_job_is_said_to_be_one(crash):
     found = crash(message("11.11 GiB", live=71, unused=1).replace("79.00", "141.00"))
     assert (found.allocation, len(found.contradictions)) == ([], 3)

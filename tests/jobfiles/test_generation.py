@@ -7,6 +7,7 @@ import pytest
 import zsim
 from zsim.jobfiles.launch.settings import launch_settings
 from zsim.simulation.prepare import prepare
+from zsim.simulation.run import simulate
 
 VERL = """set -x
 ACTOR=(
@@ -50,6 +51,7 @@ vllm: {gpu_memory_utilization: 0.4}
 """
 A = "actor_rollout_ref."
 LAYERS = f"+{A}actor.megatron.override_transformer_config."
+CONFIG = f"+{A}model.override_config."
 ON_MEGATRON = f"model_engine=megatron {A}actor.megatron.tensor_model_parallel_size=2"
 
 
@@ -113,6 +115,22 @@ def load(saved):
         ),
         (MEGATRON, {"rl.prompts": 16, "rl.mini_batch": 32}),
         (AXOLOTL, {"rl.prompts": 8, "rl.engine.memory_fraction": 0.4}),
+        (AXOLOTL.replace("vllm_mode: colocate, ", ""), {"rl.engine.server": True}),
+        *((text, {"rl.engine.max_length": 40960}) for text in (verl(), SWIFT, AXOLOTL)),
+        (
+            verl(f"{A}model.lora_rank=8"),
+            {"checkpoint.mode": "sharded", "checkpoint.exclude_frozen_parameters": False},
+        ),
+        (verl(f"{A}rollout.max_model_len=2048"), {"rl.engine.max_length": 2048}),
+        (
+            verl(f"{ON_MEGATRON} {A}actor.use_kl_loss=True {A}ref.megatron.param_offload=True"),
+            {"rl.offload": ("reference",)},
+        ),
+        (
+            verl(f"{CONFIG}attn_implementation=eager {A}model.use_remove_padding=False"),
+            {"training.attention": "unfused"},
+        ),
+        (verl(f"{CONFIG}attention_dropout=0. {CONFIG}resid_pdrop=0."), {"rl.prompts": 64}),
     ],
     ids=lambda value: "" if isinstance(value, str) else next(iter(value)),
 )
@@ -130,6 +148,8 @@ def test_the_rl_section_follows_the_tool(text, expected, load):
         (verl("reward_model.enable=True"), "reward_model.enable"),
         (verl("distillation.enabled=True"), "distillation.enabled"),
         (verl(f"+{A}model.override_config.hidden_size=8"), f"{A}model.override_config.hidden_size"),
+        (verl(f"{CONFIG}attention_dropout=0.1"), f"{CONFIG[1:]}attention_dropout"),
+        (verl(f"{CONFIG}attn_implementation=sdpa"), f"{CONFIG[1:]}attn_implementation"),
         (verl("--config-name mine"), "config-name"),
         (TRL.replace("--use_vllm", ""), "grpo"),
         (TRL.replace("--vllm_max_model_length 2048", ""), "vllm_max_model_length"),
@@ -138,6 +158,44 @@ def test_the_rl_section_follows_the_tool(text, expected, load):
 )
 def test_what_is_not_modelled_may_need_more(text, key, load):
     assert [gap.key for gap in load(text).settings.gaps if gap.may_need("more")] == [key]
+
+
+def test_the_model_s_context_bounds_a_prompt(load):
+    scenario = load(TRL.replace("--vllm_max_model_length 2048", ""))
+    (gap,) = (gap for gap in scenario.settings.gaps if gap.memory == "more")
+    assert gap.extremes[0]["rl.prompt_lengths"]["max"] == 40960 - 512
+    assert simulate(scenario).verdict.word == "fits"
+
+
+def test_an_engine_without_a_limit_needs_room_for_the_whole_context(load):
+    """Llama 3.1 8B has 15 GiB of weights and 16 GiB of cache for one context, in 24 GiB."""
+    job = TRL.replace("Qwen/Qwen3-0.6B", "meta-llama/Llama-3.1-8B")
+    prepare(load(job))
+    with pytest.raises(zsim.ScenarioError, match="131,072 tokens"):
+        prepare(load(job.replace("--vllm_max_model_length 2048", "")))
+
+
+def test_an_evaluation_s_kept_logits_leave_the_log_probs_fused(load):
+    scenario = load(f"{TRL} --steps_per_generation 4")
+    evaluating = scenario.replace({"evaluation": {"micro_batch": 1, "keeps_logits": True}})
+    plain, kept = (
+        simulate(each).verdict_in(["log_probs"]).device.point.bytes
+        for each in (scenario, evaluating)
+    )
+    assert kept == plain
+
+
+def test_a_crash_in_log_probs_is_found_and_the_engine_is_no_stranger(load, saved, cli):
+    size = 8 * 1536 * 151936 * 2 / 2**30
+    log = saved(
+        f"CUDA out of memory. Tried to allocate {size:.2f} GiB. GPU 0 has a total capacity of "
+        "79.11 GiB of which 2.00 GiB is free. Process 7 has 66.00 GiB memory in use. Including "
+        "non-PyTorch memory, this process has 11.00 GiB memory in use. Of the allocated memory "
+        "9.00 GiB is allocated by PyTorch, and 0.20 GiB is reserved by PyTorch but unallocated.",
+        "train.log",
+    )
+    screen = cli("diagnose", saved(verl(), "job.sh"), "--log", log).out
+    assert "logits in bf16, in log_probs" in screen and "own engine" in screen
 
 
 def test_a_mean_settles_the_responses_lengths(load):
@@ -177,6 +235,11 @@ def test_what_the_tool_stops_at_is_refused(text, message, load):
             "per_gpu=8192",
         ),
         (verl(ON_MEGATRON), {"training.recompute": "full"}, "recompute_method=uniform"),
+        (
+            verl(f"{ON_MEGATRON} {A}actor.use_kl_loss=True"),
+            {"rl.offload": ["reference"]},
+            "ref.megatron.param_offload=true",
+        ),
         (TRL, {"rl.engine.sleep": True}, "--vllm_enable_sleep_mode true"),
         (
             f"{TRL} --steps_per_generation 4",

@@ -130,10 +130,13 @@ def start_engine(
     engine = Engine(section, replica, float(prompts.mean()), responses)
     if engine.budget < engine.least_budget:
         least = math.ceil(100 * engine.least_budget / cluster.device.memory) / 100
+        length = section.engine.max_length or section.length_limit
+        shorter = "lower rl.engine.max_length, or " * (length > section.length_limit)
         raise ScenarioError(
             f"the engine cannot start: its budget is {format_bytes(engine.budget)}, and it needs "
             f"{format_bytes(engine.least_budget)} for its weights, its workspace and one "
-            f"sequence; {f'give at least {least:g}, or ' * (least < 1)}raise rl.engine.tensor",
+            f"sequence of {length:,} tokens; {f'give at least {least:g}, or ' * (least < 1)}"
+            f"{shorter}raise rl.engine.tensor",
             "rl.engine.memory_fraction",
         )
     device = cluster.device

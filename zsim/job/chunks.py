@@ -15,9 +15,9 @@ from zsim.model.workload import Workload
 from zsim.parallel.assignment import positions_of
 from zsim.parallel.schedules import Pipeline
 
-Role = Literal["trained", "reference", "evaluated"]
+Role = Literal["trained", "reference", "evaluated", "scoring"]
 """The trained model, the frozen one that preference training compares it with, or the trained one
-without gradients."""
+without gradients: in an evaluation, or as it gives an RL step its log-probs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,12 @@ class ChunkTable:
         default_factory=dict
     )
 
+    def workload_of(self, role: Role) -> Workload:
+        """Return how a role runs. Log-probs take the training's loss, whatever is evaluated."""
+        if role == "scoring":
+            return replace(self.evaluation, loss=self.workload.loss)
+        return self.evaluation if role == "evaluated" else self.workload
+
     def of_stage(
         self, rank: int, role: Role, sequences: int, length: int, document: int | None = None
     ) -> tuple[Chunk, ...]:
@@ -72,7 +78,7 @@ class ChunkTable:
         Its documents are as long as is usual for the role, unless `document` gives their length.
         """
         if (key := (role, sequences, length, document)) not in self._by_stage:
-            usual = self.evaluation if role == "evaluated" else self.workload
+            usual = self.workload_of(role)
             workload = replace(usual, micro_batch=sequences, sequence_length=length)
             workload = replace(workload, document_length=document or usual.document_length)
             chunks, pipeline = self._cut(role, workload), self.pipeline
@@ -95,7 +101,8 @@ class ChunkTable:
             workload = replace(workload, fp8=None)
             positions = dict(zip(model.segments, positions.values(), strict=True))
 
-        runs_as, stated = (self.evaluated, None) if role == "evaluated" else (None, stated)
+        runs_as = self.evaluated if role == "evaluated" else None
+        stated = None if workload.evaluates else stated
 
         def by_chunk(passes: Iterable[SegmentPass]) -> list[list[SegmentPass]]:
             lists: list[list[SegmentPass]] = [[] for _ in tensors]

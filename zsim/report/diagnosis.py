@@ -49,6 +49,8 @@ def _crash_sentence(crash: Crash) -> str:
         case "other-process":
             held = format_bytes(other_processes(message) or 0)
             return f"{asked}, and other processes held {held} of its GPU."
+    if message.was_rejected:
+        return f"{asked}, which would pass its per_process_memory_fraction."
     if not message.is_whole:
         return f"{asked}, but the message is cut short."
     return f"{asked}, but the message does not show what took the memory."
@@ -93,7 +95,13 @@ def _log_sentence(message: Message) -> str:
 def _remedies(crash: Crash) -> Iterator[tuple[str, str]]:
     outcome = crash.outcome
     fixes = fix_lines(outcome, crash.fix)
-    if crash.cause == "other-process":
+    rl = outcome.job.settings.rl
+    if crash.cause == "other-process" and rl and not rl.engine.ranks:
+        remedy = (
+            "see that it sleeps, or lower its" if rl.engine.sleep else "let it sleep, or lower its"
+        )
+        yield "Fix", f"the job's own engine may be that process: {remedy} memory fraction"
+    elif crash.cause == "other-process":
         yield "Fix", "find them with nvidia-smi, and check that each rank picks its own GPU"
     elif crash.cause == "fragmentation" and not (crash.fix and ALLOCATOR in crash.fix.change):
         if outcome.job.cluster.device.allocator == "default":

@@ -125,7 +125,7 @@ def rollout_actions(job: Job, rollout: Rollout) -> list[Action]:
         _plain("MOVE", "sync"),
         _plain("GENERATE", "generate"),
     ]
-    models: dict[Role, State] = {"evaluated": "parameters"} if rollout.section.old_log_probs else {}
+    models: dict[Role, State] = {"scoring": "parameters"} if rollout.section.old_log_probs else {}
     if job.model.reference:
         models["reference"] = "reference" if job.model.reference == "copy" else "parameters"
     for role, state in models.items():
@@ -143,10 +143,11 @@ def _plain(kind: RlKind, phase: str) -> Action:
 def _forwards(job: Job, roles: Sequence[Role], batch: Batch, phase: str) -> list[Action]:
     """Return one micro-batch's forwards without gradients, with their sends and receives."""
     actions: list[Action] = []
+    sender: Role = "evaluated" if phase == "evaluation" else "scoring"
     for before, slot, after in forward_only(job.pipeline, job.pipeline_rank, batch.number):
-        actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, before))
+        actions.append(Action("P2P", sender, batch, slot.chunk, phase, before))
         actions += (Action("F", role, batch, slot.chunk, phase) for role in roles)
-        actions.append(Action("P2P", "evaluated", batch, slot.chunk, phase, after))
+        actions.append(Action("P2P", sender, batch, slot.chunk, phase, after))
     return [action for action in actions if action.kind == "F" or action.p2p]
 
 

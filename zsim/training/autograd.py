@@ -56,7 +56,7 @@ class Autograd:
         temporaries = "logits and loss" if segment_pass.logits else _TEMPORARIES
         self.out.adjust(_COPIES, Category.PARAMETER, memory.cached)
         peak, first = max(memory.forward_peak.bytes - memory.cached, 0), ctx.chunk.forward[0]
-        if ctx.chunk.role == "evaluated" and segment_pass.segment.is_block:
+        if ctx.chunk.role != "reference" and segment_pass.segment.is_block:
             peak += first.output_bytes  # The model's forward holds its input through all blocks.
         self.out.scratch(temporaries, Category.ACTIVATION, peak, largest=memory.largest)
         self.out.adjust(_TEMPORARIES, Category.ACTIVATION, memory.saved.bytes)

@@ -1,8 +1,9 @@
 """Follows a step's actions, and writes the program that a framework's hooks make of them."""
 
 from collections.abc import Sequence
+from typing import get_args
 
-from zsim.job.chunks import Chunk
+from zsim.job.chunks import Chunk, Role
 from zsim.job.weights import refresh_fp8_copies
 from zsim.parallel.schedules import PassKind
 from zsim.program.operations import STEP_PHASES, Allocate, Label, Pass
@@ -33,7 +34,9 @@ class Interpreter:
         self.engine = EngineSide(hooks.stage, rollout) if rollout else None
         self.step = 0
         own = Autograd(hooks)
-        self._autograd = {"trained": own, "evaluated": own, "reference": Autograd(self.reference)}
+        self._autograd = dict.fromkeys(get_args(Role), own) | {
+            "reference": Autograd(self.reference)
+        }
         self._p2p: dict[tuple[Chunk, ...], P2pWriter] = {}
         self._written: dict[PassContext, Pass] = {}
         self._passes: list[Pass] = []

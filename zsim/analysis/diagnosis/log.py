@@ -46,7 +46,7 @@ _RANK = re.compile(r"rank ?(\d{1,9})", re.IGNORECASE)
 _NO_CONTENT = re.compile(r"[\s\x00-\x1f│|]|\\n")
 _UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
 _SIZE = r"(\d{1,20}(?:\.\d{1,6})?)(bytes|[KMG]iB)"
-_START = re.compile("(?=Triedtoallocate|Currentlyallocated:|Requestedsize:)")
+_START = re.compile("(?=Triedtoallocate|Currentlyallocated:|limit.Requestedsize:)")
 _FIGURES = {
     "requested": ("Triedtoallocate{}", "Requested(?:size)?:{}"),
     "capacity": ("totalcapaci?tyof{}", "{}totalcapacity", "Devicelimit:{}"),
@@ -78,6 +78,8 @@ class Message(NamedTuple):
     allowed: int | None
     """The limit of `set_per_process_memory_fraction`, if that is below the capacity."""
     rank: int | None
+    was_rejected: bool
+    """PyTorch refused the request for its memory fraction, without asking the driver."""
 
     @property
     def is_whole(self) -> bool:
@@ -172,6 +174,7 @@ def _parsed(text: str, rank: int | None) -> Message | None:
         processes=tuple(filter(on_the_card, listed)),
         allowed=on_the_card(sizes["allowed"]),
         rank=rank,
+        was_rejected=text.startswith("limit"),
     )
 
 

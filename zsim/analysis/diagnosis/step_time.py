@@ -64,8 +64,11 @@ class MeasuredStep:
         dials = list(_slower_parts(outcome) if is_slow else _faster_parts(job))
         with tracking(dials, "trying causes") as tracked:
             found += filter(None, map(self._turned, tracked))
-        if is_slow:
-            wait = format_seconds(self.seconds - outcome.step_time)
+        wait = format_seconds(self.seconds - outcome.step_time)
+        if is_slow and job.rollout:
+            cause = f"each step waits {wait} for rewards, tool calls or repeated sampling"
+            check = "set the tool's own timing of each phase beside the Phases of zsim run"
+        elif is_slow:
             cause = f"each step waits {wait} for data, logging or a save"
             check = "time next() on the data loader, or train on one batch over and over"
         else:

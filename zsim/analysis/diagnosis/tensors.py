@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -21,10 +22,11 @@ from zsim.model.tensors import Segment, Tensor
 from zsim.model.workload import Workload
 from zsim.program.operations import Allocate, Category, Collective, Operation
 from zsim.result.outcome import Outcome
+from zsim.training.actions import scored_shapes
 from zsim.training.evaluation import evaluation_batches
 
 _MOST_NAMES, _MOST_PARAMETERS = 8, 4
-_IN_EVALUATION = ", in the evaluation"
+_IN_EVALUATION, _IN_LOG_PROBS = ", in the evaluation", ", in log_probs"
 
 
 class Kind(IntEnum):
@@ -60,7 +62,7 @@ def tensors_of_size(outcome: Outcome, message: Message) -> list[str]:
     matches = {each.name: each for each in candidates if _matches(each.bytes, message)}
     turns, ranked = Counter[tuple[Kind, bool]](), []
     for each in matches.values():
-        turns[group := (each.kind, each.name.endswith(_IN_EVALUATION))] += 1
+        turns[group := (each.kind, _is_outside_training(each))] += 1
         is_far = 2 * each.bytes < message.requested  # A small tensor has asked for a segment.
         ranked.append(((is_far, turns[group], group), each.name))
     return [name for _, name in sorted(ranked)[:_MOST_NAMES]]
@@ -70,8 +72,12 @@ def tokens_of_logits(outcome: Outcome, size: int) -> int | None:
     """Return how many tokens' widest logits take `size`, if a shorter micro-batch has so many."""
     job = outcome.layouts[0].job
     logits = (c for c in _activations(job) if c.kind == Kind.LOGITS)
-    most = max((c.bytes for c in logits if not c.name.endswith(_IN_EVALUATION)), default=0)
+    most = max((c.bytes for c in logits if not _is_outside_training(c)), default=0)
     return round(job.workload.tokens * size / most) or None if size < most else None
+
+
+def _is_outside_training(candidate: Candidate) -> bool:
+    return candidate.name.endswith((_IN_EVALUATION, _IN_LOG_PROBS))
 
 
 def _matches(size: int, message: Message) -> bool:
@@ -80,7 +86,10 @@ def _matches(size: int, message: Message) -> bool:
 
 
 def _segment_for(size: int) -> int:
-    """Return what the caching allocator asks the driver for, and prints: `get_allocation_size`."""
+    """Return what the caching allocator asks the driver for, and prints.
+
+    The sizes are those of `c10/core/AllocatorConfig.h`, with the default `large_segment_size`.
+    """
     if size <= MIB:
         return 2 * MIB
     return 20 * MIB if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
@@ -90,6 +99,12 @@ def _activations(job: Job) -> Iterator[Candidate]:
     if not (table := job.chunk_table):
         return
     yield from _values(table.model, table.workload)
+    if job.rollout and (job.rollout.section.old_log_probs or job.model.reference):
+        sequences, length, _ = scored_shapes(job, job.rollout)[0]
+        scoring = table.workload_of("scoring")
+        scoring = replace(scoring, micro_batch=sequences, sequence_length=length)
+        for each in _values(table.model, scoring):
+            yield each._replace(name=each.name + _IN_LOG_PROBS)
     if job.settings.evaluation:
         for each in _values(table.evaluated, table.evaluation):
             yield each._replace(name=each.name + _IN_EVALUATION)

@@ -40,7 +40,6 @@ _LOSSES = {
 }
 _OWN_CLASSES = ("llama", "qwen2")
 """Automodel has its own code for these dense families, and for most with experts."""
-_ATTENTION = {"eager": "unfused", "flash_attention_2": "flash2", "flash_attention_3": "flash3"}
 
 
 def detect(job: ParsedJob) -> bool:
@@ -253,7 +252,7 @@ def _put_numerics(job: ParsedJob) -> None:
     if keys.is_on("model.backend.te_fp8"):
         job.put("training.matmul_dtype", keys.get(object, "model.backend.te_fp8").derive("fp8"))
     kernel = keys.string("model.attn_implementation")
-    job.put("training.attention", kernel.derive(_ATTENTION.get(kernel.value)))
+    job.put("training.attention", kernel.derive(components.ATTENTION.get(kernel.value)))
     is_split = job.degree("tensor") * job.degree("context") > 1
     may_fuse = _uses_own_class(job) or (
         keys.switch("model.use_liger_kernel").value and not is_split

@@ -5,7 +5,10 @@ import re
 from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.parsed_job import ParsedJob
 from zsim.jobfiles.planned import PlannedSettings
+from zsim.jobfiles.tools.trainer_core import ATTENTION_NAMES
 
+ATTENTION = {name: kernel for kernel, name in ATTENTION_NAMES.items()}
+"""These are zsim's kernels for transformers' `attn_implementation`."""
 _ADAM = re.compile(r"(paged|fused)?adam(w)?(8bit|4bit|fp8)?")
 
 

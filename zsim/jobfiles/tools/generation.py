@@ -113,29 +113,48 @@ def _put_limits(job: ParsedJob, dialect: Dialect) -> None:
     response = keys.count(name := f"{dialect.prefix}max_completion_length")
     prompt, context = keys.count(dialect.prompt, default=None), keys.count(dialect.context)
     job.put("rl.engine.max_length", context)
+    is_sized = dialect is TRL and prompt.value  # Releases with that key size the engine by it.
     if context.value:  # The engine takes no longer sequence.
         response = min(response, context.derive(max(1, context.value - 1)), key=lambda e: e.value)
         left = context.derive(max(1, context.value - response.value))
         prompt = prompt if prompt.value and prompt.value <= left.value else left
     if not prompt.value:
         prompt = Entry(_USUAL_PROMPT, "assumed")
+        most = _positions(job) - response.value  # The engine takes no longer prompt.
         job.gap(
             dialect.context,
-            f"nothing limits a prompt's length, which is taken as {_USUAL_PROMPT}",
+            f"only the model's context limits a prompt, which is taken as {_USUAL_PROMPT} tokens",
             "more",
             settle="Give the longest, as in --set 'rl.prompt_lengths={mean: 200, max: 512}'.",
             settled_by=["rl.prompt_lengths", "rl.prompt_lengths.mean", "rl.prompt_lengths.max"],
+            extremes=[{"rl.prompt_lengths": {"mean": most, "max": most}}] if most > 0 else (),
         )
     put_lengths(job, prompt, response, (dialect.context, name))
+    if not is_sized:
+        put_model_s_context(job)
+
+
+def _positions(job: ParsedJob) -> int:
+    sizes = job.model.architecture
+    return (sizes and sizes.max_positions) or 0
+
+
+def put_model_s_context(job: ParsedJob) -> None:
+    """Put that an engine without a limit must have room for the model's whole context."""
+    if (context := _positions(job)) > job.draft.get("training.sequence_length"):
+        job.draft.put("rl.engine.max_length", context, "derived: vLLM takes the model's context")
 
 
 def _put_engine(job: ParsedJob, dialect: Dialect, sequences: int) -> None:
     keys, tensor = job.keys, job.keys.count(dialect.tensor)
     mode = keys.choice(("colocate", "server"), f"{dialect.prefix}vllm_mode")
+    if dialect is AXOLOTL and not mode.value:
+        mode = keys.string("trl.vllm_mode", default="server")
     if (device := keys.string("vllm_device")).value:  # Early releases spare a GPU for it.
         mode = device.derive("server")
     if mode.value == "server":
-        _put_server(job, mode, tensor if dialect is AXOLOTL else Entry(None, "assumed"))
+        key = mode.key or f"{dialect.prefix}vllm_mode"
+        _put_server(job, key, mode, tensor if dialect is AXOLOTL else Entry(None, "assumed"))
         job.put("rl.sync.bucket", mode.derive(dialect.bucket))
         return
     job.put("rl.engine.tensor", tensor)
@@ -145,7 +164,7 @@ def _put_engine(job: ParsedJob, dialect: Dialect, sequences: int) -> None:
     job.put("rl.engine.max_sequences", keys.count("vllm_max_num_seqs", default=each))
 
 
-def _put_server(job: ParsedJob, mode: Entry, tensor: Entry) -> None:
+def _put_server(job: ParsedJob, key: str, mode: Entry, tensor: Entry) -> None:
     """Put a server of a likely size, since another command starts it."""
     if not tensor.is_stated:
         parts = -(-2 * elements_of(job.model.tensors) // _SERVER_WEIGHTS)
@@ -155,7 +174,7 @@ def _put_server(job: ParsedJob, mode: Entry, tensor: Entry) -> None:
     job.put("rl.engine.ranks", tensor)
     job.draft.put("rl.engine.memory_fraction", 0.9, "assumed, as a server does")
     reason = f"the job does not say how many GPUs its server has, and {tensor.value} is taken"
-    job.gap(mode.key or "vllm_mode", reason, "same", settled_by=["rl.engine.ranks"])
+    job.gap(key, reason, "same", settled_by=["rl.engine.ranks"])
 
 
 def _put_gather(job: ParsedJob) -> None:

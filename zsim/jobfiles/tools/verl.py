@@ -23,6 +23,7 @@ _LAYERS = f"{_MEGATRON}override_transformer_config."
 _HOST_ADAM = f"{_ACTOR}optim.override_optimizer_config."
 _BUDGET, _BATCH = f"{_ACTOR}ppo_max_token_len_per_gpu", f"{_ACTOR}ppo_micro_batch_size_per_gpu"
 _ULYSSES = f"{_ACTOR}ulysses_sequence_parallel_size"
+_REFERENCE_OFFLOAD = "actor_rollout_ref.ref.megatron.param_offload"
 _FRAMEWORKS = {"fsdp": "fsdp1", "fsdp2": "fsdp", "megatron": "megatron"}
 _OWN_CONFIG = re.compile(r"(_generated_)?ppo_(megatron_)?trainer")
 
@@ -46,6 +47,8 @@ def read(job: ParsedJob) -> None:
     strategy = _strategy(job)
     if strategy.value not in _FRAMEWORKS:
         job.gap(strategy.key, f"{strategy.value} is simulated as FSDP2", "either")
+    if strategy.value != "megatron":
+        _put_saves(job)
     _put_adapters(job)
     if strategy.value == "megatron":
         _put_megatron(job)
@@ -97,6 +100,12 @@ def _listed(entry: Entry) -> Entry:
     return entry.derive(re.findall(r"[\w.*-]+", " ".join(entry.value)))
 
 
+def _put_saves(job: ParsedJob) -> None:
+    job.draft.put("checkpoint.mode", "sharded", "derived: each of verl's ranks saves its shards")
+    only_adapters = job.keys.switch(f"{_ACTOR}checkpoint.save_lora_only", default=False)
+    job.put("checkpoint.exclude_frozen_parameters", only_adapters)
+
+
 def _put_adapters(job: ParsedJob) -> None:
     keys = job.keys
     if name := next(filter(keys.is_on, (f"{_MODEL}lora_rank", f"{_MODEL}lora.rank")), None):
@@ -141,12 +150,22 @@ def _put_fsdp(job: ParsedJob, strategy: Entry) -> None:
     recomputes = keys.switch(f"{_MODEL}enable_gradient_checkpointing")
     job.put("training.recompute", recomputes.derive("full" if recomputes.value else "none"))
     job.put_if(keys.switch(f"{_MODEL}use_liger"), "training.kernels", "fused")
-    job.draft.put("training.attention", "flash2", "derived: verl loads the model with it")
+    _put_attention(job)
     job.put(
         "optimizer.name",
         Entry(None if keys.has(f"{_ACTOR}optim.optimizer") else "adamw", "assumed"),
     )
     components.put_optimizer(job, f"{_ACTOR}optim.optimizer")
+
+
+def _put_attention(job: ParsedJob) -> None:
+    kernel = job.keys.string(f"{_MODEL}override_config.attn_implementation")
+    if kernel.value != "sdpa":
+        job.put("training.attention", kernel.derive(components.ATTENTION.get(kernel.value)))
+        job.draft.put("training.attention", "flash2", "derived: verl loads the model with it")
+    if kernel.value in ("eager", "sdpa") and job.keys.switch(f"{_MODEL}use_remove_padding").value:
+        reason = "without FlashAttention, joined sequences need a mask over all their tokens"
+        job.gap(kernel.key, reason, "more")
 
 
 def _put_megatron(job: ParsedJob) -> None:
@@ -257,12 +276,24 @@ def _put_engine(job: ParsedJob) -> None:
         job.put("rl.engine.asynchronous", mode.derive(True))
     elif mode.value != "sync":
         job.gap(mode.key, f"{mode.value} is timed as generating and training in turn", "same")
-    has_copy = (
-        framework != "megatron"
-        and _has_reference(job).value
-        and not job.draft.get("model.lora.rank")
-    )
-    generation.put_offload(job, _offload_keys(framework), ("reference",) * bool(has_copy))
+    job.put("rl.engine.max_length", keys.count(f"{_ROLLOUT}max_model_len"))
+    generation.put_model_s_context(job)
+    _put_offload(job, framework)
+
+
+def _put_offload(job: ParsedJob, framework: str) -> None:
+    """FSDP always keeps the reference on the host, and Megatron has a switch for it."""
+    keys, names = job.keys, _offload_keys(framework)
+    is_away = _has_reference(job).value and not job.draft.get("model.lora.rank")
+    if is_away and framework == "megatron":
+        follows, own = (
+            keys.switch(names["parameters"]).value,
+            keys.switch(_REFERENCE_OFFLOAD, default=None),
+        )
+        is_away = own.value and not follows
+        if follows and own.value is False:
+            job.gap(own.key, "zsim moves the reference to the host with the parameters", "more")
+    generation.put_offload(job, names, ("reference",) * bool(is_away))
 
 
 def _has_reference(job: ParsedJob) -> Entry:
@@ -360,6 +391,10 @@ def _write_fsdp(job: ParsedJob, plan: PlannedSettings) -> None:
 
 def _write_megatron(job: ParsedJob, plan: PlannedSettings) -> None:
     keys = job.keys
+    is_away = not {"parameters", "reference"}.isdisjoint(plan["rl.offload"])
+    is_own = keys.has(_REFERENCE_OFFLOAD) or "parameters" not in plan["rl.offload"]
+    if plan.changes("rl.offload") and is_own and _has_reference(job).value:
+        keys.set(is_away, _REFERENCE_OFFLOAD)
     if plan.changes("training.recompute") and plan["training.recompute"] != "none":
         is_full = plan["training.recompute"] != "attention"
         keys.set("full" if is_full else "selective", f"{_LAYERS}recompute_granularity")
