@@ -29,6 +29,8 @@ class Document:
     """These are the new values by key. None removes a key."""
     is_inline: bool = False
     """If true, its key takes only the JSON text itself, and no path."""
+    is_unsaved: bool = False
+    """If true, `text` is an edit that the file at `path` does not have."""
     has_dashes: bool = False
     """If true, flags are spelt as in Megatron-LM: dashes between words, and bare switches."""
     takes_overrides: bool = False
@@ -72,8 +74,10 @@ class JobFiles:
 
     def open_path(self, path: Path, syntax: Syntax) -> Document:
         """Open the file at this path, or the text that replaces it."""
-        text = self.replaced[str(path)] if str(path) in self.replaced else read_text(path)
-        return self.add(path.name, text, syntax, path)
+        edited = self.replaced.get(str(path))
+        document = self.add(path.name, read_text(path) if edited is None else edited, syntax, path)
+        document.is_unsaved = edited is not None
+        return document
 
     def add(self, name: str, text: str, syntax: Syntax, path: Path | None = None) -> Document:
         """Add a document under a name that no other has, and return it."""

@@ -108,7 +108,7 @@ def _from_document(stated: Statement, job: ParsedJob) -> DsConfig:
 
 
 def _content(document: Document) -> dict[str, Any]:
-    if document.path:
+    if document.path and not document.is_unsaved:
         return read_ds_config(document.path)
     with suppress(hjson.HjsonDecodeError):
         if isinstance(content := hjson.loads(document.text, object_pairs_hook=dict), dict):
@@ -132,12 +132,12 @@ def put_ds_config(job: ParsedJob, config: DsConfig, overridden: list[str]) -> No
     job.put("sharding.stage", stage)
     for name in overridden:
         draft.put(f"sharding.options.{name}", "auto", "derived: the scenario's value counts")
-    if document and document.path:
+    if document and document.path and not document.is_unsaved:
         key = "sharding.options.file" if overridden else "sharding.options"
         draft.put(key, document.path, "read each time the scenario runs")
     elif document:
         for name, value in _content(document).items():
-            if name.isidentifier():
+            if name.isidentifier() and name not in overridden:
                 draft.put(f"sharding.options.{name}", value, f"read from {document.name}")
     else:
         job.put("sharding.options.zero_optimization.stage", stage)
