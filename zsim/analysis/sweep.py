@@ -11,6 +11,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from zsim.analysis.whole_run import whole_run_figures
+from zsim.engine.garbage import collector_paused
 from zsim.io.errors import MissingExtra, ScenarioError
 from zsim.io.progress import tracking
 from zsim.io.units import format_bytes
@@ -172,6 +173,7 @@ def refusal(point: Point, cause: str) -> Row:
     return {**labels, "step_time": None, "verdict": None, "warnings": [], "error": cause}
 
 
+@collector_paused()  # The run is dropped before the collector could scan it.
 def _evaluate(index: int, point: Point) -> tuple[int, Row]:
     try:
         outcome = simulate(point.scenario)

@@ -7,10 +7,12 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from zsim.analysis.sweep import Point, Runner, check_points, refusal
+from zsim.engine.garbage import collector_paused
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import tracking
 from zsim.planner.bounds import Bounds, LowerBound
 from zsim.planner.goals import Fastest, Goal, fits
+from zsim.planner.reliefs import EXPANDABLE
 from zsim.planner.space import CandidateGroup
 from zsim.result.summary import Row
 
@@ -97,13 +99,15 @@ class Explorer:
         self._queued.clear()
         fewest = _SMALLEST_DASK_ROUND if self.runner.scheduler else _SMALLEST_ROUND
         try:
-            with tracking(groups, "bounding the plans") as tracked:
+            with collector_paused(), tracking(groups, "bounding the plans") as tracked:
                 for group in tracked:
                     self._enqueue(queue, group, priority)
             while not self.runner.interrupted:
                 # Rounds grow, so that a long search fills many workers and a short one wastes none.
                 size = max(fewest, len(self._rows) // 3)
-                if not (plans := list(islice(self._promising(queue, priority, limit()), size))):
+                with collector_paused():
+                    plans = list(islice(self._promising(queue, priority, limit()), size))
+                if not plans:
                     break
                 self._simulate(plans)
                 for further in (each for plan in plans for each in self._relieved.get(plan, ())):
@@ -200,7 +204,11 @@ class Explorer:
             is_stranded = row["verdict_as_read"] == "tight" and row["room_bytes"] >= margin - 1
             lacks = "margin" if is_stranded else row["worst_space"]
             groups = plan.group.space.relieved(plan.group, row["worst_phase"], lacks)
-            self._relieved.setdefault(plan, []).extend(plan._replace(group=g) for g in groups)
+            for further in (plan._replace(group=group) for group in groups):
+                self._relieved.setdefault(plan, []).append(further)
+                is_as_fast = set(further.group.reliefs) - set(plan.group.reliefs) == {EXPANDABLE}
+                if is_as_fast and (bound := self._bound(further, further.group)):
+                    self._known_bounds[further] = bound._replace(step_time=row["step_time"])
 
 
 def _host_state(group: CandidateGroup) -> object:
