@@ -267,8 +267,11 @@ class CandidateSpace:
         """Return the checkpoint modes to try: the user's, then the usual or the cheapest."""
         name, stated = group.choice.framework, self.job.settings.checkpoint.mode
         own = [mode for mode in FRAMEWORKS[name].checkpoints if mode in _SAVES]
+        if (tool := group.constraints.tool) and not tool.consolidates:
+            own = [mode for mode in own if mode != "consolidated"]
         usual = sorted(own, key=_SAVES.index) if cheapest_first else own
-        if name == self._own_name and not (cheapest_first and stated == "consolidated"):
+        is_kept = name == self._own_name or (tool and not tool.consolidates)
+        if is_kept and not (cheapest_first and stated == "consolidated"):
             usual = sorted(usual, key=lambda mode: mode != stated)
         return [mode or own[0] for mode in self.axes.get("checkpoint.mode", usual)]
 

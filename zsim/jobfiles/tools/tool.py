@@ -50,6 +50,8 @@ class Tool:
     optimizers: tuple[str, ...] = ("adamw",)
     has_fp8: bool = False
     """This, `optimizers` and `losses` say what a new job file can have."""
+    consolidates: bool = True
+    """Whether it can gather a checkpoint on one rank."""
     imposes: Callable[[Request], Overrides | None] = lambda _: {}
     """This returns the settings that it decides for itself, or None if it cannot start the plan."""
     can_set: Callable[[str, str, Any], bool] = lambda *_: False

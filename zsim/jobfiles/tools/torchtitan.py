@@ -571,6 +571,7 @@ TOOL = Tool(
     optimizers=("adamw", "adam"),
     has_fp8=True,
     imposes=_imposed,
+    consolidates=False,
     fine_tunes=False,
     blank=("train.toml", f"# {_RELEASE}\n"),
 )
