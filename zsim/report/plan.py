@@ -133,7 +133,7 @@ def plan_findings(search: Search) -> list[tuple[str, str]]:
             ("Search", searched),
         ]
     tied = len(search.ties)
-    named = ((f"plan {number}", row) for number, (_, row) in enumerate(search.fitting, 1))
+    named = ((f"plan {n}", search.fitting[n - 1][1]) for n in listed_plans(search, _FEW))
     lines = [
         *sentences.gap_lines_of(outcome),
         ("Yours", _own_sentence(search)),
