@@ -113,6 +113,7 @@ def coverage(timed: pd.DataFrame) -> dict[str, Any]:
         ),
         "frameworks": sorted(set(timed.framework[several])),
         "offloading": sorted(set(timed.framework[timed.details.str.contains("offload")])),
+        "compiling": sorted(set(timed.framework[timed.details.str.contains("compile")])),
         "ranks": int(timed.gpus.max()),
         "length": int(timed.sequence_length.max()),
     }

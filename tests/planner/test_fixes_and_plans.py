@@ -9,10 +9,15 @@ from support import scenario
 
 import zsim
 from zsim.analysis import sweep
-from zsim.analysis.fixes import fix_for
+from zsim.analysis.editing import editing
+from zsim.analysis.fix_candidates import FixCandidate, fix_candidates
+from zsim.analysis.fixes import _FixSearch, fix_for
+from zsim.jobfiles.planned import flat_settings
 from zsim.planner.bounds import Bounds
 from zsim.planner.question import Question, spaces_of
+from zsim.program.operations import STEP_PHASES
 from zsim.simulation import run
+from zsim.simulation.prepare import prepare
 from zsim.simulation.run import simulate
 
 EXAMPLES = Path(__file__).parents[2] / "scenarios/jobs"
@@ -69,8 +74,7 @@ def test_no_fix_beats_the_best_plan(memory, model, ranks, sections):
 
 
 def test_no_fix_beats_the_best_plan_for_the_example_recipe(tmp_path):
-    folder = shutil.copytree(EXAMPLES, tmp_path / "jobs")
-    asked = zsim.load(folder / "sft.yaml", {"cluster.ranks": 8})
+    asked = recipe(tmp_path)
     pins = ("sharding.framework", "sharding.stage", "parallel")
     assert "fused kernels" in assert_no_fix_beats_the_best_plan(asked, pins).also
 
@@ -81,6 +85,8 @@ def test_a_plan_offloads_a_7b_model_on_two_small_cards():
         None, {"model": "qwen2.5-7b", "cluster.device": "rtx4090", "cluster.ranks": 2}
     )
     best = assert_no_fix_beats_the_best_plan(asked)
+    adapters = [fix for fix in fix_for(simulate(asked)).alternatives if "LoRA" in fix.kind]
+    assert [fix.outcome.job.workload.compile for fix in adapters] == [False, False]
     assert "offload" in best.also
     assert best.node_host_peak_bytes > 7.6e9 * 12
 
@@ -167,3 +173,56 @@ def test_a_huge_global_batch_is_refused(cli, flags, ranks, batch):
     asked = ("--model", "llama-3-8b", "--ranks", ranks, "--global-batch", batch)
     refused = cli("plan", *asked, *flags)
     assert (refused.status, "--global-batch" in refused.err) == (2, True)
+
+
+def recipe(tmp_path):
+    folder = shutil.copytree(EXAMPLES, tmp_path / "jobs")
+    return zsim.load(folder / "sft.yaml", {"cluster.ranks": 8})
+
+
+def test_a_fix_can_edit_the_ds_config_that_a_recipe_names(tmp_path):
+    outcome = simulate(asked := recipe(tmp_path))
+    changes = outcome.framework.fixes(outcome.layouts[0])
+    search = _FixSearch(outcome, STEP_PHASES)
+    edit = editing(asked)(search._merged([FixCandidate(list(changes)[-1])]))
+    zero = json.loads(edit.files["ds_config.json"])["zero_optimization"]
+    assert (zero["stage"], zero["offload_param"]["device"]) == (3, "cpu")
+    (tmp_path / "jobs/ds_config.json").write_text(edit.files["ds_config.json"])
+    saved = zsim.load(tmp_path / "jobs/sft.yaml", {"cluster.ranks": 8})
+    assert flat_settings(prepare(saved)) == flat_settings(prepare(edit.scenario))
+
+
+@pytest.mark.parametrize(
+    ("framework", "dtype", "compiles"),
+    [("fsdp", "bf16", True), ("ddp", "nf4", False), ("deepspeed", "bf16", False)],
+)
+def test_compiling_is_not_offered_where_its_gain_is_unknown(framework, dtype, compiles):
+    model = {"source": WIDE, "lora": {"rank": 8}, "frozen_dtype": dtype}
+    asked = job("80 GiB", model, 2, sharding=framework, training=SHORT)
+    offered = [c.change for c in fix_candidates(simulate(asked), "forward")]
+    assert ({"training.compile": True} in offered) == compiles
+    (space,) = spaces_of(asked, Question(pins=["sharding.framework"]))
+    assert (
+        any(("training.compile", True) in g.constraints.overrides for g in space.groups) == compiles
+    )
+
+
+@pytest.mark.parametrize(("framework", "is_measured"), [("fsdp", True), ("ddp", False)])
+def test_the_range_says_where_no_compiled_run_was_measured(framework, is_measured):
+    asked = job("80 GiB", WIDE, 2, sharding=framework, training=SHORT | {"compile": True})
+    assert ("compiled under" in simulate(asked).step_time_range.reason) != is_measured
+
+
+def test_no_fix_beats_the_best_plan_for_a_node_without_a_framework():
+    assert_no_fix_beats_the_best_plan(job("4 GiB", SMALL, training={"sequence_length": 8192}), ())
+
+
+def test_torchtitan_saves_in_shards_under_ddp_too(saved):
+    text = (
+        '[model]\nname = "llama3"\nflavor = "8B"\n[training]\nlocal_batch_size = 1\nseq_len = 64\n'
+    )
+    asked = zsim.load(saved(text, "job.toml"), {"cluster.ranks": 2})
+    (space,) = spaces_of(asked, Question({"sharding.framework": ["ddp"]}))
+    group = space.groups[0]
+    point = space.point(group, "none", space.checkpoint_modes(group)[0])
+    assert zsim.launch_files(point.scenario)["differences"] == {}

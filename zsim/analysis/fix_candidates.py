@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from zsim.analysis.rl_fixes import passes_must_shrink, rl_changes
 from zsim.checkpointing.formats import mode_of
-from zsim.frameworks.framework import Change
+from zsim.frameworks.framework import Change, Framework
 from zsim.frameworks.registry import FRAMEWORKS, framework_of
 from zsim.io.units import GIB
+from zsim.job.caveats import features_of
 from zsim.job.job import Job
 from zsim.model.operators.loss import FUSED_LOSSES
 from zsim.model.operators.recurrences import is_recurrent
@@ -137,6 +138,11 @@ def estimates_activations(job: Job) -> bool:
     return job.settings.training.activation_memory is None and bool(job.model.graphs)
 
 
+def may_compile(job: Job, framework: Framework) -> bool:
+    """Return whether to offer torch.compile, whose gain is unknown with quantized weights."""
+    return framework.compiles and {"nf4", "int8"}.isdisjoint(features_of(job))
+
+
 def _kernels(job: Job) -> Iterator[Change]:
     workload = job.workload
     if job.settings.optimizer.implementation != "fused":
@@ -155,10 +161,10 @@ def _kernels(job: Job) -> Iterator[Change]:
         yield {"training.kernels": "fused"}
     if workload.compile and not workload.compile_loss:
         yield {"training.compile_loss": True}
-    if framework_of(job.settings).kernels == "fused":  # It has its own, and compiles no model.
+    if (framework := framework_of(job.settings)).kernels == "fused":  # It has its own.
         yield from [{"training.eager_kernels": []}] if workload.eager_kernels else ()
     elif not workload.compile and (not workload.fused or workload.eager_kernels):
-        yield {"training.compile": True}
+        yield from [{"training.compile": True}] if may_compile(job, framework) else ()
 
 
 def _batches(outcome: Outcome) -> Iterator[Change]:

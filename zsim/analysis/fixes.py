@@ -1,6 +1,7 @@
 """A fix makes a job fit in memory at the least cost in time. Each one offered was simulated."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import combinations
@@ -21,8 +22,9 @@ from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.edits import Edit
 from zsim.program.operations import STEP_PHASES
-from zsim.result.memory import Fit
+from zsim.result.memory import Fit, HighPoint
 from zsim.result.outcome import Outcome
+from zsim.scenario.loading import value_at
 from zsim.simulation.run import simulate
 
 _NEGLIGIBLE = 0.02
@@ -30,6 +32,7 @@ _NEGLIGIBLE = 0.02
 _MOST_PAIRS = 12
 _ACCUMULATION = "training.accumulation"
 """Several candidates may multiply this key, each to keep the global batch."""
+_STAGE, _DS_STAGE = "sharding.stage", "sharding.options.zero_optimization.stage"
 _ANY_HOST = FixCandidate({HOST_MEMORY: "1024 TiB"})
 
 
@@ -93,6 +96,8 @@ class _Trial(NamedTuple):
     """This is the ratio of the new time per token to the old."""
     verdict: str
     host: Fit
+    moves_peak: bool
+    """If so, a change that saves nothing at the old peak may save something at this one."""
 
     @property
     def fits(self) -> bool:
@@ -187,7 +192,9 @@ class _FixSearch:
         self.outcome, self.phases = outcome, phases
         verdict = outcome.verdict_in(phases)
         fit = verdict.device if verdict.device.room < 0 else verdict.worst  # A host is cheaper.
-        self.space, self.peak, self.needed = fit.space, fit.point.bytes, fit.margin - fit.room
+        self.space, self.peak, self.needed = fit.space, fit.point, fit.margin - fit.room
+        self.excess = -fit.room
+        """So much must go even if a change narrows the margin."""
         self.is_training, self._edit = set(phases) >= set(STEP_PHASES), editing(outcome.scenario)
         self._trials: dict[str, _Trial | None] = {}
 
@@ -196,13 +203,17 @@ class _FixSearch:
         singles = self._singles(candidates)
         best = min((t for t in singles if t.fits), key=lambda t: t.cost, default=None)
         pairs = [
-            (one.saved_bytes + other.saved_bytes < self.needed, one.slowdown * other.slowdown, both)
-            for one, other in combinations((t for t in singles if not t.fits), 2)
-            if not _clash(both := one.candidates + other.candidates)
+            (one.saved_bytes + two.saved_bytes < self.needed, one.slowdown * two.slowdown, one, two)
+            for one, two in combinations((t for t in singles if not t.fits), 2)
+            if not _clash(one.candidates + two.candidates)
         ]
-        for _, slowdown, pair in sorted(pairs, key=lambda entry: entry[:2])[:_MOST_PAIRS]:
-            if best and best.cost[0] <= max(slowdown, 1 + _NEGLIGIBLE):
+        for _, slowdown, one, two in sorted(pairs, key=lambda entry: entry[:2])[:_MOST_PAIRS]:
+            is_short = one.saved_bytes + two.saved_bytes < self.excess
+            is_hopeless = is_short and not (one.moves_peak or two.moves_peak)
+            hoped = max(slowdown, 1 + _NEGLIGIBLE), one.cost[1] or two.cost[1]
+            if best and (is_hopeless or best.cost[:2] <= hoped):
                 continue
+            pair = one.candidates + two.candidates
             if (trial := self.first_fitting([pair])) and not (best and best.cost <= trial.cost):
                 best = trial
         return best
@@ -274,18 +285,21 @@ class _FixSearch:
         except ScenarioError:
             return None
         verdict = changed.verdict_in(self.phases)
-        peak = (verdict.device if self.space == "device" else verdict.host).point.bytes
+        peak = (verdict.device if self.space == "device" else verdict.host).point
         fitting = (edit, changed) if verdict.as_read == "fits" else None
         slowdown = self.outcome.tokens_per_second / changed.tokens_per_second
         if self.phases == ("evaluation",):  # A change to training is the last resort here.
             slowdown = 1.0 if all(k.startswith("evaluation.") for k in change) else max(slowdown, 2)
-        whole = changed.verdict
-        return _Trial(candidates, fitting, self.peak - peak, slowdown, whole.as_read, whole.host)
+        whole, saved = changed.verdict, self.peak.bytes - peak.bytes
+        moves = _has_moved(self.peak, peak, self.needed - saved)
+        return _Trial(candidates, fitting, saved, slowdown, whole.as_read, whole.host, moves)
 
     def _merged(self, candidates: Sequence[FixCandidate]) -> Change:
         change = {key: value for c in candidates for key, value in c.change.items()}
         if self.outcome.job.rollout:  # Its mini-batch gives the accumulation.
             change.pop(_ACCUMULATION, None)
+        if _DS_STAGE in change and value_at(self.outcome.scenario.data, _STAGE) is not None:
+            change[_STAGE] = change[_DS_STAGE]
         if _ACCUMULATION in change:
             now = self.outcome.job.settings.training.accumulation
             factors = (Fraction(c.change.get(_ACCUMULATION, now), now) for c in candidates)
@@ -293,9 +307,23 @@ class _FixSearch:
         return change
 
 
+def _has_moved(old: HighPoint, new: HighPoint, lacking: int) -> bool:
+    """Return whether the new peak is in another phase, or holds much that the old one did not."""
+    grown: Counter[object] = Counter()
+    for sign, point in ((-1, old), (1, new)):
+        for holding in point.holdings:
+            grown[holding.category] += sign * holding.bytes
+    return new.phase != old.phase or (+grown).total() >= lacking / 2
+
+
 def _clash(candidates: Sequence[FixCandidate]) -> bool:
-    """Return whether two candidates set one key, or a key and its part, to different values."""
-    return any(
+    """Return whether two candidates set one key, or a key and its part, to different values.
+
+    Compiling goes with no new adapters, quantization or DeepSpeed, where its gain is unknown.
+    """
+    change = {key: value for c in candidates for key, value in c.change.items()}
+    is_unmeasured = "deepspeed" in repr(change) or any(key.startswith("model.") for key in change)
+    return (is_unmeasured and "training.compile" in change) or any(
         f"{longer}.".startswith(f"{shorter}.") and one.change[key] != other.change[other_key]
         for one, other in combinations(candidates, 2)
         for key in one.change.keys() - {_ACCUMULATION}

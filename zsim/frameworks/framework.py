@@ -134,6 +134,8 @@ class Framework:
     kernels: str = "eager"
     loss: str = "full"
     """This, `precision` and `kernels` are the framework's defaults for `training`."""
+    compiles: bool = True
+    """Whether a plan or a fix may turn on torch.compile."""
     fp8: Fp8Library = "torchao"
     casting: Casting = "to one dtype"
     caveats: Caveats = field(default_factory=dict)

@@ -7,7 +7,7 @@ start is left out, unless the user varies its framework or degree.
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from zsim.analysis.fix_candidates import estimates_activations
+from zsim.analysis.fix_candidates import estimates_activations, may_compile
 from zsim.frameworks.framework import Change
 from zsim.frameworks.registry import FRAMEWORKS
 from zsim.job.job import Job
@@ -51,9 +51,10 @@ def constraints_of(
 
     The user chose the `held` keys, so those stay. A scenario has no tool, and only gets kernels.
     """
-    # A fix to a schedule on paper leads to no real framework, so those keep their usual kernels.
+    # Tuning every framework doubles a large search, which a schedule on paper does not ask for.
     stated = request.job.settings.sharding.framework
     is_tuned = own or FRAMEWORKS[stated].launchable or request.framework == stated
+    is_tuned = is_tuned or request.job.cluster.nodes == 1
     overrides = _fastest_kernels(request, held, is_free=not own) if is_tuned else {}
     tools = [own] if own and request.edits_own_file else _new_tools(request) if own else []
     answers = ((tool, tool.imposes(request)) for tool in tools if _trains(tool, request))
@@ -100,9 +101,13 @@ def _fastest_kernels(request: Request, held: Collection[str], is_free: bool) -> 
     if _KERNELS in held or _EAGER in held:
         return change
     # Compiling fuses the loss too, but gains nothing over Liger where that is fused already.
-    has_own = FRAMEWORKS[request.framework].kernels == "fused"
-    if has_own or request.loss in FUSED_LOSSES or (is_free and _COMPILE in held):
+    framework = FRAMEWORKS[request.framework]
+    is_barred = not (workload.compile or may_compile(job, framework))
+    is_fused = framework.kernels == "fused" or request.loss in FUSED_LOSSES
+    if is_fused or (is_free and (is_barred or _COMPILE in held)):
         return change | {_KERNELS: "fused", _EAGER: None}
+    if is_barred:
+        return change
     return change | {_COMPILE: True} | ({} if _COMPILE in held else {"training.compile_loss": None})
 
 

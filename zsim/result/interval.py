@@ -138,6 +138,8 @@ def _compute_traits(layout: Layout) -> dict[str, bool]:
         and framework not in measured["frameworks"],
         f"with offload under {framework}": (layout.state_space == "host" or layout.offloads_some)
         and framework not in measured["offloading"],
+        f"compiled under {framework}": workload.compile and framework not in measured["compiling"],
+        "compiled with frozen weights": workload.compile and bool(job.model.frozen),
         "with a paged optimizer": any(group.paged for group in job.groups),
         "of a model outside the built-in families": not (
             job.model.architecture and job.model.graphs

@@ -121,6 +121,7 @@ FRAMEWORK = Framework(
     checkpoints=FORMATS,
     conventions=lambda *_: Conventions(degrees=("context",), exchanges=("all-to-all",)),  # Ulysses
     casting="at start-up",
+    compiles=False,  # No measured run shows that it gains under DeepSpeed's hooks.
     configure=configure,
     fixes=_fixes,
     batch_in_training=batch_moved_to_training,

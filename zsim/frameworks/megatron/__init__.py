@@ -224,6 +224,7 @@ FRAMEWORK = Framework(
     casting="at start-up",
     lacks=("nf4", "int8", "adamw-8bit", "adafactor", "a paged optimizer"),
     kernels="fused",
+    compiles=False,
     loss="in-place",
     configure=configure,
     fixes=_fixes,
