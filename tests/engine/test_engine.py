@@ -174,7 +174,8 @@ def test_everything_allocated_is_accounted_for(job):
     assert not sizes[["activation", "temporary", "checkpoint"]].iloc[-1].any()
     for cohort in outcome.run.cohorts:
         live = Counter()
-        for _, allocation, sign in (event for trace in cohort.traces for event in trace.memory):
+        changes = (changes for trace in cohort.traces for _, changes in trace.memory)
+        for allocation, sign in (change for each in changes for change in each):
             live[allocation] += sign
             is_pool = allocation.name in POOLS
             assert is_pool or live[allocation] in (0, 1)

@@ -75,7 +75,7 @@ def cohort(ranks, *passes):
 
 def holding(held, start=1.0, end=2.0):
     """Return a trace, recorded from time 50 on, in which `held` is live for a while."""
-    return Trace(50.0, [], [(50 + start, held, 1), (50 + end, held, -1)])
+    return Trace(50.0, [], [(50 + start, [(held, 1)]), (50 + end, [(held, -1)])])
 
 
 def on_nodes(*cohorts, nodes=2):
@@ -89,7 +89,7 @@ def peak(ledger, phase="save"):
 
 def test_a_phase_that_allocates_nothing_shows_each_level_that_it_ran_at():
     kept, idle = allocation("kept", np.array([1, 20, 300])), Trace(0.0, [], [])
-    grows = Trace(0.0, [], [(0.5, kept, 1), (0.5, allocation("far", 4000, space="host"), 1)])
+    grows = Trace(0.0, [], [(0.5, [(kept, 1), (allocation("far", 4000, space="host"), 1)])])
     passes = [("forward", idle), ("update", idle), ("backward", grows), ("forward", idle)]
     passes += [("backward", grows), ("update", idle), ("update", idle)]
     record = cohort([0, 2], *((*each, float(time)) for time, each in enumerate(passes)))

@@ -17,6 +17,8 @@ from zsim.program.operations import Allocate, Category, Size, Space
 
 Contents = dict[tuple[Category, str], Size]
 SizeOf = Callable[[Allocate], Size]
+_Row = tuple[int, Allocate, int]
+"""This is an index into a trace's `memory`, and one of the changes there."""
 _SINGLE_TENSORS = (Category.GRADIENT, Category.COMMUNICATION, Category.TEMPORARY)
 """An allocation of these kinds is one tensor, unless it says otherwise."""
 _EVENTS = 2**32
@@ -75,14 +77,14 @@ class MemoryChanges:
 class _SameChanges(MemoryChanges):
     """These are another trace's changes at other times, so that its sums hold for them too."""
 
-    def __init__(self, first: MemoryChanges, trace: Trace, rows: list[int]) -> None:
+    def __init__(self, first: MemoryChanges, trace: Trace, rows: list[_Row]) -> None:
         self.start, self.peak, self.net = trace.start, first.peak, first.net
         self._first, self._trace, self._rows = first, trace, rows
 
     @cached_property
     def changes(self) -> Sequence[tuple[float, Allocate, Size]]:  # type: ignore[override]
         timed = zip(self._rows, self._first.changes, strict=True)
-        return [(self._trace.memory[row][0], each, size) for row, (_, each, size) in timed]
+        return [(self._trace.memory[row][0], each, size) for (row, _, _), (_, each, size) in timed]
 
     @cached_property
     def totals(self) -> Contents:
@@ -97,8 +99,13 @@ class _Pattern:
     """A pattern is an order of allocations and frees in one space, which many traces may have."""
 
     def __init__(self, trace: Trace, space: Space) -> None:
-        self.rows = [row for row, event in enumerate(trace.memory) if event[1].space == space]
-        sizes = (trace.memory[row][1].bytes for row in self.rows)
+        self.rows = [
+            (row, allocation, sign)
+            for row, (_, changes) in enumerate(trace.memory)
+            for allocation, sign in changes
+            if allocation.space == space
+        ]
+        sizes = (allocation.bytes for _, allocation, _ in self.rows)
         self.vectors = [*{id(size): size for size in sizes if not isinstance(size, int)}.values()]
         self._summed: dict[Hashable, MemoryChanges] = {}
 
@@ -106,8 +113,8 @@ class _Pattern:
         """Return a trace's changes. Traces that come with one `key` have the same sizes."""
         if first := self._summed.get(key):
             return _SameChanges(first, trace, self.rows)
-        events = map(trace.memory.__getitem__, self.rows)
-        changes = [(time, each, sign * size_of(each)) for time, each, sign in events]
+        memory = trace.memory
+        changes = [(memory[row][0], each, sign * size_of(each)) for row, each, sign in self.rows]
         found = self._summed[key] = MemoryChanges(trace.start, changes)
         return found
 
@@ -122,7 +129,7 @@ class Patterns:
     def of(self, trace: Trace, space: Space) -> _Pattern:
         """Return a trace's pattern in one space."""
         if (spaces := self._by_trace.get(trace)) is None:
-            order = tuple(tuple(map(itemgetter(column), trace.memory)) for column in (1, 2))
+            order = tuple(map(id, map(itemgetter(1), trace.memory)))
             spaces = self._by_trace[trace] = self._by_order.setdefault(order, {})
         if space not in spaces:
             spaces[space] = _Pattern(trace, space)

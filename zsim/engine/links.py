@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import simpy
 
+from zsim.engine.clock import Clock
 from zsim.engine.records import in_ticks
 
 Port = list["Transfer"]
@@ -21,7 +22,7 @@ class Transfer:
 
     def __init__(
         self,
-        env: simpy.Environment,
+        env: Clock,
         now: float,
         latency: float,
         seconds: float,
@@ -33,7 +34,7 @@ class Transfer:
         self.begins = self.since = now + latency
         self.remaining, self.sharers, self.ends = seconds, 1, now + (latency + seconds)
         # Most transfers stay alone, and need this one event.
-        self.timer = simpy.Timeout(env, latency + seconds)
+        self.timer = env.own_timer(now, latency + seconds)
         self.timer.callbacks.append(self._end)
         is_shared = any(ports)
         for port in ports:
@@ -41,7 +42,7 @@ class Transfer:
         if is_shared:
             for each in self._neighbours():
                 if each.begins >= now:
-                    simpy.Timeout(env, each.begins - now).callbacks.append(each._reshare)
+                    env.own_timer(now, each.begins - now).callbacks.append(each._reshare)
 
     def state(self, now: float) -> tuple[float, ...]:
         """Return all that decides its future, with times counted from `now`."""
@@ -62,7 +63,7 @@ class Transfer:
         self.remaining = max(0.0, self.remaining - (now - self.since) / self.sharers)
         seconds = in_ticks(self.remaining * sharers)
         self.sharers, self.since, self.ends = sharers, now, now + seconds
-        self.timer = simpy.Timeout(self.env, seconds)
+        self.timer = self.env.own_timer(now, seconds)
         self.timer.callbacks.append(self._end)
 
     def _end(self, timer: simpy.Event) -> None:

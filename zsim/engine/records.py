@@ -21,8 +21,8 @@ _LAST_BIT_IS_A_TICK = 2.0**12
 _ROUNDING = 1e-13
 """After two hours, sums of ticks are no longer exact, by about this share of the time."""
 StepPhase = tuple[int, str]
-MemoryEvent = tuple[float, Allocate, int]
-"""This is a time, an allocation, and +1 if it is made or -1 if it is freed."""
+Changes = list[tuple[Allocate, int]]
+"""These allocations are made (+1) or freed (-1) at one instant. Traces share the list."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +53,8 @@ class Trace:
     start: float
     spans: list[Span]
     """They are in the order of issue."""
-    memory: list[MemoryEvent]
+    memory: list[tuple[float, Changes]]
+    """Each list of changes comes after its time."""
     end: float = inf
     replayed_with: dict[int, "Trace"] | None = None
     """If the pass is replayed, this has the trace of each cohort that runs it together."""

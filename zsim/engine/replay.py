@@ -1,7 +1,7 @@
 """Finds the passes that nothing outside them can affect, and replays each as a single event."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import simpy
@@ -49,6 +49,19 @@ class PassSummary:
     @cached_property
     def _awaited(self) -> set[Timed]:
         return {earlier for op in self.ordered for earlier in op.after}
+
+    @cached_property
+    def chains(self) -> frozenset[tuple[RankGroup, RankGroup]]:
+        """Return the pairs of groups where a collective of the second follows one of the first."""
+        issued: dict[Timed, RankGroup] = {}
+        latest: dict[str, RankGroup] = {}
+        pairs = set()
+        for op in self.timed:
+            if isinstance(op, Collective):
+                earlier = latest.get(op.stream), *map(issued.get, op.after)
+                pairs |= {(group, op.group) for group in earlier if group}
+                issued[op] = latest[op.stream] = op.group
+        return frozenset(pairs)
 
     def ignores(self, in_flight: InFlight) -> bool:
         """Return whether nothing in flight affects the pass. Messages and copies slow nothing."""
@@ -130,23 +143,45 @@ class Replayer:
     def __init__(self, world: World) -> None:
         self.world, self.env = world, world.env
         self._recordings: dict[Hashable, dict[int, Trace]] = {}
-        self._replay_groups: dict[Hashable, tuple[int, ...]] = {}
+        self._closed: dict[Hashable, bool] = {}
+        self._joins: dict[Hashable, tuple[int, ...]] = {}
         self._waiting: dict[tuple[int, int], dict[int, tuple[float, simpy.Event]]] = {}
 
     def replay_group_of(self, summary: PassSummary, cohort: int) -> tuple[int, ...]:
         """Return the cohorts that replay a pass together, or none if it cannot be replayed.
 
-        They must all share one process group, so that none can end before the last has begun.
+        None may end before the last has begun. So they all share one process group, or each waits
+        in one group for peers that have between them waited for all in another.
         """
-        if (key := (summary.groups, cohort)) not in self._replay_groups:
-            folding, groups = self.world.folding, summary.groups
-            peers = max((folding.peers(g, cohort) for g in groups), key=len, default=(cohort,))
-            inside = set(peers)
-            met = (each for g in groups for each in _distinct_peers(folding, g, peers))
-            is_closed = all(map(inside.issuperset, met))
-            crosses = any(folding.crosses_stages(group, cohort) for group in groups)
-            self._replay_groups[key] = peers if is_closed and not crosses else ()
-        return self._replay_groups[key]
+        folding, groups = self.world.folding, summary.groups
+        if any(folding.crosses_stages(group, cohort) for group in groups):
+            return ()
+        peers = max((folding.peers(g, cohort) for g in groups), key=len, default=(cohort,))
+        if self._is_closed(groups, peers):
+            return peers
+        joined = (self._joined(*chain, cohort) for chain in summary.chains)
+        return next((peers for peers in joined if peers and self._is_closed(groups, peers)), ())
+
+    def _is_closed(self, groups: frozenset[RankGroup], cohorts: tuple[int, ...]) -> bool:
+        """Return whether the cohorts meet no others in these groups."""
+        if (key := (groups, cohorts)) not in self._closed:
+            met = (each for g in groups for each in _distinct_peers(self.world.folding, g, cohorts))
+            self._closed[key] = all(map(set(cohorts).issuperset, met))
+        return self._closed[key]
+
+    def _joined(self, first: RankGroup, second: RankGroup, cohort: int) -> tuple[int, ...]:
+        """Return the cohorts that all wait for each other through the two groups in turn."""
+        folding = self.world.folding
+
+        def awaited_by(peers: tuple[int, ...]) -> set[int]:
+            return set[int]().union(*_distinct_peers(folding, first, peers))
+
+        if (first, second, cohort) not in self._joins:
+            found = awaited_by(folding.peers(second, cohort))
+            others = map(awaited_by, _distinct_peers(folding, second, found))
+            joined = tuple(sorted(found)) if all(map(found.__eq__, others)) else ()
+            self._joins |= {(first, second, each): joined for each in found}
+        return self._joins[first, second, cohort]
 
     def replay(self, current: Pass, index: int, cohort: int, peers: tuple[int, ...]) -> simpy.Event:
         """Return an event that fires when `cohort` ends the pass, with its trace as the value."""
@@ -155,7 +190,7 @@ class Replayer:
             if not (traces := self._recordings.get(key := (id(current.operations), cohort))):
                 traces = self._recordings[key] = self._record(current, {cohort: 0.0})
             trace = traces[cohort]
-            return simpy.Timeout(env, trace.end - trace.start, trace)
+            return env.own_timer(env.now, trace.end - trace.start, trace)
         waiting = self._waiting.setdefault((peers[0], index), {})
         waiting[cohort] = env.now, (ended := env.event())
         if len(waiting) == len(peers):
@@ -172,14 +207,17 @@ class Replayer:
         for cohort, (began, ended) in waiting.items():
             trace = self._recordings[key][cohort]
             left = max(0.0, trace.end - trace.start - (now - began))
-            simpy.Timeout(self.env, left, trace).callbacks.append(ended.trigger)
+            self.env.own_timer(now, left, trace).callbacks.append(partial(self._end, ended))
+
+    def _end(self, ended: simpy.Event, timer: simpy.Event) -> None:
+        self.env.own_timer(self.env.now, 0.0, timer.value).callbacks += ended.callbacks
 
     def _record(self, current: Pass, delays: dict[int, float]) -> dict[int, Trace]:
         side, traces = self._side_world, dict[int, Trace]()
 
         def perform(cohort: int, delay: float) -> Events:
             if delay:
-                yield side.env.timeout(delay)
+                yield side.env.own_timer(side.env.now, delay)
             yield from side.cohorts[cohort].perform(current, 0)
             traces[cohort] = side.cohorts[cohort].trace
             traces[cohort].replayed_with = traces

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import simpy
 
+from zsim.engine.clock import Clock
 from zsim.engine.folding import Folding
 from zsim.engine.links import Port, Transfer
-from zsim.engine.records import Span, Trace, in_ticks
+from zsim.engine.records import Changes, Span, Trace, in_ticks
 from zsim.hardware.cluster import Cluster
 from zsim.hardware.collectives import Cost, Shares
 from zsim.mesh import RankGroup
@@ -35,7 +36,7 @@ Events = Generator[simpy.Event, Any, None]
 Place = tuple[Pass, int, int]
 """This is a pass, its index, and the number of an operation in it."""
 Arrivals = list[tuple["Streams", Span]]
-Script = list[tuple[list[tuple[Allocate, int]], Any, str]]
+Script = list[tuple[Changes, Any, str]]
 """This has each wait or timed operation, after its changes in memory and before its kind."""
 _KERNELS, _BLOCKING, _ON_A_SIDE_STREAM, _WAITING = "kernels", "blocking", "side stream", "waiting"
 _DRAWS = 256
@@ -49,12 +50,13 @@ class World:
     cluster: Cluster
     folding: Folding
     collective_cost: Callable[[str, int, RankGroup, Shares, float], Cost]
-    env: simpy.Environment = field(default_factory=simpy.Environment)
+    env: Clock = field(default_factory=Clock)
     cohorts: list["Streams"] = field(default_factory=list)
     rendezvous: dict[Hashable, Arrivals] = field(default_factory=dict)
     """This lists who has arrived at each operation that still waits for other peers."""
     channels: dict[Hashable, int] = field(default_factory=dict)
     _scripts: dict[int, Script] = field(default_factory=dict)
+    _releases: dict[Timed, Changes] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.cohorts += [Streams(self, number) for number in range(len(self.folding.ranks))]
@@ -64,6 +66,12 @@ class World:
         if (key := id(current.operations)) not in self._scripts:
             self._scripts[key] = _script(current.operations)
         return self._scripts[key]
+
+    def releases_of(self, op: Timed) -> Changes:
+        """Return the changes in memory at an operation's end, as one list for all its issues."""
+        if op not in self._releases:
+            self._releases[op] = [(allocation, -1) for allocation in op.releases]
+        return self._releases[op]
 
 
 class TransferPlan(NamedTuple):
@@ -93,11 +101,12 @@ class Streams:
         self.ports: defaultdict[tuple[str, str], Port] = defaultdict(list)
         self._issued: dict[Timed, Span] = {}
         self._tails: dict[str, Span] = {}
-        self._followers: dict[Span, list[Callable[[float], None]]] = {}
+        self._followers: dict[Span, list[tuple[list[Span], Span, Place]]] = {}
         self._plans: dict[Hashable, TransferPlan] = {}
         self._call_numbers: defaultdict[int, Iterator[int]] = defaultdict(count)
         self._awaited: list[Span] = []
         self._wake = self.env.event()
+        """It never fires: a timer takes over the process that waits for it."""
         self._collectives, self._busy, self._since = 0, 0.0, 0.0
 
     def perform(self, current: Pass, index: int) -> Events:
@@ -105,10 +114,10 @@ class Streams:
         env, slowdown = self.env, self.world.cluster.device.overlap_slowdown
         now = env.now
         trace = self.trace = Trace(now, [], [])
-        spans, memory, paces = trace.spans, trace.memory, self._paces
+        spans, memory, paces, timer = trace.spans, trace.memory, self._paces, env.shared_timer
         for changes, op, kind in self.world.script_of(current) if self.enters(current) else ():
-            for allocation, sign in changes:
-                memory.append((now, allocation, sign))
+            if changes:
+                memory.append((now, changes))
             if kind is _ON_A_SIDE_STREAM:
                 spans.append(span := Span(op))
                 self._enqueue(span, (current, index, len(spans)), now)
@@ -117,14 +126,13 @@ class Streams:
                 now = yield self._wake_after(unfinished)
             if kind is _KERNELS:  # They are slowed by the collectives that overlap them.
                 spans.append(span := Span(op, now, now))
-                busy, seconds = self._busy_until(now), in_ticks(op.seconds * next(paces))
-                yield simpy.Timeout(env, seconds)
-                now += seconds
+                busy = self._busy_until(now)
+                now = yield timer(now, in_ticks(op.seconds * next(paces)))
                 if overlap := self._busy_until(now) - busy:
-                    yield simpy.Timeout(env, seconds := in_ticks(overlap * slowdown))
-                    now += seconds
-                span.end = now
-                self._finish(span, now)
+                    now = yield timer(now, in_ticks(overlap * slowdown))
+                span.end = span.left = now
+                if op.releases:
+                    memory.append((now, self.world.releases_of(op)))
             elif kind is _BLOCKING:
                 spans.append(span := Span(op))
                 self._begin(span, (current, index, len(spans)), now)
@@ -157,8 +165,11 @@ class Streams:
             self._begin(span, place, now)
 
     def _unfinished(self, operations: tuple[Timed, ...]) -> list[Span]:
-        issued = self._issued
-        return [span for op in operations if (span := issued.get(op)) and span.left == inf]
+        unfinished = []
+        for op in operations:  # For one or two, a loop takes half the time of a comprehension.
+            if (span := self._issued.get(op)) and span.left == inf:
+                unfinished.append(span)
+        return unfinished
 
     def _wake_after(self, spans: list[Span]) -> simpy.Event:
         self._awaited, self._wake = spans, simpy.Event(self.env)
@@ -167,8 +178,7 @@ class Streams:
     def _begin_after(self, earlier: list[Span], span: Span, place: Place, now: float) -> None:
         for each in earlier:
             if each.left == inf:
-                retry = partial(self._begin_after, earlier, span, place)
-                self._followers.setdefault(each, []).append(retry)
+                self._followers.setdefault(each, []).append((earlier, span, place))
                 return
         self._begin(span, place, now)
 
@@ -211,7 +221,7 @@ class Streams:
         if isinstance(work, Compute):
             span.pace = next(self._paces)
         span.start = now
-        timer = simpy.Timeout(self.env, in_ticks(seconds * span.pace))
+        timer = self.env.shared_timer(now, in_ticks(seconds * span.pace))
         timer.callbacks.append(partial(self._end_work, span, place, peers))
 
     def _end_work(self, span: Span, place: Place, peers: tuple[int, ...], _: simpy.Event) -> None:
@@ -231,16 +241,16 @@ class Streams:
 
     def _finish(self, span: Span, now: float) -> None:
         span.left = now
-        for allocation in span.operation.releases:
-            self.trace.memory.append((now, allocation, -1))
+        if span.operation.releases:
+            self.trace.memory.append((now, self.world.releases_of(span.operation)))
         if self._followers:
-            for follower in self._followers.pop(span, ()):
-                follower(now)
+            for earlier, follower, place in self._followers.pop(span, ()):
+                self._begin_after(earlier, follower, place, now)
         if awaited := self._awaited:
             while awaited and awaited[-1].left != inf:
                 awaited.pop()
             if not awaited:
-                self._wake.succeed(now)
+                self.env.shared_timer(now, 0.0).callbacks += self._wake.callbacks
 
     def _plan(self, op: Collective) -> TransferPlan:
         tag = op.name if isinstance(op, Message) else None
@@ -305,7 +315,7 @@ def _paces_of(cluster: Cluster, rank: int) -> Iterator[float]:
 
 def _script(operations: list[Operation]) -> Script:
     script: Script = []
-    changes: list[tuple[Allocate, int]] = []
+    changes: Changes = []
     for op in (*operations, Wait(())):
         if isinstance(op, Allocate):
             changes += ((op, 1), (op, -1)) if op.transient else ((op, 1),)
