@@ -32,7 +32,7 @@ LARGE: Job = {
 }
 MIDDLE: Job = SMALL | {"model": "llama-3-70b", "cluster": {"ranks": 512}}
 _FULL = {"training": {"sequence_length": 8192, "micro_batch": 4}}
-_DEEP = SMALL | {"model": {"layers": 320, "hidden": 2048, "heads": 16, "vocab": 32_000}}
+_DEEP = SMALL | {"model": {"layers": 3200, "hidden": 256, "heads": 4, "vocab": 32_000}}
 _HYBRID = SMALL | {"cluster": {"ranks": 512}, "sharding": {"framework": "fsdp", "shard_group": 64}}
 _LENGTHS = {"lengths": {"median": 600, "p90": 2200}, "samples": 10**6, "batching": "pack"}
 
@@ -79,7 +79,7 @@ GROWTH: dict[str, tuple[str, Job, Job]] = {
     "300,000 steps": ("run", SMALL, _with(SMALL, "training", steps=300_000)),
     "A million samples, packed": ("run", SMALL, SMALL | {"data": _LENGTHS}),
     "The search for a fix": ("run", SMALL, SMALL | _FULL),
-    "The search for a fix on 320 layers": ("run", _DEEP, _DEEP | _FULL),
+    "The search for a fix on 3,200 layers": ("run", _DEEP, _DEEP | _FULL),
     "`verify` with 4,096 micro-batches": (
         "verify",
         SMALL,

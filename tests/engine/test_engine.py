@@ -111,6 +111,18 @@ def test_equally_slow_ranks_fold_exactly_wherever_they_stand_in_their_groups(clu
     assert_same_as_plain(simulate(zsim.load(job)), fold=False)
 
 
+@pytest.mark.parametrize("framework", ["fsdp", "fsdp1"])
+def test_a_backward_that_joins_all_cohorts_through_two_groups_is_replayed_exactly(framework):
+    model = {"layers": 2, "hidden": 64, "heads": 4, "vocab": 4096}
+    slow = {"stragglers": {0: 1.5, 5: 3, 6: 0.5}}
+    job = scenario(model, 12, slow, sharding={"framework": framework, "shard_group": 4})
+    outcome = simulate(zsim.load(job))
+    cohorts = outcome.run.cohorts
+    together = (cohorts[0].traces[i].replayed_with for i in cohorts[0].passes_in(["backward"]))
+    assert max(len(traces or ()) for traces in together) == len(cohorts)
+    assert_same_as_plain(outcome, fold=False)
+
+
 def test_equal_stragglers_share_a_cohort_at_any_position_in_their_groups():
     model = {"layers": 2, "hidden": 64, "heads": 4, "vocab": 4096}
     slow = {"stragglers": {0: 2, 5: 2, 6: 2, 11: 2, 12: 2}}

@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from zsim.analysis.depth import Estimate, blocks_to_estimate
 from zsim.analysis.editing import editing
 from zsim.analysis.fix_candidates import (
     HOST_MEMORY,
@@ -18,6 +20,7 @@ from zsim.analysis.fix_candidates import (
     more_ranks,
 )
 from zsim.analysis.rl_fixes import RL_PHASES
+from zsim.engine.garbage import collector_paused
 from zsim.frameworks.framework import Change
 from zsim.io.errors import ScenarioError
 from zsim.jobfiles.edits import Edit
@@ -89,7 +92,7 @@ class Fix(NamedTuple):
 
 class _Trial(NamedTuple):
     candidates: tuple[FixCandidate, ...]
-    fitting: tuple[Edit, Outcome] | None
+    fitting: tuple[Edit, Outcome | Estimate] | None
     """This is None unless the phases fit."""
     saved_bytes: int
     slowdown: float
@@ -119,12 +122,17 @@ class _Trial(NamedTuple):
         return noticeable, numbers, len(self.candidates), self.slowdown, fails_later
 
 
+class _MisjudgedError(Exception):
+    """A change that was estimated to fit was simulated, and does not."""
+
+
 def fix_for(outcome: Outcome) -> Fix | None:
     """Return the fastest fix for the first phase that runs out of memory, or for a tight one.
 
     Single changes and pairs are tried first, then larger combinations. Where those need offload
     or fail, LoRA, QLoRA and more hardware follow. The job is taken as read, whatever its gaps.
     A tight job is offered expandable segments, if they suffice, and else the same changes.
+    Changes to a very deep model are ranked by estimates, and only those offered are run in full.
     """
     verdict = outcome.verdict
     if verdict.as_read == "fits":
@@ -137,8 +145,16 @@ def fix_for(outcome: Outcome) -> Fix | None:
         phases = STEP_PHASES
     elif first.phase == "init" and (verdict.worst is verdict.device or verdict.device.room < 0):
         phases = ("init", *STEP_PHASES)  # What does not fit is the state that the steps need.
-    search, candidates = _FixSearch(outcome, phases), fix_candidates(outcome, first.phase)
-    if verdict.as_read == "tight" and (
+    search = _FixSearch(outcome, phases)
+    while True:
+        with suppress(_MisjudgedError):  # The search keeps its trials, and now knows one better.
+            return _fix_in(search, first.phase)
+
+
+def _fix_in(search: "_FixSearch", phase: str) -> Fix | None:
+    outcome = search.outcome
+    candidates = fix_candidates(outcome, phase)
+    if outcome.verdict.as_read == "tight" and (
         free := search.first_fitting(zip(expandable_segments(outcome.job)))
     ):
         return search.fix(free)
@@ -197,6 +213,7 @@ class _FixSearch:
         """So much must go even if a change narrows the margin."""
         self.is_training, self._edit = set(phases) >= set(STEP_PHASES), editing(outcome.scenario)
         self._trials: dict[str, _Trial | None] = {}
+        self._blocks = blocks_to_estimate(outcome, phases)
 
     def best_of(self, candidates: Sequence[FixCandidate]) -> _Trial | None:
         """Return the best single candidate, or pair of candidates, that fits."""
@@ -248,7 +265,8 @@ class _FixSearch:
             return None
         if not (roomy := self.beside(_ANY_HOST, pile)):
             return None
-        return self.first_fitting([(*roomy.candidates[:-1], enough_host_memory(roomy.host))])
+        host = enough_host_memory(self._confirmed(roomy).host)
+        return self.first_fitting([(*roomy.candidates[:-1], host)])
 
     def _without_spare(self, best: _Trial, optional: Sequence[FixCandidate]) -> _Trial:
         for single in sorted(self._singles(optional), key=lambda t: (-t.slowdown, t.saved_bytes)):
@@ -262,8 +280,10 @@ class _FixSearch:
     def fix(self, trial: _Trial) -> Fix:
         name = self.phases[0] if len(self.phases) == 1 else "training"
         name = "the RL step" if self.phases == RL_PHASES else name
+        trial = self._confirmed(trial)
         assert trial.fitting
         edit, outcome = trial.fitting
+        assert isinstance(outcome, Outcome)
         is_larger = not edit.change.keys().isdisjoint((HOST_MEMORY, "cluster.ranks"))
         kind = "offload" if trial.offloads else "hardware" if is_larger else "settings"
         return Fix(name, edit, outcome, trial.keys_that_change_numbers, kind)
@@ -273,15 +293,28 @@ class _FixSearch:
         trials = (self._tried((option,)) for option in candidates)
         return [trial for trial in trials if trial and (trial.fits or trial.saved_bytes >= 0)]
 
-    def _tried(self, candidates: tuple[FixCandidate, ...]) -> _Trial | None:
+    def _confirmed(self, trial: _Trial) -> _Trial:
+        """Return a fitting trial as the whole job's run has it, or raise `_MisjudgedError`."""
+        if (found := self._tried(trial.candidates, in_full=True)) and found.fits:
+            return found
+        raise _MisjudgedError
+
+    def _tried(self, candidates: tuple[FixCandidate, ...], in_full: bool = False) -> _Trial | None:
         change = self._merged(candidates)
-        if (key := repr(sorted(change.items()))) not in self._trials:
-            self._trials[key] = self._simulated(candidates, change)
+        known = self._trials.get(key := repr(sorted(change.items())))
+        is_estimate = known and known.fitting and isinstance(known.fitting[1], Estimate)
+        if key not in self._trials or (in_full and is_estimate):
+            blocks = None if in_full else self._blocks
+            self._trials[key] = self._simulated(candidates, change, blocks)
         return self._trials[key]
 
-    def _simulated(self, candidates: tuple[FixCandidate, ...], change: Change) -> _Trial | None:
+    @collector_paused()
+    def _simulated(
+        self, candidates: tuple[FixCandidate, ...], change: Change, blocks: int | None
+    ) -> _Trial | None:
         try:
-            changed = simulate((edit := self._edit(change)).scenario)
+            scenario = (edit := self._edit(change)).scenario
+            changed = Estimate(scenario, blocks) if blocks else simulate(scenario)
         except ScenarioError:
             return None
         verdict = changed.verdict_in(self.phases)
