@@ -69,7 +69,7 @@ def test_torchtune_s_peak_is_the_recorded_one(name):
         ("", {"cluster.ranks": 4, "sharding.framework": "fsdp", "data.batching": "pack"}),
         ("batch_size=3 batch_size=5 dataset_val.source=x", {"training.micro_batch": 5}),
         ("batch_size=5 run_val_every_n_steps=9", {"evaluation.micro_batch": 5}),
-        ("", {"checkpoint.mode": "consolidated"}),
+        ("", {"checkpoint.mode": "consolidated", "checkpoint.save_in_turns": False}),
         ("enable_async_checkpointing=True", {"checkpoint.mode": "async"}),
         ("ac_mode=selective ac_option=2", {"training.recompute": 0.5}),
         ("ac_mode=full enable_activation_checkpointing=True", {"training.recompute": "none"}),

@@ -116,6 +116,7 @@ def _put_sharding(job: ParsedJob) -> None:
     components.put_replicas(job, "data_parallel_replicate_dim")
     saves = keys.switch(_ASYNC_SAVES)
     job.put("checkpoint.mode", saves.derive("async" if saves.value else "consolidated"))
+    job.put_if(saves.derive(not saves.value), "checkpoint.save_in_turns", False)
 
 
 def _put_weights(job: ParsedJob, builder: Entry) -> None:
