@@ -43,6 +43,11 @@ def assert_proved(data):
     return proof
 
 
+def test_experts_that_tensor_ranks_share_are_gathered_with_one_data_rank():
+    sharding = {"framework": "fsdp", "options": {"wrap_one_rank": False}}
+    assert_proved(on_mesh(sharding, ranks=2, tensor=2))
+
+
 @settings(max_examples=10)
 @given(meshes(), st.booleans())
 def test_generated_meshes(data, sequence):

@@ -87,8 +87,10 @@ def _conventions(settings: Settings, options: Fsdp2Options) -> Conventions:
 
 
 def _build_hooks(job: Job) -> Hooks:
-    layouts = map(_layout, shard_sets_of(job, zero_stage_of(job, 3, [3])))
-    if job.data_group.size == 1 and not job.options.wrap_one_rank:
+    layouts = list(map(_layout, shard_sets_of(job, zero_stage_of(job, 3, [3]))))
+    # Experts may be sharded over the tensor ranks, and must then be gathered.
+    is_whole = job.data_group.size == 1 and all(each.ownership.ranks == 1 for each in layouts)
+    if is_whole and not job.options.wrap_one_rank:
         return UnwrappedHooks(Stage(job, *layouts))
     return (PipelinedFsdp2Hooks if job.pipeline.ranks > 1 else Fsdp2Hooks)(Stage(job, *layouts))
 
