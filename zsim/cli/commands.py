@@ -59,10 +59,10 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Simulate a scenario, and print its verdict, step time and peaks."""
-    from zsim.api.result import excerpt_remark, screen_of, simulate
-    from zsim.api.scenarios import load_with_flags
-
     with lasting():
+        from zsim.api.result import excerpt_remark, screen_of, simulate
+        from zsim.api.scenarios import load_with_flags
+
         result = simulate(load_with_flags(file, overrides, **given))
         warn(result.warnings)
     written = try_writing(result.write, out, force=force) if out else []

@@ -28,13 +28,15 @@ def in_own_layers(model: Model, split: Split) -> Model:
 
 @lru_cache(maxsize=32)
 def _local_model(model: Model, split: Split, fused: type[FusedLinearLoss] | None) -> Model:
+    if split.untied:  # The parameter groups need the tied model too, which is then cached.
+        return _untied(_local_model(model, replace(split, untied=False), fused))  # type: ignore[arg-type]
     if model.graphs and fused:
         model = rewritten(model, partial(fuse_loss, fused=fused))
     model = in_own_layers(model, split)
     dims = split.dims
     if max(dims.tensor, dims.expert, dims.expert_tensor, split.vocab_multiple) > 1:
         model = _sharded(model, split)
-    return _untied(model) if split.untied else model
+    return model
 
 
 def _sharded(model: Model, split: Split) -> Model:

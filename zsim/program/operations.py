@@ -44,6 +44,8 @@ class Category(Enum):
     CHECKPOINT = "checkpoint"
     ENGINE = "inference engine"
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, once for every change in memory.
+
 
 class Effect(Enum):
     """An effect tells `zsim verify` what an operation does to the values of its `tensors`.

@@ -247,7 +247,7 @@ class Writer:
             self._open_compute = None
 
     def _forget(self, allocations: Iterable[Allocate | None]) -> tuple[Allocate, ...]:
-        freed = tuple(allocation for allocation in allocations if allocation)
+        freed = tuple(filter(None, allocations))
         for allocation in freed:
             del self.live[allocation]
         return freed
@@ -256,7 +256,9 @@ class Writer:
         return "device" if self.cluster.device.unified_memory else space
 
     def _bytes(self, name: str, size: Size) -> Any:
-        if (size if type(size) is int else np.max(size)) > MOST_BYTES:
+        if type(size) is int and size <= MOST_BYTES:
+            return size
+        if type(size) is int or np.max(size) > MOST_BYTES:
             limit = format_bytes(MOST_BYTES)
             raise ScenarioError(f"{name} would take more than the limit of {limit}")
         return self._per_rank(size)

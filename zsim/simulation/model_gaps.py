@@ -10,7 +10,6 @@ from zsim.model.model import ACTIVATIONS, Model, no_activations
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import FUSED_LOSSES, Loss
 from zsim.model.operators.recurrences import is_recurrent
-from zsim.model.operators.traced import Matmul
 from zsim.model.tensors import elements_of, globs_for
 from zsim.model.workload import Workload
 from zsim.program.operations import STEP_PHASES
@@ -53,6 +52,8 @@ def notes_on_model(job: Job) -> Iterator[str]:
             "mamba-ssm installed, set training.recurrence: fused."
         )
     if model.traced_with and not model.traced_with.unfused:
+        from zsim.model.operators.traced import Matmul
+
         operators = model.graphs[0].operators
         if any(isinstance(op, Matmul) and op.kind == "attention" for op in operators):
             yield "The model's own code stores the scores of attention, so no fused kernel runs."

@@ -56,9 +56,10 @@ class Gradients:
 
     def adding_seconds(self, tensors: Tensors) -> float:
         """Return the time to add new gradients to those held: two reads and a write."""
-        added = elements_of(t for t in tensors if self.accumulates_in_buffer or t in self.held)
+        if not (held := [t for t in tensors if self.accumulates_in_buffer or t in self.held]):
+            return 0.0
         width = self.stage.precision.parameter_bytes + 2 * self.width
-        return streaming_seconds(added * width, self.stage.job.cluster.device)
+        return streaming_seconds(elements_of(held) * width, self.stage.job.cluster.device)
 
     def take(self, tensors: Iterable[Tensor]) -> tuple[Allocate, ...]:
         """Hand over the allocations of some gradients, for the caller to free."""

@@ -32,6 +32,7 @@ class Stage:
         """The layouts of the job that wrote the checkpoint to resume, if that is another job."""
         self.gather_obstacle: str | None = None
         """Why the running job cannot gather its full weights, if it cannot."""
+        self._padded_bytes: dict[Tensors, int] = {}
 
     def layout_of(self, tensors: Tensors) -> Layout:
         """Return the dense or the expert layout that holds these tensors."""
@@ -50,7 +51,9 @@ class Stage:
 
     def padded_bytes(self, tensors: Iterable[Tensor]) -> int:
         """Return the bytes of a buffer that holds these weights whole, as forward reads them."""
-        return self.precision.weight_bytes(tensors, self.padded_elements)
+        if (key := tuple(tensors)) not in self._padded_bytes:
+            self._padded_bytes[key] = self.precision.weight_bytes(key, self.padded_elements)
+        return self._padded_bytes[key]
 
     def gather_buffer(self, tensors: Tensors) -> tuple[int, Shares]:
         """Return the bytes of an all-gather of one layout's weights, and how ranks share them."""

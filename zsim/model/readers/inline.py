@@ -12,7 +12,6 @@ from zsim.model.families.decoders import sized_decoder
 from zsim.model.model import Architecture, Model, NamedParameter, assemble
 from zsim.model.readers.config import described_by
 from zsim.model.readers.wrapped import with_operators_of
-from zsim.model.tracing.format import StoredTrace
 from zsim.model.workload import SampleBatch
 
 VERSION = 1
@@ -136,7 +135,7 @@ class Inventory(Section):
         numbers = {p.name: p.group for p in self.params if p.group is not None and not p.tied_to}
         model = replace(model, group_numbers=numbers)
         if self.trace is not None:
-            model = _as_traced(model, parse(StoredTrace, self.trace, "model.trace"), sample)
+            model = _as_traced(model, self.trace, sample)
             described = described_by(self.config or {})
             model = replace(model, architecture=described.architecture if described else None)
         elif self.config:
@@ -151,7 +150,10 @@ class Inventory(Section):
         return replace(model, ready_order=tuple(model.tensors[i] for i in self.ready_order))
 
 
-def _as_traced(listed: Model, trace: StoredTrace, sample: SampleBatch) -> Model:
+def _as_traced(listed: Model, stored: object, sample: SampleBatch) -> Model:
+    from zsim.model.tracing.format import StoredTrace
+
+    trace = parse(StoredTrace, stored, "model.trace")
     if given := sample.inputs.given:
         message = "a stored trace has the inputs of its sample; leave this out"
         raise ScenarioError(message, f"training.inputs.{given[0]}")

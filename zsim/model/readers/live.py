@@ -20,7 +20,6 @@ from zsim.io.schema import parse
 from zsim.model.families import FAMILIES
 from zsim.model.images import Patching
 from zsim.model.model import Model, NamedParameter, assemble, check_tensor_count, no_activations
-from zsim.model.tracing.format import VERSION, StoredTrace
 from zsim.model.workload import SampleBatch
 
 INSTALL = "Run pip install 'zsim[torch]', with which zsim traces the model."
@@ -83,6 +82,8 @@ def _named(model: Model, name: str) -> Model:
 @lru_cache(maxsize=16)
 def _traced(text: str, sample: SampleBatch) -> tuple[Model, int | None]:
     """Return the model, and the only micro-batch size that it holds for, if there is one."""
+    from zsim.model.tracing.format import StoredTrace
+
     key = text, sample._replace(inputs=sample.inputs.model_dump())  # type: ignore[arg-type]
     found = _cached_on_disk(key, lambda: _trace(json.loads(text), sample))
     rows = [NamedParameter(name, tuple(shape), *rest) for name, shape, *rest in found["rows"]]
@@ -166,6 +167,8 @@ def _without_fetching(config: Mapping[str, Any]) -> dict[str, Any]:
 def _cached_on_disk(key: object, make: Callable[[], Any]) -> Any:
     """Return the JSON that `make` gives. Only the first run of a scenario then imports torch."""
     from platformdirs import user_cache_path
+
+    from zsim.model.tracing.format import VERSION
 
     text = json.dumps([key, _tracer_version()], sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()

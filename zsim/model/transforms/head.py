@@ -9,7 +9,6 @@ from zsim.model.model import Model, rewritten, with_tensors
 from zsim.model.operators.linear import Linear
 from zsim.model.operators.loss import Loss
 from zsim.model.operators.operator import Operators
-from zsim.model.operators.traced import Cast
 from zsim.model.tensors import Module, Tensor
 
 SCORE = "score"
@@ -45,6 +44,8 @@ def with_head(model: Model, head: Head) -> Model:
 
 def _beside_logits(model: Model, old: Module, weight: Tensor) -> Model:
     """No loss reads the logits, so a head that is not tied gets no gradient."""
+    from zsim.model.operators.traced import Cast
+
     after = model.modules.index(old) + 1
     modules = (*model.modules[:after], Module(SCORE, "linear", (weight,)), *model.modules[after:])
     model = model.with_modules(modules, tensors=(*model.tensors, weight))
