@@ -65,7 +65,7 @@ def test_lost_warnings_change_neither_result_nor_status(closed, with_stream):
 def test_a_name_outside_the_encoding_is_spelt_out(with_stream):
     stream = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
     data = scenario({"params": [{"name": "模型", "shape": [9]}]}, sharding="torch-zero")
-    assert with_stream("stdout", stream, "run", "run.yaml", data=data).status == 0
+    assert with_stream("stdout", stream, "run", "run.yaml", "--details", data=data).status == 0
     assert rb"\u6a21\u578b" in stream.buffer.getvalue()
 
 

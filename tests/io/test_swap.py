@@ -35,6 +35,7 @@ def status_of(process):
 def save_with_a_hook(folder, contents, changes, hook):
     """Saves in a child process, and calls the hook after so many changes to the folder."""
     count = itertools.count(1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 
     def hooked(real):
         def change(*arguments, **options):

@@ -77,7 +77,7 @@ def test_users_names_stay_text(cli, saved, tmp_path):
     assert NAMES[-1] not in (tmp_path / "out/report.html").read_text()
     for name in NAMES:
         data = scenario({"params": [{"name": name, "shape": [9]}]}, sharding="torch-zero")
-        assert name.replace("\x1b", r"\x1b") in cli("run", saved(data)).out
+        assert name.replace("\x1b", r"\x1b") in cli("run", saved(data), "--details").out
     assert "&lt;script&gt;" in zsim.simulate(data)._repr_html_()
 
 
