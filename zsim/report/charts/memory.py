@@ -313,7 +313,8 @@ def _periods_of(phases: pd.DataFrame, steady_step: int, is_rl: bool) -> list[_Pe
             parts[-1][1].append(row)
         else:
             parts.append((name, [row]))
-    shares = [_STEP_SHARE if rows[-1].phase in STEP_PHASES else _OTHER_SHARE for _, rows in parts]
+    is_step = (any(row.phase in STEP_PHASES for row in rows) for _, rows in parts)
+    shares = [_STEP_SHARE if each else _OTHER_SHARE for each in is_step]
     edges = np.cumsum([0, *shares]) / sum(shares)
     return [
         _Period(
