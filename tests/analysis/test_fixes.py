@@ -50,7 +50,7 @@ def test_a_change_of_numbers_is_named_beside_a_fix_that_keeps_them(cli, saved):
     assert fix.same_numbers.change == {"sharding.options.cpu_offload": True}
     assert fix.same_numbers.step_time > fix.step_time
     screen = " ".join(cli("run", saved(outcome.scenario.text(), "run.yaml")).out.split())
-    assert "optimizer.name changes the training's numbers. To keep them: --set" in screen
+    assert "optimizer.name changes the training's numbers Or to keep them: --set" in screen
 
 
 def test_whole_gradients_under_no_sync_are_given_up_first():

@@ -30,17 +30,15 @@ def fix_lines(outcome: Outcome, fix: Fix | None) -> list[tuple[str, str]]:
 def remedy_lines(fix: Fix, lead: str = "") -> list[tuple[str, str]]:
     """Return a labelled line for the fix, which starts with `lead`, and one for each other."""
     text = f"{lead}{_heading(fix)}{edit_text(fix.edit)}\n{_simulated(fix)}"
+    others = [(_heading(each), each) for each in fix.alternatives]
     if fix.changes_numbers and fix.kind not in _ADAPTERS:
         text += f"\n{' and '.join(fix.changes_numbers)} changes the training's numbers"
         if same := fix.same_numbers:
-            text += f". To keep them:\n{edit_text(same.edit)}\n{_simulated(same)}"
+            others.insert(0, ("to keep them: ", same))
         else:
             text += "; nothing that keeps them was found to fit on these devices"
-    others = (
-        f"{_heading(each)}{edit_text(each.edit, is_brief=True)} ({_briefly(each)})"
-        for each in fix.alternatives
-    )
-    return [("Fix", text), *(("Or", each) for each in others)]
+    briefly = (f"{why}{edit_text(e.edit, is_brief=True)} ({_briefly(e)})" for why, e in others)
+    return [("Fix", text), *(("Or", each) for each in briefly)]
 
 
 def edit_text(edit: Edit, is_brief: bool = False) -> str:
