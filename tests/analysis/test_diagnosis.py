@@ -65,6 +65,7 @@ LOGS = {
     "cut inside words": "\r\n".join(message()[i : i + 31] for i in range(0, 500, 31)),
     "two ranks": "".join(map("".join, RANKS)),
     "survived, then cut short": message("1.00 GiB") + "\n" + message() + message()[:110],
+    "no-break spaces": message().replace(" ", "\xa0").encode(),
     "utf-16": prefixed("").encode("utf-16"),
     "gzip": gzip.compress(b"\xff\0" + message().encode()),
 }

@@ -101,7 +101,7 @@ def read_log(path: Path) -> CrashLog:
     excerpts: deque[str] = deque(maxlen=_MOST_EXCERPTS)
     seen, tail = set[str](), ""
     for block in read_blocks(path):
-        text = tail + block
+        text = tail + block.replace("\xa0", " ")  # As in a log that was copied from a web page.
         excerpts += _excerpts(text)
         if not (excerpts and seen):
             seen |= {words for words in _WITHOUT_FIGURES if words in text}
