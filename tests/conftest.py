@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from zsim.cli.app import main
 from zsim.cli.collector import COLLECT_EVERY
@@ -27,6 +28,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever modules are loaded, so that a test's examples would
+# depend on the tests that its process ran before. It has no setting for that.
+providers.is_local_module_file = lambda path: False
 
 
 class Finished(NamedTuple):
