@@ -76,6 +76,11 @@ class ParsedJob:
         """Put an entry under a scenario key. The first value for a key stands."""
         self.draft.put(key, *entry)
 
+    def put_nonempty(self, key: str, entry: Entry) -> None:
+        """Put an entry unless it is zero or empty, which is how tools turn a setting off."""
+        if entry.value:
+            self.put(key, entry)
+
     def put_if(self, switch: Entry, key: str, value: object) -> None:
         """Put `value` under a scenario key if the switch is on."""
         if switch.value:

@@ -37,9 +37,9 @@ def put_lora(
     if {"all", "all_linear"} & {*targets.value}:
         targets = targets.derive(["all-linear"])
     job.put("model.lora.targets", _matching_targets(job, targets))
-    job.put("model.lora.modules_to_save", saved._replace(value=saved.value or None))
+    job.put_nonempty("model.lora.modules_to_save", saved)
     parameters = job.keys.strings("lora_target_parameters", "target_parameters")
-    job.put("model.lora.target_parameters", parameters._replace(value=parameters.value or None))
+    job.put_nonempty("model.lora.target_parameters", parameters)
     job.draft.put("checkpoint.exclude_frozen_parameters", True, "derived: only adapters are saved")
     if dora := next(filter(job.keys.is_on, ("use_dora", "peft_use_dora")), None):
         job.gap(dora, "DoRA's norms of the merged weights are not modelled", "more")

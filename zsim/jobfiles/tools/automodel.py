@@ -76,7 +76,7 @@ def read(job: ParsedJob) -> None:
     _put_recompute(job)
     components.put_optimizer(job, "optimizer._target_")
     clip = keys.number("clip_grad_norm.max_norm")
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
     if keys.switch("checkpoint.enabled").value:
         saves = keys.switch("checkpoint.is_async")
         if job.draft.get("sharding.framework") == "fsdp":

@@ -61,7 +61,7 @@ def put_arguments(job: ParsedJob) -> None:
     job.put("training.recompute", kind.derive(recomputations[kind.value]))
     job.draft.put("optimizer.name", "adamw", "assumed, as Megatron-Core does")
     clip = keys.number("max_grad_norm")
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
     is_sharded = keys.switch("use_distributed_optimizer")
     job.put("sharding.stage", is_sharded.derive(int(is_sharded.value)))
     for option, name in _SWITCHES.items():

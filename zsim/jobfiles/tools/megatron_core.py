@@ -343,7 +343,7 @@ def _put_optimizer(job: ParsedJob) -> None:
     if name.value == "lion":
         job.gap(name.key, "Lion is timed as SGD with momentum, which keeps as much", "same")
     job.put("optimizer.name", name.derive(_OPTIMIZERS.get(name.value, "sgd-momentum")))
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
     is_sharded = keys.switch("use_distributed_optimizer")
     if name.value == "muon" and keys.switch("overlap_grad_reduce").value:
         raise refuse(job, "overlap_grad_reduce", "muon does not take this; use dist_muon")

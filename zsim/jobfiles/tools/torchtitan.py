@@ -10,7 +10,7 @@ from zsim.jobfiles.draft import Entry
 from zsim.jobfiles.keys import Keys
 from zsim.jobfiles.launchers import LaunchSize, launch_size
 from zsim.jobfiles.parsed_job import ParsedJob
-from zsim.jobfiles.planned import PlannedSettings
+from zsim.jobfiles.planned import OPTIONS, PlannedSettings
 from zsim.jobfiles.table import key_table
 from zsim.jobfiles.tools.tool import Request, Tool
 from zsim.model.presets import PRESETS
@@ -54,7 +54,7 @@ _MODE, _AC_OPTION = "activation_checkpoint.mode", "activation_checkpoint.selecti
 _EXPERT_TENSOR = "parallelism.expert_tensor_parallel_degree"
 _BACKEND = "parallelism.expert_parallel_comm_backend"
 _ASYNC_TENSOR = "parallelism.enable_async_tensor_parallel"
-_FP8, _OPTIONS = "quantize.linear.float8.", "sharding.options."
+_FP8 = "quantize.linear.float8."
 _DDP_BUCKET_MIB = 100
 _RELEASE = "This TOML is for torchtitan 0.2.2. From 0.3 on, torchtitan reads no TOML."
 
@@ -156,27 +156,27 @@ def _put_sharding(job: ParsedJob) -> None:
     if _sharding_ranks(job) == 1 and not _is_split(job):
         origin = "derived: torchtitan replicates a model that it does not shard"
         job.draft.choose_framework("ddp", origin)
-        job.draft.put(f"{_OPTIONS}bucket_cap_mb", _DDP_BUCKET_MIB, origin)
-        job.draft.put(f"{_OPTIONS}no_sync", False, origin)
+        job.draft.put(f"{OPTIONS}bucket_cap_mb", _DDP_BUCKET_MIB, origin)
+        job.draft.put(f"{OPTIONS}no_sync", False, origin)
         return
     job.draft.choose_framework("fsdp", "derived: torchtitan uses FSDP2")
-    job.draft.put(f"{_OPTIONS}wrap", "blocks-and-ends", "derived: how torchtitan wraps a model")
+    job.draft.put(f"{OPTIONS}wrap", "blocks-and-ends", "derived: how torchtitan wraps a model")
     reduced = keys.choice(_DTYPES, "training.mixed_precision_reduce")
-    job.put(f"{_OPTIONS}reduce_dtype", reduced.derive(_DTYPES[reduced.value]))
+    job.put(f"{OPTIONS}reduce_dtype", reduced.derive(_DTYPES[reduced.value]))
     stops = keys.switch("activation_checkpoint.early_stop", default=_is_old(keys))
-    job.put(f"{_OPTIONS}early_stop", stops)
+    job.put(f"{OPTIONS}early_stop", stops)
     if _sharding_ranks(job) == 1:
         if replicas.value > 1:
             message = "torchtitan replicates a split model only if it also shards it"
             raise job.refusal(_REPLICAS, f"{message}; raise data_parallel_shard_degree")
-        job.draft.put(f"{_OPTIONS}wrap_one_rank", False, "derived: there is nothing to shard over")
+        job.draft.put(f"{OPTIONS}wrap_one_rank", False, "derived: there is nothing to shard over")
         return
     if replicas.value > 1:
         job.put("sharding.shard_group", replicas.derive(_sharding_ranks(job)))
     policies = {"default": None, "always": True, "never": False}
     policy = keys.choice(policies, "parallelism.fsdp_reshard_after_forward")
-    job.put(f"{_OPTIONS}reshard_after_forward", policy.derive(policies[policy.value]))
-    job.put_if(keys.switch("training.enable_cpu_offload"), f"{_OPTIONS}offload_policy", "cpu")
+    job.put(f"{OPTIONS}reshard_after_forward", policy.derive(policies[policy.value]))
+    job.put_if(keys.switch("training.enable_cpu_offload"), f"{OPTIONS}offload_policy", "cpu")
 
 
 def _put_numerics(job: ParsedJob) -> None:
@@ -196,7 +196,7 @@ def _put_numerics(job: ParsedJob) -> None:
     forms = ("for-loop", "foreach", "fused")
     job.put("optimizer.implementation", keys.choice(forms, "optimizer.implementation"))
     clip = keys.number("training.max_norm")
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
 
 
 def _precision(job: ParsedJob) -> Entry:
@@ -265,7 +265,7 @@ def _put_mesh(job: ParsedJob) -> None:
             raise job.refusal(_ASYNC_TENSOR, "torchtitan needs a compiled model for this")
         is_off = keys.switch("parallelism.disable_loss_parallel")
         is_on = not is_off.value and keys.switch("training.enable_loss_parallel").value
-        job.put(f"{_OPTIONS}loss_parallel", is_off.derive(is_on))
+        job.put(f"{OPTIONS}loss_parallel", is_off.derive(is_on))
     if job.degree("context") > 1:
         method = keys.choice(_EXCHANGES, _ROTATE_METHOD)
         job.put("parallel.context_exchange", method.derive(_EXCHANGES[method.value]))
@@ -286,7 +286,7 @@ def _put_experts(job: ParsedJob) -> None:
     if cut.value not in (1, tensor):
         raise job.refusal(_EXPERT_TENSOR, "torchtitan takes only 1, or the tensor degree")
     backend = keys.choice(("standard", "deepep"), _BACKEND)
-    job.put_if(backend.derive(backend.value == "deepep"), f"{_OPTIONS}deepep", True)
+    job.put_if(backend.derive(backend.value == "deepep"), f"{OPTIONS}deepep", True)
 
 
 def _put_pipeline(job: ParsedJob) -> None:
@@ -357,7 +357,7 @@ def _put_batch(job: ParsedJob) -> None:
         if local.value % batch.value:
             raise job.refusal(name, f"does not divide the local batch of {local.value}")
         if runs > 1:
-            job.put(f"{_OPTIONS}n_microbatches", local.derive(local.value // batch.value))
+            job.put(f"{OPTIONS}n_microbatches", local.derive(local.value // batch.value))
             reason = f"torchtitan fills and drains the pipeline {runs} times a step, and zsim once"
             settle = f"With local_batch_size = {local.value * runs} it would too, and idle less."
             job.gap(_TOTAL, reason, "same", settle=settle)
@@ -436,7 +436,7 @@ def write(job: ParsedJob, plan: PlannedSettings) -> None:
         keys.set(flavor, "model.flavor")
     if plan.changes("training.sequence_length"):
         keys.set(plan["training.sequence_length"], "training.seq_len")
-    batches = ("training.micro_batch", "training.accumulation", f"{_OPTIONS}n_microbatches")
+    batches = ("training.micro_batch", "training.accumulation", f"{OPTIONS}n_microbatches")
     if plan.changes(*batches, "parallel.", "cluster.ranks"):
         batch, is_piped = plan["training.micro_batch"], plan["parallel.pipeline"] > 1
         in_step = plan["training.accumulation"]
@@ -524,7 +524,7 @@ def _write_numerics(job: ParsedJob, plan: PlannedSettings) -> None:
 
 def _write_options(job: ParsedJob, plan: PlannedSettings) -> None:
     keys = job.keys
-    if plan.changes("sharding.options."):
+    if plan.changes(OPTIONS):
         reshards = plan.option("reshard_after_forward")
         is_default = reshards is None or (not reshards and plan["parallel.pipeline"] > 1)
         policy = "default" if is_default else "always" if reshards else "never"
@@ -543,17 +543,17 @@ def _write_options(job: ParsedJob, plan: PlannedSettings) -> None:
 def _imposed(request: Request) -> Overrides | None:
     decided: Overrides = {}
     if request.framework == "ddp":
-        decided[f"{_OPTIONS}gradient_as_bucket_view"] = decided[f"{_OPTIONS}no_sync"] = False
-        decided[f"{_OPTIONS}bucket_cap_mb"] = _DDP_BUCKET_MIB
+        decided[f"{OPTIONS}gradient_as_bucket_view"] = decided[f"{OPTIONS}no_sync"] = False
+        decided[f"{OPTIONS}bucket_cap_mb"] = _DDP_BUCKET_MIB
     elif request.data_ranks == 1 and not request.dims.enabled:
         return None  # With nothing to shard over, it runs as DDP does.
     elif request.data_ranks == 1:
         precision = request.job.workload.precision
         if precision.name not in ("fp32", "bf16-true"):
             return None  # Only FSDP brings mixed precision to a split model.
-        decided[f"{_OPTIONS}wrap_one_rank"] = False
+        decided[f"{OPTIONS}wrap_one_rank"] = False
     if request.framework == "fsdp":
-        decided[f"{_OPTIONS}reduce_dtype"] = "fp32"
+        decided[f"{OPTIONS}reduce_dtype"] = "fp32"
     if not request.edits_own_file:
         decided |= {"training.attention": None, "training.kernels": "fused"}
         decided["training.eager_kernels"] = ("rotary", "activation")

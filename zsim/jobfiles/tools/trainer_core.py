@@ -107,7 +107,7 @@ def put_arguments(job: ParsedJob, arguments: TrainerArguments) -> None:
     _put_optimizer(job, arguments.optimizer)
     if fsdp and job.draft.get("optimizer.name") == "muon":
         job.draft.put("optimizer.gather", job.fsdp_dialect.muon_gather, "derived: the tool's Muon")
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
     _put_other_keys(job)
     if job.keys.statements:
         trainer_run.put_sampling(job)

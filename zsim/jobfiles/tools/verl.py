@@ -59,7 +59,7 @@ def read(job: ParsedJob) -> None:
     _put_engine(job)
     _put_other_models(job)
     clip = keys.number(f"{_ACTOR}grad_clip")
-    job.put("optimizer.clip_norm", clip._replace(value=clip.value or None))
+    job.put_nonempty("optimizer.clip_norm", clip)
 
 
 def _open_config(job: ParsedJob) -> None:
