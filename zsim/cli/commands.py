@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -35,7 +35,6 @@ from zsim.cli.streams import (
 )
 from zsim.io.errors import ScenarioError
 from zsim.io.progress import working
-from zsim.io.units import format_bandwidth, format_bytes
 
 _TOP = 8
 # The catalogue of plots is too slow to import for --help.
@@ -458,30 +457,14 @@ def calibrate(
 def presets(as_json: AsJson = False) -> None:
     """List the models, devices, precisions, partitions and frameworks that have names."""
     from zsim.api.reference import named_presets
-    from zsim.report.console import table
+    from zsim.report.presets import presets_table
 
     if as_json:
         print_json(named_presets())
         return
     for kind, entries in named_presets().items():
-        keys = list(entries[0])
-        headers = [kind, *(key.removesuffix("_bytes").replace("_", " ") for key in keys[1:])]
-        rows = [[_cell(key, entry[key]) for key in keys] for entry in entries]
-        text_columns = sum(isinstance(value, str) for value in entries[0].values())
-        show(table(headers, rows, text_columns))
+        show(presets_table(kind, entries))
         print()
-
-
-def _cell(key: str, value: Any) -> str:
-    if value is None:
-        return "-"
-    if key.endswith("_bytes"):
-        return format_bytes(value)
-    if key.endswith("_bandwidth"):
-        return format_bandwidth(value)
-    if key.endswith("_flops"):
-        return f"{value / 1e12:,.1f} TFLOP/s"
-    return value if isinstance(value, str) else f"{value:,}"
 
 
 def schema() -> None:
