@@ -21,16 +21,18 @@ from zsim.io.units import format_bytes, format_seconds
 from zsim.report import reasons
 from zsim.report.console import TextTable, labelled, table, verdict_line
 from zsim.report.glance import Rows, glance
-from zsim.report.run_labels import (
-    MOST_NAMES,
-    condition_keys,
-    groups_of,
-    label_keys,
-    listed,
-    short_key,
-)
+from zsim.report.run_labels import condition_keys, groups_of, label_keys, short_key
 from zsim.report.run_labels import run_names as run_names
-from zsim.report.sentences import amount, gap_lines, listed_keys, range_text, value_text, with_range
+from zsim.report.sentences import (
+    MOST_NAMES,
+    amount,
+    gap_lines,
+    listed,
+    listed_keys,
+    range_text,
+    value_text,
+    with_range,
+)
 from zsim.result.summary import Row
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {

@@ -6,15 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zsim.analysis.comparison import are_tied, speed_of, standing
-from zsim.report.run_labels import (
-    condition_keys,
-    groups_of,
-    label_keys,
-    listed,
-    name_of,
-    names_by,
-)
-from zsim.report.sentences import value_text
+from zsim.report.run_labels import condition_keys, groups_of, label_keys, name_of, names_by
+from zsim.report.sentences import listed, value_text
 from zsim.result.summary import Row
 
 _MOST_LINES = 6

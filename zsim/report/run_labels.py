@@ -6,7 +6,6 @@ from typing import Any
 from zsim.report.sentences import value_text
 from zsim.result.summary import Row
 
-MOST_NAMES = 3
 _CONDITIONS = ("model", "cluster")
 """Runs are alike if they agree in these sections, and differ only in how they train."""
 
@@ -64,15 +63,6 @@ def names_by(
     for row, fact in zip(rows, facts, strict=True):
         found.setdefault(fact, {})[name_of(row, needed)] = None
     return {fact: list(names) for fact, names in found.items()}
-
-
-def listed(words: Sequence[str], most: int = MOST_NAMES) -> str:
-    """Return words as a list in a sentence, cut short after the `most` first."""
-    if len(words) > most + 1:
-        words = [*words[:most], f"{len(words) - most:,} more"]
-    if any("," in word for word in words):
-        return "; ".join(words[:-1]) + "; and " * (len(words) > 1) + words[-1]
-    return ", ".join(words[:-1]) + " and " * (len(words) > 1) + words[-1]
 
 
 def groups_of(rows: Sequence[Row]) -> list[list[Row]]:

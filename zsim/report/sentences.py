@@ -19,6 +19,7 @@ from zsim.training.evaluation import SIMULATED_BATCHES, evaluation_batches
 _MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _MOST_HOLDINGS = 6
 _MOST_KEYS = 2
+MOST_NAMES = 3
 _DIRECTIONS = {
     "more": "may need more",
     "less": "may need less",
@@ -69,14 +70,18 @@ def needs_much_of_assumed_host(outcome: Outcome) -> bool:
     return is_assumed and 4 * host.point.bytes > host.capacity
 
 
+def listed(words: Sequence[str], most: int = MOST_NAMES) -> str:
+    """Return words as a list in a sentence, cut short after the `most` first."""
+    if len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most:,} more"]
+    if any("," in word for word in words):
+        return "; ".join(words[:-1]) + "; and " * (len(words) > 1) + words[-1]
+    return ", ".join(words[:-1]) + " and " * (len(words) > 1) + words[-1]
+
+
 def listed_keys(keys: Sequence[str]) -> str:
     """Name the first few of some keys, each once."""
-    first, *rest = dict.fromkeys(keys)
-    if len(rest) > _MOST_KEYS:
-        return (
-            f"{', '.join([first, *rest[: _MOST_KEYS - 1]])} and {len(rest) - _MOST_KEYS + 1} more"
-        )
-    return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
+    return listed(list(dict.fromkeys(keys)), _MOST_KEYS)
 
 
 def gap_lines(gaps: Sequence[Mapping[str, Any]], deciding: Sequence[str]) -> list[tuple[str, str]]:
